@@ -1,0 +1,14 @@
+# A three-way judge, trained and evaluated on both orders of the responses.
+data:
+  class_path: datamodules.ArenaDM
+  init_args:
+    swap: true
+model:
+  class_path: tasks.Classifier
+  init_args:
+    lr: 2.0e-5
+    schedule: linear
+    warmup: 0.1
+trainer:
+  max_epochs: 2
+  gradient_clip_val: 1.0

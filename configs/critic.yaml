@@ -1,0 +1,12 @@
+# A critic that regresses on the rating.
+data:
+  class_path: datamodules.CriticDM
+model:
+  class_path: tasks.Critic
+  init_args:
+    lr: 2.0e-5
+    schedule: linear
+    warmup: 0.1
+trainer:
+  max_epochs: 2
+  gradient_clip_val: 1.0

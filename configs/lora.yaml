@@ -1,0 +1,6 @@
+# Overlay: LoRA with gradient checkpointing. Checkpoints hold only the adapters and any new head.
+model:
+  init_args:
+    lora_rank: 16
+    lr: 1.0e-4
+    gradient_checkpointing: true

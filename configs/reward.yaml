@@ -1,0 +1,12 @@
+# A reward model on preference pairs. A second epoch usually overfits.
+data:
+  class_path: datamodules.PreferenceDM
+model:
+  class_path: tasks.RewardModel
+  init_args:
+    lr: 2.0e-5
+    schedule: linear
+    warmup: 0.1
+trainer:
+  max_epochs: 1
+  gradient_clip_val: 1.0

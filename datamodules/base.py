@@ -1,0 +1,300 @@
+"""The DataModule that every task extends: options in, loaders out."""
+
+import inspect
+import logging
+from functools import cached_property
+from importlib.resources import files
+from types import SimpleNamespace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from datamodules.batching.collator import Batch, Collator
+from datamodules.batching.layouts import FLAT_LAYOUTS
+from datamodules.batching.loader import Batches, PlanSampler, make_loader, restore_floats
+from datamodules.batching.plan import Plan
+from datamodules.batching.planning import Batching
+from datamodules.dataset import TaskDataset
+from datamodules.distributed import rank_and_count, together
+from datamodules.errors import PacklightError
+from datamodules.options import check_options, text_and_preparer
+from datamodules.reading.sources import digest_of, portable, resolve
+from datamodules.resume import Resumption
+from datamodules.split import Preparer, Split
+from datamodules.text.encoder import TextEncoder
+
+log = logging.getLogger("lightning.pytorch.packlight")
+
+_STAGE_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class BaseDM(LightningDataModule):
+    """Reads, tokenizes, caches, plans and batches. A task names its dataset class, collator and layouts."""
+
+    dataset_class: ClassVar[type[TaskDataset]]
+    collator_class: ClassVar[type[Collator]] = Collator
+    layouts: ClassVar[tuple[str, ...]] = ("shared", "packed", "bucketed")
+    """The packing strategy: `auto` takes the first of these that the model is proven to run exactly."""
+    models: ClassVar[tuple[str, ...]] = ()
+    """The LightningModules that can train on this data, by name or import path. The first is the default."""
+
+    _sample: ClassVar[str] = ""
+    _generation_splits: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        model_name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        train_data: Any = None,
+        val_data: Any = None,
+        test_data: Any = None,
+        predict_data: Any = None,
+        *,
+        val_fraction: float = 0.05,
+        columns: dict[str, str] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        max_length: int | None = None,
+        overlong: Literal["truncate", "drop", "error"] = "truncate",
+        bad_rows: Literal["error", "skip"] = "error",
+        batch_size: int = 8,
+        max_tokens: int | None = None,
+        packing: Literal["auto", "padded", "bucketed", "packed", "shared"] = "auto",
+        group_prompts: bool = False,
+        padding_side: Literal["right", "left"] = "right",
+        pad_to_multiple_of: int | None = None,
+        pad_to_max_length: bool = False,
+        seed: int = 0,
+        num_workers: int = 0,
+        cache_dir: str | None = None,
+    ) -> None:
+        """
+        Args:
+            model_name: Hub id or folder of the tokenizer, and of the model unless that names its own.
+            train_data: A file, glob, folder, hub data set, `{path, config, split, revision, weight, columns}`, or a
+                list of these; with no data given at all, the bundled sample is used.
+            val_data: Data to validate on, in the same forms.
+            test_data: Data to test on, in the same forms.
+            predict_data: Data to predict on, in the same forms; it needs no labels.
+            val_fraction: The share of train_data that is held out, by prompt, when there is no val_data.
+            columns: The column that holds each field, such as `{prompt: question}`; dots reach into nested values.
+            chat_template: A Jinja file in place of the tokenizer's template, or `none` to take strings verbatim.
+            chat_template_kwargs: Variables for the template, such as `{enable_thinking: false}`.
+            max_length: The most tokens in one sequence; by default 2048, or the model's limit if that is lower.
+            overlong: What happens to a row that does not fit max_length.
+            bad_rows: Whether a malformed row stops the run, or is skipped and counted.
+            batch_size: Examples in each batch on each device, on average; a pair is one example.
+            max_tokens: A token budget for each batch, in place of batch_size.
+            packing: The layout of batches; `auto` takes the best one that the model is proven to run exactly.
+            group_prompts: Train on rows that begin alike in the same step, which shares more and shuffles less.
+            padding_side: The side on which padded rows are padded.
+            pad_to_multiple_of: Pad each batch's width to a multiple of this.
+            pad_to_max_length: Pad rows to max_length, and a packed row to max_tokens (or multiples of max_length).
+            seed: Decides the order of examples.
+            num_workers: Loader processes for each device.
+            cache_dir: Where prepared data is kept; by default `~/.cache/packlight`.
+        """
+        super().__init__()
+        given = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
+        self.save_hyperparameters(ignore=[f"{name}_data" for name in given], logger=False)
+        self.hparams.update({f"{name}_data": spec for name, spec in given.items()})
+        self.hparams.update({name: portable(value) for name, value in self.hparams.items()})
+        self._options: Any = self.hparams
+        check_options(self._options, self.dataset_class.fields)
+        self._given = {name: spec for name, spec in given.items() if spec is not None}
+        self._splits: dict[str, Split] = {}
+        self._failure: PacklightError | None = None
+        self._resumption = Resumption()
+        self._said: set[str] = set()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The `transformers` tokenizer, unmodified."""
+        return self._text._codec.tokenizer
+
+    def dataset(self, split: str) -> TaskDataset:
+        """The examples of `train`, `val`, `test` or `predict`."""
+        return self._split(split).dataset
+
+    def prepare_data(self) -> None:
+        # This runs on one rank of each node, with no timeout. A failure waits for `setup`, where all ranks meet.
+        try:
+            self._load_stage(self.trainer.state.fn if self.trainer else None)
+        except PacklightError as error:
+            if self.trainer is None:
+                raise
+            self._failure = error
+
+    def setup(self, stage: str | None = None) -> None:
+        failure, self._failure = self._failure, None
+        with together():
+            if failure:
+                raise failure
+        with together():
+            self._load_stage(stage)
+        if stage == "fit":
+            self._resumption = Resumption()
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        trainer, layout = self.trainer, self._layout(self._split("train"))
+        plan = self._train_plan(layout)
+        self._resumption.begin(self._identity(plan, layout))
+        split, _ = self._ready("train")
+        sampler = PlanSampler(
+            plan,
+            split.sizes["weight"],
+            *rank_and_count(),
+            start=self._resumption.start,
+            limit=lambda: trainer.num_training_batches if trainer else float("inf"),
+        )
+        return self._loader(split, layout, sampler)
+
+    def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
+        self._load("val")
+        if "val" not in self._splits and (self.trainer is None or self.trainer.state.fn == "fit"):
+            return []
+        return self._eval_loader(*self._ready("val"))
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._eval_loader(*self._ready("test"))
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self._eval_loader(*self._ready("predict"))
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        return restore_floats(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._resumption.state_dict(self.trainer)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is not None and self.trainer.state.fn == "fit":
+            self._resumption.load_state_dict(self.trainer, state_dict)
+
+    @cached_property
+    def _tools(self) -> tuple[TextEncoder, Preparer]:
+        return text_and_preparer(self._options)
+
+    @property
+    def _text(self) -> TextEncoder:
+        return self._tools[0]
+
+    def _say(self, message: str) -> None:
+        if message not in self._said and rank_and_count()[0] == 0:
+            log.info(message)
+        self._said.add(message)
+
+    def _specs(self) -> dict[str, Any]:
+        if self._given or not self._sample:
+            return self._given
+        self._say(f"No data was given, so {type(self).__name__} uses its bundled sample.")
+        parts = {"train": "train", "val": "eval", "test": "eval", "predict": "eval"}
+        return {name: files("datamodules.samples") / f"{self._sample}.{part}.jsonl" for name, part in parts.items()}
+
+    def _new_dataset(self, split: str) -> TaskDataset:
+        base = inspect.signature(BaseDM).parameters
+        options = SimpleNamespace(**{k: v for k, v in self.hparams.items() if k not in base and k[0] != "_"})
+        return self.dataset_class(self._text, options, split)
+
+    def _load_stage(self, stage: str | None) -> None:
+        needed = _STAGE_SPLITS.get(stage or "") or tuple(self._specs()) or ("train",)
+        self._split(needed[0])
+        for name in (*needed[1:], *["val"] * ("train" in needed)):
+            self._load(name)
+
+    def _load(self, name: str) -> None:
+        """Opens the split, if the options give one."""
+        specs, fraction = self._specs(), self._options.val_fraction
+        holds_out = "val" not in specs and fraction > 0
+        origin = "train" if name == "val" and holds_out else name
+        if origin in self._splits or origin not in specs:
+            return
+        preparer = self._tools[1]
+        split = preparer.load(self._new_dataset(origin), resolve(specs[origin], origin, self._options.columns or {}))
+        loaded: tuple[Split | None, ...] = (split,)
+        if origin == "train" and holds_out:
+            loaded = preparer.hold_out(split, self._new_dataset("val"), fraction)
+            if loaded[1] is None:
+                self._say("There are too few prompts to hold any out, so there is no validation.")
+        for split in filter(None, loaded):
+            if not len(split.rows if split.name == "predict" else split.sizes):
+                names = ", ".join(source.name for source in split.sources[:3])
+                raise PacklightError(f"No example is left in {names or f'{origin}_data'} ({split.account()}).")
+            self._say(split.account())
+            self._splits[split.name] = split
+
+    def _split(self, name: str) -> Split:
+        self._load(name)
+        if name not in self._splits:
+            raise PacklightError(f"There is no {name} data. Give some with --data.{name}_data FILE.")
+        return self._splits[name]
+
+    @property
+    def _module(self) -> Any:
+        """The attached model, if it is one of those that prove layouts and compute values."""
+        module = self.trainer.lightning_module if self.trainer else None
+        return module if hasattr(module, "_choose_layout") else None
+
+    def _pads_left(self, split: Split) -> bool:
+        return self._options.padding_side == "left" or split.name in self._generation_splits
+
+    def _layout(self, split: Split) -> str:
+        packing = self._options.packing
+        if packing != "padded" and (split.name in self._generation_splits or (packing == "auto" and not self._module)):
+            packing = "bucketed"
+        if self._module is None:
+            return packing
+        return self._module._choose_layout(self.layouts if packing == "auto" else (packing,), self._pads_left(split))
+
+    def _ready(self, name: str) -> tuple[Split, str]:
+        split = self._split(name)
+        layout = self._layout(split)
+        if self._module:
+            self._module._complete(split, layout)
+        return split, layout
+
+    def _batching(self, layout: str) -> Batching:
+        options = self._options
+        multiple = options.pad_to_multiple_of or 1
+        if options.pad_to_max_length:
+            multiple = (options.max_tokens if layout in FLAT_LAYOUTS else None) or self._text.max_length
+        return Batching(options.batch_size, options.max_tokens, multiple, options.seed, options.group_prompts)
+
+    def _train_plan(self, layout: str) -> Plan:
+        slots = rank_and_count()[1] * (self.trainer.accumulate_grad_batches if self.trainer else 1)
+        plan = self._batching(layout).plan(self._split("train"), layout, slots, training=True)
+        if plan.max_tokens and (
+            above := np.sum(plan.costs * (1 if plan.rows is None else plan.rows) > plan.max_tokens)
+        ):
+            self._say(f"{above} examples are above max_tokens, and each makes a batch by itself.")
+        return plan
+
+    def _identity(self, plan: Plan, layout: str) -> dict[str, Any]:
+        split = self._split("train")
+        in_tokens = f"{plan.slots} batches of {self._options.max_tokens} tokens"
+        order = "bucketed" if plan.bucketed else "random" if plan.fixed_order is None else "grouped by prompt"
+        return {
+            "data": digest_of([split.digest, *(weight for _, weight in plan.mix)]),
+            "seed": plan.seed,
+            "global_batch": in_tokens if plan.max_tokens else f"{plan.batch_size * plan.slots} examples",
+            "order": f"{order} ({layout}, in multiples of {self._batching(layout).multiple})"
+            if plan.max_tokens
+            else order,
+        }
+
+    def _eval_loader(self, split: Split, layout: str) -> DataLoader[Batch]:
+        rank, ranks = rank_and_count()
+        plan = self._batching(layout).plan(split, layout, ranks, training=False)
+        return self._loader(split, layout, PlanSampler(plan, split.sizes["weight"], rank, ranks))
+
+    def _collator(self, split: Split, layout: str) -> Collator:
+        pad_id, multiple = self._text._codec.pad_id, self._batching(layout).multiple
+        return self.collator_class(split.dataset, layout, pad_id, multiple, self._pads_left(split))
+
+    def _loader(self, split: Split, layout: str, sampler: PlanSampler) -> DataLoader[Batch]:
+        trainer = self.trainer
+        casts_batches = trainer is not None and trainer.precision not in ("32-true", "bf16-mixed", "16-mixed")
+        on_gpu = trainer is not None and trainer.strategy.root_device.type == "cuda"
+        batches = Batches(split, self._collator(split, layout), casts_batches)
+        return make_loader(batches, sampler, self._options.num_workers, on_gpu)

@@ -1,0 +1,1 @@
+"""Examples to epoch plans, and plans to batches."""

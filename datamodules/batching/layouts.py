@@ -1,0 +1,80 @@
+"""Where each token of a batch goes. Every layout answers with the same thing: a path for each sequence."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from datamodules.example import common_prefix
+
+LAYOUTS = ("padded", "bucketed", "packed", "shared")
+FLAT_LAYOUTS = ("packed", "shared")
+
+
+@dataclass
+class Arrangement:
+    inputs: dict[str, Any]
+    """What the model is called with."""
+    slots: NDArray[np.int64]
+    """For each token of each sequence, end to end, its index in the flattened `input_ids`."""
+    shape: tuple[int, int]
+
+
+def round_up(length: Any, multiple: int) -> Any:
+    return -(-length // multiple) * multiple
+
+
+def padded(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, left: bool) -> Arrangement:
+    lengths = np.array([len(ids) for ids in sequences])[:, None]
+    width = round_up(int(lengths.max()), multiple)
+    positions = np.arange(width) - (width - lengths) * left
+    mask = (positions >= 0) & (positions < lengths)
+    ids = np.full(mask.shape, pad_id, np.int64)
+    ids[mask] = np.concatenate(sequences)
+    arrays = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "position_ids": positions * mask}
+    return Arrangement({name: torch.from_numpy(a) for name, a in arrays.items()}, np.flatnonzero(mask), ids.shape)
+
+
+def flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share: bool) -> Arrangement:
+    """One row. If `share`, it is a prefix tree: in sorted order, a sequence adds only what its predecessor lacks.
+
+    `paths` tells attention what each run of new tokens may see: run `i` has the queries from `query_offsets[i]`,
+    and the keys `keys[key_offsets[i]:key_offsets[i + 1]]`, of which the queries are the last.
+    """
+    counting = np.arange(round_up(sum(map(len, sequences)), multiple) + multiple)
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()) if share else range(len(sequences))
+    paths = [counting[:0]] * len(sequences)
+    ids, positions, keys = [], [], []
+    size, previous = 0, None
+    for index in order:
+        sequence = sequences[index]
+        known = common_prefix(sequence, sequences[previous]) if share and previous is not None else 0
+        new = counting[size : size + len(sequence) - known]
+        paths[index] = np.concatenate([paths[previous or 0][:known], new]) if known else new
+        if len(new):
+            ids.append(sequence[known:])
+            positions.append(counting[known : len(sequence)])
+            keys.append(paths[index])
+        size, previous = size + len(new), index
+    if padding := round_up(size, multiple) - size:
+        ids.append(np.full(padding, pad_id, np.int32))
+        positions.append(np.zeros(padding, np.int64))
+        keys.append(counting[size : size + padding])
+
+    lengths = np.array([[0, *map(len, ids)], [0, *map(len, keys)]])
+    offsets = torch.from_numpy(lengths.cumsum(1, dtype=np.int32))
+    inputs = {
+        # Under another name, a shared row cannot reach a stock model, which would take it for plain text.
+        "shared_ids" if share else "input_ids": torch.from_numpy(np.concatenate(ids, dtype=np.int64)[None]),
+        "position_ids": torch.from_numpy(np.concatenate(positions)[None]),
+        "use_cache": False,  # With a cache, stock models let packed sequences see each other.
+        "paths": {
+            "keys": torch.from_numpy(np.concatenate(keys)),
+            "query_offsets": offsets[0],
+            "key_offsets": offsets[1],
+            "lengths": lengths[:, 1:],  # NumPy, so that it stays on the host.
+        },
+    }
+    return Arrangement(inputs, np.concatenate(paths), (1, size + padding))

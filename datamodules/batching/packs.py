@@ -1,0 +1,69 @@
+"""Groups examples into packs that fill a token budget. NumPy only."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+_RESERVE_PER_PACK = 2
+
+
+class Packs(NamedTuple):
+    """Pack `i` is `order[bounds[i]:bounds[i + 1]]`. An example above the budget is a pack by itself."""
+
+    order: Ints
+    bounds: Ints
+
+
+def best_fit(costs: Ints, budget: int) -> Packs:
+    """Fills each pack with examples as they come, then closes its gap with the best fits from a reserve.
+
+    Given shuffled examples, packs mix lengths as random batches do, which sorting first would not.
+    """
+    reserved = min(len(costs), _RESERVE_PER_PACK * (int(costs.sum()) // budget + 1))
+    gap = int(np.median(costs))
+    ends = np.concatenate([[0], np.cumsum(costs[reserved:])])
+    reserve: dict[int, list[int]] = {}
+    for index, cost in enumerate(costs[:reserved].tolist()):
+        reserve.setdefault(cost, []).append(index)
+    sizes = sorted(reserve)
+
+    pack_of = np.empty(len(costs), np.int64)
+    pack = taken = 0
+    while taken < len(ends) - 1 or sizes:
+        room = budget
+        if taken < len(ends) - 1:
+            until = max(taken + 1, int(ends.searchsorted(ends[taken] + budget - gap * bool(sizes), "right")) - 1)
+            pack_of[reserved + taken : reserved + until] = pack
+            room, taken = room - int(ends[until] - ends[taken]), until
+        else:
+            room = max(room, sizes[-1])
+        while (fit := bisect_right(sizes, room) - 1) >= 0:
+            size = sizes[fit]
+            pack_of[reserve[size].pop()] = pack
+            room -= size
+            if not reserve[size]:
+                del sizes[fit]
+        pack += 1
+    return Packs(np.argsort(pack_of, kind="stable"), np.concatenate([[0], np.cumsum(np.bincount(pack_of))]))
+
+
+def in_order(costs: Ints, budget: int) -> Packs:
+    """Consecutive examples, for as long as their costs add up to no more than the budget."""
+    ends, bounds = np.concatenate([[0], np.cumsum(costs)]), [0]
+    while bounds[-1] < len(costs):
+        bounds.append(max(bounds[-1] + 1, int(ends.searchsorted(ends[bounds[-1]] + budget, "right")) - 1))
+    return Packs(np.arange(len(costs)), np.array(bounds))
+
+
+def rectangles(rows: Ints, widths: Ints, budget: int) -> Packs:
+    """Consecutive examples, for as long as their rows times their greatest width fit the budget."""
+    bounds, height, width = [0], 0, 0
+    for index, (own_rows, own_width) in enumerate(zip(rows.tolist(), widths.tolist(), strict=True)):
+        height, width = height + own_rows, max(width, own_width)
+        if height * width > budget and index > bounds[-1]:
+            bounds.append(index)
+            height, width = own_rows, own_width
+    return Packs(np.arange(len(rows)), np.array([*bounds, len(rows)]))

@@ -1,0 +1,35 @@
+"""The few things that ranks have to agree on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from datamodules.errors import PacklightError
+
+T = TypeVar("T")
+
+
+def rank_and_count() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [value] * rank_and_count()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """If the block fails on any rank, all ranks raise that error, and none is left waiting."""
+    message = ""
+    try:
+        yield
+    except PacklightError as error:
+        message = str(error)
+    if first := next(filter(None, gathered(message)), ""):
+        raise PacklightError(first)

@@ -1,0 +1,47 @@
+"""Checks on the base options, and the text encoder and cache key that follow from them."""
+
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from datamodules.batching.layouts import LAYOUTS
+from datamodules.errors import PacklightError, check_at_least, check_choice
+from datamodules.reading.sources import digest_of
+from datamodules.split import Preparer
+from datamodules.text.codec import Codec
+from datamodules.text.encoder import TextEncoder
+from datamodules.text.template import template_source
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+def check_options(options: Any, fields: tuple[str, ...]) -> None:
+    check_choice("overlong", options.overlong, ("truncate", "drop", "error"))
+    check_choice("bad_rows", options.bad_rows, ("error", "skip"))
+    check_choice("packing", options.packing, ("auto", *LAYOUTS))
+    check_choice("padding_side", options.padding_side, ("right", "left"))
+    check_at_least(0, seed=options.seed, num_workers=options.num_workers, val_fraction=options.val_fraction)
+    check_at_least(1, **{name: options[name] for name in ("batch_size", "max_tokens", "pad_to_multiple_of")})
+    check_at_least(2, max_length=options.max_length)
+    if options.val_fraction >= 1:
+        raise PacklightError(f"val_fraction is {options.val_fraction}; it is a share, so it must be below 1.")
+    for field in (options.columns or {}) if fields else ():
+        check_choice("A key of columns", field, fields)
+
+
+def text_and_preparer(options: Any) -> tuple[TextEncoder, Preparer]:
+    codec = Codec(options.model_name)
+    max_length = options.max_length or min(_DEFAULT_MAX_LENGTH, codec.model_limit)
+    if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
+        raise PacklightError(f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens.")
+    source = template_source(codec, options.chat_template)
+    kwargs = options.chat_template_kwargs or {}
+    verbatim = (options.chat_template or "").lower() == "none"
+    settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim, max_length]
+    settings += [json.dumps(kwargs, sort_keys=True, default=repr), version("tokenizers"), version("transformers")]
+    default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlight"
+    cache_dir = Path(options.cache_dir or default_cache).expanduser()
+    preparer = Preparer(cache_dir, digest_of(settings), options.overlong, options.bad_rows)
+    return TextEncoder(codec, source, kwargs, max_length, verbatim), preparer

@@ -1,0 +1,1 @@
+"""Sources to rows, and rows to typed fields."""

@@ -1,0 +1,77 @@
+"""Parquet, Arrow and `datasets` objects to plain rows. `datasets` is slow to import, so it loads on demand."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from datamodules.errors import PacklightError, first_line
+
+ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
+_BATCH_ROWS = 256
+
+
+def is_dataset(value: object) -> bool:
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
+
+
+def load_saved(folder: Path) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_from_disk(str(folder))
+    except (OSError, ValueError) as error:
+        raise PacklightError(f"{folder} cannot be read as a saved data set: {first_line(error)}") from None
+
+
+def load_from_hub(name: str, config: str | None, split: str | None, revision: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, config, split=split, revision=revision)
+    except Exception as error:  # The hub client raises many unrelated types.
+        raise PacklightError(
+            f"'{name}' is not a file or folder, and did not load as a hub data set: {first_line(error)}"
+        ) from None
+
+
+def dataset_digest(dataset: Any) -> str:
+    digest = xxhash.xxh3_128(str(dataset.features).encode())
+    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+        for batch in table.to_batches():
+            digest.update(batch.serialize())
+    return digest.hexdigest()
+
+
+def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    for row in dataset.with_format(None):
+        yield {column: _without_added_keys(value) for column, value in row.items()}
+
+
+def file_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pa.memory_map(str(path)) as file:
+            if path.suffix.lower() == ".parquet":
+                batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
+            elif file.read_at(6, 0) == b"ARROW1":
+                batches = pa.ipc.open_file(file).read_all().to_batches()
+            else:
+                batches = pa.ipc.open_stream(file)
+            for batch in batches:
+                yield from dataset_rows(datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused"))
+    except (OSError, pa.ArrowException) as error:
+        raise PacklightError(f"{path} cannot be read: {first_line(error)}") from None
+
+
+def _without_added_keys(value: Any) -> Any:
+    """Arrow gives every nested object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_added_keys(item) for key, item in value.items() if item is not None or key == "content"}
+    return [_without_added_keys(item) for item in value] if isinstance(value, list) else value

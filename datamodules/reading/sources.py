@@ -1,0 +1,181 @@
+"""What `train_data` and its siblings may be, resolved to a flat list of sources."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from datamodules.errors import PacklightError
+from datamodules.reading import arrow
+from datamodules.reading.files import TABLE_SUFFIXES, TEXT_SUFFIXES, Record, data_suffix, read_text_file
+from datamodules.reading.row import brief, column_key
+
+IN_MEMORY = "<in-memory data>"
+_SUFFIXES = TEXT_SUFFIXES + arrow.ARROW_SUFFIXES
+_SPEC_KEYS = {"path", "config", "split", "revision", "weight", "columns"}
+_SPLIT_NAMES = {
+    "train": ("train",),
+    "val": ("validation", "valid", "val", "dev", "eval"),
+    "test": ("test",),
+    "predict": ("predict", "test"),
+}
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sum(_SPLIT_NAMES.values(), ()))})(?![a-z])")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    data: Any
+    """A file's path, a `datasets.Dataset` or a list of dicts."""
+    columns: Mapping[str, str]
+    weight: float
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.data, Path) and data_suffix(self.data) in TEXT_SUFFIXES
+
+    @property
+    def is_table(self) -> bool:
+        return self.is_text and data_suffix(self.data) in TABLE_SUFFIXES
+
+    def locate(self, line: int) -> str:
+        return f"{self.name}, {'line' if self.is_text else 'row'} {line}"
+
+    def digest(self) -> str:
+        """Changes with the content and with the way it is read, never with its name or age."""
+        if isinstance(self.data, Path):
+            content = data_suffix(self.data) + file_digest(self.data)
+        elif isinstance(self.data, list):
+            content = digest_of(_as_json(row) for row in self.data)
+        else:
+            content = arrow.dataset_digest(self.data)
+        return digest_of([content, json.dumps(self.columns, sort_keys=True)])
+
+    def records(self, fields: Collection[str]) -> Iterator[Record]:
+        if self.is_text:
+            columns = (self.columns.get(field, field) for field in fields)
+            return read_text_file(self.data, {column_key(column.split(".")[0]) for column in columns})
+        if isinstance(self.data, Path):
+            rows = arrow.file_rows(self.data)
+        else:
+            rows = iter(self.data) if isinstance(self.data, list) else arrow.dataset_rows(self.data)
+        return (Record(index, _as_json(row)) for index, row in enumerate(rows))
+
+
+def resolve(spec: Any, split: str, columns: Mapping[str, str]) -> list[Source]:
+    """The sources that a `*_data` option names. `split` picks from those that have several."""
+    if isinstance(spec, list | tuple) and not _is_rows(spec):
+        return [source for item in spec for source in resolve(item, split, columns)]
+    options = dict(spec) if isinstance(spec, Mapping) and not arrow.is_dataset(spec) else {"path": spec}
+    if not _is_spec(options):
+        raise PacklightError(f"{split}_data: a source takes 'path' and any of {sorted(_SPEC_KEYS - {'path'})}.")
+    weight = options.get("weight", 1)
+    if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
+        raise PacklightError(f"{split}_data: a source's weight must be a number above 0, not {weight!r}.")
+    own_columns = {**columns, **(options.get("columns") or {})}
+    return [Source(name, data, own_columns, weight) for name, data in _open(options, split)]
+
+
+def portable(spec: Any) -> Any:
+    """The option as a checkpoint can hold it: paths as strings, and a marker in place of rows."""
+    if arrow.is_dataset(spec) or _is_rows(spec):
+        return IN_MEMORY
+    if isinstance(spec, Mapping):
+        return {key: portable(value) for key, value in spec.items()}
+    if isinstance(spec, list | tuple):
+        return [portable(item) for item in spec]
+    return os.fspath(spec) if isinstance(spec, os.PathLike) else spec
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    except OSError as error:
+        raise PacklightError(f"{path} cannot be read: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def digest_of(parts: Iterable[object]) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(f"{part}\0".encode(errors="surrogatepass"))
+    return digest.hexdigest()
+
+
+def _is_spec(value: Mapping[str, Any]) -> bool:
+    return "path" in value and value.keys() <= _SPEC_KEYS
+
+
+def _is_rows(spec: Any) -> bool:
+    if not isinstance(spec, list | tuple) or not spec:
+        return False
+    return isinstance(spec[0], Mapping) and "path" not in spec[0] and not arrow.is_dataset(spec[0])
+
+
+def _as_json(row: Any) -> str:
+    try:
+        return json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise PacklightError(f"{IN_MEMORY} holds a row that is not plain data: {error}.") from None
+
+
+def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
+    """The name and data of each source behind one spec."""
+    target, wanted = options["path"], (options["split"],) if options.get("split") else _SPLIT_NAMES[split]
+    if isinstance(target, list | tuple):
+        return [(IN_MEMORY, list(target))]
+    if arrow.is_dataset(target):
+        return [(IN_MEMORY, _pick(target, wanted, IN_MEMORY))]
+    if target == IN_MEMORY:
+        raise PacklightError(f"This run's {split}_data was held in memory, so it was not saved. Give it again.")
+    if not isinstance(target, str | os.PathLike) or not str(target):
+        raise PacklightError(f"{split}_data is {brief(target)}. Give a path, a hub id, a Dataset or a list of dicts.")
+    path = Path(target).expanduser()
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return [(str(path), _pick(arrow.load_saved(path), wanted, str(path)))]
+    if path.is_dir():
+        files = _folder_files(path, wanted)
+    elif path.exists():
+        files = [path]
+    elif _HUB_ID.fullmatch(str(target)) and data_suffix(path) not in _SUFFIXES and not path.parent.is_dir():
+        loaded = arrow.load_from_hub(str(target), *(options.get(key) for key in ("config", "split", "revision")))
+        return [(str(target), _pick(loaded, wanted, str(target)))]
+    else:
+        files = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+    if not files:
+        raise PacklightError(f"{split}_data: no data file was found at '{target}'. Check the path.")
+    for file in files:
+        if data_suffix(file) not in _SUFFIXES:
+            raise PacklightError(f"{file}: unknown file type. Save it as one of: {', '.join(_SUFFIXES)}.")
+    return [(str(file), file) for file in files]
+
+
+def _folder_files(folder: Path, wanted: tuple[str, ...]) -> list[Path]:
+    """All data files or, where the names tell splits apart, those of the wanted split."""
+    files = [file for file in sorted(folder.glob("[!.]*")) if file.is_file() and data_suffix(file) in _SUFFIXES]
+    by_split: dict[str, list[Path]] = {}
+    for file in files:
+        word = _SPLIT_WORD.search(file.name.lower())
+        by_split.setdefault(word[0] if word else "unnamed", []).append(file)
+    return _pick(by_split, wanted, str(folder)) if len(by_split) > 1 else files
+
+
+def _pick(splits: Any, wanted: tuple[str, ...], name: str) -> Any:
+    if not isinstance(splits, Mapping):
+        return splits
+    for split in wanted:
+        if split in splits:
+            return splits[split]
+    raise PacklightError(
+        f"{name} has no split '{wanted[0]}'; it has: {', '.join(splits)}. Choose one with '{{path: ..., split: ...}}'."
+    )

@@ -1,0 +1,155 @@
+"""The facts that `inspect` reports, as plain data. The terminal, the page and `--json` all show this."""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from datamodules.base import BaseDM
+from datamodules.batching import layouts
+from datamodules.example import Tokens
+from datamodules.split import Split
+
+_PLACES_LISTED = 20
+_HISTOGRAM_BINS = 32
+_IMBALANCE = 3
+_LENGTH_BIAS = 0.6
+_ADVICE = {
+    "tools_written_as_text": "the template has no place for tools, so they are written into the turns as JSON. "
+    "To use a model's own tool format, give a template that has one.",
+    "generation_prompt_differs": "the template's generation prompt does not lead up to the reply as it prints it. "
+    "The masks are right, but the model will be prompted differently than it was trained. Give the replies their "
+    "reasoning, or try --data.chat_template_kwargs '{enable_thinking: false}'.",
+    "reasoning_left_out_by_template": "the template does not print the replies' reasoning, so it is not trained. "
+    "Give a template that does.",
+}
+
+
+def summarize(data: BaseDM, show: int) -> dict[str, Any]:
+    data.setup()
+    splits = {name: data._splits[name] for name in ("train", "val", "test", "predict") if name in data._splits}
+    report = {name: _split_report(data, split, show) for name, split in splits.items()}
+    for name in ("val", "test"):
+        if "train" in splits and name in splits:
+            prompts, trained = (splits[key].store.rows["prompt"] for key in (name, "train"))
+            if len(both := np.flatnonzero((prompts != 0) & np.isin(prompts, trained[splits["train"].rows]))):
+                report[name]["warnings"].append(
+                    f"{len(both)} rows have a prompt that is also in train, which flatters the {name} metrics "
+                    f"(first: {splits[name].locate(both[0])})."
+                )
+    header = {
+        "task": type(data).__name__,
+        "model_name": data.hparams["model_name"],
+        "max_length": data._text.max_length,
+    }
+    return {**header, "splits": report}
+
+
+def _split_report(data: BaseDM, split: Split, show: int) -> dict[str, Any]:
+    dropped, noted = split.remarked()
+    truncated = {"truncated": split.truncated.tolist()} if len(split.truncated) else {}
+    labels: Counter[str] = Counter()
+    longer_wins: Counter[bool | None] = Counter()
+    for index in range(len(split.sizes)):
+        example = split.example(index)
+        labels.update(split.dataset.labels(example))
+        longer_wins[split.dataset.longer_wins(example)] += 1
+    decided = longer_wins[True] + longer_wins[False]
+    report = {
+        "rows": len(split.rows),
+        "examples": len(split.sizes),
+        "truncated": len(split.truncated),
+        "dropped": {reason: len(rows) for reason, rows in dropped.items()},
+        "noted": {note: len(rows) for note, rows in noted.items()},
+        "places": {
+            reason: [", ".join(filter(None, [split.locate(r), split.remark(r).message])) for r in rows[:_PLACES_LISTED]]
+            for reason, rows in {**truncated, **dropped, **noted}.items()
+        },
+        "lengths": _lengths(split.sizes["uncut"], data._text.max_length),
+        "computed_tokens": _computed_tokens(data, split),
+        "labels": dict(sorted(labels.items())),
+        "longer_wins": longer_wins[True] / decided if decided else None,
+        "shown": [
+            {"row": int(split.row_numbers[i]), "sequences": [_shown(data, t) for t in split.example(i).sequences]}
+            for i in range(min(show, len(split.sizes)))
+        ],
+    }
+    return {**report, "warnings": _warnings(split, report)}
+
+
+def _lengths(lengths: Any, max_length: int) -> dict[str, Any]:
+    """Of each example's longest sequence, before truncation."""
+    if not len(lengths):
+        return {"percentiles": {}, "limits": [], "histogram": []}
+    longest = int(lengths.max())
+    limits = {max_length, *[1 << power for power in range(6, 24) if 1 << (power - 1) < longest][-5:]}
+    width = -(-(longest + 1) // _HISTOGRAM_BINS)
+    return {
+        "percentiles": {str(p): int(np.percentile(lengths, p, method="higher")) for p in (0, 50, 90, 99, 100)},
+        "limits": [
+            {
+                "max_length": limit,
+                "examples_cut": int(np.sum(lengths > limit)),
+                "share_of_tokens_lost": float(np.maximum(lengths - limit, 0).sum() / lengths.sum()),
+            }
+            for limit in sorted(limits)
+        ],
+        "histogram": [
+            [bin_ * width, (bin_ + 1) * width, int(n)] for bin_, n in enumerate(np.bincount(lengths // width))
+        ],
+    }
+
+
+def _computed_tokens(data: BaseDM, split: Split) -> dict[str, int]:
+    """Lays out the first epoch as one device would get it."""
+    counts = dict.fromkeys(layouts.LAYOUTS, 0)
+    for name in counts if len(split.sizes) else ():
+        layout = "bucketed" if split.name in data._generation_splits and name != "padded" else name
+        batching = data._batching(layout)
+        plan = batching.plan(split, layout, slots=1, training=split.name == "train")
+        epoch = plan.epoch(0)
+        for step in tqdm(range(plan.steps), f"Counting {name} ({split.name})", delay=1, leave=False):
+            (examples,) = plan.deal(epoch, step)
+            if layout == "shared":
+                sequences = [tokens.ids for index in examples for tokens in split.example(index).sequences]
+                counts[name] += layouts.flat(sequences, 0, batching.multiple, share=True).shape[1]
+            elif plan.rows is None:
+                counts[name] += layouts.round_up(int(plan.costs[examples].sum()), batching.multiple)
+            else:
+                counts[name] += int(plan.rows[examples].sum() * plan.costs[examples].max())
+    return counts
+
+
+def _shown(data: BaseDM, tokens: Tokens) -> dict[str, Any]:
+    """The ids, and their text in runs of [supervised, text]."""
+    ids, flags = tokens.ids.tolist(), tokens.supervised.astype(int).tolist()
+    runs, end, before = [], 0, ""
+    for flag, run in groupby(flags):
+        end += len(list(run))
+        # Decoded from the start, as the text of a token depends on what precedes it.
+        text = data.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        if end < len(ids):  # A character that is split over tokens goes with the last of them.
+            text = text.rstrip("\ufffd")
+        runs.append([flag, text[len(before) :]])
+        before = text
+    return {"input_ids": ids, "supervised": flags, "text": runs}
+
+
+def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
+    warnings = [f"In {count} rows, {_ADVICE[note]}" for note, count in report["noted"].items() if note in _ADVICE]
+    _, firsts = np.unique(split.sizes["digest"], return_index=True)
+    if len(repeats := np.setdiff1d(np.arange(len(split.sizes)), firsts)):
+        first = split.locate(split.sizes["row"][repeats[0]])
+        warnings.append(f"{len(repeats)} examples are duplicates of earlier ones (first: {first}).")
+    labels = report["labels"]
+    if labels and (len(labels) == 1 or max(labels.values()) > _IMBALANCE * min(labels.values())):
+        shares = ", ".join(f"{label} {count / sum(labels.values()):.0%}" for label, count in labels.items())
+        warnings.append(f"Label imbalance: {shares}.")
+    wins = report["longer_wins"]
+    if wins is not None and max(wins, 1 - wins) >= _LENGTH_BIAS:
+        warnings.append(
+            f"Length bias: the longer reply wins {wins:.0%} of the time, so length alone predicts the label."
+        )
+    return warnings

@@ -1,0 +1,208 @@
+"""One split of a task's data: sources in, cached examples out, and an account of every row."""
+
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.dataset import TaskDataset
+from datamodules.errors import BadRow, DropRow, PacklightError
+from datamodules.example import Example
+from datamodules.reading.files import Record
+from datamodules.reading.row import Row
+from datamodules.reading.sources import Source, digest_of, file_digest
+from datamodules.storage.prepare import SourceRecord, prepared
+from datamodules.storage.store import Chunk, Remark, Store
+
+BAD_ROW = "bad_row"
+
+
+class Split:
+    """Some or all rows of a store. Examples are numbered from 0; rows keep their numbers in the input."""
+
+    def __init__(
+        self,
+        dataset: TaskDataset,
+        store: Store,
+        sources: list[Source],
+        kept: NDArray[np.bool_] | None = None,
+        numbers: NDArray[np.int64] | None = None,
+    ) -> None:
+        """`kept` selects rows of the store. `numbers` are the store's rows in the input, if it holds only some."""
+        self.name, self.dataset, self.store, self.sources = dataset.split, dataset, store, sources
+        self._numbers = np.arange(len(store.rows)) if numbers is None else numbers
+        self.rows = np.arange(len(store.rows)) if kept is None else np.flatnonzero(kept)
+        """Positions in the store, as are the `row` of `sizes` and the arguments of `locate` and `remark`."""
+        self._indices = np.arange(len(store.examples)) if kept is None else np.flatnonzero(kept[store.examples["row"]])
+        self.sizes = store.examples[self._indices]
+        self.row_numbers = self._numbers[self.sizes["row"]]
+        """Each example's row in the input."""
+        self.computed: dict[str, NDArray[np.float32]] = {}
+        """One number for each example, laid over the cached value of that name."""
+        dataset._prepared = self
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(
+            [self.store.digest, np.packbits(np.isin(np.arange(len(self.store.rows)), self.rows)).tobytes()]
+        )
+
+    def example(self, index: int) -> Example:
+        example = self.store.example(self._indices[index])
+        if self.computed:
+            example.values = {**example.values, **{k: v[index : index + 1] for k, v in self.computed.items()}}
+        return example
+
+    def values(self, name: str) -> NDArray[np.float32]:
+        """A cached value of which each example has one."""
+        return self.store.values(name)[self._indices]
+
+    def source_row(self, number: int) -> Row:
+        row = int(np.searchsorted(self._numbers, number))
+        if number < 0 or row == len(self._numbers) or self._numbers[row] != number:
+            raise IndexError(f"The {self.name} split has no row {number}.")
+        source = self.sources[self.store.rows["source"][row]]
+        return Row(self.store.text(row), source.columns, source.is_table)
+
+    def locate(self, row: int) -> str:
+        return self.sources[self.store.rows["source"][row]].locate(self.store.rows["line"][row])
+
+    def remark(self, row: int) -> Remark:
+        return self.store.remarks[self.store.rows["remark"][row]]
+
+    @cached_property
+    def truncated(self) -> NDArray[np.int64]:
+        """The rows of which something was cut."""
+        return np.unique(self.sizes["row"][self.sizes["cut"] > 0])
+
+    def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        """The dropped rows by reason, and the used rows by what was noted about them."""
+        dropped, noted = defaultdict(list), defaultdict(list)
+        for row in self.rows[self.store.rows["remark"][self.rows] > 0].tolist():
+            remark = self.remark(row)
+            if remark.dropped:
+                dropped[remark.dropped].append(row)
+            for note in remark.notes:
+                noted[note].append(row)
+        return dict(dropped), dict(noted)
+
+    def account(self) -> str:
+        dropped, noted = self.remarked()
+        counts = [f"{len(self.truncated)} truncated"] if len(self.truncated) else []
+        counts += [f"{len(rows)} dropped ({reason})" for reason, rows in dropped.items()]
+        counts += [f"{len(rows)} with {note}" for note, rows in noted.items()]
+        text = f"{self.name}: {len(self.rows)} rows, {len(self.sizes)} examples" + "".join(f"; {c}" for c in counts)
+        if BAD_ROW in dropped:
+            first = dropped[BAD_ROW][0]
+            text += f". First bad row: {self.locate(first)}, {self.remark(first).message}"
+        return text
+
+
+@dataclass
+class Preparer:
+    """Builds or opens splits under one set of options."""
+
+    cache_dir: Path
+    settings: str
+    """A digest of the tokenizer, the template and every option that changes an example."""
+    overlong: str
+    bad_rows: str
+
+    def load(self, dataset: TaskDataset, sources: list[Source]) -> Split:
+        def records() -> Iterator[SourceRecord]:
+            for number, source in enumerate(sources):
+                yield from ((number, record) for record in source.records(dataset.fields))
+
+        store = self._store(dataset, sources, records(), [source.digest() for source in sources])
+        return Split(dataset, store, sources)
+
+    def hold_out(self, train: Split, dataset: TaskDataset, fraction: float) -> tuple[Split, Split | None]:
+        """Moves whole prompts to a validation split. They are prepared again, as a task may evaluate differently."""
+        store, sources = train.store, train.sources
+        held = _held_out(store.rows["prompt"], fraction)
+        numbers = np.flatnonzero(held)
+        if not len(numbers):
+            return train, None
+        rows = store.rows[numbers]
+        records = (
+            (int(row["source"]), Record(int(row["line"]), store.text(number)))
+            for number, row in zip(numbers, rows, strict=True)
+        )
+        val_store = self._store(dataset, sources, records, [store.folder.name, fraction])
+        return Split(train.dataset, store, sources, kept=~held), Split(dataset, val_store, sources, numbers=numbers)
+
+    def _store(self, dataset: TaskDataset, sources: list[Source], records: Iterable[SourceRecord], key: Any) -> Store:
+        options = json.dumps(vars(dataset.options), sort_keys=True, default=repr)
+        task = [_code_digest(type(dataset)), options, dataset.split]
+        folder = self.cache_dir / digest_of([self.settings, self.overlong, self.bad_rows, *task, *key])
+        return prepared(folder, records, partial(self._convert, dataset, sources), f"Preparing {dataset.split}")
+
+    def _convert(self, dataset: TaskDataset, sources: list[Source], records: list[SourceRecord]) -> Any:
+        chunk = Chunk()
+        for number, record in records:
+            examples: list[Example] = []
+            try:
+                examples, notes = self._examples(dataset, sources[number], record)
+                remark = Remark(notes=notes)
+            except DropRow as drop:
+                remark = Remark(str(drop))
+            except BadRow as error:
+                if self.bad_rows == "error":
+                    where = sources[number].locate(record.line)
+                    raise PacklightError(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
+                remark = Remark(BAD_ROW, str(error))
+            for example in examples:
+                chunk.add_example(example, dataset.weight(example))
+            chunk.add_row(number, record.line, record.text, examples[0].prompt if examples else None, remark)
+        return chunk.sealed()
+
+    def _examples(self, dataset: TaskDataset, source: Source, record: Record) -> tuple[list[Example], tuple[str, ...]]:
+        if record.problem:
+            raise BadRow("", record.problem)
+        text = dataset.text
+        text._notes.clear()
+        text._codec.trim_memo()
+        row = Row(record.text, source.columns, source.is_table)
+        examples = dataset.examples(row)
+        if not examples:
+            raise DropRow("nothing_to_train")
+        for tokens in (tokens for example in examples for tokens in example.sequences):
+            if not 0 < len(tokens) <= text.max_length:
+                raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {text.max_length}.")
+            if tokens.cut and self.overlong == "drop":
+                raise DropRow("overlong")
+            if tokens.cut and self.overlong == "error":
+                raise PacklightError(
+                    f"{source.locate(record.line)}: {len(tokens) + tokens.cut} tokens are more than the limit allows "
+                    f"({len(tokens)} fit). Raise max_length, or set --data.overlong to truncate or drop."
+                )
+        return examples, tuple(sorted(row._notes | text._notes))
+
+
+def _held_out(prompts: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
+    """Takes prompts in the order of their hashes, so the choice depends on neither the seed nor the rows' order."""
+    keys, counts = np.unique(prompts[prompts != 0], return_counts=True)
+    wanted = round(fraction * counts.sum())
+    eligible = counts <= max(2 * wanted, counts.min(initial=len(prompts)))
+    taken = int(np.searchsorted(np.cumsum(counts[eligible]), wanted)) + 1 if wanted else 0
+    return np.isin(prompts, keys[eligible][: max(0, min(taken, len(keys) - 1))])
+
+
+@cache
+def _code_digest(dataset_class: type) -> str:
+    """Changes with this package, and with the files that define a user's dataset class."""
+    parts = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    for cls in dataset_class.__mro__[: dataset_class.__mro__.index(TaskDataset)]:
+        try:
+            parts += [cls.__qualname__, file_digest(Path(inspect.getfile(cls)))]
+        except (TypeError, OSError, PacklightError):  # Defined in a notebook, so there is only its bytecode.
+            codes = [method.__code__ for method in vars(cls).values() if inspect.isfunction(method)]
+            parts += [str((code.co_code, code.co_consts, code.co_names)) for code in codes]
+    return digest_of(parts)

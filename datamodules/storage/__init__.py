@@ -1,0 +1,1 @@
+"""The memory-mapped cache of prepared examples."""

@@ -1,0 +1,156 @@
+"""Tokenizer set-up, and text to ids with a way back from characters to tokens."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+from transformers import AutoConfig, AutoTokenizer
+
+from datamodules.errors import PacklightError, first_line
+from datamodules.example import Tokens
+
+Span = tuple[int, int]
+
+# Two Unicode noncharacters. Inside a control token's spelling they stop the match, and are then normalized away.
+_ESCAPE = "\ufdd0\ufdd1"
+_MEMO_CHARS = 200_000
+
+
+class Encoded:
+    """A text's ids, kept in the pieces in which they were encoded."""
+
+    def __init__(self, pieces: list[Encoding], starts: list[int], control_ids: frozenset[int]) -> None:
+        self._pieces, self._starts, self._control_ids = pieces, starts, control_ids
+        self._firsts = [0, *accumulate(map(len, pieces))]
+        self.ids = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), np.int32, self._firsts[-1])
+
+    def span(self, start: int, end: int) -> Span:
+        """The tokens that hold any of these characters, so one that straddles a boundary is included."""
+        if start >= end:
+            return 0, 0
+        first = self._search(start + 1, edge=1)
+        if first < len(self.ids) and self.ids[first] in self._control_ids:
+            # A marker that swallows the white space after it still belongs to the text before.
+            first = self._search(start, edge=0)
+        return first, max(first, self._search(end, edge=0))
+
+    def tokens(self, spans: list[Span]) -> Tokens:
+        """The sequence, supervised on these spans of characters."""
+        supervised = np.zeros(len(self.ids), np.bool_)
+        for start, end in spans:
+            supervised[slice(*self.span(start, end))] = True
+        return Tokens(self.ids, supervised)
+
+    def _search(self, char: int, edge: int) -> int:
+        """The first token whose start (edge 0) or end (edge 1) is at or after `char`."""
+        index = max(bisect_right(self._starts, char - edge) - 1, 0)
+        piece, within = self._pieces[index], char - self._starts[index]
+        found = bisect_left(range(len(piece)), within, key=lambda token: piece.token_to_chars(token)[edge])
+        return self._firsts[index] + found
+
+
+class Codec:
+    """A model's tokenizer, with the facts about it that the tasks need."""
+
+    def __init__(self, model_name: str) -> None:
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(model_name)
+            self.definition: str = self.tokenizer.backend_tokenizer.to_str()
+        except Exception as error:  # The hub client and the tokenizers raise many unrelated types.
+            raise PacklightError(
+                f"No fast tokenizer could be loaded from model_name '{model_name}'. "
+                f"Give a hub id or a model's folder. ({first_line(error)})"
+            ) from None
+        tokenizer = self.tokenizer
+        self._model_name = model_name
+        self._memo: dict[str, Encoding] = {}
+        self._memo_chars = 0
+
+        added = tokenizer.added_tokens_decoder
+        self._control_ids = frozenset(index for index, token in added.items() if token.special)
+        self._control = _any_of([token.content for token in added.values() if token.special])
+        self._added = _any_of([token.content for token in added.values()])
+        self._boundaries = {t.content for t in added.values() if not (t.lstrip or t.normalized or t.single_word)}
+
+        opening = tokenizer("a")["input_ids"][0]
+        adds_opening = opening in (tokenizer.bos_token_id, tokenizer.cls_token_id)
+        self.bos: str = tokenizer.convert_ids_to_tokens(opening) if adds_opening else ""
+        """What the tokenizer itself puts before a text."""
+        self.is_encoder: bool = adds_opening and tokenizer("a")["input_ids"][-1] == tokenizer.sep_token_id
+        self.eos: str = (tokenizer.sep_token if self.is_encoder else tokenizer.eos_token) or ""
+        if not self.eos:
+            raise PacklightError(f"The tokenizer of '{model_name}' has no EOS token. Set eos_token in its config.")
+        self.eos_id: int = tokenizer.convert_tokens_to_ids(self.eos)
+        self.pad_id: int = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+    @cached_property
+    def config(self) -> Any:
+        """The model's text config, or None for a folder that holds only a tokenizer."""
+        try:
+            return AutoConfig.from_pretrained(self._model_name).get_text_config()
+        except (OSError, ValueError):
+            return None
+
+    @cached_property
+    def model_limit(self) -> int:
+        """The longest sequence that the model was made for."""
+        positions = getattr(self.config, "max_position_embeddings", None) or 10**9
+        return int(min(positions, self.tokenizer.model_max_length))
+
+    def escape(self, text: str) -> str:
+        """Marks the control tokens spelled in a user's text, so that `encode` keeps them as text."""
+        return self._control.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], text)
+
+    def encode(self, text: str) -> Encoded:
+        """The ids of the whole text, with nothing added.
+
+        No token crosses the start of an added token, so the text is encoded in pieces that begin there, and a
+        piece that has just been seen (the prompt of a pair, a system turn) is not encoded again.
+        """
+        starts = [0, *(m.start() for m in self._added.finditer(text) if m.start() and m[0] in self._boundaries)]
+        pieces = [self._encode_piece(text[start:end]) for start, end in pairwise([*starts, len(text)])]
+        return Encoded(pieces, starts, self._control_ids)
+
+    def trim_memo(self) -> None:
+        """Called between rows, so that all of one row's pieces stay at hand while it is truncated."""
+        if self._memo_chars > _MEMO_CHARS:
+            self._memo, self._memo_chars = {}, 0
+
+    def _encode_piece(self, piece: str) -> Encoding:
+        if piece not in self._memo:
+            backend = self._escaping_backend if _ESCAPE in piece else self._backend
+            self._memo[piece] = backend.encode(piece, add_special_tokens=False)
+            self._memo_chars += len(piece)
+        return self._memo[piece]
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        return _bare(self.definition)
+
+    @cached_property
+    def _escaping_backend(self) -> Tokenizer:
+        definition = json.loads(self.definition)
+        for token in definition["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        remove = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
+        steps = [remove, definition["normalizer"]] if definition["normalizer"] else [remove]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return _bare(json.dumps(definition))
+
+
+def _bare(definition: str) -> Tokenizer:
+    """A private copy that never pads, truncates or trims white space from offsets."""
+    backend = Tokenizer.from_str(definition)
+    backend.no_padding()
+    backend.no_truncation()
+    backend.post_processor = None
+    return backend
+
+
+def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,205 @@
+"""Prompts, replies and conversations to sequences that fit `max_length`."""
+
+from bisect import bisect_left
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import DropRow
+from datamodules.example import Tokens
+from datamodules.reading.messages import Message, Tools, as_turns
+from datamodules.text.codec import Codec
+from datamodules.text.template import Rendered, Template, turn
+from datamodules.text.truncation import NO_ROOM, clip, clip_replies, fit_replies, prompt_budget, remove
+
+_THINK_TAGS = ("<think>", "</think>")
+
+
+class TextEncoder:
+    """A task's way from text to `Tokens`. Control tokens spelled in the text stay text."""
+
+    def __init__(self, codec: Codec, source: str, kwargs: dict[str, Any], max_length: int, verbatim: bool) -> None:
+        self.max_length = max_length
+        self._codec = codec
+        self._notes: set[str] = set()
+        self._template = Template(codec, source, kwargs, self._notes)
+        self._verbatim = verbatim
+        self._joins_strings = verbatim or not (source or codec.is_encoder)
+        self._closing = int(codec.is_encoder)
+
+    def document(self, text: str) -> Tokens:
+        """A text for a head that reads its last token. An overlong one keeps its start."""
+        text = self._opened(self._escape(text))
+        whole = self._codec.encode(text + self._codec.eos).tokens([])
+        tokens = clip(whole, self.max_length, self._closing)
+        tokens.supervised[-1] = True
+        return tokens
+
+    def replies(self, prompt: str | list[Message], replies: list[str | Message], tools: Tools = None) -> list[Tokens]:
+        """One sequence for each reply, supervised through its end-of-turn token. All keep the same prompt."""
+        strings = [reply for reply in replies if isinstance(reply, str)]
+        if self._joins_strings and isinstance(prompt, str) and len(strings) == len(replies):
+            return self._joined(prompt, strings)
+        last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
+        turns, tools = self._adapted([*as_turns(prompt, "user"), *last], tools)
+        history, last = turns[: -len(last)], turns[-len(last) :]
+        rendered = self._template.replies(history, last, tools)
+        whole = [self._tokens(text) for text in rendered]
+        if max(map(len, whole)) <= self.max_length:
+            return whole
+        history = self._recent(history, tools, whole)
+        rendered = self._template.replies(history, last, tools)
+        fitted = self._fitted(rendered, [*history, last[0]], tools)
+        for tokens, before in zip(fitted, whole, strict=True):
+            tokens.cut = len(before) - len(tokens)
+        return fitted
+
+    def conversation(self, messages: list[Message], tools: Tools = None) -> list[Tokens]:
+        """Every assistant turn supervised once: in one sequence, or in several if the template rewrites history."""
+        messages, tools = self._adapted(messages, tools)
+        trained = _trained_turns(messages)
+        if not trained:
+            raise DropRow("nothing_to_train")
+        history, reply = messages[: trained[-1]], messages[trained[-1]]
+        whole = self._tokens(self._template.replies(history, [reply], tools)[0])
+        messages = [*(self._recent(history, tools, [whole]) if len(whole) > self.max_length else history), reply]
+        texts = self._template.conversation(messages, _trained_turns(messages), tools)
+        sequences = [self._fitted([text], messages[: text.turns], tools)[0] for text in texts]
+        sequences[-1].cut = len(whole) - len(sequences[-1])
+        return sequences
+
+    def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Tokens:
+        """A prompt to generate from, with nothing supervised."""
+        limit = self._prompt_limit
+        if self._joins_strings and isinstance(prompt, str):
+            tokens = self._codec.encode(self._opened(self._escape(prompt)) or self._codec.eos).tokens([])
+            opening = int(bool(self._codec.bos))
+            return remove(tokens, np.arange(opening, opening + len(tokens) - limit))
+        history, tools = self._adapted(as_turns(prompt, "user"), tools)
+        whole = self._prompt_length(history, tools)
+        history = self._last_exchanges(history, tools, limit)
+        text = self._template.render(history, tools, generate=True)
+        tokens = self._codec.encode(text).tokens([])
+        if len(tokens) > limit:
+            order = self._cut_order(text, history, tools, len(tokens), generate=True)
+            if len(tokens) - len(order) > limit:
+                raise DropRow(NO_ROOM)
+            tokens = remove(tokens, order[: len(tokens) - limit])
+        tokens.cut = whole - len(tokens)
+        return tokens
+
+    @property
+    def _prompt_limit(self) -> int:
+        """Leaves a quarter of the model's positions for what is generated."""
+        return min(self.max_length, self._codec.model_limit * 3 // 4)
+
+    def _stop_ids(self) -> list[int]:
+        """EOS, and the template's end-of-turn token if that is another."""
+        last = self._codec.encode(self._template.stop).ids[-1:].tolist()
+        return list(
+            dict.fromkeys([self._codec.eos_id, *(i for i in last if i in self._codec.tokenizer.added_tokens_decoder)])
+        )
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._escape(item) for item in value]
+        if self._verbatim or not isinstance(value, str):
+            return value
+        escaped = self._codec.escape(value)
+        if escaped != value:
+            self._notes.add("control_token_kept_as_text")
+        return escaped
+
+    def _opened(self, text: str) -> str:
+        return text if text.startswith(self._codec.bos) else self._codec.bos + text
+
+    def _adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        messages, tools = self._template.adapt(messages, tools)
+        escaped = self._escape(messages)
+        for message, given in zip(escaped, messages, strict=True):
+            # Templates look for these tags in a reply, and some tokenizers count them as control tokens.
+            if message["role"] == "assistant" and message["content"] != given["content"]:
+                for tag in _THINK_TAGS:
+                    message["content"] = message["content"].replace(self._codec.escape(tag), tag)
+        return escaped, self._escape(tools)
+
+    def _tokens(self, rendered: Rendered) -> Tokens:
+        tokens = self._codec.encode(rendered.text).tokens(rendered.replies)
+        tokens.supervised[0] = False
+        return tokens
+
+    def _joined(self, prompt: str, replies: list[str]) -> list[Tokens]:
+        eos = self._codec.eos
+        head = self._opened(self._escape(prompt))
+        texts = [head + self._escape(reply).removesuffix(eos) + eos for reply in replies]
+        whole = [self._codec.encode(text).tokens([(len(head), len(text))]) for text in texts]
+        if any(tokens.supervised[0] for tokens in whole):
+            # Nothing predicts a first token, so a reply that begins the text needs one before it.
+            whole = [Tokens(np.r_[self._codec.eos_id, t.ids], np.r_[False, t.supervised]) for t in whole]
+        opening = int(bool(self._codec.bos) or whole[0].ids[0] == self._codec.tokenizer.bos_token_id)
+        return fit_replies(whole, opening, self.max_length)
+
+    def _prompt_length(self, history: list[Message], tools: Tools) -> int:
+        return len(self._codec.encode(self._template.render(history, tools, generate=True)).ids)
+
+    def _frame(self, tools: Tools) -> tuple[int, int]:
+        """The tokens of a prompt that has no text of its own, and those of them that lead up to the reply."""
+        return self._prompt_length([turn("user", "")], tools), len(self._codec.encode(self._template.cue).ids)
+
+    def _budget(self, start: int, longest: int, tools: Tools) -> int:
+        frame, cue = self._frame(tools)
+        return prompt_budget(
+            start, longest - start, frame if frame + 2 <= self.max_length else 1 + cue, self.max_length
+        )
+
+    def _recent(self, history: list[Message], tools: Tools, whole: list[Tokens]) -> list[Message]:
+        start = min(int(tokens.supervised.argmax()) for tokens in whole)
+        return self._last_exchanges(history, tools, self._budget(start, max(map(len, whole)), tools))
+
+    def _last_exchanges(self, history: list[Message], tools: Tools, budget: int) -> list[Message]:
+        """Drops the oldest exchanges for as long as what remains still fills the budget. A system turn stays."""
+        starts = [index for index, message in enumerate(history) if message["role"] == "user"][1:]
+        system = [message for message in history[:1] if message["role"] == "system"]
+        dropped = bisect_left(starts, True, key=lambda at: self._prompt_length(system + history[at:], tools) < budget)
+        return system + history[starts[dropped - 1] :] if dropped else history
+
+    def _fitted(self, texts: list[Rendered], messages: list[Message], tools: Tools) -> list[Tokens]:
+        """Cuts the same tokens from the prompt of each text, then the end of any that is still too long."""
+        sequences = [self._tokens(text) for text in texts]
+        longest = max(map(len, sequences))
+        if longest <= self.max_length:
+            return sequences
+        start = min(self._codec.encode(text).span(*replies[-1])[0] for _, text, replies in texts)
+        order = self._cut_order(texts[0].text, messages, tools, start, generate=False)
+        gone = order[: start - self._budget(start, longest, tools)]
+        if gone:
+            # An earlier reply is trained only if some of its question survives, and so all of itself.
+            last_gone = max(gone)
+            for tokens in sequences:
+                context = (at for at in order[len(gone) :] if at > last_gone and not tokens.supervised[at])
+                tokens.supervised[: next(context, start)] = False
+        return clip_replies([remove(tokens, gone) for tokens in sequences], self.max_length, self._closing)
+
+    def _cut_order(self, text: str, messages: list[Message], tools: Tools, end: int, generate: bool) -> list[int]:
+        """The positions before `end` in the order in which they go; the first token and the cue never do.
+
+        The oldest turns' text goes first, then a system turn's, then the last turn's, and the frame last. If the
+        frame alone fills the limit, everything goes oldest first.
+        """
+        frame, cue = self._frame(tools)
+        everything = range(1, end - cue)
+        if frame + 2 > self.max_length:
+            return list(everything)
+        encoded = self._codec.encode(text)
+        spans = [encoded.span(*span) for span in self._template.contents(messages, tools, text, generate)]
+        turns = [range(first, last) for first, last in spans if last <= end]
+        if len(turns) > 2 and messages[0]["role"] == "system":
+            turns.insert(-1, turns.pop(0))
+        own_text = [position for positions in turns for position in positions]
+        return list(dict.fromkeys([*own_text[:-1], *everything]))
+
+
+def _trained_turns(messages: list[Message]) -> list[int]:
+    return [index for index, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]

@@ -1,0 +1,228 @@
+"""A chat template, used as it is: what it can express, and where it puts each reply.
+
+Everything is learned by rendering. Replies are never searched for, because many templates trim or rewrite them.
+"""
+
+import json
+import re
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from datamodules.errors import BadRow, PacklightError, first_line
+from datamodules.reading.messages import Message, Tools
+from datamodules.text.codec import Codec, Span
+
+_PLAIN = (
+    "{{- OPENING }}{% for message in messages %}{{ '' if loop.first else '\\n\\n' }}"
+    "{{ message.role | capitalize }}: {{ message.content }}{{ CLOSING if message.role == 'assistant' else '' }}"
+    "{% endfor %}{{ '\\n\\nAssistant:' if add_generation_prompt else '' }}"
+)
+# A date that moved would change the tokens between a run and its resumption.
+_DATE = {"Y": "2025", "y": "25", "m": "01", "d": "01", "-d": "1", "b": "Jan", "B": "January", "H": "00", "M": "00"}
+_PIN_DATE = (
+    "{%- macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{text}')" for code, text in _DATE.items())
+    + " }}{% endmacro -%}"
+)
+_ADD_STOP = "{%- if not add_generation_prompt and messages[-1].role == 'assistant' %}{{ eos_token }}{% endif %}"
+_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_OPEN_MARKER = re.compile(r"<[^<>\s]*$")
+_FRAME_CHARS = 200
+_BEGIN, _END = "\ufdd2", "\ufdd3"
+_MARKED = re.compile(f"{_BEGIN}([^{_BEGIN}{_END}]*){_END}|[{_BEGIN}{_END}]")
+_U1, _A1, _U2, _A2, _OTHER = "QZXuserone", "QZXreplyone", "QZXusertwo", "QZXreplytwo", "QZXother"
+
+
+class Rendered(NamedTuple):
+    """The text of the first `turns` messages, and the replies in it that are to be trained."""
+
+    turns: int
+    text: str
+    replies: list[Span]
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def template_source(codec: Codec, option: str | None) -> str:
+    """The Jinja text that the `chat_template` option stands for, or "" if there is none."""
+    if option is None:
+        own = codec.tokenizer.chat_template
+        return (own.get("default") if isinstance(own, dict) else own) or ""
+    if option.lower() == "none":
+        return ""
+    try:
+        return Path(option).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise PacklightError(f"chat_template must be a Jinja file or 'none': {first_line(error)}") from None
+
+
+class Template:
+    def __init__(self, codec: Codec, source: str, kwargs: dict[str, Any], notes: set[str]) -> None:
+        plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
+        self.original = source or plain
+        self.source = (_PIN_DATE if "strftime_now" in source else "") + self.original
+        """The template as it is rendered: with the date pinned, and with EOS if it prints no stop token."""
+        self._notes = notes
+        self._variables = {"bos_token": "", **codec.tokenizer.special_tokens_map, **kwargs}
+        self._wants_parts = False
+        try:
+            self._probe()
+        except BadRow as error:
+            raise PacklightError(
+                f"The chat template cannot be masked exactly: {error} "
+                "Give another with --data.chat_template FILE, or 'none' for the built-in plain format."
+            ) from None
+
+    def render(self, messages: list[Message], tools: Tools = None, generate: bool = False) -> str:
+        if self._wants_parts:
+            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        try:
+            texts, _ = render_jinja_template(
+                [messages], tools, chat_template=self.source, add_generation_prompt=generate, **self._variables
+            )
+        except Exception as error:  # A template is a program, and fails as one.
+            raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
+        return texts[0]
+
+    def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """Rewrites as plain text whatever the template would refuse or silently leave out."""
+        if not self._has_tools and (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)):
+            self._notes.add("tools_written_as_text")
+            messages, tools = _tools_as_text(messages, tools), None
+        if not self._has_system and len(messages) > 1 and messages[0]["role"] == "system":
+            self._notes.add("system_turn_joined_to_user_turn")
+            system, first, *rest = messages
+            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return messages, tools
+
+    def replies(self, history: list[Message], replies: list[Message], tools: Tools) -> list[Rendered]:
+        """One text for each reply to the same history."""
+        prompt = self.render(history, tools, generate=True) if history else None
+        rendered = []
+        for reply in replies:
+            text = self.render([*history, reply], tools)
+            is_prefix = prompt is not None and text.startswith(prompt)
+            start = len(prompt or "") if is_prefix else self._locate(history, text, tools)
+            end = len(text.removesuffix(self._trailer).rstrip())
+            self._check_complete(reply, text[start:end])
+            rendered.append(Rendered(len(history) + 1, text, [(start, end)]))
+        return rendered
+
+    def conversation(self, messages: list[Message], trained: list[int], tools: Tools) -> list[Rendered]:
+        """The fewest texts in which each trained turn stands in the context that it would be generated in."""
+        texts: list[Rendered] = []
+        for index in reversed(trained):
+            (own,) = self.replies(messages[:index], [messages[index]], tools)
+            if texts and texts[-1].text.startswith(own.text[: own.replies[0][1]]):
+                texts[-1].replies.insert(0, own.replies[0])
+            else:
+                texts.append(own)
+        return texts[::-1]
+
+    def contents(self, messages: list[Message], tools: Tools, text: str, generate: bool) -> list[Span]:
+        """Where the messages' own text lies in their rendering; the rest is the template's frame."""
+
+        def marked(content: str) -> str:
+            core = content.strip()
+            return content.replace(core, _BEGIN + core + _END, 1) if core else content
+
+        rendering = self.render([{**m, "content": marked(m["content"])} for m in messages], tools, generate)
+        if rendering.replace(_BEGIN, "").replace(_END, "") != text:
+            return []
+        spans, marks = [], 0
+        for match in _MARKED.finditer(rendering):
+            if match[1]:
+                spans.append((match.start() - marks, match.start() - marks + len(match[1])))
+            marks += len(match[0]) - len(match[1] or "")
+        return spans
+
+    def _locate(self, history: list[Message], text: str, tools: Tools) -> int:
+        """Where a reply starts when the generation prompt does not lead up to it: where a stand-in reply would."""
+        if history:
+            self._notes.add("generation_prompt_differs")
+        head, found, _ = self.render([*history, turn("assistant", _OTHER)], tools).rpartition(_OTHER)
+        shared = head if text.startswith(head) else _OPEN_MARKER.sub("", commonprefix([head, text]))
+        said = history[-1]["content"].strip() if history else ""
+        if not found or (len(shared) < len(head) and said and said not in shared[-len(said) - _FRAME_CHARS :]):
+            raise BadRow("", "the chat template rewrites the history around this reply, so it cannot be located.")
+        return len(shared)
+
+    def _check_complete(self, reply: Message, target: str) -> None:
+        thought, closed, _ = reply["content"].rpartition("</think>")
+        reasoning = reply.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")
+        if reasoning.strip() not in target:
+            self._notes.add("reasoning_left_out_by_template")
+        if not target or any(call["function"]["name"] not in target for call in reply.get("tool_calls", ())):
+            raise BadRow("", "the chat template leaves out this reply or one of its tool calls.")
+
+    def _shows(self, messages: list[Message], words: list[str], tools: Tools = None) -> bool:
+        try:
+            text = self.render(messages, tools)
+        except BadRow:
+            return False
+        return all(word in text for word in words)
+
+    def _probe(self) -> None:
+        dialogue = [turn("user", _U1), turn("assistant", _A1), turn("user", _U2), turn("assistant", _A2)]
+        self._wants_parts = not self._shows(dialogue[:2], [_U1, _A1])
+        if self._wants_parts and not self._shows(dialogue[:2], [_U1, _A1]):
+            self._wants_parts = False
+            self.render(dialogue[:2])
+            raise BadRow("", "it does not print the messages.")
+
+        closing = self.render(dialogue[:2]).rpartition(_A1)[2]
+        if not closing.strip():
+            self.source += _ADD_STOP
+            closing = self.render(dialogue[:2]).rpartition(_A1)[2]
+        # What follows only a final reply (an EOS, another header) is not part of the end of a turn.
+        always_printed = self.render(dialogue).partition(_A1)[2].startswith(closing.rstrip())
+        marker = _MARKER.search(closing)
+        self.stop = closing[: marker.end()] if marker and not always_printed else closing.rstrip()
+        self._trailer = closing[len(self.stop) :]
+        self.cue = self.render(dialogue[:1], generate=True).rpartition(_U1)[2]
+        """What stands between the last user turn's text and the reply."""
+
+        self._has_system = self._shows([turn("system", _OTHER), *dialogue[:2]], [_OTHER])
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": _A2}}}
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+        self._has_tools = self._shows(
+            [dialogue[0], {**turn("assistant", ""), "tool_calls": [call]}, _tool_result(_U2), dialogue[1]],
+            [_OTHER, _A2, _U2],
+            [{"type": "function", "function": {"name": "f", "description": _OTHER, "parameters": parameters}}],
+        )
+
+        texts = self.conversation(dialogue, [1, 3], None)
+        trained = "".join(text[start:end] for _, text, spans in texts for start, end in spans)
+        if [trained.count(word) for word in (_U1, _A1, _U2, _A2)] != [0, 1, 0, 1]:
+            raise BadRow("", "its replies cannot be told apart from the user's turns.")
+
+
+def _tool_result(content: str) -> Message:
+    return {**turn("tool", content), "name": "f", "tool_call_id": "call00001"}
+
+
+def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+    def dump(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    rewritten: list[Message] = []
+    for message in messages:
+        calls = [f"<tool_call>\n{dump(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
+        plain = {key: value for key, value in message.items() if key != "tool_calls"}
+        plain["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        if message["role"] == "tool":
+            plain = turn("user", f"<tool_response>\n{message['content']}\n</tool_response>")
+            if rewritten and rewritten[-1]["role"] == "user":
+                plain["content"] = f"{rewritten.pop()['content']}\n{plain['content']}"
+        rewritten.append(plain)
+    if tools:
+        listing = "You may call these tools:\n" + "\n".join(map(dump, tools))
+        if rewritten and rewritten[0]["role"] == "system":
+            listing = f"{rewritten.pop(0)['content']}\n\n{listing}"
+        rewritten.insert(0, turn("system", listing))
+    return rewritten

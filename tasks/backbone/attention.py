@@ -1,0 +1,111 @@
+"""Attention over a prefix tree, registered with transformers so that stock models run it unpatched.
+
+Each run of new tokens is a block of queries, and its path gathers the keys and values that it may see. The causal
+mask is aligned bottom-right. Nothing is quadratic in the batch.
+"""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+TREE_ATTENTION = "packlight_tree"
+
+# Keywords that models pass along to every attention function, and that do not change its result.
+_INERT = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits", "is_causal"}
+_VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+@dataclass
+class Paths:
+    """A batch's `paths`, and what the layers of one forward pass share."""
+
+    keys: Tensor
+    query_offsets: Tensor
+    key_offsets: Tensor
+    lengths: Any
+    """[2, runs], on the host: the number of queries and of keys in each run."""
+    fused: bool
+    windows: list[int | None] = field(default_factory=list)
+    """The sliding window of each call so far."""
+    masks: dict[Any, Tensor] = field(default_factory=dict)
+
+
+def tree_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    paths: Paths,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+    unknown = [
+        name for name, given in others.items() if given is not None and given is not False and name not in _INERT
+    ]
+    if unknown or attention_mask is not None or others.get("is_causal") is False:
+        raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
+    paths.windows.append(sliding_window)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if len(paths.keys) > len(query):
+        key, value = key.index_select(0, paths.keys), value.index_select(0, paths.keys)
+    if paths.fused and not dropout:
+        return _fused(query, key, value, paths, scaling, sliding_window)[None], None
+    return _portable(query, key, value, paths, scaling, sliding_window, dropout)[None], None
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None) -> Tensor:
+    """One variable-length kernel call, which takes half precision only."""
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    groups = query.shape[1] // key.shape[1]
+    options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}
+    if groups > 1 and not options:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    longest_query, longest_key = paths.lengths.max(1).tolist()
+    reach = (window - 1 if window and window < longest_key else -1, 0)
+    offsets = paths.query_offsets, paths.key_offsets
+    output = varlen_attn(
+        query, key, value, *offsets, longest_query, longest_key, scale=scale, window_size=reach, **options
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _portable(
+    query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None, dropout: float
+) -> Tensor:
+    """One SDPA call for each run."""
+    query_lengths, key_lengths = paths.lengths.tolist()
+    outputs = []
+    for run in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in run)
+        mask = _mask(paths, q.shape[2], k.shape[2], window)
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _mask(paths: Paths, queries: int, keys: int, window: int | None) -> Tensor | None:
+    """None where plain causal attention is right."""
+    reach = min(window or keys, keys)
+    if queries == keys == reach:
+        return None
+    if (queries, keys, reach) not in paths.masks:
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=paths.keys.device)
+        paths.masks[queries, keys, reach] = mask.tril(keys - queries).triu(keys - queries - reach + 1)
+    return paths.masks[queries, keys, reach]
+
+
+AttentionInterface.register(TREE_ATTENTION, tree_attention)

@@ -1,0 +1,227 @@
+"""The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
+
+import os
+from typing import Any, ClassVar, Literal
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor
+from transformers import get_scheduler
+
+from datamodules import BaseDM
+from datamodules.batching.collator import Batch
+from datamodules.errors import PacklightError, check_at_least, check_choice
+from datamodules.reading.sources import portable
+from datamodules.split import Split
+from tasks.backbone.model import Backbone, Read
+from tasks.backbone.proof import choose_layout
+from tasks.metrics import Outcome, Tally
+from tasks.pairing import check_pairing
+from tasks.sigterm import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
+from tasks.weights import WeightedModule
+
+_SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
+_LORA_LR_FACTOR = 10
+
+
+class BaseTask(WeightedModule):
+    """Proves the layout, weights the loss, tallies the metrics and sets up the optimizer."""
+
+    default_lr: ClassVar[float] = 2e-5
+
+    def __init__(
+        self,
+        model_name: str | None = None,
+        *,
+        lr: float | None = None,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        warmup: float = 0.0,
+        weight_decay: float = 0.0,
+        lora_rank: int = 0,
+        lora_alpha: float | None = None,
+        lora_modules: list[str] | None = None,
+        gradient_checkpointing: bool = False,
+        dropout: bool = False,
+        init_from: str | None = None,
+    ) -> None:
+        """
+        Args:
+            model_name: Hub id or folder of the model; by default the DataModule's model_name.
+            lr: AdamW's peak learning rate; by default one that suits the task, and ten times that with LoRA.
+            schedule: How the learning rate falls after the warm-up.
+            warmup: The length of the warm-up, in steps or, if below 1, as a share of the run.
+            weight_decay: AdamW's weight decay, on matrices only.
+            lora_rank: Train LoRA adapters of this rank in place of the weights; 0 trains the weights.
+            lora_alpha: The adapters' scale; by default twice the rank.
+            lora_modules: The names of the layers that get adapters; by default all linear layers but the head.
+            gradient_checkpointing: Compute layers again in the backward pass, to save memory.
+            dropout: Keep the model's dropout, which makes results depend on the layout and the devices.
+            init_from: A checkpoint whose weights start a new run.
+        """
+        super().__init__(init_from)
+        check_choice("schedule", schedule, _SCHEDULES)
+        check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
+        self.save_hyperparameters(ignore="init_from", logger=False)
+        self.hparams.update({name: portable(value) for name, value in self.hparams.items()})
+        self._options = self.hparams
+        self._layouts: dict[tuple[str, ...], str] = {}
+        self._tallies = {stage: Tally() for stage in ("train", "val", "test")}
+
+    def outcome(self, batch: Batch) -> Outcome:
+        """The batch's losses and metrics."""
+        raise NotImplementedError
+
+    def predictions(self, batch: Batch) -> dict[str, Any]:
+        """For each result's name, a tensor or list with one entry for each example."""
+        raise NotImplementedError
+
+    def logprobs(self, batch: Batch) -> Tensor:
+        """The log-prob of each sequence's supervised tokens, [sequences], in float32."""
+        return sequence_sums(batch, self.backbone(batch, Read(batch["target_index"], batch["target_ids"]))[:, 0])
+
+    def scores(self, batch: Batch) -> Tensor:
+        """The new head's outputs at each sequence's last token, [sequences, outputs], in float32."""
+        return self.backbone(batch, Read(batch["last_index"]))
+
+    def setup(self, stage: str) -> None:
+        data = self._data
+        check_pairing(type(data), type(self))
+        self._options.model_name = self._options.model_name or data.hparams["model_name"]
+        self._layouts.clear()
+        super().setup(stage)
+        rows = self.backbone.model.get_input_embeddings().num_embeddings
+        if max(data.tokenizer.get_vocab().values()) >= rows:
+            raise PacklightError(
+                f"The tokenizer of {data.hparams['model_name']} has more tokens than the {rows} embeddings of "
+                f"{self._options.model_name}. Use the model's own tokenizer."
+            )
+
+    def configure_callbacks(self) -> list[Callback]:
+        is_there = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if is_there else [SaveOnSigterm()]
+
+    def configure_optimizers(self) -> Any:
+        options = self._options
+        lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        # With a gradient scaler, a fused optimizer unscales too late for clipping.
+        fused = self.trainer.precision != "16-mixed" and self.device.type in ("cpu", "cuda")
+        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], lr, fused=fused)
+        steps = self._total_steps()
+        warmup = round(options.warmup * (steps if options.warmup < 1 else 1))
+        scheduler = get_scheduler(_SCHEDULES[options.schedule], optimizer, warmup, steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """Directly, because Lightning refuses fused optimizers even when there is no gradient scaler."""
+        if gradient_clip_val:
+            clip = (
+                torch.nn.utils.clip_grad_value_
+                if gradient_clip_algorithm == "value"
+                else torch.nn.utils.clip_grad_norm_
+            )
+            clip(self.parameters(), gradient_clip_val)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if self._options.dropout:  # A function of the position, so a resumed run draws the same masks.
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+            torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        outcome = self.outcome(batch)
+        assert outcome.losses is not None
+        self._tally("train", batch, Outcome(outcome.losses, outcome.means))
+        if ends_step(self.trainer, batch_idx):
+            self._log_tally("train")
+            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+        return outcome.losses.sum() * batch["loss_scale"]
+
+    def validation_step(self, batch: Batch) -> None:
+        self._tally("val", batch, self.outcome(batch))
+
+    def test_step(self, batch: Batch) -> None:
+        self._tally("test", batch, self.outcome(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_tally("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_tally("test")
+
+    def predict_step(self, batch: Batch) -> list[dict[str, Any]]:
+        """For each example its `row`, its `index` in the split, and its results."""
+        columns = {"row": batch["row"], "index": batch["index"], **self.predictions(batch)}
+        lists = [column.tolist() if isinstance(column, Tensor) else column for column in columns.values()]
+        return [] if batch["filler"] else [dict(zip(columns, own, strict=True)) for own in zip(*lists, strict=True)]
+
+    @property
+    def _data(self) -> BaseDM:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, BaseDM):
+            raise PacklightError(f"{type(self).__name__} needs a Packlight DataModule: pass it as `datamodule=`.")
+        return data
+
+    def _total_steps(self) -> int:
+        """Worked out here because Lightning's estimate makes the loader, before a checkpoint may be restored."""
+        trainer, options = self.trainer, self._options
+        if options.schedule == "constant" and not 0 < options.warmup < 1:
+            return 0
+        plan = self._data._train_plan(self._data._layout(self._data._split("train")))
+        batches, limit = plan.steps * trainer.accumulate_grad_batches, trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        by_epochs = (trainer.max_epochs or -1) * -(-batches // trainer.accumulate_grad_batches)
+        limits = [steps for steps in (by_epochs, trainer.max_steps) if steps > 0]
+        if not limits:
+            raise PacklightError("This schedule needs the run's length. Set the Trainer's max_epochs or max_steps.")
+        return min(limits)
+
+    def _complete(self, split: Split, layout: str) -> None:
+        """Called by the DataModule before it makes a loader, when the model is restored and on its device."""
+
+    def _choose_layout(self, candidates: tuple[str, ...], left: bool) -> str:
+        stop_at_once_on_sigterm()
+        if candidates not in self._layouts:
+            layout = self._proven_layout(self.backbone, candidates, left)
+            if self.backbone.alone and self.device_mesh is not None:
+                raise PacklightError("This model runs one sequence at a time, which FSDP cannot do. Use DDP.")
+            self._layouts[candidates] = layout
+            self._data._say(f"Using the {layout} layout" + (" with fused attention." if self.backbone.fused else "."))
+        return self._layouts[candidates]
+
+    def _proven_layout(self, backbone: Backbone, candidates: tuple[str, ...], left: bool) -> str:
+        data, half = self._data, not self.trainer.precision.startswith(("32", "64"))
+        with self.trainer.precision_plugin.forward_context():
+            return choose_layout(backbone, candidates, data._text.max_length, left, half, data._say)
+
+    def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
+        self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]))
+
+    def _export_config(self) -> dict[str, Any]:
+        """What an exported model's config needs to say about its outputs."""
+        return {}
+
+    def _summarize(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Adds the metrics that follow from others."""
+        return metrics
+
+    def _log_tally(self, stage: str) -> None:
+        metrics = self._summarize(self._tallies[stage].compute())
+        self._tallies[stage] = Tally()
+        for name, value in metrics.items():
+            self.log(f"{stage}/{name}", value, prog_bar=name == "loss")
+
+
+def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
+    """Adds up values at the targets, [targets, ...], to one for each sequence."""
+    sums = values.new_zeros(len(batch["last_index"]), *values.shape[1:])
+    return sums.index_add(0, batch["target_sequence"], values)
+
+
+def target_counts(batch: Batch) -> Tensor:
+    return sequence_sums(batch, torch.ones_like(batch["target_sequence"], dtype=torch.float32))

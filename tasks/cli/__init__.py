@@ -1,0 +1,5 @@
+"""The `packlight` command."""
+
+from tasks.cli.app import main
+
+__all__ = ["main"]

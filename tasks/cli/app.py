@@ -1,0 +1,141 @@
+"""LightningCLI, with defaults that make `fit --data X` a whole run."""
+
+import logging
+import os
+import shlex
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks.progress import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from datamodules import PacklightError
+from datamodules.errors import printable
+from tasks.checkpoints import AtomicCheckpointIO
+from tasks.cli import arguments, help_text
+from tasks.cli.commands import Commands
+from tasks.cli.results import MetricsFile, SaveConfig, SaveLast
+
+_NOISE = (
+    "does not have many workers",
+    "It is recommended to use `self.log",  # The metrics are reduced over the ranks already.
+    "LightningCLI's args parameter",
+    "Total length of `list` across ranks is zero",  # There is no validation data, as the log has said.
+    "LeafSpec",
+    "Metric `SpearmanCorrcoef`",
+)
+
+
+class _CLI(LightningCLI):
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        ours = {"model", "datamodule"}
+        return {**LightningCLI.subcommands(), "predict": ours, "inspect": ours, "export": ours}
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        return super().init_parser(formatter_class=help_text.Formatter, **kwargs)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's options beat the flags; `arguments.complete` puts them first."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config = self._get(self.config_init, "trainer")
+        is_fit, is_new = self.subcommand == "fit", not self._get(self.config, "ckpt_path")
+        folder = config.default_root_dir
+        if is_fit and folder is None:
+            folder = f"runs/{type(self.datamodule).__name__}-{time.strftime('%Y%m%d-%H%M%S')}"
+        if is_fit and is_new and Path(folder, "last.ckpt").exists():
+            rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
+        if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
+            kwargs["max_epochs"] = 1
+
+        loggers = [logger for logger in _as_list(config.logger) if isinstance(logger, Logger)]
+        if folder is not None and config.logger is not False:
+            loggers.insert(0, MetricsFile(str(folder), is_new_run=is_fit and is_new))
+        callbacks, plugins = _as_list(config.callbacks), _as_list(config.plugins)
+        if config.enable_checkpointing is not False and not config.barebones:
+            callbacks.append(SaveLast())
+        if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(TQDMProgressBar())
+        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+            plugins.append(AtomicCheckpointIO())
+        return super().instantiate_trainer(
+            default_root_dir=folder, logger=loggers or False, callbacks=callbacks, plugins=plugins, **kwargs
+        )
+
+    def fit(self, **kwargs: Any) -> None:
+        try:
+            self.trainer.fit(**kwargs)
+        except PacklightError:
+            # Ranks that wait for a checkpoint which this one could not write would end with tracebacks.
+            if self.trainer.strategy.launcher and self.trainer.is_global_zero:
+                self.trainer.strategy.launcher.kill(signal.SIGKILL)
+            raise
+        folder = os.path.relpath(self.trainer.default_root_dir)
+        folder = self.trainer.default_root_dir if folder.startswith("..") else folder
+        metrics = [f"{name} {value:.4g}" for name, value in self.trainer.callback_metrics.items() if "val" in name]
+        lines = [f"\nFinished after {self.trainer.global_step} steps. {', '.join(metrics)}", f"Results are in {folder}"]
+        if Path(folder, "last.ckpt").exists():
+            rest = f"--ckpt_path {shlex.quote(f'{folder}/last.ckpt')}"
+            data = " --data.predict_data FILE" if self.datamodule._given else ""
+            lines += [
+                "Next:",
+                f"  {_program()} predict {rest}{data} --output predictions.jsonl",
+                f"  {_program()} export {rest} --output {shlex.quote(f'{folder}/model')}",
+            ]
+        rank_zero_info("\n".join(lines))
+
+
+def main(args: list[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else list(args)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # So that `--data module.Class` finds a file in the working folder.
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", f".*{message}")
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
+    try:
+        classes = arguments.ANY_CLASSES
+        if args and args[0] in _CLI.subcommands():
+            args[1:], classes = arguments.complete(args[0], args[1:])
+        _CLI(
+            **classes,
+            trainer_class=Commands,
+            trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": 0, "gradient_clip_val": 1.0},
+            seed_everything_default=0,
+            save_config_callback=SaveConfig,
+            save_config_kwargs={"save_to_log_dir": False},
+            parser_kwargs={"prog": _program(), "description": help_text.DESCRIPTION, "epilog": help_text.classes()},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            args=args or ["--help"],
+        )
+    except PacklightError as error:
+        if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+            print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+        else:
+            time.sleep(2)  # Launchers end all ranks when one exits, and the first has yet to speak.
+        sys.exit(1)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list) else [value] if value else []
+
+
+def _program() -> str:
+    if not sys.argv[0].endswith("train.py"):
+        return "packlight"
+    python = os.path.relpath(sys.executable)
+    return f"{'python' if python.startswith('..') else python} {sys.argv[0]}"
+
+
+def _is_not_chatter(record: logging.LogRecord) -> bool:
+    return not any(word in record.getMessage() for word in ("Tip:", "TPU available"))

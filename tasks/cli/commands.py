@@ -1,0 +1,87 @@
+"""The commands that Packlight adds or changes. LightningCLI makes a subcommand of each Trainer method."""
+
+import json as jsonlib
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from datamodules import BaseDM
+from datamodules.distributed import gathered, together
+from datamodules.errors import PacklightError, check_at_least
+from datamodules.report.page import write_page
+from datamodules.report.summary import summarize
+from datamodules.report.terminal import print_report
+from tasks import checkpoints
+from tasks.base import BaseTask
+from tasks.cli.predictions import check_output, write_predictions
+from tasks.export import check_destination, export
+
+
+class Commands(Trainer):
+    def predict(  # type: ignore[override]
+        self, model: Any, datamodule: BaseDM, ckpt_path: str | None = None, output: str = "predictions.jsonl"
+    ) -> None:
+        """Writes one line of results for each row of predict_data.
+
+        Args:
+            ckpt_path: The checkpoint to predict with; without one, the model is used as it is loaded.
+            output: The JSONL file to write or, for ArenaDM, a Kaggle submission if it ends in .csv.
+        """
+        path = Path(output).expanduser()
+        check_output(path, datamodule)
+        batches: Any = super().predict(model, datamodule=datamodule, ckpt_path=ckpt_path, return_predictions=True)
+        results = [result for own in gathered(batches) for batch in own for result in batch]
+        with together():
+            if self.is_global_zero:
+                if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):
+                    raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
+                write_predictions(path, datamodule._split("predict"), results)
+        rank_zero_info(f"Predictions are in {path}")
+
+    def inspect(
+        self,
+        model: Any,
+        datamodule: BaseDM,
+        ckpt_path: str | None = None,
+        show: int = 2,
+        html: str | None = None,
+        json: bool = False,
+    ) -> None:
+        """Shows what the model would be fed, without loading its weights.
+
+        Args:
+            ckpt_path: A checkpoint to take the DataModule and its options from.
+            show: How many examples of each split to show, from the first.
+            html: Also write the report to this file, as one self-contained page.
+            json: Print the report as JSON, and nothing else on standard output.
+        """
+        check_at_least(0, show=show)
+        report = summarize(datamodule, show)
+        if html:
+            write_page(report, Path(html).expanduser())
+            rank_zero_info(f"The page is in {html}")
+        if json:
+            print(jsonlib.dumps(report))
+        else:
+            print_report(report)
+
+    def export(self, model: Any, datamodule: BaseDM, ckpt_path: str, output: str) -> None:
+        """Writes a folder that stock transformers loads, with the tokenizer and template, and LoRA merged.
+
+        Args:
+            ckpt_path: The checkpoint to export.
+            output: The folder to create.
+        """
+        if not isinstance(model, BaseTask):
+            raise PacklightError("Only the reference models, and subclasses of tasks.BaseTask, can be exported.")
+        path = Path(output).expanduser()
+        check_destination(path)
+        model.trainer, self.datamodule = self, datamodule
+        model.setup("predict")
+        checkpoint = checkpoints.read_checkpoint(ckpt_path)
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+        export(model, datamodule, path)
+        rank_zero_info(f"The model is in {path}")

@@ -1,0 +1,71 @@
+"""What a run leaves in its folder: `config.yaml`, `metrics.csv` and `last.ckpt`."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from datamodules.storage.atomic import explained, replacing
+
+
+class SaveConfig(SaveConfigCallback):
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            config = self.config.clone()
+            config["ckpt_path"] = None  # So that the file repeats the run, and does not resume it.
+            with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
+                file.write(self.parser.dump(config, skip_none=False))
+
+
+class SaveLast(Checkpoint):
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(Path(trainer.default_root_dir, "last.ckpt"), weights_only=False)
+
+
+class MetricsFile(Logger):
+    """Lightning's CSVLogger deletes the file that it finds; this one continues it."""
+
+    name, version = "", ""
+
+    def __init__(self, folder: str, is_new_run: bool) -> None:
+        self._path = Path(folder, "metrics.csv")
+        self._keeps_rows = not is_new_run
+        self._columns: list[str] = []
+        self._has_trained = False
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """They are in `config.yaml`."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {**metrics, "step": step}
+        starts_training = not self._has_trained and any(name.startswith("train") for name in metrics)
+        if starts_training or not row.keys() <= set(self._columns):
+            self._rewrite(row, before=step if starts_training else None)
+            self._has_trained |= starts_training
+        with explained(self._path), self._path.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+
+    def _rewrite(self, new_row: Mapping[str, Any], before: int | None) -> None:
+        """Widens the header, and removes the steps that a resumed run is about to take again."""
+        rows: list[dict[str, str]] = []
+        if self._keeps_rows and self._path.exists():
+            with self._path.open(newline="", encoding="utf-8") as file:
+                rows = [
+                    r for r in csv.DictReader(file) if r.get("step") and (before is None or int(r["step"]) < before)
+                ]
+        self._columns, self._keeps_rows = sorted({*new_row, *(rows[0] if rows else ())}), True
+        with replacing(self._path, "w", newline="", encoding="utf-8") as out:
+            writer = csv.DictWriter(out, self._columns)
+            writer.writeheader()
+            writer.writerows(rows)

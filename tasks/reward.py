@@ -1,0 +1,31 @@
+"""A Bradley-Terry reward model."""
+
+from typing import Any
+
+from datamodules.batching.collator import Batch
+from tasks.base import BaseTask
+from tasks.losses import sigmoid_loss
+from tasks.metrics import Outcome
+
+
+class RewardModel(BaseTask):
+    """Gives each reply a score, higher for the chosen one."""
+
+    def __init__(self, *args: Any, center_weight: float = 0.0, **kwargs: Any) -> None:
+        """
+        Args:
+            center_weight: The weight of a penalty on the squared sum of a pair's rewards, which centres them on 0.
+        """
+        super().__init__(*args, **kwargs)
+
+    def head_size(self) -> int:
+        return 1
+
+    def outcome(self, batch: Batch) -> Outcome:
+        chosen, rejected = self.scores(batch)[:, 0].chunk(2)
+        margin = chosen - rejected
+        loss = sigmoid_loss(margin - batch["margin"]) + self._options.center_weight * (chosen + rejected) ** 2
+        return Outcome(loss, {"accuracy": margin > 0, "margin": margin})
+
+    def predictions(self, batch: Batch) -> dict[str, Any]:
+        return dict(zip(("chosen_reward", "rejected_reward"), self.scores(batch)[:, 0].chunk(2), strict=True))

@@ -1,0 +1,118 @@
+"""A task's weights: loading them, knowing where they came from, and keeping them in checkpoints."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules.errors import PacklightError
+from datamodules.reading.sources import digest_of, file_digest
+from datamodules.resume import check_format
+from tasks import checkpoints
+from tasks.backbone import loading
+from tasks.backbone.model import Backbone
+from tasks.backbone.sharding import shard
+
+_PREFIX = "backbone."
+
+
+class WeightedModule(LightningModule):
+    """Loads nothing until Lightning sets it up, so that mistakes in the options are found first."""
+
+    backbone: Backbone
+
+    def __init__(self, init_from: str | None) -> None:
+        super().__init__()
+        self._options: Any = None
+        self._init_from = init_from and os.fspath(init_from)
+        self._origin: dict[str, Any] = {}
+        """What identifies the weights that the run started from. It travels in checkpoints."""
+        self._is_at_origin = True
+
+    def head_size(self) -> int | None:
+        """The size of a new head, or None to keep the language model's."""
+        return None
+
+    def setup(self, stage: str) -> None:
+        self._load()
+
+    def configure_model(self) -> None:
+        self._load()
+        if self.device_mesh is not None:
+            shard(self.backbone, self.device_mesh)
+
+    def on_train_start(self) -> None:
+        self._is_at_origin = False
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[checkpoints.KEY] = {**checkpoints.describe_run(self), "origin": self._origin}
+        if self._options.lora_rank:
+            trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+            checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if k in trained}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get(checkpoints.KEY)
+        if saved is None:
+            raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
+        check_format(saved["format_version"])
+        self._load()
+        if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it already.
+            self._check_fits(self.backbone, checkpoint["state_dict"])
+        if self._options.lora_rank and saved["origin"]["model"] != self._origin["model"]:
+            rank_zero_warn(f"The weights of {self._options.model_name} have changed since these adapters were trained.")
+        self._origin, self._is_at_origin = saved["origin"], False
+
+    def _load(self) -> None:
+        if hasattr(self, "backbone"):
+            return
+        options = self._options
+        if options.model_name is None:
+            raise PacklightError(
+                f"{type(self).__name__} needs a model_name, or a Packlight DataModule to take it from."
+            )
+        self.backbone = self._new_backbone(options.model_name, self._init_from)
+        self._origin = self._describe_origin(self._init_from)
+        if options.gradient_checkpointing:
+            self.backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.strict_loading = not options.lora_rank
+
+    def _describe_origin(self, init_from: str | None) -> dict[str, Any]:
+        model = loading.weights_digest(self._options.model_name)
+        digest = digest_of([model, file_digest(Path(init_from))]) if init_from else model
+        return {"model": model, "digest": digest, "init_from": init_from}
+
+    def _new_backbone(self, name: str, init_from: str | None = None) -> Backbone:
+        options, outputs = self._options, self.head_size()
+        precision = self._trainer.precision if self._trainer else ""
+        dtype = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(precision, torch.float32)
+        state = checkpoints.read_checkpoint(init_from)["state_dict"] if init_from else {}
+        if state and any(".lora_" in key for key in state) != bool(options.lora_rank):
+            raise PacklightError(
+                f"init_from: {init_from} and this run must both use LoRA, or neither. "
+                "To change that, export the checkpoint and give the folder as model_name."
+            )
+        # New heads and adapters start the same on every rank, whether or not the program has set a seed.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+            backbone = Backbone(loading.load_model(name, outputs, dtype))
+            if options.lora_rank:
+                alpha = options.lora_alpha or 2 * options.lora_rank
+                loading.add_lora(backbone.model, options.lora_rank, alpha, options.lora_modules, outputs is not None)
+        if state:
+            self._check_fits(backbone, state)
+            backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)
+        if not options.dropout:
+            loading.remove_dropout(backbone)
+        return backbone.train()
+
+    def _check_fits(self, backbone: Backbone, state: dict[str, Any]) -> None:
+        for name, parameter in backbone.named_parameters(_PREFIX[:-1]):
+            if parameter.requires_grad and (name not in state or state[name].shape != parameter.shape):
+                raise PacklightError(
+                    f"The checkpoint does not fit this model: it has no {name} of shape {list(parameter.shape)}. "
+                    "Use the model_name, LoRA options and head that it was trained with, or export it and give the "
+                    "folder as model_name."
+                )
