@@ -23,7 +23,16 @@ _Pair = tuple[str | list[Message], list[str | Message]]
 
 
 class PreferenceDataset(TaskDataset):
-    fields = (*_PROMPT, *_SIDES[0], *_SIDES[1], "system", "tools", "margin", "chosen_logprob", "rejected_logprob")
+    fields: ClassVar[tuple[str, ...]] = (
+        *_PROMPT,
+        *_SIDES[0],
+        *_SIDES[1],
+        "system",
+        "tools",
+        "margin",
+        "chosen_logprob",
+        "rejected_logprob",
+    )
     stored: ClassVar[dict[str, str]] = {"reference_chosen": "chosen_logprob", "reference_rejected": "rejected_logprob"}
     """The batch key and the field of each log-prob that a row may bring."""
 

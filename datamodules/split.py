@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +133,7 @@ class Preparer:
         rows = store.rows[numbers]
         records = (
             (int(row["source"]), Record(int(row["line"]), store.text(number)))
-            for number, row in zip(numbers, rows, strict=True)
+            for number, row in zip(numbers.tolist(), rows, strict=True)
         )
         val_store = self._store(dataset, sources, records, [store.folder.name, fraction])
         return Split(train.dataset, store, sources, kept=~held), Split(dataset, val_store, sources, numbers=numbers)
@@ -195,7 +195,6 @@ def _held_out(prompts: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]
     return np.isin(prompts, keys[eligible][: max(0, min(taken, len(keys) - 1))])
 
 
-@cache
 def _code_digest(dataset_class: type) -> str:
     """Changes with this package, and with the files that define a user's dataset class."""
     parts = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]

@@ -46,7 +46,7 @@ def check_contract(
     """
     model_class = model_class or models_for(data_class)[0]
 
-    def step(count: int, layout: str, accumulation: int, cache: str) -> dict[str, torch.Tensor]:
+    def step(count: int, layout: Any, accumulation: int, cache: str) -> dict[str, torch.Tensor]:
         data = data_class(**options, packing=layout, batch_size=-(-count // accumulation), cache_dir=cache)
         recorder = _Recorder()
         Trainer(

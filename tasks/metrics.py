@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric, SumMetric
+from torchmetrics import MeanMetric, Metric, SumMetric
 
 from datamodules.distributed import gathered
 
@@ -26,7 +26,7 @@ class Tally:
     """Accumulates outcomes over an optimizer step or an evaluation."""
 
     def __init__(self) -> None:
-        self._means: dict[str, MeanMetric] = {}
+        self._means: dict[str, Metric] = {}
         self._examples = SumMetric(nan_strategy="disable")
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 

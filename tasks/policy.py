@@ -55,7 +55,7 @@ class PairPolicy(BaseTask):
     def _spot_check(
         self, split: Split, layout: str, role: str, name: str | None, examples: list[int], stored: Any
     ) -> None:
-        if name is None and role != list(self._anchors())[0]:
+        if name is None and role != next(iter(self._anchors())):
             return  # An earlier round's reference is expected to differ from this round's starting model.
         backbone, layout = self._anchor(name, layout)
         batch = Batches(split, self._data._collator(split, layout), protect_floats=False)[Slot(examples, 1.0)]

@@ -43,6 +43,8 @@ class Plan:
     """None, for evaluation, shuffles nothing."""
     mix: tuple[tuple[Ints, float], ...] = ()
     """The examples and sampling weight of each source, if any weight is not 1."""
+    overlaps: Ints | None = None
+    """The tokens that each example shares with the one before it in `fixed_order`."""
 
     @cached_property
     def steps(self) -> int:
@@ -67,7 +69,13 @@ class Plan:
         steps = np.arange(self.steps)
         if self.seed is not None and (self.bucketed or self.fixed_order is not None):
             rng.shuffle(steps)
-        return Epoch(order, np.minimum(np.arange(self.steps + 1) * size, len(order)), steps[:, None])
+        bounds = np.minimum(np.arange(self.steps + 1) * size, len(order))
+        if self.overlaps is not None:
+            # Each boundary moves, by up to half a step, to where it divides the shortest common prefix.
+            shifts = np.array(sorted(range(-(size // 2), size - size // 2), key=abs))
+            places = np.minimum(bounds[1:-1, None] + shifts, len(order) - 1)
+            bounds[1:-1] = places[np.arange(len(places)), self.overlaps[order[places]].argmin(1)]
+        return Epoch(order, bounds, steps[:, None])
 
     def deal(self, epoch: Epoch, step: int) -> list[Ints]:
         """The examples of each of the step's slots. A slot is empty only if there are too few to go round."""

@@ -1,12 +1,14 @@
 """From a prepared split and the batching options to its plan."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from datamodules.batching.layouts import FLAT_LAYOUTS, round_up
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Plan
+from datamodules.example import common_prefix
 from datamodules.split import Split
 
 _SORT_WINDOW = 100_000
@@ -28,9 +30,9 @@ class Batching:
         if budget and is_flat:
             budget = budget // self.multiple * self.multiple or budget
 
-        fixed_order = None
+        fixed_order = overlaps = None
         if self.group_prompts if training else layout == "shared":
-            fixed_order = _prefix_order(split)
+            fixed_order, overlaps = _prefix_order(split)
         elif not training:
             fixed_order = np.argsort(-costs, kind="stable") if layout == "bucketed" else np.arange(len(costs))
         return Plan(
@@ -43,16 +45,23 @@ class Batching:
             fixed_order=fixed_order,
             seed=self.seed if training else None,
             mix=_mix(split) if training else (),
+            overlaps=overlaps,
         )
 
 
-def _prefix_order(split: Split) -> Ints:
-    """Puts examples that begin alike side by side. Sorting by windows bounds the memory."""
+def _prefix_order(split: Split) -> tuple[Ints, Ints]:
+    """An order in which examples that begin alike are neighbours, and what each shares with the one before it.
+
+    Sorting by windows bounds the memory.
+    """
     order: list[int] = []
-    for start in range(0, len(split.sizes), _SORT_WINDOW):
-        window = range(start, min(start + _SORT_WINDOW, len(split.sizes)))
-        order += sorted(window, key=lambda index: split.example(index).sequences[0].ids.tobytes())
-    return np.array(order)
+    overlaps = np.zeros(len(split.sizes), np.int64)
+    for start in range(0, len(overlaps), _SORT_WINDOW):
+        ids = {i: split.example(i).sequences[0].ids for i in range(start, min(start + _SORT_WINDOW, len(overlaps)))}
+        order += sorted(ids, key=lambda index: ids[index].tobytes())
+        for before, index in pairwise(order[start:]):
+            overlaps[index] = common_prefix(ids[before], ids[index])
+    return np.array(order), overlaps
 
 
 def _mix(split: Split) -> tuple[tuple[Ints, float], ...]:

@@ -12,7 +12,7 @@ from rich.text import Text
 from datamodules.errors import printable
 
 _PLACES_LISTED = 5
-_BAR_WIDTH = 24
+_BAR_WIDTH = 10
 
 
 def print_report(report: dict[str, Any], console: Console | None = None) -> None:

@@ -80,5 +80,8 @@ def remove_dropout(model: nn.Module) -> None:
         if isinstance(module, nn.Dropout):
             module.p = 0.0
         for name, value in vars(module).items():
-            if isinstance(value, float) and name.endswith(("dropout", "layerdrop", "jitter_noise")):
+            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
                 setattr(module, name, 0.0)
+        if any(name.endswith("jitter_noise") for name in vars(module)):
+            # Routers draw random numbers in training mode, and may use their noise level in evaluation too.
+            module.register_forward_pre_hook(lambda router, _: setattr(router, "training", False))

@@ -1,7 +1,8 @@
 """One forward pass for every layout, which returns values only at the places that the batch names."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,8 @@ from tasks.backbone.loading import is_encoder
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
-class Read(NamedTuple):
+@dataclass(frozen=True)
+class Read:
     """What to take from the output at each flat token `index`.
 
     With `targets`: [n, 2], their log-probs and whether they are the likeliest (0 unless `rank` is set). With

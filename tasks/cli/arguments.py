@@ -134,7 +134,7 @@ def _classes(data: type, model: type, saved: dict[str, Any]) -> dict[str, Any]:
 
 def _trainer_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """What a resumed run keeps. The devices and the accumulation are the user's to choose again."""
-    settings = dict(saved["trainer"], default_root_dir=str(Path(given["ckpt_path"]).parent))
+    settings: dict[str, Any] = dict(saved["trainer"], default_root_dir=str(Path(given["ckpt_path"]).parent))
     if "trainer.max_steps" in given or "trainer.max_epochs" in given:
         del settings["max_steps"], settings["max_epochs"]
     elif 0 <= settings["max_steps"] <= saved["step"]:

@@ -1,0 +1,80 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from transformers import AutoTokenizer
+
+from tasks.cli import main
+from tests.helpers import BERT, save_tiny, small_tokenizer
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=80, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Packlight's cache moves; the downloads stay where they are."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def clean_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return small_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, tokenizer):
+    return save_tiny(tmp_path_factory.mktemp("llama"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    tokenizer = AutoTokenizer.from_pretrained(BERT)
+    return save_tiny(
+        tmp_path_factory.mktemp("bert"), tokenizer, "distilbert", hidden_dim=64, max_position_embeddings=512
+    )
+
+
+@pytest.fixture
+def log(caplog):
+    """What Packlight tells the user."""
+    logger = logging.getLogger("lightning.pytorch")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and returns its standard output or, if it `fails`, its one message."""
+
+    def run(*words, fails=False):
+        capsys.readouterr()
+        words = [str(word) for word in words]
+        if words[0] in ("fit", "validate", "test", "predict"):
+            words[1:1] = ["--trainer.accelerator=cpu", "--trainer.enable_model_summary=false"]
+        if not fails:
+            main(words)
+            return capsys.readouterr().out
+        with pytest.raises(SystemExit) as stop:
+            main(words)
+        error = capsys.readouterr().err
+        assert stop.value.code and error.lower().count("error: ") == 1 and "Traceback" not in error
+        return error[error.lower().index("error: ") :]
+
+    return run

@@ -1,0 +1,125 @@
+"""The layout never changes the result: every way of running a batch against stock forwards of single sequences."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from datamodules import PacklightError, PreferenceDM
+from tasks import DPO, RewardModel
+from tasks.backbone import model as backbone_model
+from tests.helpers import GPT2, LAYOUTS, distance, examples, fit, pairs, predict, save_tiny, stock_logprobs
+
+WINDOW = {"sliding_window": 16}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+FAMILIES = {
+    "llama": ("shared", {}),
+    "qwen2": ("shared", {}),
+    "qwen3": ("shared", {"head_dim": 8}),
+    "mistral": ("shared", WINDOW),
+    "gemma3_text": ("shared", {**WINDOW, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}),
+    "phi3": ("shared", WINDOW),
+    "gpt2": ("shared", {}),
+    "gpt_neox": ("shared", {}),
+    "olmo2": ("shared", {}),
+    "mixtral": ("shared", EXPERTS),
+    "opt": ("shared", {"ffn_dim": 64, "word_embed_proj_dim": 16}),
+    "granite": ("shared", {"logits_scaling": 4.0, "attention_multiplier": 0.3}),
+    "cohere": ("shared", {"logit_scale": 0.25}),
+    "gemma2": ("bucketed", {**WINDOW, "head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "lfm2": ("bucketed", {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5_text": ("bucketed", {**LINEAR, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
+    "mamba": ("bucketed", {"state_size": 4}),
+    "bloom": ("bucketed", {}),
+    "falcon": ("bucketed", {}),
+    "phimoe": ("bucketed", {**WINDOW, **EXPERTS}),
+    "phi3 longrope": ("bucketed", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 72}),
+}
+
+
+def compare_with_stock(folder, **options):
+    """One DPO step with an NLL term, so that neither the loss nor the gradient is trivial."""
+    rows = [{**row, "chosen_logprob": -50.0 - i, "rejected_logprob": -52.0} for i, row in enumerate(pairs(6))]
+    found, data = examples(PreferenceDM, rows, model_name=folder, **options)
+    stock = AutoModelForCausalLM.from_pretrained(folder)
+    chosen, rejected = ([stock_logprobs(stock, example.sequences[side]) for example in found] for side in (0, 1))
+    sums = [torch.stack([own.sum() for own in side]) for side in (chosen, rejected)]
+    gap = sums[0] - sums[1] - torch.tensor([row["chosen_logprob"] - row["rejected_logprob"] for row in rows])
+    loss = (-F.logsigmoid(0.1 * gap) - 0.5 * torch.stack([own.mean() for own in chosen])).mean()
+    loss.backward()
+
+    results = predict(DPO(), PreferenceDM(folder, predict_data=rows, **options))
+    for side, expected in zip(("chosen", "rejected"), sums, strict=True):
+        assert [result[f"{side}_logprob"] for result in results] == pytest.approx(expected.tolist(), rel=1e-5)
+    watch = fit(DPO(nll_weight=0.5), data)
+    assert watch.losses == pytest.approx([loss.item()], rel=1e-5)
+    gradients = {f"backbone.model.{name}": p.grad for name, p in stock.named_parameters() if p.grad is not None}
+    assert distance(watch.gradients, gradients) < 1e-4
+    return watch.batches[0]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("options", [{}, {"padding_side": "left", "pad_to_multiple_of": 16}], ids=["plain", "left16"])
+def test_every_layout_equals_stock(tiny, layout, options):
+    batch = compare_with_stock(tiny, packing=layout, **options)
+    assert batch["position_ids"].shape[1] % options.get("pad_to_multiple_of", 1) == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_auto_is_exact_for_every_family(tmp_path, tokenizer, family, log):
+    layout, options = FAMILIES[family]
+    batch = compare_with_stock(save_tiny(tmp_path / "model", tokenizer, family.split()[0], **options))
+    assert ("shared_ids" in batch) == (layout == "shared")
+    assert ("Not using the shared layout: " in log.text) == (layout != "shared")
+
+
+@pytest.mark.parametrize("family", ["lfm2", "mamba", "gemma2"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_an_explicit_layout_that_is_not_exact_is_refused(tmp_path, tokenizer, family, precision):
+    folder = save_tiny(tmp_path / "model", tokenizer, family, **{**FAMILIES[family][1], "initializer_range": 0.02})
+    with pytest.raises(PacklightError, match="'packed' is not exact"):
+        fit(DPO(), PreferenceDM(folder, pairs(4), packing="packed"), precision=precision)
+
+
+def test_a_head_that_the_shortcut_gets_wrong_runs_the_stock_way(tmp_path, tokenizer, monkeypatch, log):
+    monkeypatch.setattr(backbone_model.Backbone, "_scaled", lambda self, logits: logits)
+    compare_with_stock(save_tiny(tmp_path / "model", tokenizer, "granite", logits_scaling=4.0))
+    assert "one at a time" in log.text
+
+
+def test_the_projection_runs_in_chunks_on_targets_only(tiny, monkeypatch):
+    monkeypatch.setitem(backbone_model._CHUNK_LOGITS, "cpu", 2000 * 16)
+    heights = []
+    scored = backbone_model._scored
+    monkeypatch.setattr(backbone_model, "_scored", lambda logits, *a: heights.append(len(logits)) or scored(logits, *a))
+    batch = compare_with_stock(tiny)
+    assert max(heights) <= 16 < len(batch["target_ids"]) < batch["shared_ids"].numel()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_rewards_are_read_at_a_recorded_index_when_pad_is_eos(tiny, layout):
+    rows = [{"prompt": "q<|im_end|>", "chosen": "a", "rejected": "b"}, *pairs(3)]
+    found, data = examples(PreferenceDM, rows, "predict", model_name=tiny, packing=layout, chat_template="none")
+    module = RewardModel()
+    results = predict(module, data)
+    model = module.backbone.model
+    model.config._attn_implementation = "sdpa"
+    for result, example in zip(results, found, strict=True):
+        hidden = [model.model(torch.tensor([t.ids.tolist()])).last_hidden_state[0, -1] for t in example.sequences]
+        expected = [model.score(own).item() for own in hidden]
+        assert [result["chosen_reward"], result["rejected_reward"]] == pytest.approx(expected, abs=1e-5)
+    assert abs(results[0]["chosen_reward"] - results[0]["rejected_reward"]) > 1e-3
+
+
+def test_a_tokenizer_without_template_or_pad_token(tmp_path):
+    compare_with_stock(save_tiny(tmp_path / "model", AutoTokenizer.from_pretrained(GPT2), "gpt2"))
+
+
+def test_an_encoder_pads_under_auto_and_never_shares(encoder):
+    assert "attention_mask" in fit(RewardModel(), PreferenceDM(encoder, pairs(8))).batches[0]
+    with pytest.raises(PacklightError, match="encoder"):
+        fit(RewardModel(), PreferenceDM(encoder, pairs(8), packing="shared"))
+    with pytest.raises(PacklightError, match="decoder-only"):
+        fit(DPO(), PreferenceDM(encoder, pairs(8)))

@@ -1,0 +1,26 @@
+"""Every pairing of a DataModule and a model, with a few rows for it."""
+
+import random
+
+import datamodules as d
+import tasks as t
+from tests.helpers import pairs, sample
+
+
+def token_rows(count):
+    rng = random.Random(0)
+    prompts = [[rng.randrange(20, 2000) for _ in range(rng.randint(2, 9))] for _ in range(count)]
+    return [{"ids": ids + [100, 101, 102, 103][: rng.randint(1, 4)], "prompt_ids": ids} for ids in prompts]
+
+
+TASKS = {
+    "dpo": (d.PreferenceDM, t.DPO, lambda: pairs(48)),
+    "reward": (d.PreferenceDM, t.RewardModel, lambda: pairs(48)),
+    "inpo": (d.NashPreferenceDM, t.INPO, lambda: pairs(48)),
+    "arena": (d.ArenaDM, t.Classifier, lambda: sample("arena")),
+    "process": (d.ProcessRewardDM, t.ProcessRewardModel, lambda: sample("process_reward")),
+    "critic": (d.CriticDM, t.Critic, lambda: sample("critic")),
+    "supervised": (d.SupervisedDM, t.SFT, lambda: sample("supervised")),
+    "gsm8k": (d.GSM8KDM, t.SFT, lambda: sample("gsm8k")),
+    "pretokenized": (d.PretokenizedDM, t.SFT, lambda: token_rows(48)),
+}
