@@ -50,7 +50,7 @@ class BaseTask(WeightedModule):
             lr: AdamW's peak learning rate; by default one that suits the task, and ten times that with LoRA.
             schedule: How the learning rate falls after the warm-up.
             warmup: The length of the warm-up, in steps or, if below 1, as a share of the run.
-            weight_decay: AdamW's weight decay, on matrices only.
+            weight_decay: AdamW's weight decay, on all trained weights.
             lora_rank: Train LoRA adapters of this rank in place of the weights; 0 trains the weights.
             lora_alpha: The adapters' scale; by default twice the rank.
             lora_modules: The names of the layers that get adapters; by default all linear layers but the head.
@@ -103,14 +103,10 @@ class BaseTask(WeightedModule):
     def configure_optimizers(self) -> Any:
         options = self._options
         lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-        ]
         # With a gradient scaler, a fused optimizer unscales too late for clipping.
         fused = self.trainer.precision != "16-mixed" and self.device.type in ("cpu", "cuda")
-        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], lr, fused=fused)
+        # One group in the module's order, frozen weights too, is how Lightning numbers a sharded optimizer's state.
+        optimizer = torch.optim.AdamW(self.parameters(), lr, weight_decay=options.weight_decay, fused=fused)
         steps = self._total_steps()
         warmup = round(options.warmup * (steps if options.warmup < 1 else 1))
         scheduler = get_scheduler(_SCHEDULES[options.schedule], optimizer, warmup, steps)

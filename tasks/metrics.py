@@ -31,14 +31,13 @@ class Tally:
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 
     def add(self, outcome: Outcome, examples: int) -> None:
-        """A filler has 0 `examples`. It is added too, with no weight, so that all ranks know the same metrics."""
+        """A filler has 0 `examples`. It is added too, emptied, so that all ranks know the same metrics."""
         means = {**outcome.means, **({} if outcome.losses is None else {"loss": outcome.losses})}
         for name, values in means.items():
             if name not in self._means:
                 self._means[name] = MeanMetric(nan_strategy="disable").set_dtype(torch.float32).to(values.device)
                 self._examples.set_dtype(torch.float32).to(values.device)
-            values = values.detach().float()
-            self._means[name].update(values, torch.full_like(values, bool(examples)))
+            self._means[name].update(values.detach().float()[: None if examples else 0])
         self._examples.update(torch.full((), examples, dtype=torch.float32, device=self._examples.device))
         for name, (function, *columns) in outcome.ranked.items():
             rows = torch.stack([column.detach().float() for column in columns], 1).cpu()

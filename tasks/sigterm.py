@@ -18,10 +18,10 @@ class SaveOnSigterm(Callback):
     """
 
     def __init__(self) -> None:
-        self._received = False
+        self._received = self._is_saved = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._received = False
+        self._received = self._is_saved = False
         _set_handler(self._receive)
 
     def on_train_batch_end(
@@ -38,7 +38,14 @@ class SaveOnSigterm(Callback):
             path = Path(trainer.default_root_dir, "last.ckpt")
             trainer.save_checkpoint(path, weights_only=False)
             rank_zero_info(f"\nStopped by SIGTERM after step {trainer.global_step}. Continue with --ckpt_path {path}")
+            self._is_saved = True
+
+    def _exit_if_saved(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_saved:
             raise SystemExit(128 + signal.SIGTERM)
+
+    # Whichever hook comes next, so that the step's metrics are logged first.
+    on_train_batch_start = on_validation_start = on_train_epoch_end = _exit_if_saved
 
     def _receive(self, signum: int, frame: Any) -> None:
         self._received = True

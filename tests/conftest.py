@@ -74,7 +74,7 @@ def cli(capsys):
         with pytest.raises(SystemExit) as stop:
             main(words)
         error = capsys.readouterr().err
-        assert stop.value.code and error.lower().count("error: ") == 1 and "Traceback" not in error
-        return error[error.lower().index("error: ") :]
+        assert stop.value.code and error.count("Error: ") == 1 and "Traceback" not in error
+        return error[error.index("Error: ") :]
 
     return run

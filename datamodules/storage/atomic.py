@@ -12,16 +12,17 @@ from datamodules.errors import PacklightError
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """Turns a failed write into a message. Libraries such as torch wrap the `OSError` in an error of their own."""
+    """Turns a failed write into a message. torch wraps the `OSError`, and Rust libraries only quote it."""
     try:
         yield
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
+    except PacklightError:
+        raise
+    except Exception as error:
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
+        if not isinstance(cause, OSError) and "(os error" not in str(error):
             raise
-        raise PacklightError(
-            f"Cannot write {path}: {cause.strerror or cause}. Free some disk space, or choose another location."
-        ) from None
+        reason = getattr(cause, "strerror", None) or error
+        raise PacklightError(f"Cannot write {path}: {reason}. Free some disk space, or choose another place.") from None
 
 
 @contextmanager

@@ -20,7 +20,8 @@ def shard(backbone: Backbone, device_mesh: Any) -> None:
     for module in reversed(list(backbone.modules())):
         if type(module).__name__ in layer_classes:
             fully_shard(module, mesh=mesh)
-    fully_shard(backbone, mesh=mesh)
+    # By default the root stays gathered after a pass with no backward, and a checkpoint could not be loaded into it.
+    fully_shard(backbone, mesh=mesh, reshard_after_forward=True)
     register_fsdp_forward_method(backbone, "generate")
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import warnings
+from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
 from datamodules.errors import printable
@@ -35,17 +37,39 @@ _NOISE = (
 )
 
 
+_COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in ("predict", "inspect", "export")}
+
+
 class _CLI(LightningCLI):
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        ours = {"model", "datamodule"}
-        return {**LightningCLI.subcommands(), "predict": ours, "inspect": ours, "export": ours}
+    def __init__(self, args: list[str], **kwargs: Any) -> None:
+        # Each subcommand's parser takes a while to build, so only the one that is named gets one.
+        self._commands = {args[0]: _COMMANDS[args[0]]} if args[0] in _COMMANDS else _COMMANDS
+        super().__init__(args=args, **kwargs)
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        return self._commands
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        return super().init_parser(formatter_class=help_text.Formatter, **kwargs)
+        return super().init_parser(formatter_class=help_text.Formatter, exit_on_error=False, **kwargs)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except ArgumentError as error:
+            raise PacklightError(help_text.plain_error(str(error))) from None
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let a checkpoint's options beat the flags; `arguments.complete` puts them first."""
+
+    def instantiate_classes(self) -> None:
+        """The constructors only check options, and jsonargparse buries what they say under its own account."""
+        try:
+            super().instantiate_classes()
+        except (ValueError, MisconfigurationException) as error:
+            cause: BaseException = error
+            while cause.__cause__ and not isinstance(cause, PacklightError):
+                cause = cause.__cause__
+            raise PacklightError(str(cause)) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
@@ -104,7 +128,7 @@ def main(args: list[str] | None = None) -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
     try:
         classes = arguments.ANY_CLASSES
-        if args and args[0] in _CLI.subcommands():
+        if args and args[0] in _COMMANDS:
             args[1:], classes = arguments.complete(args[0], args[1:])
         _CLI(
             **classes,
@@ -118,7 +142,7 @@ def main(args: list[str] | None = None) -> None:
             load_from_checkpoint_support=False,
             args=args or ["--help"],
         )
-    except PacklightError as error:
+    except (PacklightError, MisconfigurationException) as error:
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         else:

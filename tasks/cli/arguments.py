@@ -54,7 +54,10 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
 
     ahead = [f"--{key}={json.dumps(spec)}" for key, spec in _classes(data, model, saved).items()]
     if command == "fit" and "trainer" in saved:
-        ahead += [f"--trainer.{name}={json.dumps(value)}" for name, value in _trainer_settings(saved, given).items()]
+        ahead += [
+            f"--trainer.{name}={'null' if value is None else value}"
+            for name, value in _trainer_settings(saved, given).items()
+        ]
     return [*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES
 
 

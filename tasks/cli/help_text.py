@@ -1,7 +1,8 @@
-"""The parts of `--help` that jsonargparse does not write."""
+"""The parts of `--help` that jsonargparse does not write, and its errors in fewer words."""
 
 import argparse
 import inspect
+import re
 
 from jsonargparse import DefaultHelpFormatter
 
@@ -10,6 +11,7 @@ from tasks.base import BaseTask
 from tasks.pairing import classes_in
 
 DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
+_UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value type|NestedArg|given class_path")
 
 
 class Formatter(DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -23,6 +25,13 @@ def classes() -> str:
     lines += ["", "Models (--model):"]
     lines += [f"  {name:20}{_summary(model)}" for name, model in classes_in("tasks", BaseTask).items()]
     return "\n".join([*lines, "", "To see the options of a DataModule and its model: fit --data PreferenceDM --help"])
+
+
+def plain_error(message: str) -> str:
+    """The parser's message without its account of each member of a union."""
+    lines = [line.strip(" -:.") for line in message.splitlines() if not _UNION_NOISE.search(line)]
+    text = re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", ": ".join(lines))
+    return text.replace("Parser key ", "").replace("Expected a [", "Expected one of [") + ". See --help."
 
 
 def _summary(cls: type) -> str:

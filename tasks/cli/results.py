@@ -18,9 +18,10 @@ class SaveConfig(SaveConfigCallback):
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             config = self.config.clone()
-            config["ckpt_path"] = None  # So that the file repeats the run, and does not resume it.
+            # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
+            del config["ckpt_path"], config["weights_only"]
             with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
-                file.write(self.parser.dump(config, skip_none=False))
+                file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
 
 
 class SaveLast(Checkpoint):

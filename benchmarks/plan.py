@@ -1,0 +1,77 @@
+"""The epoch plan alone, on the lengths of real pairs: balance between ranks, fill of packs, and time at scale."""
+
+import argparse
+import time
+import tracemalloc
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from benchmarks import common
+from datamodules import PreferenceDM
+from datamodules.batching.packs import Ints
+from datamodules.batching.plan import Plan
+
+_BUDGET = 8192
+_STEPS = 50
+
+
+def _excess(steps: list[list[Ints]], costs: Ints) -> str:
+    """How far the slowest rank is above the mean, or above the largest example where that is the bound."""
+    ratios = []
+    for slots in steps:
+        loads = [costs[slot].sum() for slot in slots]
+        ratios.append(max(loads) / max(np.mean(loads), max(costs[slot].max() for slot in slots)))
+    return f"{np.mean(ratios) - 1:.1%}"
+
+
+def _balance(name: str, lengths: Ints) -> list[str]:
+    rng, cells = np.random.default_rng(0), [name]
+    for ranks in (8, 64, 512):
+        costs = rng.choice(lengths, ranks * common.PAIRS_PER_STEP * _STEPS)
+        plan = Plan(costs, ranks, common.PAIRS_PER_STEP, seed=0)
+        epoch = plan.epoch(0)
+        stock = np.array([list(DistributedSampler(range(len(costs)), ranks, rank)) for rank in range(ranks)])  # type: ignore[arg-type]
+        ours = _excess([plan.deal(epoch, step) for step in range(_STEPS)], costs)
+        cells.append(f"{ours} / {_excess([list(step) for step in np.split(stock, _STEPS, 1)], costs)}")
+    costs = rng.choice(lengths, 100_000)
+    return [*cells, f"{costs.sum() / (Plan(costs, 1, 1, _BUDGET, seed=0).steps * _BUDGET):.2%}"]
+
+
+def _plan_all(costs: Ints, max_tokens: int | None) -> None:
+    plan = Plan(costs, 512, common.PAIRS_PER_STEP, max_tokens, seed=0)
+    epoch = plan.epoch(0)
+    for step in range(plan.steps):
+        plan.deal(epoch, step)
+
+
+def _scale(lengths: Ints, count: int) -> Iterator[list[str]]:
+    costs = np.random.default_rng(0).choice(lengths, count)
+    for name, max_tokens in (("batch_size 8", None), (f"max_tokens {_BUDGET}", _BUDGET)):
+        start = time.perf_counter()
+        _plan_all(costs, max_tokens)
+        seconds = time.perf_counter() - start
+        tracemalloc.start()  # In a second pass, because tracing is slow.
+        _plan_all(costs, max_tokens)
+        peak = tracemalloc.get_traced_memory()[1] + costs.nbytes
+        tracemalloc.stop()
+        yield [name, f"{seconds:.1f}", f"{peak / 1e9:.2f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--examples", type=int, default=10_000_000)
+    options = parser.parse_args()
+    splits = {Path(file).stem: PreferenceDM(train_data=file, val_fraction=0)._split("train") for file in options.files}
+    lengths = {name: split.sizes["shared"].astype(np.int64) for name, split in splits.items()}
+    headings = ["slowest rank, plan / DistributedSampler", "8 ranks", "64 ranks", "512 ranks", "fill of packs"]
+    common.print_table(headings, (_balance(name, own) for name, own in lengths.items()))
+    headings = [f"{options.examples:,} examples, 512 ranks", "seconds", "peak GB"]
+    common.print_table(headings, _scale(np.concatenate(list(lengths.values())), options.examples))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Training runs that give the same result on any hardware. Run as a script, it is one rank of two."""
+
+import os
+import sys
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from datamodules import PreferenceDM, SupervisedDM
+from datamodules.distributed import gathered
+from tasks import DPO, SFT, ShardedStrategy
+from tasks.policy import PairPolicy
+from tests.helpers import LAYOUTS, fit, pairs, sample, trainer
+from tests.tasks_table import TASKS
+
+
+class Mine(LightningModule):
+    def __init__(self, name):
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained(name).train()
+
+    def training_step(self, batch):
+        logits = self.model(batch["input_ids"], batch["attention_mask"]).logits
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="sum")
+        return loss * batch["loss_scale"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def weights(module):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in module.state_dict().items()}
+
+
+def hardware(ranks, strategy="ddp"):
+    return {"devices": ranks, "strategy": strategy if ranks > 1 else "auto"}
+
+
+def training(name, ranks, accumulation):
+    """A global batch of 8 over 17 rows, so that the last step has one example."""
+    results = {}
+    for task, (data_class, model_class, rows) in TASKS.items():
+        for layout in [*LAYOUTS, "max_tokens"]:
+            size = {"packing": layout, "batch_size": 8 // (ranks * accumulation)}
+            steps = {"accumulate_grad_batches": accumulation, "max_epochs": 2}
+            if layout == "max_tokens":
+                size, steps["accumulate_grad_batches"] = {"max_tokens": 170}, 4 // ranks
+            module = model_class(lr=1e-3)
+            data = data_class(name, rows()[:17], val_fraction=0, **size)
+            results[task, layout] = (
+                fit(module, data, gradient_clip_val=1.0, **steps, **hardware(ranks)).losses,
+                weights(module),
+            )
+    module, data = Mine(name), SupervisedDM(name, sample("supervised")[:17], batch_size=8 // (ranks * accumulation))
+    fit(module, data, accumulate_grad_batches=accumulation, **hardware(ranks))
+    return results | {("mine", "auto"): ([], weights(module))}
+
+
+def evaluation(name, ranks):
+    results = {}
+    for task, (data_class, model_class, rows) in TASKS.items():
+        for count in (1, 3, 7):
+            module = model_class(**{"max_new_tokens": 3} if model_class is SFT else {})
+            data = data_class(name, None, *[rows()[:count]] * 3, batch_size=2)
+            run = trainer(**hardware(ranks))
+            metrics = run.validate(module, data, verbose=False)[0] | run.test(module, data, verbose=False)[0]
+            lines = [line for own in gathered(run.predict(module, data)) for batch in own for line in batch]
+            results[task, count] = metrics, sorted(lines, key=lambda line: line["row"])
+    return results
+
+
+def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", **options):
+    module = DPO(lr=1e-3, schedule="linear", **options)
+    data = PreferenceDM(name, pairs(21), pairs(3), batch_size=8 // ranks, cache_dir=f"{folder}/cache")
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    settings = {"max_epochs": 2, "enable_checkpointing": True, "gradient_clip_val": 1.0, **hardware(ranks, strategy)}
+    return fit(module, data, [saver], ckpt_path, **settings).losses, weights(module)
+
+
+def reference_share(name):
+    """How many pairs this rank puts through the reference."""
+    counts, original = [], PairPolicy._pair_logprobs
+    PairPolicy._pair_logprobs = lambda *args: counts.append(len(args[2]["row"])) or original(*args)
+    fit(DPO(), PreferenceDM(name, pairs(32), val_fraction=0, cache_dir="fresh"), **hardware(2))
+    PairPolicy._pair_logprobs = original
+    return gathered(sum(counts))
+
+
+def sharded_generation(name):
+    data = SupervisedDM(name, predict_data=sample("supervised")[:3], batch_size=2)
+    batches = trainer(**hardware(2, ShardedStrategy())).predict(SFT(max_new_tokens=3), data)
+    return sorted((line for own in gathered(batches) for batch in own for line in batch), key=lambda line: line["row"])
+
+
+if __name__ == "__main__":
+    model_name, lora = sys.argv[1], {"lora_rank": 2, "gradient_checkpointing": True}
+    found = {
+        "2x4": training(model_name, 2, 1),
+        "2x2x2": training(model_name, 2, 2),
+        "evaluation": evaluation(model_name, 2),
+        "reference": reference_share(model_name),
+        "ddp": resumable(model_name, 2, "ddp"),
+        "ddp resumed": resumable(model_name, 2, "ddp-resumed", "one/step=2.ckpt"),
+        "fsdp": resumable(model_name, 2, "fsdp", strategy=ShardedStrategy()),
+        "fsdp resumed": resumable(model_name, 2, "fsdp-resumed", "one/step=2.ckpt", ShardedStrategy()),
+        "fsdp lora": resumable(model_name, 2, "lora", strategy=ShardedStrategy(), **lora),
+        "fsdp lora resumed": resumable(model_name, 2, "lora-resumed", "lora/step=2.ckpt", ShardedStrategy(), **lora),
+        "fsdp generation": sharded_generation(model_name),
+    }
+    if os.environ["RANK"] == "0":
+        torch.save(found, "found.pt")

@@ -1,0 +1,96 @@
+"""The hardware never changes the result."""
+
+import pytest
+import torch
+
+from tests.distributed import scenarios
+from tests.distributed.processes import TRAIN, Process, free_port, run
+from tests.helpers import distance, metric, pairs, read_jsonl, write_jsonl
+
+
+def assert_same_run(got, expected, label, after=0):
+    assert got[0] == pytest.approx(expected[0][after:], rel=1e-4, abs=1e-4), label
+    assert distance(got[1], expected[1]) < 1e-4, label
+
+
+def assert_same_lines(got, expected):
+    def roughly(value):
+        return value if isinstance(value, str) else pytest.approx(value, rel=1e-4, abs=1e-5)
+
+    assert got == [{name: roughly(value) for name, value in line.items()} for line in expected]
+
+
+@pytest.mark.timeout(700)
+def test_every_task_and_layout_on_two_ranks(tiny):
+    """One launch serves all scenarios, because starting the ranks takes longer than any of them."""
+    one = scenarios.resumable(tiny, 1, "one")
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    with Process(*launch, scenarios.__file__, tiny) as ranks:
+        expected, accumulated = scenarios.training(tiny, 1, 1), scenarios.training(tiny, 1, 4)
+        evaluation = scenarios.evaluation(tiny, 1)
+        ranks.finish()
+    found = torch.load("found.pt")
+
+    for split, results in {"1x2x4": accumulated, "2x4": found["2x4"], "2x2x2": found["2x2x2"]}.items():
+        for case in expected:
+            assert_same_run(results[case], expected[case], (split, case))
+    for (task, count), (metrics, lines) in found["evaluation"].items():
+        assert metrics["val/examples"] == metrics["test/examples"] == len(lines) == count
+        assert metrics == pytest.approx(evaluation[task, count][0], rel=1e-4, abs=1e-5, nan_ok=True), (task, count)
+        assert_same_lines(lines, evaluation[task, count][1])
+    assert sum(found["reference"]) == 32 and min(found["reference"]) >= 12
+
+    for strategy in ("ddp", "fsdp"):
+        assert_same_run(found[strategy], one, strategy)
+        assert_same_run(found[f"{strategy} resumed"], one, strategy, after=2)
+        assert_same_run(
+            scenarios.resumable(tiny, 1, f"after-{strategy}", f"{strategy}/step=4.ckpt"), one, strategy, after=4
+        )
+    assert_same_run(found["fsdp lora"], scenarios.resumable(tiny, 1, "one-lora", lora_rank=2), "lora")
+    assert_same_run(found["fsdp lora resumed"], found["fsdp lora"], "lora", after=2)
+    assert_same_lines(found["fsdp generation"], evaluation["supervised", 3][1])
+
+
+def test_the_command_line_as_two_nodes_and_as_two_devices(cli, tiny):
+    flags = ["--data", "PreferenceDM", "--data.model_name", tiny, "--model.lr", 1e-3, "--trainer.accelerator", "cpu"]
+    flags += [
+        "--data.train_data",
+        write_jsonl("a.jsonl", pairs(19)),
+        "--data.predict_data",
+        write_jsonl("b.jsonl", pairs(3)),
+    ]
+    cli("fit", *flags, "--trainer.default_root_dir", "one")
+    cli("predict", "--ckpt_path", "one/last.ckpt", "--output", "one.jsonl")
+
+    launch = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    two = [TRAIN, "fit", *flags, "--data.batch_size", 4, "--trainer.num_nodes", 2, "--trainer.strategy", "ddp"]
+    two += ["--trainer.default_root_dir", "two", "--data.cache_dir", "cold"]
+    with Process(*launch, "--node-rank=0", *two) as first, Process(*launch, "--node-rank=1", *two) as second:
+        assert "Results are in two" in first.finish() and "Results" not in second.finish()
+    for name in ("train/loss", "val/loss", "val/examples"):
+        assert metric("two", name) == pytest.approx(metric("one", name), abs=1e-4)
+
+    run(TRAIN, "predict", "--ckpt_path", "two/last.ckpt", "--trainer.accelerator", "cpu", "--trainer.devices", 2)
+    assert_same_lines(read_jsonl("predictions.jsonl"), read_jsonl("one.jsonl"))
+
+
+def test_a_bad_row_stops_every_rank_with_one_message(tiny):
+    path = write_jsonl("a.jsonl", [*pairs(3), {"prompt": "q"}])
+    flags = [
+        "--data.model_name",
+        tiny,
+        "--data.train_data",
+        path,
+        "--trainer.accelerator",
+        "cpu",
+        "--trainer.devices",
+        2,
+    ]
+    output = run(TRAIN, "fit", "--data", "PreferenceDM", *flags, status=1)
+    assert output.count("a.jsonl, line 4, field 'chosen'") == 1 and "Traceback" not in output

@@ -1,0 +1,123 @@
+"""Signals, kills and full disks."""
+
+import os
+import resource
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.distributed.processes import TRAIN, Process
+from tests.helpers import distance, metric, pairs, read_jsonl, write_jsonl
+
+
+@pytest.mark.parametrize("target", ["second rank", "process group"])
+def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tiny, target):
+    flags = [
+        "--data",
+        "PreferenceDM",
+        "--data.model_name",
+        tiny,
+        "--data.train_data",
+        write_jsonl("a.jsonl", pairs(40)),
+    ]
+    flags += ["--model.lr", 1e-4, "--trainer.accelerator", "cpu"]
+    two = [
+        "--trainer.devices",
+        2,
+        "--data.batch_size",
+        2,
+        "--trainer.accumulate_grad_batches",
+        2,
+        "--trainer.max_epochs",
+        999,
+    ]
+    workers = ["--data.num_workers", int(target == "process group")]
+    with Process(TRAIN, "fit", *flags, *two, *workers, "--trainer.default_root_dir", "run") as job:
+        job.wait_until(Path("run/metrics.csv").exists)
+        if target == "process group":
+            os.killpg(job.popen.pid, signal.SIGTERM)
+        else:
+            next(child for child in psutil.Process(job.popen.pid).children() if TRAIN in child.cmdline()).terminate()
+        output = job.finish(status=143)
+    step = torch.load("run/last.ckpt")["global_step"]
+    assert f"SIGTERM after step {step}" in output and "Traceback" not in output
+
+    cli("fit", "--ckpt_path", "run/last.ckpt", "--data.batch_size", 8, "--trainer.max_steps", step + 3)
+    cli("fit", *flags, "--trainer.max_steps", step + 3, "--trainer.default_root_dir", "whole")
+    assert metric("run", "train/loss") == pytest.approx(metric("whole", "train/loss"), abs=1e-4)
+    assert distance(*(torch.load(f"{folder}/last.ckpt")["state_dict"] for folder in ("run", "whole"))) < 1e-4
+
+
+def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succeed(tiny):
+    flags = [
+        "--data.model_name",
+        tiny,
+        "--data.train_data",
+        write_jsonl("a.jsonl", pairs(12_000)),
+        "--data.val_fraction",
+        0,
+    ]
+    command = [TRAIN, "inspect", "--data", "PreferenceDM", *flags, "--data.cache_dir", "cache", "--json"]
+    with Process(*command) as killed:
+        killed.wait_until(lambda: any(file.stat().st_size > 600_000 for file in Path().glob("cache/*.partial/ids")))
+        killed.popen.kill()  # Only the parent: its workers must not keep the lock.
+        killed.finish(status=-signal.SIGKILL)
+        assert not list(Path().glob("cache/*/meta.json"))
+        with Process(*command) as first, Process(*command) as second:
+            assert all('"rows": 12000, "examples": 12000' in job.finish() for job in (first, second))
+    assert sorted(path.suffix for path in Path("cache").iterdir() if path.is_dir()) == [""]
+
+
+def test_a_killed_prediction_leaves_the_earlier_output(tiny):
+    write_jsonl("out.jsonl", [{"earlier": 1}])
+    flags = [
+        "--data.model_name",
+        tiny,
+        "--data.predict_data",
+        write_jsonl("a.jsonl", pairs(3000)),
+        "--data.batch_size",
+        64,
+    ]
+    with Process(TRAIN, "predict", "--data", "PreferenceDM", *flags, "--output", "out.jsonl") as job:
+        job.wait_until(lambda: list(Path().glob(".out.jsonl.*.partial")))
+        job.popen.kill()
+        job.finish(status=-signal.SIGKILL)
+    assert len(read_jsonl("out.jsonl")) in (1, 3000)
+
+
+@contextmanager
+def files_up_to(size):
+    """Writes fail as they do on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_gives_a_clear_error_and_loses_nothing(cli, tiny):
+    path = write_jsonl("a.jsonl", pairs(700))
+    flags = [
+        "--data",
+        "PreferenceDM",
+        "--data.model_name",
+        tiny,
+        "--data.train_data",
+        path,
+        "--data.cache_dir",
+        "cache",
+    ]
+    flags += ["--model", "RewardModel", "--trainer.default_root_dir", "run", "--trainer.max_steps", 1]
+    with files_up_to(100_000):
+        assert "Cannot write cache" in cli("fit", *flags, fails=True)
+    cli("fit", *flags)
+    with files_up_to(100_000):
+        assert "disk space" in cli("fit", "--ckpt_path", "run/last.ckpt", "--trainer.max_steps", 2, fails=True)
+        assert "disk space" in cli("export", "--ckpt_path", "run/last.ckpt", "--output", "run/model", fails=True)
+    assert torch.load("run/last.ckpt")["global_step"] == 1
+    assert sorted(os.listdir("run")) == ["config.yaml", "last.ckpt", "metrics.csv"]
