@@ -67,7 +67,7 @@ def cli(capsys):
         capsys.readouterr()
         words = [str(word) for word in words]
         if words[0] in ("fit", "validate", "test", "predict"):
-            words[1:1] = ["--trainer.accelerator=cpu", "--trainer.enable_model_summary=false"]
+            words[1:1] = ["--trainer.accelerator=cpu"]
         if not fails:
             main(words)
             return capsys.readouterr().out

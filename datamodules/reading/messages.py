@@ -75,6 +75,8 @@ def _messages(row: Row, field: str, items: list[Any]) -> list[Message]:
 def _message(row: Row, field: str, item: Any) -> Message:
     if not isinstance(item, dict):
         raise BadRow(field, f'expected a message like {{"role": "user", "content": "..."}}, found {brief(item)}.')
+    if len(item) == 2 and item.get("role") in ("user", "assistant") and isinstance(item.get("content"), str):
+        return item
     given = {key.strip().lower(): value for key, value in item.items()}
     speaker = str(given.get("role") or given.get("from")).strip().lower()
     if speaker not in _ROLES:

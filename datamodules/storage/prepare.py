@@ -1,5 +1,6 @@
 """Fills the cache: runs a task over its records on all cores, once, however many jobs ask at the same time."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -92,6 +93,7 @@ def _mapped(convert: Converter, chunks: Iterator[list[SourceRecord]]) -> Any:
 def _start_worker(convert: Converter) -> None:
     global _worker_convert
     _worker_convert = convert
+    gc.freeze()  # Or each collection would walk, and so copy, all that the parent has imported.
 
     def leave_with_parent() -> None:
         """An orphan would hold the cache's lock for ever."""

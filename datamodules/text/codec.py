@@ -102,6 +102,9 @@ class Codec:
         positions = getattr(self.config, "max_position_embeddings", None) or 10**9
         return int(min(positions, self.tokenizer.model_max_length))
 
+    def has_control_token(self, text: str) -> bool:
+        return bool(self._control.search(text))
+
     def escape(self, text: str) -> str:
         """Marks the control tokens spelled in a user's text, so that `encode` keeps them as text."""
         return self._control.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], text)

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.errors import DropRow
 from datamodules.example import Tokens
-from datamodules.reading.messages import Message, Tools, as_turns
+from datamodules.reading.messages import Message, Tools, as_turns, plain_text
 from datamodules.text.codec import Codec
 from datamodules.text.template import Rendered, Template, turn
 from datamodules.text.truncation import NO_ROOM, clip, clip_replies, fit_replies, prompt_budget, remove
@@ -117,6 +117,9 @@ class TextEncoder:
 
     def _adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         messages, tools = self._template.adapt(messages, tools)
+        is_plain = not tools and all(len(message) == 2 for message in messages)
+        if is_plain and not self._codec.has_control_token(plain_text(messages)):
+            return messages, tools
         escaped = self._escape(messages)
         for message, given in zip(escaped, messages, strict=True):
             # Templates look for these tags in a reply, and some tokenizers count them as control tokens.

@@ -68,7 +68,8 @@ class Template:
         self.source = (_PIN_DATE if "strftime_now" in source else "") + self.original
         """The template as it is rendered: with the date pinned, and with EOS if it prints no stop token."""
         self._notes = notes
-        self._variables = {"bos_token": "", **codec.tokenizer.special_tokens_map, **kwargs}
+        variables = {"bos_token": "", **codec.tokenizer.special_tokens_map, **kwargs}
+        self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts = False
         try:
             self._probe()

@@ -91,20 +91,20 @@ def _portable(
     outputs = []
     for run in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in run)
-        mask = _mask(paths, q.shape[2], k.shape[2], window)
+        mask = _mask(paths, q.shape[2], k.shape[2], window, q.dtype)
         output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
-def _mask(paths: Paths, queries: int, keys: int, window: int | None) -> Tensor | None:
-    """None where plain causal attention is right."""
+def _mask(paths: Paths, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor | None:
+    """None where plain causal attention is right. Additive, or each layer would convert it and keep a copy."""
     reach = min(window or keys, keys)
     if queries == keys == reach:
         return None
     if (queries, keys, reach) not in paths.masks:
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=paths.keys.device)
-        paths.masks[queries, keys, reach] = mask.tril(keys - queries).triu(keys - queries - reach + 1)
+        hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device=paths.keys.device)
+        paths.masks[queries, keys, reach] = hidden.triu(keys - queries + 1) + hidden.tril(keys - queries - reach)
     return paths.masks[queries, keys, reach]
 
 

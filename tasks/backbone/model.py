@@ -1,6 +1,7 @@
 """One forward pass for every layout, which returns values only at the places that the batch names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -51,7 +52,8 @@ class Backbone(nn.Module):
             self._use_attention(TREE_ATTENTION)
             paths = Paths(**batch["paths"], fused=self.fused)
             ids = batch["shared_ids"] if "shared_ids" in batch else batch["input_ids"]
-            output = self.model.base_model(ids, position_ids=batch["position_ids"], use_cache=False, paths=paths)
+            with self._last_mlp_only_at(read.index, ids.shape[1]):
+                output = self.model.base_model(ids, position_ids=batch["position_ids"], use_cache=False, paths=paths)
             self.windows = paths.windows
         elif self.alone:
             return self.one_at_a_time(batch, read)
@@ -107,6 +109,26 @@ class Backbone(nn.Module):
         """Stays set after the forward pass, because gradient checkpointing runs layers again in the backward one."""
         if self.model.config._attn_implementation != name:
             self.model.config._attn_implementation = name
+
+    @contextmanager
+    def _last_mlp_only_at(self, index: Tensor, width: int) -> Iterator[None]:
+        """Nothing attends to the last layer's output, so its MLP is needed only where the head reads."""
+        layer = getattr(self.model.base_model, "layers", [None])[-1]
+        mlp: Any = getattr(layer, "mlp", None)
+        if not type(mlp).__name__.endswith("MLP") or getattr(layer, "gradient_checkpointing", False):
+            yield
+            return
+
+        def spread(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            # Sequences that share a token may each read it, and it must count once.
+            reads = index.new_zeros(width).index_add(0, index, torch.ones_like(index))[index]
+            return output.new_zeros(1, width, output.shape[2]).index_add(1, index, output / reads[:, None])
+
+        with (
+            mlp.register_forward_pre_hook(lambda module, inputs: (inputs[0].index_select(1, index), *inputs[1:])),
+            mlp.register_forward_hook(spread),
+        ):
+            yield
 
     def _head(self, hidden: Tensor, read: Read) -> Tensor:
         if read.targets is None and read.vocabulary is None:

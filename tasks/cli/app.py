@@ -133,7 +133,12 @@ def main(args: list[str] | None = None) -> None:
         _CLI(
             **classes,
             trainer_class=Commands,
-            trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": 0, "gradient_clip_val": 1.0},
+            trainer_defaults={
+                "log_every_n_steps": 1,
+                "num_sanity_val_steps": 0,
+                "gradient_clip_val": 1.0,
+                "enable_model_summary": False,
+            },
             seed_everything_default=0,
             save_config_callback=SaveConfig,
             save_config_kwargs={"save_to_log_dir": False},
