@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
@@ -80,6 +81,11 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     context.set_forkserver_preload(["benchmarks.runs", "transformers.models.llama.modeling_llama"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
+
+
+def peak_memory() -> int:
+    """This process's peak resident bytes, as Linux reports them."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import time
-import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,24 +39,20 @@ def _balance(name: str, lengths: Ints) -> list[str]:
     return [*cells, f"{costs.sum() / (Plan(costs, 1, 1, _BUDGET, seed=0).steps * _BUDGET):.2%}"]
 
 
-def _plan_all(costs: Ints, max_tokens: int | None) -> None:
+def _plan_all(lengths: Ints, count: int, max_tokens: int | None) -> list[str]:
+    """Seconds, and the peak memory of the whole process, imports included."""
+    costs = np.random.default_rng(0).choice(lengths, count)
+    start = time.perf_counter()
     plan = Plan(costs, 512, common.PAIRS_PER_STEP, max_tokens, seed=0)
     epoch = plan.epoch(0)
     for step in range(plan.steps):
         plan.deal(epoch, step)
+    return [f"{time.perf_counter() - start:.1f}", f"{common.peak_memory() / 1e9:.2f}"]
 
 
 def _scale(lengths: Ints, count: int) -> Iterator[list[str]]:
-    costs = np.random.default_rng(0).choice(lengths, count)
     for name, max_tokens in (("batch_size 8", None), (f"max_tokens {_BUDGET}", _BUDGET)):
-        start = time.perf_counter()
-        _plan_all(costs, max_tokens)
-        seconds = time.perf_counter() - start
-        tracemalloc.start()  # In a second pass, because tracing is slow.
-        _plan_all(costs, max_tokens)
-        peak = tracemalloc.get_traced_memory()[1] + costs.nbytes
-        tracemalloc.stop()
-        yield [name, f"{seconds:.1f}", f"{peak / 1e9:.2f}"]
+        yield [name, *common.in_new_process(_plan_all, lengths, count, max_tokens)]
 
 
 def main() -> None:

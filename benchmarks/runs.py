@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import tempfile
 import time
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import datasets
 import torch
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
-from benchmarks.common import MAX_LENGTH, PAIRS_PER_STEP
+from benchmarks.common import MAX_LENGTH, PAIRS_PER_STEP, peak_memory
 from tasks.cli import main
 
 _LR = 1e-6
@@ -61,7 +60,7 @@ def measure(run: Run, log: Path) -> tuple[float, float, int]:
         if run.gpu:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - start
-    peak = torch.cuda.max_memory_allocated() if run.gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated() if run.gpu else peak_memory()
     return seconds, peak, sum(slots)
 
 

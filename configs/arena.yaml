@@ -6,9 +6,7 @@ data:
 model:
   class_path: tasks.Classifier
   init_args:
-    lr: 2.0e-5
     schedule: linear
     warmup: 0.1
 trainer:
   max_epochs: 2
-  gradient_clip_val: 1.0

@@ -2,5 +2,4 @@
 model:
   init_args:
     lora_rank: 16
-    lr: 1.0e-4
     gradient_checkpointing: true

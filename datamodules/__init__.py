@@ -12,6 +12,7 @@ from datamodules.nash import NashPreferenceDM
 from datamodules.preference import PreferenceDM
 from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
+from datamodules.reading.messages import read_messages
 from datamodules.reading.row import Row
 from datamodules.supervised import SupervisedDM
 
@@ -34,4 +35,5 @@ __all__ = [
     "TaskDataset",
     "TokenCollator",
     "Tokens",
+    "read_messages",
 ]

@@ -11,7 +11,7 @@ import torch
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator
 from datamodules.dataset import TaskDataset
-from datamodules.errors import DropRow, PacklightError
+from datamodules.errors import PacklightError, TooLong
 from datamodules.example import Example, Tokens
 from datamodules.reading import battles
 from datamodules.reading.battles import Turn
@@ -74,7 +74,7 @@ class ArenaDataset(TaskDataset):
             sizes = [end - start for start, end in spans]
             room = limit - (len(tokens) - sum(sizes))
             if room < np.count_nonzero(sizes):
-                raise DropRow("no_room_for_both_responses")
+                raise TooLong("no_room_for_both_responses")
             # A prompt keeps its end and a response its start.
             gone = [
                 range(start, end - kept) if index % 3 == 0 else range(start + kept, end)
@@ -103,7 +103,7 @@ class ArenaDataset(TaskDataset):
                 parts.append(before + text + after)
                 length += len(parts[-1])
         encoded = codec.encode("".join([*parts, options.closing, tail]))
-        return encoded.tokens([]), [encoded.span(*span) for span in spans]
+        return encoded.tokens([]), [encoded.inside(*span) for span in spans]
 
 
 class ArenaCollator(Collator):

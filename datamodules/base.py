@@ -11,6 +11,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
+from datamodules.arguments import constructor_arguments
 from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, PlanSampler, make_loader, restore_floats
@@ -19,7 +20,7 @@ from datamodules.batching.planning import Batching
 from datamodules.dataset import TaskDataset
 from datamodules.distributed import rank_and_count, together
 from datamodules.errors import PacklightError
-from datamodules.options import check_options, text_and_preparer
+from datamodules.options import check_options, check_trainer, text_and_preparer
 from datamodules.reading.sources import digest_of, portable, resolve
 from datamodules.resume import Resumption
 from datamodules.split import Preparer, Split
@@ -97,9 +98,7 @@ class BaseDM(LightningDataModule):
         """
         super().__init__()
         given = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
-        self.save_hyperparameters(ignore=[f"{name}_data" for name in given], logger=False)
-        self.hparams.update({f"{name}_data": spec for name, spec in given.items()})
-        self.hparams.update({name: portable(value) for name, value in self.hparams.items()})
+        self.hparams.update(constructor_arguments(self) | {f"{k}_data": portable(v) for k, v in given.items()})
         self._options: Any = self.hparams
         check_options(self._options, self.dataset_class.fields)
         self._given = {name: spec for name, spec in given.items() if spec is not None}
@@ -139,6 +138,8 @@ class BaseDM(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         trainer, layout = self.trainer, self._layout(self._split("train"))
         plan = self._train_plan(layout)
+        if trainer is not None:
+            check_trainer(trainer, plan.steps * trainer.accumulate_grad_batches)
         self._resumption.begin(self._identity(plan, layout))
         split, _ = self._ready("train")
         sampler = PlanSampler(
@@ -194,7 +195,7 @@ class BaseDM(LightningDataModule):
 
     def _new_dataset(self, split: str) -> TaskDataset:
         base = inspect.signature(BaseDM).parameters
-        options = SimpleNamespace(**{k: v for k, v in self.hparams.items() if k not in base and k[0] != "_"})
+        options = SimpleNamespace(**{k: v for k, v in self.hparams.items() if k not in base})
         return self.dataset_class(self._text, options, split)
 
     def _load_stage(self, stage: str | None) -> None:
@@ -239,12 +240,14 @@ class BaseDM(LightningDataModule):
     def _pads_left(self, split: Split) -> bool:
         return self._options.padding_side == "left" or split.name in self._generation_splits
 
+    def _allowed(self, split: Split, packing: str) -> str:
+        """Prompts to generate from are always padded."""
+        return "bucketed" if split.name in self._generation_splits and packing != "padded" else packing
+
     def _layout(self, split: Split) -> str:
-        packing = self._options.packing
-        if packing != "padded" and (split.name in self._generation_splits or (packing == "auto" and not self._module)):
-            packing = "bucketed"
+        packing = self._allowed(split, self._options.packing)
         if self._module is None:
-            return packing
+            return "bucketed" if packing == "auto" else packing
         return self._module._choose_layout(self.layouts if packing == "auto" else (packing,), self._pads_left(split))
 
     def _ready(self, name: str) -> tuple[Split, str]:

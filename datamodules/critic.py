@@ -17,7 +17,7 @@ from datamodules.text.truncation import clip, fit_replies, remove
 
 
 class CriticDataset(TaskDataset):
-    fields = ("prompt", "continuation", "rating", "question", "label")
+    fields = ("prompt", "continuation", "rating")
 
     def examples(self, row: Row) -> list[Example]:
         if not prm800k.is_raw(row):

@@ -22,10 +22,11 @@ class BadRow(PacklightError):
 
 
 class DropRow(Exception):
-    """A well-formed row that teaches nothing. It is left out and counted under `reason`."""
+    """A well-formed row that teaches nothing. It is left out and counted under the reason given."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
+
+class TooLong(DropRow):
+    """A row of which truncation would leave nothing worth training."""
 
 
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""The only module that touches Lightning's private state: the counters that say how far a run has come.
+"""The only module that touches the private state of Lightning's loops: the counters that say how far a run has come.
 
 Lightning's own restart logic depends on the hook in which a checkpoint was saved, counts micro-batches where a
 change of ranks needs optimizer steps, and drifts over repeated resumptions. So it is bypassed: the run starts as a

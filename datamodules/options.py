@@ -31,6 +31,19 @@ def check_options(options: Any, fields: tuple[str, ...]) -> None:
         check_choice("A key of columns", field, fields)
 
 
+def check_trainer(trainer: Any, batches: int) -> None:
+    if trainer.overfit_batches:
+        raise PacklightError("overfit_batches would replace the sampler. Give a few rows as train_data and val_data.")
+    interval = trainer.val_check_interval
+    if (
+        isinstance(interval, int)
+        and interval > batches
+        and trainer.check_val_every_n_epoch
+        and trainer.limit_val_batches
+    ):
+        raise PacklightError(f"val_check_interval is {interval}, and an epoch has {batches} batches. Lower it.")
+
+
 def text_and_preparer(options: Any) -> tuple[TextEncoder, Preparer]:
     codec = Codec(options.model_name)
     max_length = options.max_length or min(_DEFAULT_MAX_LENGTH, codec.model_limit)

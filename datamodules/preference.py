@@ -9,7 +9,7 @@ import numpy as np
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.dataset import TaskDataset
-from datamodules.errors import BadRow, DropRow
+from datamodules.errors import BadRow, DropRow, TooLong
 from datamodules.example import Example
 from datamodules.reading import messages
 from datamodules.reading.messages import Message
@@ -27,6 +27,7 @@ class PreferenceDataset(TaskDataset):
         *_PROMPT,
         *_SIDES[0],
         *_SIDES[1],
+        "instruction",
         "system",
         "tools",
         "margin",
@@ -38,10 +39,11 @@ class PreferenceDataset(TaskDataset):
 
     def examples(self, row: Row) -> list[Example]:
         prompt, replies = self._pair(row)
-        sequences = self.text.replies(messages.with_system(row, prompt), replies, messages.read_tools(row))
+        tools = messages.read_tools(row, "input.tools" if isinstance(row.get("input"), dict) else "tools")
+        sequences = self.text.replies(messages.with_system(row, prompt), replies, tools)
         if self.split != "predict" and np.array_equal(sequences[0].ids, sequences[1].ids):
             differed = replies[0] != replies[1] and sequences[0].cut
-            raise DropRow("identical_after_truncation" if differed else "identical_replies")
+            raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
         values = {key: row.number(field, default=math.nan) for key, field in self.stored.items()}
         for key, field in self.stored.items():
             if values[key] > 0:
@@ -66,7 +68,7 @@ class PreferenceDataset(TaskDataset):
         replies = [side if isinstance(side, str) else side[-1] for side in sides]
         if any(message["role"] == "user" for message in history):
             return history, replies
-        prompt = messages.read_text_or_messages(row, *_PROMPT)
+        prompt = messages.read_prompt(row, *_PROMPT)
         if isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not self.text._verbatim:
             prompt = messages.parse_transcript(prompt)[:-1] or prompt
         return (messages.as_turns(prompt, "user") + history if history else prompt), replies

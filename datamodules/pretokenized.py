@@ -15,7 +15,7 @@ from datamodules.text.truncation import fit_replies
 
 
 class PretokenizedDataset(TokenDataset):
-    fields = ("ids", "prompt_ids", "input_ids", "labels")
+    fields = ("ids", "prompt_ids", "input_ids", "labels", "attention_mask")
 
     def examples(self, row: Row) -> list[Example]:
         field = "ids" if row.has("ids") else "input_ids"
@@ -31,6 +31,11 @@ class PretokenizedDataset(TokenDataset):
             if not np.array_equal(prompt, ids[: len(prompt)]):
                 raise BadRow("prompt_ids", f"they are not a prefix of '{field}'. Tokenize the whole text, then cut it.")
             supervised[: len(prompt)] = False
+        if row.has("attention_mask"):
+            real = self._ids(row, "attention_mask") > 0
+            if len(real) != len(ids):
+                raise BadRow("attention_mask", f"it must have one entry for each of '{field}'.")
+            ids, supervised = ids[real], supervised[real] & (np.arange(real.sum()) > 0)
         if not supervised.any():
             raise DropRow("nothing_to_train")
         opening = int(ids[0] == self.text._codec.tokenizer.bos_token_id)

@@ -72,7 +72,9 @@ class ProcessRewardDataset(TaskDataset):
             problem = row.text(*_PROMPT)
             steps = [row._as_text("completions", step) for step in row.items("completions")]
         else:
-            *pieces, _ = row.text(*_TEXT).split(self.options.placeholder_token)
+            *pieces, tail = row.text(*_TEXT).split(self.options.placeholder_token)
+            if tail.strip():
+                row._notes.add("text_after_last_step_left_out")
             if not pieces:
                 raise BadRow("input", f"no step ends in '{self.options.placeholder_token}'. Set placeholder_token.")
             problem = row.text(*_PROMPT) if row.has(*_PROMPT) else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]

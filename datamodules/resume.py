@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 _CHANGES = {
     "data": "the training data changed (its content, the tokenizer, the template or an option that shapes examples)",
     "seed": "the seed was {saved} and is now {now}",
-    "global_batch": "the global batch was {saved} and is now {now}",
+    "global_batch": "the global batch (batch_size x devices x accumulate_grad_batches) was {saved} and is now {now}",
     "order": "the order of examples was {saved} and is now {now}",
 }
 
@@ -23,6 +23,13 @@ def check_format(version: int) -> None:
             f"This checkpoint has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade packlight."
         )
+
+
+def cannot_resume(reason: str) -> PacklightError:
+    return PacklightError(
+        f"Cannot resume: {reason}. Restore that, or start a new run from the checkpoint's weights with "
+        "--model.init_from CHECKPOINT in place of --ckpt_path."
+    )
 
 
 class Resumption:
@@ -62,7 +69,4 @@ class Resumption:
             text.format(saved=saved[key], now=now[key]) for key, text in _CHANGES.items() if saved[key] != now[key]
         ]
         if changes:
-            raise PacklightError(
-                f"Cannot resume: {'; '.join(changes)}. Restore that, or start a new run from the checkpoint's "
-                "weights with --model.init_from CHECKPOINT in place of --ckpt_path."
-            )
+            raise cannot_resume("; ".join(changes))

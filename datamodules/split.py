@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.dataset import TaskDataset
-from datamodules.errors import BadRow, DropRow, PacklightError
+from datamodules.errors import BadRow, DropRow, PacklightError, TooLong
 from datamodules.example import Example
 from datamodules.reading.files import Record
 from datamodules.reading.row import Row
@@ -149,9 +149,14 @@ class Preparer:
         for number, record in records:
             examples: list[Example] = []
             try:
-                examples, notes = self._examples(dataset, sources[number], record)
+                examples, notes = self._examples(dataset, sources[number], record, len(sources) == 1)
                 remark = Remark(notes=notes)
             except DropRow as drop:
+                if isinstance(drop, TooLong) and self.overlong == "error":
+                    raise PacklightError(
+                        f"{sources[number].locate(record.line)}: the row is longer than the limit allows. "
+                        f"Raise max_length (now {dataset.text.max_length}), or set --data.overlong to truncate or drop."
+                    ) from None
                 remark = Remark(str(drop))
             except BadRow as error:
                 if self.bad_rows == "error":
@@ -163,26 +168,25 @@ class Preparer:
             chunk.add_row(number, record.line, record.text, examples[0].prompt if examples else None, remark)
         return chunk.sealed()
 
-    def _examples(self, dataset: TaskDataset, source: Source, record: Record) -> tuple[list[Example], tuple[str, ...]]:
+    def _examples(
+        self, dataset: TaskDataset, source: Source, record: Record, is_only_source: bool
+    ) -> tuple[list[Example], tuple[str, ...]]:
         if record.problem:
             raise BadRow("", record.problem)
         text = dataset.text
         text._notes.clear()
         text._codec.trim_memo()
         row = Row(record.text, source.columns, source.is_table)
+        if is_only_source and dataset.split != "predict":  # Otherwise a column may be meant for another source.
+            row._check_columns()
         examples = dataset.examples(row)
         if not examples:
             raise DropRow("nothing_to_train")
         for tokens in (tokens for example in examples for tokens in example.sequences):
             if not 0 < len(tokens) <= text.max_length:
                 raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {text.max_length}.")
-            if tokens.cut and self.overlong == "drop":
-                raise DropRow("overlong")
-            if tokens.cut and self.overlong == "error":
-                raise PacklightError(
-                    f"{source.locate(record.line)}: {len(tokens) + tokens.cut} tokens are more than the limit allows "
-                    f"({len(tokens)} fit). Raise max_length, or set --data.overlong to truncate or drop."
-                )
+            if tokens.cut and self.overlong != "truncate":
+                raise TooLong("overlong")
         return examples, tuple(sorted(row._notes | text._notes))
 
 

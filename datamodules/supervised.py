@@ -8,7 +8,6 @@ from datamodules.dataset import TaskDataset
 from datamodules.errors import DropRow, check_choice
 from datamodules.example import Example
 from datamodules.reading import messages
-from datamodules.reading.messages import Message
 from datamodules.reading.row import Row
 
 _CONVERSATION = ("messages", "conversations")
@@ -27,9 +26,10 @@ class SupervisedDataset(TokenDataset):
 
     def examples(self, row: Row) -> list[Example]:
         tools = messages.read_tools(row)
-        is_conversation = row.has(*_CONVERSATION) or row.get("prompt", "instruction", *_COMPLETION) is None
+        parts = ("prompt", "instruction", *_COMPLETION)
+        is_conversation = row.get(*parts) is None or (row.has(*_CONVERSATION) and not row._columns.keys() & parts)
         prompt = messages.with_system(
-            row, messages.read_messages(row, *_CONVERSATION) if is_conversation else _prompt(row)
+            row, messages.read_messages(row, *_CONVERSATION) if is_conversation else messages.read_prompt(row, "prompt")
         )
         if self.split == "predict":
             while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
@@ -51,12 +51,6 @@ class SupervisedDataset(TokenDataset):
             untrained = len(turns) - 1 if self.options.train_on == "last" else len(context)
         turns = [{**m, "weight": 0} if i < untrained and m["role"] == "assistant" else m for i, m in enumerate(turns)]
         return [Example(self.text.conversation(turns, tools), prompt=messages.plain_text(context))]
-
-
-def _prompt(row: Row) -> str | list[Message]:
-    if row.has("prompt") or row.get("instruction") is None:
-        return messages.read_text_or_messages(row, "prompt")
-    return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
 
 
 class SupervisedDM(BaseDM):

@@ -8,10 +8,9 @@ from lightning.pytorch import Callback
 from torch import Tensor
 from transformers import get_scheduler
 
-from datamodules import BaseDM
+from datamodules.arguments import constructor_arguments
 from datamodules.batching.collator import Batch
 from datamodules.errors import PacklightError, check_at_least, check_choice
-from datamodules.reading.sources import portable
 from datamodules.split import Split
 from tasks.backbone.model import Backbone, Read
 from tasks.backbone.proof import choose_layout
@@ -22,6 +21,7 @@ from tasks.weights import WeightedModule
 
 _SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
 _LORA_LR_FACTOR = 10
+_OPTIMIZER_OPTIONS = ("lr", "weight_decay", "schedule", "warmup")
 
 
 class BaseTask(WeightedModule):
@@ -61,8 +61,7 @@ class BaseTask(WeightedModule):
         super().__init__(init_from)
         check_choice("schedule", schedule, _SCHEDULES)
         check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
-        self.save_hyperparameters(ignore="init_from", logger=False)
-        self.hparams.update({name: portable(value) for name, value in self.hparams.items()})
+        self.hparams.update({name: value for name, value in constructor_arguments(self).items() if name != "init_from"})
         self._options = self.hparams
         self._layouts: dict[tuple[str, ...], str] = {}
         self._tallies = {stage: Tally() for stage in ("train", "val", "test")}
@@ -77,7 +76,7 @@ class BaseTask(WeightedModule):
 
     def logprobs(self, batch: Batch) -> Tensor:
         """The log-prob of each sequence's supervised tokens, [sequences], in float32."""
-        return sequence_sums(batch, self.backbone(batch, Read(batch["target_index"], batch["target_ids"]))[:, 0])
+        return sequence_logprobs(self.backbone, batch)
 
     def scores(self, batch: Batch) -> Tensor:
         """The new head's outputs at each sequence's last token, [sequences, outputs], in float32."""
@@ -86,7 +85,6 @@ class BaseTask(WeightedModule):
     def setup(self, stage: str) -> None:
         data = self._data
         check_pairing(type(data), type(self))
-        self._options.model_name = self._options.model_name or data.hparams["model_name"]
         self._layouts.clear()
         super().setup(stage)
         rows = self.backbone.model.get_input_embeddings().num_embeddings
@@ -102,15 +100,25 @@ class BaseTask(WeightedModule):
 
     def configure_optimizers(self) -> Any:
         options = self._options
-        lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
         # With a gradient scaler, a fused optimizer unscales too late for clipping.
         fused = self.trainer.precision != "16-mixed" and self.device.type in ("cpu", "cuda")
         # One group in the module's order, frozen weights too, is how Lightning numbers a sharded optimizer's state.
-        optimizer = torch.optim.AdamW(self.parameters(), lr, weight_decay=options.weight_decay, fused=fused)
+        optimizer = torch.optim.AdamW(self.parameters(), self._peak_lr, weight_decay=options.weight_decay, fused=fused)
         steps = self._total_steps()
         warmup = round(options.warmup * (steps if options.warmup < 1 else 1))
         scheduler = get_scheduler(_SCHEDULES[options.schedule], optimizer, warmup, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if any(
+            self._saved_options.get(name, self._options[name]) != self._options[name] for name in _OPTIMIZER_OPTIONS
+        ):
+            # The checkpoint's optimizer state has brought the old values back.
+            scheduler: Any = self.trainer.lr_scheduler_configs[0].scheduler
+            scheduler.base_lrs = [self._peak_lr]
+            lr = self._peak_lr * scheduler.lr_lambdas[0](scheduler.last_epoch)
+            scheduler.optimizer.param_groups[0].update(lr=lr, weight_decay=self._options.weight_decay)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
@@ -157,11 +165,9 @@ class BaseTask(WeightedModule):
         return [] if batch["filler"] else [dict(zip(columns, own, strict=True)) for own in zip(*lists, strict=True)]
 
     @property
-    def _data(self) -> BaseDM:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, BaseDM):
-            raise PacklightError(f"{type(self).__name__} needs a Packlight DataModule: pass it as `datamodule=`.")
-        return data
+    def _peak_lr(self) -> float:
+        default = self.default_lr * (_LORA_LR_FACTOR if self._options.lora_rank else 1)
+        return default if self._options.lr is None else self._options.lr
 
     def _total_steps(self) -> int:
         """Worked out here because Lightning's estimate makes the loader, before a checkpoint may be restored."""
@@ -217,6 +223,10 @@ def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
     """Adds up values at the targets, [targets, ...], to one for each sequence."""
     sums = values.new_zeros(len(batch["last_index"]), *values.shape[1:])
     return sums.index_add(0, batch["target_sequence"], values)
+
+
+def sequence_logprobs(backbone: Backbone, batch: Batch) -> Tensor:
+    return sequence_sums(batch, backbone(batch, Read(batch["target_index"], batch["target_ids"]))[:, 0])
 
 
 def target_counts(batch: Batch) -> Tensor:

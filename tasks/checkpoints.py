@@ -8,12 +8,15 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from datamodules.arguments import accepted_arguments
 from datamodules.errors import PacklightError, first_line
 from datamodules.resume import FORMAT_VERSION, check_format
 from datamodules.storage.atomic import replacing
 
 KEY = "packlight"
-_TRAINER_SETTINGS = ("max_epochs", "max_steps", "gradient_clip_val", "precision")
+BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
+"""Trainer settings that count batches, and so hold only for the same devices and batch size."""
+_TRAINER_SETTINGS = ("max_epochs", "max_steps", "gradient_clip_val", "precision", *BATCH_SETTINGS)
 
 
 def class_path(cls: type) -> str:
@@ -28,11 +31,20 @@ def describe_run(module: LightningModule) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS},
     }
+    if not isinstance(trainer.val_check_interval, int | float):
+        del description["trainer"]["val_check_interval"]
+    if trainer.gradient_clip_algorithm:
+        description["trainer"]["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
     for key, part in (("model", module), ("data", getattr(trainer, "datamodule", None))):
         if part is not None:
-            options = {name: value for name, value in part.hparams.items() if not name.startswith("_")}
+            accepted = accepted_arguments(type(part))
+            options = {name: value for name, value in part.hparams.items() if name in accepted}
             description[key] = {"class_path": class_path(type(part)), "init_args": options}
     return description
+
+
+def last_checkpoint(folder: str) -> Path:
+    return Path(folder, "last.ckpt")
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

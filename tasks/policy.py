@@ -16,8 +16,8 @@ from datamodules.reading.sources import digest_of
 from datamodules.split import Split
 from datamodules.storage.atomic import replacing
 from tasks.backbone.loading import weights_digest
-from tasks.backbone.model import Backbone, Read
-from tasks.base import BaseTask, sequence_sums
+from tasks.backbone.model import Backbone
+from tasks.base import BaseTask, sequence_logprobs
 
 _SIDES = ("chosen", "rejected")
 _SPOT_CHECKS = 4
@@ -112,6 +112,6 @@ class PairPolicy(BaseTask):
         batch = self.transfer_batch_to_device(batch, self.device, 0)
         was_training = backbone.training
         with self.trainer.precision_plugin.forward_context():
-            logprobs = backbone.eval()(batch, Read(batch["target_index"], batch["target_ids"]))[:, 0]
+            logprobs = sequence_logprobs(backbone.eval(), batch)
         backbone.train(was_training)
-        return sequence_sums(batch, logprobs).view(2, -1).cpu().numpy()
+        return logprobs.view(2, -1).cpu().numpy()

@@ -2,12 +2,13 @@
 
 import signal
 import threading
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+
+from tasks.checkpoints import last_checkpoint
 
 
 class SaveOnSigterm(Callback):
@@ -35,7 +36,7 @@ class SaveOnSigterm(Callback):
                 trainer.strategy.reduce(torch.tensor(int(received), device=pl_module.device), reduce_op="sum")
             )
         if received:
-            path = Path(trainer.default_root_dir, "last.ckpt")
+            path = last_checkpoint(trainer.default_root_dir)
             trainer.save_checkpoint(path, weights_only=False)
             rank_zero_info(f"\nStopped by SIGTERM after step {trainer.global_step}. Continue with --ckpt_path {path}")
             self._is_saved = True

@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
+from datamodules import BaseDM
 from datamodules.errors import PacklightError
 from datamodules.reading.sources import digest_of, file_digest
-from datamodules.resume import check_format
+from datamodules.resume import cannot_resume, check_format
 from tasks import checkpoints
 from tasks.backbone import loading
 from tasks.backbone.model import Backbone
@@ -31,6 +32,7 @@ class WeightedModule(LightningModule):
         self._origin: dict[str, Any] = {}
         """What identifies the weights that the run started from. It travels in checkpoints."""
         self._is_at_origin = True
+        self._saved_options: dict[str, Any] = {}
 
     def head_size(self) -> int | None:
         """The size of a new head, or None to keep the language model's."""
@@ -47,32 +49,45 @@ class WeightedModule(LightningModule):
     def on_train_start(self) -> None:
         self._is_at_origin = False
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Loads the model first: under `ddp_spawn` the trained weights return to a process that never set it up."""
+        self._load()
+        self._is_at_origin = False
+        return super().load_state_dict(*args, **kwargs)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[checkpoints.KEY] = {**checkpoints.describe_run(self), "origin": self._origin}
+        checkpoint[checkpoints.KEY] = {**checkpoints.describe_run(self), "origin": self._origin, "lora": self._lora()}
         if self._options.lora_rank:
             trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
             checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if k in trained}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get(checkpoints.KEY)
-        if saved is None:
+        if saved is None or "origin" not in saved:
             raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
         check_format(saved["format_version"])
+        is_resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        if is_resuming and saved["data"]["class_path"].rpartition(".")[2] != type(self._data).__name__:
+            raise cannot_resume(f"the data was a {saved['data']['class_path']}")
         self._load()
+        self._check_lora(saved)
         if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it already.
             self._check_fits(self.backbone, checkpoint["state_dict"])
-        if self._options.lora_rank and saved["origin"]["model"] != self._origin["model"]:
-            rank_zero_warn(f"The weights of {self._options.model_name} have changed since these adapters were trained.")
+        self._saved_options = saved["model"]["init_args"]
         self._origin, self._is_at_origin = saved["origin"], False
+
+    @property
+    def _data(self) -> BaseDM:
+        data = getattr(self._trainer, "datamodule", None)
+        if not isinstance(data, BaseDM):
+            raise PacklightError(f"{type(self).__name__} needs a Packlight DataModule: pass it as `datamodule=`.")
+        return data
 
     def _load(self) -> None:
         if hasattr(self, "backbone"):
             return
         options = self._options
-        if options.model_name is None:
-            raise PacklightError(
-                f"{type(self).__name__} needs a model_name, or a Packlight DataModule to take it from."
-            )
+        options.model_name = options.model_name or self._data.hparams["model_name"]
         self.backbone = self._new_backbone(options.model_name, self._init_from)
         self._origin = self._describe_origin(self._init_from)
         if options.gradient_checkpointing:
@@ -88,31 +103,41 @@ class WeightedModule(LightningModule):
         options, outputs = self._options, self.head_size()
         precision = self._trainer.precision if self._trainer else ""
         dtype = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(precision, torch.float32)
-        state = checkpoints.read_checkpoint(init_from)["state_dict"] if init_from else {}
-        if state and any(".lora_" in key for key in state) != bool(options.lora_rank):
-            raise PacklightError(
-                f"init_from: {init_from} and this run must both use LoRA, or neither. "
-                "To change that, export the checkpoint and give the folder as model_name."
-            )
+        start = checkpoints.read_checkpoint(init_from) if init_from else {}
+        if "origin" in start.get(checkpoints.KEY, {}):
+            self._check_lora(start[checkpoints.KEY])
         # New heads and adapters start the same on every rank, whether or not the program has set a seed.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
             backbone = Backbone(loading.load_model(name, outputs, dtype))
-            if options.lora_rank:
-                alpha = options.lora_alpha or 2 * options.lora_rank
-                loading.add_lora(backbone.model, options.lora_rank, alpha, options.lora_modules, outputs is not None)
-        if state:
+            if lora := self._lora():
+                loading.add_lora(backbone.model, **lora, has_new_head=outputs is not None)
+        if state := start.get("state_dict"):
             self._check_fits(backbone, state)
             backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)
         if not options.dropout:
             loading.remove_dropout(backbone)
         return backbone.train()
 
+    def _lora(self) -> dict[str, Any] | None:
+        rank, alpha, modules = (self._options[f"lora_{name}"] for name in ("rank", "alpha", "modules"))
+        return {"rank": rank, "alpha": alpha or 2 * rank, "modules": modules} if rank else None
+
+    def _check_lora(self, saved: dict[str, Any]) -> None:
+        """Adapters mean something only with their own settings, on their own base model."""
+        if saved["lora"] != self._lora():
+            raise PacklightError(
+                f"The checkpoint's LoRA settings are {saved['lora']}, and this run's are {self._lora()}. Use the same, "
+                "or export the checkpoint and give the folder as model_name."
+            )
+        if saved["lora"] and saved["origin"]["model"] != loading.weights_digest(self._options.model_name):
+            rank_zero_warn(f"These adapters were trained on other weights than those of {self._options.model_name}.")
+
     def _check_fits(self, backbone: Backbone, state: dict[str, Any]) -> None:
         for name, parameter in backbone.named_parameters(_PREFIX[:-1]):
             if parameter.requires_grad and (name not in state or state[name].shape != parameter.shape):
                 raise PacklightError(
                     f"The checkpoint does not fit this model: it has no {name} of shape {list(parameter.shape)}. "
-                    "Use the model_name, LoRA options and head that it was trained with, or export it and give the "
+                    "Use the model_name and head that it was trained with, or export it and give the "
                     "folder as model_name."
                 )

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Plan
+from datamodules.distributed import rank_and_count
+from datamodules.errors import PacklightError
 from datamodules.split import Split
 
 _FLOAT_BITS = "_float32_bits"
@@ -53,8 +55,12 @@ class PlanSampler(DistributedSampler[Slot]):
         return self.plan.steps * self._accumulation
 
     def __iter__(self) -> Iterator[Slot]:
+        if rank_and_count() != (self.rank, self.num_replicas):
+            raise PacklightError("This loader was made before the ranks started. Give the Trainer `datamodule=`.")
         plan, ranks, start = self.plan, self.num_replicas, self._start()
         number = max(self.epoch, start.epoch)
+        if not plan.steps:
+            return
         epoch = plan.epoch(number)
         filler = Slot([int(plan.costs.argmin())], 0.0)
         for step in range(start.step if number == start.epoch else 0, plan.steps):

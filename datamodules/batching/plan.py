@@ -49,7 +49,7 @@ class Plan:
     @cached_property
     def steps(self) -> int:
         """The same in every epoch."""
-        if self.max_tokens:
+        if self.max_tokens and len(self.costs):
             return -(-(len(self._packs.bounds) - 1) // self.slots)
         count = sum(_quota(members, weight) for members, weight in self.mix) if self.mix else len(self.costs)
         return -(-count // (self.batch_size * self.slots))

@@ -73,5 +73,6 @@ def file_rows(path: Path) -> Iterator[dict[str, Any]]:
 def _without_added_keys(value: Any) -> Any:
     """Arrow gives every nested object the keys of all the others, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_added_keys(item) for key, item in value.items() if item is not None or key == "content"}
+        kept = "content" if "role" in value else None
+        return {key: _without_added_keys(item) for key, item in value.items() if item is not None or key == kept}
     return [_without_added_keys(item) for item in value] if isinstance(value, list) else value

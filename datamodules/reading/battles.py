@@ -26,8 +26,9 @@ def read_turns(row: Row) -> list[Turn]:
             raise BadRow("conversation_b", "its user turns differ from conversation_a's. Give both the same prompts.")
     else:
         # The prompt decides, because a plain response may well look like a JSON list.
-        prompt = row.get("prompt")
-        in_lists = isinstance(prompt, str) and _LIST_OF_TURNS.fullmatch(prompt)
+        cells = [str(row.get(field)) for field in ("prompt", "response_a", "response_b")]
+        is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
+        in_lists = is_list[0] or (cells[0].startswith("[") and all(is_list[1:]))
         prompts, a, b = (
             _texts(row, field) if in_lists or isinstance(row.get(field), list) else [row.text(field)]
             for field in ("prompt", "response_a", "response_b")

@@ -132,7 +132,7 @@ def _table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator[Rec
             raise _Unreadable(line, f"two columns are named '{key}'. Rename or remove one.")
     for line, cells in rows:
         problem = ""
-        if len(cells) < len(header) - keys.count("") or any(cell.strip() for cell in cells[len(header) :]):
+        if any(keys[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
             problem = (
                 f"the row has {len(cells)} cells and the header has {len(header)}. "
                 f"Give each column a cell, and put cells that contain {separator!r} in double quotes."

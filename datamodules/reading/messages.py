@@ -1,6 +1,7 @@
 """The common spellings of conversations and tools, brought to the one that chat templates take."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from datamodules.errors import BadRow
@@ -15,7 +16,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
-_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|messages)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*["'](role|from|content|messages)["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -28,11 +29,21 @@ def read_messages(row: Row, *fields: str) -> list[Message]:
 def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
     """A field that holds a string, one message or a conversation."""
     field, value = row._require(fields)
-    if row._from_table and isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value):
-        value = row._parse(value, field)
+    if isinstance(value, str) and (match := _MESSAGES_AS_TEXT.match(value)):
+        # Outside a table, text may well be JSON; there only a valid list of messages is taken for one.
+        with suppress(*() if row._from_table else (BadRow,)):
+            parsed = row._parse(value, field)
+            value = parsed if row._from_table or (match[1] and _messages(row, field, parsed)) else value
     if isinstance(value, dict):
         value = value.get("messages", [value])
     return _messages(row, field, value) if isinstance(value, list) else row._as_text(field, value)
+
+
+def read_prompt(row: Row, *fields: str) -> str | list[Message]:
+    """The first of the fields, or Alpaca's `instruction` with its optional `input`."""
+    if row.get("instruction") is None or row.has(*(field for field in fields if field != "input")):
+        return read_text_or_messages(row, *fields)
+    return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
 
 
 def with_system(row: Row, prompt: str | list[Message]) -> str | list[Message]:
@@ -42,10 +53,9 @@ def with_system(row: Row, prompt: str | list[Message]) -> str | list[Message]:
     return [{"role": "system", "content": row.text("system")}, *as_turns(prompt, "user")]
 
 
-def read_tools(row: Row) -> Tools:
+def read_tools(row: Row, field: str = "tools") -> Tools:
     """The row's tool definitions in OpenAI's form."""
-    field = next((field for field in ("tools", "input.tools") if row.has(field)), None)
-    if field is None:
+    if not row.has(field):
         return None
     tools = [_without_nulls(_object(row, field, tool)) for tool in row.items(field)]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None

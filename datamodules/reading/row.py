@@ -63,11 +63,7 @@ class Row:
 
     def get(self, *fields: str) -> Any:
         """The value as it was stored, or None."""
-        for field in fields:
-            value = self._lookup(self._columns.get(field, field))
-            if value is not None:
-                return value
-        return None
+        return self._find(fields)[1]
 
     def has(self, *fields: str) -> bool:
         """Whether any of the fields has a value. A blank string is none."""
@@ -92,17 +88,37 @@ class Row:
             raise BadRow(field, f"expected a list, found {brief(value)}. In a cell, write it as JSON: [...].")
         return value
 
-    def _require(self, fields: tuple[str, ...]) -> tuple[str, Any]:
-        for field in fields:
-            if (value := self.get(field)) is not None:
+    def _find(self, fields: tuple[str, ...]) -> tuple[str, Any]:
+        """What `columns` names comes first."""
+        mapped = [(field, self._columns[field]) for field in fields if field in self._columns]
+        for field, column in [*mapped, *((field, field) for field in fields)]:
+            value = self._lookup(column)
+            if value is not None or (column != field and self._has_column(column)):
                 return field, value
+        return fields[0], None
+
+    def _has_column(self, column: str) -> bool:
+        return any(column_key(name) in (column_key(column), column_key(column.split(".")[0])) for name in self._data)
+
+    def _check_columns(self) -> None:
+        for field, column in self._columns.items():
+            if not self._has_column(column):
+                raise self._missing((field,))
+
+    def _require(self, fields: tuple[str, ...]) -> tuple[str, Any]:
+        field, value = self._find(fields)
+        if value is None:
+            raise self._missing(fields)
+        return field, value
+
+    def _missing(self, fields: tuple[str, ...]) -> BadRow:
         field = next((field for field in fields if field in self._columns), fields[0])
         column = self._columns.get(field, field)
         if column_key(column) in map(column_key, self._data):
-            raise BadRow(field, "its value is null. Give it a value, or remove the row.")
+            return BadRow(field, "its value is null. Give it a value, or remove the row.")
         subject = "it is missing" if column == field else f"its column '{column}' is missing"
         found = ", ".join(name[:40] for name in list(self._data)[:30]) or "none"
-        raise BadRow(
+        return BadRow(
             field,
             f"{subject}. Columns found: {found}. "
             f"If another column holds it, name that one with --data.columns '{{{field}: COLUMN}}'.",

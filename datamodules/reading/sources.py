@@ -79,7 +79,10 @@ def resolve(spec: Any, split: str, columns: Mapping[str, str]) -> list[Source]:
     weight = options.get("weight", 1)
     if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
         raise PacklightError(f"{split}_data: a source's weight must be a number above 0, not {weight!r}.")
-    own_columns = {**columns, **(options.get("columns") or {})}
+    own_columns = options.get("columns") or {}
+    if not isinstance(own_columns, Mapping) or not all(isinstance(name, str) for name in own_columns.values()):
+        raise PacklightError(f"{split}_data: a source's columns must be like {{prompt: question}}.")
+    own_columns = {**columns, **own_columns}
     return [Source(name, data, own_columns, weight) for name, data in _open(options, split)]
 
 
@@ -119,7 +122,9 @@ def _is_spec(value: Mapping[str, Any]) -> bool:
 def _is_rows(spec: Any) -> bool:
     if not isinstance(spec, list | tuple) or not spec:
         return False
-    return isinstance(spec[0], Mapping) and "path" not in spec[0] and not arrow.is_dataset(spec[0])
+    if not isinstance(spec[0], Mapping) or arrow.is_dataset(spec[0]):
+        return False
+    return "path" not in spec[0] or len(spec[0].keys() - _SPEC_KEYS) > 1  # One stray key is a source's typing error.
 
 
 def _as_json(row: Any) -> str:
@@ -136,7 +141,7 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
         return [(IN_MEMORY, list(target))]
     if arrow.is_dataset(target):
         return [(IN_MEMORY, _pick(target, wanted, IN_MEMORY))]
-    if target == IN_MEMORY:
+    if isinstance(target, str) and target == IN_MEMORY:
         raise PacklightError(f"This run's {split}_data was held in memory, so it was not saved. Give it again.")
     if not isinstance(target, str | os.PathLike) or not str(target):
         raise PacklightError(f"{split}_data is {brief(target)}. Give a path, a hub id, a Dataset or a list of dicts.")
@@ -144,7 +149,7 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return [(str(path), _pick(arrow.load_saved(path), wanted, str(path)))]
     if path.is_dir():
-        files = _folder_files(path, wanted)
+        files = _folder_files(path, wanted, is_explicit=bool(options.get("split")))
     elif path.exists():
         files = [path]
     elif _HUB_ID.fullmatch(str(target)) and data_suffix(path) not in _SUFFIXES and not path.parent.is_dir():
@@ -160,14 +165,18 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
     return [(str(file), file) for file in files]
 
 
-def _folder_files(folder: Path, wanted: tuple[str, ...]) -> list[Path]:
+def _folder_files(folder: Path, wanted: tuple[str, ...], is_explicit: bool) -> list[Path]:
     """All data files or, where the names tell splits apart, those of the wanted split."""
     files = [file for file in sorted(folder.glob("[!.]*")) if file.is_file() and data_suffix(file) in _SUFFIXES]
     by_split: dict[str, list[Path]] = {}
     for file in files:
         word = _SPLIT_WORD.search(file.name.lower())
-        by_split.setdefault(word[0] if word else "unnamed", []).append(file)
-    return _pick(by_split, wanted, str(folder)) if len(by_split) > 1 else files
+        by_split.setdefault(word[0] if word else "", []).append(file)
+    if len(by_split) > 1 and "" in by_split and not is_explicit:
+        raise PacklightError(
+            f"In {folder}, some files are named for a split and {by_split[''][0].name} is not. Use a glob."
+        )
+    return _pick(by_split, wanted, str(folder)) if len(by_split) > 1 or is_explicit else files
 
 
 def _pick(splits: Any, wanted: tuple[str, ...], name: str) -> Any:

@@ -106,7 +106,7 @@ def _computed_tokens(data: BaseDM, split: Split) -> dict[str, int]:
     """Lays out the first epoch as one device would get it."""
     counts = dict.fromkeys(layouts.LAYOUTS, 0)
     for name in counts if len(split.sizes) else ():
-        layout = "bucketed" if split.name in data._generation_splits and name != "padded" else name
+        layout = data._allowed(split, name)
         batching = data._batching(layout)
         plan = batching.plan(split, layout, slots=1, training=split.name == "train")
         epoch = plan.epoch(0)

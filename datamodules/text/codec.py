@@ -39,6 +39,11 @@ class Encoded:
             first = self._search(start, edge=0)
         return first, max(first, self._search(end, edge=0))
 
+    def inside(self, start: int, end: int) -> Span:
+        """The tokens that can be cut without harm to what follows these characters."""
+        first, last = self.span(start, end)
+        return first, max(first, min(last, self._search(end + 1, edge=1)))
+
     def tokens(self, spans: list[Span]) -> Tokens:
         """The sequence, supervised on these spans of characters."""
         supervised = np.zeros(len(self.ids), np.bool_)
@@ -50,7 +55,8 @@ class Encoded:
         """The first token whose start (edge 0) or end (edge 1) is at or after `char`."""
         index = max(bisect_right(self._starts, char - edge) - 1, 0)
         piece, within = self._pieces[index], char - self._starts[index]
-        found = bisect_left(range(len(piece)), within, key=lambda token: piece.token_to_chars(token)[edge])
+        offsets: Any = piece.token_to_chars
+        found = bisect_left(range(len(piece)), within, key=lambda token: offsets(token)[edge])
         return self._firsts[index] + found
 
 

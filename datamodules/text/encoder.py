@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DropRow
+from datamodules.errors import DropRow, TooLong
 from datamodules.example import Tokens
 from datamodules.reading.messages import Message, Tools, as_turns, plain_text
 from datamodules.text.codec import Codec
@@ -77,13 +77,13 @@ class TextEncoder:
             return remove(tokens, np.arange(opening, opening + len(tokens) - limit))
         history, tools = self._adapted(as_turns(prompt, "user"), tools)
         whole = self._prompt_length(history, tools)
-        history = self._last_exchanges(history, tools, limit)
+        history = self._last_exchanges(history, tools, limit) if whole > limit else history
         text = self._template.render(history, tools, generate=True)
         tokens = self._codec.encode(text).tokens([])
         if len(tokens) > limit:
             order = self._cut_order(text, history, tools, len(tokens), generate=True)
             if len(tokens) - len(order) > limit:
-                raise DropRow(NO_ROOM)
+                raise TooLong(NO_ROOM)
             tokens = remove(tokens, order[: len(tokens) - limit])
         tokens.cut = whole - len(tokens)
         return tokens
@@ -159,14 +159,20 @@ class TextEncoder:
 
     def _recent(self, history: list[Message], tools: Tools, whole: list[Tokens]) -> list[Message]:
         start = min(int(tokens.supervised.argmax()) for tokens in whole)
-        return self._last_exchanges(history, tools, self._budget(start, max(map(len, whole)), tools))
+        budget = self._budget(start, max(map(len, whole)), tools)
+        return self._last_exchanges(history, tools, budget) if budget < start else history
 
     def _last_exchanges(self, history: list[Message], tools: Tools, budget: int) -> list[Message]:
-        """Drops the oldest exchanges for as long as what remains still fills the budget. A system turn stays."""
-        starts = [index for index, message in enumerate(history) if message["role"] == "user"][1:]
+        """Drops the oldest exchanges until the oldest one left can keep some of its text. A system turn stays."""
         system = [message for message in history[:1] if message["role"] == "system"]
-        dropped = bisect_left(starts, True, key=lambda at: self._prompt_length(system + history[at:], tools) < budget)
-        return system + history[starts[dropped - 1] :] if dropped else history
+        starts = [len(system), *[index for index, message in enumerate(history) if message["role"] == "user"][1:]]
+
+        def has_room(exchange: int) -> bool:
+            start, end = starts[exchange : exchange + 2]
+            emptied = [{**message, "content": ""} for message in history[start:end]]
+            return self._prompt_length(system + emptied + history[end:], tools) < budget
+
+        return system + history[starts[bisect_left(range(len(starts) - 1), True, key=has_room)] :]
 
     def _fitted(self, texts: list[Rendered], messages: list[Message], tools: Tools) -> list[Tokens]:
         """Cuts the same tokens from the prompt of each text, then the end of any that is still too long."""
@@ -196,7 +202,7 @@ class TextEncoder:
         if frame + 2 > self.max_length:
             return list(everything)
         encoded = self._codec.encode(text)
-        spans = [encoded.span(*span) for span in self._template.contents(messages, tools, text, generate)]
+        spans = [encoded.inside(*span) for span in self._template.contents(messages, tools, text, generate)]
         turns = [range(first, last) for first, last in spans if last <= end]
         if len(turns) > 2 and messages[0]["role"] == "system":
             turns.insert(-1, turns.pop(0))

@@ -30,6 +30,7 @@ _PIN_DATE = (
 _ADD_STOP = "{%- if not add_generation_prompt and messages[-1].role == 'assistant' %}{{ eos_token }}{% endif %}"
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _OPEN_MARKER = re.compile(r"<[^<>\s]*$")
+_THINK_TAG = re.compile("(</?think>)")
 _FRAME_CHARS = 200
 _BEGIN, _END = "\ufdd2", "\ufdd3"
 _MARKED = re.compile(f"{_BEGIN}([^{_BEGIN}{_END}]*){_END}|[{_BEGIN}{_END}]")
@@ -129,8 +130,11 @@ class Template:
         """Where the messages' own text lies in their rendering; the rest is the template's frame."""
 
         def marked(content: str) -> str:
-            core = content.strip()
-            return content.replace(core, _BEGIN + core + _END, 1) if core else content
+            """Inside white space and reasoning tags, at which templates trim and split."""
+            return "".join(
+                part.replace(core, _BEGIN + core + _END, 1) if (core := part.strip()) and index % 2 == 0 else part
+                for index, part in enumerate(_THINK_TAG.split(content))
+            )
 
         rendering = self.render([{**m, "content": marked(m["content"])} for m in messages], tools, generate)
         if rendering.replace(_BEGIN, "").replace(_END, "") != text:

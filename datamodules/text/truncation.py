@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from datamodules.errors import DropRow
+from datamodules.errors import TooLong
 from datamodules.example import Tokens
 
 NO_ROOM = "no_room_for_a_target"
@@ -17,7 +17,7 @@ def prompt_budget(prompt: int, reply: int, frame: int, limit: int) -> int:
     The prompt gives way to the reply, down to a quarter of the free room: a reply to nothing teaches nothing.
     """
     if frame + 2 > limit and prompt >= limit:
-        raise DropRow(NO_ROOM)
+        raise TooLong(NO_ROOM)
     return min(prompt, max(limit - reply, frame + max(1, (limit - frame) // 4)))
 
 
@@ -43,7 +43,7 @@ def share(lengths: Sequence[int], budget: int) -> list[int]:
 def clip_replies(sequences: list[Tokens], limit: int, closing: int = 0) -> list[Tokens]:
     clipped = [clip(tokens, limit, closing) for tokens in sequences]
     if not all(tokens.supervised.any() for tokens in clipped):
-        raise DropRow(NO_ROOM)
+        raise TooLong(NO_ROOM)
     return clipped
 
 

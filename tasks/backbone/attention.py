@@ -69,10 +69,9 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    groups = query.shape[1] // key.shape[1]
     options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}
-    if groups > 1 and not options:
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if not options:
+        key, value = _ungrouped(key, query), _ungrouped(value, query)
     longest_query, longest_key = paths.lengths.max(1).tolist()
     reach = (window - 1 if window and window < longest_key else -1, 0)
     offsets = paths.query_offsets, paths.key_offsets
@@ -87,14 +86,22 @@ def _portable(
     query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
     """One SDPA call for each run."""
+    if query.is_cuda:  # There, only the kernel that holds all the scores takes grouped heads with a mask.
+        key, value = _ungrouped(key, query), _ungrouped(value, query)
     query_lengths, key_lengths = paths.lengths.tolist()
+    grouped = key.shape[1] != query.shape[1]
     outputs = []
     for run in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in run)
         mask = _mask(paths, q.shape[2], k.shape[2], window, q.dtype)
-        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _ungrouped(heads: Tensor, query: Tensor) -> Tensor:
+    """Keys or values with one head for each of the query's."""
+    return heads[:, :, None].expand(-1, -1, query.shape[1] // heads.shape[1], -1).flatten(1, 2)
 
 
 def _mask(paths: Paths, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor | None:

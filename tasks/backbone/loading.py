@@ -26,15 +26,21 @@ def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> Any:
         if outputs is None and (is_encoder(config) or config.is_encoder_decoder):
             raise ValueError("this task predicts tokens, so it needs a decoder-only model")
         if outputs is None:
-            return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        transformers_logging.set_verbosity_error()  # It would report the new head at length.
-        return AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=dtype, num_labels=outputs, ignore_mismatched_sizes=True
-        )
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        else:
+            transformers_logging.set_verbosity_error()  # It would report the new head at length.
+            model = AutoModelForSequenceClassification.from_pretrained(
+                name, dtype=dtype, num_labels=outputs, ignore_mismatched_sizes=True
+            )
     except (OSError, ValueError) as error:
         raise PacklightError(f"The model '{name}' could not be loaded: {first_line(error)}") from None
     finally:
         transformers_logging.set_verbosity(verbosity)
+    if model.config.get_text_config() is not model.config:
+        # A vision or audio tower gets no gradient from text, and DDP would wait for one.
+        model.base_model.requires_grad_(False)
+        model.get_decoder().requires_grad_(True)
+    return model
 
 
 def weights_digest(name: str) -> str:
@@ -53,7 +59,7 @@ def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has
     from peft import LoraConfig, inject_adapter_in_model  # Slow to import.
     from transformers.pytorch_utils import Conv1D
 
-    body = set(model.base_model.modules())
+    body = {m for m in model.base_model.modules() if any(p.requires_grad for p in m.parameters(recurse=False))}
     linear = {name: m for name, m in model.named_modules() if m in body and isinstance(m, nn.Linear | Conv1D)}
     transposed = any(isinstance(module, Conv1D) for module in linear.values())
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules or list(linear), fan_in_fan_out=transposed)
@@ -84,4 +90,8 @@ def remove_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
         if any(name.endswith("jitter_noise") for name in vars(module)):
             # Routers draw random numbers in training mode, and may use their noise level in evaluation too.
-            module.register_forward_pre_hook(lambda router, _: setattr(router, "training", False))
+            module.register_forward_pre_hook(_leave_training_mode)
+
+
+def _leave_training_mode(module: nn.Module, inputs: Any) -> None:
+    module.training = False

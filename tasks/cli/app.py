@@ -8,7 +8,6 @@ import sys
 import time
 import warnings
 from argparse import ArgumentError
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -22,7 +21,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
 from datamodules.errors import printable
-from tasks.checkpoints import AtomicCheckpointIO
+from tasks import BaseTask, SaveOnSigterm
+from tasks.checkpoints import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import arguments, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.results import MetricsFile, SaveConfig, SaveLast
@@ -77,7 +77,7 @@ class _CLI(LightningCLI):
         folder = config.default_root_dir
         if is_fit and folder is None:
             folder = f"runs/{type(self.datamodule).__name__}-{time.strftime('%Y%m%d-%H%M%S')}"
-        if is_fit and is_new and Path(folder, "last.ckpt").exists():
+        if is_fit and is_new and last_checkpoint(folder).exists():
             rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
             kwargs["max_epochs"] = 1
@@ -88,6 +88,8 @@ class _CLI(LightningCLI):
         callbacks, plugins = _as_list(config.callbacks), _as_list(config.plugins)
         if config.enable_checkpointing is not False and not config.barebones:
             callbacks.append(SaveLast())
+        if not any(isinstance(callback, SaveOnSigterm) for callback in callbacks):
+            callbacks.append(SaveOnSigterm())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(TQDMProgressBar())
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
@@ -108,8 +110,8 @@ class _CLI(LightningCLI):
         folder = self.trainer.default_root_dir if folder.startswith("..") else folder
         metrics = [f"{name} {value:.4g}" for name, value in self.trainer.callback_metrics.items() if "val" in name]
         lines = [f"\nFinished after {self.trainer.global_step} steps. {', '.join(metrics)}", f"Results are in {folder}"]
-        if Path(folder, "last.ckpt").exists():
-            rest = f"--ckpt_path {shlex.quote(f'{folder}/last.ckpt')}"
+        if last_checkpoint(folder).exists() and isinstance(self.model, BaseTask):
+            rest = f"--ckpt_path {shlex.quote(str(last_checkpoint(folder)))}"
             data = " --data.predict_data FILE" if self.datamodule._given else ""
             lines += [
                 "Next:",
@@ -141,7 +143,6 @@ def main(args: list[str] | None = None) -> None:
             },
             seed_everything_default=0,
             save_config_callback=SaveConfig,
-            save_config_kwargs={"save_to_log_dir": False},
             parser_kwargs={"prog": _program(), "description": help_text.DESCRIPTION, "epilog": help_text.classes()},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

@@ -18,6 +18,7 @@ from tasks.pairing import check_pairing, classes_in, find_class, models_for
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 # A checkpoint's weights make sense only with these, whichever DataModule feeds them.
 _TOKENIZER_OPTIONS = ("model_name", "chat_template", "chat_template_kwargs", "max_length")
+_GLOBAL_BATCH = {"trainer.devices", "trainer.num_nodes", "data.batch_size", "data.max_tokens"}
 _FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(\w+_template|instruction|closing|placeholder_token)")
 
 
@@ -109,7 +110,7 @@ def _given(pairs: list[tuple[str, str | None]]) -> dict[str, Any]:
         for key, item in settings.items():
             item = item.get("class_path") if isinstance(item, dict) else item
             if item is not None:
-                given[key.removesuffix(".class_path")] = item
+                given[key.removesuffix(".class_path").replace(".init_args", "")] = item
     return given
 
 
@@ -130,18 +131,22 @@ def _classes(data: type, model: type, saved: dict[str, Any]) -> dict[str, Any]:
                     f"The checkpoint holds a {saved[key]['class_path']}, not a {cls.__name__}. To start another task "
                     "from its weights, export it and give the folder as --data.model_name."
                 )
-            options = {name: options[name] for name in _TOKENIZER_OPTIONS}
+            options = {name: options[name] for name in _TOKENIZER_OPTIONS if name in options}
         specs[key] = {"class_path": path, "init_args": options}
+    data_options, model_options = (specs[key]["init_args"] for key in ("data", "model"))
+    if model_options.get("model_name", "") == data_options.get("model_name") and issubclass(model, BaseTask):
+        del model_options["model_name"]  # So that it follows --data.model_name, as it did.
     return specs
 
 
 def _trainer_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """What a resumed run keeps. The devices and the accumulation are the user's to choose again."""
-    settings: dict[str, Any] = dict(saved["trainer"], default_root_dir=str(Path(given["ckpt_path"]).parent))
+    """What a resumed run keeps, short of what the user has chosen anew."""
+    folder = Path(given["ckpt_path"]).expanduser().parent
+    is_periodic = not (folder / "config.yaml").exists() and (folder.parent / "config.yaml").exists()
+    settings = {**saved["trainer"], "default_root_dir": folder.parent if is_periodic else folder}
+    stale = list(checkpoints.BATCH_SETTINGS) if given.keys() & _GLOBAL_BATCH else []
     if "trainer.max_steps" in given or "trainer.max_epochs" in given:
-        del settings["max_steps"], settings["max_epochs"]
-    elif 0 <= settings["max_steps"] <= saved["step"]:
-        del settings["max_steps"]
-        if settings["max_epochs"] in (None, -1):
-            del settings["max_epochs"]
-    return settings
+        stale += ["max_steps", "max_epochs"]
+    elif settings["max_steps"] <= saved["step"]:  # Reached, or never set.
+        stale += ["max_steps"] + ["max_epochs"] * (settings["max_epochs"] == -1)
+    return {name: value for name, value in settings.items() if name not in stale}

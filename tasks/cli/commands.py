@@ -32,7 +32,7 @@ class Commands(Trainer):
         path = Path(output).expanduser()
         check_output(path, datamodule)
         batches: Any = super().predict(model, datamodule=datamodule, ckpt_path=ckpt_path, return_predictions=True)
-        results = [result for own in gathered(batches) for batch in own for result in batch]
+        results = [result for own in gathered(batches or []) for batch in own for result in batch]
         with together():
             if self.is_global_zero:
                 if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):

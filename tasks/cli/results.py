@@ -12,21 +12,31 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules.storage.atomic import explained, replacing
+from tasks import checkpoints
 
 
 class SaveConfig(SaveConfigCallback):
-    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            config = self.config.clone()
-            # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
-            del config["ckpt_path"], config["weights_only"]
-            with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
-                file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
+    """Writes when training starts, so that a run which is refused leaves the folder as it was."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        pass
+
+    @rank_zero_only
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        config = self.config.clone()
+        # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
+        del config["ckpt_path"], config["weights_only"]
+        with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
+            file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
 
 
 class SaveLast(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(Path(trainer.default_root_dir, "last.ckpt"), weights_only=False)
+        trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """For a user's own module; the reference models describe themselves."""
+        checkpoint[checkpoints.KEY] = checkpoints.describe_run(pl_module)
 
 
 class MetricsFile(Logger):

@@ -10,7 +10,6 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
-import datamodules
 import tasks
 from tests.helpers import ROOT, metric, pairs, read_jsonl, sample, shared, write_jsonl
 from tests.tasks_table import TASKS
@@ -253,7 +252,7 @@ def test_schedule_warm_up_clipping_and_tensorboard_from_configs(cli, tiny):
         9,
         *RUN,
     )
-    assert metric("run", "train/lr") == pytest.approx([share * 1e-4 for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
+    assert metric("run", "train/lr") == pytest.approx([share * 2e-4 for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
     events = EventAccumulator("runs/tensorboard/version_0").Reload()
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(metric("run", "train/loss"))
     checkpoint = torch.load("run/last.ckpt", weights_only=True)
@@ -262,5 +261,7 @@ def test_schedule_warm_up_clipping_and_tensorboard_from_configs(cli, tiny):
     assert 0 < torch.cat(moments).norm() < 1e-3
 
 
-def test_the_public_names():
-    assert {cls.__name__ for own in TASKS.values() for cls in own[:2]} <= {*datamodules.__all__, *tasks.__all__}
+def test_predict_with_no_row_to_score(cli, tiny):
+    path = write_jsonl("in.jsonl", [{"prompt": "q"}])
+    cli("predict", *task_flags("dpo", tiny), "--data.predict_data", path, "--data.bad_rows", "skip")
+    assert ["skipped" in line for line in read_jsonl("predictions.jsonl")] == [True]

@@ -249,3 +249,24 @@ def test_the_critics_two_budgets(continuation, kept):
     assert data.tokenizer.decode(batch["input_ids"][0]) == "<|im_start|> c d e" + kept
     assert data.tokenizer.decode(batch["input_ids"][batch["continuation_mask"]]) == kept
     assert batch["rating"].tolist() == [-1]
+
+
+def test_text_that_looks_like_structure_and_structure_that_is_stored_as_text(tiny):
+    alpaca = {"instruction": "Describe", "input": "[Image of a cat]"}
+    chat = json.dumps([user("Describe\n\n[Image of a cat]")])
+    rows = [{**prompt, "chosen": '{"role": "chef"}', "rejected": "b"} for prompt in (alpaca, {"prompt": chat})]
+    found, data = examples(d.PreferenceDM, rows, model_name=tiny)
+    assert all_same(found) and trained_text(data, found[0].sequences[0]) == '{"role": "chef"}<|im_end|>'
+    assert len(examples(d.SupervisedDM, [{**alpaca, "output": "x"}], model_name=tiny)[0]) == 1
+
+
+def test_a_mapped_column_wins_and_must_exist(tiny):
+    row = {"messages": [user("no"), assistant("no")], "q": "ask", "a": "yes"}
+    (example,), data = examples(d.SupervisedDM, [row], model_name=tiny, columns={"prompt": "q", "completion": "a"})
+    assert trained_text(data, example.sequences[0]) == "yes<|im_end|>"
+    assert refused(d.PreferenceDM, pairs(1)[0], "its column 'scroe' is missing", tiny, columns={"margin": "scroe"})
+
+
+def test_pretokenized_padding_is_removed(tiny):
+    padded = {"input_ids": [0, 0, 5, 6, 7], "attention_mask": [0, 0, 1, 1, 1], "labels": [-100, -100, -100, 6, 7]}
+    assert all_same(examples(d.PretokenizedDM, [padded, {"ids": [5, 6, 7], "prompt_ids": [5]}], model_name=tiny)[0])

@@ -78,7 +78,8 @@ def test_a_pair_keeps_the_limit_one_prompt_and_its_targets(exchanges, other, lim
     text.max_length = limit
     fitted = text.replies(history, replies)
     starts = [tokens.supervised.argmax() for tokens in fitted]
-    assert max(map(len, fitted)) == min(limit, max(map(len, whole)))
+    headers = 12 * (len(exchanges) > 1)  # An exchange goes whole if there is no room for more than its headers.
+    assert 0 <= min(limit, max(map(len, whole))) - max(map(len, fitted)) <= headers
     assert np.array_equal(*(tokens.ids[: min(starts)] for tokens in fitted))
     for tokens, before, start in zip(fitted, whole, starts, strict=True):
         targets = tokens.ids[tokens.supervised].tolist()
@@ -110,3 +111,19 @@ def test_a_shared_budget_is_used_up_and_starves_no_part(lengths, budget):
     kept = share(lengths, budget)
     assert sum(kept) == min(budget, sum(lengths))
     assert all(min(length, budget // len(lengths)) <= own <= length for own, length in zip(kept, lengths, strict=True))
+
+
+@pytest.mark.parametrize("limit", range(30, 70, 3))
+def test_an_old_reply_with_reasoning_gives_way_to_the_last_question(limit):
+    text, data = encoder_for("qwen3")
+    text.max_length = limit
+    history = [user("first"), assistant("<think>x</think>\n\n" + words("old", 500)), user("the last question")]
+    kept = text_of(data, text.replies(history, ["yes"])[0])
+    assert kept.startswith("<|im_start|>user\n") and "user\nthe last question<|im_end|>" in kept
+    assert kept.count("<|im_start|>") == kept.count("<|im_end|>") and "assistant\n<|im_end|>" not in kept
+
+
+def test_overlong_error_also_stops_at_a_pair_that_truncation_would_make_identical(tiny):
+    rows = [{"prompt": "q", "chosen": "x " * 500 + "a", "rejected": "x " * 500 + "b"}]
+    with pytest.raises(PacklightError, match="longer than the limit"):
+        examples(PreferenceDM, rows, model_name=tiny, max_length=99, overlong="error")

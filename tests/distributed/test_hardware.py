@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from datamodules import PreferenceDM
+from tasks import DPO
 from tests.distributed import scenarios
 from tests.distributed.processes import TRAIN, Process, free_port, run
-from tests.helpers import distance, metric, pairs, read_jsonl, write_jsonl
+from tests.helpers import distance, metric, pairs, read_jsonl, trainer, write_jsonl
 
 
 def assert_same_run(got, expected, label, after=0):
@@ -94,3 +96,12 @@ def test_a_bad_row_stops_every_rank_with_one_message(tiny):
     ]
     output = run(TRAIN, "fit", "--data", "PreferenceDM", *flags, status=1)
     assert output.count("a.jsonl, line 4, field 'chosen'") == 1 and "Traceback" not in output
+
+
+def test_ddp_spawn_brings_the_trained_weights_back(tiny):
+    def trained(**options):
+        module, data = DPO(lr=1e-3), PreferenceDM(tiny, pairs(9), batch_size=8 // options.get("devices", 1))
+        trainer(**options).fit(module, data)
+        return module.state_dict()
+
+    assert distance(trained(devices=2, strategy="ddp_spawn"), trained()) < 1e-4

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from datamodules import PacklightError, PreferenceDM
 from tasks import DPO, RewardModel
@@ -123,3 +123,17 @@ def test_an_encoder_pads_under_auto_and_never_shares(encoder):
         fit(RewardModel(), PreferenceDM(encoder, pairs(8), packing="shared"))
     with pytest.raises(PacklightError, match="decoder-only"):
         fit(DPO(), PreferenceDM(encoder, pairs(8)))
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_every_trained_weight_of_a_model_with_a_vision_tower_gets_a_gradient(tokenizer, lora_rank):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    text = {**sizes, "vocab_size": len(tokenizer), "head_dim": 8}
+    config = Gemma3Config(
+        text_config=text, vision_config={**sizes, "image_size": 32, "patch_size": 8}, mm_tokens_per_image=4
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    module = DPO(lora_rank=lora_rank)
+    gradients = fit(module, PreferenceDM("model", pairs(4))).gradients
+    assert gradients.keys() == {name for name, parameter in module.named_parameters() if parameter.requires_grad}

@@ -120,3 +120,48 @@ def test_load_from_checkpoint(tiny):
     fitting.save_checkpoint("a.ckpt")
     loaded = DPO.load_from_checkpoint("a.ckpt", weights_only=True)
     assert loaded.hparams.beta == 0.3 and distance(loaded.state_dict(), module.state_dict()) == 0
+
+
+def test_later_flags_win_and_a_refused_resumption_changes_nothing(cli, tokenizer):
+    flags = ["--data", "SupervisedDM", "--data.model_name", save_tiny("model", tokenizer), "--data.batch_size", 2]
+    cli(
+        "fit",
+        *flags,
+        "--trainer.accumulate_grad_batches",
+        2,
+        "--trainer.max_steps",
+        2,
+        "--trainer.default_root_dir",
+        "run",
+    )
+    config, resume = Path("run/config.yaml").read_text(), ["fit", "--ckpt_path", "run/last.ckpt"]
+    assert "seed was 0" in cli(*resume, "--data.seed", 1, fails=True)
+    assert "was a datamodules.SupervisedDM" in cli(*resume, "--data", "GSM8KDM", fails=True)
+    assert "LoRA settings" in cli(*resume, "--model.lora_rank", 2, fails=True)
+    assert Path("run/config.yaml").read_text() == config
+    Path("model").rename("moved")
+    cli(*resume, "--model.lr", 1e-3, "--data.model_name", "moved")
+    assert metric("run", "train/lr") == pytest.approx([2e-5] * 2 + [1e-3] * 4)
+
+
+class Narrow(DPO):
+    def __init__(self, beta: float | None = None):
+        super().__init__(beta=beta or 0.5, loss="hinge")
+
+
+def test_what_a_subclass_passes_on_counts_and_its_checkpoint_opens(cli, tiny):
+    assert Narrow().hparams.beta == 0.5
+    cli(
+        "fit",
+        "--data",
+        "PreferenceDM",
+        "--model",
+        f"{__name__}.Narrow",
+        "--data.model_name",
+        tiny,
+        "--trainer.default_root_dir",
+        "run",
+    )
+    cli("validate", "--ckpt_path", "run/last.ckpt", "--trainer.default_root_dir", "run")
+    first, again = metric("run", "val/loss")
+    assert again == pytest.approx(first) and 0.8 < first < 1.01

@@ -1,0 +1,60 @@
+"""Runs the guides' own code and commands, with a tiny model in place of the one that they name."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import BERT, ROOT, SMOL, metric, read_jsonl
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def run_commands(cli, page, model):
+    for block in blocks(page, "bash"):
+        text = block.replace("\\\n", "").replace(SMOL, model).replace("datamodules/", f"{ROOT}/datamodules/")
+        for name, value in re.findall(r"^(\w+)=(.*)", text, re.MULTILINE):
+            text = text.replace(f"${name}", value)
+        for command in re.findall(r"^python train.py (.*)", text, re.MULTILINE):
+            cli(*shlex.split(command), "--data.model_name", model)
+
+
+def test_the_guide_to_ones_own_task(cli, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    task, check, model = blocks("extending.md", "python")
+    for name, text in (("reviews.py", task), ("hinge.py", model), ("reviews.csv", *blocks("extending.md", "csv"))):
+        Path(name).write_text(text)
+    run_commands(cli, "extending.md", tiny)
+    exec(check.replace(SMOL, tiny), {})
+    assert len(task.splitlines()) <= 60
+    assert [sum(line["probabilities"]) for line in read_jsonl("predictions.jsonl")] == pytest.approx([1] * 4)
+    assert metric("runs/hinge", "val/examples") == [16]
+
+
+def test_the_guide_to_ones_own_module(encoder):
+    (code,) = blocks("batches.md", "python")
+    names = {}
+    exec(code.replace(BERT, encoder), names)
+    assert names["trainer"].global_step == 6
+
+
+def test_two_rounds_of_inpo_and_the_other_commands_on_models(cli, tiny, recwarn):
+    run_commands(cli, "models.md", tiny)
+    assert metric("runs/round2", "train/margin")[0] > metric("runs/round1", "train/margin")[0]
+    assert not [warning for warning in recwarn if "do not fit" in str(warning.message)]
+    assert Path("runs/round2/model/model.safetensors").exists()
+
+
+def test_the_inspect_command(cli, tiny):
+    run_commands(cli, "data.md", tiny)
+    assert "<mark>" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{file.name}" for file in sorted(ROOT.glob("docs/*.md")))])
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
+    assert [target for target in targets if not (ROOT / page).parent.joinpath(target).exists()] == []
