@@ -133,6 +133,8 @@ class BaseTask(WeightedModule):
             clip(self.parameters(), gradient_clip_val)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
         if self._options.dropout:  # A function of the position, so a resumed run draws the same masks.
             seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
             torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
