@@ -15,6 +15,7 @@ from datamodules.batching import packs
 from datamodules.batching.packs import Ints, Packs
 
 _BUCKET_STEPS = 50
+_EVENING_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Plan:
             load, slot = loads[0]
             heapq.heapreplace(loads, (load + cost, slot))
             dealt[slot].append(example)
-        return [np.array(slot_examples, np.int64) for slot_examples in dealt]
+        return _evened(dealt, self.costs)
 
     def _drawn(self, rng: np.random.Generator) -> Ints:
         """The epoch's examples: each once, or as often as its source's weight says."""
@@ -132,6 +133,24 @@ class Plan:
         exchanged = np.empty_like(shuffled)
         exchanged[np.argsort(kinds, kind="stable")] = shuffled[np.argsort(kinds[shuffled], kind="stable")]
         return exchanged
+
+
+def _evened(dealt: list[list[int]], costs: Ints) -> list[Ints]:
+    """Pairs heavy slots with light ones, and in each pair makes the exchange or move that best closes their gap."""
+    width, pairs = max(map(len, dealt)) + 1, len(dealt) // 2
+    table = np.array([own + [-1] * (width - len(own)) for own in dealt])
+    for _ in range(_EVENING_ROUNDS):
+        sizes = np.where(table < 0, 0, costs[table])
+        loads = sizes.sum(1)
+        order = np.argsort(loads, kind="stable")
+        light, heavy = order[:pairs], order[::-1][:pairs]
+        gaps = loads[heavy] - loads[light]
+        after = np.abs(gaps[:, None, None] - 2 * (sizes[heavy, :, None] - sizes[light, None, :])).reshape(pairs, -1)
+        helps = after.min(1) < gaps
+        given, taken = np.divmod(after.argmin(1)[helps], width)
+        ours, theirs = (heavy[helps], given), (light[helps], taken)
+        table[ours], table[theirs] = table[theirs], table[ours]
+    return [own[own >= 0] for own in table]
 
 
 def _quota(members: Ints, weight: float) -> int:

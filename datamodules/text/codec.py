@@ -3,31 +3,36 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from datamodules.errors import PacklightError, first_line
 from datamodules.example import Tokens
 
 Span = tuple[int, int]
+Piece = tuple[NDArray[np.int32], Callable[[int], Any]]
+"""Some text's ids, and the function that gives a token's span of characters."""
 
 # Two Unicode noncharacters. Inside a control token's spelling they stop the match, and are then normalized away.
 _ESCAPE = "\ufdd0\ufdd1"
-_MEMO_CHARS = 200_000
+_MEMO_CHARS = 10_000  # Small enough to stay in the processor's cache.
 
 
 class Encoded:
     """A text's ids, kept in the pieces in which they were encoded."""
 
-    def __init__(self, pieces: list[Encoding], starts: list[int], control_ids: frozenset[int]) -> None:
+    def __init__(self, pieces: list[Piece], starts: list[int], control_ids: frozenset[int]) -> None:
         self._pieces, self._starts, self._control_ids = pieces, starts, control_ids
-        self._firsts = [0, *accumulate(map(len, pieces))]
-        self.ids = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), np.int32, self._firsts[-1])
+        ids = [own for own, _ in pieces]
+        self._firsts = [0, *accumulate(map(len, ids))]
+        self.ids = np.concatenate(ids)
 
     def span(self, start: int, end: int) -> Span:
         """The tokens that hold any of these characters, so one that straddles a boundary is included."""
@@ -54,9 +59,8 @@ class Encoded:
     def _search(self, char: int, edge: int) -> int:
         """The first token whose start (edge 0) or end (edge 1) is at or after `char`."""
         index = max(bisect_right(self._starts, char - edge) - 1, 0)
-        piece, within = self._pieces[index], char - self._starts[index]
-        offsets: Any = piece.token_to_chars
-        found = bisect_left(range(len(piece)), within, key=lambda token: offsets(token)[edge])
+        (ids, offsets), within = self._pieces[index], char - self._starts[index]
+        found = bisect_left(range(len(ids)), within, key=lambda token: offsets(token)[edge])
         return self._firsts[index] + found
 
 
@@ -74,7 +78,7 @@ class Codec:
             ) from None
         tokenizer = self.tokenizer
         self._model_name = model_name
-        self._memo: dict[str, Encoding] = {}
+        self._memo: dict[str, Piece] = {}
         self._memo_chars = 0
 
         added = tokenizer.added_tokens_decoder
@@ -130,10 +134,11 @@ class Codec:
         if self._memo_chars > _MEMO_CHARS:
             self._memo, self._memo_chars = {}, 0
 
-    def _encode_piece(self, piece: str) -> Encoding:
+    def _encode_piece(self, piece: str) -> Piece:
         if piece not in self._memo:
             backend = self._escaping_backend if _ESCAPE in piece else self._backend
-            self._memo[piece] = backend.encode(piece, add_special_tokens=False)
+            encoding = backend.encode(piece, add_special_tokens=False)
+            self._memo[piece] = np.array(encoding.ids, np.int32), encoding.token_to_chars
             self._memo_chars += len(piece)
         return self._memo[piece]
 

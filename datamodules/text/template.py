@@ -9,7 +9,8 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers.utils.chat_template_utils import render_jinja_template
+# Private, but the public route copies every message on each call. Tests hold the ids to `apply_chat_template`.
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.errors import BadRow, PacklightError, first_line
 from datamodules.reading.messages import Message, Tools
@@ -69,7 +70,7 @@ class Template:
         self.source = (_PIN_DATE if "strftime_now" in source else "") + self.original
         """The template as it is rendered: with the date pinned, and with EOS if it prints no stop token."""
         self._notes = notes
-        variables = {"bos_token": "", **codec.tokenizer.special_tokens_map, **kwargs}
+        variables = {"bos_token": "", "documents": None, **codec.tokenizer.special_tokens_map, **kwargs}
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts = False
         try:
@@ -84,12 +85,10 @@ class Template:
         if self._wants_parts:
             messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            texts, _ = render_jinja_template(
-                [messages], tools, chat_template=self.source, add_generation_prompt=generate, **self._variables
-            )
+            template = _compile_jinja_template(self.source)
+            return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=generate)
         except Exception as error:  # A template is a program, and fails as one.
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
-        return texts[0]
 
     def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Rewrites as plain text whatever the template would refuse or silently leave out."""

@@ -31,7 +31,7 @@ def test_an_epoch_holds_each_example_once_within_the_budget(costs, kind, slots, 
     epoch = steps(plan, number)
     assert examples_in(slot for step in epoch for slot in step) == list(range(len(costs)))
     assert epoch == steps(make(costs, kind, slots, batch_size, max_tokens), number)
-    assert all(len(step) == slots and step[0] for step in epoch)
+    assert all(len(step) == slots and any(step) for step in epoch)
     assert kind == "grouped" or sum(not all(step) for step in epoch) <= 1
     for slot in (slot for step in epoch for slot in step if max_tokens and len(slot) > 1):
         assert (costs[slot].sum() if plan.rows is None else 2 * len(slot) * costs[slot].max()) <= max_tokens
