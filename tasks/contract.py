@@ -46,8 +46,11 @@ def check_contract(
     """
     model_class = model_class or models_for(data_class)[0]
 
+    def make(**fixed: Any) -> BaseDM:
+        return data_class(**options | fixed)
+
     def step(count: int, layout: Any, accumulation: int, cache: str) -> dict[str, torch.Tensor]:
-        data = data_class(**options | {"packing": layout, "batch_size": -(-count // accumulation), "cache_dir": cache})
+        data = make(packing=layout, batch_size=-(-count // accumulation), cache_dir=cache)
         recorder = _Recorder()
         Trainer(
             accelerator="cpu",
@@ -65,9 +68,7 @@ def check_contract(
         return recorder.results
 
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:
-        first, second = (
-            data_class(**options | {"cache_dir": folder})._split("train") for folder in (cache, other_cache)
-        )
+        first, second = (make(cache_dir=folder)._split("train") for folder in (cache, other_cache))
         _require(first.digest == second.digest, "the same rows must give the same examples every time")
         count = len(first.sizes)
         for index in range(count):

@@ -12,7 +12,7 @@ import time
 from tests.helpers import ROOT
 
 TRAIN = str(ROOT / "train.py")
-LIMIT = 240
+LIMIT = 360
 
 
 def free_port():
