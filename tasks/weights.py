@@ -32,6 +32,7 @@ class WeightedModule(LightningModule):
         self._origin: dict[str, Any] = {}
         """What identifies the weights that the run started from. It travels in checkpoints."""
         self._is_at_origin = True
+        self._waiting_state: dict[str, Any] = {}
         self._saved_options: dict[str, Any] = {}
 
     def head_size(self) -> int | None:
@@ -49,11 +50,20 @@ class WeightedModule(LightningModule):
     def on_train_start(self) -> None:
         self._is_at_origin = False
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Loads the model first: under `ddp_spawn` the trained weights return to a process that never set it up."""
-        self._load()
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Under `ddp_spawn` the trained weights return to a process that never set the model up.
+
+        If the model takes its name or head from the DataModule, which that process lacks, they wait for its next use.
+        """
+        try:
+            self._load()
+        except PacklightError:
+            if self._trainer is None or getattr(self._trainer, "datamodule", None) is not None:
+                raise
+            self._waiting_state = state_dict
+            return None
         self._is_at_origin = False
-        return super().load_state_dict(*args, **kwargs)
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoints.KEY] = {**checkpoints.describe_run(self), "origin": self._origin, "lora": self._lora()}
@@ -93,6 +103,9 @@ class WeightedModule(LightningModule):
         if options.gradient_checkpointing:
             self.backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.strict_loading = not options.lora_rank
+        if self._waiting_state:
+            self.load_state_dict(self._waiting_state, strict=False)
+            self._waiting_state = {}
 
     def _describe_origin(self, init_from: str | None) -> dict[str, Any]:
         model = loading.weights_digest(self._options.model_name)

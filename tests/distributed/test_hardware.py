@@ -102,6 +102,7 @@ def test_ddp_spawn_brings_the_trained_weights_back(tiny):
     def trained(**options):
         module, data = DPO(lr=1e-3), PreferenceDM(tiny, pairs(9), batch_size=8 // options.get("devices", 1))
         trainer(**options).fit(module, data)
+        trainer().predict(module, PreferenceDM(tiny, predict_data=pairs(1)))
         return module.state_dict()
 
     assert distance(trained(devices=2, strategy="ddp_spawn"), trained()) < 1e-4
