@@ -58,7 +58,7 @@ class WeightedModule(LightningModule):
         try:
             self._load()
         except PacklightError:
-            if self._trainer is None or getattr(self._trainer, "datamodule", None) is not None:
+            if self._trainer is not None:
                 raise
             self._waiting_state = state_dict
             return None
