@@ -53,7 +53,7 @@ def usable_rows(file: str, task: str, model: str, count: int | None) -> list[dic
     data = (GSM8KDM if task == "sft" else PreferenceDM)(
         model, file, val_fraction=0, max_length=MAX_LENGTH - 8, overlong="drop"
     )
-    split: Any = data._split("train")
+    split: Any = data._splits["train"]
     rows = []
     for number, length in islice(zip(split.row_numbers, split.sizes["longest"].tolist(), strict=True), count):
         row = split.source_row(number)

@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+")
     parser.add_argument("--examples", type=int, default=10_000_000)
     options = parser.parse_args()
-    splits = {Path(file).stem: PreferenceDM(train_data=file, val_fraction=0)._split("train") for file in options.files}
+    splits = {Path(file).stem: PreferenceDM(train_data=file, val_fraction=0)._splits["train"] for file in options.files}
     lengths = {name: split.sizes["shared"].astype(np.int64) for name, split in splits.items()}
     headings = ["slowest rank, plan / DistributedSampler", "8 ranks", "64 ranks", "512 ranks", "fill of packs"]
     common.print_table(headings, (_balance(name, own) for name, own in lengths.items()))

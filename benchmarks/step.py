@@ -82,6 +82,7 @@ def main() -> None:
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
+            enable_model_summary=False,
         ).fit(DPO(), PreferenceDM(model, rows, val_fraction=0, packing="shared", cache_dir=scratch))
     parts = [part for side, part in clock.seconds if side == "packlight"]
     table = {

@@ -3,7 +3,6 @@
 import inspect
 import logging
 from functools import cached_property
-from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
@@ -17,18 +16,19 @@ from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, PlanSampler, make_loader, restore_floats
 from datamodules.batching.plan import Plan
 from datamodules.batching.planning import Batching
+from datamodules.catalog import Catalog, sample_specs
 from datamodules.dataset import TaskDataset
+from datamodules.digests import digest_of
 from datamodules.distributed import rank_and_count, together
 from datamodules.errors import PacklightError
 from datamodules.options import check_options, check_trainer, text_and_preparer
-from datamodules.reading.sources import digest_of, portable, resolve
+from datamodules.preparer import Preparer
+from datamodules.reading.sources import portable
 from datamodules.resume import Resumption
-from datamodules.split import Preparer, Split
+from datamodules.split import Split
 from datamodules.text.encoder import TextEncoder
 
 log = logging.getLogger("lightning.pytorch.packlight")
-
-_STAGE_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class BaseDM(LightningDataModule):
@@ -102,7 +102,6 @@ class BaseDM(LightningDataModule):
         self._options: Any = self.hparams
         check_options(self._options, self.dataset_class.fields)
         self._given = {name: spec for name, spec in given.items() if spec is not None}
-        self._splits: dict[str, Split] = {}
         self._failure: PacklightError | None = None
         self._resumption = Resumption()
         self._said: set[str] = set()
@@ -114,12 +113,12 @@ class BaseDM(LightningDataModule):
 
     def dataset(self, split: str) -> TaskDataset:
         """The examples of `train`, `val`, `test` or `predict`."""
-        return self._split(split).dataset
+        return self._splits[split].dataset
 
     def prepare_data(self) -> None:
         # This runs on one rank of each node, with no timeout. A failure waits for `setup`, where all ranks meet.
         try:
-            self._load_stage(self.trainer.state.fn if self.trainer else None)
+            self._splits.for_stage(self.trainer.state.fn if self.trainer else None)
         except PacklightError as error:
             if self.trainer is None:
                 raise
@@ -131,12 +130,12 @@ class BaseDM(LightningDataModule):
             if failure:
                 raise failure
         with together():
-            self._load_stage(stage)
+            self._splits.for_stage(stage)
         if stage == "fit":
             self._resumption = Resumption()
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        trainer, layout = self.trainer, self._layout(self._split("train"))
+        trainer, layout = self.trainer, self._layout(self._splits["train"])
         plan = self._train_plan(layout)
         if trainer is not None:
             check_trainer(trainer, plan.steps * trainer.accumulate_grad_batches)
@@ -152,8 +151,7 @@ class BaseDM(LightningDataModule):
         return self._loader(split, layout, sampler)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
-        self._load("val")
-        if "val" not in self._splits and (self.trainer is None or self.trainer.state.fn == "fit"):
+        if self._splits.get("val") is None and (self.trainer is None or self.trainer.state.fn == "fit"):
             return []
         return self._eval_loader(*self._ready("val"))
 
@@ -186,50 +184,18 @@ class BaseDM(LightningDataModule):
             log.info(message)
         self._said.add(message)
 
-    def _specs(self) -> dict[str, Any]:
-        if self._given or not self._sample:
-            return self._given
-        self._say(f"No data was given, so {type(self).__name__} uses its bundled sample.")
-        parts = {"train": "train", "val": "eval", "test": "eval", "predict": "eval"}
-        return {name: files("datamodules.samples") / f"{self._sample}.{part}.jsonl" for name, part in parts.items()}
+    @cached_property
+    def _splits(self) -> Catalog:
+        specs, options = self._given, self._options
+        if self._sample and not specs:
+            self._say(f"No data was given, so {type(self).__name__} uses its bundled sample.")
+            specs = sample_specs(self._sample)
+        return Catalog(specs, options.columns or {}, options.val_fraction, self._tools[1], self._new_dataset, self._say)
 
     def _new_dataset(self, split: str) -> TaskDataset:
         base = inspect.signature(BaseDM).parameters
         options = SimpleNamespace(**{k: v for k, v in self.hparams.items() if k not in base})
         return self.dataset_class(self._text, options, split)
-
-    def _load_stage(self, stage: str | None) -> None:
-        needed = _STAGE_SPLITS.get(stage or "") or tuple(self._specs()) or ("train",)
-        self._split(needed[0])
-        for name in (*needed[1:], *["val"] * ("train" in needed)):
-            self._load(name)
-
-    def _load(self, name: str) -> None:
-        """Opens the split, if the options give one."""
-        specs, fraction = self._specs(), self._options.val_fraction
-        holds_out = "val" not in specs and fraction > 0
-        origin = "train" if name == "val" and holds_out else name
-        if origin in self._splits or origin not in specs:
-            return
-        preparer = self._tools[1]
-        split = preparer.load(self._new_dataset(origin), resolve(specs[origin], origin, self._options.columns or {}))
-        loaded: tuple[Split | None, ...] = (split,)
-        if origin == "train" and holds_out:
-            loaded = preparer.hold_out(split, self._new_dataset("val"), fraction)
-            if loaded[1] is None:
-                self._say("There are too few prompts to hold any out, so there is no validation.")
-        for split in filter(None, loaded):
-            if not len(split.rows if split.name == "predict" else split.sizes):
-                names = ", ".join(source.name for source in split.sources[:3])
-                raise PacklightError(f"No example is left in {names or f'{origin}_data'} ({split.account()}).")
-            self._say(split.account())
-            self._splits[split.name] = split
-
-    def _split(self, name: str) -> Split:
-        self._load(name)
-        if name not in self._splits:
-            raise PacklightError(f"There is no {name} data. Give some with --data.{name}_data FILE.")
-        return self._splits[name]
 
     @property
     def _module(self) -> Any:
@@ -251,7 +217,7 @@ class BaseDM(LightningDataModule):
         return self._module._choose_layout(self.layouts if packing == "auto" else (packing,), self._pads_left(split))
 
     def _ready(self, name: str) -> tuple[Split, str]:
-        split = self._split(name)
+        split = self._splits[name]
         layout = self._layout(split)
         if self._module:
             self._module._complete(split, layout)
@@ -266,7 +232,7 @@ class BaseDM(LightningDataModule):
 
     def _train_plan(self, layout: str) -> Plan:
         slots = rank_and_count()[1] * (self.trainer.accumulate_grad_batches if self.trainer else 1)
-        plan = self._batching(layout).plan(self._split("train"), layout, slots, training=True)
+        plan = self._batching(layout).plan(self._splits["train"], layout, slots, training=True)
         if plan.max_tokens and (
             above := np.sum(plan.costs * (1 if plan.rows is None else plan.rows) > plan.max_tokens)
         ):
@@ -274,7 +240,7 @@ class BaseDM(LightningDataModule):
         return plan
 
     def _identity(self, plan: Plan, layout: str) -> dict[str, Any]:
-        split = self._split("train")
+        split = self._splits["train"]
         in_tokens = f"{plan.slots} batches of {self._options.max_tokens} tokens"
         order = "bucketed" if plan.bucketed else "random" if plan.fixed_order is None else "grouped by prompt"
         return {

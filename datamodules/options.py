@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.batching.layouts import LAYOUTS
+from datamodules.digests import digest_of
 from datamodules.errors import PacklightError, check_at_least, check_choice
-from datamodules.reading.sources import digest_of
-from datamodules.split import Preparer
+from datamodules.preparer import Preparer
+from datamodules.reading.sources import check_columns
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import TextEncoder
 from datamodules.text.template import template_source
@@ -27,8 +28,7 @@ def check_options(options: Any, fields: tuple[str, ...]) -> None:
     check_at_least(2, max_length=options.max_length)
     if options.val_fraction >= 1:
         raise PacklightError(f"val_fraction is {options.val_fraction}; it is a share, so it must be below 1.")
-    for field in (options.columns or {}) if fields else ():
-        check_choice("A key of columns", field, fields)
+    check_columns(options.columns or {}, fields)
 
 
 def check_trainer(trainer: Any, batches: int) -> None:

@@ -1,25 +1,17 @@
-"""One split of a task's data: sources in, cached examples out, and an account of every row."""
+"""One prepared split: its examples, the way back to their rows, and an account of every row."""
 
-import inspect
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.dataset import TaskDataset
-from datamodules.errors import BadRow, DropRow, PacklightError, TooLong
+from datamodules.digests import digest_of
 from datamodules.example import Example
-from datamodules.reading.files import Record
 from datamodules.reading.row import Row
-from datamodules.reading.sources import Source, digest_of, file_digest
-from datamodules.storage.prepare import SourceRecord, prepared
-from datamodules.storage.store import Chunk, Remark, Store
+from datamodules.reading.sources import Source
+from datamodules.storage.store import Remark, Store
 
 BAD_ROW = "bad_row"
 
@@ -103,109 +95,3 @@ class Split:
             first = dropped[BAD_ROW][0]
             text += f". First bad row: {self.locate(first)}, {self.remark(first).message}"
         return text
-
-
-@dataclass
-class Preparer:
-    """Builds or opens splits under one set of options."""
-
-    cache_dir: Path
-    settings: str
-    """A digest of the tokenizer, the template and every option that changes an example."""
-    overlong: str
-    bad_rows: str
-
-    def load(self, dataset: TaskDataset, sources: list[Source]) -> Split:
-        def records() -> Iterator[SourceRecord]:
-            for number, source in enumerate(sources):
-                yield from ((number, record) for record in source.records(dataset.fields))
-
-        store = self._store(dataset, sources, records(), [source.digest() for source in sources])
-        return Split(dataset, store, sources)
-
-    def hold_out(self, train: Split, dataset: TaskDataset, fraction: float) -> tuple[Split, Split | None]:
-        """Moves whole prompts to a validation split. They are prepared again, as a task may evaluate differently."""
-        store, sources = train.store, train.sources
-        held = _held_out(store.rows["prompt"], fraction)
-        numbers = np.flatnonzero(held)
-        if not len(numbers):
-            return train, None
-        rows = store.rows[numbers]
-        records = (
-            (int(row["source"]), Record(int(row["line"]), store.text(number)))
-            for number, row in zip(numbers.tolist(), rows, strict=True)
-        )
-        val_store = self._store(dataset, sources, records, [store.folder.name, fraction])
-        return Split(train.dataset, store, sources, kept=~held), Split(dataset, val_store, sources, numbers=numbers)
-
-    def _store(self, dataset: TaskDataset, sources: list[Source], records: Iterable[SourceRecord], key: Any) -> Store:
-        options = json.dumps(vars(dataset.options), sort_keys=True, default=repr)
-        task = [_code_digest(type(dataset)), options, dataset.split]
-        folder = self.cache_dir / digest_of([self.settings, self.overlong, self.bad_rows, *task, *key])
-        return prepared(folder, records, partial(self._convert, dataset, sources), f"Preparing {dataset.split}")
-
-    def _convert(self, dataset: TaskDataset, sources: list[Source], records: list[SourceRecord]) -> Any:
-        chunk = Chunk()
-        for number, record in records:
-            examples: list[Example] = []
-            try:
-                examples, notes = self._examples(dataset, sources[number], record, len(sources) == 1)
-                remark = Remark(notes=notes)
-            except DropRow as drop:
-                if isinstance(drop, TooLong) and self.overlong == "error":
-                    raise PacklightError(
-                        f"{sources[number].locate(record.line)}: the row is longer than the limit allows. "
-                        f"Raise max_length (now {dataset.text.max_length}), or set --data.overlong to truncate or drop."
-                    ) from None
-                remark = Remark(str(drop))
-            except BadRow as error:
-                if self.bad_rows == "error":
-                    where = sources[number].locate(record.line)
-                    raise PacklightError(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
-                remark = Remark(BAD_ROW, str(error))
-            for example in examples:
-                chunk.add_example(example, dataset.weight(example))
-            chunk.add_row(number, record.line, record.text, examples[0].prompt if examples else None, remark)
-        return chunk.sealed()
-
-    def _examples(
-        self, dataset: TaskDataset, source: Source, record: Record, is_only_source: bool
-    ) -> tuple[list[Example], tuple[str, ...]]:
-        if record.problem:
-            raise BadRow("", record.problem)
-        text = dataset.text
-        text._notes.clear()
-        text._codec.trim_memo()
-        row = Row(record.text, source.columns, source.is_table)
-        if is_only_source and dataset.split != "predict":  # Otherwise a column may be meant for another source.
-            row._check_columns()
-        examples = dataset.examples(row)
-        if not examples:
-            raise DropRow("nothing_to_train")
-        for tokens in (tokens for example in examples for tokens in example.sequences):
-            if not 0 < len(tokens) <= text.max_length:
-                raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {text.max_length}.")
-            if tokens.cut and self.overlong != "truncate":
-                raise TooLong("overlong")
-        return examples, tuple(sorted(row._notes | text._notes))
-
-
-def _held_out(prompts: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
-    """Takes prompts in the order of their hashes, so the choice depends on neither the seed nor the rows' order."""
-    keys, counts = np.unique(prompts[prompts != 0], return_counts=True)
-    wanted = round(fraction * counts.sum())
-    eligible = counts <= max(2 * wanted, counts.min(initial=len(prompts)))
-    taken = int(np.searchsorted(np.cumsum(counts[eligible]), wanted)) + 1 if wanted else 0
-    return np.isin(prompts, keys[eligible][: max(0, min(taken, len(keys) - 1))])
-
-
-def _code_digest(dataset_class: type) -> str:
-    """Changes with this package, and with the files that define a user's dataset class."""
-    parts = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
-    for cls in dataset_class.__mro__[: dataset_class.__mro__.index(TaskDataset)]:
-        try:
-            parts += [cls.__qualname__, file_digest(Path(inspect.getfile(cls)))]
-        except (TypeError, OSError, PacklightError):  # Defined in a notebook, so there is only its bytecode.
-            codes = [method.__code__ for method in vars(cls).values() if inspect.isfunction(method)]
-            parts += [str((code.co_code, code.co_consts, code.co_names)) for code in codes]
-    return digest_of(parts)

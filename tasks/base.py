@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor
-from transformers import get_scheduler
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from datamodules.arguments import constructor_arguments
 from datamodules.batching.collator import Batch
@@ -15,13 +15,13 @@ from datamodules.split import Split
 from tasks.backbone.model import Backbone, Read
 from tasks.backbone.proof import choose_layout
 from tasks.metrics import Outcome, Tally
+from tasks.optimizer import SCHEDULES, Optimization
 from tasks.pairing import check_pairing
+from tasks.sequences import sequence_logprobs
 from tasks.sigterm import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
 from tasks.weights import WeightedModule
 
-_SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
 _LORA_LR_FACTOR = 10
-_OPTIMIZER_OPTIONS = ("lr", "weight_decay", "schedule", "warmup")
 
 
 class BaseTask(WeightedModule):
@@ -59,7 +59,7 @@ class BaseTask(WeightedModule):
             init_from: A checkpoint whose weights start a new run.
         """
         super().__init__(init_from)
-        check_choice("schedule", schedule, _SCHEDULES)
+        check_choice("schedule", schedule, SCHEDULES)
         check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
         self.hparams.update({name: value for name, value in constructor_arguments(self).items() if name != "init_from"})
         self._options = self.hparams
@@ -99,37 +99,20 @@ class BaseTask(WeightedModule):
         return [] if is_there else [SaveOnSigterm()]
 
     def configure_optimizers(self) -> Any:
-        options = self._options
-        # With a gradient scaler, a fused optimizer unscales too late for clipping.
-        fused = self.trainer.precision != "16-mixed" and self.device.type in ("cpu", "cuda")
-        # One group in the module's order, frozen weights too, is how Lightning numbers a sharded optimizer's state.
-        optimizer = torch.optim.AdamW(self.parameters(), self._peak_lr, weight_decay=options.weight_decay, fused=fused)
-        steps = self._total_steps()
-        warmup = round(options.warmup * (steps if options.warmup < 1 else 1))
-        scheduler = get_scheduler(_SCHEDULES[options.schedule], optimizer, warmup, steps)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return self._optimization.configure(self, self._data)
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if any(
-            self._saved_options.get(name, self._options[name]) != self._options[name] for name in _OPTIMIZER_OPTIONS
-        ):
-            # The checkpoint's optimizer state has brought the old values back.
-            scheduler: Any = self.trainer.lr_scheduler_configs[0].scheduler
-            scheduler.base_lrs = [self._peak_lr]
-            lr = self._peak_lr * scheduler.lr_lambdas[0](scheduler.last_epoch)
-            scheduler.optimizer.param_groups[0].update(lr=lr, weight_decay=self._options.weight_decay)
+        saved, names = self._saved_options, vars(self._optimization)
+        if any(name in saved and saved[name] != self._options[name] for name in names):
+            self._optimization.impose(self.trainer)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
         """Directly, because Lightning refuses fused optimizers even when there is no gradient scaler."""
         if gradient_clip_val:
-            clip = (
-                torch.nn.utils.clip_grad_value_
-                if gradient_clip_algorithm == "value"
-                else torch.nn.utils.clip_grad_norm_
-            )
+            clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
             clip(self.parameters(), gradient_clip_val)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
@@ -167,23 +150,10 @@ class BaseTask(WeightedModule):
         return [] if batch["filler"] else [dict(zip(columns, own, strict=True)) for own in zip(*lists, strict=True)]
 
     @property
-    def _peak_lr(self) -> float:
-        default = self.default_lr * (_LORA_LR_FACTOR if self._options.lora_rank else 1)
-        return default if self._options.lr is None else self._options.lr
-
-    def _total_steps(self) -> int:
-        """Worked out here because Lightning's estimate makes the loader, before a checkpoint may be restored."""
-        trainer, options = self.trainer, self._options
-        if options.schedule == "constant" and not 0 < options.warmup < 1:
-            return 0
-        plan = self._data._train_plan(self._data._layout(self._data._split("train")))
-        batches, limit = plan.steps * trainer.accumulate_grad_batches, trainer.limit_train_batches
-        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-        by_epochs = (trainer.max_epochs or -1) * -(-batches // trainer.accumulate_grad_batches)
-        limits = [steps for steps in (by_epochs, trainer.max_steps) if steps > 0]
-        if not limits:
-            raise PacklightError("This schedule needs the run's length. Set the Trainer's max_epochs or max_steps.")
-        return min(limits)
+    def _optimization(self) -> Optimization:
+        options = self._options
+        lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
+        return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
 
     def _complete(self, split: Split, layout: str) -> None:
         """Called by the DataModule before it makes a loader, when the model is restored and on its device."""
@@ -219,17 +189,3 @@ class BaseTask(WeightedModule):
         self._tallies[stage] = Tally()
         for name, value in metrics.items():
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss")
-
-
-def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
-    """Adds up values at the targets, [targets, ...], to one for each sequence."""
-    sums = values.new_zeros(len(batch["last_index"]), *values.shape[1:])
-    return sums.index_add(0, batch["target_sequence"], values)
-
-
-def sequence_logprobs(backbone: Backbone, batch: Batch) -> Tensor:
-    return sequence_sums(batch, backbone(batch, Read(batch["target_index"], batch["target_ids"]))[:, 0])
-
-
-def target_counts(batch: Batch) -> Tensor:
-    return sequence_sums(batch, torch.ones_like(batch["target_sequence"], dtype=torch.float32))

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules import BaseDM
 from datamodules.batching.layouts import LAYOUTS
+from tasks.base import BaseTask
 from tasks.pairing import models_for
 
 _TOLERANCE = 1e-4
@@ -52,7 +53,7 @@ def check_contract(
     def step(count: int, layout: Any, accumulation: int, cache: str) -> dict[str, torch.Tensor]:
         data = make(packing=layout, batch_size=-(-count // accumulation), cache_dir=cache)
         recorder = _Recorder()
-        Trainer(
+        trainer = Trainer(
             accelerator="cpu",
             devices=1,
             max_epochs=1,
@@ -63,12 +64,16 @@ def check_contract(
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(model_class(**model_options or {}), datamodule=data)
+        )
+        trainer.fit(model_class(**model_options or {}), datamodule=data)
         _require(sorted(recorder.seen) == list(range(count)), f"{layout}: an epoch must hold each example once")
+        if isinstance(trainer.lightning_module, BaseTask):
+            is_mean = torch.allclose(recorder.results["loss"], trainer.callback_metrics["train/loss"], _TOLERANCE)
+            _require(is_mean, "the loss must be the mean of its terms: make `weight` an example's number of terms")
         return recorder.results
 
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:
-        first, second = (make(cache_dir=folder)._split("train") for folder in (cache, other_cache))
+        first, second = (make(cache_dir=folder)._splits["train"] for folder in (cache, other_cache))
         _require(first.digest == second.digest, "the same rows must give the same examples every time")
         count = len(first.sizes)
         for index in range(count):

@@ -11,8 +11,9 @@ from datamodules.batching.collator import Batch
 from datamodules.errors import PacklightError, check_choice
 from datamodules.split import Split
 from tasks.backbone.model import Read
-from tasks.base import BaseTask, sequence_sums, target_counts
+from tasks.base import BaseTask
 from tasks.metrics import Outcome
+from tasks.sequences import sequence_sums, target_counts
 
 _MAX_CLASSES = 101
 
@@ -43,7 +44,7 @@ class Critic(BaseTask):
         if options.objective == "regression":
             return 1
         if options.ratings is None:
-            splits = [self._data._split("train"), *filter(None, [self._data._splits.get("val")])]
+            splits = [self._data._splits["train"], *filter(None, [self._data._splits.get("val")])]
             options.ratings = np.unique(np.concatenate([split.values("rating") for split in splits])).tolist()
         if not 2 <= len(options.ratings) <= _MAX_CLASSES:
             raise PacklightError(

@@ -7,9 +7,9 @@ import torch
 from datamodules.batching.collator import Batch
 from datamodules.errors import PacklightError, check_at_least, check_choice
 from tasks import losses
-from tasks.base import target_counts
 from tasks.metrics import Outcome
 from tasks.policy import PairPolicy
+from tasks.sequences import target_counts
 
 _REFERENCE_FREE = ("simpo", "orpo")
 

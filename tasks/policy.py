@@ -10,14 +10,15 @@ from tqdm import tqdm
 
 from datamodules.batching.collator import Batch
 from datamodules.batching.loader import Batches, Slot
+from datamodules.digests import digest_of
 from datamodules.distributed import gathered, together
 from datamodules.errors import PacklightError
-from datamodules.reading.sources import digest_of
 from datamodules.split import Split
 from datamodules.storage.atomic import replacing
 from tasks.backbone.loading import weights_digest
 from tasks.backbone.model import Backbone
-from tasks.base import BaseTask, sequence_logprobs
+from tasks.base import BaseTask
+from tasks.sequences import sequence_logprobs
 
 _SIDES = ("chosen", "rejected")
 _SPOT_CHECKS = 4

@@ -10,8 +10,9 @@ from torchmetrics.functional.classification import binary_auroc
 from datamodules.batching.collator import Batch
 from datamodules.process_reward import SOFT
 from tasks.backbone.model import Read
-from tasks.base import BaseTask, target_counts
+from tasks.base import BaseTask
 from tasks.metrics import Outcome
+from tasks.sequences import target_counts
 
 
 class ProcessRewardModel(BaseTask):

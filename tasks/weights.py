@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import BaseDM
+from datamodules.digests import digest_of, file_digest
 from datamodules.errors import PacklightError
-from datamodules.reading.sources import digest_of, file_digest
 from datamodules.resume import cannot_resume, check_format
 from tasks import checkpoints
 from tasks.backbone import loading
@@ -58,7 +58,7 @@ class WeightedModule(LightningModule):
         try:
             self._load()
         except PacklightError:
-            if self._trainer is not None:
+            if self._attached is not None:
                 raise
             self._waiting_state = state_dict
             return None
@@ -76,7 +76,7 @@ class WeightedModule(LightningModule):
         if saved is None or "origin" not in saved:
             raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
         check_format(saved["format_version"])
-        is_resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        is_resuming = self._attached is not None and self.trainer.state.fn == "fit"
         if is_resuming and saved["data"]["class_path"].rpartition(".")[2] != type(self._data).__name__:
             raise cannot_resume(f"the data was a {saved['data']['class_path']}")
         self._load()
@@ -87,8 +87,15 @@ class WeightedModule(LightningModule):
         self._origin, self._is_at_origin = saved["origin"], False
 
     @property
+    def _attached(self) -> Trainer | None:
+        try:
+            return self.trainer
+        except RuntimeError:
+            return None
+
+    @property
     def _data(self) -> BaseDM:
-        data = getattr(self._trainer, "datamodule", None)
+        data = getattr(self._attached, "datamodule", None)
         if not isinstance(data, BaseDM):
             raise PacklightError(f"{type(self).__name__} needs a Packlight DataModule: pass it as `datamodule=`.")
         return data
@@ -114,7 +121,7 @@ class WeightedModule(LightningModule):
 
     def _new_backbone(self, name: str, init_from: str | None = None) -> Backbone:
         options, outputs = self._options, self.head_size()
-        precision = self._trainer.precision if self._trainer else ""
+        precision = self._attached.precision if self._attached else ""
         dtype = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(precision, torch.float32)
         start = checkpoints.read_checkpoint(init_from) if init_from else {}
         if "origin" in start.get(checkpoints.KEY, {}):

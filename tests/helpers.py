@@ -16,7 +16,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 BERT = "distilbert/distilbert-base-uncased"
 LAYOUTS = ["padded", "bucketed", "packed", "shared"]
-WORDS = "red green blue stone river cloud bread horse paper glass music winter garden yellow silver table".split()  # noqa: SIM905
+WORDS = "red green blue stone river cloud bread horse paper glass music winter garden yellow silver table".split()
 
 
 def shared(path):
@@ -82,6 +82,12 @@ def assistant(content, **more):
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def pair_flags(name, count, split="train"):
+    """The command line's flags for a file of `count` pairs."""
+    path = write_jsonl("a.jsonl", pairs(count))
+    return ["--data=PreferenceDM", f"--data.model_name={name}", f"--data.{split}_data={path}"]
 
 
 def read_jsonl(path):

@@ -48,7 +48,7 @@ def dataset_digest(dataset: Any) -> str:
 
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     for row in dataset.with_format(None):
-        yield {column: _without_added_keys(value) for column, value in row.items()}
+        yield {column: without_added_keys(value) for column, value in row.items()}
 
 
 def file_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -70,9 +70,9 @@ def file_rows(path: Path) -> Iterator[dict[str, Any]]:
         raise PacklightError(f"{path} cannot be read: {first_line(error)}") from None
 
 
-def _without_added_keys(value: Any) -> Any:
-    """Arrow gives every nested object the keys of all the others, as nulls."""
+def without_added_keys(value: Any, real: tuple[str, ...] = ()) -> Any:
+    """Arrow gives every nested object the keys of all the others, as nulls. Those under a `real` key stay."""
     if isinstance(value, dict):
-        kept = "content" if "role" in value else None
-        return {key: _without_added_keys(item) for key, item in value.items() if item is not None or key == kept}
-    return [_without_added_keys(item) for item in value] if isinstance(value, list) else value
+        kept = (*real, "content") if isinstance(value.get("role"), str) else real
+        return {key: without_added_keys(item, real) for key, item in value.items() if item is not None or key in kept}
+    return [without_added_keys(item, real) for item in value] if isinstance(value, list) else value

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from datamodules.errors import BadRow
+from datamodules.reading.arrow import without_added_keys
 from datamodules.reading.row import Row, brief
 
 Message = dict[str, Any]
@@ -57,7 +58,8 @@ def read_tools(row: Row, field: str = "tools") -> Tools:
     """The row's tool definitions in OpenAI's form."""
     if not row.has(field):
         return None
-    tools = [_without_nulls(_object(row, field, tool)) for tool in row.items(field)]
+    # JSON files too may have been through Arrow.
+    tools = [without_added_keys(_object(row, field, tool), real=("default",)) for tool in row.items(field)]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
 
@@ -133,10 +135,3 @@ def _object(row: Row, field: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(field, f"expected a JSON object, found {brief(value)}.")
     return value
-
-
-def _without_nulls(schema: Any) -> Any:
-    """A schema that has been through Arrow has a null for every key of every other row's schema."""
-    if isinstance(schema, dict):
-        return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
-    return [_without_nulls(item) for item in schema] if isinstance(schema, list) else schema

@@ -4,14 +4,13 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from datamodules.errors import PacklightError
+from datamodules.digests import digest_of, file_digest
+from datamodules.errors import PacklightError, check_choice
 from datamodules.reading import arrow
 from datamodules.reading.files import TABLE_SUFFIXES, TEXT_SUFFIXES, Record, data_suffix, read_text_file
 from datamodules.reading.row import brief, column_key
@@ -69,10 +68,10 @@ class Source:
         return (Record(index, _as_json(row)) for index, row in enumerate(rows))
 
 
-def resolve(spec: Any, split: str, columns: Mapping[str, str]) -> list[Source]:
+def resolve(spec: Any, split: str, columns: Mapping[str, str], fields: Collection[str]) -> list[Source]:
     """The sources that a `*_data` option names. `split` picks from those that have several."""
     if isinstance(spec, list | tuple) and not _is_rows(spec):
-        return [source for item in spec for source in resolve(item, split, columns)]
+        return [source for item in spec for source in resolve(item, split, columns, fields)]
     options = dict(spec) if isinstance(spec, Mapping) and not arrow.is_dataset(spec) else {"path": spec}
     if not _is_spec(options):
         raise PacklightError(f"{split}_data: a source takes 'path' and any of {sorted(_SPEC_KEYS - {'path'})}.")
@@ -82,8 +81,14 @@ def resolve(spec: Any, split: str, columns: Mapping[str, str]) -> list[Source]:
     own_columns = options.get("columns") or {}
     if not isinstance(own_columns, Mapping) or not all(isinstance(name, str) for name in own_columns.values()):
         raise PacklightError(f"{split}_data: a source's columns must be like {{prompt: question}}.")
-    own_columns = {**columns, **own_columns}
-    return [Source(name, data, own_columns, weight) for name, data in _open(options, split)]
+    check_columns(own_columns, fields)
+    return [Source(name, data, {**columns, **own_columns}, weight) for name, data in _open(options, split)]
+
+
+def check_columns(columns: Mapping[str, str], fields: Collection[str]) -> None:
+    """A task that does not list its `fields` takes any."""
+    for field in columns if fields else ():
+        check_choice("A key of columns", field, fields)
 
 
 def portable(spec: Any) -> Any:
@@ -95,24 +100,6 @@ def portable(spec: Any) -> Any:
     if isinstance(spec, list | tuple):
         return [portable(item) for item in spec]
     return os.fspath(spec) if isinstance(spec, os.PathLike) else spec
-
-
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-    except OSError as error:
-        raise PacklightError(f"{path} cannot be read: {error.strerror}.") from None
-    return digest.hexdigest()
-
-
-def digest_of(parts: Iterable[object]) -> str:
-    digest = xxhash.xxh3_128()
-    for part in parts:
-        digest.update(f"{part}\0".encode(errors="surrogatepass"))
-    return digest.hexdigest()
 
 
 def _is_spec(value: Mapping[str, Any]) -> bool:

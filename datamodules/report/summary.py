@@ -28,8 +28,7 @@ _ADVICE = {
 
 
 def summarize(data: BaseDM, show: int) -> dict[str, Any]:
-    data.setup()
-    splits = {name: data._splits[name] for name in ("train", "val", "test", "predict") if name in data._splits}
+    splits = {split.name: split for split in data._splits.for_stage(None)}
     report = {name: _split_report(data, split, show) for name, split in splits.items()}
     for name in ("val", "test"):
         if "train" in splits and name in splits:

@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from datamodules.digests import digest_of
 from datamodules.example import Example, Tokens, common_prefix
-from datamodules.reading.sources import digest_of
 
 _DTYPES: dict[str, Any] = {
     "rows": np.dtype([("source", "i4"), ("line", "i8"), ("bytes", "i4"), ("prompt", "u8"), ("remark", "i4")]),

@@ -10,8 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
+from datamodules.digests import digest_of, file_digest
 from datamodules.errors import PacklightError, first_line
-from datamodules.reading.sources import digest_of, file_digest
 
 
 def is_encoder(config: Any) -> bool:

@@ -80,11 +80,10 @@ class Backbone(nn.Module):
                 result = self.model.score(hidden[0, positions])
             else:
                 logits = self.model(ids[mask][None], use_cache=False).logits[0, positions]
-                result = (
-                    logits[:, read.vocabulary]
-                    if read.targets is None
-                    else _scored(logits, read.targets[own], read.rank)
-                )
+                if read.targets is None:
+                    result = logits[:, read.vocabulary]
+                else:
+                    result = _scored(logits, read.targets[own], read.rank)
             results.append(result.float())
             places.append(own)
         return torch.cat(results)[torch.cat(places).argsort()]
@@ -92,17 +91,13 @@ class Backbone(nn.Module):
     def generate(self, batch: Batch, config: Any, **options: Any) -> Tensor:
         """The new tokens after left-padded prompts."""
         self._use_attention(self._stock_attention)
-        ids, mask = batch["input_ids"], batch["attention_mask"]
-        groups = (
-            [(i[m.bool()][None], m[m.bool()][None]) for i, m in zip(ids, mask, strict=True)]
-            if self.alone
-            else [(ids, mask)]
-        )
+        groups = [(batch["input_ids"], batch["attention_mask"])]
+        if self.alone:
+            groups = [(ids[mask > 0][None], mask[mask > 0][None]) for ids, mask in zip(*groups[0], strict=True)]
         rows = []
         for ids, mask in groups:
-            rows += self.model.generate(ids, attention_mask=mask, generation_config=config, **options)[
-                :, ids.shape[1] :
-            ]
+            whole = self.model.generate(ids, attention_mask=mask, generation_config=config, **options)
+            rows += whole[:, ids.shape[1] :]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=config.pad_token_id)
 
     def _use_attention(self, name: str) -> None:

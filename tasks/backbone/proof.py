@@ -27,6 +27,7 @@ def choose_layout(
 ) -> str:
     """The first candidate that is exact, with the backbone set up to run it."""
     probe = _Probe(backbone, max_length, half)
+    reported = ""
     for layout in candidates:
         if layout not in layouts.FLAT_LAYOUTS:
             if fault := _length_dependent_rope(backbone.config, max_length) or probe.fault(layout, left):
@@ -38,7 +39,9 @@ def choose_layout(
             return layout
         if len(candidates) == 1:
             raise PacklightError(f"packing '{layout}' is not exact with this model: {fault}. Use --data.packing auto.")
-        say(f"Not using the {layout} layout: {fault}.")
+        if fault != reported:
+            say(f"Not using the {layout} layout: {fault}.")
+        reported = fault
     return choose_layout(backbone, ("bucketed",), max_length, left, half, say)
 
 

@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from datamodules import PacklightError
+from datamodules import BaseDM, PacklightError
 from datamodules.errors import printable
 from tasks import BaseTask, SaveOnSigterm
 from tasks.checkpoints import AtomicCheckpointIO, last_checkpoint
@@ -35,8 +35,6 @@ _NOISE = (
     "LeafSpec",
     "Metric `SpearmanCorrcoef`",
 )
-
-
 _COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in ("predict", "inspect", "export")}
 
 
@@ -72,8 +70,8 @@ class _CLI(LightningCLI):
             raise PacklightError(str(cause)) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        config = self._get(self.config_init, "trainer")
-        is_fit, is_new = self.subcommand == "fit", not self._get(self.config, "ckpt_path")
+        config = self.config_init[self.subcommand].trainer
+        is_fit, is_new = self.subcommand == "fit", not self.config[self.subcommand].ckpt_path
         folder = config.default_root_dir
         if is_fit and folder is None:
             folder = f"runs/{type(self.datamodule).__name__}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -106,19 +104,7 @@ class _CLI(LightningCLI):
             if self.trainer.strategy.launcher and self.trainer.is_global_zero:
                 self.trainer.strategy.launcher.kill(signal.SIGKILL)
             raise
-        folder = os.path.relpath(self.trainer.default_root_dir)
-        folder = self.trainer.default_root_dir if folder.startswith("..") else folder
-        metrics = [f"{name} {value:.4g}" for name, value in self.trainer.callback_metrics.items() if "val" in name]
-        lines = [f"\nFinished after {self.trainer.global_step} steps. {', '.join(metrics)}", f"Results are in {folder}"]
-        if last_checkpoint(folder).exists() and isinstance(self.model, BaseTask):
-            rest = f"--ckpt_path {shlex.quote(str(last_checkpoint(folder)))}"
-            data = " --data.predict_data FILE" if self.datamodule._given else ""
-            lines += [
-                "Next:",
-                f"  {_program()} predict {rest}{data} --output predictions.jsonl",
-                f"  {_program()} export {rest} --output {shlex.quote(f'{folder}/model')}",
-            ]
-        rank_zero_info("\n".join(lines))
+        rank_zero_info(_closing_words(self.trainer, self.datamodule))
 
 
 def main(args: list[str] | None = None) -> None:
@@ -154,6 +140,22 @@ def main(args: list[str] | None = None) -> None:
         else:
             time.sleep(2)  # Launchers end all ranks when one exits, and the first has yet to speak.
         sys.exit(1)
+
+
+def _closing_words(trainer: Trainer, data: BaseDM) -> str:
+    folder, steps = os.path.relpath(trainer.default_root_dir), trainer.global_step
+    folder = trainer.default_root_dir if folder.startswith("..") else folder
+    metrics = ", ".join(f"{name} {value:.4g}" for name, value in trainer.callback_metrics.items() if "val" in name)
+    lines = [f"\nFinished after {steps} step{'s' * (steps != 1)}. {metrics}".rstrip(), f"Results are in {folder}"]
+    if last_checkpoint(folder).exists() and isinstance(trainer.lightning_module, BaseTask):
+        checkpoint = f"--ckpt_path {shlex.quote(str(last_checkpoint(folder)))}"
+        rows = " --data.predict_data FILE" if data._given else ""
+        lines += [
+            "Next:",
+            f"  {_program()} predict {checkpoint}{rows} --output predictions.jsonl",
+            f"  {_program()} export {checkpoint} --output {shlex.quote(f'{folder}/model')}",
+        ]
+    return "\n".join(lines)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from datamodules import BaseDM
 from datamodules.errors import PacklightError
 from tasks import checkpoints
 from tasks.base import BaseTask
-from tasks.pairing import check_pairing, classes_in, find_class, models_for
+from tasks.pairing import check_pairing, data_classes, find_class, model_classes, models_for
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 # A checkpoint's weights make sense only with these, whichever DataModule feeds them.
@@ -39,14 +39,14 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     if not data_name:
         if is_help or any(flag.endswith(".help") for flag, _ in pairs):
             return flags, ANY_CLASSES
-        raise PacklightError(f"Choose a DataModule with --data: {', '.join(classes_in('datamodules', BaseDM))}.")
-    data = find_class(data_name, "datamodules", BaseDM)
+        raise PacklightError(f"Choose a DataModule with --data: {', '.join(data_classes())}.")
+    data = find_class(data_name, data_classes())
     if not (isinstance(data, type) and issubclass(data, BaseDM)):
         raise PacklightError(f"--data must be a subclass of datamodules.BaseDM, and {data_name} is not.")
     model_name = given.get("model") or saved.get("model", {}).get("class_path")
     if not model_name and not data.models and command != "inspect":
         raise PacklightError(f"{data.__name__} has no default model. Choose one with --model.")
-    model = find_class(model_name, "tasks", BaseTask) if model_name else (*models_for(data), BaseTask)[0]
+    model = find_class(model_name, model_classes()) if model_name else (*models_for(data), BaseTask)[0]
     if not (isinstance(model, type) and issubclass(model, LightningModule)):
         raise PacklightError(f"--model must be a LightningModule, and {model_name} is not.")
     check_pairing(data, model)

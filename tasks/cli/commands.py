@@ -37,7 +37,7 @@ class Commands(Trainer):
             if self.is_global_zero:
                 if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):
                     raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
-                write_predictions(path, datamodule._split("predict"), results)
+                write_predictions(path, datamodule._splits["predict"], results)
         rank_zero_info(f"Predictions are in {path}")
 
     def inspect(

@@ -6,9 +6,7 @@ import re
 
 from jsonargparse import DefaultHelpFormatter
 
-from datamodules import BaseDM
-from tasks.base import BaseTask
-from tasks.pairing import classes_in
+from tasks.pairing import data_classes, model_classes
 
 DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
 _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value type|NestedArg|given class_path")
@@ -20,10 +18,10 @@ class Formatter(DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
 
 def classes() -> str:
     lines = ["DataModules (--data), with their models; the first is the default:"]
-    for name, data in classes_in("datamodules", BaseDM).items():
-        lines.append(f"  {name:20}{_summary(data)} [{', '.join(data.models)}]")  # type: ignore[attr-defined]
+    for name, data in data_classes().items():
+        lines.append(f"  {name:20}{_summary(data)} [{', '.join(data.models)}]")
     lines += ["", "Models (--model):"]
-    lines += [f"  {name:20}{_summary(model)}" for name, model in classes_in("tasks", BaseTask).items()]
+    lines += [f"  {name:20}{_summary(model)}" for name, model in model_classes().items()]
     return "\n".join([*lines, "", "To see the options of a DataModule and its model: fit --data PreferenceDM --help"])
 
 

@@ -26,7 +26,8 @@ def check_output(output: Path, data: BaseDM) -> None:
     if output.is_dir():
         raise PacklightError(f"--output {output} is a folder. Give a file name.")
     spec = data.hparams["predict_data"]
-    if spec and output.exists() and any(s.is_text and output.samefile(s.data) for s in resolve(spec, "predict", {})):
+    sources = resolve(spec, "predict", {}, ()) if spec and output.exists() else []
+    if any(isinstance(source.data, Path) and output.samefile(source.data) for source in sources):
         raise PacklightError(f"--output {output} is the input. Give another file name.")
 
 

@@ -86,17 +86,8 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
 )
 def test_real_files_fit_and_predict_as_they_are(cli, tiny, task, file):
     path = shared(f"data/{file}")
-    cli(
-        "fit",
-        *task_flags(task, tiny),
-        "--data.train_data",
-        path,
-        "--data.max_length",
-        128,
-        "--trainer.max_steps",
-        2,
-        *RUN,
-    )
+    short = ["--data.max_length=128", "--trainer.max_steps=2"]
+    cli("fit", *task_flags(task, tiny), "--data.train_data", path, *short, *RUN)
     cli("predict", *LAST, "--data.predict_data", path, "--data.batch_size", 64)
     with open(path, newline="", encoding="utf-8") as source:
         rows = {".csv": csv.DictReader, ".json": json.load, ".jsonl": list}[Path(path).suffix](source)
@@ -127,6 +118,8 @@ def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, tiny, log):
         ("fit --data PreferenceDM --data.batch_size 0", "batch_size is 0"),
         ("fit --data PreferenceDM --data.packing tight", r"packing.*one of .*'shared'.*tight"),
         ("fit --data PreferenceDM --data.columns {promt:x}", "promt"),
+        ('fit --data PreferenceDM --data.train_data {"path":"bad.jsonl","columns":{"promt":"x"}}', "promt"),
+        ("predict --data PreferenceDM --data.predict_data in.parquet --output in.parquet", "is the input"),
         ("fit --data PreferenceDM --data.model_name ./nowhere", "model_name './nowhere'"),
         ("fit --data PreferenceDM --model.beta 0", "beta must be above 0"),
         ("fit --data PreferenceDM --trainer.devices 0", "devices"),
@@ -138,6 +131,7 @@ def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, tiny, log):
     ],
 )
 def test_a_mistake_gets_one_message(cli, words, message):
+    Path("in.parquet").touch()
     write_jsonl("bad.jsonl", [{"prompt": "q", "chosen": "a", "\x1b[2J": 1}])
     assert re.search(message, cli(*words.split(), fails=True), re.DOTALL)
 
@@ -205,15 +199,8 @@ def test_with_swap_exchanging_the_responses_exchanges_the_probabilities(cli, tin
 
 
 def test_batched_generation_equals_stock_generation_one_at_a_time(cli, tiny, tokenizer):
-    rows = [{"question": row["prompt"]} for row in pairs(5)]
-    cli(
-        "predict",
-        *task_flags("gsm8k", tiny),
-        "--model.max_new_tokens",
-        12,
-        "--data.predict_data",
-        write_jsonl("in.jsonl", rows),
-    )
+    path = write_jsonl("in.jsonl", [{"question": row["prompt"]} for row in pairs(5)])
+    cli("predict", *task_flags("gsm8k", tiny), "--model.max_new_tokens=12", "--data.predict_data", path)
     model = AutoModelForCausalLM.from_pretrained(tiny)
     lines = read_jsonl("predictions.jsonl")
     for line in lines:
@@ -234,24 +221,9 @@ def test_exact_match_counts_right_answers(cli, tiny, monkeypatch):
 def test_schedule_warm_up_clipping_and_tensorboard_from_configs(cli, tiny):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    configs = [
-        word
-        for name in ("reward", "lora", "tensorboard", "checkpoints")
-        for word in ("--config", f"configs/{name}.yaml")
-    ]
-    cli(
-        "fit",
-        *configs,
-        "--data.model_name",
-        tiny,
-        "--model.warmup",
-        2,
-        "--trainer.gradient_clip_val",
-        1e-3,
-        "--trainer.max_steps",
-        9,
-        *RUN,
-    )
+    configs = [f"--config=configs/{name}.yaml" for name in ("reward", "lora", "tensorboard", "checkpoints")]
+    flags = ["--model.warmup=2", "--trainer.gradient_clip_val=1e-3", "--trainer.max_steps=9"]
+    cli("fit", *configs, "--data.model_name", tiny, *flags, *RUN)
     assert metric("run", "train/lr") == pytest.approx([share * 2e-4 for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
     events = EventAccumulator("runs/tensorboard/version_0").Reload()
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(metric("run", "train/loss"))

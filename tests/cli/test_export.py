@@ -15,18 +15,8 @@ from tests.tasks_table import TASKS
 def exported(cli, task, name, *flags, rows=None):
     """The predictions and, for each row, the sequences that `inspect` shows."""
     path = write_jsonl("rows.jsonl", rows or TASKS[task][2]()[:6])
-    cli(
-        "fit",
-        *task_flags(task, name),
-        "--data.train_data",
-        path,
-        "--data.predict_data",
-        path,
-        "--model.lr",
-        1e-2,
-        *flags,
-        *RUN,
-    )
+    files = [f"--data.train_data={path}", f"--data.predict_data={path}"]
+    cli("fit", *task_flags(task, name), *files, "--model.lr=1e-2", *flags, *RUN)
     cli("predict", *LAST)
     cli("export", *LAST, "--output", "out")
     shown = json.loads(cli("inspect", *LAST, "--json", "--show", 6))["splits"]["predict"]["shown"]

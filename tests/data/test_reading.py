@@ -244,7 +244,7 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
 
     collect()
     _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, bad_rows="skip")
-    prepared = data._split(split)
+    prepared = data._splits[split]
     dropped = [row for own in prepared.remarked()[0].values() for row in own]
     used = {row for batch in getattr(data, f"{split}_dataloader")() for row in batch["row"].tolist()}
     assert dropped and sorted([*used, *dropped]) == list(range(len(rows) + 1))

@@ -11,30 +11,13 @@ import pytest
 import torch
 
 from tests.distributed.processes import TRAIN, Process
-from tests.helpers import distance, metric, pairs, read_jsonl, write_jsonl
+from tests.helpers import distance, metric, pair_flags, read_jsonl, write_jsonl
 
 
 @pytest.mark.parametrize("target", ["second rank", "process group"])
 def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tiny, target):
-    flags = [
-        "--data",
-        "PreferenceDM",
-        "--data.model_name",
-        tiny,
-        "--data.train_data",
-        write_jsonl("a.jsonl", pairs(40)),
-    ]
-    flags += ["--model.lr", 1e-4, "--trainer.accelerator", "cpu"]
-    two = [
-        "--trainer.devices",
-        2,
-        "--data.batch_size",
-        2,
-        "--trainer.accumulate_grad_batches",
-        2,
-        "--trainer.max_epochs",
-        999,
-    ]
+    flags = [*pair_flags(tiny, 40), "--model.lr=1e-4", "--trainer.accelerator=cpu"]
+    two = "--trainer.devices 2 --data.batch_size 2 --trainer.accumulate_grad_batches 2 --trainer.max_epochs 999".split()
     workers = ["--data.num_workers", int(target == "process group")]
     with Process(TRAIN, "fit", *flags, *two, *workers, "--trainer.default_root_dir", "run") as job:
         job.wait_until(Path("run/metrics.csv").exists)
@@ -53,15 +36,7 @@ def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tin
 
 
 def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succeed(tiny):
-    flags = [
-        "--data.model_name",
-        tiny,
-        "--data.train_data",
-        write_jsonl("a.jsonl", pairs(12_000)),
-        "--data.val_fraction",
-        0,
-    ]
-    command = [TRAIN, "inspect", "--data", "PreferenceDM", *flags, "--data.cache_dir", "cache", "--json"]
+    command = [TRAIN, "inspect", *pair_flags(tiny, 12_000), "--data.val_fraction=0", "--data.cache_dir=cache", "--json"]
     with Process(*command) as killed:
         killed.wait_until(lambda: any(file.stat().st_size > 600_000 for file in Path().glob("cache/*.partial/ids")))
         killed.popen.kill()  # Only the parent: its workers must not keep the lock.
@@ -74,15 +49,8 @@ def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succee
 
 def test_a_killed_prediction_leaves_the_earlier_output(tiny):
     write_jsonl("out.jsonl", [{"earlier": 1}])
-    flags = [
-        "--data.model_name",
-        tiny,
-        "--data.predict_data",
-        write_jsonl("a.jsonl", pairs(3000)),
-        "--data.batch_size",
-        64,
-    ]
-    with Process(TRAIN, "predict", "--data", "PreferenceDM", *flags, "--output", "out.jsonl") as job:
+    flags = [*pair_flags(tiny, 3000, "predict"), "--data.batch_size=64", "--output=out.jsonl"]
+    with Process(TRAIN, "predict", *flags) as job:
         job.wait_until(lambda: list(Path().glob(".out.jsonl.*.partial")))
         job.popen.kill()
         job.finish(status=-signal.SIGKILL)
@@ -101,18 +69,8 @@ def files_up_to(size):
 
 
 def test_a_full_disk_gives_a_clear_error_and_loses_nothing(cli, tiny):
-    path = write_jsonl("a.jsonl", pairs(700))
-    flags = [
-        "--data",
-        "PreferenceDM",
-        "--data.model_name",
-        tiny,
-        "--data.train_data",
-        path,
-        "--data.cache_dir",
-        "cache",
-    ]
-    flags += ["--model", "RewardModel", "--trainer.default_root_dir", "run", "--trainer.max_steps", 1]
+    flags = [*pair_flags(tiny, 700), "--data.cache_dir=cache", "--model=RewardModel"]
+    flags += ["--trainer.default_root_dir=run", "--trainer.max_steps=1"]
     with files_up_to(100_000):
         assert "Cannot write cache" in cli("fit", *flags, fails=True)
     cli("fit", *flags)

@@ -1,6 +1,6 @@
 import pytest
 
-from datamodules import Collator, CriticDM, PreferenceDM
+from datamodules import Collator, CriticDM, PreferenceDM, SupervisedDM
 from tasks import DPO, check_contract
 from tests.helpers import distance, fit, pairs, sample
 from tests.tasks_table import TASKS
@@ -40,3 +40,15 @@ def test_the_check_catches_a_collator_that_depends_on_the_layout(tiny):
 
     with pytest.raises(AssertionError, match="differs from one padded batch"):
         check_contract(Broken, model_name=tiny, train_data=sample("critic")[:6])
+
+
+def test_the_check_catches_a_weight_that_is_not_the_number_of_loss_terms(tiny):
+    class OneEach(SupervisedDM.dataset_class):
+        def weight(self, example):
+            return 1
+
+    class Broken(SupervisedDM):
+        dataset_class = OneEach
+
+    with pytest.raises(AssertionError, match="mean of its terms"):
+        check_contract(Broken, model_name=tiny, train_data=sample("supervised")[:6])

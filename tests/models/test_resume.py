@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PacklightError, PreferenceDM
 from tasks import DPO
-from tests.helpers import distance, fit, metric, pairs, save_tiny, trainer, write_jsonl
+from tests.helpers import distance, fit, metric, pair_flags, pairs, save_tiny, trainer
 
 ROWS = pairs(10)
 
@@ -98,14 +98,7 @@ def test_a_batch_limit_that_clips_a_step_still_gives_a_mean(tiny):
 
 
 def test_the_command_line_continues_a_stopped_run_and_its_metrics(cli, tiny):
-    flags = [
-        "--data",
-        "PreferenceDM",
-        "--data.model_name",
-        tiny,
-        "--data.train_data",
-        write_jsonl("a.jsonl", pairs(30)),
-    ]
+    flags = pair_flags(tiny, 30)
     cli("fit", *flags, "--model.lr", 1e-3, "--trainer.max_epochs", 2, "--trainer.default_root_dir", "whole")
     cli("fit", *flags, "--model.lr", 1e-3, "--trainer.max_steps", 2, "--trainer.default_root_dir", "parts")
     cli("fit", "--ckpt_path", "parts/last.ckpt")
@@ -124,16 +117,7 @@ def test_load_from_checkpoint(tiny):
 
 def test_later_flags_win_and_a_refused_resumption_changes_nothing(cli, tokenizer):
     flags = ["--data", "SupervisedDM", "--data.model_name", save_tiny("model", tokenizer), "--data.batch_size", 2]
-    cli(
-        "fit",
-        *flags,
-        "--trainer.accumulate_grad_batches",
-        2,
-        "--trainer.max_steps",
-        2,
-        "--trainer.default_root_dir",
-        "run",
-    )
+    cli("fit", *flags, "--trainer.accumulate_grad_batches=2", "--trainer.max_steps=2", "--trainer.default_root_dir=run")
     config, resume = Path("run/config.yaml").read_text(), ["fit", "--ckpt_path", "run/last.ckpt"]
     assert "seed was 0" in cli(*resume, "--data.seed", 1, fails=True)
     assert "was a datamodules.SupervisedDM" in cli(*resume, "--data", "GSM8KDM", fails=True)
@@ -151,17 +135,7 @@ class Narrow(DPO):
 
 def test_what_a_subclass_passes_on_counts_and_its_checkpoint_opens(cli, tiny):
     assert Narrow().hparams.beta == 0.5
-    cli(
-        "fit",
-        "--data",
-        "PreferenceDM",
-        "--model",
-        f"{__name__}.Narrow",
-        "--data.model_name",
-        tiny,
-        "--trainer.default_root_dir",
-        "run",
-    )
+    cli("fit", *pair_flags(tiny, 40), "--model", f"{__name__}.Narrow", "--trainer.default_root_dir=run")
     cli("validate", "--ckpt_path", "run/last.ckpt", "--trainer.default_root_dir", "run")
     first, again = metric("run", "val/loss")
     assert again == pytest.approx(first) and 0.8 < first < 1.01
