@@ -29,6 +29,8 @@ def read_turns(row: Row) -> list[Turn]:
         cells = [str(row.get(field)) for field in ("prompt", "response_a", "response_b")]
         is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
         in_lists = is_list[0] or (cells[0].startswith("[") and all(is_list[1:]))
+        if all(is_list[1:]) and not in_lists:
+            row._notes.add("list_like_responses_kept_as_text")
         prompts, a, b = (
             _texts(row, field) if in_lists or isinstance(row.get(field), list) else [row.text(field)]
             for field in ("prompt", "response_a", "response_b")
@@ -42,7 +44,7 @@ def read_turns(row: Row) -> list[Turn]:
 def read_winner(row: Row) -> list[float]:
     """The probabilities of A, B and a tie."""
     if not row.has("winner") and any(row.get(column) is not None for column in WINNER_COLUMNS):
-        shares = [row.number(column, default=0) for column in WINNER_COLUMNS]
+        shares = [row.number(column, default=0.0) for column in WINNER_COLUMNS]
         if min(shares) < 0 or abs(sum(shares) - 1) > 0.02:
             raise BadRow(
                 ", ".join(WINNER_COLUMNS), f"found {shares}. Mark one winner, or give shares that add up to 1."

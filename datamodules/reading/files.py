@@ -61,7 +61,8 @@ def read_text_file(path: Path, known_columns: Collection[str]) -> Iterator[Recor
 def _checked(text: str, line: int) -> str:
     if (not text.isascii() or "\x00" in text) and (match := _UNDECODABLE.search(text)):
         line += text.count("\n", 0, match.start())
-        raise _Unreadable(line, "the text is not UTF-8. Save the file with the UTF-8 encoding.")
+        cause = "the text is not UTF-8" + ", or holds a stray NUL character" * (match[0] == "\x00")
+        raise _Unreadable(line, f"{cause}. Save the file as plain text with the UTF-8 encoding.")
     return text
 
 
@@ -111,7 +112,8 @@ def _find_header(lines: list[str], known_columns: Collection[str]) -> tuple[int,
 
     def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, separator = candidate
-        cells = {column_key(cell) for cell in next(csv.reader([lines[index]], delimiter=separator), [])} - {""}
+        reader = csv.reader([lines[index]], delimiter=separator, skipinitialspace=True)
+        cells = {column_key(cell) for cell in next(reader, [])} - {""}
         return len(cells.intersection(known_columns)), len(cells) > 1, -index, len(cells)
 
     return max(((index, separator) for index in range(len(lines)) for separator in ",;\t|"), key=merit)
@@ -123,7 +125,9 @@ def _table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator[Rec
     if not top:
         return
     skipped, separator = _find_header(top, known_columns)
-    rows = _cells(chain(top[skipped:], lines), separator, skipped)
+    # A cell's leading space is part of its text, unless the header shows that one follows every separator.
+    is_spaced = top[skipped].count(separator) == top[skipped].count(f"{separator} ") > 0
+    rows = _cells(chain(top[skipped:], lines), separator, is_spaced, skipped)
     line, header = next(rows, (0, []))
     names = [name.strip() for name in header]
     keys = [column_key(name) for name in names]
@@ -142,8 +146,8 @@ def _table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator[Rec
         yield Record(line, json.dumps({name: cell for name, cell in zip(names, cells, strict=False) if name}), problem)
 
 
-def _cells(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     line = skipped + 1
     try:
         for cells in reader:

@@ -22,9 +22,9 @@ from tests.tasks_table import TASKS
 ONE_OF_EACH = [task for task in TASKS if task != "reward"]
 
 
-def table(rows, separator=",", newline="\n", rename=str, title="", blank=False, extra=False):
+def table(rows, separator=",", newline="\n", rename=str, title="", blank=False, extra=False, **dialect):
     out = io.StringIO()
-    writer = csv.writer(out, delimiter=separator, lineterminator="\n")
+    writer = csv.writer(out, delimiter=separator, lineterminator="\n", **dialect)
     writer.writerow([rename(name) for name in rows[0]] + ["my notes", ""] * extra)
     for row in rows:
         writer.writerow([v if isinstance(v, str) else json.dumps(v) for v in row.values()] + ["x; y", ""] * extra)
@@ -42,6 +42,7 @@ SAVED_AS = {
     "excel.CSV": lambda rows: "\ufeff" + table(rows, ";", "\r\n", blank=True, extra=True),
     "tabs.tsv": lambda rows: table(rows, "\t", rename=lambda name: f" {name.title().replace('_', ' ')} "),
     "title.csv": lambda rows: table(rows, rename=str.upper, title="Export, December; final\n,,\n"),
+    "typed.csv": lambda rows: table(rows, "\x1f", quoting=csv.QUOTE_ALL).replace("\x1f", ", "),
     "hint.csv": lambda rows: table(rows, ";", title="sep=;\n"),
     "windows.jsonl": lambda rows: "\ufeff" + lines(rows).replace("\n", "\r\n\r\n"),
     "array.json": lambda rows: json.dumps(rows, indent=2),
@@ -116,6 +117,12 @@ def test_text_is_never_retyped(tiny, tmp_path):
         assert [trained_text(data, e.sequences[0]) for e in found] == [reply + "<|im_end|>" for reply in expected]
 
 
+def test_a_leading_space_in_a_cell_is_text_where_the_header_has_none(tiny, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,continuation,rating\nIt is, red,1\n")
+    (example,), data = examples(CriticDM, "a.csv", model_name=tiny)
+    assert "It is red" in text_of(data, example.sequences[0])
+
+
 def test_decimal_commas_are_read_unless_they_are_ambiguous(tiny, tmp_path):
     (tmp_path / "a.csv").write_text("prompt;continuation;rating\na;b;4,5\na;c; -0,125\na;d;TRUE\n")
     assert [e.values["rating"][0] for e in examples(CriticDM, "a.csv", model_name=tiny)[0]] == [4.5, -0.125, 1]
@@ -148,6 +155,7 @@ HEADER = "prompt,chosen,rejected\n"
         ("a.json", f'[\n{GOOD},\n{{"prompt": "q",\n"chosen": "a"}}]', "line 4, field 'rejected'"),
         ("a.jsonl", GOOD.encode() + GOOD.replace("q", "é").encode("latin-1"), "line 2: the text is not UTF-8"),
         ("a.csv", (HEADER + "q,a,b\n").encode("utf-16"), "not UTF-8"),
+        ("a.csv", HEADER + "q\0,a,b\n", "line 2: .*stray NUL"),
         ("a.csv", HEADER + '"two\nlines",a,b\nq,a, or not,b\n', "line 4, the row has 4 cells and the header has 3"),
         ("a.csv", HEADER + 'q,"a,b\nq,a,b\n', "line 2: a cell's quotes"),
         ("a.csv", "prompt,chosen,Chosen,rejected\nq,a,b,c\n", "two columns are named 'chosen'"),
@@ -158,7 +166,7 @@ HEADER = "prompt,chosen,rejected\n"
         ("a.parquet", "text", "cannot be read"),
         ("a.xlsx", "text", "unknown file type"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_fault_gets_one_message_that_names_it(tiny, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

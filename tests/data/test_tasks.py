@@ -270,3 +270,10 @@ def test_a_mapped_column_wins_and_must_exist(tiny):
 def test_pretokenized_padding_is_removed(tiny):
     padded = {"input_ids": [0, 0, 5, 6, 7], "attention_mask": [0, 0, 1, 1, 1], "labels": [-100, -100, -100, 6, 7]}
     assert all_same(examples(d.PretokenizedDM, [padded, {"ids": [5, 6, 7], "prompt_ids": [5]}], model_name=tiny)[0])
+
+
+def test_list_like_responses_to_a_plain_prompt_stay_text_and_are_counted(tiny, log):
+    row = {"prompt": "Two fruits, as JSON", "response_a": '["fig", "plum"]', "response_b": '["kiwi"]', "winner": "a"}
+    (example,), data = examples(d.ArenaDM, [row], model_name=tiny)
+    assert row["response_a"] in text_of(data, example.sequences[0])
+    assert "1 with list_like_responses_kept_as_text" in log.text
