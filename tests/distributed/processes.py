@@ -15,10 +15,11 @@ TRAIN = str(ROOT / "train.py")
 LIMIT = 360
 
 
-def free_port():
+def torchrun(*flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        port = probe.getsockname()[1]
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}", *flags]
 
 
 class Process:

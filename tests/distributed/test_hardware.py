@@ -6,8 +6,8 @@ import torch
 from datamodules import PreferenceDM
 from tasks import DPO
 from tests.distributed import scenarios
-from tests.distributed.processes import TRAIN, Process, free_port, run
-from tests.helpers import distance, metric, pairs, read_jsonl, trainer, write_jsonl
+from tests.distributed.processes import TRAIN, Process, run, torchrun
+from tests.helpers import distance, metric, pair_flags, pairs, read_jsonl, trainer, write_jsonl
 
 
 def assert_same_run(got, expected, label, after=0):
@@ -26,14 +26,7 @@ def assert_same_lines(got, expected):
 def test_every_task_and_layout_on_two_ranks(tiny):
     """One launch serves all scenarios, because starting the ranks takes longer than any of them."""
     one = scenarios.resumable(tiny, 1, "one")
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    with Process(*launch, scenarios.__file__, tiny) as ranks:
+    with Process(*torchrun("--nproc-per-node=2"), scenarios.__file__, tiny) as ranks:
         expected, accumulated = scenarios.training(tiny, 1, 1), scenarios.training(tiny, 1, 4)
         evaluation = scenarios.evaluation(tiny, 1)
         ranks.finish()
@@ -60,17 +53,12 @@ def test_every_task_and_layout_on_two_ranks(tiny):
 
 
 def test_the_command_line_as_two_nodes_and_as_two_devices(cli, tiny):
-    flags = ["--data", "PreferenceDM", "--data.model_name", tiny, "--model.lr", 1e-3, "--trainer.accelerator", "cpu"]
-    flags += [
-        "--data.train_data",
-        write_jsonl("a.jsonl", pairs(19)),
-        "--data.predict_data",
-        write_jsonl("b.jsonl", pairs(3)),
-    ]
+    flags = [*pair_flags(tiny, 19), "--model.lr=1e-3", "--trainer.accelerator=cpu"]
+    flags += ["--data.predict_data", write_jsonl("b.jsonl", pairs(3))]
     cli("fit", *flags, "--trainer.default_root_dir", "one")
     cli("predict", "--ckpt_path", "one/last.ckpt", "--output", "one.jsonl")
 
-    launch = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launch = torchrun("--nnodes=2")
     two = [TRAIN, "fit", *flags, "--data.batch_size", 4, "--trainer.num_nodes", 2, "--trainer.strategy", "ddp"]
     two += ["--trainer.default_root_dir", "two", "--data.cache_dir", "cold"]
     with Process(*launch, "--node-rank=0", *two) as first, Process(*launch, "--node-rank=1", *two) as second:
@@ -84,16 +72,7 @@ def test_the_command_line_as_two_nodes_and_as_two_devices(cli, tiny):
 
 def test_a_bad_row_stops_every_rank_with_one_message(tiny):
     path = write_jsonl("a.jsonl", [*pairs(3), {"prompt": "q"}])
-    flags = [
-        "--data.model_name",
-        tiny,
-        "--data.train_data",
-        path,
-        "--trainer.accelerator",
-        "cpu",
-        "--trainer.devices",
-        2,
-    ]
+    flags = ["--data.model_name", tiny, "--data.train_data", path, "--trainer.accelerator=cpu", "--trainer.devices=2"]
     output = run(TRAIN, "fit", "--data", "PreferenceDM", *flags, status=1)
     assert output.count("a.jsonl, line 4, field 'chosen'") == 1 and "Traceback" not in output
 
