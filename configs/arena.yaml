@@ -1,4 +1,4 @@
-# A three-way judge, trained and evaluated on both orders of the responses.
+# A three-way judge, trained and evaluated on both orders of the responses, so one epoch sees each row twice.
 data:
   class_path: datamodules.ArenaDM
   init_args:
@@ -9,4 +9,4 @@ model:
     schedule: linear
     warmup: 0.1
 trainer:
-  max_epochs: 2
+  max_epochs: 1

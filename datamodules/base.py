@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
@@ -10,7 +11,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from datamodules.arguments import constructor_arguments
+from datamodules.arguments import constructor_arguments, fixed_arguments
 from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, PlanSampler, make_loader, restore_floats
@@ -19,14 +20,15 @@ from datamodules.batching.planning import Batching
 from datamodules.catalog import Catalog, sample_specs
 from datamodules.dataset import TaskDataset
 from datamodules.digests import digest_of
-from datamodules.distributed import rank_and_count, together
-from datamodules.errors import PacklightError
+from datamodules.distributed import gathered, rank_and_count, together
+from datamodules.errors import PacklightError, check_at_least
 from datamodules.options import check_options, check_trainer, text_and_preparer
 from datamodules.preparer import Preparer
 from datamodules.reading.sources import portable
 from datamodules.resume import Resumption
 from datamodules.split import Split
 from datamodules.text.encoder import TextEncoder
+from datamodules.text.template import template_text
 
 log = logging.getLogger("lightning.pytorch.packlight")
 
@@ -66,7 +68,7 @@ class BaseDM(LightningDataModule):
         padding_side: Literal["right", "left"] = "right",
         pad_to_multiple_of: int | None = None,
         pad_to_max_length: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         num_workers: int = 0,
         cache_dir: str | None = None,
     ) -> None:
@@ -80,7 +82,7 @@ class BaseDM(LightningDataModule):
             predict_data: Data to predict on, in the same forms; it needs no labels.
             val_fraction: The share of train_data that is held out, by prompt, when there is no val_data.
             columns: The column that holds each field, such as `{prompt: question}`; dots reach into nested values.
-            chat_template: A Jinja file in place of the tokenizer's template, or `none` to take strings verbatim.
+            chat_template: Jinja, as a file or text, in place of the tokenizer's, or `none` to take strings verbatim.
             chat_template_kwargs: Variables for the template, such as `{enable_thinking: false}`.
             max_length: The most tokens in one sequence; by default 2048, or the model's limit if that is lower.
             overlong: What happens to a row that does not fit max_length.
@@ -92,7 +94,7 @@ class BaseDM(LightningDataModule):
             padding_side: The side on which padded rows are padded.
             pad_to_multiple_of: Pad each batch's width to a multiple of this.
             pad_to_max_length: Pad rows to max_length, and a packed row to max_tokens (or multiples of max_length).
-            seed: Decides the order of examples.
+            seed: Decides the order of examples; by default the one given to `seed_everything`, or 0.
             num_workers: Loader processes for each device.
             cache_dir: Where prepared data is kept; by default `~/.cache/packlight`.
         """
@@ -100,11 +102,18 @@ class BaseDM(LightningDataModule):
         given = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
         self.hparams.update(constructor_arguments(self) | {f"{k}_data": portable(v) for k, v in given.items()})
         self._options: Any = self.hparams
+        self._fixed_arguments = fixed_arguments(self)
+        self.hparams.update(
+            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed,
+            chat_template=template_text(self.hparams["chat_template"]),  # So that checkpoints hold the text.
+        )
         check_options(self._options, self.dataset_class.fields)
         self._given = {name: spec for name, spec in given.items() if spec is not None}
         self._failure: PacklightError | None = None
         self._resumption = Resumption()
         self._said: set[str] = set()
+        self._train_sampler: PlanSampler | None = None
+        self._has_run = False
 
     @property
     def tokenizer(self) -> Any:
@@ -118,7 +127,7 @@ class BaseDM(LightningDataModule):
     def prepare_data(self) -> None:
         # This runs on one rank of each node, with no timeout. A failure waits for `setup`, where all ranks meet.
         try:
-            self._splits.for_stage(self.trainer.state.fn if self.trainer else None)
+            self._open_stage(self.trainer.state.fn if self.trainer else None)
         except PacklightError as error:
             if self.trainer is None:
                 raise
@@ -130,9 +139,13 @@ class BaseDM(LightningDataModule):
             if failure:
                 raise failure
         with together():
-            self._splits.for_stage(stage)
+            self._open_stage(stage)
         if stage == "fit":
             self._resumption = Resumption()
+            self._options.seed = gathered(self._options.seed)[0]  # Programs may seed each rank differently.
+
+    def teardown(self, stage: str) -> None:
+        self._has_run = True
 
     def train_dataloader(self) -> DataLoader[Batch]:
         trainer, layout = self.trainer, self._layout(self._splits["train"])
@@ -148,6 +161,9 @@ class BaseDM(LightningDataModule):
             start=self._resumption.start,
             limit=lambda: trainer.num_training_batches if trainer else float("inf"),
         )
+        if trainer is None and self._train_sampler is not None:  # A plain loop may ask anew for each epoch.
+            sampler.set_epoch(self._train_sampler.epoch)
+        self._train_sampler = sampler
         return self._loader(split, layout, sampler)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
@@ -192,10 +208,19 @@ class BaseDM(LightningDataModule):
             specs = sample_specs(self._sample)
         return Catalog(specs, options.columns or {}, options.val_fraction, self._tools[1], self._new_dataset, self._say)
 
-    def _new_dataset(self, split: str) -> TaskDataset:
+    def _open_stage(self, stage: str | None) -> None:
+        if self._has_run:  # The files may have changed since.
+            vars(self).pop("_splits", None)
+            self._has_run = False
+        self._splits.for_stage(stage)
+
+    def _own_options(self) -> dict[str, Any]:
+        """Those that the task adds to the base's."""
         base = inspect.signature(BaseDM).parameters
-        options = SimpleNamespace(**{k: v for k, v in self.hparams.items() if k not in base})
-        return self.dataset_class(self._text, options, split)
+        return {name: value for name, value in self.hparams.items() if name not in base}
+
+    def _new_dataset(self, split: str) -> TaskDataset:
+        return self.dataset_class(self._text, SimpleNamespace(**self._own_options()), split)
 
     @property
     def _module(self) -> Any:
@@ -220,7 +245,7 @@ class BaseDM(LightningDataModule):
         split = self._splits[name]
         layout = self._layout(split)
         if self._module:
-            self._module._complete(split, layout)
+            self._module._accept(split, layout)
         return split, layout
 
     def _batching(self, layout: str) -> Batching:
@@ -231,7 +256,9 @@ class BaseDM(LightningDataModule):
         return Batching(options.batch_size, options.max_tokens, multiple, options.seed, options.group_prompts)
 
     def _train_plan(self, layout: str) -> Plan:
-        slots = rank_and_count()[1] * (self.trainer.accumulate_grad_batches if self.trainer else 1)
+        accumulation = self.trainer.accumulate_grad_batches if self.trainer else 1
+        check_at_least(1, accumulate_grad_batches=accumulation)
+        slots = rank_and_count()[1] * accumulation
         plan = self._batching(layout).plan(self._splits["train"], layout, slots, training=True)
         if plan.max_tokens and (
             above := np.sum(plan.costs * (1 if plan.rows is None else plan.rows) > plan.max_tokens)

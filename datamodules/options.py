@@ -6,6 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
 from datamodules.batching.layouts import LAYOUTS
 from datamodules.digests import digest_of
 from datamodules.errors import PacklightError, check_at_least, check_choice
@@ -13,7 +15,7 @@ from datamodules.preparer import Preparer
 from datamodules.reading.sources import check_columns
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import TextEncoder
-from datamodules.text.template import template_source
+from datamodules.text.template import VERBATIM, own_template
 
 _DEFAULT_MAX_LENGTH = 2048
 
@@ -34,6 +36,8 @@ def check_options(options: Any, fields: tuple[str, ...]) -> None:
 def check_trainer(trainer: Any, batches: int) -> None:
     if trainer.overfit_batches:
         raise PacklightError("overfit_batches would replace the sampler. Give a few rows as train_data and val_data.")
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
+        raise PacklightError("The global batch cannot change in a run. Use accumulate_grad_batches, not a schedule.")
     interval = trainer.val_check_interval
     if (
         isinstance(interval, int)
@@ -49,9 +53,9 @@ def text_and_preparer(options: Any) -> tuple[TextEncoder, Preparer]:
     max_length = options.max_length or min(_DEFAULT_MAX_LENGTH, codec.model_limit)
     if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
         raise PacklightError(f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens.")
-    source = template_source(codec, options.chat_template)
+    verbatim = options.chat_template == VERBATIM
+    source = "" if verbatim else options.chat_template or own_template(codec)
     kwargs = options.chat_template_kwargs or {}
-    verbatim = (options.chat_template or "").lower() == "none"
     settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim, max_length]
     settings += [json.dumps(kwargs, sort_keys=True, default=repr), version("tokenizers"), version("transformers")]
     default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlight"

@@ -1,25 +1,27 @@
 """The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
 
-import os
 from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules.arguments import constructor_arguments
+from datamodules.arguments import constructor_arguments, fixed_arguments
 from datamodules.batching.collator import Batch
 from datamodules.errors import PacklightError, check_at_least, check_choice
 from datamodules.split import Split
+from tasks.backbone.loading import check_tokenizer
 from tasks.backbone.model import Backbone, Read
 from tasks.backbone.proof import choose_layout
 from tasks.metrics import Outcome, Tally
 from tasks.optimizer import SCHEDULES, Optimization
-from tasks.pairing import check_pairing
+from tasks.pairing import Needs, check_pairing
+from tasks.provenance import warn_of_other_options
 from tasks.sequences import sequence_logprobs
 from tasks.sigterm import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
-from tasks.weights import WeightedModule
+from tasks.weights import WeightedModule, diverged
 
 _LORA_LR_FACTOR = 10
 
@@ -28,6 +30,9 @@ class BaseTask(WeightedModule):
     """Proves the layout, weights the loss, tallies the metrics and sets up the optimizer."""
 
     default_lr: ClassVar[float] = 2e-5
+    _needs: ClassVar[Needs] = Needs()
+    _output_options: ClassVar[tuple[str, ...]] = ()
+    """The options that decide what the weights' outputs mean."""
 
     def __init__(
         self,
@@ -62,7 +67,8 @@ class BaseTask(WeightedModule):
         check_choice("schedule", schedule, SCHEDULES)
         check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
         self.hparams.update({name: value for name, value in constructor_arguments(self).items() if name != "init_from"})
-        self._options = self.hparams
+        self._options, self._fixed_arguments = self.hparams, fixed_arguments(self)
+        self.strict_loading = not lora_rank
         self._layouts: dict[tuple[str, ...], str] = {}
         self._tallies = {stage: Tally() for stage in ("train", "val", "test")}
 
@@ -87,12 +93,7 @@ class BaseTask(WeightedModule):
         check_pairing(type(data), type(self))
         self._layouts.clear()
         super().setup(stage)
-        rows = self.backbone.model.get_input_embeddings().num_embeddings
-        if max(data.tokenizer.get_vocab().values()) >= rows:
-            raise PacklightError(
-                f"The tokenizer of {data.hparams['model_name']} has more tokens than the {rows} embeddings of "
-                f"{self._options.model_name}. Use the model's own tokenizer."
-            )
+        check_tokenizer(self.backbone.model, self._options.model_name, data)
 
     def configure_callbacks(self) -> list[Callback]:
         is_there = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
@@ -119,8 +120,7 @@ class BaseTask(WeightedModule):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
         if self._options.dropout:  # A function of the position, so a resumed run draws the same masks.
-            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-            torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
+            torch.manual_seed(hash((self._data.hparams["seed"], self.current_epoch, batch_idx, self.global_rank)))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         outcome = self.outcome(batch)
@@ -130,6 +130,15 @@ class BaseTask(WeightedModule):
             self._log_tally("train")
             self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"])
         return outcome.losses.sum() * batch["loss_scale"]
+
+    def on_validation_start(self) -> None:
+        self._warn_if_unsuited()
+
+    def on_test_start(self) -> None:
+        self._warn_if_unsuited()
+
+    def on_predict_start(self) -> None:
+        self._warn_if_unsuited()
 
     def validation_step(self, batch: Batch) -> None:
         self._tally("val", batch, self.outcome(batch))
@@ -155,8 +164,24 @@ class BaseTask(WeightedModule):
         lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
         return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
 
-    def _complete(self, split: Split, layout: str) -> None:
+    def _accept(self, split: Split, layout: str) -> None:
         """Called by the DataModule before it makes a loader, when the model is restored and on its device."""
+        self._needs.check(type(self).__name__, split, self._data._collator(split, layout))
+        self._complete(split, layout)
+
+    def _complete(self, split: Split, layout: str) -> None:
+        """A model's own checks on a split, and the values that it computes for it."""
+
+    def _warn_if_unsuited(self) -> None:
+        """For weights that are evaluated as they were loaded."""
+        if self.trainer.state.fn == "fit" or not self._is_at_origin or self._init_from:
+            return
+        if self.backbone.has_new_head:
+            rank_zero_warn(
+                f"{self._options.model_name} has no trained head of size {self.head_size()}, so the scores are random. "
+                "Give --ckpt_path, or an exported model."
+            )
+        warn_of_other_options(self, self._data)
 
     def _choose_layout(self, candidates: tuple[str, ...], left: bool) -> str:
         stop_at_once_on_sigterm()
@@ -174,7 +199,7 @@ class BaseTask(WeightedModule):
             return choose_layout(backbone, candidates, data._text.max_length, left, half, data._say)
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
-        self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]))
+        self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]), self.device)
 
     def _export_config(self) -> dict[str, Any]:
         """What an exported model's config needs to say about its outputs."""
@@ -187,5 +212,8 @@ class BaseTask(WeightedModule):
     def _log_tally(self, stage: str) -> None:
         metrics = self._summarize(self._tallies[stage].compute())
         self._tallies[stage] = Tally()
+        # A gradient scaler skips such a step by itself.
+        if stage == "train" and self.trainer.precision != "16-mixed" and not metrics["loss"].isfinite():
+            raise diverged(f"The loss of step {self.global_step} is {metrics['loss']}")
         for name, value in metrics.items():
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss")

@@ -37,7 +37,7 @@ def describe_run(module: LightningModule) -> dict[str, Any]:
         description["trainer"]["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
     for key, part in (("model", module), ("data", getattr(trainer, "datamodule", None))):
         if part is not None:
-            accepted = accepted_arguments(type(part))
+            accepted = accepted_arguments(type(part)) - getattr(part, "_fixed_arguments", set())
             options = {name: value for name, value in part.hparams.items() if name in accepted}
             description[key] = {"class_path": class_path(type(part)), "init_args": options}
     return description

@@ -8,10 +8,13 @@ from datamodules.batching.collator import Batch
 from datamodules.errors import PacklightError
 from tasks.base import BaseTask
 from tasks.metrics import Outcome
+from tasks.pairing import Needs
 
 
 class Classifier(BaseTask):
     """Gives each example a probability for each of the DataModule's `classes`."""
+
+    _needs = Needs(labels=("label_probabilities",))
 
     def __init__(self, *args: Any, classes: list[str] | None = None, **kwargs: Any) -> None:
         """

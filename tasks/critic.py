@@ -13,6 +13,7 @@ from datamodules.split import Split
 from tasks.backbone.model import Read
 from tasks.base import BaseTask
 from tasks.metrics import Outcome
+from tasks.pairing import Needs
 from tasks.sequences import sequence_sums, target_counts
 
 _MAX_CLASSES = 101
@@ -20,6 +21,9 @@ _MAX_CLASSES = 101
 
 class Critic(BaseTask):
     """Rates a continuation, by regression or with one class for each rating."""
+
+    _needs = Needs(sequences=1, labels=("rating",))
+    _output_options = ("objective", "pooling", "ratings")
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from datamodules.errors import PacklightError
 from datamodules.storage.atomic import explained
 from tasks.backbone.loading import merge_lora
 from tasks.base import BaseTask
+from tasks.provenance import CONFIG_KEY, describe_scoring
 
 _NEW_PAD = "<|pad|>"
 
@@ -19,7 +20,7 @@ def export(module: BaseTask, data: BaseDM, output: Path) -> None:
     model, text = module.backbone.model, data._text
     merge_lora(model)
     tokenizer = copy.deepcopy(data.tokenizer)
-    for name, value in module._export_config().items():
+    for name, value in {**module._export_config(), CONFIG_KEY: describe_scoring(module, data)}.items():
         setattr(model.config, name, value)
     if module.head_size() is None:
         template = text._template.original

@@ -26,26 +26,28 @@ class Tally:
     """Accumulates outcomes over an optimizer step or an evaluation."""
 
     def __init__(self) -> None:
-        self._means: dict[str, Metric] = {}
-        self._examples = SumMetric(nan_strategy="disable")
+        self._totals: dict[str, Metric] = {}
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 
-    def add(self, outcome: Outcome, examples: int) -> None:
+    def add(self, outcome: Outcome, examples: int, device: torch.device) -> None:
         """A filler has 0 `examples`. It is added too, emptied, so that all ranks know the same metrics."""
         means = {**outcome.means, **({} if outcome.losses is None else {"loss": outcome.losses})}
         for name, values in means.items():
-            if name not in self._means:
-                self._means[name] = MeanMetric(nan_strategy="disable").set_dtype(torch.float32).to(values.device)
-                self._examples.set_dtype(torch.float32).to(values.device)
-            self._means[name].update(values.detach().float()[: None if examples else 0])
-        self._examples.update(torch.full((), examples, dtype=torch.float32, device=self._examples.device))
+            self._update(name, MeanMetric, values.detach().float()[: None if examples else 0])
+        self._update("examples", SumMetric, torch.full((), examples, dtype=torch.float32, device=device))
         for name, (function, *columns) in outcome.ranked.items():
             rows = torch.stack([column.detach().float() for column in columns], 1).cpu()
             self._ranked.setdefault(name, (function, []))[1].append(rows if examples else rows[:0])
 
     def compute(self) -> dict[str, Tensor]:
         """Over all ranks, so all must call it."""
-        results = {name: metric.compute() for name, metric in self._means.items()}
+        results = {name: metric.compute() for name, metric in self._totals.items()}
         for name, (function, rows) in self._ranked.items():
             results[name] = function(*torch.cat(gathered(torch.cat(rows))).unbind(1))
-        return {**results, "examples": self._examples.compute()}
+        return results
+
+    def _update(self, name: str, kind: type[MeanMetric | SumMetric], values: Tensor) -> None:
+        """A metric is made at its first use: one made in inference mode could not be updated in training."""
+        if name not in self._totals:
+            self._totals[name] = kind(nan_strategy="disable").set_dtype(torch.float32).to(values.device)
+        self._totals[name].update(values)

@@ -1,11 +1,40 @@
 """Which models can train on which data."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import datamodules
-from datamodules import BaseDM, PacklightError
+from datamodules import BaseDM, Collator, PacklightError
+from datamodules.split import Split
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model reads from batches, so that a user's own task that lacks it gets a message."""
+
+    sequences: int | None = None
+    """In each example; None for any number."""
+    labels: tuple[str, ...] = ()
+    predicts_tokens: bool = False
+
+    def check(self, model: str, split: Split, collator: Collator) -> None:
+        if self.predicts_tokens and not collator.predicts_tokens:
+            raise PacklightError(
+                f"{model} predicts tokens, so the DataModule's collator_class must be a TokenCollator."
+            )
+        counts = split.sizes["sequences"]
+        if self.sequences and (counts != self.sequences).any():
+            first = (counts != self.sequences).argmax()
+            raise PacklightError(
+                f"{split.locate(split.sizes['row'][first])} gives an example whose number of sequences is "
+                f"{counts[first]}, and {model} needs {self.sequences}."
+            )
+        if self.labels and split.name != "predict":
+            batch = collator([split.example(0)], split.row_numbers[:1].tolist())
+            if missing := [key for key in self.labels if key not in batch]:
+                raise PacklightError(f"{model} needs the batch keys {missing}. Add them to each Example's values.")
 
 
 def data_classes() -> dict[str, type[BaseDM]]:

@@ -15,9 +15,10 @@ from datamodules.distributed import gathered, together
 from datamodules.errors import PacklightError
 from datamodules.split import Split
 from datamodules.storage.atomic import replacing
-from tasks.backbone.loading import weights_digest
+from tasks.backbone.loading import check_tokenizer, weights_digest
 from tasks.backbone.model import Backbone
 from tasks.base import BaseTask
+from tasks.pairing import Needs
 from tasks.sequences import sequence_logprobs
 
 _SIDES = ("chosen", "rejected")
@@ -25,6 +26,10 @@ _SPOT_CHECKS = 4
 
 
 class PairPolicy(BaseTask):
+    """A language model that is trained on pairs."""
+
+    _needs = Needs(sequences=2, predicts_tokens=True)
+
     def __init__(self, *args: Any, reference_name: str | None = None, **kwargs: Any) -> None:
         """
         Args:
@@ -104,6 +109,7 @@ class PairPolicy(BaseTask):
                 "run started, has changed. Restore it, or name a copy of it with --model.reference_name."
             )
         backbone = self._new_backbone(name or self._options.model_name, init_from).to(self.device)
+        check_tokenizer(backbone.model, name or self._options.model_name, self._data)
         return backbone, self._proven_layout(
             backbone, (layout, "bucketed"), self._data.hparams["padding_side"] == "left"
         )

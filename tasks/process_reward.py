@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 
+from datamodules import PacklightError, ProcessRewardDM
 from datamodules.batching.collator import Batch
 from datamodules.process_reward import SOFT
 from tasks.backbone.model import Read
@@ -36,8 +37,11 @@ class ProcessRewardModel(BaseTask):
         return {"step_scores": [own.tolist() for own in scores.split(target_counts(batch).long().tolist())]}
 
     def setup(self, stage: str) -> None:
+        data = self._data
+        if not isinstance(data, ProcessRewardDM):
+            raise PacklightError("ProcessRewardModel needs a ProcessRewardDM, or a subclass of it.")
         super().setup(stage)
-        self.register_buffer("_reward_ids", torch.tensor(self._data.reward_token_ids), persistent=False)  # type: ignore[attr-defined]
+        self.register_buffer("_reward_ids", torch.tensor(data.reward_token_ids), persistent=False)
 
     def _export_config(self) -> dict[str, Any]:
         return {"reward_token_ids": self.get_buffer("_reward_ids").tolist()}

@@ -13,10 +13,13 @@ from datamodules.gsm8k import exact_match
 from tasks.backbone.model import Read
 from tasks.base import BaseTask
 from tasks.metrics import Outcome
+from tasks.pairing import Needs
 
 
 class SFT(BaseTask):
     """Trains a language model on the supervised tokens, and generates greedily."""
+
+    _needs = Needs(predicts_tokens=True)
 
     def __init__(self, *args: Any, max_new_tokens: int = 256, **kwargs: Any) -> None:
         """

@@ -20,6 +20,13 @@ from tasks.backbone.sharding import shard
 _PREFIX = "backbone."
 
 
+def diverged(symptom: str) -> PacklightError:
+    return PacklightError(
+        f"{symptom}, so the run stops and its checkpoints stay as they are. Lower the learning rate and, in place "
+        "of 16-true, use bf16 or 16-mixed."
+    )
+
+
 class WeightedModule(LightningModule):
     """Loads nothing until Lightning sets it up, so that mistakes in the options are found first."""
 
@@ -66,10 +73,16 @@ class WeightedModule(LightningModule):
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[checkpoints.KEY] = {**checkpoints.describe_run(self), "origin": self._origin, "lora": self._lora()}
+        run, state = checkpoints.describe_run(self), checkpoint["state_dict"]
+        checkpoint[checkpoints.KEY] = {**run, "origin": self._origin, "lora": self._lora()}
+        for part, owner in (("model", LightningModule), ("data", BaseDM)):
+            if part in run:  # `load_from_checkpoint` passes these to the constructor.
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = run[part]["init_args"]
+        trained = {name: state[name] for name, p in self.named_parameters() if p.requires_grad and name in state}
+        if not all(weight.isfinite().all() for weight in trained.values()):
+            raise diverged(f"The weights are not finite after {self.global_step} steps")
         if self._options.lora_rank:
-            trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
-            checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if k in trained}
+            checkpoint["state_dict"] = trained
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get(checkpoints.KEY)
@@ -109,7 +122,6 @@ class WeightedModule(LightningModule):
         self._origin = self._describe_origin(self._init_from)
         if options.gradient_checkpointing:
             self.backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.strict_loading = not options.lora_rank
         if self._waiting_state:
             self.load_state_dict(self._waiting_state, strict=False)
             self._waiting_state = {}
@@ -129,9 +141,9 @@ class WeightedModule(LightningModule):
         # New heads and adapters start the same on every rank, whether or not the program has set a seed.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
-            backbone = Backbone(loading.load_model(name, outputs, dtype))
+            backbone = Backbone(*loading.load_model(name, outputs, dtype))
             if lora := self._lora():
-                loading.add_lora(backbone.model, **lora, has_new_head=outputs is not None)
+                loading.add_lora(backbone.model, **lora, has_head=outputs is not None)
         if state := start.get("state_dict"):
             self._check_fits(backbone, state)
             backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)

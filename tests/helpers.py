@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "datamodules" / "samples"
+TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 BERT = "distilbert/distilbert-base-uncased"

@@ -102,6 +102,22 @@ def portable(spec: Any) -> Any:
     return os.fspath(spec) if isinstance(spec, os.PathLike) else spec
 
 
+def named_files(spec: Any) -> list[Path]:
+    """The existing files that a `portable` option may stand for, found with nothing loaded."""
+    if isinstance(spec, Mapping):
+        return named_files(spec.get("path"))
+    if not isinstance(spec, str):
+        return [file for item in (spec if isinstance(spec, list) else ()) for file in named_files(item)]
+    path = Path(spec).expanduser()
+    if path.is_dir():
+        return [file for file in path.iterdir() if file.is_file()]
+    return [path] if path.exists() else _matches(path)
+
+
+def _matches(pattern: Path) -> list[Path]:
+    return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True)) if os.path.isfile(name)]
+
+
 def _is_spec(value: Mapping[str, Any]) -> bool:
     return "path" in value and value.keys() <= _SPEC_KEYS
 
@@ -143,7 +159,7 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
         loaded = arrow.load_from_hub(str(target), *(options.get(key) for key in ("config", "split", "revision")))
         return [(str(target), _pick(loaded, wanted, str(target)))]
     else:
-        files = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+        files = _matches(path)
     if not files:
         raise PacklightError(f"{split}_data: no data file was found at '{target}'. Check the path.")
     for file in files:

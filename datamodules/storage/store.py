@@ -152,8 +152,8 @@ class Store:
         return Example(sequences, {name: flat[at[index] : at[index + 1]] for name, (flat, at) in self._values.items()})
 
     def values(self, name: str) -> NDArray[np.float32]:
-        """One value of all examples, end to end."""
-        return self._values[name][0]
+        """One value of all examples, end to end. One that the task does not give is NaN."""
+        return self._values[name][0] if name in self._values else np.full(len(self.examples), np.nan, np.float32)
 
     def text(self, row: int) -> str:
         """The row as it was read, as JSON."""

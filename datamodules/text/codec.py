@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,9 @@ class Codec:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(model_name)
             self.definition: str = self.tokenizer.backend_tokenizer.to_str()
         except Exception as error:  # The hub client and the tokenizers raise many unrelated types.
+            where = "" if Path(model_name).is_dir() else f", which is no folder as seen from {Path.cwd()}"
             raise PacklightError(
-                f"No fast tokenizer could be loaded from model_name '{model_name}'. "
+                f"No fast tokenizer could be loaded from model_name '{model_name}'{where}. "
                 f"Give a hub id or a model's folder. ({first_line(error)})"
             ) from None
         tokenizer = self.tokenizer

@@ -16,6 +16,8 @@ from datamodules.errors import BadRow, PacklightError, first_line
 from datamodules.reading.messages import Message, Tools
 from datamodules.text.codec import Codec, Span
 
+VERBATIM = "none"
+JINJA = re.compile(r"\{[{%]")
 _PLAIN = (
     "{{- OPENING }}{% for message in messages %}{{ '' if loop.first else '\\n\\n' }}"
     "{{ message.role | capitalize }}: {{ message.content }}{{ CLOSING if message.role == 'assistant' else '' }}"
@@ -50,17 +52,24 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def template_source(codec: Codec, option: str | None) -> str:
-    """The Jinja text that the `chat_template` option stands for, or "" if there is none."""
-    if option is None:
-        own = codec.tokenizer.chat_template
-        return (own.get("default") if isinstance(own, dict) else own) or ""
-    if option.lower() == "none":
-        return ""
+def own_template(codec: Codec) -> str:
+    own = codec.tokenizer.chat_template
+    return (own.get("default") if isinstance(own, dict) else own) or ""
+
+
+def template_text(option: str | None) -> str | None:
+    """The `chat_template` option, with a file's text in place of its name."""
+    if option is None or JINJA.search(option):
+        return option
+    if option.lower() == VERBATIM:
+        return VERBATIM
     try:
-        return Path(option).expanduser().read_text(encoding="utf-8-sig")
+        text = Path(option).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise PacklightError(f"chat_template must be a Jinja file or 'none': {first_line(error)}") from None
+    if not JINJA.search(text):
+        raise PacklightError(f"The chat_template {option} holds no Jinja, so it does not print the messages.")
+    return text
 
 
 class Template:

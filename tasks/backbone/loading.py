@@ -1,30 +1,39 @@
 """Stock models from a name, and what identifies their weights."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from tokenizers import Tokenizer
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
+from datamodules import BaseDM
 from datamodules.digests import digest_of, file_digest
 from datamodules.errors import PacklightError, first_line
+
+_SAME_TOKENIZER = 0.9
+"""The share of tokens that have the same id in two variants of one tokenizer."""
 
 
 def is_encoder(config: Any) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
 
 
-def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> Any:
-    """A language model or, given a number of `outputs`, a sequence classifier."""
+def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> tuple[Any, bool]:
+    """A language model or, given a number of `outputs`, a sequence classifier; and whether its head is new."""
     verbosity = transformers_logging.get_verbosity()
     try:
         config = AutoConfig.from_pretrained(name)
         if outputs is None and (is_encoder(config) or config.is_encoder_decoder):
             raise ValueError("this task predicts tokens, so it needs a decoder-only model")
+        is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+        has_new_head = outputs is not None and not (is_classifier and config.num_labels == outputs)
         if outputs is None:
             model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         else:
@@ -40,7 +49,23 @@ def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> Any:
         # A vision or audio tower gets no gradient from text, and DDP would wait for one.
         model.base_model.requires_grad_(False)
         model.get_decoder().requires_grad_(True)
-    return model
+    return model, has_new_head
+
+
+def check_tokenizer(model: Any, name: str, data: BaseDM) -> None:
+    """The ids that the DataModule makes must mean to the model what they meant in its own training."""
+    vocabulary, tokenizer_name = data.tokenizer.get_vocab(), data.hparams["model_name"]
+    rows = model.get_input_embeddings().num_embeddings
+    if max(vocabulary.values()) >= rows:
+        raise PacklightError(
+            f"The tokenizer of {tokenizer_name} has more tokens than the {rows} embeddings of {name}. "
+            "Use the model's own tokenizer."
+        )
+    with suppress(OSError):  # The model has no tokenizer to compare with.
+        if name != tokenizer_name and (file := cached_file(name, "tokenizer.json")):
+            own = Tokenizer.from_file(file).get_vocab()
+            if len(own.items() & vocabulary.items()) < _SAME_TOKENIZER * min(len(own), len(vocabulary)):
+                rank_zero_warn(f"{name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it.")
 
 
 def weights_digest(name: str) -> str:
@@ -54,7 +79,7 @@ def weights_digest(name: str) -> str:
         raise PacklightError(f"The model '{name}' could not be found: {first_line(error)}") from None
 
 
-def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has_new_head: bool) -> None:
+def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has_head: bool) -> None:
     """Freezes the model, except for the adapters and a classifier's head."""
     from peft import LoraConfig, inject_adapter_in_model  # Slow to import.
     from transformers.pytorch_utils import Conv1D
@@ -68,7 +93,7 @@ def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has
     except ValueError as error:
         raise PacklightError(f"LoRA could not be added; check lora_modules. {first_line(error)}") from None
     for child in model.children():
-        if has_new_head and child is not model.base_model:
+        if has_head and child is not model.base_model:
             child.requires_grad_(True)
 
 

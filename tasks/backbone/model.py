@@ -33,9 +33,9 @@ class Read:
 
 
 class Backbone(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, has_new_head: bool = False) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.has_new_head = model, has_new_head
         self.config = model.config.get_text_config()
         self.is_encoder = is_encoder(model.config)
         self.fused = False

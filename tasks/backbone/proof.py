@@ -112,6 +112,8 @@ class _Probe:
             backbone.alone = True
             self._expected = self._run(layouts.padded(self._sequences, 0, 1, False))
         backbone.alone = False
+        if not self._expected.isfinite().all():
+            return "its outputs are not finite"
         if layout in layouts.FLAT_LAYOUTS:
             arranged = layouts.flat(self._sequences, 0, 1, share=layout == "shared")
         else:

@@ -2,12 +2,12 @@
 
 import logging
 import os
-import shlex
 import signal
 import sys
 import time
 import warnings
 from argparse import ArgumentError
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -16,16 +16,16 @@ from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from datamodules import BaseDM, PacklightError
+from datamodules import PacklightError
 from datamodules.errors import printable
-from tasks import BaseTask, SaveOnSigterm
+from tasks import SaveOnSigterm
 from tasks.checkpoints import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import arguments, help_text
 from tasks.cli.commands import Commands
-from tasks.cli.results import MetricsFile, SaveConfig, SaveLast
+from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast
 
 _NOISE = (
     "does not have many workers",
@@ -75,7 +75,11 @@ class _CLI(LightningCLI):
         folder = config.default_root_dir
         if is_fit and folder is None:
             folder = f"runs/{type(self.datamodule).__name__}-{time.strftime('%Y%m%d-%H%M%S')}"
-        if is_fit and is_new and last_checkpoint(folder).exists():
+        saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
+        if is_fit and is_new and saves and last_checkpoint(folder).exists():
+            start = getattr(self.model, "_init_from", None)
+            if start and last_checkpoint(folder).resolve() == Path(start).expanduser().resolve():
+                raise PacklightError(f"This run would overwrite {start}, from which it starts. Choose a new folder.")
             rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
             kwargs["max_epochs"] = 1
@@ -84,8 +88,10 @@ class _CLI(LightningCLI):
         if folder is not None and config.logger is not False:
             loggers.insert(0, MetricsFile(str(folder), is_new_run=is_fit and is_new))
         callbacks, plugins = _as_list(config.callbacks), _as_list(config.plugins)
-        if config.enable_checkpointing is not False and not config.barebones:
+        if saves:
             callbacks.append(SaveLast())
+        if not config.fast_dev_run:
+            callbacks.append(ClosingWords())
         if not any(isinstance(callback, SaveOnSigterm) for callback in callbacks):
             callbacks.append(SaveOnSigterm())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -104,7 +110,6 @@ class _CLI(LightningCLI):
             if self.trainer.strategy.launcher and self.trainer.is_global_zero:
                 self.trainer.strategy.launcher.kill(signal.SIGKILL)
             raise
-        rank_zero_info(_closing_words(self.trainer, self.datamodule))
 
 
 def main(args: list[str] | None = None) -> None:
@@ -129,7 +134,11 @@ def main(args: list[str] | None = None) -> None:
             },
             seed_everything_default=0,
             save_config_callback=SaveConfig,
-            parser_kwargs={"prog": _program(), "description": help_text.DESCRIPTION, "epilog": help_text.classes()},
+            parser_kwargs={
+                "prog": help_text.program(),
+                "description": help_text.DESCRIPTION,
+                "epilog": help_text.classes(),
+            },
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             args=args or ["--help"],
@@ -142,31 +151,8 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _closing_words(trainer: Trainer, data: BaseDM) -> str:
-    folder, steps = os.path.relpath(trainer.default_root_dir), trainer.global_step
-    folder = trainer.default_root_dir if folder.startswith("..") else folder
-    metrics = ", ".join(f"{name} {value:.4g}" for name, value in trainer.callback_metrics.items() if "val" in name)
-    lines = [f"\nFinished after {steps} step{'s' * (steps != 1)}. {metrics}".rstrip(), f"Results are in {folder}"]
-    if last_checkpoint(folder).exists() and isinstance(trainer.lightning_module, BaseTask):
-        checkpoint = f"--ckpt_path {shlex.quote(str(last_checkpoint(folder)))}"
-        rows = " --data.predict_data FILE" if data._given else ""
-        lines += [
-            "Next:",
-            f"  {_program()} predict {checkpoint}{rows} --output predictions.jsonl",
-            f"  {_program()} export {checkpoint} --output {shlex.quote(f'{folder}/model')}",
-        ]
-    return "\n".join(lines)
-
-
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value] if value else []
-
-
-def _program() -> str:
-    if not sys.argv[0].endswith("train.py"):
-        return "packlight"
-    python = os.path.relpath(sys.executable)
-    return f"{'python' if python.startswith('..') else python} {sys.argv[0]}"
 
 
 def _is_not_chatter(record: logging.LogRecord) -> bool:

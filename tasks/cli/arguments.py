@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 
 from datamodules import BaseDM
 from datamodules.errors import PacklightError
+from datamodules.text.template import JINJA
 from tasks import checkpoints
 from tasks.base import BaseTask
 from tasks.pairing import check_pairing, data_classes, find_class, model_classes, models_for
@@ -33,6 +34,8 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     saved: dict[str, Any] = {}
     if given.get("ckpt_path"):
         checkpoint = checkpoints.read_checkpoint(given["ckpt_path"])
+        if command == "fit" and "optimizer_states" not in checkpoint:
+            raise PacklightError("This checkpoint holds only weights. Start from it with --model.init_from.")
         saved = {**checkpoint.get(checkpoints.KEY, {}), "step": checkpoint.get("global_step", 0)}
 
     data_name = given.get("data") or saved.get("data", {}).get("class_path")
@@ -67,6 +70,8 @@ def _pairs(flags: list[str]) -> list[tuple[str, str | None]]:
     for word in flags:
         if pairs and pairs[-1][0].startswith("-") and pairs[-1][1] is None and not re.match(r"--\w|-[hc]$", word):
             pairs[-1] = pairs[-1][0], word
+        elif "_data+" in word.partition("=")[0] or (pairs and pairs[-1][0].endswith("_data") and word[:1] != "-"):
+            raise PacklightError("Give several sources as one quoted word: a glob, or a list like '[a.jsonl, b.csv]'.")
         else:
             flag, equals, value = word.partition("=")
             pairs.append((flag, value if equals else None))
@@ -74,7 +79,8 @@ def _pairs(flags: list[str]) -> list[tuple[str, str | None]]:
 
 
 def _spelled(flag: str, value: str | None) -> str:
-    if value is not None and (match := _FREE_TEXT.fullmatch(flag)) and match[1] != "chat_template":
+    match = _FREE_TEXT.fullmatch(flag)
+    if match and value is not None and (match[1] != "chat_template" or JINJA.search(value)):
         # As a flag's value, text such as `Q: {prompt}` would be parsed as YAML.
         return f"--data={json.dumps({'init_args': {match[1]: value}})}"
     if value is None:

@@ -8,14 +8,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
+from datamodules.catalog import SPLITS
 from datamodules.distributed import gathered, together
 from datamodules.errors import PacklightError, check_at_least
+from datamodules.reading.sources import named_files
 from datamodules.report.page import write_page
 from datamodules.report.summary import summarize
 from datamodules.report.terminal import print_report
 from tasks import checkpoints
 from tasks.base import BaseTask
-from tasks.cli.predictions import check_output, write_predictions
+from tasks.cli.predictions import check_format, write_predictions
 from tasks.export import check_destination, export
 
 
@@ -29,8 +31,8 @@ class Commands(Trainer):
             ckpt_path: The checkpoint to predict with; without one, the model is used as it is loaded.
             output: The JSONL file to write or, for ArenaDM, a Kaggle submission if it ends in .csv.
         """
-        path = Path(output).expanduser()
-        check_output(path, datamodule)
+        path = _output_file(output, datamodule, ckpt_path)
+        check_format(path, datamodule)
         batches: Any = super().predict(model, datamodule=datamodule, ckpt_path=ckpt_path, return_predictions=True)
         results = [result for own in gathered(batches or []) for batch in own for result in batch]
         with together():
@@ -58,9 +60,10 @@ class Commands(Trainer):
             json: Print the report as JSON, and nothing else on standard output.
         """
         check_at_least(0, show=show)
+        page = _output_file(html, datamodule, ckpt_path) if html else None
         report = summarize(datamodule, show)
-        if html:
-            write_page(report, Path(html).expanduser())
+        if page:
+            write_page(report, page)
             rank_zero_info(f"The page is in {html}")
         if json:
             print(jsonlib.dumps(report))
@@ -85,3 +88,14 @@ class Commands(Trainer):
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
         export(model, datamodule, path)
         rank_zero_info(f"The model is in {path}")
+
+
+def _output_file(name: str, data: BaseDM, ckpt_path: str | None) -> Path:
+    """Refuses, before any work is done, a place where writing would fail or destroy one of the run's inputs."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise PacklightError(f"{path} is a folder. Give a file name.")
+    inputs = named_files([ckpt_path, *(data.hparams[f"{split}_data"] for split in SPLITS)])
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise PacklightError(f"{path} is an input of this run. Give another file name.")
+    return path

@@ -2,7 +2,9 @@
 
 import argparse
 import inspect
+import os
 import re
+import sys
 
 from jsonargparse import DefaultHelpFormatter
 
@@ -14,6 +16,14 @@ _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value
 
 class Formatter(DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
     pass
+
+
+def program() -> str:
+    """The command as the user typed it."""
+    if not sys.argv[0].endswith("train.py"):
+        return "packlight"
+    python = os.path.relpath(sys.executable)
+    return f"{'python' if python.startswith('..') else python} {sys.argv[0]}"
 
 
 def classes() -> str:

@@ -4,34 +4,40 @@ import csv
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from datamodules import ArenaDM, BaseDM
 from datamodules.errors import BadRow, PacklightError
+from datamodules.reading.arrow import ARROW_SUFFIXES
 from datamodules.reading.battles import WINNER_COLUMNS
 from datamodules.reading.row import column_key
-from datamodules.reading.sources import resolve
 from datamodules.split import Split
 from datamodules.storage.atomic import replacing
 
 _OURS = ("row", "skipped", "truncated")
+_OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def check_output(output: Path, data: BaseDM) -> None:
-    """Before any work is done."""
-    if output.suffix.lower() == ".csv" and not isinstance(data, ArenaDM):
+def check_format(output: Path, data: BaseDM) -> None:
+    suffix = output.suffix.lower()
+    if suffix == ".csv" and not isinstance(data, ArenaDM):
         raise PacklightError("Only ArenaDM writes CSV. Give an --output that ends in .jsonl.")
-    if output.is_dir():
-        raise PacklightError(f"--output {output} is a folder. Give a file name.")
-    spec = data.hparams["predict_data"]
-    sources = resolve(spec, "predict", {}, ()) if spec and output.exists() else []
-    if any(isinstance(source.data, Path) and output.samefile(source.data) for source in sources):
-        raise PacklightError(f"--output {output} is the input. Give another file name.")
+    if suffix in _OTHER_FORMATS:
+        raise PacklightError(f"Predictions are JSON lines, not {suffix}. Give an --output that ends in .jsonl.")
 
 
-def write_predictions(output: Path, split: Split, results: Iterable[dict[str, Any]]) -> None:
+def write_predictions(output: Path, split: Split, results: list[dict[str, Any]]) -> None:
+    for result in results:
+        try:
+            json.dumps(result, allow_nan=False)
+        except ValueError:
+            raise PacklightError(
+                f"The model's result for {split.locate(result['row'])} is not finite, so nothing is written. "
+                "Use weights that have not diverged, or a higher precision."
+            ) from None
     with replacing(output, "w", encoding="utf-8", newline="") as file:
         if output.suffix.lower() == ".csv":
             _write_submission(file, split, results)
@@ -43,20 +49,23 @@ def _lines(split: Split, results: Iterable[dict[str, Any]]) -> Iterator[dict[str
     by_row = defaultdict(list)
     for result in sorted(results, key=lambda result: result["index"]):
         by_row[result["row"]].append({name: value for name, value in result.items() if name not in ("row", "index")})
-    replaced = {*_OURS, *next(iter(by_row.values()), [{}])[0]}
+    replaced = {column_key(name) for own in islice(by_row.values(), 1) for name in own[0]}
     truncated = set(split.truncated.tolist())
     for row in range(len(split.rows)):
         own, remark = by_row[row], split.remark(row)
         try:
-            line = {k: v for k, v in split.source_row(row)._data.items() if column_key(k) not in replaced}
+            given = {k: v for k, v in split.source_row(row)._data.items() if column_key(k) not in replaced}
         except BadRow:
-            line = {"unreadable": split.store.text(row)}
-        line["row"] = row
+            given = {"unreadable": split.store.text(row)}
+        added: dict[str, Any] = {"row": row}
         if not own:
-            line["skipped"] = ": ".join(filter(None, [remark.dropped, remark.message]))
+            added["skipped"] = ": ".join(filter(None, [remark.dropped, remark.message])) or "limit_predict_batches"
         else:  # A row that gave several examples gets a list for each result.
-            line |= own[0] if len(own) == 1 else {name: [result[name] for result in own] for name in own[0]}
-        yield {**line, "truncated": True} if row in truncated else line
+            added |= own[0] if len(own) == 1 else {name: [result[name] for result in own] for name in own[0]}
+        if row in truncated:
+            added["truncated"] = True
+        kept = {f"input_{k}" if k in _OURS and v != added.get(k) else k: v for k, v in given.items()}
+        yield kept | added
 
 
 def _write_submission(file: IO[str], split: Split, results: Iterable[dict[str, Any]]) -> None:

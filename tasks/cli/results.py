@@ -1,18 +1,22 @@
-"""What a run leaves in its folder: `config.yaml`, `metrics.csv` and `last.ckpt`."""
+"""What a run leaves in its folder, `config.yaml`, `metrics.csv` and `last.ckpt`, and what it says of them."""
 
 import csv
+import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Callback, Checkpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
+from datamodules import PacklightError
 from datamodules.storage.atomic import explained, replacing
-from tasks import checkpoints
+from tasks import BaseTask, checkpoints
+from tasks.cli.help_text import program
 
 
 class SaveConfig(SaveConfigCallback):
@@ -31,12 +35,53 @@ class SaveConfig(SaveConfigCallback):
 
 
 class SaveLast(Checkpoint):
+    _held_step: int | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        path = checkpoints.last_checkpoint(trainer.default_root_dir)
+        if trainer.ckpt_path and Path(trainer.ckpt_path).resolve() == path.resolve():
+            self._held_step = trainer.global_step
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
+        if trainer.global_step != self._held_step:  # A resumed run may begin by closing the saved epoch.
+            trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """EarlyStopping finds that its metric is missing only after an epoch, which must not be lost."""
+        if isinstance(exception, RuntimeError) and str(exception).startswith("Early stopping"):
+            self.on_train_epoch_end(trainer, pl_module)
+            path = checkpoints.last_checkpoint(trainer.default_root_dir)
+            raise PacklightError(f"{exception}. Then continue with --ckpt_path {path}") from None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """For a user's own module; the reference models describe themselves."""
         checkpoint[checkpoints.KEY] = checkpoints.describe_run(pl_module)
+
+
+class ClosingWords(Callback):
+    """Says how the run ended, where its results are, and what to type next."""
+
+    _validated_at = 0
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validated_at = trainer.global_step
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        folder, steps = os.path.relpath(trainer.default_root_dir), trainer.global_step
+        folder = trainer.default_root_dir if folder.startswith("..") else folder
+        ending = f"\nFinished after {steps} step{'s' * (steps != 1)}."
+        if metrics := [f"{name} {value:.4g}" for name, value in trainer.callback_metrics.items() if "val" in name]:
+            ending += f" After step {self._validated_at}:" * (self._validated_at != steps) + f" {', '.join(metrics)}"
+        lines = [ending, f"Results are in {folder}"]
+        if checkpoints.last_checkpoint(folder).exists() and isinstance(pl_module, BaseTask):
+            checkpoint = f"--ckpt_path {shlex.quote(str(checkpoints.last_checkpoint(folder)))}"
+            rows = " --data.predict_data FILE" if pl_module._data._given else ""
+            lines += [
+                "Next:",
+                f"  {program()} predict {checkpoint}{rows} --output predictions.jsonl",
+                f"  {program()} export {checkpoint} --output {shlex.quote(f'{folder}/model')}",
+            ]
+        rank_zero_info("\n".join(lines))
 
 
 class MetricsFile(Logger):

@@ -11,7 +11,8 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 import tasks
-from tests.helpers import ROOT, metric, pairs, read_jsonl, sample, shared, write_jsonl
+from tests.cli.flags import LAST, RUN, task_flags
+from tests.helpers import ROOT, metric, pair_flags, pairs, read_jsonl, sample, shared, write_jsonl
 from tests.tasks_table import TASKS
 
 RESULTS = {
@@ -25,14 +26,6 @@ RESULTS = {
     "gsm8k": "generation",
     "pretokenized": "logprob",
 }
-RUN = ["--trainer.default_root_dir", "run"]
-LAST = ["--ckpt_path", "run/last.ckpt"]
-
-
-def task_flags(task, name):
-    data_class, model_class, _ = TASKS[task]
-    short = ["--model.max_new_tokens", 4] * (model_class is tasks.SFT)
-    return ["--data", data_class.__name__, "--model", model_class.__name__, "--data.model_name", name, *short]
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -119,19 +112,23 @@ def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, tiny, log):
         ("fit --data PreferenceDM --data.packing tight", r"packing.*one of .*'shared'.*tight"),
         ("fit --data PreferenceDM --data.columns {promt:x}", "promt"),
         ('fit --data PreferenceDM --data.train_data {"path":"bad.jsonl","columns":{"promt":"x"}}', "promt"),
-        ("predict --data PreferenceDM --data.predict_data in.parquet --output in.parquet", "is the input"),
-        ("fit --data PreferenceDM --data.model_name ./nowhere", "model_name './nowhere'"),
+        ("predict --data PreferenceDM --output out.jsonl.gz", "JSON lines, not .gz"),
+        ("predict --data PreferenceDM --data.train_data b*.jsonl --output bad.jsonl", "is an input"),
+        ("inspect --data PreferenceDM --data.val_data [bad.jsonl] --html bad.jsonl", "is an input"),
+        ("fit --data PreferenceDM --data.train_data a.jsonl b.jsonl", "several sources as one quoted word"),
+        ("fit --data PreferenceDM --data.train_data+=b.jsonl", "several sources as one quoted word"),
+        ("fit --data PreferenceDM --data.chat_template bad.jsonl", "holds no Jinja"),
+        ("fit --data PreferenceDM --data.model_name ./nowhere", "model_name './nowhere', which is no folder"),
         ("fit --data PreferenceDM --model.beta 0", "beta must be above 0"),
         ("fit --data PreferenceDM --trainer.devices 0", "devices"),
         ("fit --data PreferenceDM --config nothing", "The bundled ones are: arena"),
         ("fit --data PreferenceDM --data.train_data bad.jsonl", r"bad.jsonl, line 1, field 'rejected'.*\\x1b"),
         ("fit --ckpt_path bad.jsonl", "cannot be read as a checkpoint"),
         ("predict --data PreferenceDM --output out.csv", "Only ArenaDM writes CSV"),
-        ("predict --data PreferenceDM --data.predict_data bad.jsonl --output bad.jsonl", "is the input"),
+        ("predict --data PreferenceDM --data.predict_data bad.jsonl --output bad.jsonl", "is an input"),
     ],
 )
 def test_a_mistake_gets_one_message(cli, words, message):
-    Path("in.parquet").touch()
     write_jsonl("bad.jsonl", [{"prompt": "q", "chosen": "a", "\x1b[2J": 1}])
     assert re.search(message, cli(*words.split(), fails=True), re.DOTALL)
 
@@ -237,3 +234,26 @@ def test_predict_with_no_row_to_score(cli, tiny):
     path = write_jsonl("in.jsonl", [{"prompt": "q"}])
     cli("predict", *task_flags("dpo", tiny), "--data.predict_data", path, "--data.bad_rows", "skip")
     assert ["skipped" in line for line in read_jsonl("predictions.jsonl")] == [True]
+
+
+def test_predict_keeps_fields_that_share_a_name_with_its_own(cli, tiny):
+    rows = [{**row, "row": name, "skipped": False} for row, name in zip(pairs(2), ("A-17", 1), strict=True)]
+    flags = ["--data.packing=padded", "--data.batch_size=1", "--trainer.limit_predict_batches=1"]
+    cli("predict", *task_flags("dpo", tiny), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
+    first, second = read_jsonl("predictions.jsonl")
+    assert (first["row"], first["input_row"], first["input_skipped"]) == (0, "A-17", False) and "skipped" not in first
+    assert (second["row"], second["skipped"]) == (1, "limit_predict_batches") and "input_row" not in second
+
+
+def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, tiny):
+    def losses(*flags):
+        cli("fit", *pair_flags(tiny, 24), "--model.loss=simpo", "--trainer.max_steps=1", *flags, *RUN)
+        return metric("run", "train/loss")
+
+    assert losses("--seed_everything=1") == losses("--data.seed=1") != losses()
+    assert losses("--seed_everything=1", "--data.seed=0") == losses()
+
+
+def test_the_closing_words_say_when_the_metrics_are_older_than_the_weights(cli, tiny, log):
+    cli("fit", *pair_flags(tiny, 17), "--trainer.max_steps=3")
+    assert "Finished after 3 steps. After step 2: val/" in log.text

@@ -8,8 +8,7 @@ from datamodules.preference import PreferenceDataset
 from datamodules.storage import prepare
 from tasks import DPO
 from tasks.policy import PairPolicy
-from tests.data.test_templates import TEMPLATES
-from tests.helpers import examples, fit, pairs, plain, predict, save_tiny, write_jsonl
+from tests.helpers import TEMPLATES, examples, fit, pairs, plain, predict, save_tiny, write_jsonl
 
 
 def counted(monkeypatch, owner, name):

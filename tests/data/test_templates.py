@@ -5,12 +5,10 @@ from pathlib import Path
 
 import datasets
 import pytest
-import trl
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
-from tests.helpers import assistant, examples, shared, text_of, tokenizer_name, trained_text, user
+from tests.helpers import TEMPLATES, assistant, examples, shared, text_of, tokenizer_name, trained_text, user
 
-TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 ORIGINALS = sorted(file.stem for file in TEMPLATES.glob("*.jinja") if "_training" not in file.stem)
 DIALOGUE = [user("Umber one?"), assistant("Amber one."), user("Umber two?"), assistant("Amber two.")]
 TOKENIZERS = ["smol", "phi-3-mini", "qwen2.5"]

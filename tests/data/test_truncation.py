@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from datamodules import DropRow, PacklightError, PreferenceDM, SupervisedDM
 from datamodules.text.truncation import share
-from tests.data.test_templates import TEMPLATES
-from tests.helpers import SMOL, assistant, examples, text_of, trained_text, user
+from tests.helpers import SMOL, TEMPLATES, assistant, examples, text_of, trained_text, user
 
 
 @cache

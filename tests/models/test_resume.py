@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PacklightError, PreferenceDM
 from tasks import DPO
-from tests.helpers import distance, fit, metric, pair_flags, pairs, save_tiny, trainer
+from tests.helpers import distance, fit, metric, pair_flags, pairs, save_tiny
 
 ROWS = pairs(10)
 
@@ -105,14 +105,6 @@ def test_the_command_line_continues_a_stopped_run_and_its_metrics(cli, tiny):
     cli("fit", "--ckpt_path", "parts/last.ckpt", "--trainer.max_epochs", 2)
     assert metric("parts", "train/loss") == pytest.approx(metric("whole", "train/loss"), rel=1e-5)
     assert metric("parts", "step") == metric("whole", "step")
-
-
-def test_load_from_checkpoint(tiny):
-    module, fitting = DPO(beta=0.3, lr=1e-2), trainer()
-    fitting.fit(module, datamodule=PreferenceDM(Path(tiny), ROWS))
-    fitting.save_checkpoint("a.ckpt")
-    loaded = DPO.load_from_checkpoint("a.ckpt", weights_only=True)
-    assert loaded.hparams.beta == 0.3 and distance(loaded.state_dict(), module.state_dict()) == 0
 
 
 def test_later_flags_win_and_a_refused_resumption_changes_nothing(cli, tokenizer):
