@@ -1,34 +1,55 @@
-"""The arguments that an object was built with, across its chain of constructors."""
+"""The arguments that an object was built with, and those that would build it again."""
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 
-def constructor_arguments(instance: object) -> dict[str, Any]:
-    """To be called from the base class's constructor. Paths become strings, which checkpoints can hold.
+from datamodules.reading.sources import portable
 
-    Unlike `save_hyperparameters`, what a subclass passes to `super()` wins over what it was given itself.
+_DATA_OPTIONS = ("train_data", "val_data", "test_data", "predict_data")
+
+
+class Arguments:
+    """To be made in a base class's constructor, where it reads the calls of the constructors around it.
+
+    A user's subclass may fix an argument or transform it. What it passes to `super()` is then the option's value, and
+    what it was given itself is what a checkpoint must hold. `save_hyperparameters` keeps only one of the two.
     """
-    found: dict[str, Any] = {}
-    for call in _constructor_calls(instance):
-        found = {name: call.locals[name] for name in call.args[1:] if name in call.locals} | found
-    return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in found.items()}
+
+    def __init__(self, instance: object) -> None:
+        calls = list(_constructor_calls(instance))
+        passed: dict[str, Any] = {}
+        for call in calls:
+            passed = _named(call) | passed
+        outer = calls[-1]
+        by_position = zip(calls[0].args[1:], outer.locals.get(outer.varargs or "", ()), strict=False)
+        given = dict(by_position) | outer.locals.get(outer.keywords or "", {}) | _named(outer)
+        if type(instance).__init__.__module__.startswith(("datamodules.", "tasks.")):
+            given = passed
+
+        self.options = {k: plain(portable(v) if k in _DATA_OPTIONS else v) for k, v in passed.items()}
+        self._changed = {k: plain(portable(v)) for k, v in given.items() if k not in passed or passed[k] is not v}
+        self._given = set(given)
+        self._unset = {name for name, value in passed.items() if value is None}
+
+    def again(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Given the options as they are now, since some that were left unset, such as a seed, are settled later."""
+        kept = {k: v for k, v in options.items() if k in self._given or (k in self._unset and v is not None)}
+        return plain(kept) | self._changed
 
 
-def fixed_arguments(instance: object) -> set[str]:
-    """Those that a subclass passes to `super()` by itself. Given again through its `**kwargs`, they would clash."""
-    *inner, outer = _constructor_calls(instance)
-    given = {*outer.args, *outer.locals.get(outer.keywords or "", ())}
-    by_position = [id(value) for value in outer.locals.get(outer.varargs or "", ())]
-    defaults = {
-        name: parameter.default
-        for cls in reversed(type(instance).__mro__)
-        for name, parameter in inspect.signature(cls.__init__).parameters.items()  # type: ignore[misc]
-    }
-    values = {name: call.locals.get(name) for call in inner for name in call.args[1:] if name not in given}
-    return {name for name, value in values.items() if value is not defaults[name] and id(value) not in by_position}
+def plain(value: Any) -> Any:
+    """Paths as strings and NumPy numbers as Python's, which is all that a checkpoint may hold."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def accepted_arguments(cls: type) -> set[str]:
@@ -40,6 +61,10 @@ def accepted_arguments(cls: type) -> set[str]:
         if not spec.varkw:
             break
     return names
+
+
+def _named(call: inspect.ArgInfo) -> dict[str, Any]:
+    return {name: call.locals[name] for name in call.args[1:] if name in call.locals}
 
 
 def _constructor_calls(instance: object) -> Iterator[inspect.ArgInfo]:

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
@@ -11,7 +10,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from datamodules.arguments import constructor_arguments, fixed_arguments
+from datamodules.arguments import Arguments
 from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, PlanSampler, make_loader, restore_floats
@@ -20,11 +19,10 @@ from datamodules.batching.planning import Batching
 from datamodules.catalog import Catalog, sample_specs
 from datamodules.dataset import TaskDataset
 from datamodules.digests import digest_of
-from datamodules.distributed import gathered, rank_and_count, together
+from datamodules.distributed import gathered, global_seed, rank_and_count, together
 from datamodules.errors import PacklightError, check_at_least
 from datamodules.options import check_options, check_trainer, text_and_preparer
 from datamodules.preparer import Preparer
-from datamodules.reading.sources import portable
 from datamodules.resume import Resumption
 from datamodules.split import Split
 from datamodules.text.encoder import TextEncoder
@@ -99,15 +97,12 @@ class BaseDM(LightningDataModule):
             cache_dir: Where prepared data is kept; by default `~/.cache/packlight`.
         """
         super().__init__()
-        given = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
-        self.hparams.update(constructor_arguments(self) | {f"{k}_data": portable(v) for k, v in given.items()})
+        self._arguments = Arguments(self)
+        self.hparams.update(self._arguments.options)
         self._options: Any = self.hparams
-        self._fixed_arguments = fixed_arguments(self)
-        self.hparams.update(
-            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed,
-            chat_template=template_text(self.hparams["chat_template"]),  # So that checkpoints hold the text.
-        )
+        self._options["chat_template"] = template_text(self._options["chat_template"])  # Checkpoints hold the text.
         check_options(self._options, self.dataset_class.fields)
+        given = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
         self._given = {name: spec for name, spec in given.items() if spec is not None}
         self._failure: PacklightError | None = None
         self._resumption = Resumption()
@@ -142,7 +137,7 @@ class BaseDM(LightningDataModule):
             self._open_stage(stage)
         if stage == "fit":
             self._resumption = Resumption()
-            self._options.seed = gathered(self._options.seed)[0]  # Programs may seed each rank differently.
+            self._options.seed = gathered(self._seed)[0]  # Programs may seed each rank differently.
 
     def teardown(self, stage: str) -> None:
         self._has_run = True
@@ -194,6 +189,12 @@ class BaseDM(LightningDataModule):
     @property
     def _text(self) -> TextEncoder:
         return self._tools[0]
+
+    @property
+    def _seed(self) -> int:
+        if self._options.seed is None:
+            self._options.seed = global_seed()
+        return self._options.seed
 
     def _say(self, message: str) -> None:
         if message not in self._said and rank_and_count()[0] == 0:
@@ -253,7 +254,7 @@ class BaseDM(LightningDataModule):
         multiple = options.pad_to_multiple_of or 1
         if options.pad_to_max_length:
             multiple = (options.max_tokens if layout in FLAT_LAYOUTS else None) or self._text.max_length
-        return Batching(options.batch_size, options.max_tokens, multiple, options.seed, options.group_prompts)
+        return Batching(options.batch_size, options.max_tokens, multiple, self._seed, options.group_prompts)
 
     def _train_plan(self, layout: str) -> Plan:
         accumulation = self.trainer.accumulate_grad_batches if self.trainer else 1

@@ -1,5 +1,6 @@
 """The few things that ranks have to agree on."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,6 +14,11 @@ T = TypeVar("T")
 
 def rank_and_count() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def global_seed() -> int:
+    """The one given to Lightning's `seed_everything`, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def gathered(value: T) -> list[T]:

@@ -57,7 +57,7 @@ class PreferenceDataset(TaskDataset):
     def _pair(self, row: Row) -> _Pair:
         sides = [messages.read_text_or_messages(row, *names) for names in _SIDES]
         texts = [side for side in sides if isinstance(side, str) and side.lstrip().startswith("Human:")]
-        if len(texts) == 2 and all(map(messages.parse_transcript, texts)):
+        if len(texts) == 2 and all(map(messages.parse_transcript, texts)) and _holds_prompt(row, texts[0]):
             return self._transcripts(texts)
         for (field, _), side in zip(_SIDES, sides, strict=True):
             if isinstance(side, list) and (not side or side[-1]["role"] != "assistant"):
@@ -69,8 +69,9 @@ class PreferenceDataset(TaskDataset):
         if any(message["role"] == "user" for message in history):
             return history, replies
         prompt = messages.read_prompt(row, *_PROMPT)
-        if isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not self.text._verbatim:
-            prompt = messages.parse_transcript(prompt)[:-1] or prompt
+        is_cue = isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not self.text._verbatim
+        if is_cue and (turns := messages.parse_transcript(str(prompt))[:-1]):
+            prompt, replies = turns, [r.removeprefix(" ") if isinstance(r, str) else r for r in replies]
         return (messages.as_turns(prompt, "user") + history if history else prompt), replies
 
     def _transcripts(self, sides: list[str]) -> _Pair:
@@ -82,6 +83,12 @@ class PreferenceDataset(TaskDataset):
         if self.text._verbatim:
             return head, [*tails]
         return messages.parse_transcript(head)[:-1], [tail.removeprefix(" ") for tail in tails]
+
+
+def _holds_prompt(row: Row, transcript: str) -> bool:
+    """Beside a prompt of its own, a transcript is a reply that happens to be a dialogue."""
+    prompt = messages.read_prompt(row, *_PROMPT) if row.has(*_PROMPT, "instruction") else []
+    return all(turn["content"].strip() in transcript for turn in messages.as_turns(prompt, "user"))
 
 
 class PreferenceCollator(TokenCollator):

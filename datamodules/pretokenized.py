@@ -9,7 +9,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import IGNORE, TokenCollator
 from datamodules.errors import BadRow, DropRow
 from datamodules.example import Example, Tokens
-from datamodules.reading.row import Row, brief
+from datamodules.reading.row import Row, as_number, brief
 from datamodules.supervised import TokenDataset
 from datamodules.text.truncation import fit_replies
 
@@ -32,7 +32,7 @@ class PretokenizedDataset(TokenDataset):
                 raise BadRow("prompt_ids", f"they are not a prefix of '{field}'. Tokenize the whole text, then cut it.")
             supervised[: len(prompt)] = False
         if row.has("attention_mask"):
-            real = self._ids(row, "attention_mask") > 0
+            real = np.array([as_number("attention_mask", flag) > 0 for flag in row.items("attention_mask")])
             if len(real) != len(ids):
                 raise BadRow("attention_mask", f"it must have one entry for each of '{field}'.")
             ids, supervised = ids[real], supervised[real] & (np.arange(real.sum()) > 0)

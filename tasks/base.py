@@ -1,5 +1,6 @@
 """The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
 
+from dataclasses import asdict
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -8,10 +9,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules.arguments import constructor_arguments, fixed_arguments
+from datamodules.arguments import Arguments
 from datamodules.batching.collator import Batch
 from datamodules.errors import PacklightError, check_at_least, check_choice
 from datamodules.split import Split
+from tasks import checkpoints
 from tasks.backbone.loading import check_tokenizer
 from tasks.backbone.model import Backbone, Read
 from tasks.backbone.proof import choose_layout
@@ -66,9 +68,11 @@ class BaseTask(WeightedModule):
         super().__init__(init_from)
         check_choice("schedule", schedule, SCHEDULES)
         check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
-        self.hparams.update({name: value for name, value in constructor_arguments(self).items() if name != "init_from"})
-        self._options, self._fixed_arguments = self.hparams, fixed_arguments(self)
+        self._arguments = Arguments(self)
+        self.hparams.update({name: value for name, value in self._arguments.options.items() if name != "init_from"})
+        self._options = self.hparams
         self.strict_loading = not lora_rank
+        self._saved_optimization: dict[str, Any] | None = None
         self._layouts: dict[tuple[str, ...], str] = {}
         self._tallies = {stage: Tally() for stage in ("train", "val", "test")}
 
@@ -104,9 +108,16 @@ class BaseTask(WeightedModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        saved, names = self._saved_options, vars(self._optimization)
-        if any(name in saved and saved[name] != self._options[name] for name in names):
+        if self._saved_optimization not in (None, asdict(self._optimization)):
             self._optimization.impose(self.trainer)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[checkpoints.KEY]["optimization"] = asdict(self._optimization)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._saved_optimization = checkpoint[checkpoints.KEY]["optimization"]
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
@@ -120,7 +131,7 @@ class BaseTask(WeightedModule):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
         if self._options.dropout:  # A function of the position, so a resumed run draws the same masks.
-            torch.manual_seed(hash((self._data.hparams["seed"], self.current_epoch, batch_idx, self.global_rank)))
+            torch.manual_seed(hash((self._data._seed, self.current_epoch, batch_idx, self.global_rank)))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         outcome = self.outcome(batch)
@@ -212,8 +223,8 @@ class BaseTask(WeightedModule):
     def _log_tally(self, stage: str) -> None:
         metrics = self._summarize(self._tallies[stage].compute())
         self._tallies[stage] = Tally()
-        # A gradient scaler skips such a step by itself.
-        if stage == "train" and self.trainer.precision != "16-mixed" and not metrics["loss"].isfinite():
-            raise diverged(f"The loss of step {self.global_step} is {metrics['loss']}")
+        is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # By the gradient scaler.
+        if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
+            raise diverged(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
         for name, value in metrics.items():
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss")

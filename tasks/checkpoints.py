@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from datamodules.arguments import accepted_arguments
+from datamodules.arguments import Arguments, accepted_arguments, plain
+from datamodules.distributed import global_seed
 from datamodules.errors import PacklightError, first_line
 from datamodules.resume import FORMAT_VERSION, check_format
 from datamodules.storage.atomic import replacing
@@ -29,7 +30,8 @@ def describe_run(module: LightningModule) -> dict[str, Any]:
     trainer = module.trainer
     description: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS},
+        "seed": global_seed(),
+        "trainer": {name: plain(getattr(trainer, name)) for name in _TRAINER_SETTINGS},
     }
     if not isinstance(trainer.val_check_interval, int | float):
         del description["trainer"]["val_check_interval"]
@@ -37,8 +39,10 @@ def describe_run(module: LightningModule) -> dict[str, Any]:
         description["trainer"]["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
     for key, part in (("model", module), ("data", getattr(trainer, "datamodule", None))):
         if part is not None:
-            accepted = accepted_arguments(type(part)) - getattr(part, "_fixed_arguments", set())
-            options = {name: value for name, value in part.hparams.items() if name in accepted}
+            arguments = getattr(part, "_arguments", None)
+            options = arguments.again(part.hparams) if isinstance(arguments, Arguments) else plain(part.hparams)
+            accepted = accepted_arguments(type(part))
+            options = {name: value for name, value in options.items() if name in accepted}
             description[key] = {"class_path": class_path(type(part)), "init_args": options}
     return description
 
@@ -51,7 +55,9 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """Memory-mapped, so weights are read only if they are used."""
     try:
         checkpoint = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+    except pickle.UnpicklingError:
+        raise PacklightError(f"{path} cannot be read as a checkpoint: it is not only tensors and plain data.") from None
+    except (OSError, RuntimeError) as error:
         raise PacklightError(f"{path} cannot be read as a checkpoint: {first_line(error)}") from None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise PacklightError(f"{path} is not a Lightning checkpoint.")

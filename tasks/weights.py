@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import BaseDM
 from datamodules.digests import digest_of, file_digest
+from datamodules.distributed import global_seed
 from datamodules.errors import PacklightError
 from datamodules.resume import cannot_resume, check_format
 from tasks import checkpoints
@@ -40,7 +41,6 @@ class WeightedModule(LightningModule):
         """What identifies the weights that the run started from. It travels in checkpoints."""
         self._is_at_origin = True
         self._waiting_state: dict[str, Any] = {}
-        self._saved_options: dict[str, Any] = {}
 
     def head_size(self) -> int | None:
         """The size of a new head, or None to keep the language model's."""
@@ -96,7 +96,6 @@ class WeightedModule(LightningModule):
         self._check_lora(saved)
         if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it already.
             self._check_fits(self.backbone, checkpoint["state_dict"])
-        self._saved_options = saved["model"]["init_args"]
         self._origin, self._is_at_origin = saved["origin"], False
 
     @property
@@ -140,7 +139,7 @@ class WeightedModule(LightningModule):
             self._check_lora(start[checkpoints.KEY])
         # New heads and adapters start the same on every rank, whether or not the program has set a seed.
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+            torch.default_generator.manual_seed(global_seed())
             backbone = Backbone(*loading.load_model(name, outputs, dtype))
             if lora := self._lora():
                 loading.add_lora(backbone.model, **lora, has_head=outputs is not None)

@@ -39,6 +39,8 @@ def load_from_hub(name: str, config: str | None, split: str | None, revision: st
 
 
 def dataset_digest(dataset: Any) -> str:
+    if dataset.format["type"] == "custom":
+        raise PacklightError("A Dataset's transform runs on each read, so it cannot be cached. Apply it with `map`.")
     digest = xxhash.xxh3_128(str(dataset.features).encode())
     for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
         for batch in table.to_batches():

@@ -25,12 +25,13 @@ def read_turns(row: Row) -> list[Turn]:
         if prompts != other_prompts:
             raise BadRow("conversation_b", "its user turns differ from conversation_a's. Give both the same prompts.")
     else:
-        # The prompt decides, because a plain response may well look like a JSON list.
-        cells = [str(row.get(field)) for field in ("prompt", "response_a", "response_b")]
+        # A plain prompt or response may well look like a JSON list, so the prompt and a response must agree.
+        cells = [str(row.get(field)).lstrip() for field in ("prompt", "response_a", "response_b")]
         is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
-        in_lists = is_list[0] or (cells[0].startswith("[") and all(is_list[1:]))
-        if all(is_list[1:]) and not in_lists:
-            row._notes.add("list_like_responses_kept_as_text")
+        seems_lists = is_list[0] or all(is_list[1:])
+        in_lists = seems_lists and cells[0].startswith("[") and any(cell.startswith("[") for cell in cells[1:])
+        if seems_lists and not in_lists:
+            row._notes.add("list_like_cells_kept_as_text")
         prompts, a, b = (
             _texts(row, field) if in_lists or isinstance(row.get(field), list) else [row.text(field)]
             for field in ("prompt", "response_a", "response_b")

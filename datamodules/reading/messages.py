@@ -18,6 +18,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*["'](role|from|content|messages)["']\s*:""")
+_MESSAGE_BODY = re.compile(r"""["'](content|value|messages|tool_calls)["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -31,10 +32,11 @@ def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
     """A field that holds a string, one message or a conversation."""
     field, value = row._require(fields)
     if isinstance(value, str) and (match := _MESSAGES_AS_TEXT.match(value)):
-        # Outside a table, text may well be JSON; there only a valid list of messages is taken for one.
-        with suppress(*() if row._from_table else (BadRow,)):
+        # Text may well be JSON. Outside a table, only a valid list of messages is taken for a conversation.
+        is_meant = row._from_table and (match[1] or _MESSAGE_BODY.search(value))
+        with suppress(*() if is_meant else (BadRow,)):
             parsed = row._parse(value, field)
-            value = parsed if row._from_table or (match[1] and _messages(row, field, parsed)) else value
+            value = parsed if is_meant or (match[1] and _messages(row, field, parsed)) else value
     if isinstance(value, dict):
         value = value.get("messages", [value])
     return _messages(row, field, value) if isinstance(value, list) else row._as_text(field, value)

@@ -89,13 +89,16 @@ class Row:
         return value
 
     def _find(self, fields: tuple[str, ...]) -> tuple[str, Any]:
-        """What `columns` names comes first."""
+        """What `columns` names comes first. A table has a cell in every column, so there a filled one wins."""
         mapped = [(field, self._columns[field]) for field in fields if field in self._columns]
+        blank = None
         for field, column in [*mapped, *((field, field) for field in fields)]:
             value = self._lookup(column)
-            if value is not None or (column != field and self._has_column(column)):
+            if self._from_table and value == "" and column == field:
+                blank = blank or (field, value)
+            elif value is not None or (column != field and self._has_column(column)):
                 return field, value
-        return fields[0], None
+        return blank or (fields[0], None)
 
     def _has_column(self, column: str) -> bool:
         return any(column_key(name) in (column_key(column), column_key(column.split(".")[0])) for name in self._data)

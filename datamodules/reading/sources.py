@@ -92,14 +92,14 @@ def check_columns(columns: Mapping[str, str], fields: Collection[str]) -> None:
 
 
 def portable(spec: Any) -> Any:
-    """The option as a checkpoint can hold it: paths as strings, and a marker in place of rows."""
+    """The option as a checkpoint can hold it: with a marker in place of rows."""
     if arrow.is_dataset(spec) or _is_rows(spec):
         return IN_MEMORY
     if isinstance(spec, Mapping):
         return {key: portable(value) for key, value in spec.items()}
     if isinstance(spec, list | tuple):
         return [portable(item) for item in spec]
-    return os.fspath(spec) if isinstance(spec, os.PathLike) else spec
+    return spec
 
 
 def named_files(spec: Any) -> list[Path]:
@@ -132,9 +132,17 @@ def _is_rows(spec: Any) -> bool:
 
 def _as_json(row: Any) -> str:
     try:
-        return json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+        return json.dumps(row, default=_jsonable)
     except (RecursionError, TypeError, ValueError) as error:
         raise PacklightError(f"{IN_MEMORY} holds a row that is not plain data: {error}.") from None
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if type(value).__name__ in ("NAType", "NaTType"):  # The nulls of pandas.
+        return None
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:

@@ -34,6 +34,7 @@ _DTYPES: dict[str, Any] = {
     "ids": np.int32,
     "supervised": np.bool_,
     "lengths": np.int32,
+    "cuts": np.int32,
     "values": np.float32,
     "sizes": np.int32,
 }
@@ -64,6 +65,7 @@ class Chunk:
             self.parts["supervised"].append(tokens.supervised)
             digest.update(tokens.ids.tobytes())
         self.parts["lengths"] += lengths
+        self.parts["cuts"] += [tokens.cut for tokens in sequences]
         for name, value in example.values.items():
             numbers = np.asarray(value, np.float32).ravel()
             self.parts[f"values.{name}"].append(numbers)
@@ -148,7 +150,8 @@ class Store:
         first, last = self._sequence_bounds[index : index + 2].tolist()
         bounds = self._token_bounds[first : last + 1].tolist()
         ids, supervised = self._columns["ids"], self._columns["supervised"]
-        sequences = [Tokens(ids[a:b], supervised[a:b]) for a, b in pairwise(bounds)]
+        cuts = self._columns["cuts"][first:last].tolist()
+        sequences = [Tokens(ids[a:b], supervised[a:b], cut) for (a, b), cut in zip(pairwise(bounds), cuts, strict=True)]
         return Example(sequences, {name: flat[at[index] : at[index + 1]] for name, (flat, at) in self._values.items()})
 
     def values(self, name: str) -> NDArray[np.float32]:

@@ -25,13 +25,14 @@ from tasks import SaveOnSigterm
 from tasks.checkpoints import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import arguments, help_text
 from tasks.cli.commands import Commands
-from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast
+from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
 
 _NOISE = (
     "does not have many workers",
     "It is recommended to use `self.log",  # The metrics are reduced over the ranks already.
     "LightningCLI's args parameter",
     "Total length of `list` across ranks is zero",  # There is no validation data, as the log has said.
+    "`gradient_checkpointing_enable` is deprecated",  # Its successor is missing in the oldest supported release.
     "LeafSpec",
     "Metric `SpearmanCorrcoef`",
 )
@@ -76,9 +77,9 @@ class _CLI(LightningCLI):
         if is_fit and folder is None:
             folder = f"runs/{type(self.datamodule).__name__}-{time.strftime('%Y%m%d-%H%M%S')}"
         saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
-        if is_fit and is_new and saves and last_checkpoint(folder).exists():
+        if is_fit and is_new and not config.fast_dev_run and last_checkpoint(folder).exists():
             start = getattr(self.model, "_init_from", None)
-            if start and last_checkpoint(folder).resolve() == Path(start).expanduser().resolve():
+            if start and saves and last_checkpoint(folder).resolve() == Path(start).expanduser().resolve():
                 raise PacklightError(f"This run would overwrite {start}, from which it starts. Choose a new folder.")
             rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
@@ -109,6 +110,10 @@ class _CLI(LightningCLI):
             # Ranks that wait for a checkpoint which this one could not write would end with tracebacks.
             if self.trainer.strategy.launcher and self.trainer.is_global_zero:
                 self.trainer.strategy.launcher.kill(signal.SIGKILL)
+            raise
+        except RuntimeError as error:
+            if is_missing_metric(error):
+                raise PacklightError(str(error)) from None
             raise
 
 

@@ -58,6 +58,7 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
 
     ahead = [f"--{key}={json.dumps(spec)}" for key, spec in _classes(data, model, saved).items()]
     if command == "fit" and "trainer" in saved:
+        ahead.append(f"--seed_everything={saved['seed']}")
         ahead += [
             f"--trainer.{name}={'null' if value is None else value}"
             for name, value in _trainer_settings(saved, given).items()

@@ -17,7 +17,7 @@ from datamodules.report.summary import summarize
 from datamodules.report.terminal import print_report
 from tasks import checkpoints
 from tasks.base import BaseTask
-from tasks.cli.predictions import check_format, write_predictions
+from tasks.cli.predictions import check_suffix, write_predictions
 from tasks.export import check_destination, export
 
 
@@ -32,7 +32,7 @@ class Commands(Trainer):
             output: The JSONL file to write or, for ArenaDM, a Kaggle submission if it ends in .csv.
         """
         path = _output_file(output, datamodule, ckpt_path)
-        check_format(path, datamodule)
+        check_suffix(path, datamodule)
         batches: Any = super().predict(model, datamodule=datamodule, ckpt_path=ckpt_path, return_predictions=True)
         results = [result for own in gathered(batches or []) for batch in own for result in batch]
         with together():

@@ -21,7 +21,7 @@ _OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def check_format(output: Path, data: BaseDM) -> None:
+def check_suffix(output: Path, data: BaseDM) -> None:
     suffix = output.suffix.lower()
     if suffix == ".csv" and not isinstance(data, ArenaDM):
         raise PacklightError("Only ArenaDM writes CSV. Give an --output that ends in .jsonl.")
@@ -64,8 +64,16 @@ def _lines(split: Split, results: Iterable[dict[str, Any]]) -> Iterator[dict[str
             added |= own[0] if len(own) == 1 else {name: [result[name] for result in own] for name in own[0]}
         if row in truncated:
             added["truncated"] = True
-        kept = {f"input_{k}" if k in _OURS and v != added.get(k) else k: v for k, v in given.items()}
-        yield kept | added
+        for name in _OURS:
+            if name in given and given[name] != added.get(name):
+                _set_aside(given, name)
+        yield given | added
+
+
+def _set_aside(fields: dict[str, Any], name: str) -> None:
+    if f"input_{name}" in fields:
+        _set_aside(fields, f"input_{name}")
+    fields[f"input_{name}"] = fields.pop(name)
 
 
 def _write_submission(file: IO[str], split: Split, results: Iterable[dict[str, Any]]) -> None:

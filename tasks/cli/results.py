@@ -13,7 +13,6 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from datamodules import PacklightError
 from datamodules.storage.atomic import explained, replacing
 from tasks import BaseTask, checkpoints
 from tasks.cli.help_text import program
@@ -34,6 +33,10 @@ class SaveConfig(SaveConfigCallback):
             file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
 
 
+def is_missing_metric(error: BaseException) -> bool:
+    return str(error).startswith(("Early stopping conditioned on", "`ModelCheckpoint(monitor="))
+
+
 class SaveLast(Checkpoint):
     _held_step: int | None = None
 
@@ -47,11 +50,10 @@ class SaveLast(Checkpoint):
             trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """EarlyStopping finds that its metric is missing only after an epoch, which must not be lost."""
-        if isinstance(exception, RuntimeError) and str(exception).startswith("Early stopping"):
+        """A callback finds that its metric is missing only after an epoch, which must not be lost."""
+        if is_missing_metric(exception):
             self.on_train_epoch_end(trainer, pl_module)
-            path = checkpoints.last_checkpoint(trainer.default_root_dir)
-            raise PacklightError(f"{exception}. Then continue with --ckpt_path {path}") from None
+            rank_zero_info(f"\nThe run so far is in {checkpoints.last_checkpoint(trainer.default_root_dir)}")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """For a user's own module; the reference models describe themselves."""
@@ -73,7 +75,8 @@ class ClosingWords(Callback):
         if metrics := [f"{name} {value:.4g}" for name, value in trainer.callback_metrics.items() if "val" in name]:
             ending += f" After step {self._validated_at}:" * (self._validated_at != steps) + f" {', '.join(metrics)}"
         lines = [ending, f"Results are in {folder}"]
-        if checkpoints.last_checkpoint(folder).exists() and isinstance(pl_module, BaseTask):
+        is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
+        if is_saved and checkpoints.last_checkpoint(folder).exists() and isinstance(pl_module, BaseTask):
             checkpoint = f"--ckpt_path {shlex.quote(str(checkpoints.last_checkpoint(folder)))}"
             rows = " --data.predict_data FILE" if pl_module._data._given else ""
             lines += [

@@ -237,11 +237,15 @@ def test_predict_with_no_row_to_score(cli, tiny):
 
 
 def test_predict_keeps_fields_that_share_a_name_with_its_own(cli, tiny):
-    rows = [{**row, "row": name, "skipped": False} for row, name in zip(pairs(2), ("A-17", 1), strict=True)]
+    rows = [
+        {**row, "row": name, "skipped": False, "input_skipped": 3}
+        for row, name in zip(pairs(2), ("A-17", 1), strict=True)
+    ]
     flags = ["--data.packing=padded", "--data.batch_size=1", "--trainer.limit_predict_batches=1"]
     cli("predict", *task_flags("dpo", tiny), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
     first, second = read_jsonl("predictions.jsonl")
     assert (first["row"], first["input_row"], first["input_skipped"]) == (0, "A-17", False) and "skipped" not in first
+    assert first["input_input_skipped"] == 3
     assert (second["row"], second["skipped"]) == (1, "limit_predict_batches") and "input_row" not in second
 
 
@@ -252,6 +256,9 @@ def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, tiny)
 
     assert losses("--seed_everything=1") == losses("--data.seed=1") != losses()
     assert losses("--seed_everything=1", "--data.seed=0") == losses()
+    losses("--seed_everything=5")
+    cli("fit", *LAST)
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["seed_everything"] == 5
 
 
 def test_the_closing_words_say_when_the_metrics_are_older_than_the_weights(cli, tiny, log):

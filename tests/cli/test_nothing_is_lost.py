@@ -34,9 +34,22 @@ def test_a_run_may_not_replace_what_it_reads(cli, flags):
     assert "is an input" in cli("predict", *LAST, "--output=run/last.ckpt", fails=True)
 
 
-@pytest.mark.parametrize("steps, symptom", [(3, "weights are not finite"), (4, "loss of step 3 is nan")])
-def test_a_run_that_diverges_stops_before_it_saves(cli, flags, steps, symptom):
-    assert symptom in cli("fit", *LAST, "--model.lr=1e39", f"--trainer.max_steps={steps}", fails=True)
+@pytest.mark.parametrize(
+    "lr, steps, symptom",
+    [(1e39, 3, "weights are not finite"), (1e39, 4, "train/loss is nan at step 3"), (1e30, 3, "val/loss is nan")],
+)
+def test_a_run_that_diverges_stops_before_it_saves(cli, flags, lr, steps, symptom):
+    validation = ["--trainer.val_check_interval=1"] * ("val" in symptom)
+    assert symptom in cli(
+        "fit", *LAST, "--model.lr", f"{lr:.1e}", "--trainer.max_steps", steps, *validation, fails=True
+    )
+
+
+def test_a_run_that_saves_nothing_does_not_point_to_an_earlier_checkpoint(cli, flags, log):
+    log.clear()
+    with pytest.warns(UserWarning, match="will replace"):
+        cli("fit", *flags, "--trainer.enable_checkpointing=false")
+    assert "Finished" in log.text and "--ckpt_path" not in log.text
 
 
 def test_results_that_are_not_finite_are_not_written(cli, tiny, tokenizer):
@@ -48,9 +61,10 @@ def test_results_that_are_not_finite_are_not_written(cli, tiny, tokenizer):
     assert not Path("predictions.jsonl").exists()
 
 
-def test_a_mistyped_early_stopping_metric_keeps_the_epoch(cli, tiny):
-    stopping = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val_loss", "--trainer.max_epochs=2"]
-    assert "`val/loss`" in cli("fit", *pair_flags(tiny, 17), *stopping, *RUN, fails=True)
+@pytest.mark.parametrize("callback", ["EarlyStopping", "ModelCheckpoint"])
+def test_a_mistyped_metric_keeps_the_epoch(cli, tiny, callback):
+    stopping = [f"--trainer.callbacks+={callback}", "--trainer.callbacks.monitor=val_loss", "--trainer.max_epochs=2"]
+    assert "val/loss" in cli("fit", *pair_flags(tiny, 17), *stopping, *RUN, fails=True)
     cli("fit", *LAST)
     assert len(metric("run", "train/loss")) == 4
 

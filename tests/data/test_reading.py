@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 
 import datasets
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -256,3 +257,22 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
     dropped = [row for own in prepared.remarked()[0].values() for row in own]
     used = {row for batch in getattr(data, f"{split}_dataloader")() for row in batch["row"].tolist()}
     assert dropped and sorted([*used, *dropped]) == list(range(len(rows) + 1))
+
+
+def test_in_a_table_of_mixed_shapes_the_filled_cells_are_read(tiny, tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion,instruction,output\np,"{""role"": ""cook""}",,\n,,i,o\nq,,,\n')
+    rows = [{"prompt": p, "completion": c} for p, c in (("p", '{"role": "cook"}'), ("i", "o"), ("q", ""))]
+    assert plain(examples(SupervisedDM, "a.csv", model_name=tiny)[0]) == plain(
+        examples(SupervisedDM, rows, model_name=tiny)[0]
+    )
+
+
+def test_bytes_are_text_and_the_null_of_pandas_is_null(tiny):
+    rows = [{"prompt": "é".encode(), "completion": b"a", "system": pandas.NA}, {"prompt": "é", "completion": "a"}]
+    first, second = plain(examples(SupervisedDM, rows, model_name=tiny)[0])
+    assert first == second
+
+
+def test_a_dataset_with_a_transform_is_refused(tiny):
+    with pytest.raises(PacklightError, match="Apply it with `map`"):
+        examples(PreferenceDM, datasets.Dataset.from_list(pairs(2)).with_transform(dict), model_name=tiny)

@@ -268,7 +268,11 @@ def test_a_mapped_column_wins_and_must_exist(tiny):
 
 
 def test_pretokenized_padding_is_removed(tiny):
-    padded = {"input_ids": [0, 0, 5, 6, 7], "attention_mask": [0, 0, 1, 1, 1], "labels": [-100, -100, -100, 6, 7]}
+    padded = {
+        "input_ids": [0, 0, 5, 6, 7],
+        "attention_mask": [0, False, 1, 1, True],
+        "labels": [-100, -100, -100, 6, 7],
+    }
     assert all_same(examples(d.PretokenizedDM, [padded, {"ids": [5, 6, 7], "prompt_ids": [5]}], model_name=tiny)[0])
 
 
@@ -276,4 +280,24 @@ def test_list_like_responses_to_a_plain_prompt_stay_text_and_are_counted(tiny, l
     row = {"prompt": "Two fruits, as JSON", "response_a": '["fig", "plum"]', "response_b": '["kiwi"]', "winner": "a"}
     (example,), data = examples(d.ArenaDM, [row], model_name=tiny)
     assert row["response_a"] in text_of(data, example.sequences[0])
-    assert "1 with list_like_responses_kept_as_text" in log.text
+    assert "1 with list_like_cells_kept_as_text" in log.text
+    row = {"prompt": '["fig", "plum"]', "response_a": "fruit", "response_b": "trees", "winner": "a"}
+    (example,), data = examples(d.ArenaDM, [row], model_name=tiny)
+    assert row["prompt"] in text_of(data, example.sequences[0])
+
+
+def test_a_transcript_is_split_the_same_way_with_a_prompt_and_is_a_reply_beside_another(tiny):
+    head = "\n\nHuman: hi\n\nAssistant:"
+    whole = {"chosen": f"{head} yo", "rejected": f"{head} no"}
+    apart = {"prompt": head, "chosen": " yo", "rejected": " no"}
+    rows = [whole, {"prompt": "hi", **whole}, {"prompt": head, **whole}, apart]
+    assert all_same(examples(d.PreferenceDM, rows, model_name=tiny)[0])
+    (example,), data = examples(d.PreferenceDM, [{"prompt": "Write a dialogue", **whole}], model_name=tiny)
+    assert "Write a dialogue" in text_of(data, example.sequences[0])
+    assert "Human: hi" in trained_text(data, example.sequences[0])
+
+
+def test_a_cached_sequence_says_how_much_of_it_was_cut(tiny):
+    rows = [{"prompt": "word " * 60, "chosen": "a", "rejected": "b c"}]
+    (whole,), (cut,) = (examples(d.PreferenceDM, rows, model_name=tiny, max_length=limit)[0] for limit in (999, 90))
+    assert [len(t) + t.cut for t in cut.sequences] == [len(t) for t in whole.sequences] and cut.sequences[0].cut

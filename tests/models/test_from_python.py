@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from transformers import AutoTokenizer
@@ -47,8 +48,8 @@ def test_a_plain_loop_that_asks_for_a_loader_in_each_epoch_gets_a_new_order(tiny
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
 def test_load_from_checkpoint(tiny, options):
-    module, fitting = DPO(beta=0.3, lr=1e-2, **options), trainer()
-    fitting.fit(module, datamodule=PreferenceDM(Path(tiny), pairs(10)))
+    module, fitting = DPO(beta=0.3, lr=np.float64(1e-2), **options), trainer()
+    fitting.fit(module, datamodule=PreferenceDM(Path(tiny), pairs(10), seed=np.int64(3)))
     fitting.save_checkpoint("a.ckpt")
     loaded = DPO.load_from_checkpoint("a.ckpt", weights_only=True)
     assert loaded.hparams.beta == 0.3 and distance(loaded.state_dict(), module.state_dict()) == 0
@@ -56,22 +57,22 @@ def test_load_from_checkpoint(tiny, options):
 
 class InFolder(PreferenceDM):
     def __init__(self, folder: str = ".", **kwargs):
-        super().__init__(train_data=f"{folder}/a.jsonl", **kwargs)
+        super().__init__(train_data=f"{folder}/a.jsonl", overlong="truncate", **kwargs)
 
 
 class Hinge(DPO):
-    def __init__(self, **kwargs):
-        super().__init__(loss="hinge", **kwargs)
+    def __init__(self, beta: float = 0.1, **kwargs):
+        super().__init__(loss="hinge", beta=2 * beta, gamma=0.5, **kwargs)
 
 
-def test_subclasses_that_fix_an_argument_are_built_again_from_a_checkpoint(cli, tiny):
+def test_subclasses_that_fix_or_change_an_argument_are_built_again_from_a_checkpoint(cli, tiny):
     write_jsonl("a.jsonl", pairs(20))
     fitting = trainer()
     fitting.fit(Hinge(beta=0.3), InFolder(model_name=tiny, batch_size=5))
     fitting.save_checkpoint("a.ckpt")
     data, module = (cls.load_from_checkpoint("a.ckpt", weights_only=True) for cls in (InFolder, Hinge))
     assert (data.hparams.train_data, data.hparams.batch_size) == ("./a.jsonl", 5)
-    assert (module.hparams.loss, module.hparams.beta, module.hparams.model_name) == ("hinge", 0.3, tiny)
+    assert (module.hparams.loss, module.hparams.beta, module.hparams.model_name) == ("hinge", 0.6, tiny)
     assert "val/loss" in cli("validate", "--ckpt_path=a.ckpt")
 
 
