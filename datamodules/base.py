@@ -107,7 +107,7 @@ class BaseDM(LightningDataModule):
         self._failure: PacklightError | None = None
         self._resumption = Resumption()
         self._said: set[str] = set()
-        self._train_sampler: PlanSampler | None = None
+        self._plain_sampler: PlanSampler | None = None
         self._has_run = False
 
     @property
@@ -154,11 +154,11 @@ class BaseDM(LightningDataModule):
             split.sizes["weight"],
             *rank_and_count(),
             start=self._resumption.start,
-            limit=lambda: trainer.num_training_batches if trainer else float("inf"),
+            limit=(lambda: trainer.num_training_batches) if trainer else None,
         )
-        if trainer is None and self._train_sampler is not None:  # A plain loop may ask anew for each epoch.
-            sampler.set_epoch(self._train_sampler.epoch)
-        self._train_sampler = sampler
+        if trainer is None:  # A plain loop may ask anew for each epoch.
+            sampler.set_epoch(self._plain_sampler.epoch if self._plain_sampler is not None else 0)
+            self._plain_sampler = sampler
         return self._loader(split, layout, sampler)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:

@@ -108,7 +108,8 @@ class BaseTask(WeightedModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self._saved_optimization not in (None, asdict(self._optimization)):
+        is_ours = type(self).configure_optimizers is BaseTask.configure_optimizers
+        if is_ours and self._saved_optimization not in (None, asdict(self._optimization)):
             self._optimization.impose(self.trainer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

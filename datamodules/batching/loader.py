@@ -43,7 +43,7 @@ class PlanSampler(DistributedSampler[Slot]):
         rank: int,
         ranks: int,
         start: Callable[[], Position] = Position,
-        limit: Callable[[], float] = lambda: float("inf"),
+        limit: Callable[[], float] | None = None,
     ) -> None:
         """`start` is where a resumed run takes up, and `limit` the number of batches after which the Trainer stops."""
         self.plan, self.rank, self.num_replicas = plan, rank, ranks
@@ -64,8 +64,8 @@ class PlanSampler(DistributedSampler[Slot]):
         epoch = plan.epoch(number)
         filler = Slot([int(plan.costs.argmin())], 0.0)
         for step in range(start.step if number == start.epoch else 0, plan.steps):
-            slots = plan.deal(epoch, step)
-            run = min(self._accumulation, max(1, self._limit() - step * self._accumulation))
+            slots, limit = plan.deal(epoch, step), self._limit() if self._limit else len(self)
+            run = min(self._accumulation, max(1, limit - step * self._accumulation))
             # Lightning divides by the accumulation and DDP by the ranks; this leaves a mean over the step's terms.
             scale = plan.slots / max(1, int(self._weights[np.concatenate(slots[: int(run) * ranks])].sum()))
             for examples in slots[self.rank :: ranks]:

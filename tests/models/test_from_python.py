@@ -1,5 +1,6 @@
 """The classes as a program uses them: again and again, subclassed, and with data of its own."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,7 @@ def test_a_plain_loop_that_asks_for_a_loader_in_each_epoch_gets_a_new_order(tiny
     data, kept = PreferenceDM(tiny, pairs(24)), PreferenceDM(tiny, pairs(24)).train_dataloader()
     first, second = (order(data.train_dataloader()) for _ in range(2))
     assert first != second and [first, second] == [order(kept), order(kept)]
+    assert order(pickle.loads(pickle.dumps(data)).train_dataloader()) == order(kept)  # As `ddp_spawn` sends it.
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
