@@ -241,7 +241,7 @@ def test_predict_keeps_fields_that_share_a_name_with_its_own(cli, tiny):
         {**row, "row": name, "skipped": False, "input_skipped": 3}
         for row, name in zip(pairs(2), ("A-17", 1), strict=True)
     ]
-    flags = ["--data.packing=padded", "--data.batch_size=1", "--trainer.limit_predict_batches=1"]
+    flags = ["--data.packing=padded", "--data.batch_size=1", "--trainer.limit_predict_batches=0.5"]
     cli("predict", *task_flags("dpo", tiny), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
     first, second = read_jsonl("predictions.jsonl")
     assert (first["row"], first["input_row"], first["input_skipped"]) == (0, "A-17", False) and "skipped" not in first

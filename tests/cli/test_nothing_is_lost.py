@@ -39,7 +39,7 @@ def test_a_run_may_not_replace_what_it_reads(cli, flags):
     [(1e39, 3, "weights are not finite"), (1e39, 4, "train/loss is nan at step 3"), (1e30, 3, "val/loss is nan")],
 )
 def test_a_run_that_diverges_stops_before_it_saves(cli, flags, lr, steps, symptom):
-    validation = ["--trainer.val_check_interval=1"] * ("val" in symptom)
+    validation = ["--trainer.val_check_interval=0.5"] * ("val" in symptom)
     assert symptom in cli(
         "fit", *LAST, "--model.lr", f"{lr:.1e}", "--trainer.max_steps", steps, *validation, fails=True
     )
