@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.catalog import DATA_OPTIONS
 from datamodules.reading.sources import portable
-
-_DATA_OPTIONS = ("train_data", "val_data", "test_data", "predict_data")
 
 
 class Arguments:
@@ -30,7 +29,7 @@ class Arguments:
         if type(instance).__init__.__module__.startswith(("datamodules.", "tasks.")):
             given = passed
 
-        self.options = {k: plain(portable(v) if k in _DATA_OPTIONS else v) for k, v in passed.items()}
+        self.options = {k: plain(portable(v) if k in DATA_OPTIONS else v) for k, v in passed.items()}
         self._changed = {k: plain(portable(v)) for k, v in given.items() if k not in passed or passed[k] is not v}
         self._given = set(given)
         self._unset = {name for name, value in passed.items() if value is None}

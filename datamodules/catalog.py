@@ -12,6 +12,7 @@ from datamodules.reading.sources import resolve
 from datamodules.split import Split
 
 SPLITS = ("train", "val", "test", "predict")
+DATA_OPTIONS = tuple(f"{split}_data" for split in SPLITS)
 _STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 

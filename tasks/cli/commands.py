@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
-from datamodules.catalog import SPLITS
+from datamodules.catalog import DATA_OPTIONS
 from datamodules.distributed import gathered, together
 from datamodules.errors import PacklightError, check_at_least
 from datamodules.reading.sources import named_files
@@ -95,7 +95,7 @@ def _output_file(name: str, data: BaseDM, ckpt_path: str | None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         raise PacklightError(f"{path} is a folder. Give a file name.")
-    inputs = named_files([ckpt_path, *(data.hparams[f"{split}_data"] for split in SPLITS)])
-    if path.exists() and any(map(path.samefile, inputs)):
+    inputs = [ckpt_path, *(data.hparams[option] for option in DATA_OPTIONS)]
+    if path.exists() and any(map(path.samefile, named_files(inputs))):
         raise PacklightError(f"{path} is an input of this run. Give another file name.")
     return path
