@@ -5,14 +5,13 @@ import multiprocessing
 import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from datamodules import GSM8KDM, PreferenceDM
+from datamodules import GSM8KDM, PreferenceDM, read_pair
 from datamodules.reading.messages import as_turns
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,14 +52,14 @@ def usable_rows(file: str, task: str, model: str, count: int | None) -> list[dic
     data = (GSM8KDM if task == "sft" else PreferenceDM)(
         model, file, val_fraction=0, max_length=MAX_LENGTH - 8, overlong="drop"
     )
-    split: Any = data._splits["train"]
-    rows = []
-    for number, length in islice(zip(split.row_numbers, split.sizes["longest"].tolist(), strict=True), count):
-        row = split.source_row(number)
+    dataset, rows = data.dataset("train"), []
+    for example in map(dataset.__getitem__, range(len(dataset))[:count]):
+        row, length = dataset.source_row(example.row), max(map(len, example.sequences))
+        prompt: Any
         if task == "sft":
             prompt, replies = row.text("question"), {"completion": row.text("answer")}
         else:
-            prompt, sides = split.dataset._pair(row)
+            prompt, sides, *_ = read_pair(row)
             replies = {
                 k: v if isinstance(v, str) else v["content"] for k, v in zip(("chosen", "rejected"), sides, strict=True)
             }

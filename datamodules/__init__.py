@@ -2,17 +2,22 @@
 
 from datamodules.arena import ArenaDM
 from datamodules.base import BaseDM
-from datamodules.batching.collator import Collator, TokenCollator
+from datamodules.batching.collator import Batch, Collator, TokenCollator, target_mask
+from datamodules.batching.needs import Needs
+from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least, check_choice
+from datamodules.core.example import Example, Tokens
 from datamodules.critic import CriticDM
-from datamodules.dataset import TaskDataset
-from datamodules.errors import BadRow, DropRow, PacklightError
-from datamodules.example import Example, Tokens
 from datamodules.gsm8k import GSM8KDM
 from datamodules.nash import NashPreferenceDM
 from datamodules.preference import PreferenceDM
+from datamodules.prepared.dataset import TaskDataset
 from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
+from datamodules.reading.battles import read_battle
+from datamodules.reading.dialogues import read_dialogue
 from datamodules.reading.messages import read_messages
+from datamodules.reading.pairs import read_pair
+from datamodules.reading.prm800k import read_prm800k
 from datamodules.reading.row import Row
 from datamodules.supervised import SupervisedDM
 
@@ -21,11 +26,13 @@ __all__ = [
     "ArenaDM",
     "BadRow",
     "BaseDM",
+    "Batch",
     "Collator",
     "CriticDM",
     "DropRow",
     "Example",
     "NashPreferenceDM",
+    "Needs",
     "PacklightError",
     "PreferenceDM",
     "PretokenizedDM",
@@ -35,5 +42,13 @@ __all__ = [
     "TaskDataset",
     "TokenCollator",
     "Tokens",
+    "TooLong",
+    "check_at_least",
+    "check_choice",
+    "read_battle",
+    "read_dialogue",
     "read_messages",
+    "read_pair",
+    "read_prm800k",
+    "target_mask",
 ]

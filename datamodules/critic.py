@@ -8,30 +8,31 @@ import numpy as np
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator, target_mask
-from datamodules.dataset import TaskDataset
-from datamodules.errors import check_at_least
-from datamodules.example import Example, Tokens
-from datamodules.reading import prm800k
+from datamodules.core.errors import check_at_least
+from datamodules.core.example import Example, Tokens
+from datamodules.prepared.dataset import TaskDataset
+from datamodules.reading.prm800k import read_prm800k
 from datamodules.reading.row import Row
-from datamodules.text.truncation import clip, fit_replies, remove
 
 
 class CriticDataset(TaskDataset):
     fields = ("prompt", "continuation", "rating")
 
     def examples(self, row: Row) -> list[Example]:
-        if not prm800k.is_raw(row):
+        raw = read_prm800k(row)
+        if raw is None:
             prompt = row.text("prompt")
             rating = math.nan if self.split == "predict" else row.number("rating")
-            return [Example([self._tokens(prompt, row.text("continuation"))], {"rating": rating}, prompt)]
-        problem, steps = prm800k.read(row)
+            return [Example([self.rated_sequence(prompt, row.text("continuation"))], {"rating": rating}, prompt)]
+        problem, steps = raw
         examples, context = [], problem + "\n"
         for step in steps:
             rated = [
                 (text, rating) for text, rating in step.candidates if rating is not None or self.split == "predict"
             ]
             examples += [
-                Example([self._tokens(context, text)], {"rating": rating or 0}, problem) for text, rating in rated
+                Example([self.rated_sequence(context, text)], {"rating": rating or 0}, problem)
+                for text, rating in rated
             ]
             context += step.taken.text + "\n" if step.taken else ""
         return examples
@@ -39,25 +40,26 @@ class CriticDataset(TaskDataset):
     def labels(self, example: Example) -> Iterable[str]:
         return [f"{rating:g}" for rating in np.ravel(example.values["rating"]) if rating.is_integer()]
 
-    def _tokens(self, prompt: str, continuation: str) -> Tokens:
-        codec, options = self.text._codec, self.options
-        bos = codec.bos or codec.tokenizer.bos_token or ""
-        prompt = self.text._escape(prompt).removeprefix(bos)
-        text = prompt + self.text._escape(continuation).removesuffix(codec.eos) + codec.eos
-        tokens = codec.encode(text).tokens([(len(prompt), len(text))])
+    def rated_sequence(self, prompt: str, continuation: str) -> Tokens:
+        """BOS, the prompt, the continuation and EOS. The last two are the targets."""
+        text, options = self.text, self.options
+        bos, closing = text.bos or text.tokenizer.bos_token or "", int(text.is_encoder)
+        prompt = text.escape(prompt).removeprefix(bos)
+        whole = prompt + text.escape(continuation).removesuffix(text.eos) + text.eos
+        tokens = text.encode(whole).tokens([(len(prompt), len(whole))])
         start = int(tokens.supervised.argmax())
         if len(tokens) - start - 1 > (options.continuation_max_len or math.inf):
-            tokens = clip(tokens, start + options.continuation_max_len + codec.is_encoder, codec.is_encoder)
-        tokens = remove(tokens, np.arange(start - (options.prompt_max_len or start)))
-        if bos:
-            bos_id = codec.tokenizer.convert_tokens_to_ids(bos)
+            tokens = tokens.clipped(start + options.continuation_max_len + closing, closing)
+        tokens = tokens.without(np.arange(start - (options.prompt_max_len or start)))
+        if bos:  # It is added after the cut, so that it is never lost.
+            bos_id = text.tokenizer.convert_tokens_to_ids(bos)
             tokens = Tokens(np.r_[bos_id, tokens.ids], np.r_[False, tokens.supervised], tokens.cut)
-        return fit_replies([tokens], int(bool(bos)), self.text.max_length, codec.is_encoder)[0]
+        return text.fit(tokens, int(bool(bos)), closing)
 
 
 class CriticCollator(Collator):
     def extend(self, batch: Batch, examples: list[Example]) -> None:
-        if "input_ids" in batch:  # In a shared row, one example's continuation can be another's prompt.
+        if "input_ids" in batch:  # In a shared batch, one example's continuation can be another's prompt.
             batch["continuation_mask"] = target_mask(batch)
 
 
@@ -68,7 +70,7 @@ class CriticDM(BaseDM):
     collator_class = CriticCollator
     layouts = ("shared", "packed", "bucketed")
     models = ("Critic",)
-    _sample = "critic"
+    bundled_sample = "critic"
 
     def __init__(
         self, *args: Any, prompt_max_len: int | None = None, continuation_max_len: int | None = None, **kwargs: Any

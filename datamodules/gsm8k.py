@@ -5,18 +5,18 @@ from decimal import Decimal
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
-from datamodules.errors import BadRow
-from datamodules.example import Example
+from datamodules.core.errors import BadRow
+from datamodules.core.example import Example
 from datamodules.reading.row import Row
 from datamodules.supervised import TokenDataset
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
+NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 def final_number(text: str) -> Decimal | None:
     """The first number after `####` or, without that mark, the last number."""
     _, mark, after = text.replace("$", "").partition("####")
-    numbers = _NUMBER.findall(after)[:1] if mark else _NUMBER.findall(text.replace("$", ""))[-1:]
+    numbers = NUMBER.findall(after)[:1] if mark else NUMBER.findall(text.replace("$", ""))[-1:]
     return Decimal(numbers[0].replace(",", "")) if numbers else None
 
 
@@ -50,5 +50,7 @@ class GSM8KDM(BaseDM):
     collator_class = GSM8KCollator
     layouts = ("shared", "packed", "bucketed")
     models = ("SFT",)
-    _sample = "gsm8k"
-    _generation_splits = ("test", "predict")
+    bundled_sample = "gsm8k"
+
+    def generation_metrics(self, batch: Batch, generations: list[str]) -> dict[str, list[float]]:
+        return {"exact_match": list(map(exact_match, generations, batch["answers"]))}

@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.base import BaseDM
-from datamodules.batching.collator import IGNORE, TokenCollator
-from datamodules.errors import BadRow, DropRow
-from datamodules.example import Example, Tokens
-from datamodules.reading.row import Row, as_number, brief
+from datamodules.batching.collator import TokenCollator
+from datamodules.core.errors import BadRow, DropRow
+from datamodules.core.example import Example, Tokens
+from datamodules.reading.row import Row
 from datamodules.supervised import TokenDataset
-from datamodules.text.truncation import fit_replies
+
+IGNORE = -100
+"""The label that transformers uses for a token that is not trained."""
 
 
 class PretokenizedDataset(TokenDataset):
@@ -19,43 +21,47 @@ class PretokenizedDataset(TokenDataset):
 
     def examples(self, row: Row) -> list[Example]:
         field = "ids" if row.has("ids") else "input_ids"
-        ids = self._ids(row, field)
+        ids = read_ids(row, field, self.vocabulary_size)
         supervised = np.arange(len(ids)) > 0  # Nothing predicts the first token.
         if row.has("labels"):
-            labels = self._ids(row, "labels", IGNORE)
+            labels = read_ids(row, "labels", self.vocabulary_size, also=IGNORE)
             if len(labels) != len(ids) or ((labels != ids) & (labels != IGNORE)).any():
                 raise BadRow("labels", f"they must repeat '{field}', unshifted, with -100 where nothing is trained.")
             supervised &= labels != IGNORE
         elif row.has("prompt_ids") or self.split != "predict":
-            prompt = self._ids(row, "prompt_ids" if field == "ids" or row.has("prompt_ids") else "labels")
+            # A row that has neither field is told about the one that usually goes with its ids.
+            wanted = "prompt_ids" if field == "ids" or row.has("prompt_ids") else "labels"
+            prompt = read_ids(row, wanted, self.vocabulary_size)
             if not np.array_equal(prompt, ids[: len(prompt)]):
                 raise BadRow("prompt_ids", f"they are not a prefix of '{field}'. Tokenize the whole text, then cut it.")
             supervised[: len(prompt)] = False
         if row.has("attention_mask"):
-            real = np.array([as_number("attention_mask", flag) > 0 for flag in row.items("attention_mask")])
+            real = np.array([row.as_number("attention_mask", flag) > 0 for flag in row.items("attention_mask")])
             if len(real) != len(ids):
                 raise BadRow("attention_mask", f"it must have one entry for each of '{field}'.")
             ids, supervised = ids[real], supervised[real] & (np.arange(real.sum()) > 0)
         if not supervised.any():
             raise DropRow("nothing_to_train")
-        opening = int(ids[0] == self.text._codec.tokenizer.bos_token_id)
-        sequences = fit_replies([Tokens(ids, supervised)], opening, self.text.max_length)
+        opening = int(ids[0] == self.text.tokenizer.bos_token_id)
+        sequences = [self.text.fit(Tokens(ids, supervised), opening)]
         return [Example(sequences, prompt=str(ids[: supervised.argmax()].tolist()) if supervised.argmax() > 1 else "")]
 
     @cached_property
-    def _vocabulary(self) -> int:
-        return len(self.text._codec.tokenizer)
+    def vocabulary_size(self) -> int:
+        return len(self.text.tokenizer)
 
-    def _ids(self, row: Row, field: str, also: int = 0) -> NDArray[np.int32]:
-        ids = row.items(field)
-        for value in ids:
-            if type(value) is not int or not (0 <= value < self._vocabulary or value == also):
-                raise BadRow(
-                    field,
-                    f"{brief(value)} is not an id in the vocabulary of {self._vocabulary} tokens. "
-                    "Set model_name to the tokenizer that made these ids.",
-                )
-        return np.array(ids, np.int32)
+
+def read_ids(row: Row, field: str, vocabulary_size: int, also: int = 0) -> NDArray[np.int32]:
+    """A list of token ids. `also` is one more number that it may hold."""
+    ids = row.items(field)
+    for value in ids:
+        if type(value) is not int or not (0 <= value < vocabulary_size or value == also):
+            raise BadRow(
+                field,
+                f"{value!r:.60} is not an id in the vocabulary of {vocabulary_size} tokens. "
+                "Set model_name to the tokenizer that made these ids.",
+            )
+    return np.array(ids, np.int32)
 
 
 class PretokenizedDM(BaseDM):
@@ -65,4 +71,4 @@ class PretokenizedDM(BaseDM):
     collator_class = TokenCollator
     layouts = ("shared", "packed", "bucketed")
     models = ("SFT",)
-    _sample = "pretokenized"
+    bundled_sample = "pretokenized"

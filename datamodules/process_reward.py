@@ -9,47 +9,49 @@ import numpy as np
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator, target_mask
-from datamodules.dataset import TaskDataset
-from datamodules.errors import BadRow, DropRow, PacklightError
-from datamodules.example import Example
-from datamodules.reading import prm800k
-from datamodules.reading.row import Row, as_number, brief
-from datamodules.text.truncation import clip, remove
+from datamodules.core.errors import BadRow, DropRow, PacklightError
+from datamodules.core.example import Example
+from datamodules.prepared.dataset import TaskDataset
+from datamodules.reading.prm800k import read_prm800k
+from datamodules.reading.row import Row
 
-_TEXT = ("input", "process")
-_LABELS = ("labels", "value", "label")
-_PROMPT = ("prompt", "question")
+TEXT_FIELDS = ("input", "process")
+LABEL_FIELDS = ("labels", "value", "label")
+PROMPT_FIELDS = ("prompt", "question")
 SOFT = -1
 """The class of a step whose label is a probability."""
 
 
 class ProcessRewardDataset(TaskDataset):
-    fields = (*_TEXT, *_LABELS, *_PROMPT, "completions")
+    fields = (*TEXT_FIELDS, *LABEL_FIELDS, *PROMPT_FIELDS, "completions")
+    token_values = ("step_labels", "step_classes")
 
     def examples(self, row: Row) -> list[Example]:
-        problem, pieces, given = self._steps(row)
+        placeholder, reward_tokens = self.options.placeholder_token, list(self.options.reward_tokens)
+        problem, pieces, given = read_steps(row, placeholder, labelled=self.split != "predict")
         if not pieces:
             raise DropRow("no_steps")
         if self.split == "predict":
             labels = [(math.nan, SOFT)] * len(pieces)
         else:
-            given = self._given_labels(row) if given is None else given
+            given = read_labels(row, placeholder, reward_tokens) if given is None else given
             if len(given) != len(pieces):
                 raise BadRow("labels", f"there are {len(given)} labels for {len(pieces)} steps. Give each step one.")
-            labels = [self._label(value) for value in given]
+            labels = [parse_label(row, value, reward_tokens) for value in given]
 
-        codec, limit = self.text._codec, self.text.max_length
-        pieces = [self.text._escape(piece) + self.options.placeholder_token for piece in pieces]
-        pieces[0] = self.text._opened(pieces[0])
-        encoded = codec.encode("".join(pieces))
+        text, limit = self.text, self.text.max_length
+        pieces = [text.escape(piece) + placeholder for piece in pieces]
+        pieces[0] = text.bos + pieces[0].removeprefix(text.bos)
+        encoded = text.encode("".join(pieces))
         tokens = encoded.tokens([])
         ends = np.array([encoded.span(end - 1, end)[1] for end in np.cumsum([len(piece) for piece in pieces]).tolist()])
         if ends[0] == 0 or (np.diff(ends) == 0).any():
             raise BadRow("input", "two steps end in the same token. Remove the empty step.")
         tokens.supervised[ends - 1] = True
+        # Whole last steps are cut. If even the first step is too long, the oldest text after BOS is cut too.
         kept = max(1, int(np.sum(ends <= limit)))
-        tokens = clip(tokens, ends[kept - 1])
-        tokens = remove(tokens, bool(codec.bos) + np.arange(len(tokens) - limit))
+        tokens = tokens.clipped(ends[kept - 1])
+        tokens = tokens.without(bool(text.bos) + np.arange(len(tokens) - limit))
         good, classes = zip(*labels[:kept], strict=True)
         return [Example([tokens], {"step_labels": good, "step_classes": classes}, problem)]
 
@@ -59,57 +61,60 @@ class ProcessRewardDataset(TaskDataset):
     def labels(self, example: Example) -> Iterable[str]:
         return ["good" if good >= 0.5 else "bad" for good in np.ravel(example.values["step_labels"]) if good >= 0]
 
-    def _steps(self, row: Row) -> tuple[str, list[str], list[Any] | None]:
-        """The problem, the text before each placeholder, and the labels if the shape fixes them."""
-        labels: list[Any] | None = None
-        if prm800k.is_raw(row):
-            problem, raw = prm800k.read(row)
-            # A solution that was stopped ends with the mistake that stopped it.
-            path = [step.taken or next((c for c in step.candidates if c.rating == -1), None) for step in raw]
-            rated = [step for step in path if step and (step.rating is not None or self.split == "predict")]
-            steps, labels = [step.text for step in rated], [step.rating != -1 for step in rated]
-        elif row.has("completions"):
-            problem = row.text(*_PROMPT)
-            steps = [row._as_text("completions", step) for step in row.items("completions")]
-        else:
-            *pieces, tail = row.text(*_TEXT).split(self.options.placeholder_token)
-            if tail.strip():
-                row._notes.add("text_after_last_step_left_out")
-            if not pieces:
-                raise BadRow("input", f"no step ends in '{self.options.placeholder_token}'. Set placeholder_token.")
-            problem = row.text(*_PROMPT) if row.has(*_PROMPT) else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]
-            if problem not in pieces[0]:
-                pieces[0] = f"{problem}\n{pieces[0]}"
-            return problem, pieces, None
-        return problem, [f"{'' if index else problem}\n{step} " for index, step in enumerate(steps)], labels
 
-    def _given_labels(self, row: Row) -> list[Any]:
-        text = row.get(*_LABELS)
-        first, *later = row.text(*_TEXT).split(self.options.placeholder_token) if row.has(*_TEXT) else [""]
-        if not (first and isinstance(text, str) and text.startswith(first[:20])):
-            return row.items(*_LABELS)
-        # Math-Shepherd: the same text, with a reward token in place of each placeholder.
-        labels, at = [], 0
-        for piece in [first, *later][:-1]:
-            label = next((t for t in self.options.reward_tokens if text.startswith(piece + t, at)), None)
-            if label is None:
-                raise BadRow("label", "it must repeat 'input' with a reward token in place of each placeholder.")
-            labels.append(label)
-            at += len(piece + label)
-        return labels
+def read_steps(row: Row, placeholder: str, labelled: bool) -> tuple[str, list[str], list[Any] | None]:
+    """The problem, the text before each placeholder, and the labels if the row's shape has them among its steps."""
+    labels: list[Any] | None = None
+    if prm800k := read_prm800k(row):
+        problem, raw = prm800k
+        # A solution that was stopped ends with the mistake that stopped it.
+        path = [step.taken or next((c for c in step.candidates if c.rating == -1), None) for step in raw]
+        rated = [step for step in path if step and (step.rating is not None or not labelled)]
+        steps, labels = [step.text for step in rated], [step.rating != -1 for step in rated]
+    elif row.has("completions"):
+        problem = row.text(*PROMPT_FIELDS)
+        steps = [row.as_text("completions", step) for step in row.items("completions")]
+    else:
+        *pieces, tail = row.text(*TEXT_FIELDS).split(placeholder)
+        if tail.strip():
+            row.note("text_after_last_step_left_out")
+        if not pieces:
+            raise BadRow("input", f"no step ends in '{placeholder}'. Set placeholder_token.")
+        problem = row.text(*PROMPT_FIELDS) if row.has(*PROMPT_FIELDS) else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]
+        if problem not in pieces[0]:
+            pieces[0] = f"{problem}\n{pieces[0]}"
+        return problem, pieces, None
+    return problem, [f"{'' if index else problem}\n{step} " for index, step in enumerate(steps)], labels
 
-    def _label(self, value: Any) -> tuple[float, int]:
-        """The probability that the step is good, and the index of its reward token."""
-        tokens = list(self.options.reward_tokens)
-        if isinstance(value, str) and value.strip() in tokens:
-            return float(value.strip() == tokens[0]), tokens.index(value.strip())
-        try:
-            good = as_number("labels", value)
-        except BadRow:
-            good = math.nan
-        if not 0 <= good <= 1:
-            raise BadRow("labels", f"{brief(value)} is no label. Use one of {tokens}, a boolean or a number in [0, 1].")
-        return good, {1.0: 0, 0.0: 1}.get(good, SOFT)
+
+def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> list[Any]:
+    """The steps' labels as the row spells them."""
+    text = row.get(*LABEL_FIELDS)
+    first, *later = row.text(*TEXT_FIELDS).split(placeholder) if row.has(*TEXT_FIELDS) else [""]
+    if not (first and isinstance(text, str) and text.startswith(first[:20])):
+        return row.items(*LABEL_FIELDS)
+    # Math-Shepherd's label repeats the text, with a reward token in place of each placeholder.
+    labels, at = [], 0
+    for piece in [first, *later][:-1]:
+        label = next((t for t in reward_tokens if text.startswith(piece + t, at)), None)
+        if label is None:
+            raise BadRow("label", "it must repeat 'input' with a reward token in place of each placeholder.")
+        labels.append(label)
+        at += len(piece + label)
+    return labels
+
+
+def parse_label(row: Row, value: Any, tokens: list[str]) -> tuple[float, int]:
+    """The probability that the step is good, and the index of its reward token."""
+    if isinstance(value, str) and value.strip() in tokens:
+        return float(value.strip() == tokens[0]), tokens.index(value.strip())
+    try:
+        good = row.as_number("labels", value)
+    except BadRow:
+        good = math.nan
+    if not 0 <= good <= 1:
+        raise BadRow("labels", f"{value!r:.60} is no label. Use one of {tokens}, a boolean or a number in [0, 1].")
+    return good, {1.0: 0, 0.0: 1}.get(good, SOFT)
 
 
 class ProcessRewardCollator(Collator):
@@ -126,7 +131,7 @@ class ProcessRewardDM(BaseDM):
     collator_class = ProcessRewardCollator
     layouts = ("shared", "packed", "bucketed")
     models = ("ProcessRewardModel",)
-    _sample = "process_reward"
+    bundled_sample = "process_reward"
 
     def __init__(
         self, *args: Any, placeholder_token: str = "ки", reward_tokens: Sequence[str] = ("+", "-"), **kwargs: Any
@@ -143,10 +148,10 @@ class ProcessRewardDM(BaseDM):
     @property
     def reward_token_ids(self) -> list[int]:
         """The id of each of `reward_tokens`."""
-        encoded = {token: self._text._codec.encode(token).ids for token in self._options.reward_tokens}
-        ids = [
-            int(own[0]) if len(own) == 1 else self.tokenizer.get_vocab().get(token) for token, own in encoded.items()
-        ]
+        encoded = {
+            token: self.tokenizer.encode(token, add_special_tokens=False) for token in self.hparams.reward_tokens
+        }
+        ids = [own[0] if len(own) == 1 else self.tokenizer.get_vocab().get(token) for token, own in encoded.items()]
         if None in ids or len(set(ids)) < len(ids):
             raise PacklightError(f"Each of reward_tokens {list(encoded)} must be one token of its own. Choose others.")
         return ids

@@ -1,22 +1,26 @@
-"""Reference LightningModules for Packlight's DataModules. Only what `__all__` lists is public."""
+"""The engine that runs Packlight's batches, and the reference models. Only what `__all__` lists is public."""
 
-from tasks.backbone.sharding import ShardedStrategy
+from tasks.backbone.model import Backbone
+from tasks.backbone.sequences import sequence_sums, target_counts
 from tasks.base import BaseTask
 from tasks.classifier import Classifier
-from tasks.contract import check_contract
 from tasks.critic import Critic
 from tasks.dpo import DPO
 from tasks.inpo import INPO
-from tasks.metrics import Outcome
 from tasks.process_reward import ProcessRewardModel
 from tasks.reward import RewardModel
 from tasks.sft import SFT
-from tasks.sigterm import SaveOnSigterm
+from tasks.suite.contract import check_contract
+from tasks.training.metrics import Outcome
+from tasks.training.reference import add_reference
+from tasks.training.sharding import ShardedStrategy
+from tasks.training.signals import SaveOnSigterm
 
 __all__ = [
     "DPO",
     "INPO",
     "SFT",
+    "Backbone",
     "BaseTask",
     "Classifier",
     "Critic",
@@ -25,5 +29,8 @@ __all__ = [
     "RewardModel",
     "SaveOnSigterm",
     "ShardedStrategy",
+    "add_reference",
     "check_contract",
+    "sequence_sums",
+    "target_counts",
 ]

@@ -1,40 +1,43 @@
 """The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
 
-from dataclasses import asdict
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules.arguments import Arguments
-from datamodules.batching.collator import Batch
-from datamodules.errors import PacklightError, check_at_least, check_choice
-from datamodules.split import Split
-from tasks import checkpoints
-from tasks.backbone.loading import check_tokenizer
-from tasks.backbone.model import Backbone, Read
-from tasks.backbone.proof import choose_layout
-from tasks.metrics import Outcome, Tally
-from tasks.optimizer import SCHEDULES, Optimization
-from tasks.pairing import Needs, check_pairing
-from tasks.provenance import warn_of_other_options
-from tasks.sequences import sequence_logprobs
-from tasks.sigterm import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
-from tasks.weights import WeightedModule, diverged
+from datamodules import BaseDM, Batch, Needs, check_at_least, check_choice
+from datamodules.base import pipeline_of
+from datamodules.core.ranks import rank_and_count
+from datamodules.lightning.hyperparameters import record_options
+from tasks.checkpoints.export import check_destination, float32_copy, write_export
+from tasks.checkpoints.format import KEY
+from tasks.checkpoints.provenance import warn_of_other_options
+from tasks.training.fixed_models import ModuleWithReferences
+from tasks.training.generation import greedy_replies
+from tasks.training.layout import layout_for_run
+from tasks.training.metrics import Outcome, Tally
+from tasks.training.optimizer import SCHEDULES, Optimization
+from tasks.training.pairing import check_pairing
+from tasks.training.signals import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
+from tasks.training.weights import diverged
 
 _LORA_LR_FACTOR = 10
 
 
-class BaseTask(WeightedModule):
-    """Proves the layout, weights the loss, tallies the metrics and sets up the optimizer."""
+class BaseTask(ModuleWithReferences):
+    """Loads the model, chooses the layout, averages the loss, tallies the metrics and sets up the optimizer."""
 
     default_lr: ClassVar[float] = 2e-5
-    _needs: ClassVar[Needs] = Needs()
-    _output_options: ClassVar[tuple[str, ...]] = ()
-    """The options that decide what the weights' outputs mean."""
+    batch_needs: ClassVar[Needs] = Needs()
+    """What this model asks of its batches. Their `layout` is replaced by the best one that the model runs exactly."""
+    scoring_options: ClassVar[tuple[str, ...]] = ()
+    """The options that decide what the outputs mean. An export records them, and warns if it is used with others."""
 
     def __init__(
         self,
@@ -68,12 +71,10 @@ class BaseTask(WeightedModule):
         super().__init__(init_from)
         check_choice("schedule", schedule, SCHEDULES)
         check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
-        self._arguments = Arguments(self)
-        self.hparams.update({name: value for name, value in self._arguments.options.items() if name != "init_from"})
-        self._options = self.hparams
+        self.hparams.update({name: value for name, value in record_options(self).items() if name != "init_from"})
         self.strict_loading = not lora_rank
         self._saved_optimization: dict[str, Any] | None = None
-        self._layouts: dict[tuple[str, ...], str] = {}
+        self._has_begun = False
         self._tallies = {stage: Tally() for stage in ("train", "val", "test")}
 
     def outcome(self, batch: Batch) -> Outcome:
@@ -85,45 +86,73 @@ class BaseTask(WeightedModule):
         raise NotImplementedError
 
     def logprobs(self, batch: Batch) -> Tensor:
-        """The log-prob of each sequence's supervised tokens, [sequences], in float32."""
-        return sequence_logprobs(self.backbone, batch)
+        """The summed log-prob of each sequence's targets, [sequences], in float32."""
+        return self.backbone.logprobs(batch)
 
     def scores(self, batch: Batch) -> Tensor:
         """The new head's outputs at each sequence's last token, [sequences, outputs], in float32."""
-        return self.backbone(batch, Read(batch["last_index"]))
+        return self.backbone.scores(batch)
+
+    def generate_replies(self, batch: Batch, max_new_tokens: int) -> list[str]:
+        """The model's greedy reply to each sequence of a batch of prompts, up to its stop token."""
+        return greedy_replies(self.backbone, self.attached_data(), batch, max_new_tokens)
+
+    def derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Takes the metrics of a step or a split, and returns them with any that follow from them."""
+        return metrics
+
+    def exported_config(self, data: BaseDM) -> dict[str, Any]:
+        """What an exported model's config needs to say about its outputs, such as the names of its classes."""
+        return {}
+
+    def export(self, folder: str | os.PathLike[str], datamodule: BaseDM | None = None) -> None:
+        """Writes what the `export` command writes, and leaves this module unchanged.
+
+        The tokenizer and template are those of the last run's DataModule, or of the one that the checkpoint names,
+        unless you give `datamodule`. Only the first rank writes. Under FSDP, every rank must call this.
+        """
+        output = Path(folder).expanduser()
+        with self._using_data(datamodule) as data:
+            model = self._whole_model()
+            if rank_and_count()[0] == 0:
+                check_destination(output)
+                write_export(self, float32_copy(model), data, output)
 
     def setup(self, stage: str) -> None:
-        data = self._data
-        check_pairing(type(data), type(self))
-        self._layouts.clear()
+        check_pairing(type(self.attached_data()), type(self))
         super().setup(stage)
-        check_tokenizer(self.backbone.model, self._options.model_name, data)
+        self._check_tokenizer(self.backbone, self.hparams.model_name)
+        if self.device_mesh is None:
+            self._declare_needs()
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self._declare_needs()
 
     def configure_callbacks(self) -> list[Callback]:
         is_there = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         return [] if is_there else [SaveOnSigterm()]
 
     def configure_optimizers(self) -> Any:
-        return self._optimization.configure(self, self._data)
+        return self._optimization.configure(self, self.attached_data())
 
     def on_train_start(self) -> None:
-        super().on_train_start()
         is_ours = type(self).configure_optimizers is BaseTask.configure_optimizers
         if is_ours and self._saved_optimization not in (None, asdict(self._optimization)):
             self._optimization.impose(self.trainer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.KEY]["optimization"] = asdict(self._optimization)
+        checkpoint[KEY]["optimization"] = asdict(self._optimization)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._saved_optimization = checkpoint[checkpoints.KEY]["optimization"]
+        self._saved_optimization = checkpoint[KEY]["optimization"]
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
-        """Directly, because Lightning refuses fused optimizers even when there is no gradient scaler."""
+        """Clips gradients with torch's own functions, because Lightning's clipping refuses fused optimizers."""
         if gradient_clip_val:
             clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
             clip(self.parameters(), gradient_clip_val)
@@ -131,8 +160,10 @@ class BaseTask(WeightedModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
-        if self._options.dropout:  # A function of the position, so a resumed run draws the same masks.
-            torch.manual_seed(hash((self._data._seed, self.current_epoch, batch_idx, self.global_rank)))
+        if self.hparams.dropout:  # The seed follows from the position, so a resumed run draws the same masks.
+            torch.manual_seed(
+                hash((pipeline_of(self.attached_data()).seed, self.current_epoch, batch_idx, self.global_rank))
+            )
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         outcome = self.outcome(batch)
@@ -165,67 +196,76 @@ class BaseTask(WeightedModule):
         self._log_tally("test")
 
     def predict_step(self, batch: Batch) -> list[dict[str, Any]]:
-        """For each example its `row`, its `index` in the split, and its results."""
+        """Gives a dict for each example, with its `row`, its `index` in the split, and its results."""
         columns = {"row": batch["row"], "index": batch["index"], **self.predictions(batch)}
         lists = [column.tolist() if isinstance(column, Tensor) else column for column in columns.values()]
         return [] if batch["filler"] else [dict(zip(columns, own, strict=True)) for own in zip(*lists, strict=True)]
 
     @property
     def _optimization(self) -> Optimization:
-        options = self._options
+        options = self.hparams
         lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
         return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
 
-    def _accept(self, split: Split, layout: str) -> None:
-        """Called by the DataModule before it makes a loader, when the model is restored and on its device."""
-        self._needs.check(type(self).__name__, split, self._data._collator(split, layout))
-        self._complete(split, layout)
+    def _declare_needs(self) -> None:
+        """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run.
 
-    def _complete(self, split: Split, layout: str) -> None:
-        """A model's own checks on a split, and the values that it computes for it."""
+        `setup` calls this, unless the model has yet to be sharded. So does `configure_model`, which also serves a
+        subclass that replaces `setup`. The second call finds nothing left to do.
+        """
+        trainer = self._attached
+        if trainer is None or trainer.state.status != "running":
+            return
+        data = self.attached_data()
+        self._has_begun = False
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _BeginRun) for callback in callbacks):
+            callbacks.insert(0, _BeginRun())
+        if pipeline_of(data).run_needs is None:
+            self.backbone.to(trainer.strategy.root_device)
+            with trainer.precision_plugin.forward_context():
+                layout = layout_for_run(self.backbone, pipeline_of(data), trainer.state.fn)
+            data.declare_needs(replace(self.batch_needs, layout=layout))
+
+    def _begin_run(self) -> None:
+        """Runs the reference pass, at the first moment at which any checkpoint has been restored."""
+        if self._has_begun:
+            return
+        self._has_begun, trainer = True, self.trainer
+        stop_at_once_on_sigterm()
+        fitted = ["train", "val"] if trainer.enable_validation else ["train"]
+        self._add_references({"fit": fitted, "validate": ["val"], "test": ["test"]}.get(trainer.state.fn or "", []))
+        self._is_at_origin &= trainer.state.fn != "fit"
 
     def _warn_if_unsuited(self) -> None:
-        """For weights that are evaluated as they were loaded."""
+        """Warns if weights are evaluated as they were loaded, but with a new head or other options than their own."""
         if self.trainer.state.fn == "fit" or not self._is_at_origin or self._init_from:
             return
-        if self.backbone.has_new_head:
+        if self._has_new_head:
             rank_zero_warn(
-                f"{self._options.model_name} has no trained head of size {self.head_size()}, so the scores are random. "
+                f"{self.hparams.model_name} has no trained head of size {self.head_size()}, so the scores are random. "
                 "Give --ckpt_path, or an exported model."
             )
-        warn_of_other_options(self, self._data)
-
-    def _choose_layout(self, candidates: tuple[str, ...], left: bool) -> str:
-        stop_at_once_on_sigterm()
-        if candidates not in self._layouts:
-            layout = self._proven_layout(self.backbone, candidates, left)
-            if self.backbone.alone and self.device_mesh is not None:
-                raise PacklightError("This model runs one sequence at a time, which FSDP cannot do. Use DDP.")
-            self._layouts[candidates] = layout
-            self._data._say(f"Using the {layout} layout" + (" with fused attention." if self.backbone.fused else "."))
-        return self._layouts[candidates]
-
-    def _proven_layout(self, backbone: Backbone, candidates: tuple[str, ...], left: bool) -> str:
-        data, half = self._data, not self.trainer.precision.startswith(("32", "64"))
-        with self.trainer.precision_plugin.forward_context():
-            return choose_layout(backbone, candidates, data._text.max_length, left, half, data._say)
+        warn_of_other_options(self, self.attached_data())
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
         self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]), self.device)
 
-    def _export_config(self) -> dict[str, Any]:
-        """What an exported model's config needs to say about its outputs."""
-        return {}
-
-    def _summarize(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Adds the metrics that follow from others."""
-        return metrics
-
     def _log_tally(self, stage: str) -> None:
-        metrics = self._summarize(self._tallies[stage].compute())
+        metrics = self.derived_metrics(self._tallies[stage].compute())
         self._tallies[stage] = Tally()
-        is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # By the gradient scaler.
+        is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # The scaler skips such steps.
         if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
             raise diverged(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
         for name, value in metrics.items():
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss")
+
+
+class _BeginRun(Callback):
+    """Begins a BaseTask's run. It is a callback so that it also works in a subclass that replaces the same hooks."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, BaseTask):
+            pl_module._begin_run()
+
+    on_validation_start = on_test_start = on_predict_start = on_train_start

@@ -4,17 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from datamodules.batching.collator import Batch
-from datamodules.errors import PacklightError
+from datamodules import BaseDM, Batch, Needs, PacklightError
 from tasks.base import BaseTask
-from tasks.metrics import Outcome
-from tasks.pairing import Needs
+from tasks.training.metrics import Outcome
 
 
 class Classifier(BaseTask):
     """Gives each example a probability for each of the DataModule's `classes`."""
 
-    _needs = Needs(labels=("label_probabilities",))
+    batch_needs = Needs(keys=("label_probabilities",))
 
     def __init__(self, *args: Any, classes: list[str] | None = None, **kwargs: Any) -> None:
         """
@@ -24,27 +22,35 @@ class Classifier(BaseTask):
         super().__init__(*args, **kwargs)
 
     def head_size(self) -> int:
-        if self._options.classes is None:
-            self._options.classes = list(getattr(self._data, "classes", ()))
-        if len(self._options.classes) < 2:
+        if self.hparams.classes is None:
+            self.hparams.classes = list(getattr(self.attached_data(), "classes", ()))
+        if len(self.hparams.classes) < 2:
             raise PacklightError("Classifier needs two or more class names: set `classes` on the DataModule.")
-        return len(self._options.classes)
+        return len(self.hparams.classes)
 
     def outcome(self, batch: Batch) -> Outcome:
-        logprobs = self._class_logprobs(batch)
+        logprobs = class_logprobs(batch, self.scores(batch))
         labels = batch["label_probabilities"].view(logprobs.shape)
         loss = -(labels * logprobs).sum(1)
         return Outcome(loss, {"log_loss": loss, "accuracy": logprobs.argmax(1) == labels.argmax(1)})
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
-        return {"probabilities": self._class_logprobs(batch).exp()}
+        return {"probabilities": class_logprobs(batch, self.scores(batch)).exp()}
 
-    def _export_config(self) -> dict[str, Any]:
-        return {"id2label": dict(enumerate(self._options.classes))}
+    def exported_config(self, data: BaseDM) -> dict[str, Any]:
+        return {"id2label": dict(enumerate(self.hparams.classes))}
 
-    def _class_logprobs(self, batch: Batch) -> Tensor:
-        """[examples, classes]. An example with several sequences gets the mean of their probabilities."""
-        logprobs = self.scores(batch).log_softmax(1)
-        if "class_order" in batch:
-            logprobs = logprobs.gather(1, batch["class_order"])
-        return logprobs.view(-1, len(batch["row"]), logprobs.shape[1]).logsumexp(0).log_softmax(1)
+
+def class_logprobs(batch: Batch, scores: Tensor) -> Tensor:
+    """From each sequence's scores to [examples, classes]. An example gets the mean of its sequences' probabilities."""
+    logprobs = scores.log_softmax(1)
+    if "class_order" in batch:
+        logprobs = logprobs.gather(1, batch["class_order"])
+    examples = batch["sequence_example"]
+    zeros = logprobs.new_zeros(len(batch["row"]), logprobs.shape[1])
+    # This is a logsumexp over each example's sequences. Taking out the largest term keeps the sum from underflowing.
+    largest = zeros.scatter_reduce(
+        0, examples[:, None].expand_as(logprobs), logprobs.detach(), "amax", include_self=False
+    )
+    sums = zeros.index_add(0, examples, (logprobs - largest[examples]).exp())
+    return (largest + sums.log()).log_softmax(1)

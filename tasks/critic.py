@@ -4,26 +4,24 @@ from typing import Any, Literal
 
 import numpy as np
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics.functional import spearman_corrcoef
 
-from datamodules.batching.collator import Batch
-from datamodules.errors import PacklightError, check_choice
-from datamodules.split import Split
-from tasks.backbone.model import Read
+from datamodules import BaseDM, Batch, Needs, PacklightError, check_choice
+from tasks.backbone.sequences import sequence_sums, target_counts
 from tasks.base import BaseTask
-from tasks.metrics import Outcome
-from tasks.pairing import Needs
-from tasks.sequences import sequence_sums, target_counts
+from tasks.training.metrics import Outcome
 
-_MAX_CLASSES = 101
+MAX_CLASSES = 101
+LABELLED_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
 
 class Critic(BaseTask):
     """Rates a continuation, by regression or with one class for each rating."""
 
-    _needs = Needs(sequences=1, labels=("rating",))
-    _output_options = ("objective", "pooling", "ratings")
+    batch_needs = Needs(sequences=1, keys=("rating",))
+    scoring_options = ("objective", "pooling", "ratings")
 
     def __init__(
         self,
@@ -44,53 +42,61 @@ class Critic(BaseTask):
         super().__init__(*args, **kwargs)
 
     def head_size(self) -> int:
-        options = self._options
+        options = self.hparams
         if options.objective == "regression":
             return 1
         if options.ratings is None:
-            splits = [self._data._splits["train"], *filter(None, [self._data._splits.get("val")])]
-            options.ratings = np.unique(np.concatenate([split.values("rating") for split in splits])).tolist()
-        if not 2 <= len(options.ratings) <= _MAX_CLASSES:
+            data = self.attached_data()
+            splits = ["train", "val"] if data.has_split("val") else ["train"]
+            options.ratings = np.unique(np.concatenate([ratings_in(data, split) for split in splits])).tolist()
+        if not 2 <= len(options.ratings) <= MAX_CLASSES:
             raise PacklightError(
                 f"{len(options.ratings)} different ratings make no classes. Use --model.objective regression."
             )
         return len(options.ratings)
 
     def outcome(self, batch: Batch) -> Outcome:
-        outputs, rating = self._outputs(batch), batch["rating"]
-        predicted = self._rating(outputs)
+        (outputs, predicted), rating = rate(self, batch), batch["rating"]
         means = {"mae": (predicted - rating).abs()}
-        if self._options.objective == "classes":
-            classes = (rating[:, None] == rating.new_tensor(self._options.ratings)).int().argmax(1)
+        if self.hparams.objective == "classes":
+            classes = (rating[:, None] == rating.new_tensor(self.hparams.ratings)).int().argmax(1)
             loss, means["accuracy"] = F.cross_entropy(outputs, classes, reduction="none"), predicted == rating
         else:
             loss = (predicted - rating) ** 2
         return Outcome(loss, means, {"spearman": (spearman_corrcoef, predicted, rating)})
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
-        return {"predicted_rating": self._rating(self._outputs(batch))}
+        return {"predicted_rating": rate(self, batch)[1]}
 
-    def _complete(self, split: Split, layout: str) -> None:
-        if self._options.pooling == "mean" and self.backbone.is_encoder:
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        data, options = self.attached_data(), self.hparams
+        if options.pooling == "mean" and not hasattr(self.backbone.model, "score"):
             raise PacklightError("An encoder's head reads its first token, so pooling must be 'last'.")
-        if self._options.objective == "classes" and split.name != "predict":
-            unknown = np.flatnonzero(~np.isin(split.values("rating"), np.float32(self._options.ratings)))
-            if len(unknown):
+        for split in filter(data.has_split, LABELLED_SPLITS.get(stage, ()) if options.objective == "classes" else ()):
+            if len(unknown := np.flatnonzero(~np.isin(ratings_in(data, split), np.float32(options.ratings)))):
+                dataset = data.dataset(split)
                 raise PacklightError(
-                    f"{split.locate(split.sizes['row'][unknown[0]])}, field 'rating': it is not one of the classes "
-                    f"{self._options.ratings}. List every rating in --model.ratings when training."
+                    f"{dataset.source_row(dataset[unknown[0]].row).place}, field 'rating': it is not one of the "
+                    f"classes {options.ratings}. List every rating in --model.ratings when training."
                 )
 
-    def _export_config(self) -> dict[str, Any]:
-        names = [f"{rating:g}" for rating in self._options.ratings or ()] if self.head_size() > 1 else ["rating"]
-        return {"id2label": dict(enumerate(names)), "critic_pooling": self._options.pooling}
+    def exported_config(self, data: BaseDM) -> dict[str, Any]:
+        names = [f"{rating:g}" for rating in self.hparams.ratings or ()] if self.head_size() > 1 else ["rating"]
+        return {"id2label": dict(enumerate(names)), "critic_pooling": self.hparams.pooling}
 
-    def _outputs(self, batch: Batch) -> Tensor:
-        if self._options.pooling == "last":
-            return self.scores(batch)
-        return sequence_sums(batch, self.backbone(batch, Read(batch["target_index"]))) / target_counts(batch)[:, None]
 
-    def _rating(self, outputs: Tensor) -> Tensor:
-        if self._options.objective == "regression":
-            return outputs[:, 0]
-        return outputs.new_tensor(self._options.ratings)[outputs.argmax(1)]
+def rate(critic: Critic, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The head's outputs, [examples, outputs], and the rating that they stand for, [examples]."""
+    if critic.hparams.pooling == "last":
+        outputs = critic.scores(batch)
+    else:
+        outputs = sequence_sums(batch, critic.backbone.token_scores(batch)) / target_counts(batch)[:, None]
+    if critic.hparams.objective == "regression":
+        return outputs, outputs[:, 0]
+    return outputs, outputs.new_tensor(critic.hparams.ratings)[outputs.argmax(1)]
+
+
+def ratings_in(data: BaseDM, split: str) -> NDArray[np.float32]:
+    dataset = data.dataset(split)
+    return np.ravel([dataset[index].values.get("rating", [np.nan]) for index in range(len(dataset))]).astype(np.float32)

@@ -2,36 +2,48 @@
 
 from typing import Any
 
-from datamodules.batching.collator import Batch
-from datamodules.errors import PacklightError
+from datamodules import Batch, Needs, PacklightError
+from tasks.base import BaseTask
 from tasks.losses import inpo_loss
-from tasks.metrics import Outcome
-from tasks.policy import PairPolicy
+from tasks.training.metrics import Outcome
 
 
-class INPO(PairPolicy):
+class INPO(BaseTask):
     """One round of self-play against the previous iterate, held near a reference."""
 
     default_lr = 5e-7
+    batch_needs = Needs(sequences=2, predicts_tokens=True)
 
-    def __init__(self, *args: Any, eta: float = 0.002, tau_eta_ratio: float = 1 / 3, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        eta: float = 0.002,
+        tau_eta_ratio: float = 1 / 3,
+        reference_name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
         """
         Args:
             eta: The inverse step size; a round aims to move each pair's log-ratio by 1 / (2 * eta).
             tau_eta_ratio: The reference's share of the anchor; the previous iterate has the rest.
+            reference_name: Hub id or folder of the reference model; by default the weights before any training.
         """
         if eta <= 0 or not 0 <= tau_eta_ratio <= 1:
             raise PacklightError("eta must be above 0, and tau_eta_ratio between 0 and 1.")
         super().__init__(*args, **kwargs)
 
-    def _anchors(self) -> dict[str, str | None]:
-        return {"previous": None, **super()._anchors()}
+    def reference_roles(self) -> dict[str, str | None]:
+        return {"previous": None, "reference": self.hparams.reference_name}
 
     def outcome(self, batch: Batch) -> Outcome:
         chosen, rejected = self.logprobs(batch).chunk(2)
         reference, previous = (
             batch[f"{role}_chosen"] - batch[f"{role}_rejected"] for role in ("reference", "previous")
         )
-        loss = inpo_loss(chosen - rejected, reference, previous, self._options.eta, self._options.tau_eta_ratio)
+        loss = inpo_loss(chosen - rejected, reference, previous, self.hparams.eta, self.hparams.tau_eta_ratio)
         margin = chosen - rejected - reference
         return Outcome(loss, {"accuracy": margin > 0, "margin": margin})
+
+    def predictions(self, batch: Batch) -> dict[str, Any]:
+        chosen, rejected = self.logprobs(batch).chunk(2)
+        return {"chosen_logprob": chosen, "rejected_logprob": rejected}

@@ -4,16 +4,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 
-from datamodules import PacklightError, ProcessRewardDM
-from datamodules.batching.collator import Batch
-from datamodules.process_reward import SOFT
-from tasks.backbone.model import Read
+from datamodules import BaseDM, Batch, PacklightError, ProcessRewardDM
 from tasks.base import BaseTask
-from tasks.metrics import Outcome
-from tasks.sequences import target_counts
+from tasks.training.metrics import Outcome
 
 
 class ProcessRewardModel(BaseTask):
@@ -22,29 +17,28 @@ class ProcessRewardModel(BaseTask):
     default_lr = 1e-5
 
     def outcome(self, batch: Batch) -> Outcome:
-        logits, good, classes = self._logits(batch), batch["step_labels"], batch["step_classes"]
+        logits = self.backbone.token_scores(batch, self.get_buffer("reward_token_ids"))
+        good, classes = batch["step_labels"], batch["step_classes"]  # A step with a soft label has the class -1.
         hard = F.cross_entropy(logits, classes.clamp(min=0), reduction="none")
         soft = F.binary_cross_entropy_with_logits(logits[:, 0] - logits[:, 1], good, reduction="none")
         is_good = good >= 0.5
         return Outcome(
-            torch.where(classes == SOFT, soft, hard),
+            torch.where(classes < 0, soft, hard),
             {"accuracy": (logits.argmax(1) == 0) == is_good},
             {"auroc": (lambda scores, labels: binary_auroc(scores, labels.long()), logits.softmax(1)[:, 0], is_good)},
         )
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
-        scores = self._logits(batch).softmax(1)[:, 0]
-        return {"step_scores": [own.tolist() for own in scores.split(target_counts(batch).long().tolist())]}
+        scores = self.backbone.token_scores(batch, self.get_buffer("reward_token_ids")).softmax(1)[:, 0].cpu()
+        examples = batch["sequence_example"][batch["target_sequence"]].cpu()
+        return {"step_scores": [scores[examples == number].tolist() for number in range(len(batch["row"]))]}
 
     def setup(self, stage: str) -> None:
-        data = self._data
+        data = self.attached_data()
         if not isinstance(data, ProcessRewardDM):
             raise PacklightError("ProcessRewardModel needs a ProcessRewardDM, or a subclass of it.")
         super().setup(stage)
-        self.register_buffer("_reward_ids", torch.tensor(data.reward_token_ids), persistent=False)
+        self.register_buffer("reward_token_ids", torch.tensor(data.reward_token_ids), persistent=False)
 
-    def _export_config(self) -> dict[str, Any]:
-        return {"reward_token_ids": self.get_buffer("_reward_ids").tolist()}
-
-    def _logits(self, batch: Batch) -> Tensor:
-        return self.backbone(batch, Read(batch["target_index"], vocabulary=self.get_buffer("_reward_ids")))
+    def exported_config(self, data: BaseDM) -> dict[str, Any]:
+        return {"reward_token_ids": data.reward_token_ids}  # type: ignore[attr-defined]

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from datamodules.batching.collator import Batch
+from datamodules import Batch, Needs
 from tasks.base import BaseTask
 from tasks.losses import sigmoid_loss
-from tasks.metrics import Outcome
-from tasks.pairing import Needs
+from tasks.training.metrics import Outcome
 
 
 class RewardModel(BaseTask):
     """Gives each reply a score, higher for the chosen one."""
 
-    _needs = Needs(sequences=2)
+    batch_needs = Needs(sequences=2)
 
     def __init__(self, *args: Any, center_weight: float = 0.0, **kwargs: Any) -> None:
         """
@@ -27,7 +26,7 @@ class RewardModel(BaseTask):
     def outcome(self, batch: Batch) -> Outcome:
         chosen, rejected = self.scores(batch)[:, 0].chunk(2)
         margin = chosen - rejected
-        loss = sigmoid_loss(margin - batch.get("margin", 0)) + self._options.center_weight * (chosen + rejected) ** 2
+        loss = sigmoid_loss(margin - batch.get("margin", 0)) + self.hparams.center_weight * (chosen + rejected) ** 2
         return Outcome(loss, {"accuracy": margin > 0, "margin": margin})
 
     def predictions(self, batch: Batch) -> dict[str, Any]:

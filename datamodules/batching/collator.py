@@ -1,23 +1,25 @@
-"""Examples to a batch that says where to read and what the target is, so that no head needs to know the layout."""
+"""Turns examples into a batch that says where to read and what the target is, so no head has to know the layout."""
 
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from datamodules.batching import layouts
-from datamodules.dataset import TaskDataset
-from datamodules.example import Example
+from datamodules.batching.needs import Needs, loss_terms, selected
+from datamodules.core.example import Example
+from datamodules.prepared.dataset import TaskDataset, token_value_names
 
 Batch = dict[str, Any]
-IGNORE = -100
+_IGNORED_LABEL = -100
 
 
 class Collator:
     """Lays out the first sequence of every example, then the second, and so on, and adds the examples' values."""
 
     predicts_tokens: ClassVar[bool] = False
-    """Whether supervised tokens are to be predicted, from the position before, or read where they stand."""
+    """Whether each target is predicted from the position before it. If not, a head reads at the target itself."""
 
     def __init__(self, dataset: TaskDataset, layout: str, pad_id: int, multiple: int = 1, left: bool = False) -> None:
         self.dataset = dataset
@@ -26,14 +28,14 @@ class Collator:
     def extend(self, batch: Batch, examples: list[Example]) -> None:
         """Adds or reshapes the task's own keys, in place."""
 
-    def __call__(self, examples: list[Example], rows: list[int]) -> Batch:
+    def __call__(self, examples: list[Example], rows: list[int] | None = None) -> Batch:
+        """The batch of these examples. Called without their `rows`, it is a complete `collate_fn`."""
+        if rows is None:
+            return CollateFn(self)(examples)
         order = sorted((k, i) for i, example in enumerate(examples) for k in range(len(example.sequences)))
         sequences = [examples[i].sequences[k] for k, i in order]
         ids = [tokens.ids for tokens in sequences]
-        if self._layout in layouts.FLAT_LAYOUTS:
-            arranged = layouts.flat(ids, self._pad_id, self._multiple, share=self._layout == "shared")
-        else:
-            arranged = layouts.padded(ids, self._pad_id, self._multiple, self._left)
+        arranged = layouts.arrange(ids, self._layout, self._pad_id, self._multiple, self._left)
 
         ends = np.cumsum([len(tokens) for tokens in sequences])
         targets = np.flatnonzero(np.concatenate([tokens.supervised for tokens in sequences]))
@@ -41,17 +43,24 @@ class Collator:
             "row": np.array(rows),
             "sequence_example": np.array([i for _, i in order]),
             "last_index": arranged.slots[ends - 1],
-            # The one place where labels are shifted.
+            # This is the only place where labels are shifted.
             "target_index": arranged.slots[targets - self.predicts_tokens],
             "target_sequence": ends.searchsorted(targets, "right"),
         }
         if self.predicts_tokens:
             arrays["target_ids"] = np.concatenate(ids, dtype=np.int64)[targets]
             if self._layout != "shared":
-                arrays["labels"] = np.full(arranged.shape, IGNORE)
+                arrays["labels"] = np.full(arranged.shape, _IGNORED_LABEL)
                 arrays["labels"].flat[arranged.slots[targets]] = arrays["target_ids"]
+        target_examples = arrays["sequence_example"][arrays["target_sequence"]]
+
         for name in examples[0].values:
             arrays[name] = np.concatenate([np.asarray(e.values[name], np.float32).ravel() for e in examples])
+        for name in examples[0].values.keys() & token_value_names(self.dataset):
+            # The values are joined example by example, whereas the targets follow the batch's order of sequences.
+            arrays[name][np.argsort(target_examples, kind="stable")] = arrays[name].copy()
+        for name in getattr(examples[0], "sequence_values", ()):
+            arrays[name] = np.array([examples[i].sequence_values[name][k] for k, i in order])  # type: ignore[attr-defined]
 
         batch = arranged.inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
         self.extend(batch, examples)
@@ -59,13 +68,35 @@ class Collator:
 
 
 class TokenCollator(Collator):
-    """For tasks that train the language model on the supervised tokens."""
+    """The collator for tasks that train a language model to predict the targets."""
 
     predicts_tokens = True
 
 
+@dataclass
+class CollateFn:
+    """A task's collator together with a model's needs. It adds the keys that weigh the batch in an optimizer step."""
+
+    collator: Collator
+    needs: Needs = field(default_factory=Needs)
+
+    def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
+        """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
+        dataset = self.collator.dataset
+        examples = [selected(example, dataset, self.needs) for example in examples]
+        if loss_scale is None:
+            loss_scale = 1 / max(1, sum(loss_terms(example, dataset, self.needs) for example in examples))
+        batch = self.collator(examples, [getattr(example, "row", -1) for example in examples])
+        batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
+        batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
+        batch["filler"] = not loss_scale
+        if batch["filler"]:
+            batch["row"].fill_(-1)
+        return batch
+
+
 def target_mask(batch: Batch) -> torch.Tensor:
-    """True at each `target_index`, in the shape of the batch's tokens."""
+    """A mask in the shape of the batch's tokens, which is True at each `target_index`."""
     mask = torch.zeros_like(batch["position_ids"], dtype=torch.bool)
     mask.view(-1)[batch["target_index"]] = True
     return mask

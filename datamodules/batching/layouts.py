@@ -1,4 +1,8 @@
-"""Where each token of a batch goes. Every layout answers with the same thing: a path for each sequence."""
+"""Decides where each token of a batch goes. A token slot is one place in the batch's tensor of ids.
+
+The padded layouts give each sequence a slice of a [sequences, width] tensor. The flat layouts put all sequences into
+one [1, width] tensor. Either way, the result says which slot holds each token of each sequence.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from datamodules.example import common_prefix
+from datamodules.core.example import common_prefix
 
 LAYOUTS = ("padded", "bucketed", "packed", "shared")
 FLAT_LAYOUTS = ("packed", "shared")
@@ -18,7 +22,7 @@ class Arrangement:
     inputs: dict[str, Any]
     """What the model is called with."""
     slots: NDArray[np.int64]
-    """For each token of each sequence, end to end, its index in the flattened `input_ids`."""
+    """For each token of each sequence, end to end, its slot in the flattened tensor of ids."""
     shape: tuple[int, int]
 
 
@@ -26,7 +30,16 @@ def round_up(length: Any, multiple: int) -> Any:
     return -(-length // multiple) * multiple
 
 
-def padded(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, left: bool) -> Arrangement:
+def arrange(
+    sequences: list[NDArray[np.int32]], layout: str, pad_id: int = 0, multiple: int = 1, left: bool = False
+) -> Arrangement:
+    """Lays the sequences out. The width is padded to a `multiple`, and padded layouts pad on the `left` if asked to."""
+    if layout in FLAT_LAYOUTS:
+        return _flat(sequences, pad_id, multiple, share=layout == "shared")
+    return _padded(sequences, pad_id, multiple, left)
+
+
+def _padded(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, left: bool) -> Arrangement:
     lengths = np.array([len(ids) for ids in sequences])[:, None]
     width = round_up(int(lengths.max()), multiple)
     positions = np.arange(width) - (width - lengths) * left
@@ -37,8 +50,8 @@ def padded(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, left:
     return Arrangement({name: torch.from_numpy(a) for name, a in arrays.items()}, np.flatnonzero(mask), ids.shape)
 
 
-def flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share: bool) -> Arrangement:
-    """One row. If `share`, it is a prefix tree: in sorted order, a sequence adds only what its predecessor lacks.
+def _flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share: bool) -> Arrangement:
+    """Puts the sequences end to end. With `share` they are sorted, and each adds only what the one before it lacks.
 
     `paths` tells attention what each run of new tokens may see: run `i` has the queries from `query_offsets[i]`,
     and the keys `keys[key_offsets[i]:key_offsets[i + 1]]`, of which the queries are the last.
@@ -66,7 +79,7 @@ def flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share: 
     lengths = np.array([[0, *map(len, ids)], [0, *map(len, keys)]])
     offsets = torch.from_numpy(lengths.cumsum(1, dtype=np.int32))
     inputs = {
-        # Under another name, a shared row cannot reach a stock model, which would take it for plain text.
+        # Under another name, shared ids cannot reach a stock model, which would take them for one plain text.
         "shared_ids" if share else "input_ids": torch.from_numpy(np.concatenate(ids, dtype=np.int64)[None]),
         "position_ids": torch.from_numpy(np.concatenate(positions)[None]),
         "use_cache": False,  # With a cache, stock models let packed sequences see each other.
@@ -74,7 +87,8 @@ def flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share: 
             "keys": torch.from_numpy(np.concatenate(keys)),
             "query_offsets": offsets[0],
             "key_offsets": offsets[1],
-            "lengths": lengths[:, 1:],  # NumPy, so that it stays on the host.
+            "lengths": lengths[:, 1:],  # This is a NumPy array so that it stays on the host.
+            "longest": max(map(len, sequences)),
         },
     }
     return Arrangement(inputs, np.concatenate(paths), (1, size + padding))

@@ -1,4 +1,4 @@
-"""A plan as a stock `DataLoader`, in the one shape that Lightning neither rejects nor shards a second time."""
+"""Serves a plan through a `DataLoader`, in the one form that Lightning neither rejects nor shards a second time."""
 
 import os
 import signal
@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from datamodules.batching.collator import Batch, Collator
+from datamodules.batching.collator import Batch, CollateFn
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Plan
-from datamodules.distributed import rank_and_count
-from datamodules.errors import PacklightError
-from datamodules.split import Split
+from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import rank_and_count
+from datamodules.prepared.split import Split
 
 _FLOAT_BITS = "_float32_bits"
 
 
-class Slot(NamedTuple):
+class MicroBatch(NamedTuple):
     examples: list[int]
     loss_scale: float
-    """0 for a filler, which stands in an empty slot so that every rank runs the model equally often."""
+    """It is 0 for a filler, which stands in for an empty micro-batch so that all ranks run the model equally often."""
 
 
 class Position(NamedTuple):
@@ -33,61 +33,61 @@ class Position(NamedTuple):
     step: int = 0
 
 
-class PlanSampler(DistributedSampler[Slot]):
-    """One rank's micro-batches. Every step has all `accumulation` of them, the last one too."""
+@dataclass(frozen=True)
+class Loop:
+    """What a loader has to know about the loop that uses it. The defaults are those of a plain PyTorch loop."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        weights: Ints,
-        rank: int,
-        ranks: int,
-        start: Callable[[], Position] = Position,
-        limit: Callable[[], float] | None = None,
-    ) -> None:
-        """`start` is where a resumed run takes up, and `limit` the number of batches after which the Trainer stops."""
-        self.plan, self.rank, self.num_replicas = plan, rank, ranks
-        self._weights, self._start, self._limit = weights, start, limit
-        self._accumulation = plan.slots // ranks
+    accumulation: int = 1
+    start: Callable[[], Position] = Position
+    """Gives the step at which a resumed run continues. It is asked late, once a checkpoint has been read."""
+    limit: Callable[[], float] | None = None
+    """Gives the number of batches after which the loop ends an epoch."""
+    casts_floats: bool = False
+    """Whether the loop rounds the floats of a batch, as Lightning does under `bf16-true`."""
+    pin_memory: bool = False
+
+
+class PlanSampler(DistributedSampler[MicroBatch]):
+    """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
+
+    def __init__(self, plan: Plan, terms: Ints, loop: Loop) -> None:
+        """`terms` is each example's number of loss terms."""
+        self.plan, self._terms, self._loop = plan, terms, loop
+        self.rank, self.num_replicas = rank_and_count()
         self.epoch = 0
 
     def __len__(self) -> int:
-        return self.plan.steps * self._accumulation
+        return self.plan.steps * self._loop.accumulation
 
-    def __iter__(self) -> Iterator[Slot]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         if rank_and_count() != (self.rank, self.num_replicas):
             raise PacklightError("This loader was made before the ranks started. Give the Trainer `datamodule=`.")
-        plan, ranks, start = self.plan, self.num_replicas, self._start()
+        plan, ranks, loop, start = self.plan, self.num_replicas, self._loop, self._loop.start()
         number = max(self.epoch, start.epoch)
         if not plan.steps:
             return
         epoch = plan.epoch(number)
-        filler = Slot([int(plan.costs.argmin())], 0.0)
+        filler = MicroBatch([int(plan.pool.costs.argmin())], 0.0)
         for step in range(start.step if number == start.epoch else 0, plan.steps):
-            slots, limit = plan.deal(epoch, step), self._limit() if self._limit else len(self)
-            run = min(self._accumulation, max(1, limit - step * self._accumulation))
-            # Lightning divides by the accumulation and DDP by the ranks; this leaves a mean over the step's terms.
-            scale = plan.slots / max(1, int(self._weights[np.concatenate(slots[: int(run) * ranks])].sum()))
-            for examples in slots[self.rank :: ranks]:
-                yield Slot(examples.tolist(), scale) if len(examples) else filler
-        self.epoch = number + 1  # For plain loops; Lightning sets the epoch itself.
+            dealt, limit = plan.deal(epoch, step), loop.limit() if loop.limit else len(self)
+            reached = int(min(loop.accumulation, max(1, limit - step * loop.accumulation)))
+            # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
+            scale = plan.micro_batches / max(1, int(self._terms[np.concatenate(dealt[: reached * ranks])].sum()))
+            for examples in dealt[self.rank :: ranks]:
+                yield MicroBatch(examples.tolist(), scale) if len(examples) else filler
+        self.epoch = number + 1  # This gives a plain loop a new order. Lightning sets the epoch itself.
 
 
 @dataclass
 class Batches(Dataset[Batch]):
+    """A dataset whose items are whole batches, which it looks up by the sampler's micro-batches."""
+
     split: Split
-    collator: Collator
+    collate: CollateFn
     protect_floats: bool
 
-    def __getitem__(self, slot: Slot) -> Batch:
-        batch = self.collator(
-            [self.split.example(i) for i in slot.examples], self.split.row_numbers[slot.examples].tolist()
-        )
-        batch["index"] = torch.tensor(slot.examples)
-        batch["loss_scale"] = torch.tensor(slot.loss_scale, dtype=torch.float32)
-        batch["filler"] = not slot.loss_scale
-        if batch["filler"]:
-            batch["row"].fill_(-1)
+    def __getitem__(self, wanted: MicroBatch) -> Batch:
+        batch = self.collate([self.split.example(index) for index in wanted.examples], wanted.loss_scale)
         if self.protect_floats:
             floats = [k for k, v in batch.items() if isinstance(v, torch.Tensor) and v.dtype == torch.float32]
             batch[_FLOAT_BITS] = {name: batch[name].view(torch.int32) for name in floats}
@@ -95,14 +95,25 @@ class Batches(Dataset[Batch]):
 
 
 def restore_floats(batch: Batch) -> Batch:
-    """Undoes the cast that `bf16-true` gives a batch, from the copies that travelled as integers."""
+    """Undoes the rounding that `bf16-true` gives a batch, from exact copies that were disguised as integers."""
     for name, bits in batch.pop(_FLOAT_BITS, {}).items():
         batch[name] = bits.view(torch.float32)
     return batch
 
 
-def make_loader(batches: Batches, sampler: PlanSampler, workers: int, pin_memory: bool) -> DataLoader[Batch]:
-    return DataLoader(
+class Loader(DataLoader[Batch]):
+    """Starts its workers only when the first batch is asked for.
+
+    Lightning makes the iterator before it calls `on_train_start` or `on_validation_start`. Workers that started then
+    would hold a copy of the split without the reference log-probs that a model adds in those hooks.
+    """
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        yield from super().__iter__()
+
+
+def make_loader(batches: Batches, sampler: PlanSampler, workers: int, pin_memory: bool) -> Loader:
+    return Loader(
         batches,
         batch_size=None,
         sampler=sampler,
@@ -110,7 +121,7 @@ def make_loader(batches: Batches, sampler: PlanSampler, workers: int, pin_memory
         num_workers=workers,
         pin_memory=pin_memory,
         worker_init_fn=_obey_only_parent,
-        generator=torch.Generator(),  # Or making an iterator would draw from the model's random numbers.
+        generator=torch.Generator(),  # Without one, each new iterator would draw from the model's random numbers.
     )
 
 
@@ -119,7 +130,10 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _obey_only_parent(worker: int) -> None:
-    """A scheduler signals the whole process group, and the trainer needs its workers until it has saved."""
+    """Makes a worker ignore SIGTERM from anyone but its parent.
+
+    A job scheduler signals the whole process group, and the trainer needs its workers until it has saved.
+    """
     if sys.platform != "linux":
         return
     parent = os.getppid()

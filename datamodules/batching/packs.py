@@ -20,7 +20,7 @@ class Packs(NamedTuple):
 def best_fit(costs: Ints, budget: int) -> Packs:
     """Fills each pack with examples as they come, then closes its gap with the best fits from a reserve.
 
-    Given shuffled examples, packs mix lengths as random batches do, which sorting first would not.
+    The examples come shuffled, so packs mix lengths as random batches do. Sorting them first would lose that.
     """
     reserved = min(len(costs), _RESERVE_PER_PACK * (int(costs.sum()) // budget + 1))
     gap = int(np.median(costs))
@@ -51,19 +51,19 @@ def best_fit(costs: Ints, budget: int) -> Packs:
 
 
 def in_order(costs: Ints, budget: int) -> Packs:
-    """Consecutive examples, for as long as their costs add up to no more than the budget."""
+    """Packs consecutive examples for as long as their costs add up to no more than the budget."""
     ends, bounds = np.concatenate([[0], np.cumsum(costs)]), [0]
     while bounds[-1] < len(costs):
         bounds.append(max(bounds[-1] + 1, int(ends.searchsorted(ends[bounds[-1]] + budget, "right")) - 1))
     return Packs(np.arange(len(costs)), np.array(bounds))
 
 
-def rectangles(rows: Ints, widths: Ints, budget: int) -> Packs:
-    """Consecutive examples, for as long as their rows times their greatest width fit the budget."""
+def rectangles(sequences: Ints, widths: Ints, budget: int) -> Packs:
+    """Packs consecutive examples for as long as their sequences times their greatest width fit the budget."""
     bounds, height, width = [0], 0, 0
-    for index, (own_rows, own_width) in enumerate(zip(rows.tolist(), widths.tolist(), strict=True)):
-        height, width = height + own_rows, max(width, own_width)
+    for index, (own_height, own_width) in enumerate(zip(sequences.tolist(), widths.tolist(), strict=True)):
+        height, width = height + own_height, max(width, own_width)
         if height * width > budget and index > bounds[-1]:
             bounds.append(index)
-            height, width = own_rows, own_width
-    return Packs(np.arange(len(rows)), np.array([*bounds, len(rows)]))
+            height, width = own_height, own_width
+    return Packs(np.arange(len(sequences)), np.array([*bounds, len(sequences)]))

@@ -1,1 +1,1 @@
-"""Sources to rows, and rows to typed fields."""
+"""Reads files as rows, and the many spellings in a row as typed fields, messages and pairs."""

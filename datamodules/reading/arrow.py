@@ -1,4 +1,4 @@
-"""Parquet, Arrow and `datasets` objects to plain rows. `datasets` is slow to import, so it loads on demand."""
+"""Reads Parquet, Arrow and `datasets` objects as plain rows. `datasets` is slow to import, so it loads on demand."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from datamodules.errors import PacklightError, first_line
+from datamodules.core.errors import PacklightError, first_line
 
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 _BATCH_ROWS = 256
@@ -73,7 +73,7 @@ def file_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def without_added_keys(value: Any, real: tuple[str, ...] = ()) -> Any:
-    """Arrow gives every nested object the keys of all the others, as nulls. Those under a `real` key stay."""
+    """Removes the null keys that Arrow adds to make nested objects alike. Nulls under a `real` key are kept."""
     if isinstance(value, dict):
         kept = (*real, "content") if isinstance(value.get("role"), str) else real
         return {key: without_added_keys(item, real) for key, item in value.items() if item is not None or key in kept}

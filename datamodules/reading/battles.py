@@ -1,14 +1,14 @@
 """The shapes in which arena battles are published."""
 
+import math
 import re
 from typing import NamedTuple
 
-from datamodules.errors import BadRow
+from datamodules.core.errors import BadRow
 from datamodules.reading.messages import read_messages
 from datamodules.reading.row import Row, brief
 
-WINNER_COLUMNS = ("winner_model_a", "winner_model_b", "winner_tie")
-FIELDS = ("prompt", "response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_COLUMNS, "id")
+_WINNER_COLUMNS = ("winner_model_a", "winner_model_b", "winner_tie")
 _WINNERS = {"model_a": 0, "a": 0, "model_b": 1, "b": 1, "tie": 2, "tie (bothbad)": 2, "both_bad": 2}
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
 
@@ -19,7 +19,18 @@ class Turn(NamedTuple):
     b: str
 
 
-def read_turns(row: Row) -> list[Turn]:
+class Battle(NamedTuple):
+    turns: list[Turn]
+    winner: list[float]
+    """The probabilities that A wins, that B wins, and of a tie. They are NaN if the row was not read as labelled."""
+
+
+def read_battle(row: Row, labelled: bool = True) -> Battle:
+    """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
+    return Battle(_turns(row), _winner(row) if labelled else [math.nan] * 3)
+
+
+def _turns(row: Row) -> list[Turn]:
     if row.has("conversation_a", "conversation_b"):
         (prompts, a), (other_prompts, b) = _exchanges(row, "conversation_a"), _exchanges(row, "conversation_b")
         if prompts != other_prompts:
@@ -31,7 +42,7 @@ def read_turns(row: Row) -> list[Turn]:
         seems_lists = is_list[0] or all(is_list[1:])
         in_lists = seems_lists and cells[0].startswith("[") and any(cell.startswith("[") for cell in cells[1:])
         if seems_lists and not in_lists:
-            row._notes.add("list_like_cells_kept_as_text")
+            row.note("list_like_cells_kept_as_text")
         prompts, a, b = (
             _texts(row, field) if in_lists or isinstance(row.get(field), list) else [row.text(field)]
             for field in ("prompt", "response_a", "response_b")
@@ -42,13 +53,12 @@ def read_turns(row: Row) -> list[Turn]:
     return [Turn(*texts) for texts in zip(prompts, a, b, strict=True)]
 
 
-def read_winner(row: Row) -> list[float]:
-    """The probabilities of A, B and a tie."""
-    if not row.has("winner") and any(row.get(column) is not None for column in WINNER_COLUMNS):
-        shares = [row.number(column, default=0.0) for column in WINNER_COLUMNS]
+def _winner(row: Row) -> list[float]:
+    if not row.has("winner") and any(row.get(column) is not None for column in _WINNER_COLUMNS):
+        shares = [row.number(column, default=0.0) for column in _WINNER_COLUMNS]
         if min(shares) < 0 or abs(sum(shares) - 1) > 0.02:
             raise BadRow(
-                ", ".join(WINNER_COLUMNS), f"found {shares}. Mark one winner, or give shares that add up to 1."
+                ", ".join(_WINNER_COLUMNS), f"found {shares}. Mark one winner, or give shares that add up to 1."
             )
         return [share / sum(shares) for share in shares]
     winner = row.text("winner").strip().lower()
@@ -58,7 +68,7 @@ def read_winner(row: Row) -> list[float]:
 
 
 def _texts(row: Row, field: str) -> list[str]:
-    return ["" if text is None else row._as_text(field, text) for text in row.items(field)]
+    return ["" if text is None else row.as_text(field, text) for text in row.items(field)]
 
 
 def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""Text files to records: one JSON object for each row, with the line on which it starts.
+"""Reads text files as records: one JSON object for each row, with the line on which it starts.
 
 Nothing here guesses a type. CSV cells stay strings, and JSON stays as it was written.
 """
@@ -13,7 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from datamodules.errors import PacklightError
+from datamodules.core.errors import PacklightError
 from datamodules.reading.row import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, column_key
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -108,7 +108,7 @@ def _json_values(file: TextIO, is_array: bool) -> Iterator[Record]:
 
 
 def _find_header(lines: list[str], known_columns: Collection[str]) -> tuple[int, str]:
-    """The line and separator that give the most known column names, then the most cells, then the earliest."""
+    """Finds the header and separator: those that give the most known names, then the most cells, then the first."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, separator = candidate

@@ -1,10 +1,10 @@
-"""The common spellings of conversations and tools, brought to the one that chat templates take."""
+"""Reads the common spellings of conversations and tools, and gives the one that chat templates take."""
 
 import re
 from contextlib import suppress
 from typing import Any
 
-from datamodules.errors import BadRow
+from datamodules.core.errors import BadRow
 from datamodules.reading.arrow import without_added_keys
 from datamodules.reading.row import Row, brief
 
@@ -23,7 +23,7 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 def read_messages(row: Row, *fields: str) -> list[Message]:
-    """A field that must hold a conversation."""
+    """Reads a field that must hold a conversation, in any of the usual spellings."""
     field = row._require(fields)[0]
     return _messages(row, field, row.items(field))
 
@@ -32,14 +32,14 @@ def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
     """A field that holds a string, one message or a conversation."""
     field, value = row._require(fields)
     if isinstance(value, str) and (match := _MESSAGES_AS_TEXT.match(value)):
-        # Text may well be JSON. Outside a table, only a valid list of messages is taken for a conversation.
+        # A reply may itself be JSON. So, outside a table, only a valid list of messages counts as a conversation.
         is_meant = row._from_table and (match[1] or _MESSAGE_BODY.search(value))
         with suppress(*() if is_meant else (BadRow,)):
             parsed = row._parse(value, field)
             value = parsed if is_meant or (match[1] and _messages(row, field, parsed)) else value
     if isinstance(value, dict):
         value = value.get("messages", [value])
-    return _messages(row, field, value) if isinstance(value, list) else row._as_text(field, value)
+    return _messages(row, field, value) if isinstance(value, list) else row.as_text(field, value)
 
 
 def read_prompt(row: Row, *fields: str) -> str | list[Message]:
@@ -60,13 +60,13 @@ def read_tools(row: Row, field: str = "tools") -> Tools:
     """The row's tool definitions in OpenAI's form."""
     if not row.has(field):
         return None
-    # JSON files too may have been through Arrow.
+    # Arrow adds null keys to make all objects alike, and a JSON file may have been exported from Arrow.
     tools = [without_added_keys(_object(row, field, tool), real=("default",)) for tool in row.items(field)]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
 
 def parse_transcript(text: str) -> list[Message]:
-    """The turns of an hh-rlhf transcript; none for other text."""
+    """The turns of an hh-rlhf transcript. For any other text the list is empty."""
     before, *turns = _TRANSCRIPT_TURN.split("\n\n" + text.lstrip())
     if before or "Assistant" not in turns[::2]:
         return []
@@ -106,8 +106,8 @@ def _message(row: Row, field: str, item: Any) -> Message:
         calls = row._parse(calls, field) if isinstance(calls, str) else calls
         message["tool_calls"] = [_call(row, field, call) for call in (calls if isinstance(calls, list) else [calls])]
     if reasoning := given.get("reasoning_content") or given.get("thinking") or given.get("reasoning"):
-        message["reasoning_content"] = message["thinking"] = row._as_text(field, reasoning)
-    message.update({key: row._as_text(field, given[key]) for key in ("name", "tool_call_id") if given.get(key)})
+        message["reasoning_content"] = message["thinking"] = row.as_text(field, reasoning)
+    message.update({key: row.as_text(field, given[key]) for key in ("name", "tool_call_id") if given.get(key)})
     if given.get("weight") == 0:
         message["weight"] = 0
     return message
@@ -115,7 +115,7 @@ def _message(row: Row, field: str, item: Any) -> Message:
 
 def _content(row: Row, field: str, content: Any) -> str:
     if not isinstance(content, list):
-        return "" if content is None else row._as_text(field, content)
+        return "" if content is None else row.as_text(field, content)
     for part in content:
         if not isinstance(part, str) and not (isinstance(part, dict) and isinstance(part.get("text"), str)):
             raise BadRow(field, f"only text parts are supported, found {brief(part)}. Remove that part.")

@@ -1,8 +1,8 @@
-"""PRM800K's own nested shape, which both the process-reward and the critic task read."""
+"""The nested shape in which OpenAI published PRM800K: a problem, and rated candidates for each of its steps."""
 
 from typing import NamedTuple
 
-from datamodules.errors import BadRow
+from datamodules.core.errors import BadRow
 from datamodules.reading.row import Row
 
 
@@ -15,15 +15,13 @@ class Completion(NamedTuple):
 class Step(NamedTuple):
     candidates: list[Completion]
     taken: Completion | None
-    """What the solution went on with; None where it ended."""
+    """The step with which the solution went on, or None if it ended here."""
 
 
-def is_raw(row: Row) -> bool:
-    return isinstance(row.get("label"), dict)
-
-
-def read(row: Row) -> tuple[str, list[Step]]:
-    """The problem and its steps. A step that a labeller wrote in is rated 1."""
+def read_prm800k(row: Row) -> tuple[str, list[Step]] | None:
+    """The problem and its steps, or None for a row of another shape. A step that a labeller wrote in is rated 1."""
+    if not isinstance(row.get("label"), dict):
+        return None
     steps = []
     for index in range(len(row.items("label.steps"))):
         step = f"label.steps.{index}"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Self
 
-from datamodules.errors import BadRow
+from datamodules.core.errors import BadRow
 
 MAX_ROW_CHARS = 8_000_000
 MAX_DEPTH = 64
@@ -23,7 +23,7 @@ _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
 class _WrittenFloat(float):
-    """Remembers its spelling, so that `1.10` is still "1.10" where text is expected."""
+    """A float that remembers its spelling, so that `1.10` is still "1.10" where text is expected."""
 
     spelling: str
 
@@ -43,7 +43,7 @@ def column_key(name: str) -> str:
 
 
 def brief(value: Any) -> str:
-    """A value as a message may quote it."""
+    """The value, shortened so that a message can quote it."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
@@ -51,7 +51,9 @@ def brief(value: Any) -> str:
 class Row:
     """A row's fields. Where a method takes several names, they are alternatives and the first present is read."""
 
-    def __init__(self, text: str, columns: Mapping[str, str], from_table: bool = False) -> None:
+    def __init__(self, text: str, columns: Mapping[str, str], from_table: bool = False, place: str = "") -> None:
+        self.place = place
+        """The row's file and line, for a message."""
         self._columns = columns
         self._from_table = from_table
         self._notes: set[str] = set()
@@ -66,18 +68,18 @@ class Row:
         return self._find(fields)[1]
 
     def has(self, *fields: str) -> bool:
-        """Whether any of the fields has a value. A blank string is none."""
+        """Whether any of the fields has a value. A blank string does not count as one."""
         return any(not _is_blank(self.get(field)) for field in fields)
 
     def text(self, *fields: str) -> str:
         """A string. A number or boolean is taken as it was written."""
-        return self._as_text(*self._require(fields))
+        return self.as_text(*self._require(fields))
 
     def number(self, *fields: str, default: float | None = None) -> float:
         """A finite number, also from `"4,5"` or `"TRUE"`. Without a `default`, the field is required."""
         if default is not None and not self.has(*fields):
             return default
-        return as_number(*self._require(fields))
+        return self.as_number(*self._require(fields))
 
     def items(self, *fields: str) -> list[Any]:
         """A list, also from a cell that holds one as JSON."""
@@ -88,8 +90,35 @@ class Row:
             raise BadRow(field, f"expected a list, found {brief(value)}. In a cell, write it as JSON: [...].")
         return value
 
+    def as_text(self, field: str, value: Any) -> str:
+        """Reads a value from inside a field, such as an item of a list, as `text` would."""
+        if isinstance(value, str):
+            return value
+        if not isinstance(value, int | float):
+            raise BadRow(field, f"expected text, found {brief(value)}. Make it a string.")
+        self.note("number_read_as_text")
+        return value.spelling if isinstance(value, _WrittenFloat) else json.dumps(value)
+
+    def as_number(self, field: str, value: Any) -> float:
+        """Reads a value from inside a field, such as an item of a list, as `number` would."""
+        if isinstance(value, str):
+            text = value.strip().lower().replace("\u2212", "-")
+            if _THOUSANDS_OR_DECIMAL.fullmatch(text):
+                raise BadRow(field, f"{value!r} is ambiguous: the comma may mark thousands or decimals. Use a point.")
+            value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text, value)
+        if not isinstance(value, int | float) or abs(value) > _FLOAT32_MAX or math.isnan(value):
+            raise BadRow(field, f"expected a number, found {brief(value)}. Write it like 3 or -0.5.")
+        return float(value)
+
+    def note(self, name: str) -> None:
+        """Records something that was done to this row. The log and `inspect` count the rows under each name."""
+        self._notes.add(name)
+
     def _find(self, fields: tuple[str, ...]) -> tuple[str, Any]:
-        """What `columns` names comes first. A table has a cell in every column, so there a filled one wins."""
+        """The first of the fields that has a value, and that value. Those that `columns` maps are tried first.
+
+        A table has a cell in every column, so there an empty cell counts only if no other field is filled.
+        """
         mapped = [(field, self._columns[field]) for field in fields if field in self._columns]
         blank = None
         for field, column in [*mapped, *((field, field) for field in fields)]:
@@ -137,14 +166,6 @@ class Row:
                 value = _child(value, part)
         return value
 
-    def _as_text(self, field: str, value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        if not isinstance(value, int | float):
-            raise BadRow(field, f"expected text, found {brief(value)}. Make it a string.")
-        self._notes.add("number_read_as_text")
-        return value.spelling if isinstance(value, _WrittenFloat) else json.dumps(value)
-
     def _parse(self, text: str, field: str) -> Any:
         try:
             value = _DECODER.decode(text)
@@ -161,24 +182,13 @@ class Row:
         if depth < 0:
             raise BadRow(field, TOO_DEEP)
         if isinstance(value, str) and _SURROGATE.search(value):
-            self._notes.add("lone_surrogate_replaced")
+            self.note("lone_surrogate_replaced")
             return _SURROGATE.sub("\ufffd", value)
         if isinstance(value, list):
             return [self._clean(item, field, depth - 1) for item in value]
         if isinstance(value, dict):
             return {self._clean(key, field, 0): self._clean(item, field, depth - 1) for key, item in value.items()}
         return value
-
-
-def as_number(field: str, value: Any) -> float:
-    if isinstance(value, str):
-        text = value.strip().lower().replace("\u2212", "-")
-        if _THOUSANDS_OR_DECIMAL.fullmatch(text):
-            raise BadRow(field, f"{value!r} is ambiguous: the comma may mark thousands or decimals. Use a point.")
-        value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text, value)
-    if not isinstance(value, int | float) or abs(value) > _FLOAT32_MAX or math.isnan(value):
-        raise BadRow(field, f"expected a number, found {brief(value)}. Write it like 3 or -0.5.")
-    return float(value)
 
 
 def _is_blank(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What `train_data` and its siblings may be, resolved to a flat list of sources."""
+"""Resolves an option such as `train_data`, whatever its form, to a flat list of sources."""
 
 import glob
 import json
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datamodules.digests import digest_of, file_digest
-from datamodules.errors import PacklightError, check_choice
+from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.errors import PacklightError, check_choice
 from datamodules.reading import arrow
 from datamodules.reading.files import TABLE_SUFFIXES, TEXT_SUFFIXES, Record, data_suffix, read_text_file
 from datamodules.reading.row import brief, column_key
@@ -34,7 +34,8 @@ class Source:
     data: Any
     """A file's path, a `datasets.Dataset` or a list of dicts."""
     columns: Mapping[str, str]
-    weight: float
+    repeats: float
+    """The source's `weight` option: how many times a training epoch holds its examples."""
 
     @property
     def is_text(self) -> bool:
@@ -48,7 +49,7 @@ class Source:
         return f"{self.name}, {'line' if self.is_text else 'row'} {line}"
 
     def digest(self) -> str:
-        """Changes with the content and with the way it is read, never with its name or age."""
+        """A digest that changes with the content and the `columns`, but not with a file's name or age."""
         if isinstance(self.data, Path):
             content = data_suffix(self.data) + file_digest(self.data)
         elif isinstance(self.data, list):
@@ -86,13 +87,13 @@ def resolve(spec: Any, split: str, columns: Mapping[str, str], fields: Collectio
 
 
 def check_columns(columns: Mapping[str, str], fields: Collection[str]) -> None:
-    """A task that does not list its `fields` takes any."""
+    """Refuses a `columns` key that is not one of the task's fields. A task that lists no fields takes any key."""
     for field in columns if fields else ():
         check_choice("A key of columns", field, fields)
 
 
 def portable(spec: Any) -> Any:
-    """The option as a checkpoint can hold it: with a marker in place of rows."""
+    """The option in a form that a checkpoint can hold, with a marker in place of any in-memory rows."""
     if arrow.is_dataset(spec) or _is_rows(spec):
         return IN_MEMORY
     if isinstance(spec, Mapping):
@@ -103,7 +104,7 @@ def portable(spec: Any) -> Any:
 
 
 def named_files(spec: Any) -> list[Path]:
-    """The existing files that a `portable` option may stand for, found with nothing loaded."""
+    """The existing files that a `portable` option may stand for, found without loading any data."""
     if isinstance(spec, Mapping):
         return named_files(spec.get("path"))
     if not isinstance(spec, str):
@@ -127,7 +128,8 @@ def _is_rows(spec: Any) -> bool:
         return False
     if not isinstance(spec[0], Mapping) or arrow.is_dataset(spec[0]):
         return False
-    return "path" not in spec[0] or len(spec[0].keys() - _SPEC_KEYS) > 1  # One stray key is a source's typing error.
+    # A dict with a path and one unknown key is more likely a mistyped source than a row.
+    return "path" not in spec[0] or len(spec[0].keys() - _SPEC_KEYS) > 1
 
 
 def _as_json(row: Any) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 from jinja2 import Environment
 
-from datamodules.errors import printable
-from datamodules.storage.atomic import replacing
+from datamodules.core.errors import printable
+from datamodules.core.writing import replacing
 
 
 def write_page(report: dict[str, Any], path: Path) -> None:

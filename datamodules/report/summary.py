@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from datamodules.base import BaseDM
 from datamodules.batching import layouts
-from datamodules.example import Tokens
-from datamodules.split import Split
+from datamodules.batching.needs import Needs
+from datamodules.batching.pipeline import Pipeline
+from datamodules.core.example import Tokens
+from datamodules.prepared.split import Split
 
 _PLACES_LISTED = 20
 _HISTOGRAM_BINS = 32
@@ -27,9 +28,9 @@ _ADVICE = {
 }
 
 
-def summarize(data: BaseDM, show: int) -> dict[str, Any]:
-    splits = {split.name: split for split in data._splits.for_stage(None)}
-    report = {name: _split_report(data, split, show) for name, split in splits.items()}
+def summarize(pipeline: Pipeline, show: int) -> dict[str, Any]:
+    splits = {split.name: split for split in pipeline.catalog.for_stage(None)}
+    report = {name: _split_report(pipeline, split, show) for name, split in splits.items()}
     for name in ("val", "test"):
         if "train" in splits and name in splits:
             prompts, trained = (splits[key].store.rows["prompt"] for key in (name, "train"))
@@ -39,26 +40,27 @@ def summarize(data: BaseDM, show: int) -> dict[str, Any]:
                     f"(first: {splits[name].locate(both[0])})."
                 )
     header = {
-        "task": type(data).__name__,
-        "model_name": data.hparams["model_name"],
-        "max_length": data._text.max_length,
+        "task": type(pipeline.task).__name__,
+        "model_name": pipeline.options.model_name,
+        "max_length": pipeline.tokenization.encoder.max_length,
     }
     return {**header, "splits": report}
 
 
-def _split_report(data: BaseDM, split: Split, show: int) -> dict[str, Any]:
+def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]:
+    dataset = pipeline.catalog.dataset(split.name)
     dropped, noted = split.remarked()
     truncated = {"truncated": split.truncated.tolist()} if len(split.truncated) else {}
     labels: Counter[str] = Counter()
     longer_wins: Counter[bool | None] = Counter()
-    for index in range(len(split.sizes)):
+    for index in range(len(split)):
         example = split.example(index)
-        labels.update(split.dataset.labels(example))
-        longer_wins[split.dataset.longer_wins(example)] += 1
+        labels.update(dataset.labels(example))
+        longer_wins[dataset.longer_wins(example)] += 1
     decided = longer_wins[True] + longer_wins[False]
     report = {
         "rows": len(split.rows),
-        "examples": len(split.sizes),
+        "examples": len(split),
         "truncated": len(split.truncated),
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
         "noted": {note: len(rows) for note, rows in noted.items()},
@@ -66,20 +68,20 @@ def _split_report(data: BaseDM, split: Split, show: int) -> dict[str, Any]:
             reason: [", ".join(filter(None, [split.locate(r), split.remark(r).message])) for r in rows[:_PLACES_LISTED]]
             for reason, rows in {**truncated, **dropped, **noted}.items()
         },
-        "lengths": _lengths(split.sizes["uncut"], data._text.max_length),
-        "computed_tokens": _computed_tokens(data, split),
+        "lengths": _lengths(split.sizes["uncut"], pipeline.tokenization.encoder.max_length),
+        "computed_tokens": _computed_tokens(pipeline, split),
         "labels": dict(sorted(labels.items())),
         "longer_wins": longer_wins[True] / decided if decided else None,
         "shown": [
-            {"row": int(split.row_numbers[i]), "sequences": [_shown(data, t) for t in split.example(i).sequences]}
-            for i in range(min(show, len(split.sizes)))
+            {"row": int(split.row_numbers[i]), "sequences": [_shown(pipeline, t) for t in split.example(i).sequences]}
+            for i in range(min(show, len(split)))
         ],
     }
     return {**report, "warnings": _warnings(split, report)}
 
 
 def _lengths(lengths: Any, max_length: int) -> dict[str, Any]:
-    """Of each example's longest sequence, before truncation."""
+    """Statistics on the length of each example's longest sequence, before truncation."""
     if not len(lengths):
         return {"percentiles": {}, "limits": [], "histogram": []}
     longest = int(lengths.max())
@@ -101,34 +103,33 @@ def _lengths(lengths: Any, max_length: int) -> dict[str, Any]:
     }
 
 
-def _computed_tokens(data: BaseDM, split: Split) -> dict[str, int]:
-    """Lays out the first epoch as one device would get it."""
+def _computed_tokens(pipeline: Pipeline, split: Split) -> dict[str, int]:
+    """The token slots of the first epoch on one device, in each layout."""
     counts = dict.fromkeys(layouts.LAYOUTS, 0)
-    for name in counts if len(split.sizes) else ():
-        layout = data._allowed(split, name)
-        batching = data._batching(layout)
-        plan = batching.plan(split, layout, slots=1, training=split.name == "train")
-        epoch = plan.epoch(0)
+    for name in counts if len(split) else ():
+        layout = pipeline.layout(split.name, Needs(), packing=name)
+        plan = pipeline.plan(split.name, split.sizes, layout, ranks=1, accumulation=1, training=split.name == "train")
+        pool, epoch, multiple = plan.pool, plan.epoch(0), pipeline.multiple(layout)
         for step in tqdm(range(plan.steps), f"Counting {name} ({split.name})", delay=1, leave=False):
             (examples,) = plan.deal(epoch, step)
             if layout == "shared":
                 sequences = [tokens.ids for index in examples for tokens in split.example(index).sequences]
-                counts[name] += layouts.flat(sequences, 0, batching.multiple, share=True).shape[1]
-            elif plan.rows is None:
-                counts[name] += layouts.round_up(int(plan.costs[examples].sum()), batching.multiple)
+                counts[name] += layouts.arrange(sequences, layout, multiple=multiple).shape[1]
+            elif pool.sequences is None:
+                counts[name] += layouts.round_up(int(pool.costs[examples].sum()), multiple)
             else:
-                counts[name] += int(plan.rows[examples].sum() * plan.costs[examples].max())
+                counts[name] += int(pool.sequences[examples].sum() * pool.costs[examples].max())
     return counts
 
 
-def _shown(data: BaseDM, tokens: Tokens) -> dict[str, Any]:
+def _shown(pipeline: Pipeline, tokens: Tokens) -> dict[str, Any]:
     """The ids, and their text in runs of [supervised, text]."""
     ids, flags = tokens.ids.tolist(), tokens.supervised.astype(int).tolist()
     runs, end, before = [], 0, ""
     for flag, run in groupby(flags):
         end += len(list(run))
-        # Decoded from the start, as the text of a token depends on what precedes it.
-        text = data.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        # Each run is decoded from the sequence's start, because a token's text depends on what precedes it.
+        text = pipeline.tokenization.codec.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
         if end < len(ids):  # A character that is split over tokens goes with the last of them.
             text = text.rstrip("\ufffd")
         runs.append([flag, text[len(before) :]])
@@ -139,7 +140,7 @@ def _shown(data: BaseDM, tokens: Tokens) -> dict[str, Any]:
 def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
     warnings = [f"In {count} rows, {_ADVICE[note]}" for note, count in report["noted"].items() if note in _ADVICE]
     _, firsts = np.unique(split.sizes["digest"], return_index=True)
-    if len(repeats := np.setdiff1d(np.arange(len(split.sizes)), firsts)):
+    if len(repeats := np.setdiff1d(np.arange(len(split)), firsts)):
         first = split.locate(split.sizes["row"][repeats[0]])
         warnings.append(f"{len(repeats)} examples are duplicates of earlier ones (first: {first}).")
     labels = report["labels"]

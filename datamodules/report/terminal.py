@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from datamodules.errors import printable
+from datamodules.core.errors import printable
 
 _PLACES_LISTED = 5
 _BAR_WIDTH = 10

@@ -1,1 +1,1 @@
-"""Text and messages to tokens with exact masks."""
+"""Turns text and messages into tokens, with exact masks of what is trained."""

@@ -1,4 +1,4 @@
-"""Tokenizer set-up, and text to ids with a way back from characters to tokens."""
+"""Loads a tokenizer, and encodes text so that a span of characters can be traced to its tokens."""
 
 import json
 import re
@@ -14,20 +14,21 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
-from datamodules.errors import PacklightError, first_line
-from datamodules.example import Tokens
+from datamodules.core.errors import PacklightError, first_line
+from datamodules.core.example import Tokens
 
 Span = tuple[int, int]
 Piece = tuple[NDArray[np.int32], Callable[[int], Any]]
 """Some text's ids, and the function that gives a token's span of characters."""
 
-# Two Unicode noncharacters. Inside a control token's spelling they stop the match, and are then normalized away.
+# Two Unicode noncharacters. Put inside a control token's spelling, they keep the tokenizer from matching that token.
+# A normalizer then removes them, so the spelling is encoded as ordinary text.
 _ESCAPE = "\ufdd0\ufdd1"
-_MEMO_CHARS = 10_000  # Small enough to stay in the processor's cache.
+_MEMO_CHARS = 10_000  # The memo of recent pieces is kept small enough to stay in the processor's cache.
 
 
 class Encoded:
-    """A text's ids, kept in the pieces in which they were encoded."""
+    """A text's `ids`, with the way from its characters to its tokens. A span is a pair of start and end."""
 
     def __init__(self, pieces: list[Piece], starts: list[int], control_ids: frozenset[int]) -> None:
         self._pieces, self._starts, self._control_ids = pieces, starts, control_ids
@@ -36,7 +37,7 @@ class Encoded:
         self.ids = np.concatenate(ids)
 
     def span(self, start: int, end: int) -> Span:
-        """The tokens that hold any of these characters, so one that straddles a boundary is included."""
+        """The span of tokens that hold any of these characters, including one that straddles a boundary."""
         if start >= end:
             return 0, 0
         first = self._search(start + 1, edge=1)
@@ -46,7 +47,7 @@ class Encoded:
         return first, max(first, self._search(end, edge=0))
 
     def inside(self, start: int, end: int) -> Span:
-        """The tokens that can be cut without harm to what follows these characters."""
+        """Like `span`, but without a last token that also holds later characters. These tokens are safe to cut."""
         first, last = self.span(start, end)
         return first, max(first, min(last, self._search(end + 1, edge=1)))
 
@@ -132,7 +133,7 @@ class Codec:
         return Encoded(pieces, starts, self._control_ids)
 
     def trim_memo(self) -> None:
-        """Called between rows, so that all of one row's pieces stay at hand while it is truncated."""
+        """Empties a full memo. It is called between rows, as truncation encodes one row's pieces several times."""
         if self._memo_chars > _MEMO_CHARS:
             self._memo, self._memo_chars = {}, 0
 

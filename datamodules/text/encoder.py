@@ -1,37 +1,47 @@
-"""Prompts, replies and conversations to sequences that fit `max_length`."""
+"""Turns prompts, replies and conversations into sequences that fit `max_length`."""
 
 from bisect import bisect_left
 from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DropRow, TooLong
-from datamodules.example import Tokens
+from datamodules.core.errors import DropRow, TooLong
+from datamodules.core.example import Tokens
 from datamodules.reading.messages import Message, Tools, as_turns, plain_text
-from datamodules.text.codec import Codec
+from datamodules.text.codec import Codec, Encoded
 from datamodules.text.template import Rendered, Template, turn
-from datamodules.text.truncation import NO_ROOM, clip, clip_replies, fit_replies, prompt_budget, remove
+from datamodules.text.truncation import NO_ROOM, clip_replies, fit_replies, prompt_budget, prompt_limit
 
 _THINK_TAGS = ("<think>", "</think>")
+_PLACEHOLDER = "\ufdd2"
 
 
 class TextEncoder:
-    """A task's way from text to `Tokens`. Control tokens spelled in the text stay text."""
+    """What a dataset class has as `self.text`. A control token that is spelled in a user's text stays text.
 
-    def __init__(self, codec: Codec, source: str, kwargs: dict[str, Any], max_length: int, verbatim: bool) -> None:
+    `document`, `replies`, `conversation` and `prompt` give finished sequences. A task that lays out its own text puts
+    it together with `escape`, `bos` and `eos`, and then calls `encode` and `fit`.
+    """
+
+    def __init__(self, codec: Codec, template: Template, max_length: int, verbatim: bool) -> None:
         self.max_length = max_length
-        self._codec = codec
-        self._notes: set[str] = set()
-        self._template = Template(codec, source, kwargs, self._notes)
-        self._verbatim = verbatim
-        self._joins_strings = verbatim or not (source or codec.is_encoder)
+        self.tokenizer: Any = codec.tokenizer
+        self.bos = codec.bos
+        """What the tokenizer itself puts before a text. For many tokenizers that is nothing."""
+        self.eos = codec.eos
+        """The token that closes a text: EOS or, for an encoder, SEP."""
+        self.is_encoder = codec.is_encoder
+        self.verbatim = verbatim
+        """Whether `chat_template` is `none`, so that strings are taken as they are, control tokens included."""
+        self._codec, self._template = codec, template
+        self._joins_strings = verbatim or (template.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)
 
     def document(self, text: str) -> Tokens:
         """A text for a head that reads its last token. An overlong one keeps its start."""
-        text = self._opened(self._escape(text))
+        text = self._opened(self.escape(text))
         whole = self._codec.encode(text + self._codec.eos).tokens([])
-        tokens = clip(whole, self.max_length, self._closing)
+        tokens = whole.clipped(self.max_length, self._closing)
         tokens.supervised[-1] = True
         return tokens
 
@@ -70,11 +80,11 @@ class TextEncoder:
 
     def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Tokens:
         """A prompt to generate from, with nothing supervised."""
-        limit = self._prompt_limit
+        limit = prompt_limit(self.max_length, self._codec.model_limit)
         if self._joins_strings and isinstance(prompt, str):
-            tokens = self._codec.encode(self._opened(self._escape(prompt)) or self._codec.eos).tokens([])
+            tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
             opening = int(bool(self._codec.bos))
-            return remove(tokens, np.arange(opening, opening + len(tokens) - limit))
+            return tokens.without(np.arange(opening, opening + len(tokens) - limit))
         history, tools = self._adapted(as_turns(prompt, "user"), tools)
         whole = self._prompt_length(history, tools)
         history = self._last_exchanges(history, tools, limit) if whole > limit else history
@@ -84,49 +94,55 @@ class TextEncoder:
             order = self._cut_order(text, history, tools, len(tokens), generate=True)
             if len(tokens) - len(order) > limit:
                 raise TooLong(NO_ROOM)
-            tokens = remove(tokens, order[: len(tokens) - limit])
+            tokens = tokens.without(order[: len(tokens) - limit])
         tokens.cut = whole - len(tokens)
         return tokens
 
-    @property
-    def _prompt_limit(self) -> int:
-        """Leaves a quarter of the model's positions for what is generated."""
-        return min(self.max_length, self._codec.model_limit * 3 // 4)
+    def encode(self, text: str) -> Encoded:
+        """Tokenizes exactly this text, with nothing added or cut. Pass a user's text through `escape` first."""
+        return self._codec.encode(text)
 
-    def _stop_ids(self) -> list[int]:
-        """EOS, and the template's end-of-turn token if that is another."""
-        last = self._codec.encode(self._template.stop).ids[-1:].tolist()
-        return list(
-            dict.fromkeys([self._codec.eos_id, *(i for i in last if i in self._codec.tokenizer.added_tokens_decoder)])
-        )
+    def fit(self, tokens: Tokens, opening: int = 0, closing: int = 0) -> Tokens:
+        """Cuts a sequence to `max_length`: first the start of what precedes its targets, and then its end.
 
-    def _escape(self, value: Any) -> Any:
+        The first `opening` tokens and the last `closing` ones stay. It raises `TooLong` if no target would.
+        """
+        return fit_replies([tokens], opening, self.max_length, closing)[0]
+
+    def user_frame(self) -> tuple[str, str]:
+        """What the chat template prints before and after a single user turn, up to where the reply begins."""
+        before, _, after = self._template.render([turn("user", _PLACEHOLDER)], generate=True).partition(_PLACEHOLDER)
+        return before, after
+
+    def escape(self, value: Any) -> Any:
+        """Marks the control tokens in a string, or in a list or dict of strings, so that they are encoded as text."""
         if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._escape(item) for item in value]
-        if self._verbatim or not isinstance(value, str):
+            return [self.escape(item) for item in value]
+        if self.verbatim or not isinstance(value, str):
             return value
         escaped = self._codec.escape(value)
         if escaped != value:
-            self._notes.add("control_token_kept_as_text")
+            self._template.notes.add("control_token_kept_as_text")
         return escaped
 
     def _opened(self, text: str) -> str:
         return text if text.startswith(self._codec.bos) else self._codec.bos + text
 
     def _adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """The messages and tools in a form that the template prints in full, with control tokens escaped."""
         messages, tools = self._template.adapt(messages, tools)
         is_plain = not tools and all(len(message) == 2 for message in messages)
         if is_plain and not self._codec.has_control_token(plain_text(messages)):
             return messages, tools
-        escaped = self._escape(messages)
+        escaped = self.escape(messages)
         for message, given in zip(escaped, messages, strict=True):
             # Templates look for these tags in a reply, and some tokenizers count them as control tokens.
             if message["role"] == "assistant" and message["content"] != given["content"]:
                 for tag in _THINK_TAGS:
                     message["content"] = message["content"].replace(self._codec.escape(tag), tag)
-        return escaped, self._escape(tools)
+        return escaped, self.escape(tools)
 
     def _tokens(self, rendered: Rendered) -> Tokens:
         tokens = self._codec.encode(rendered.text).tokens(rendered.replies)
@@ -134,9 +150,10 @@ class TextEncoder:
         return tokens
 
     def _joined(self, prompt: str, replies: list[str]) -> list[Tokens]:
+        """Each reply joined to the prompt as it is, with no template."""
         eos = self._codec.eos
-        head = self._opened(self._escape(prompt))
-        texts = [head + self._escape(reply).removesuffix(eos) + eos for reply in replies]
+        head = self._opened(self.escape(prompt))
+        texts = [head + self.escape(reply).removesuffix(eos) + eos for reply in replies]
         whole = [self._codec.encode(text).tokens([(len(head), len(text))]) for text in texts]
         if any(tokens.supervised[0] for tokens in whole):
             # Nothing predicts a first token, so a reply that begins the text needs one before it.
@@ -148,7 +165,7 @@ class TextEncoder:
         return len(self._codec.encode(self._template.render(history, tools, generate=True)).ids)
 
     def _frame(self, tools: Tools) -> tuple[int, int]:
-        """The tokens of a prompt that has no text of its own, and those of them that lead up to the reply."""
+        """The length of a prompt with no text of its own, and how much of that is the generation prompt."""
         return self._prompt_length([turn("user", "")], tools), len(self._codec.encode(self._template.cue).ids)
 
     def _budget(self, start: int, longest: int, tools: Tools) -> int:
@@ -189,10 +206,10 @@ class TextEncoder:
             for tokens in sequences:
                 context = (at for at in order[len(gone) :] if at > last_gone and not tokens.supervised[at])
                 tokens.supervised[: next(context, start)] = False
-        return clip_replies([remove(tokens, gone) for tokens in sequences], self.max_length, self._closing)
+        return clip_replies([tokens.without(gone) for tokens in sequences], self.max_length, self._closing)
 
     def _cut_order(self, text: str, messages: list[Message], tools: Tools, end: int, generate: bool) -> list[int]:
-        """The positions before `end` in the order in which they go; the first token and the cue never do.
+        """The positions before `end` in the order in which they are cut, less the first token and generation prompt.
 
         The oldest turns' text goes first, then a system turn's, then the last turn's, and the frame last. If the
         frame alone fills the limit, everything goes oldest first.

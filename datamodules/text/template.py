@@ -1,6 +1,6 @@
-"""A chat template, used as it is: what it can express, and where it puts each reply.
+"""Finds out what an unmodified chat template can express, and where it puts each reply.
 
-Everything is learned by rendering. Replies are never searched for, because many templates trim or rewrite them.
+All of that is learned by rendering. Replies are never searched for, because many templates trim or rewrite them.
 """
 
 import json
@@ -9,10 +9,10 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# Private, but the public route copies every message on each call. Tests hold the ids to `apply_chat_template`.
+# This is private, but the public function copies every message on each call. Tests compare the results of the two.
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from datamodules.errors import BadRow, PacklightError, first_line
+from datamodules.core.errors import BadRow, PacklightError, first_line
 from datamodules.reading.messages import Message, Tools
 from datamodules.text.codec import Codec, Span
 
@@ -23,7 +23,7 @@ _PLAIN = (
     "{{ message.role | capitalize }}: {{ message.content }}{{ CLOSING if message.role == 'assistant' else '' }}"
     "{% endfor %}{{ '\\n\\nAssistant:' if add_generation_prompt else '' }}"
 )
-# A date that moved would change the tokens between a run and its resumption.
+# Some templates print today's date. It is pinned, or the tokens would change between a run and its resumption.
 _DATE = {"Y": "2025", "y": "25", "m": "01", "d": "01", "-d": "1", "b": "Jan", "B": "January", "H": "00", "M": "00"}
 _PIN_DATE = (
     "{%- macro strftime_now(format) %}{{ format"
@@ -73,12 +73,17 @@ def template_text(option: str | None) -> str | None:
 
 
 class Template:
-    def __init__(self, codec: Codec, source: str, kwargs: dict[str, Any], notes: set[str]) -> None:
+    """Renders conversations, and says which characters of the result are each reply's."""
+
+    def __init__(self, codec: Codec, source: str, kwargs: dict[str, Any]) -> None:
         plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
+        self.is_plain = not source
+        """Whether there is no template, so that the built-in plain format stands in for one."""
         self.original = source or plain
         self.source = (_PIN_DATE if "strftime_now" in source else "") + self.original
         """The template as it is rendered: with the date pinned, and with EOS if it prints no stop token."""
-        self._notes = notes
+        self.notes: set[str] = set()
+        """What had to be done to the current row's text. The log and `inspect` count these."""
         variables = {"bos_token": "", "documents": None, **codec.tokenizer.special_tokens_map, **kwargs}
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts = False
@@ -102,10 +107,10 @@ class Template:
     def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Rewrites as plain text whatever the template would refuse or silently leave out."""
         if not self._has_tools and (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)):
-            self._notes.add("tools_written_as_text")
+            self.notes.add("tools_written_as_text")
             messages, tools = _tools_as_text(messages, tools), None
         if not self._has_system and len(messages) > 1 and messages[0]["role"] == "system":
-            self._notes.add("system_turn_joined_to_user_turn")
+            self.notes.add("system_turn_joined_to_user_turn")
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         return messages, tools
@@ -138,7 +143,7 @@ class Template:
         """Where the messages' own text lies in their rendering; the rest is the template's frame."""
 
         def marked(content: str) -> str:
-            """Inside white space and reasoning tags, at which templates trim and split."""
+            """Puts the marks inside any white space and reasoning tags, because templates trim and split there."""
             return "".join(
                 part.replace(core, _BEGIN + core + _END, 1) if (core := part.strip()) and index % 2 == 0 else part
                 for index, part in enumerate(_THINK_TAG.split(content))
@@ -155,9 +160,9 @@ class Template:
         return spans
 
     def _locate(self, history: list[Message], text: str, tools: Tools) -> int:
-        """Where a reply starts when the generation prompt does not lead up to it: where a stand-in reply would."""
+        """Finds the start of a reply that the generation prompt does not lead up to, by rendering a stand-in."""
         if history:
-            self._notes.add("generation_prompt_differs")
+            self.notes.add("generation_prompt_differs")
         head, found, _ = self.render([*history, turn("assistant", _OTHER)], tools).rpartition(_OTHER)
         shared = head if text.startswith(head) else _OPEN_MARKER.sub("", commonprefix([head, text]))
         said = history[-1]["content"].strip() if history else ""
@@ -169,7 +174,7 @@ class Template:
         thought, closed, _ = reply["content"].rpartition("</think>")
         reasoning = reply.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")
         if reasoning.strip() not in target:
-            self._notes.add("reasoning_left_out_by_template")
+            self.notes.add("reasoning_left_out_by_template")
         if not target or any(call["function"]["name"] not in target for call in reply.get("tool_calls", ())):
             raise BadRow("", "the chat template leaves out this reply or one of its tool calls.")
 
@@ -181,6 +186,7 @@ class Template:
         return all(word in text for word in words)
 
     def _probe(self) -> None:
+        """Renders a few made-up conversations to learn how a turn ends, and which roles the template prints."""
         dialogue = [turn("user", _U1), turn("assistant", _A1), turn("user", _U2), turn("assistant", _A2)]
         self._wants_parts = not self._shows(dialogue[:2], [_U1, _A1])
         if self._wants_parts and not self._shows(dialogue[:2], [_U1, _A1]):

@@ -1,1 +1,1 @@
-"""A stock transformers model, run on any layout, with the proof that the result is the same."""
+"""Runs a stock transformers model on a batch of any layout, and proves each shortcut first. It knows no task."""

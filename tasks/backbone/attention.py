@@ -30,10 +30,17 @@ class Paths:
     key_offsets: Tensor
     lengths: Any
     """[2, runs], on the host: the number of queries and of keys in each run."""
+    longest: int
     fused: bool
+    callers: list[torch.nn.Module] = field(default_factory=list)
+    """The attention layers that have been called so far."""
     windows: list[int | None] = field(default_factory=list)
     """The sliding window of each call so far."""
     masks: dict[Any, Tensor] = field(default_factory=dict)
+    is_recomputing: bool = False
+    """Whether the forward pass is over, so that a further call comes from gradient checkpointing."""
+    stock_attention: str | None = None
+    """The attention to which such a call has to switch the model back."""
 
 
 def tree_attention(
@@ -49,12 +56,13 @@ def tree_attention(
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+    """Takes [1, heads, tokens, dim] and gives [1, tokens, heads, dim], as transformers expects of an attention."""
     unknown = [
         name for name, given in others.items() if given is not None and given is not False and name not in _INERT
     ]
     if unknown or attention_mask is not None or others.get("is_causal") is False:
         raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
+    paths.callers.append(module)
     paths.windows.append(sliding_window)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if len(paths.keys) > len(query):
@@ -65,7 +73,7 @@ def tree_attention(
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None) -> Tensor:
-    """One variable-length kernel call, which takes half precision only."""
+    """Makes one call of CUDA's variable-length kernel for all runs. That kernel takes only half precision."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -85,8 +93,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float
 def _portable(
     query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
-    """One SDPA call for each run."""
-    if query.is_cuda:  # There, only the kernel that holds all the scores takes grouped heads with a mask.
+    """Makes one SDPA call for each run, which works on any device and in any precision."""
+    if query.is_cuda:  # On CUDA, grouped heads with a mask would select the kernel that keeps all scores in memory.
         key, value = _ungrouped(key, query), _ungrouped(value, query)
     query_lengths, key_lengths = paths.lengths.tolist()
     grouped = key.shape[1] != query.shape[1]
@@ -100,12 +108,15 @@ def _portable(
 
 
 def _ungrouped(heads: Tensor, query: Tensor) -> Tensor:
-    """Keys or values with one head for each of the query's."""
+    """Repeats the heads of keys or values until there is one for each head of the query."""
     return heads[:, :, None].expand(-1, -1, query.shape[1] // heads.shape[1], -1).flatten(1, 2)
 
 
 def _mask(paths: Paths, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor | None:
-    """None where plain causal attention is right. Additive, or each layer would convert it and keep a copy."""
+    """The mask of one run, or None where plain causal attention is right.
+
+    It is additive, because each layer would convert a boolean mask and keep its own copy for the backward pass.
+    """
     reach = min(window or keys, keys)
     if queries == keys == reach:
         return None

@@ -1,32 +1,28 @@
-"""Stock models from a name, and what identifies their weights."""
+"""Loads a stock model by name, identifies its weight files, and prepares it for training."""
 
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from tokenizers import Tokenizer
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
-from datamodules import BaseDM
-from datamodules.digests import digest_of, file_digest
-from datamodules.errors import PacklightError, first_line
+from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.errors import PacklightError, first_line
+from datamodules.core.ranks import rank_and_count
+from tasks.backbone.stock import is_encoder
 
 _SAME_TOKENIZER = 0.9
-"""The share of tokens that have the same id in two variants of one tokenizer."""
-
-
-def is_encoder(config: Any) -> bool:
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+"""Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
 
 
 def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> tuple[Any, bool]:
-    """A language model or, given a number of `outputs`, a sequence classifier; and whether its head is new."""
+    """Loads a language model or, given a number of `outputs`, a classifier. Also says whether its head is new."""
     verbosity = transformers_logging.get_verbosity()
     try:
         config = AutoConfig.from_pretrained(name)
@@ -52,24 +48,28 @@ def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> tuple[Any,
     return model, has_new_head
 
 
-def check_tokenizer(model: Any, name: str, data: BaseDM) -> None:
-    """The ids that the DataModule makes must mean to the model what they meant in its own training."""
-    vocabulary, tokenizer_name = data.tokenizer.get_vocab(), data.hparams["model_name"]
-    rows = model.get_input_embeddings().num_embeddings
-    if max(vocabulary.values()) >= rows:
+def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str) -> None:
+    """Refuses a tokenizer that can give ids for which the model has no embedding."""
+    size = len(next(model.get_input_embeddings().parameters()))
+    if max(tokenizer.get_vocab().values()) >= size:
         raise PacklightError(
-            f"The tokenizer of {tokenizer_name} has more tokens than the {rows} embeddings of {name}. "
+            f"The tokenizer of {tokenizer_name} has more tokens than the {size} embeddings of {name}. "
             "Use the model's own tokenizer."
         )
+
+
+def warn_of_other_tokenizer(name: str, tokenizer: Any, tokenizer_name: str) -> None:
+    """The ids that a DataModule makes must mean to the model what they meant in its own training."""
     with suppress(OSError):  # The model has no tokenizer to compare with.
-        if name != tokenizer_name and (file := cached_file(name, "tokenizer.json")):
-            own = Tokenizer.from_file(file).get_vocab()
-            if len(own.items() & vocabulary.items()) < _SAME_TOKENIZER * min(len(own), len(vocabulary)):
-                rank_zero_warn(f"{name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it.")
+        if name != tokenizer_name and rank_and_count()[0] == 0 and (file := cached_file(name, "tokenizer.json")):
+            own, used = Tokenizer.from_file(file).get_vocab(), tokenizer.get_vocab()
+            if len(own.items() & used.items()) < _SAME_TOKENIZER * min(len(own), len(used)):
+                message = f"{name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it."
+                warnings.warn(message, stacklevel=1)
 
 
 def weights_digest(name: str) -> str:
-    """A folder's weight files by content, or a hub model by its commit."""
+    """Identifies a folder's weights by the content of their files, and a hub model's by its commit."""
     if Path(name).is_dir():
         files = [file for file in sorted(Path(name).iterdir()) if file.suffix in (".safetensors", ".bin")]
         return digest_of(map(file_digest, [*files, Path(name, "config.json")]))
@@ -98,15 +98,18 @@ def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has
 
 
 def merge_lora(model: Any) -> None:
+    """Adds the adapters into the weights, and removes them. Each merged weight gets new memory."""
     for name, module in list(model.named_modules()):
         if hasattr(module, "lora_A"):
+            weight = module.get_base_layer().weight
+            weight.data = weight.data.clone()  # A model that is still training may share the old memory.
             module.merge()
             model.set_submodule(name, module.get_base_layer())
     vars(model).pop("peft_config", None)
 
 
 def remove_dropout(model: nn.Module) -> None:
-    """On the modules and not in the config, which is exported."""
+    """Switches dropout off in the modules. The config stays as it is, because an export saves it."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -114,7 +117,7 @@ def remove_dropout(model: nn.Module) -> None:
             if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
                 setattr(module, name, 0.0)
         if any(name.endswith("jitter_noise") for name in vars(module)):
-            # Routers draw random numbers in training mode, and may use their noise level in evaluation too.
+            # A router's noise level may also be used in evaluation, so it stays. Only training mode draws noise.
             module.register_forward_pre_hook(_leave_training_mode)
 
 

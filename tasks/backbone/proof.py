@@ -1,152 +1,191 @@
-"""The start-up proof: a layout is used only if this model, on this device and in this precision, runs it exactly.
+"""The proof: a route is used only if this model, on this device and in this precision, runs it exactly.
 
-A short probe compares numbers with separate stock forwards. Half precision blurs those, and a probe cannot see what
-sets in at thousands of tokens, so isolation and length-dependent features are checked on their own.
+A short probe goes through the route, and is compared with stock forwards of its sequences. Half precision blurs that
+comparison, so leaks between sequences are also looked for directly. A probe cannot see what only sets in at thousands
+of tokens, so that is read from the model's config and checked against the length of each batch.
 """
 
-from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
-from datamodules.batching import layouts
-from datamodules.batching.collator import Batch
-from datamodules.distributed import gathered
-from datamodules.errors import PacklightError, first_line
-from tasks.backbone.model import Backbone, Read
+from datamodules import Batch
+from datamodules.batching.layouts import FLAT_LAYOUTS, arrange
+from datamodules.core.errors import first_line
+from datamodules.core.log import Log
+from tasks.backbone import routes
+from tasks.backbone.attention import Paths
+from tasks.backbone.heads import Read
+from tasks.backbone.sequences import to_device
+from tasks.backbone.stock import Stock, is_encoder
 
+FORMS = (*FLAT_LAYOUTS, "right", "left")
+"""The forms in which a batch can reach a model: a flat layout, or padded on one of the two sides."""
 _TOLERANCE = {False: 2e-3, True: 0.2}
-"""By whether the precision is half: the greatest error, relative to how much the outputs vary."""
+"""The greatest error relative to how much the outputs vary, in full precision and in half precision."""
+_PEFT_WITH_OWN_FORWARD = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
 
-def choose_layout(
-    backbone: Backbone, candidates: tuple[str, ...], max_length: int, left: bool, half: bool, say: Callable[[str], None]
-) -> str:
-    """The first candidate that is exact, with the backbone set up to run it."""
-    probe = _Probe(backbone, max_length, half)
-    reported = ""
-    for layout in candidates:
-        if layout not in layouts.FLAT_LAYOUTS:
-            if fault := _length_dependent_rope(backbone.config, max_length) or probe.fault(layout, left):
-                say(f"Sequences run one at a time, as batches would not be exact with this model: {fault}.")
-            backbone.alone = bool(fault)
-            return layout
-        fault = _flat_fault(probe, layout, say)
-        if not fault:
-            return layout
-        if len(candidates) == 1:
-            raise PacklightError(f"packing '{layout}' is not exact with this model: {fault}. Use --data.packing auto.")
-        if fault != reported:
-            say(f"Not using the {layout} layout: {fault}.")
-        reported = fault
-    return choose_layout(backbone, ("bucketed",), max_length, left, half, say)
+@dataclass(frozen=True)
+class Verdict:
+    fault: str = ""
+    """Why this form of batch would not be exact. It is empty if it would."""
+    fused: bool = False
+    """Whether the tree can use the fused attention kernel."""
+    has_window: bool = False
+    """Whether the model told the tree's attention about a sliding window."""
 
 
-def _flat_fault(probe: "_Probe", layout: str, say: Callable[[str], None]) -> str:
-    backbone, config, max_length = probe.backbone, probe.backbone.config, probe.max_length
-    if backbone.is_encoder:
+@dataclass
+class Proven:
+    """What is known about one model on one device and in one precision."""
+
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    log: Log = field(default_factory=Log)
+
+
+_PROVEN: WeakKeyDictionary[Any, dict[Any, Proven]] = WeakKeyDictionary()
+
+
+class Proof:
+    """Gives a model's verdicts. They are remembered for as long as the model lives, so each probe runs once."""
+
+    def __init__(self, stock: Stock) -> None:
+        self._stock = stock
+        self._proven = _PROVEN.setdefault(stock.model, {}).setdefault((stock.device, stock.precision), Proven())
+        self.log = self._proven.log
+
+    def verdict(self, form: str, longest: int) -> Verdict:
+        """The verdict on a batch of this form whose longest sequence has this many tokens."""
+        stock, verdicts = self._stock, self._proven.verdicts
+        if form not in verdicts:
+            probe = _Probe(stock, self.log)
+            # The ranks of a sharded model can only run it together, and their batches may need different forms.
+            for own in FORMS if stock.is_sharded else [form]:
+                fault = _known_fault(stock, own)
+                verdicts[own] = Verdict(fault) if fault else probe.verdict(own)
+        verdict = verdicts[form]
+        fault = verdict.fault or _length_fault(stock.config, form, longest, verdict.has_window)
+        return Verdict(fault) if fault else verdict
+
+
+def _known_fault(stock: Stock, form: str) -> str:
+    """A fault that shows without running the model."""
+    if form in FLAT_LAYOUTS and (stock.pools or is_encoder(stock.base.config)):
         return "it is an encoder, in which every token sees the whole sequence"
-    if (getattr(config, "attention_chunk_size", None) or max_length) < max_length:
-        return "its attention works in chunks"
-    if fault := _length_dependent_rope(config, max_length):
-        return fault
-    backbone.fused = probe.half and probe.device.type == "cuda"
-    fault = probe.fault(layout)
-    if fault and backbone.fused:
-        backbone.fused = False
-        fused_fault, fault = fault, probe.fault(layout)
-        if not fault:
-            say(f"Not using the fused attention kernel: {fused_fault}.")
-    window = getattr(config, "sliding_window", None) or max_length
-    is_windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if not fault and is_windowed and window < max_length and not any(backbone.windows):
-        return "its sliding window is applied by a mask"
-    return fault
+    if stock.pools:
+        return "its head reads a fixed position" if form == "left" else ""
+    # A new adapter often changes nothing yet, so the probe could not show that it was bypassed.
+    for adapter in getattr(stock.model, "peft_config", {}).values():
+        has_own_forward = adapter.peft_type in _PEFT_WITH_OWN_FORWARD or adapter.is_prompt_learning
+        if has_own_forward or getattr(adapter, "alora_invocation_tokens", None):
+            return "its PEFT method works on whole sequences"
+    return ""
 
 
-def _length_dependent_rope(config: Any, max_length: int) -> str:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for own in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+def _length_fault(config: Any, form: str, longest: int, has_window: bool) -> str:
+    """A fault that sets in only above some length."""
+    for rope in routes.rope_settings(config):
         limits = {
-            "longrope": own.get("original_max_position_embeddings"),
+            "longrope": rope.get("original_max_position_embeddings"),
             "dynamic": getattr(config, "max_position_embeddings", None),
         }
-        limit = limits.get(own.get("rope_type", ""))
-        if limit and max_length > limit:
+        limit = limits.get(rope.get("rope_type", ""))
+        if limit and longest > limit:
             return f"its rotary embedding changes with a batch's longest sequence above {limit} tokens (see max_length)"
+    if form not in FLAT_LAYOUTS:
+        return ""
+    if (getattr(config, "attention_chunk_size", None) or longest) < longest:
+        return "its attention works in chunks"
+    is_windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if is_windowed and (getattr(config, "sliding_window", None) or longest) < longest and not has_window:
+        return "its sliding window is applied by a mask"
     return ""
 
 
 class _Probe:
-    def __init__(self, backbone: Backbone, max_length: int, half: bool) -> None:
-        self.backbone, self.max_length, self.half = backbone, max_length, half
-        self.device = next(backbone.parameters()).device
-        self._predicts_tokens = backbone.model.get_output_embeddings() is not None
-        size = backbone.config.vocab_size
+    """Four short sequences: one that the others must not see, two that share a prefix, and a prefix of those two."""
+
+    def __init__(self, stock: Stock, log: Log) -> None:
+        self._stock, self._log = stock, log
+        self._is_half = stock.precision.itemsize < 4
+        size, limit = stock.config.vocab_size, getattr(stock.config, "max_position_embeddings", None) or 0
         ids = np.random.default_rng(0).integers(size // 8, size // 2, 24).astype(np.int32)
-        # One that the others must not see, two that share a prefix, and one that is a prefix of those.
-        self._sequences = [own[:max_length] for own in (ids[:4], ids[4:16], np.r_[ids[4:10], ids[16:20]], ids[4:7])]
+        sequences = (ids[:4], ids[4:16], np.r_[ids[4:10], ids[16:20]], ids[4:7])
+        self._sequences = [own[: limit if limit > 0 else None] for own in sequences]
         self._expected: Tensor | None = None
+        self._has_window = False
 
-    def fault(self, layout: str, left: bool = False) -> str:
-        """Why the layout is not exact, or "". All ranks reach the same verdict."""
-        was_training = self.backbone.training
-        self.backbone.eval()
+    def verdict(self, form: str) -> Verdict:
+        fused = form in FLAT_LAYOUTS and self._is_half and self._stock.device.type == "cuda"
+        fault = self._fault(form, fused)
+        if fault and fused:
+            fused_fault, fault, fused = fault, self._fault(form, fused=False), False
+            if not fault:
+                self._log.once(f"Not using the fused attention kernel: {fused_fault}.")
+        return Verdict(fault, fused, self._has_window)
+
+    def _fault(self, form: str, fused: bool) -> str:
+        # A new head may be all zeros, which would hide any error. So a classifier is judged by what its head is given.
+        score = self._stock.base.score if self._stock.is_classifier and not self._stock.pools else None
+        unscored = nullcontext() if score is None else score.register_forward_hook(lambda _, inputs, out: inputs[0])
         try:
-            with torch.no_grad():
-                fault = self._compare(layout, left)
+            with unscored, self._stock.evaluating():
+                return self._compare(form, fused)
+        except torch.OutOfMemoryError:
+            raise  # That says nothing about the model, and must not be remembered as its verdict.
         except NotImplementedError as error:
-            fault = first_line(error)
+            return first_line(error)
         except (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError) as error:
-            fault = f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
-        finally:
-            self.backbone.train(was_training)
-        return next(filter(None, gathered(fault)), "")
+            return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
 
-    def _compare(self, layout: str, left: bool) -> str:
-        backbone = self.backbone
+    def _compare(self, form: str, fused: bool) -> str:
+        stock = self._stock
         if self._expected is None:
-            backbone.alone = True
-            self._expected = self._run(layouts.padded(self._sequences, 0, 1, False))
-        backbone.alone = False
+            self._expected = routes.alone(stock, *self._batch(self._sequences, "right"))
         if not self._expected.isfinite().all():
             return "its outputs are not finite"
-        if layout in layouts.FLAT_LAYOUTS:
-            arranged = layouts.flat(self._sequences, 0, 1, share=layout == "shared")
-        else:
-            arranged = layouts.padded(self._sequences, 0, 1, left)
-        got, expected = self._run(arranged), self._expected
-        if layout in layouts.FLAT_LAYOUTS:
-            if not backbone.windows:
+        batch, read = self._batch(self._sequences, form)
+        if form in FLAT_LAYOUTS:
+            paths = Paths(**batch["paths"], fused=fused)
+            got = routes.tree(stock, batch, read, paths)
+            self._has_window = any(paths.windows)
+            if not paths.windows:
                 return "it does not use the attention interface of transformers"
-            if self._leaks():
+            if self._leaks(fused):
                 return "layers besides attention, such as convolutions or recurrence, mix neighbouring sequences"
+        else:
+            got = routes.padded(stock, batch, read)
+        expected = self._expected
         spread = (expected - expected.mean(0)).norm()
-        rounding = expected.norm() * (2**-8 if self.half and not self._predicts_tokens else 1e-6)
+        rounding = expected.norm() * (2**-8 if self._is_half and stock.is_classifier else 1e-6)
         error = (got - expected).norm()
-        if not error <= _TOLERANCE[self.half] * spread + 4 * rounding:
+        if not error <= _TOLERANCE[self._is_half] * spread + 4 * rounding:
             return f"its outputs differ from those of separate sequences by {error / spread:.1%}"
         return ""
 
-    def _leaks(self) -> bool:
-        """Poisons the first packed sequence with NaN, which no precision can hide if it reaches the others."""
+    def _leaks(self, fused: bool) -> bool:
+        """Fills the first of two packed sequences with NaN. If that reaches the second, no rounding can hide it."""
         first = len(self._sequences[0])
 
         def poison(module: torch.nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
-            return embedded.index_fill(1, torch.arange(first, device=self.device), torch.nan)
+            return embedded.index_fill(1, torch.arange(first, device=embedded.device), torch.nan)
 
-        arranged = layouts.flat(self._sequences[:2], 0, 1, share=False)
-        with self.backbone.model.get_input_embeddings().register_forward_hook(poison):
-            return bool(self._run(arranged)[first:].isnan().any())
+        batch, read = self._batch(self._sequences[:2], "packed")
+        with self._stock.base.get_input_embeddings().register_forward_hook(poison):
+            outputs = routes.tree(self._stock, batch, read, Paths(**batch["paths"], fused=fused))
+        return bool(outputs[first:].isnan().any())
 
-    def _run(self, arranged: layouts.Arrangement) -> Tensor:
-        """The output at every token of every sequence."""
-        batch: Batch = move_data_to_device(arranged.inputs, self.device)
-        index = torch.from_numpy(arranged.slots).to(self.device)
-        if not self._predicts_tokens:
-            return self.backbone(batch, Read(index))
-        targets = torch.arange(len(index), device=self.device) * 7 % self.backbone.config.vocab_size
-        return self.backbone(batch, Read(index, targets))[:, 0]
+    def _batch(self, sequences: list[Any], form: str) -> tuple[Batch, Read]:
+        """A batch of these sequences, and a `Read` of the output at every token of each."""
+        stock = self._stock
+        arranged = arrange(sequences, form if form in FLAT_LAYOUTS else "padded", stock.pad_id, left=form == "left")
+        numbers = np.repeat(np.arange(len(sequences)), [len(ids) for ids in sequences])
+        index, sequence = (torch.from_numpy(array).to(stock.device) for array in (arranged.slots, numbers))
+        targets = torch.arange(len(index), device=stock.device) * 7 % stock.config.vocab_size
+        return to_device(arranged.inputs, stock.device), Read(index, sequence, None if stock.is_classifier else targets)

@@ -20,12 +20,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
-from datamodules.errors import printable
-from tasks import SaveOnSigterm
-from tasks.checkpoints import AtomicCheckpointIO, last_checkpoint
-from tasks.cli import arguments, help_text
+from datamodules.core.errors import printable
+from tasks.checkpoints.format import AtomicCheckpointIO, last_checkpoint
+from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
+from tasks.training.signals import SaveOnSigterm
 
 _NOISE = (
     "does not have many workers",
@@ -58,10 +58,10 @@ class _CLI(LightningCLI):
             raise PacklightError(help_text.plain_error(str(error))) from None
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would let a checkpoint's options beat the flags; `arguments.complete` puts them first."""
+        """Does nothing. Lightning would let a checkpoint's options beat the flags, so `flags.complete` adds them."""
 
     def instantiate_classes(self) -> None:
-        """The constructors only check options, and jsonargparse buries what they say under its own account."""
+        """Reports a constructor's complaint about an option without the text that jsonargparse wraps it in."""
         try:
             super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
@@ -125,9 +125,9 @@ def main(args: list[str] | None = None) -> None:
         warnings.filterwarnings("ignore", f".*{message}")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
     try:
-        classes = arguments.ANY_CLASSES
+        classes = flags.ANY_CLASSES
         if args and args[0] in _COMMANDS:
-            args[1:], classes = arguments.complete(args[0], args[1:])
+            args[1:], classes = flags.complete(args[0], args[1:])
         _CLI(
             **classes,
             trainer_class=Commands,

@@ -8,17 +8,17 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
-from datamodules.catalog import DATA_OPTIONS
-from datamodules.distributed import gathered, together
-from datamodules.errors import PacklightError, check_at_least
+from datamodules.base import pipeline_of
+from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import gathered, together
+from datamodules.prepared.catalog import DATA_OPTIONS
 from datamodules.reading.sources import named_files
 from datamodules.report.page import write_page
-from datamodules.report.summary import summarize
+from datamodules.report.predictions import check_suffix, write_predictions
 from datamodules.report.terminal import print_report
-from tasks import checkpoints
 from tasks.base import BaseTask
-from tasks.cli.predictions import check_suffix, write_predictions
-from tasks.export import check_destination, export
+from tasks.checkpoints.export import check_destination, write_export
+from tasks.checkpoints.format import read_checkpoint
 
 
 class Commands(Trainer):
@@ -32,14 +32,15 @@ class Commands(Trainer):
             output: The JSONL file to write or, for ArenaDM, a Kaggle submission if it ends in .csv.
         """
         path = _output_file(output, datamodule, ckpt_path)
-        check_suffix(path, datamodule)
+        check_suffix(path, datamodule.submission_row)
         batches: Any = super().predict(model, datamodule=datamodule, ckpt_path=ckpt_path, return_predictions=True)
         results = [result for own in gathered(batches or []) for batch in own for result in batch]
         with together():
             if self.is_global_zero:
                 if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):
                     raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
-                write_predictions(path, datamodule._splits["predict"], results)
+                split = pipeline_of(datamodule).catalog.split("predict")
+                write_predictions(path, split, results, datamodule.submission_row)
         rank_zero_info(f"Predictions are in {path}")
 
     def inspect(
@@ -59,9 +60,8 @@ class Commands(Trainer):
             html: Also write the report to this file, as one self-contained page.
             json: Print the report as JSON, and nothing else on standard output.
         """
-        check_at_least(0, show=show)
         page = _output_file(html, datamodule, ckpt_path) if html else None
-        report = summarize(datamodule, show)
+        report = BaseDM.inspect(datamodule, show)  # A released subclass may have an `inspect` of its own.
         if page:
             write_page(report, page)
             rank_zero_info(f"The page is in {html}")
@@ -83,10 +83,10 @@ class Commands(Trainer):
         check_destination(path)
         model.trainer, self.datamodule = self, datamodule
         model.setup("predict")
-        checkpoint = checkpoints.read_checkpoint(ckpt_path)
+        checkpoint = read_checkpoint(ckpt_path)
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        export(model, datamodule, path)
+        write_export(model, model.backbone.model, datamodule, path)
         rank_zero_info(f"The model is in {path}")
 
 

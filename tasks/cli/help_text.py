@@ -8,7 +8,8 @@ import sys
 
 from jsonargparse import DefaultHelpFormatter
 
-from tasks.pairing import data_classes, model_classes
+from tasks.suite.classes import MODEL_CLASSES
+from tasks.training.pairing import data_classes
 
 DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
 _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value type|NestedArg|given class_path")
@@ -31,7 +32,7 @@ def classes() -> str:
     for name, data in data_classes().items():
         lines.append(f"  {name:20}{_summary(data)} [{', '.join(data.models)}]")
     lines += ["", "Models (--model):"]
-    lines += [f"  {name:20}{_summary(model)}" for name, model in model_classes().items()]
+    lines += [f"  {name:20}{_summary(model)}" for name, model in MODEL_CLASSES.items()]
     return "\n".join([*lines, "", "To see the options of a DataModule and its model: fit --data PreferenceDM --help"])
 
 

@@ -13,13 +13,15 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from datamodules.storage.atomic import explained, replacing
-from tasks import BaseTask, checkpoints
+from datamodules.base import pipeline_of
+from datamodules.core.writing import explained, replacing
+from tasks.base import BaseTask
+from tasks.checkpoints import format as checkpoints
 from tasks.cli.help_text import program
 
 
 class SaveConfig(SaveConfigCallback):
-    """Writes when training starts, so that a run which is refused leaves the folder as it was."""
+    """Writes `config.yaml` only when training starts, so that a run which is refused leaves the folder as it was."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         pass
@@ -38,6 +40,8 @@ def is_missing_metric(error: BaseException) -> bool:
 
 
 class SaveLast(Checkpoint):
+    """Writes `last.ckpt` at the end of each epoch."""
+
     _held_step: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -50,13 +54,13 @@ class SaveLast(Checkpoint):
             trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """A callback finds that its metric is missing only after an epoch, which must not be lost."""
+        """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
         if is_missing_metric(exception):
             self.on_train_epoch_end(trainer, pl_module)
             rank_zero_info(f"\nThe run so far is in {checkpoints.last_checkpoint(trainer.default_root_dir)}")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """For a user's own module; the reference models describe themselves."""
+        """Describes the run for a user's own module. A BaseTask then replaces this with a fuller description."""
         checkpoint[checkpoints.KEY] = checkpoints.describe_run(pl_module)
 
 
@@ -78,7 +82,7 @@ class ClosingWords(Callback):
         is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
         if is_saved and checkpoints.last_checkpoint(folder).exists() and isinstance(pl_module, BaseTask):
             checkpoint = f"--ckpt_path {shlex.quote(str(checkpoints.last_checkpoint(folder)))}"
-            rows = " --data.predict_data FILE" if pl_module._data._given else ""
+            rows = " --data.predict_data FILE" if pipeline_of(pl_module.attached_data()).given else ""
             lines += [
                 "Next:",
                 f"  {program()} predict {checkpoint}{rows} --output predictions.jsonl",
@@ -88,7 +92,7 @@ class ClosingWords(Callback):
 
 
 class MetricsFile(Logger):
-    """Lightning's CSVLogger deletes the file that it finds; this one continues it."""
+    """Writes `metrics.csv`. It continues an existing file, which Lightning's CSVLogger would delete."""
 
     name, version = "", ""
 
@@ -103,7 +107,7 @@ class MetricsFile(Logger):
         return str(self._path.parent)
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """They are in `config.yaml`."""
+        """Does nothing, because the options are in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

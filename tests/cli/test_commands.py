@@ -210,7 +210,9 @@ def test_batched_generation_equals_stock_generation_one_at_a_time(cli, tiny, tok
 
 def test_exact_match_counts_right_answers(cli, tiny, monkeypatch):
     rows = sample("gsm8k", "eval")
-    monkeypatch.setattr(tasks.SFT, "_generate", lambda self, batch: [rows[0]["answer"]] * len(batch["row"]))
+    monkeypatch.setattr(
+        tasks.SFT, "generate_replies", lambda self, batch, limit: [rows[0]["answer"]] * len(batch["row"])
+    )
     cli("test", *task_flags("gsm8k", tiny), *RUN)
     assert metric("run", "test/exact_match") == [sum(r["answer"][-3:] == rows[0]["answer"][-3:] for r in rows) / 4]
 

@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import CriticDM, PreferenceDM, PretokenizedDM
 from datamodules.batching import layouts
-from datamodules.report.summary import summarize
 from tests.helpers import LAYOUTS, SMOL, examples, pairs, shared, stock_logprobs
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8)
@@ -17,10 +16,7 @@ SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_si
 @given(SEQUENCES, st.sampled_from(["right", "left", "packed", "shared"]), st.integers(1, 8))
 def test_a_layout_gives_back_every_sequence_at_its_true_positions(sequences, kind, multiple):
     arrays = [np.array(ids, np.int32) * 151_643 for ids in sequences]
-    if kind in layouts.FLAT_LAYOUTS:
-        arranged = layouts.flat(arrays, 0, multiple, share=kind == "shared")
-    else:
-        arranged = layouts.padded(arrays, 0, multiple, left=kind == "left")
+    arranged = layouts.arrange(arrays, kind if kind in layouts.FLAT_LAYOUTS else "padded", 0, multiple, kind == "left")
     ids = arranged.inputs["shared_ids" if kind == "shared" else "input_ids"]
     assert ids.flatten()[arranged.slots].tolist() == np.concatenate(arrays).tolist()
     assert arranged.inputs["position_ids"].flatten()[arranged.slots].tolist() == [
@@ -80,7 +76,7 @@ def test_a_users_own_module_trains_with_a_default_trainer(tiny):
 
 @pytest.mark.parametrize("options", [{}, {"max_tokens": 500, "pad_to_multiple_of": 8}, {"group_prompts": True}])
 def test_inspect_counts_the_slots_that_loaders_really_send(tiny, options):
-    report = summarize(PreferenceDM(tiny, pairs(60), **options), show=0)["splits"]
+    report = PreferenceDM(tiny, pairs(60), **options).inspect()["splits"]
     for layout in LAYOUTS:
         data = PreferenceDM(tiny, pairs(60), packing=layout, **options)
         for split, loader in (("train", data.train_dataloader()), ("val", data.val_dataloader())):
@@ -98,10 +94,10 @@ def test_a_plain_loop_gets_a_new_order_in_each_epoch(tiny):
 
 def test_sharing_on_real_data():
     data = PreferenceDM(SMOL, shared("data/preference/hh_helpful.jsonl"), val_fraction=0)
-    train = summarize(data, show=0)["splits"]["train"]
+    train = data.inspect()["splits"]["train"]
     assert (train["rows"], train["examples"], train["dropped"]) == (1137, 1124, {"identical_replies": 13})
     assert train["computed_tokens"]["padded"] >= 2.6 * train["computed_tokens"]["shared"]
 
     path = shared("data/critic/prm800k_steps.jsonl")
-    for split in summarize(CriticDM(SMOL, path, path, group_prompts=True), show=0)["splits"].values():
+    for split in CriticDM(SMOL, path, path, group_prompts=True).inspect()["splits"].values():
         assert split["computed_tokens"]["packed"] >= 5 * split["computed_tokens"]["shared"]

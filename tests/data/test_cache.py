@@ -5,9 +5,9 @@ import pytest
 
 from datamodules import PacklightError, PreferenceDM
 from datamodules.preference import PreferenceDataset
-from datamodules.storage import prepare
+from datamodules.prepared import cache
 from tasks import DPO
-from tasks.policy import PairPolicy
+from tasks.training.reference import Scorer
 from tests.helpers import TEMPLATES, examples, fit, pairs, plain, predict, save_tiny, write_jsonl
 
 
@@ -44,7 +44,7 @@ def test_only_what_changes_an_example_misses_the_cache(tiny, tmp_path, monkeypat
 def test_workers_give_the_same_examples_and_the_first_error(tiny, monkeypatch):
     rows = pairs(50)
     alone = plain(examples(PreferenceDM, rows, model_name=tiny, cache_dir="one")[0])
-    monkeypatch.setattr(prepare, "_CHUNK_CHARS", 300)
+    monkeypatch.setattr(cache, "_CHUNK_CHARS", 300)
     assert plain(examples(PreferenceDM, rows, model_name=tiny, cache_dir="many")[0]) == alone
     rows[30] = rows[45] = {}
     with pytest.raises(PacklightError, match="row 30"):
@@ -53,7 +53,7 @@ def test_workers_give_the_same_examples_and_the_first_error(tiny, monkeypatch):
 
 
 def test_reference_logprobs_are_cached_by_weights_and_precision(tmp_path, tokenizer, monkeypatch):
-    calls = counted(monkeypatch, PairPolicy, "_pair_logprobs")
+    calls = counted(monkeypatch, Scorer, "_run_pass")
 
     def is_miss(**options):
         calls.clear()

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
+from datamodules.base import pipeline_of
 from datamodules.reading import files
 from datamodules.reading.row import MAX_ROW_CHARS
 from tests.helpers import ROOT, assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
@@ -253,7 +254,7 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
 
     collect()
     _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, bad_rows="skip")
-    prepared = data._splits[split]
+    prepared = pipeline_of(data).catalog.split(split)
     dropped = [row for own in prepared.remarked()[0].values() for row in own]
     used = {row for batch in getattr(data, f"{split}_dataloader")() for row in batch["row"].tolist()}
     assert dropped and sorted([*used, *dropped]) == list(range(len(rows) + 1))

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DropRow, PacklightError, PreferenceDM, SupervisedDM
-from datamodules.text.truncation import share
+from datamodules.arena import share_room
+from datamodules.base import pipeline_of
 from tests.helpers import SMOL, TEMPLATES, assistant, examples, text_of, trained_text, user
 
 
@@ -14,7 +15,7 @@ from tests.helpers import SMOL, TEMPLATES, assistant, examples, text_of, trained
 def encoder_for(template):
     source = {"own": None, "none": "none"}.get(template, str(TEMPLATES / f"{template}.jinja"))
     data = SupervisedDM(SMOL, chat_template=source)
-    return data._text, data
+    return pipeline_of(data).tokenization.encoder, data
 
 
 def words(word, count):
@@ -107,7 +108,7 @@ def test_a_conversation_keeps_the_limit_and_trains_no_user_token(exchanges, limi
 
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=9), st.integers(9, 200))
 def test_a_shared_budget_is_used_up_and_starves_no_part(lengths, budget):
-    kept = share(lengths, budget)
+    kept = share_room(lengths, budget)
     assert sum(kept) == min(budget, sum(lengths))
     assert all(min(length, budget // len(lengths)) <= own <= length for own, length in zip(kept, lengths, strict=True))
 

@@ -10,9 +10,8 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM, SupervisedDM
-from datamodules.distributed import gathered
-from tasks import DPO, SFT, ShardedStrategy
-from tasks.policy import PairPolicy
+from datamodules.core.ranks import gathered
+from tasks import DPO, SFT, Backbone, ShardedStrategy
 from tests.helpers import LAYOUTS, fit, pairs, sample, trainer
 from tests.tasks_table import TASKS
 
@@ -82,10 +81,15 @@ def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", **options):
 
 def reference_share(name):
     """How many pairs this rank puts through the reference."""
-    counts, original = [], PairPolicy._pair_logprobs
-    PairPolicy._pair_logprobs = lambda *args: counts.append(len(args[2]["row"])) or original(*args)
+    counts, original = [], Backbone.logprobs
+
+    def counting(backbone, batch):
+        counts.append(0 if torch.is_grad_enabled() else len(batch["row"]))
+        return original(backbone, batch)
+
+    Backbone.logprobs = counting
     fit(DPO(), PreferenceDM(name, pairs(32), val_fraction=0, cache_dir="fresh"), **hardware(2))
-    PairPolicy._pair_logprobs = original
+    Backbone.logprobs = original
     return gathered(sum(counts))
 
 

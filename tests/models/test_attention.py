@@ -12,8 +12,8 @@ from datamodules import PreferenceDM
 from datamodules.batching import layouts
 from tasks import DPO
 from tasks.backbone import attention
-from tasks.backbone.model import Backbone
-from tasks.backbone.proof import choose_layout
+from tasks.backbone.proof import Proof
+from tasks.backbone.stock import Stock
 from tests.helpers import distance, fit, pairs, save_tiny, trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -38,14 +38,14 @@ def plain_varlen(q, k, v, query_offsets, key_offsets, longest_query, longest_key
 
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=6),
-    st.booleans(),
+    st.sampled_from(layouts.FLAT_LAYOUTS),
     st.booleans(),
     st.sampled_from([None, 1, 3]),
     st.sampled_from([1, 8]),
 )
-def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, sequences, share, fused, window, multiple):
+def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, sequences, layout, fused, window, multiple):
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    arranged = layouts.flat([np.array(ids, np.int32) for ids in sequences], 0, multiple, share)
+    arranged = layouts.arrange([np.array(ids, np.int32) for ids in sequences], layout, 0, multiple)
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(arranged.shape[1], heads, 4, generator=generator) for heads in (4, 2, 2))
     paths = attention.Paths(**arranged.inputs["paths"], fused=fused)
@@ -58,7 +58,9 @@ def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, sequenc
 @needs_gpu
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed"])
 @pytest.mark.parametrize("kind, options", [("llama", {}), ("mistral", {"sliding_window": 16}), ("gpt2", {})])
-def test_the_fused_kernel_is_as_close_to_float32_as_stock_attention_is(tmp_path, tokenizer, precision, kind, options):
+def test_the_fused_kernel_is_as_close_to_float32_as_stock_attention_is(
+    tmp_path, tokenizer, precision, kind, options, log
+):
     folder = save_tiny(tmp_path / "model", tokenizer, kind, hidden_size=128, initializer_range=0.05, **options)
 
     def run(packing, precision):
@@ -66,25 +68,25 @@ def test_the_fused_kernel_is_as_close_to_float32_as_stock_attention_is(tmp_path,
         plugins = None
         if precision == "16-mixed":  # The default scale overflows on the first step.
             plugins, precision = MixedPrecision(precision, "cuda", torch.amp.GradScaler(init_scale=64.0)), None
-        return fit(module, data, accelerator="cuda", precision=precision, plugins=plugins).gradients, module
+        return fit(module, data, accelerator="cuda", precision=precision, plugins=plugins).gradients
 
-    exact, _ = run("padded", "32-true")
-    assert distance(run("shared", "32-true")[0], exact) < 1e-4
-    fused, module = run("shared", precision)
-    assert module.backbone.fused
-    assert distance(fused, exact) < 2 * distance(run("padded", precision)[0], exact)
+    exact = run("padded", "32-true")
+    assert distance(run("shared", "32-true"), exact) < 1e-4
+    fused = run("shared", precision)
+    assert "with fused attention" in log.text
+    assert distance(fused, exact) < 2 * distance(run("padded", precision), exact)
 
 
 @needs_gpu
-def test_a_fused_kernel_that_fails_the_proof_gives_way_to_the_portable_form(tiny, monkeypatch):
+def test_a_fused_kernel_that_fails_the_proof_gives_way_to_the_portable_form(tiny, monkeypatch, log):
     monkeypatch.setattr(attention, "varlen_attn", lambda query, *args, **kwargs: query)
-    backbone, said = Backbone(AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).cuda()), []
-    assert choose_layout(backbone, ("shared",), 128, False, True, said.append) == "shared"
-    assert not backbone.fused and "fused" in said[0]
+    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).cuda()
+    verdict = Proof(Stock(model)).verdict("shared", 128)
+    assert not verdict.fault and not verdict.fused and "Not using the fused" in log.text
 
 
 @needs_gpu
-def test_the_forward_pass_never_waits_for_the_gpu_and_batches_are_pinned(tiny):
+def test_the_forward_pass_never_waits_for_the_gpu_and_batches_are_pinned(tiny, log):
     class Strict(DPO):
         def training_step(self, batch, batch_idx):
             torch.cuda.set_sync_debug_mode("error")
@@ -98,4 +100,5 @@ def test_the_forward_pass_never_waits_for_the_gpu_and_batches_are_pinned(tiny):
     run = trainer(accelerator="cuda", precision="bf16-mixed")
     run.fit(module, datamodule=data)
     batch = next(iter(run.train_dataloader))
-    assert module.backbone.fused and batch["shared_ids"].is_pinned() and batch["paths"]["keys"].is_pinned()
+    assert "with fused attention" in log.text
+    assert batch["shared_ids"].is_pinned() and batch["paths"]["keys"].is_pinned()

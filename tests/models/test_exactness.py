@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from datamodules import PacklightError, PreferenceDM
 from tasks import DPO, RewardModel
-from tasks.backbone import model as backbone_model
+from tasks.backbone import heads
 from tests.helpers import GPT2, LAYOUTS, distance, examples, fit, pairs, predict, save_tiny, stock_logprobs
 
 WINDOW = {"sliding_window": 16}
@@ -84,16 +84,16 @@ def test_an_explicit_layout_that_is_not_exact_is_refused(tmp_path, tokenizer, fa
 
 
 def test_a_head_that_the_shortcut_gets_wrong_runs_the_stock_way(tmp_path, tokenizer, monkeypatch, log):
-    monkeypatch.setattr(backbone_model.Backbone, "_scaled", lambda self, logits: logits)
+    monkeypatch.setattr(heads, "_scaled", lambda config, logits: logits)
     compare_with_stock(save_tiny(tmp_path / "model", tokenizer, "granite", logits_scaling=4.0))
     assert "one at a time" in log.text
 
 
 def test_the_projection_runs_in_chunks_on_targets_only(tiny, monkeypatch):
-    monkeypatch.setitem(backbone_model._CHUNK_LOGITS, "cpu", 2000 * 16)
+    monkeypatch.setitem(heads._CHUNK_LOGITS, "cpu", 2000 * 16)
     heights = []
-    scored = backbone_model._scored
-    monkeypatch.setattr(backbone_model, "_scored", lambda logits, *a: heights.append(len(logits)) or scored(logits, *a))
+    scored = heads.score_targets
+    monkeypatch.setattr(heads, "score_targets", lambda logits, *a: heights.append(len(logits)) or scored(logits, *a))
     batch = compare_with_stock(tiny)
     assert max(heights) <= 16 < len(batch["target_ids"]) < batch["shared_ids"].numel()
 
@@ -105,7 +105,6 @@ def test_rewards_are_read_at_a_recorded_index_when_pad_is_eos(tiny, layout):
     module = RewardModel()
     results = predict(module, data)
     model = module.backbone.model
-    model.config._attn_implementation = "sdpa"
     for result, example in zip(results, found, strict=True):
         hidden = [model.model(torch.tensor([t.ids.tolist()])).last_hidden_state[0, -1] for t in example.sequences]
         expected = [model.score(own).item() for own in hidden]

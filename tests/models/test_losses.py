@@ -34,7 +34,6 @@ def side_logprobs(folder, found):
 
 def head_outputs(module, tokens):
     model = module.backbone.model
-    model.config._attn_implementation = "sdpa"
     return model.score(model.model(torch.tensor([tokens.ids.tolist()])).last_hidden_state[0]).detach()
 
 

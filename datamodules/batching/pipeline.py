@@ -1,0 +1,137 @@
+"""The way from a DataModule's options to its loaders. `Pipeline.loader` shows all of it. Nothing here runs a model."""
+
+from collections.abc import Collection
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from datamodules.batching.collator import CollateFn
+from datamodules.batching.layouts import FLAT_LAYOUTS
+from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, make_loader
+from datamodules.batching.needs import Needs, sizes_for
+from datamodules.batching.plan import BudgetPlan, CountPlan, Plan
+from datamodules.batching.pool import pool_of
+from datamodules.core.errors import PacklightError, check_at_least
+from datamodules.core.log import Log
+from datamodules.core.ranks import global_seed, rank_and_count
+from datamodules.prepared.catalog import Catalog, sample_specs
+from datamodules.prepared.conversion import Converter
+from datamodules.prepared.dataset import TaskDataset
+from datamodules.text.tokenization import Tokenization
+
+
+class Pipeline:
+    """The working parts of a DataModule.
+
+    They are kept apart from `BaseDM` so that their names cannot clash with those of a user's subclass. Each part is
+    made when it is first needed, because a subclass may change its options or classes after calling the constructor.
+    """
+
+    def __init__(self, task: Any, given: dict[str, Any], base_options: Collection[str]) -> None:
+        """`task` is the DataModule, and `given` holds those of its `*_data` options that are set, by split."""
+        self.task, self.given, self._base_options = task, given, frozenset(base_options)
+        self.log = Log()
+        self.program_needs = Needs()
+        """What the user's program has declared outside a Trainer's run. It holds for all later runs."""
+        self.run_needs: Needs | None = None
+        """What the model of the latest run has declared. The next run starts without it."""
+
+    def loader(self, name: str, needs: Needs, loop: Loop, training: bool) -> Loader:
+        """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
+        split = self.catalog.split(name)
+        sizes = sizes_for(split, self.catalog.dataset(name), needs)
+        collate = self.collate_fn(name, needs)
+        self._check(name, sizes, collate)
+        plan = self.plan(name, sizes, self.layout(name, needs), rank_and_count()[1], loop.accumulation, training)
+        if training and isinstance(plan, BudgetPlan) and plan.oversized:
+            self.log.once(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
+        sampler = PlanSampler(plan, sizes["terms"], loop)
+        batches = Batches(split, collate, protect_floats=loop.casts_floats)
+        return make_loader(batches, sampler, self.options.num_workers, loop.pin_memory)
+
+    @property
+    def options(self) -> Any:
+        return self.task.hparams
+
+    @property
+    def needs(self) -> Needs:
+        return self.run_needs or self.program_needs
+
+    @property
+    def task_options(self) -> dict[str, Any]:
+        """The constructor options that this task adds to BaseDM's."""
+        return {name: value for name, value in self.options.items() if name not in self._base_options}
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order. One that was left unset is settled here, so that checkpoints record it."""
+        if self.options.seed is None:
+            self.options.seed = global_seed()
+        return self.options.seed
+
+    @cached_property
+    def tokenization(self) -> Tokenization:
+        return Tokenization(self.options)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        specs = self.given
+        if not specs and self.task.bundled_sample:
+            self.log.once(f"No data was given, so {type(self.task).__name__} uses its bundled sample.")
+            specs = sample_specs(self.task.bundled_sample)
+        return Catalog(specs, self.options, Converter(self.tokenization, self.options), self._new_dataset, self.log)
+
+    def holds_prompts(self, name: str) -> bool:
+        """Whether a split is for generation, which shows in that it has no token for a language model to predict."""
+        return self.task.collator_class.predicts_tokens and not self.catalog.split(name).store.has_targets
+
+    def layout(self, name: str, needs: Needs, packing: str | None = None) -> str:
+        """The layout of a split's batches, under the DataModule's `packing` unless another is given."""
+        packing = packing or self.options.packing
+        layout = needs.layout if packing == "auto" else packing
+        return "bucketed" if layout in FLAT_LAYOUTS and self.holds_prompts(name) else layout
+
+    def multiple(self, layout: str) -> int:
+        """The width of each batch is padded to a multiple of this."""
+        options = self.options
+        if options.pad_to_max_length:
+            return (options.max_tokens if layout in FLAT_LAYOUTS else None) or self.tokenization.encoder.max_length
+        return options.pad_to_multiple_of or 1
+
+    def plan(self, name: str, sizes: NDArray[Any], layout: str, ranks: int, accumulation: int, training: bool) -> Plan:
+        check_at_least(1, accumulate_grad_batches=accumulation)
+        options, multiple, seed = self.options, self.multiple(layout), self.seed if training else None
+        pool = pool_of(self.catalog.split(name), sizes, layout, multiple, seed, options.group_prompts)
+        budget = options.max_tokens
+        if not budget:
+            return CountPlan(pool, ranks * accumulation, options.batch_size)
+        if layout in FLAT_LAYOUTS:  # The padding at the end of a pack has to fit the budget too.
+            budget = budget // multiple * multiple or budget
+        return BudgetPlan(pool, ranks * accumulation, budget)
+
+    def collate_fn(self, name: str, needs: Needs) -> CollateFn:
+        layout, pad_id = self.layout(name, needs), self.tokenization.codec.pad_id
+        left = self.options.padding_side == "left" or self.holds_prompts(name)
+        collator = self.task.collator_class(self.catalog.dataset(name), layout, pad_id, self.multiple(layout), left)
+        return CollateFn(collator, needs)
+
+    def _new_dataset(self, name: str) -> TaskDataset:
+        return self.task.dataset_class(self.tokenization.encoder, SimpleNamespace(**self.task_options), name)
+
+    def _check(self, name: str, sizes: NDArray[Any], collate: CollateFn) -> None:
+        """Says what a user's own task lacks, where the model would fail on a missing key or a wrong shape."""
+        split, needs, trainer = self.catalog.split(name), collate.needs, self.task.trainer
+        model = type(trainer.lightning_module).__name__ if trainer else "the model"
+        if needs.predicts_tokens and not collate.collator.predicts_tokens:
+            raise PacklightError(f"The DataModule's collator_class must be a TokenCollator: {model} predicts tokens.")
+        if needs.sequences and len(wrong := sizes[sizes["sequences"] != needs.sequences]):
+            raise PacklightError(
+                f"{split.locate(wrong['row'][0])} gives an example whose number of sequences is "
+                f"{wrong['sequences'][0]}, and {model} needs {needs.sequences}."
+            )
+        if needs.keys and name != "predict":
+            batch = collate([split.example(0)])
+            if missing := [key for key in needs.keys if key not in batch]:
+                raise PacklightError(f"Batches lack the keys {missing}, which {model} needs. Add them to the values.")

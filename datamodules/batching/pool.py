@@ -1,0 +1,57 @@
+"""Reduces a prepared split to the arrays of costs and order from which a plan is made."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.batching.layouts import FLAT_LAYOUTS, round_up
+from datamodules.batching.packs import Ints
+from datamodules.batching.plan import Pool
+from datamodules.core.example import common_prefix
+from datamodules.prepared.split import Split
+
+_SORT_WINDOW = 100_000
+"""Examples are sorted by their tokens this many at a time, which bounds the memory."""
+
+
+def pool_of(
+    split: Split, sizes: NDArray[Any], layout: str, multiple: int, seed: int | None, group_prompts: bool
+) -> Pool:
+    """A pool to train on or, without a `seed`, one to evaluate, whose order is whatever costs the least."""
+    is_flat, is_training = layout in FLAT_LAYOUTS, seed is not None
+    costs = (sizes[layout] if is_flat else round_up(sizes["longest"], multiple)).astype(np.int64)
+    fixed_order = overlaps = None
+    if group_prompts if is_training else layout == "shared":
+        fixed_order, overlaps = _prefix_order(split)
+    elif not is_training:
+        fixed_order = np.argsort(-costs, kind="stable") if layout == "bucketed" else np.arange(len(costs))
+    return Pool(
+        costs,
+        sequences=None if is_flat else sizes["sequences"].astype(np.int64),
+        bucketed=layout == "bucketed" and fixed_order is None,
+        fixed_order=fixed_order,
+        overlaps=overlaps,
+        seed=seed,
+        mix=_mix(split) if is_training else (),
+    )
+
+
+def _prefix_order(split: Split) -> tuple[Ints, Ints]:
+    """An order in which examples that begin alike are neighbours, and what each shares with the one before it."""
+    order: list[int] = []
+    overlaps = np.zeros(len(split), np.int64)
+    for start in range(0, len(overlaps), _SORT_WINDOW):
+        ids = {i: split.example(i).sequences[0].ids for i in range(start, min(start + _SORT_WINDOW, len(overlaps)))}
+        order += sorted(ids, key=lambda index: ids[index].tobytes())
+        for before, index in pairwise(order[start:]):
+            overlaps[index] = common_prefix(ids[before], ids[index])
+    return np.array(order), overlaps
+
+
+def _mix(split: Split) -> tuple[tuple[Ints, float], ...]:
+    if all(source.repeats == 1 for source in split.sources):
+        return ()
+    origins = split.store.rows["source"][split.sizes["row"]]
+    return tuple((np.flatnonzero(origins == number), split.sources[number].repeats) for number in np.unique(origins))

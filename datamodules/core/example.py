@@ -1,0 +1,70 @@
+"""Examples and their token sequences, which is what every task turns its rows into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass(slots=True)
+class Tokens:
+    """One sequence. `supervised` is True on each target: a token that is trained on, or at which a head reads."""
+
+    ids: NDArray[np.int32]
+    supervised: NDArray[np.bool_]
+    cut: int = 0
+    """How many tokens truncation removed."""
+
+    def __post_init__(self) -> None:
+        self.ids = np.asarray(self.ids, np.int32)
+        self.supervised = np.asarray(self.supervised, np.bool_)
+        if self.ids.shape != self.supervised.shape:
+            raise ValueError(f"{len(self.ids)} ids but {len(self.supervised)} supervised flags")
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def without(self, positions: ArrayLike) -> "Tokens":
+        """A copy that lacks the tokens at these positions, and counts them in `cut`."""
+        where = np.asarray(positions, np.int64)
+        return Tokens(np.delete(self.ids, where), np.delete(self.supervised, where), self.cut + len(where))
+
+    def clipped(self, limit: int, closing: int = 0) -> "Tokens":
+        """The sequence cut to `limit` tokens at its end. Its last `closing` tokens, such as an encoder's SEP, stay."""
+        return self.without(np.arange(limit - closing, len(self) - closing)) if len(self) > limit else self
+
+
+@dataclass(slots=True)
+class Example:
+    """Sequences that are always in the same batch, such as the two sides of a pair, and their numbers."""
+
+    sequences: list[Tokens]
+    values: Mapping[str, ArrayLike] = field(default_factory=dict)
+    """Numbers or lists of numbers; each name becomes a float32 batch key. NaN stands for a missing number."""
+    prompt: str = ""
+    """Rows with the same prompt fall on the same side of the validation split."""
+
+
+@dataclass(slots=True)
+class PreparedExample(Example):
+    """An example as a dataset serves it. It knows where it came from, so that any DataLoader can batch it."""
+
+    row: int = -1
+    """The number of the input row that gave this example."""
+    index: int = -1
+    """The example's number in its split."""
+    sequence_values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    """Values with one number for each sequence, such as a reference model's log-probs."""
+
+
+def count_targets(example: Example) -> int:
+    return sum(int(np.count_nonzero(tokens.supervised)) for tokens in example.sequences)
+
+
+def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    """The number of ids with which both sequences begin."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    index = int(differs.argmax())
+    return index if differs[index] else length

@@ -1,0 +1,41 @@
+"""What the processes of a distributed run, its ranks, have to agree on. Everything works with one process too."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from datamodules.core.errors import PacklightError
+
+T = TypeVar("T")
+
+
+def rank_and_count() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def global_seed() -> int:
+    """The seed that was given to Lightning's `seed_everything`, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def gathered(value: T) -> list[T]:
+    """Gives every rank the list of all ranks' values. All ranks must call it."""
+    values: list[Any] = [value] * rank_and_count()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """If the block fails on any rank, all ranks raise that error, so that none is left waiting for the others."""
+    message = ""
+    try:
+        yield
+    except PacklightError as error:
+        message = str(error)
+    if first := next(filter(None, gathered(message)), ""):
+        raise PacklightError(first)

@@ -1,0 +1,1 @@
+"""What a DataModule needs in order to work under a Lightning Trainer: saved options, checks and exact resumption."""

@@ -1,0 +1,82 @@
+"""What a checkpoint records about the data, so that a run continues exactly or not at all."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from datamodules.batching.loader import Position
+from datamodules.batching.pipeline import Pipeline
+from datamodules.batching.plan import BudgetPlan, Plan
+from datamodules.core.digests import digest_of
+from datamodules.core.errors import PacklightError
+from datamodules.core.format_version import FORMAT_VERSION, check_format
+from datamodules.lightning import loop_state
+
+_CHANGES = {
+    "data": "the training data changed (its content, the tokenizer, the template or an option that shapes examples)",
+    "seed": "the seed was {saved} and is now {now}",
+    "global_batch": "the global batch (batch_size x devices x accumulate_grad_batches) was {saved} and is now {now}",
+    "order": "the order of examples was {saved} and is now {now}",
+}
+
+
+def cannot_resume(reason: str) -> PacklightError:
+    return PacklightError(
+        f"Cannot resume: {reason}. Restore that, or start a new run from the checkpoint's weights with "
+        "--model.init_from CHECKPOINT in place of --ckpt_path."
+    )
+
+
+def identity_of(pipeline: Pipeline, plan: Plan) -> dict[str, Any]:
+    """All that decides a run's sequence of steps. Checkpoints hold these very words, so they must not change."""
+    pool, layout = plan.pool, pipeline.layout("train", pipeline.needs)
+    order = "bucketed" if pool.bucketed else "random" if pool.fixed_order is None else "grouped by prompt"
+    global_batch = f"{pipeline.options.batch_size * plan.micro_batches} examples"
+    if isinstance(plan, BudgetPlan):
+        global_batch = f"{plan.micro_batches} batches of {pipeline.options.max_tokens} tokens"
+        order += f" ({layout}, in multiples of {pipeline.multiple(layout)})"
+    data = digest_of([pipeline.catalog.split("train").digest, *(repeats for _, repeats in pool.mix)])
+    return {"data": data, "seed": pool.seed, "global_batch": global_batch, "order": order}
+
+
+class Resumption:
+    """A DataModule's part of a checkpoint: the run's identity and its position."""
+
+    def __init__(self) -> None:
+        self._identity: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
+        self._is_waiting = False
+        """Whether a checkpoint has been loaded and training has not yet continued from it."""
+
+    def start(self) -> Position:
+        position = self._saved.get("position")
+        return Position(position["epoch"], position["step"]) if position else Position()
+
+    def begin(self, identity: dict[str, Any]) -> None:
+        """Records this run's identity, and refuses to resume a checkpoint that has another."""
+        self._identity = identity
+        self._check()
+
+    def state_dict(self, trainer: Trainer | None) -> dict[str, Any]:
+        if self._is_waiting:
+            return self._saved
+        if trainer is None or not self._identity:
+            return {}
+        position = loop_state.save_position(trainer)
+        return {"format_version": FORMAT_VERSION, "identity": self._identity, "position": position}
+
+    def load_state_dict(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        check_format(state["format_version"])
+        self._saved, self._is_waiting = state, True
+        self._check()
+        loop_state.restore_position(trainer, state["position"], lambda: setattr(self, "_is_waiting", False))
+
+    def _check(self) -> None:
+        if not self._saved or not self._identity:
+            return
+        saved, now = self._saved["identity"], self._identity
+        changes = [
+            text.format(saved=saved[key], now=now[key]) for key, text in _CHANGES.items() if saved[key] != now[key]
+        ]
+        if changes:
+            raise cannot_resume("; ".join(changes))

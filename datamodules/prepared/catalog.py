@@ -1,0 +1,99 @@
+"""Decides which data each of a DataModule's splits is made of, and prepares a split when it is first asked for."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+from datamodules.core.errors import PacklightError
+from datamodules.core.log import Log
+from datamodules.prepared.conversion import Converter
+from datamodules.prepared.dataset import TaskDataset
+from datamodules.prepared.split import Split
+from datamodules.reading.sources import resolve
+
+SPLITS = ("train", "val", "test", "predict")
+DATA_OPTIONS = tuple(f"{split}_data" for split in SPLITS)
+_STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+
+
+def sample_specs(sample: str) -> dict[str, Any]:
+    """The files of a bundled sample, by split."""
+    folder = files("datamodules.samples")
+    return {name: folder / f"{sample}.{'train' if name == 'train' else 'eval'}.jsonl" for name in SPLITS}
+
+
+@dataclass
+class Catalog:
+    specs: dict[str, Any]
+    """The `*_data` options that are set, by split."""
+    options: Any
+    converter: Converter
+    new_dataset: Callable[[str], TaskDataset]
+    log: Log
+    _opened: dict[str, TaskDataset] = field(default_factory=dict)
+    _closed: dict[str, Split] = field(default_factory=dict)
+
+    def dataset(self, name: str) -> TaskDataset:
+        if not self.has(name):
+            raise PacklightError(f"There is no {name} data. Give some with --data.{name}_data FILE.")
+        return self._opened[name]
+
+    def split(self, name: str) -> Split:
+        return self.dataset(name)._prepared
+
+    def has(self, name: str) -> bool:
+        """Whether there is such a split. This prepares it, as only the rows can tell if any are held out."""
+        origin = "train" if name == "val" and self._holds_out else name
+        if origin in self.specs and origin not in self._opened:
+            self._open(origin)
+        return name in self._opened
+
+    def for_stage(self, stage: str | None) -> list[Split]:
+        """The splits that one of Lightning's stages needs or, with no stage, all that there are."""
+        names = [_STAGE_SPLITS[stage]] if stage in _STAGE_SPLITS else list(self.specs) or ["train"]
+        needed = {name: self.split(name) for name in names}
+        if "train" in needed and self.has("val"):
+            needed["val"] = self.split("val")
+        return [needed[name] for name in SPLITS if name in needed]
+
+    def close(self) -> None:
+        """Makes each split read its sources again when it is next used, because the files may have changed."""
+        self._closed |= {name: dataset._prepared for name, dataset in self._opened.items()}
+        self._opened = {}
+
+    @property
+    def _holds_out(self) -> bool:
+        return "val" not in self.specs and self.options.val_fraction > 0
+
+    def _open(self, name: str) -> None:
+        datasets = {name: self.new_dataset(name)}
+        sources = resolve(self.specs[name], name, self.options.columns or {}, datasets[name].fields)
+        splits = [self.converter.load(datasets[name], sources)]
+        if name == "train" and self._holds_out:
+            datasets["val"] = self.new_dataset("val")
+            splits = self.converter.hold_out(splits[0], datasets["val"], self.options.val_fraction)
+            if len(splits) == 1:
+                self.log.once("There are too few prompts to hold any out, so there is no validation.")
+        for split in splits:
+            if not len(split.rows if split.name == "predict" else split):
+                names = ", ".join(source.name for source in split.sources[:3])
+                raise PacklightError(f"No example is left in {names or f'{name}_data'} ({split.account()}).")
+            self.log.once(split.account())
+            self._keep_added_columns(split)
+            datasets[split.name]._prepared = split
+        self._opened |= {split.name: datasets[split.name] for split in splits}
+
+    def _keep_added_columns(self, split: Split) -> None:
+        """Carries what `add_reference` added over to a split that was read again, if its examples are the same."""
+        before = self._closed.pop(split.name, None)
+        if before is None or not before.added:
+            return
+        if before.digest == split.digest:
+            split.added = before.added
+        else:
+            warnings.warn(
+                f"The {split.name} data has changed, so its reference log-probs are gone. Call add_reference again.",
+                stacklevel=1,
+            )

@@ -1,0 +1,125 @@
+"""One prepared split: its examples, the way back to their rows, and an account of every row."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.core.digests import digest_of
+from datamodules.core.example import PreparedExample
+from datamodules.prepared.store import Remark, Store, bounds_of
+from datamodules.reading.row import Row
+from datamodules.reading.sources import Source
+
+BAD_ROW = "bad_row"
+
+
+class Column(NamedTuple):
+    """Numbers that a model has computed for a split: one for each example, or one for each of their sequences."""
+
+    numbers: NDArray[np.float32]
+    per_sequence: bool = False
+
+
+class Split:
+    """Some or all of the rows in a store. Examples are numbered from 0, and rows keep their numbers in the input.
+
+    A held-out split stores only its own rows, so a row's position in the store can differ from its number. `rows`,
+    the `row` of `sizes`, and the arguments of `locate` and `remark` are positions in the store.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        store: Store,
+        sources: list[Source],
+        kept: NDArray[np.bool_] | None = None,
+        numbers: NDArray[np.int64] | None = None,
+    ) -> None:
+        """`kept` selects rows of the store. `numbers` gives their numbers in the input, if the store lacks some."""
+        self.name, self.store, self.sources = name, store, sources
+        self._numbers = np.arange(len(store.rows)) if numbers is None else numbers
+        self.rows = np.arange(len(store.rows)) if kept is None else np.flatnonzero(kept)
+        self._indices = np.arange(len(store.examples)) if kept is None else np.flatnonzero(kept[store.examples["row"]])
+        self.sizes = store.examples[self._indices]
+        """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
+        self.row_numbers = self._numbers[self.sizes["row"]]
+        """Each example's row in the input."""
+        self.added: dict[str, Column] = {}
+        """Columns that the user's program has added. Each takes the place of a cached value of the same name."""
+        self.added_for_run: dict[str, Column] = {}
+        """The same for columns that belong to one model's run, and that the next run must not inherit."""
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies what a model would be fed. Checkpoints hold it, so the way that it is computed must not change."""
+        return digest_of(
+            [self.store.digest, np.packbits(np.isin(np.arange(len(self.store.rows)), self.rows)).tobytes()]
+        )
+
+    @cached_property
+    def sequence_bounds(self) -> NDArray[np.int64]:
+        """In a column with a number for each sequence, those of example `i` run from entry `i` to entry `i + 1`."""
+        return bounds_of(self.sizes["sequences"])
+
+    def example(self, index: int) -> PreparedExample:
+        index = range(len(self))[index]
+        sequences, values, prompt = self.store.example(self._indices[index])
+        sequence_values = {}
+        for name, (numbers, per_sequence) in (self.added | self.added_for_run).items():
+            if per_sequence:
+                sequence_values[name] = numbers[self.sequence_bounds[index] : self.sequence_bounds[index + 1]]
+            else:
+                values[name] = numbers[index : index + 1]
+        return PreparedExample(sequences, values, prompt, int(self.row_numbers[index]), index, sequence_values)
+
+    def values(self, name: str) -> NDArray[np.float32]:
+        """A cached value that has one number for each example. It is NaN if the task does not give that value."""
+        return self.store.values(name)[self._indices]
+
+    def source_row(self, number: int) -> Row:
+        row = int(np.searchsorted(self._numbers, number))
+        if number < 0 or row == len(self._numbers) or self._numbers[row] != number:
+            raise IndexError(f"The {self.name} split has no row {number}.")
+        source = self.sources[self.store.rows["source"][row]]
+        return Row(self.store.text(row), source.columns, source.is_table, self.locate(row))
+
+    def locate(self, row: int) -> str:
+        """The file and line of a row, for a message."""
+        return self.sources[self.store.rows["source"][row]].locate(self.store.rows["line"][row])
+
+    def remark(self, row: int) -> Remark:
+        return self.store.remarks[self.store.rows["remark"][row]]
+
+    @cached_property
+    def truncated(self) -> NDArray[np.int64]:
+        """The rows from which something was cut."""
+        return np.unique(self.sizes["row"][self.sizes["cut"] > 0])
+
+    def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        """The dropped rows by their reason, and the used rows by what was noted about them."""
+        dropped, noted = defaultdict(list), defaultdict(list)
+        for row in self.rows[self.store.rows["remark"][self.rows] > 0].tolist():
+            remark = self.remark(row)
+            if remark.dropped:
+                dropped[remark.dropped].append(row)
+            for note in remark.notes:
+                noted[note].append(row)
+        return dict(dropped), dict(noted)
+
+    def account(self) -> str:
+        """One line for the log, which counts the rows and what happened to them."""
+        dropped, noted = self.remarked()
+        counts = [f"{len(self.truncated)} truncated"] if len(self.truncated) else []
+        counts += [f"{len(rows)} dropped ({reason})" for reason, rows in dropped.items()]
+        counts += [f"{len(rows)} with {note}" for note, rows in noted.items()]
+        text = f"{self.name}: {len(self.rows)} rows, {len(self)} examples" + "".join(f"; {c}" for c in counts)
+        if BAD_ROW in dropped:
+            first = dropped[BAD_ROW][0]
+            text += f". First bad row: {self.locate(first)}, {self.remark(first).message}"
+        return text

@@ -1,1 +1,0 @@
-"""The memory-mapped cache of prepared examples."""

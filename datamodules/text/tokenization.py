@@ -1,0 +1,48 @@
+"""Sets up the tokenizer, the chat template and the text encoder from a DataModule's options."""
+
+import json
+from importlib.metadata import version
+from typing import Any
+
+from datamodules.core.digests import digest_of
+from datamodules.core.errors import PacklightError
+from datamodules.text.codec import Codec
+from datamodules.text.encoder import TextEncoder
+from datamodules.text.template import VERBATIM, Template, own_template
+from datamodules.text.truncation import prompt_limit
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+class Tokenization:
+    """Everything that turns text into tokens. Tasks see only `encoder`; generation and export need the rest."""
+
+    def __init__(self, options: Any) -> None:
+        self.codec = codec = Codec(options.model_name)
+        max_length = options.max_length or min(_DEFAULT_MAX_LENGTH, codec.model_limit)
+        if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
+            raise PacklightError(
+                f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens."
+            )
+        verbatim = options.chat_template == VERBATIM
+        source = "" if verbatim else options.chat_template or own_template(codec)
+        kwargs = options.chat_template_kwargs or {}
+        self.template = Template(codec, source, kwargs)
+        self.encoder = TextEncoder(codec, self.template, max_length, verbatim)
+
+        settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
+        settings += [max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
+        self.digest = digest_of([*settings, version("tokenizers"), version("transformers")])
+        """Changes whenever the same text could give other tokens."""
+
+    @property
+    def generation_room(self) -> int:
+        """How many tokens the model can add to the longest prompt before it runs out of positions."""
+        return self.codec.model_limit - prompt_limit(self.encoder.max_length, self.codec.model_limit)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply: EOS, and the template's end-of-turn token if that is a different one."""
+        last = self.codec.encode(self.template.stop).ids[-1:].tolist()
+        added = self.codec.tokenizer.added_tokens_decoder
+        return list(dict.fromkeys([self.codec.eos_id, *(token for token in last if token in added)]))

@@ -1,0 +1,65 @@
+"""Sends a batch down the fastest route that has been proven for its model, and lays it out anew if that route must."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from datamodules import Batch, PacklightError
+from tasks.backbone import routes
+from tasks.backbone.attention import Paths
+from tasks.backbone.heads import Read
+from tasks.backbone.proof import Proof
+from tasks.backbone.sequences import repadded
+from tasks.backbone.stock import Stock
+
+
+def read_outputs(stock: Stock, batch: Batch, read: Read) -> Tensor:
+    """The outputs that `read` names, in float32. The batch must be on the model's device."""
+    proof = Proof(stock)
+    if "paths" in batch:
+        form, longest = "shared" if "shared_ids" in batch else "packed", batch["paths"]["longest"]
+    else:
+        mask = batch["attention_mask"]
+        form, longest = "right" if mask[:, 0].all() else "left", int(mask.sum(1).max())
+    verdict = proof.verdict(form, longest)
+
+    if "paths" in batch and not verdict.fault:
+        paths = Paths(**batch["paths"], fused=verdict.fused)
+        return stock.as_one_step(lambda: routes.tree(stock, batch, read, paths))
+    if verdict.fault and form != "right":
+        if "paths" in batch:
+            proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {verdict.fault}.")
+        positions = batch["position_ids"].flatten()[read.index]
+        batch = repadded(batch, stock.pad_id)
+        read = replace(read, index=read.sequence * batch["input_ids"].shape[1] + positions)
+        verdict = proof.verdict("right", longest)
+    if verdict.fault:
+        check_can_run_alone(stock, proof, verdict.fault)
+    route = routes.alone if verdict.fault else routes.padded
+    return stock.as_one_step(lambda: route(stock, batch, read))
+
+
+def generate(stock: Stock, batch: Batch, config: Any) -> Tensor:
+    """The new tokens after each sequence of a batch in any layout, [sequences, new], padded at the end."""
+    prompts = repadded(batch, stock.pad_id, left=True)
+    ids, mask = prompts["input_ids"], prompts["attention_mask"]
+    groups = [(ids, mask)]
+    # The ranks of a sharded model must make the same number of calls, so only there is the new text not counted.
+    longest = ids.shape[1] + (0 if stock.is_sharded else config.max_new_tokens)
+    proof = Proof(stock)
+    if fault := proof.verdict("left", longest).fault:
+        check_can_run_alone(stock, proof, fault)
+        groups = [(own[real > 0][None], real[real > 0][None]) for own, real in zip(ids, mask, strict=True)]
+    replies = []
+    for ids, mask in groups:
+        whole = stock.model.generate(ids, attention_mask=mask, generation_config=config, synced_gpus=stock.is_sharded)
+        replies += whole[:, ids.shape[1] :]
+    return nn.utils.rnn.pad_sequence(replies, batch_first=True, padding_value=config.pad_token_id)
+
+
+def check_can_run_alone(stock: Stock, proof: Proof, fault: str) -> None:
+    """Says why sequences will run one at a time. FSDP cannot do that, as its ranks have different numbers of them."""
+    if stock.is_sharded:
+        raise PacklightError(f"This model runs one sequence at a time, which FSDP cannot do: {fault}. Use DDP.")
+    proof.log.once(f"Sequences run one at a time, as batches would not be exact with this model: {fault}.")

@@ -1,0 +1,30 @@
+"""Identifies a model by what it would compute now, whatever name it was loaded under."""
+
+import json
+
+import torch
+import xxhash
+from torch.distributed.tensor import DTensor
+
+from tasks.backbone.stock import Stock
+
+_INERT_SETTINGS = ("_name_or_path", "_token_id", "use_cache", "transformers_version", "dtype")
+"""Config keys with these endings do not change a model's outputs, and trainers change some of them."""
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+"""These attributes of a PEFT layer change its output although its weights stay the same."""
+
+
+def fingerprint(stock: Stock) -> str:
+    """A digest of the weights in memory, the config and the adapters' state. If sharded, all ranks must call it."""
+    settings = {
+        name: value for name, value in stock.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)
+    }
+    layers = [module for module in stock.model.modules() if hasattr(module, "adapter_layer_names")]
+    adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
+    digest = xxhash.xxh3_128(json.dumps([settings, adapters], default=str).encode())
+    for name, tensor in stock.model.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            digest.update(f"{name} {whole.dtype} {list(whole.shape)}".encode())
+            digest.update(whole.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

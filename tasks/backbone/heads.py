@@ -1,0 +1,69 @@
+"""Applies a model's head at the few places where a batch reads, and not at every token."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tasks.backbone.stock import Stock
+
+_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+"""The most logits that exist at one time."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """Which outputs to take from a model at n token slots.
+
+    With `targets` the result is [n, 2]: each target's log-prob, and 1 where it was the likeliest token. With
+    `vocabulary` it is the logits of those tokens. With neither it is a classifier's outputs.
+    """
+
+    index: Tensor
+    """[n]: the slots, counted through the flattened batch."""
+    sequence: Tensor
+    """[n]: the sequence for which each slot is read. In a shared batch, several sequences may read one slot."""
+    targets: Tensor | None = None
+    vocabulary: Tensor | None = None
+    hits: bool = False
+    """Whether to find out if each target was the likeliest token. If not, that column is 0."""
+
+
+def from_hidden(stock: Stock, hidden: Tensor, read: Read) -> Tensor:
+    """The result in float32, from the body's last hidden states at the slots that are read, [n, hidden]."""
+    if stock.is_classifier:
+        return stock.base.score(hidden).float()
+    head = stock.base.get_output_embeddings()
+    if read.targets is None:
+        if type(head) is not nn.Linear:  # A head with an adapter has no single matrix to take rows from.
+            return _scaled(stock.config, head(hidden)[:, read.vocabulary]).float()
+        bias = None if head.bias is None else head.bias[read.vocabulary]
+        return _scaled(stock.config, F.linear(hidden, head.weight[read.vocabulary], bias)).float()
+
+    def project(hidden: Tensor, targets: Tensor) -> Tensor:
+        return score_targets(_scaled(stock.config, head(hidden)), targets, read.hits)
+
+    size = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cpu"]) // stock.config.vocab_size)
+    *earlier, last = zip(hidden.split(size), read.targets.split(size), strict=True)
+    # The backward pass needs the last chunk's logits first, so only the others are dropped and computed again.
+    chunks = [checkpoint(project, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
+    return torch.cat([*chunks, project(*last)])
+
+
+def score_targets(logits: Tensor, targets: Tensor, hits: bool) -> Tensor:
+    """From logits [n, vocabulary] to [n, 2], as `Read` describes."""
+    logprobs = -F.cross_entropy(logits.float(), targets, reduction="none")
+    is_likeliest = logits.argmax(1) == targets if hits else torch.zeros_like(targets)
+    return torch.stack([logprobs, is_likeliest.float()], 1)
+
+
+def _scaled(config: Any, logits: Tensor) -> Tensor:
+    """Scales and caps logits as Granite, Cohere and Gemma do. The proof catches a model that does something else."""
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    if scale != 1:
+        logits = logits * scale
+    cap = getattr(config, "final_logit_softcapping", None)
+    return torch.tanh(logits / cap) * cap if cap else logits

@@ -1,0 +1,66 @@
+"""Gets back to a batch's sequences, whatever its layout: their sums over targets, and their padded form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules import Batch, PacklightError
+
+_ALWAYS_THERE = ("position_ids", "last_index", "target_index", "target_sequence")
+_INPUTS = (*_ALWAYS_THERE, "input_ids", "shared_ids", "attention_mask", "paths", "target_ids")
+
+
+def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
+    """Adds up values at the targets, [targets, ...], to one for each sequence, [sequences, ...]."""
+    sums = values.new_zeros(len(batch["last_index"]), *values.shape[1:])
+    return sums.index_add(0, batch["target_sequence"].to(values.device), values)
+
+
+def target_counts(batch: Batch) -> Tensor:
+    """The number of targets in each sequence, [sequences], in float32."""
+    return sequence_sums(batch, torch.ones_like(batch["target_sequence"], dtype=torch.float32))
+
+
+def inputs_on(device: torch.device, batch: Batch) -> Batch:
+    """The keys of a batch that a model is run with, on its device. The batch itself stays as it is."""
+    if not isinstance(batch, Mapping) or not all(key in batch for key in _ALWAYS_THERE):
+        raise PacklightError(
+            "This is not a batch from a Packlight DataModule. Use one of its loaders, or data.collator(split) as the "
+            "collate_fn of your own."
+        )
+    return to_device({key: batch[key] for key in _INPUTS if key in batch}, device)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    # A copy to the host must finish before it is read, whereas a GPU waits for its own copies.
+    return value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
+
+
+def token_ids(batch: Batch) -> Tensor:
+    return batch["shared_ids"] if "shared_ids" in batch else batch["input_ids"]
+
+
+def repadded(batch: Batch, pad_id: int, left: bool = False) -> Batch:
+    """A model's inputs for the same sequences as a padded batch, [sequences, longest]."""
+    last = batch["last_index"]
+    if "paths" in batch:
+        # A sequence ends in one run of new tokens, and that run's keys begin with all of the sequence's slots.
+        paths, lengths = batch["paths"], batch["position_ids"].flatten()[last] + 1
+        runs = torch.searchsorted(paths["query_offsets"].long(), last, right=True) - 1
+        slots, starts = paths["keys"], paths["key_offsets"].long()[runs]
+    else:
+        lengths = batch["attention_mask"].sum(1)
+        slots, starts = batch["attention_mask"].flatten().nonzero()[:, 0], lengths.cumsum(0) - lengths
+    width = int(lengths.max())
+    positions = torch.arange(width, device=last.device) - (width - lengths[:, None]) * left
+    mask = (positions >= 0) & (positions < lengths[:, None])
+    ids = token_ids(batch).flatten()[slots[starts[:, None] + positions * mask]]
+    return {
+        "input_ids": ids.masked_fill(~mask, pad_id),
+        "attention_mask": mask.long(),
+        "position_ids": positions * mask,
+    }

@@ -1,0 +1,153 @@
+"""Finds the parts of a user's model beneath its wrappers, and says in which precision it runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from datamodules.core.errors import PacklightError
+
+_ACCELERATE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def is_encoder(config: Any) -> bool:
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+
+
+class Stock:
+    """A view of a transformers model that may be wrapped by PEFT, DDP or `torch.compile`. It is cheap to make."""
+
+    def __init__(self, given: nn.Module) -> None:
+        self._ddp: DistributedDataParallel | None = None
+        model = given
+        while not isinstance(model, PreTrainedModel) and not _comes_from("peft", model):
+            children = list(model.children()) if _comes_from("torch", model, exactly=True) else []
+            if len(children) != 1:
+                raise PacklightError(
+                    f"Backbone takes a transformers model, or PEFT or DDP around one, and not a {type(model).__name__}."
+                )
+            self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp
+            model = children[0]
+        self.model: Any = model
+        """What a stock forward pass calls. It includes a PEFT wrapper."""
+        self.base: Any = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        """The transformers model itself, with its body and its head."""
+        self.config = self.base.config.get_text_config()
+        self.is_sharded = isinstance(model, FSDPModule)
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(cls.__name__.endswith("ForSequenceClassification") for cls in type(self.base).__mro__)
+
+    @property
+    def pools(self) -> bool:
+        """Whether this is a classifier whose head gives one result for a whole sequence, as an encoder's does."""
+        return self.is_classifier and not hasattr(self.base, "score")
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether the model predicts each token from those before it."""
+        config = self.base.config
+        is_decoder = not is_encoder(config) and not config.is_encoder_decoder
+        return is_decoder and not self.is_classifier and self.base.get_output_embeddings() is not None
+
+    def require_language_model(self) -> None:
+        if not self.is_language_model:
+            raise PacklightError(
+                f"{type(self.base).__name__} gives no log-probs of next tokens. That takes a decoder-only model that "
+                "is loaded with AutoModelForCausalLM, and not an encoder or a classifier."
+            )
+
+    def require_classifier(self) -> None:
+        if not self.is_classifier:
+            raise PacklightError(
+                f"{type(self.base).__name__} gives no scores. Load the model with AutoModelForSequenceClassification."
+            )
+
+    @property
+    def pad_id(self) -> int:
+        """An id to pad with. Padding is masked, so any id in the vocabulary will do if the model names none."""
+        pad_id = getattr(self.config, "pad_token_id", None)
+        return pad_id if isinstance(pad_id, int) and 0 <= pad_id < len(self._embedding) else 0
+
+    @property
+    def device(self) -> torch.device:
+        return self._embedding.device
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The type in which matrices are multiplied, here and now. It follows any autocast that is in force."""
+        if torch.is_autocast_enabled(self.device.type):
+            return torch.get_autocast_dtype(self.device.type)
+        return torch.bfloat16 if getattr(self.base, "is_quantized", False) else self._embedding.dtype
+
+    def own_autocast(self) -> AbstractContextManager[Any]:
+        """The autocast that accelerate, and so `transformers.Trainer`, wraps around the model's `forward`.
+
+        The faster routes call the model's body and not that `forward`, so they have to apply it themselves.
+        """
+        if hasattr(self.model, "_original_forward"):
+            from accelerate.state import AcceleratorState, is_initialized
+
+            if is_initialized() and (dtype := _ACCELERATE_DTYPES.get(AcceleratorState().mixed_precision)):
+                return torch.autocast(self.device.type, dtype)
+        return nullcontext()
+
+    def as_one_step(self, run: Callable[[], Tensor]) -> Tensor:
+        """Calls `run` as a forward pass of the DDP wrapper, if there is one. Otherwise DDP would not sync gradients."""
+        if self._ddp is None or not torch.is_grad_enabled():
+            return run()
+        return _in_place_of_forward(self._ddp, self._ddp.module, run)
+
+    def with_gathered_weights(self, run: Callable[[], Tensor]) -> Tensor:
+        """Calls `run` as a forward pass of a model that FSDP has sharded, which is when its outer weights are whole."""
+        return _in_place_of_forward(self.model, self.model, run) if self.is_sharded else run()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turns off dropout and gradients, and afterwards gives each module the mode that it had."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+            # Autocast has cached weights that were cast with no gradient, and a training step must not reuse them.
+            torch.clear_autocast_cache()
+
+    @property
+    def _embedding(self) -> Tensor:
+        return next(self.base.get_input_embeddings().parameters())
+
+
+def _comes_from(package: str, model: object, exactly: bool = False) -> bool:
+    classes = [type(model)] if exactly else type(model).__mro__
+    return isinstance(model, nn.Module) and any(cls.__module__.startswith(f"{package}.") for cls in classes)
+
+
+def _in_place_of_forward(outer: nn.Module, inner: nn.Module, run: Callable[[], Tensor]) -> Tensor:
+    """Calls `outer`, with all its hooks, and runs `run` at the point where `inner.forward` would have run."""
+    before = vars(inner).get("forward")
+
+    def restore() -> None:
+        vars(inner).pop("forward", None)
+        if before is not None:
+            vars(inner)["forward"] = before
+
+    def forward(_: None) -> Tensor:
+        restore()
+        return run()
+
+    vars(inner)["forward"] = forward
+    try:
+        return outer(None)
+    finally:
+        restore()

@@ -1,0 +1,1 @@
+"""What a run stores: the checkpoint format, its migrations, and exports for stock transformers."""

@@ -1,0 +1,170 @@
+"""The reference pass: computes a fixed model's log-probs for a split, caches them, and adds them to its batches."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from datamodules import BaseDM, Batch, Needs, PacklightError
+from datamodules.base import pipeline_of
+from datamodules.batching.loader import Loop
+from datamodules.batching.pipeline import Pipeline
+from datamodules.core.digests import digest_of
+from datamodules.core.ranks import gathered, rank_and_count, together
+from datamodules.core.writing import replacing
+from datamodules.prepared.split import Column, Split
+from tasks.backbone.fingerprint import fingerprint
+from tasks.backbone.loading import check_embeddings
+from tasks.backbone.model import Backbone
+from tasks.backbone.sequences import target_counts
+from tasks.backbone.stock import Stock
+from tasks.training.layout import first_exact_layout
+
+_SIDES = ("chosen", "rejected")
+_SPOT_CHECKS = 4
+
+Floats = NDArray[np.float32]
+
+
+def add_reference(data: BaseDM, backbone: Backbone) -> None:
+    """Makes the batches of `train`, `val` and `test` carry this model's log-probs, as its weights are now.
+
+    Batches get `reference_logprobs`, with one number for each sequence. Pairs also get the two halves of it as
+    `reference_chosen` and `reference_rejected`, and log-probs that their rows bring are kept. The result is cached.
+    If `torch.distributed` is running, every rank must call this, and each computes a share.
+    """
+    pipeline = pipeline_of(data)
+    backbone = backbone if isinstance(backbone, Backbone) else Backbone(backbone)
+    stock = Stock(backbone.model)
+    stock.require_language_model()
+    check_embeddings(stock.base, type(stock.base).__name__, data.tokenizer, data.hparams["model_name"])
+    names = labelled_splits(pipeline)
+    if not names:
+        raise PacklightError("add_reference needs train, val or test data with tokens to predict, and there is none.")
+    with stock.own_autocast():
+        key = digest_of([fingerprint(stock), stock.precision])
+        scorer = Scorer("reference", "the reference model", lambda: key, lambda: backbone, checks_stored=True)
+        for name in names:
+            split = pipeline.catalog.split(name)
+            split.added |= scorer.columns(pipeline, split)
+            split.added_for_run = {}
+
+
+def labelled_splits(pipeline: Pipeline, names: Iterable[str] = ("train", "val", "test")) -> list[str]:
+    """Those of the splits that exist and have targets."""
+    with together():
+        found = [name for name in names if pipeline.catalog.has(name) and not pipeline.holds_prompts(name)]
+    return found
+
+
+@dataclass
+class Scorer:
+    """A fixed model whose log-probs a loss needs. Its weights are asked for only if the cache lacks the answer."""
+
+    role: str
+    """The start of the batch keys, such as `reference`."""
+    description: str
+    key: Callable[[], str]
+    """Gives a digest of the weights and the precision."""
+    backbone: Callable[[], Backbone]
+    checks_stored: bool
+    """Whether log-probs that the rows bring are expected to come from this model."""
+
+    def columns(self, pipeline: Pipeline, split: Split) -> dict[str, Column]:
+        """The role's batch keys for this split. A pair that has both its log-probs in its row keeps them."""
+        pair_keys = [f"{self.role}_{side}" for side in _SIDES] if (split.sizes["sequences"] == 2).all() else []
+        logprobs = np.full(split.sequence_bounds[-1], np.nan, np.float32)
+        if pair_keys:
+            stored = np.stack([split.values(key) for key in pair_keys], 1)
+            examples = np.flatnonzero(~np.isnan(stored).any(1))
+            logprobs.reshape(-1, 2)[examples] = stored[examples]
+            if len(examples) and self.checks_stored:
+                spread = np.unique(examples[np.linspace(0, len(examples) - 1, _SPOT_CHECKS).astype(int)])
+                self._spot_check(pipeline, split, spread, stored[spread])
+        if np.isnan(logprobs).any():
+            logprobs = np.where(np.isnan(logprobs), self._cached_logprobs(pipeline, split), logprobs)
+
+        columns = {key: Column(logprobs[side::2]) for side, key in enumerate(pair_keys)}
+        if f"{self.role}_logprobs" not in split.example(0).values:  # A task's own value of this name stays.
+            columns[f"{self.role}_logprobs"] = Column(logprobs, per_sequence=True)
+        return columns
+
+    def _cached_logprobs(self, pipeline: Pipeline, split: Split) -> Floats:
+        """One number for each sequence of the split, example by example."""
+        path = split.store.folder / f"logprobs-{digest_of([self.key(), split.digest])}.npy"
+        cached = _load(path)
+        if all(gathered(cached is not None)) and cached is not None:
+            return cached
+        logprobs = self._run_pass(pipeline, split)
+        with together():
+            if _load(path) is None:  # Ranks on other machines may each have a cache of their own.
+                with replacing(path) as file:
+                    np.save(file, logprobs)
+        return logprobs
+
+    def _run_pass(self, pipeline: Pipeline, split: Split) -> Floats:
+        backbone, bounds = self.backbone(), split.sequence_bounds
+        loader = pipeline.loader(split.name, self._needs(pipeline), Loop(), training=False)
+        title = f"{self.role.capitalize()} log-probs ({split.name})"
+        places, results = [bounds[:0]], [np.zeros(0, np.float32)]
+        with Stock(backbone.model).evaluating():
+            for batch in tqdm(loader, title, disable=rank_and_count()[0] != 0, leave=False):
+                own = _by_example(batch, backbone.logprobs(batch))
+                if not batch["filler"]:
+                    places += [np.arange(bounds[index], bounds[index + 1]) for index in batch["index"].tolist()]
+                    results.append(own)
+        logprobs = np.zeros(bounds[-1], np.float32)
+        for where, numbers in gathered((np.concatenate(places), np.concatenate(results))):
+            logprobs[where] = numbers
+        return logprobs
+
+    def _spot_check(self, pipeline: Pipeline, split: Split, examples: NDArray[np.int64], stored: Floats) -> None:
+        """Warns if stored log-probs differ from this model's by more than its precision explains."""
+        backbone = self.backbone()
+        stock = Stock(backbone.model)
+        batch = pipeline.collate_fn(split.name, self._needs(pipeline))([split.example(i) for i in examples.tolist()])
+        with stock.evaluating():
+            actual = _by_example(batch, backbone.logprobs(batch)).reshape(-1, 2)
+        counts = _by_example(batch, target_counts(batch)).reshape(-1, 2)
+        excess = np.abs(stored - actual) - _rounding_error(stock, actual, counts)
+        if not (excess <= 0).all() and rank_and_count()[0] == 0:
+            example, side = divmod(int(excess.argmax()), 2)
+            warnings.warn(
+                f"The stored {self.role} log-probs of the {split.name} data do not fit {self.description}: "
+                f"{split.locate(split.sizes['row'][examples[example]])} has {stored[example, side]:.3f} for its "
+                f"{_SIDES[side]} reply, where the model gives {actual[example, side]:.3f}. They are used, but may "
+                "come from another model, precision, template or max_length. Remove those columns to have them "
+                "computed.",
+                stacklevel=1,
+            )
+
+    def _needs(self, pipeline: Pipeline) -> Needs:
+        """The pass reads every sequence, in the fastest layout that its own model has, whatever training uses."""
+        layouts = pipeline.task.layouts if pipeline.options.packing == "auto" else ()
+        layout = first_exact_layout(self.backbone(), layouts, pipeline.tokenization.encoder.max_length)
+        return Needs(layout=layout, predicts_tokens=True)
+
+
+def _by_example(batch: Batch, values: torch.Tensor) -> Floats:
+    """Reorders a batch's values for its sequences so that those of each example are together."""
+    return values.cpu()[batch["sequence_example"].argsort(stable=True)].numpy()
+
+
+def _rounding_error(stock: Stock, logprobs: Floats, targets: Floats) -> NDArray[np.floating]:
+    """How far rounding can move a summed log-prob. Errors at single tokens mostly cancel, hence the square root."""
+    is_tf32 = stock.precision == torch.float32 and torch.get_float32_matmul_precision() != "highest"
+    step = torch.finfo(torch.float16 if is_tf32 else stock.precision).eps
+    return max(16 * step, 1e-3) * np.sqrt(targets) + max(step / 4, 2e-6) * np.abs(logprobs)
+
+
+def _load(path: Path) -> Floats | None:
+    """The cached log-probs, or None if the file is missing or damaged."""
+    try:
+        return np.load(path)
+    except (OSError, ValueError, EOFError):
+        return None
