@@ -249,16 +249,16 @@ class BaseTask(ModuleWithReferences):
         warn_of_other_options(self, self.attached_data())
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
-        self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]), self.device)
+        self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]))
 
     def _log_tally(self, stage: str) -> None:
-        metrics = self.derived_metrics(self._tallies[stage].compute())
+        metrics = self.derived_metrics(self._tallies[stage].compute(self.device))
         self._tallies[stage] = Tally()
         is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # The scaler skips such steps.
         if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
             raise diverged(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
         for name, value in metrics.items():
-            self.log(f"{stage}/{name}", value, prog_bar=name == "loss")
+            self.log(f"{stage}/{name}", value, prog_bar=name == "loss", batch_size=1)
 
 
 class _BeginRun(Callback):

@@ -2,27 +2,27 @@ import logging
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 from transformers import AutoTokenizer
 
 from tasks.cli import main
+from tests import warm  # noqa: F401
 from tests.helpers import BERT, save_tiny, small_tokenizer
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=80, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Packlight's cache moves; the downloads stay where they are."""
+    """Moves Packlight's cache to a folder that this run's workers share. The downloads stay where they are."""
     from huggingface_hub import constants
 
+    base = tmp_path_factory.getbasetemp()
     os.environ["HF_HOME"] = constants.HF_HOME
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_CACHE_HOME"] = str(base.parent / "cache" if "PYTEST_XDIST_WORKER" in os.environ else base / "cache")
     os.environ["OMP_NUM_THREADS"] = "1"
 
 

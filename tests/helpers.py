@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,6 +28,11 @@ def shared(path):
     if not file.exists():
         pytest.skip(f"{path} is not at hand")
     return str(file)
+
+
+def blocks(page, language):
+    """The code blocks of one language on a page of the docs."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def tokenizer_name(name):
@@ -172,8 +178,29 @@ def predict(module, data, **options):
 def stock_logprobs(model, tokens):
     """The log-prob of each supervised token, from a stock forward over this sequence alone."""
     ids = torch.tensor(tokens.ids.tolist(), device=model.device)
-    logprobs = model(ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
+    logprobs = model(ids[None], use_cache=False).logits[0, -len(ids) : -1].float().log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[torch.tensor(tokens.supervised[1:].tolist()), 0]
+
+
+def sequences_of(data, batch, split="train"):
+    """A batch's sequences in its own order, looked up in the dataset."""
+    found = [data.dataset(split)[index].sequences for index in batch["index"].tolist()]
+    return [own[k] for k in range(max(map(len, found))) for own in found if k < len(own)]
+
+
+def gradients(model):
+    """Takes the gradients out of a model."""
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def perturb(model, scale=0.02):
+    """Changes every trainable weight in memory, in the same way on every rank."""
+    generator = torch.Generator().manual_seed(1)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += scale * torch.randn(weight.shape, generator=generator)
 
 
 def flat(tensors):

@@ -7,11 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import BERT, ROOT, SMOL, metric, read_jsonl
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+from tests.helpers import BERT, ROOT, SMOL, blocks, metric, read_jsonl
 
 
 def run_commands(cli, page, model):
@@ -36,7 +32,7 @@ def test_the_guide_to_ones_own_task(cli, tiny, monkeypatch):
 
 
 def test_the_guide_to_ones_own_module(encoder):
-    (code,) = blocks("batches.md", "python")
+    code = blocks("own-loop.md", "python")[-1]
     names = {}
     exec(code.replace(BERT, encoder), names)
     assert names["trainer"].global_step == 6

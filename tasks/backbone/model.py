@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from datamodules import Batch, PacklightError
 from tasks.backbone.dispatch import read_outputs
 from tasks.backbone.heads import Read
-from tasks.backbone.sequences import inputs_on, sequence_sums
+from tasks.backbone.sequences import move_batch, sequence_sums
 from tasks.backbone.stock import Stock
 
 
@@ -49,7 +49,7 @@ class Backbone(nn.Module):
         """A sequence classifier's outputs, [sequences, outputs]. A decoder's head reads each sequence's last token."""
         stock = Stock(self.model)
         stock.require_classifier()
-        batch = inputs_on(stock.device, batch)
+        move_batch(batch, stock.device)
         last = batch["last_index"]
         return _run(stock, batch, Read(last, torch.arange(len(last), device=last.device)))
 
@@ -65,14 +65,14 @@ class Backbone(nn.Module):
             stock.require_language_model()
         if stock.pools:
             raise PacklightError("An encoder's head reads only its first token, so it has no score for each target.")
-        batch = inputs_on(stock.device, batch)
+        move_batch(batch, stock.device)
         vocabulary = None if token_ids is None else torch.as_tensor(token_ids, device=stock.device)
         return _run(stock, batch, replace(_targets(batch), vocabulary=vocabulary))
 
     def _predict_targets(self, batch: Batch, hits: bool) -> Tensor:
         stock = Stock(self.model)
         stock.require_language_model()
-        batch = inputs_on(stock.device, batch)
+        move_batch(batch, stock.device)
         if "target_ids" not in batch:
             raise PacklightError("This batch has no tokens to predict. Its DataModule must use a TokenCollator.")
         return _run(stock, batch, replace(_targets(batch), targets=batch["target_ids"], hits=hits))

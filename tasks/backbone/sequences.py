@@ -1,6 +1,6 @@
 """Gets back to a batch's sequences, whatever its layout: their sums over targets, and their padded form."""
 
-from collections.abc import Mapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -9,13 +9,12 @@ from torch import Tensor
 from datamodules import Batch, PacklightError
 
 _ALWAYS_THERE = ("position_ids", "last_index", "target_index", "target_sequence")
-_INPUTS = (*_ALWAYS_THERE, "input_ids", "shared_ids", "attention_mask", "paths", "target_ids")
 
 
 def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
     """Adds up values at the targets, [targets, ...], to one for each sequence, [sequences, ...]."""
     sums = values.new_zeros(len(batch["last_index"]), *values.shape[1:])
-    return sums.index_add(0, batch["target_sequence"].to(values.device), values)
+    return sums.index_add(0, batch["target_sequence"], values)
 
 
 def target_counts(batch: Batch) -> Tensor:
@@ -23,18 +22,18 @@ def target_counts(batch: Batch) -> Tensor:
     return sequence_sums(batch, torch.ones_like(batch["target_sequence"], dtype=torch.float32))
 
 
-def inputs_on(device: torch.device, batch: Batch) -> Batch:
-    """The keys of a batch that a model is run with, on its device. The batch itself stays as it is."""
-    if not isinstance(batch, Mapping) or not all(key in batch for key in _ALWAYS_THERE):
+def move_batch(batch: Batch, device: torch.device) -> None:
+    """Moves a batch's tensors in place, so that the caller's own keys are on the same device as the results."""
+    if not isinstance(batch, MutableMapping) or not all(key in batch for key in _ALWAYS_THERE):
         raise PacklightError(
             "This is not a batch from a Packlight DataModule. Use one of its loaders, or data.collator(split) as the "
             "collate_fn of your own."
         )
-    return to_device({key: batch[key] for key in _INPUTS if key in batch}, device)
+    batch.update(to_device(batch, device))
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Mapping):
+    if isinstance(value, MutableMapping):
         return {key: to_device(item, device) for key, item in value.items()}
     # A copy to the host must finish before it is read, whereas a GPU waits for its own copies.
     return value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value

@@ -7,7 +7,7 @@ from datamodules import BaseDM, Batch
 from datamodules.base import pipeline_of
 from tasks.backbone.dispatch import generate
 from tasks.backbone.model import Backbone
-from tasks.backbone.sequences import inputs_on
+from tasks.backbone.sequences import move_batch
 from tasks.backbone.stock import Stock
 
 
@@ -23,5 +23,6 @@ def greedy_replies(backbone: Backbone, data: BaseDM, batch: Batch, max_new_token
         pad_token_id=stops[0],
         use_cache=True,
     )
-    replies = generate(stock, inputs_on(stock.device, batch), config).cpu().numpy()
+    move_batch(batch, stock.device)
+    replies = generate(stock, batch, config).cpu().numpy()
     return [data.tokenizer.decode(ids[np.isin(ids, stops).cumsum() == 0]) for ids in replies]

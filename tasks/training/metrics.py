@@ -1,13 +1,13 @@
 """Metrics in which every example counts once, on any number of ranks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric, Metric, SumMetric
 
-from datamodules.core.ranks import gathered
+from datamodules.core.ranks import gathered, rank_and_count
 
 
 @dataclass
@@ -23,31 +23,40 @@ class Outcome:
 
 
 class Tally:
-    """Accumulates outcomes over an optimizer step or an evaluation."""
+    """Accumulates outcomes over an optimizer step or an evaluation.
+
+    It keeps plain sums, so that all means cross the ranks in one operation. A torchmetrics `Metric` would take three
+    for each of its states, at every step.
+    """
 
     def __init__(self) -> None:
-        self._totals: dict[str, Metric] = {}
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, int] = defaultdict(int)
+        self._examples = 0
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 
-    def add(self, outcome: Outcome, examples: int, device: torch.device) -> None:
+    def add(self, outcome: Outcome, examples: int) -> None:
         """Adds one batch. A filler has 0 `examples`, and adds only its metrics' names, which all ranks must share."""
+        self._examples += examples
         means = {**outcome.means, **({} if outcome.losses is None else {"loss": outcome.losses})}
         for name, values in means.items():
-            self._update(name, MeanMetric, values.detach().float()[: None if examples else 0])
-        self._update("examples", SumMetric, torch.full((), examples, dtype=torch.float32, device=device))
+            values = values.detach().float().flatten()[: None if examples else 0]
+            self._sums[name] = self._sums.get(name, 0) + values.sum()
+            self._counts[name] += len(values)
         for name, (function, *columns) in outcome.ranked.items():
-            rows = torch.stack([column.detach().float() for column in columns], 1).cpu()
-            self._ranked.setdefault(name, (function, []))[1].append(rows if examples else rows[:0])
+            pairs = torch.stack([column.detach().float() for column in columns], 1).cpu()
+            self._ranked.setdefault(name, (function, []))[1].append(pairs if examples else pairs[:0])
 
-    def compute(self) -> dict[str, Tensor]:
+    def compute(self, device: torch.device) -> dict[str, Tensor]:
         """The metrics over all ranks' batches. Every rank must call it."""
-        results = {name: metric.compute() for name, metric in self._totals.items()}
-        for name, (function, rows) in self._ranked.items():
-            results[name] = function(*torch.cat(gathered(torch.cat(rows))).unbind(1))
+        names = sorted(self._sums)
+        counts = torch.tensor([self._examples, *(self._counts[name] for name in names)], dtype=torch.float32)
+        totals = torch.cat([counts.to(device), *(self._sums[name].to(device)[None] for name in names)])
+        if rank_and_count()[1] > 1:
+            torch.distributed.all_reduce(totals)
+        examples, counts, sums = totals.split([1, len(names), len(names)])
+        means = dict(zip(names, sums / counts, strict=True))
+        results = {**{name: means[name] for name in self._sums}, "examples": examples[0]}
+        for name, (function, pairs) in self._ranked.items():
+            results[name] = function(*torch.cat(gathered(torch.cat(pairs))).unbind(1))
         return results
-
-    def _update(self, name: str, kind: type[MeanMetric | SumMetric], values: Tensor) -> None:
-        """Makes each metric at its first use, because one made in inference mode could not be updated in training."""
-        if name not in self._totals:
-            self._totals[name] = kind(nan_strategy="disable").set_dtype(torch.float32).to(values.device)
-        self._totals[name].update(values)

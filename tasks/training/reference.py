@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
@@ -39,7 +40,8 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
     If `torch.distributed` is running, every rank must call this, and each computes a share.
     """
     pipeline = pipeline_of(data)
-    backbone = backbone if isinstance(backbone, Backbone) else Backbone(backbone)
+    given = backbone.module if isinstance(backbone, DistributedDataParallel) else backbone
+    backbone = given if isinstance(given, Backbone) else Backbone(given)
     stock = Stock(backbone.model)
     stock.require_language_model()
     check_embeddings(stock.base, type(stock.base).__name__, data.tokenizer, data.hparams["model_name"])
@@ -152,7 +154,7 @@ class Scorer:
 
 def _by_example(batch: Batch, values: torch.Tensor) -> Floats:
     """Reorders a batch's values for its sequences so that those of each example are together."""
-    return values.cpu()[batch["sequence_example"].argsort(stable=True)].numpy()
+    return values[batch["sequence_example"].argsort(stable=True)].cpu().numpy()
 
 
 def _rounding_error(stock: Stock, logprobs: Floats, targets: Floats) -> NDArray[np.floating]:

@@ -4,8 +4,6 @@ import csv
 import gzip
 import io
 import json
-import subprocess
-import sys
 from collections import Counter
 
 import datasets
@@ -18,7 +16,8 @@ from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
 from datamodules.base import pipeline_of
 from datamodules.reading import files
 from datamodules.reading.row import MAX_ROW_CHARS
-from tests.helpers import ROOT, assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
+from tests.distributed.processes import run
+from tests.helpers import assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
 from tests.tasks_table import TASKS
 
 ONE_OF_EACH = [task for task in TASKS if task != "reward"]
@@ -201,10 +200,8 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path):
             except ValueError as error:
                 print(error)
     """
-    output = subprocess.check_output(
-        [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}\n{script}"], text=True
-    )
-    assert output.count(f"limit of {MAX_ROW_CHARS:,} characters") == 3
+    (tmp_path / "read.py").write_text(script)
+    assert run("read.py").count(f"limit of {MAX_ROW_CHARS:,} characters") == 3
 
 
 def test_a_megabyte_reply_and_500_turns_are_ordinary(tiny):

@@ -76,7 +76,9 @@ def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", **options):
     data = PreferenceDM(name, pairs(21), pairs(3), batch_size=8 // ranks, cache_dir=f"{folder}/cache")
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     settings = {"max_epochs": 2, "enable_checkpointing": True, "gradient_clip_val": 1.0, **hardware(ranks, strategy)}
-    return fit(module, data, [saver], ckpt_path, **settings).losses, weights(module)
+    losses = fit(module, data, [saver], ckpt_path, **settings).losses
+    module.export(f"{folder}/model")
+    return losses, weights(module)
 
 
 def reference_share(name):

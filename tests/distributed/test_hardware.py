@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from datamodules import PreferenceDM
 from tasks import DPO
-from tests.distributed import scenarios
-from tests.distributed.processes import TRAIN, Process, run, torchrun
+from tests.distributed import own_loops, scenarios
+from tests.distributed.processes import TRAIN, Process, run, torchrun, two_ranks
 from tests.helpers import distance, metric, pair_flags, pairs, read_jsonl, trainer, write_jsonl
 
 
@@ -26,10 +27,9 @@ def assert_same_lines(got, expected):
 def test_every_task_and_layout_on_two_ranks(tiny):
     """One launch serves all scenarios, because starting the ranks takes longer than any of them."""
     one = scenarios.resumable(tiny, 1, "one")
-    with Process(*torchrun("--nproc-per-node=2"), scenarios.__file__, tiny) as ranks:
+    with two_ranks(scenarios.__file__, tiny):
         expected, accumulated = scenarios.training(tiny, 1, 1), scenarios.training(tiny, 1, 4)
         evaluation = scenarios.evaluation(tiny, 1)
-        ranks.finish()
     found = torch.load("found.pt")
 
     for split, results in {"1x2x4": accumulated, "2x4": found["2x4"], "2x2x2": found["2x2x2"]}.items():
@@ -50,6 +50,17 @@ def test_every_task_and_layout_on_two_ranks(tiny):
     assert_same_run(found["fsdp lora"], scenarios.resumable(tiny, 1, "one-lora", lora_rank=2), "lora")
     assert_same_run(found["fsdp lora resumed"], found["fsdp lora"], "lora", after=2)
     assert_same_lines(found["fsdp generation"], evaluation["supervised", 3][1])
+    for folder in ("ddp", "fsdp", "lora"):
+        expected = load_file(f"{'one-lora' if folder == 'lora' else 'one'}/model/model.safetensors")
+        assert distance(load_file(f"{folder}/model/model.safetensors"), expected) < 1e-4, folder
+
+
+def test_users_own_loops_on_two_ranks(tiny):
+    write_jsonl("pairs.jsonl", pairs(6))
+    with two_ranks(own_loops.__file__, tiny):
+        pass
+    errors = torch.load("errors.pt")
+    assert len(errors) == 7 and {case: error for case, error in errors.items() if not error < 1e-4} == {}
 
 
 def test_the_command_line_as_two_nodes_and_as_two_devices(cli, tiny):

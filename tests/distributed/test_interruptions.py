@@ -22,9 +22,9 @@ def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tin
     with Process(TRAIN, "fit", *flags, *two, *workers, "--trainer.default_root_dir", "run") as job:
         job.wait_until(Path("run/metrics.csv").exists)
         if target == "process group":
-            os.killpg(job.popen.pid, signal.SIGTERM)
+            os.killpg(job.process.pid, signal.SIGTERM)
         else:
-            next(child for child in psutil.Process(job.popen.pid).children() if TRAIN in child.cmdline()).terminate()
+            next(child for child in psutil.Process(job.process.pid).children() if TRAIN in child.cmdline()).terminate()
         output = job.finish(status=143)
     step = torch.load("run/last.ckpt")["global_step"]
     assert f"SIGTERM after step {step}" in output and "Traceback" not in output
@@ -39,7 +39,7 @@ def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succee
     command = [TRAIN, "inspect", *pair_flags(tiny, 12_000), "--data.val_fraction=0", "--data.cache_dir=cache", "--json"]
     with Process(*command) as killed:
         killed.wait_until(lambda: any(file.stat().st_size > 600_000 for file in Path().glob("cache/*.partial/ids")))
-        killed.popen.kill()  # Only the parent: its workers must not keep the lock.
+        killed.process.kill()  # Only the parent: its workers must not keep the lock.
         killed.finish(status=-signal.SIGKILL)
         assert not list(Path().glob("cache/*/meta.json"))
         with Process(*command) as first, Process(*command) as second:
@@ -52,7 +52,7 @@ def test_a_killed_prediction_leaves_the_earlier_output(tiny):
     flags = [*pair_flags(tiny, 3000, "predict"), "--data.batch_size=64", "--output=out.jsonl"]
     with Process(TRAIN, "predict", *flags) as job:
         job.wait_until(lambda: list(Path().glob(".out.jsonl.*.partial")))
-        job.popen.kill()
+        job.process.kill()
         job.finish(status=-signal.SIGKILL)
     assert len(read_jsonl("out.jsonl")) in (1, 3000)
 

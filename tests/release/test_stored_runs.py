@@ -1,6 +1,6 @@
-"""What a release promises: the package's shape, its installed form, and the files of earlier releases."""
+"""A release installs from its wheel, and opens the files that earlier releases stored."""
 
-import ast
+import os
 import shutil
 import subprocess
 import sys
@@ -10,47 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import datamodules
-import tasks
-from tests.distributed.processes import run
 from tests.helpers import ROOT, metric, read_jsonl
-
-
-def imports(file):
-    nodes = list(ast.walk(ast.parse(file.read_text())))
-    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    return names | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-
-
-@pytest.mark.parametrize(
-    "files, forbidden",
-    [
-        ("datamodules/**/*.py", ("tasks", "train", "benchmarks", "tests", "trl")),
-        ("datamodules/reading/*.py", ("datamodules.text", "datamodules.storage", "datamodules.batching", "torch")),
-        ("datamodules/text/*.py", ("datamodules.storage", "datamodules.batching", "datamodules.base")),
-        ("datamodules/batching/plan.py", ("torch", "lightning", "datamodules.split")),
-        ("tasks/**/*.py", ("train", "benchmarks", "tests", "trl")),
-        ("tasks/*.py", ("tasks.cli",)),
-        ("tasks/backbone/*.py", ("tasks.base", "tasks.cli", "tasks.weights")),
-    ],
-)
-def test_imports_run_one_way(files, forbidden):
-    found = {(file.name, name) for file in ROOT.glob(files) for name in imports(file)}
-    assert (
-        found
-        and [(file, name) for file, name in found if f"{name}.".startswith(tuple(f"{f}." for f in forbidden))] == []
-    )
-
-
-def test_no_public_name_goes_away():
-    data = "PreferenceDM NashPreferenceDM ArenaDM ProcessRewardDM CriticDM SupervisedDM GSM8KDM PretokenizedDM BaseDM "
-    data += "TaskDataset Collator TokenCollator Example Tokens Row read_messages BadRow DropRow PacklightError"
-    models = "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
-    models += "ShardedStrategy check_contract"
-    for package, names in ((datamodules, data), (tasks, models)):
-        assert sorted(package.__all__) == sorted(names.split()) and all(
-            hasattr(package, name) for name in names.split()
-        )
 
 
 def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
@@ -68,13 +28,16 @@ def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
         wheel.extractall("site")
     script = "import tasks.cli; print(tasks.cli.__file__); tasks.cli.main()"
     flags = ["--config", "reward", "--data.model_name", tiny, "--trainer.accelerator", "cpu"]
-    output = run("-c", script, "fit", *flags, env={"PYTHONPATH": str(Path("site").resolve())})
+    env = {**os.environ, "PYTHONPATH": str(Path("site").resolve())}
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, "fit", *flags], env=env, stderr=subprocess.STDOUT, text=True
+    )
     assert "site/tasks/cli" in output and "Finished after 6 steps" in output
 
 
 @pytest.mark.parametrize("release", sorted(path.name for path in (ROOT / "tests/fixtures").iterdir()))
 def test_a_run_stored_by_an_earlier_release_opens(cli, release):
-    """The fixture is a DPO run stopped after 2 of its 4 steps, with its predictions and the whole run's metrics."""
+    """Each fixture is a run that was stopped after 2 of its 4 steps, with its predictions and the whole run's metrics."""
     shutil.copytree(ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
     cli("predict", "--ckpt_path", "run/last.ckpt", "--output", "again.jsonl")
     for got, stored in zip(read_jsonl("again.jsonl"), read_jsonl("predictions.jsonl"), strict=True):

@@ -1,0 +1,233 @@
+"""The reference pass: `add_reference` in a user's program, and the fixed models of DPO and INPO."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+from datamodules import GSM8KDM, CriticDM, NashPreferenceDM, PacklightError, PreferenceDM, SupervisedDM
+from tasks import DPO, INPO, Backbone, add_reference
+from tasks.training.reference import Scorer
+from tests.helpers import (
+    LAYOUTS,
+    TEMPLATES,
+    assistant,
+    distance,
+    fit,
+    pairs,
+    perturb,
+    predict,
+    sample,
+    sequences_of,
+    stock_logprobs,
+    trainer,
+    user,
+    write_jsonl,
+)
+
+LOG_2 = pytest.approx(0.69315, abs=1e-4)
+
+
+def assert_holds(model, data, batch, key="reference_logprobs", split="train"):
+    expected = [stock_logprobs(model, tokens).sum().item() for tokens in sequences_of(data, batch, split)]
+    assert batch[key].tolist() == pytest.approx(expected, rel=1e-5)
+
+
+def misfits(recwarn):
+    return [str(warning.message) for warning in recwarn if "do not fit" in str(warning.message)]
+
+
+@pytest.fixture
+def model(tiny):
+    return AutoModelForCausalLM.from_pretrained(tiny)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The splits over which a model has really been run."""
+    found, run = [], Scorer._run_pass
+    monkeypatch.setattr(Scorer, "_run_pass", lambda self, p, split: found.append(split.name) or run(self, p, split))
+    return found
+
+
+@pytest.mark.parametrize("layout", ["auto", *LAYOUTS])
+def test_every_labelled_split_carries_stock_logprobs(tiny, model, layout):
+    data = PreferenceDM(tiny, pairs(12), None, pairs(3), pairs(2), val_fraction=0.25, packing=layout, cache_dir="c")
+    collate = data.collator("train")
+    add_reference(data, Backbone(model))
+    batches = {split: next(iter(getattr(data, f"{split}_dataloader")())) for split in ("val", "test", "predict")}
+    batches["train"] = pickle.loads(pickle.dumps(collate))([data.dataset("train")[index] for index in (4, 0, -1)])
+    assert "reference_logprobs" not in batches.pop("predict")
+    for split, batch in batches.items():
+        assert_holds(model, data, batch, split=split)
+        assert torch.equal(
+            batch["reference_logprobs"], torch.cat([batch["reference_chosen"], batch["reference_rejected"]])
+        )
+    assert ("attention_mask" in batch) == (layout in ("auto", "padded", "bucketed"))
+
+
+def test_examples_may_have_any_number_of_sequences_and_prompts_are_left_out(tiny, model):
+    turns = [turn for i in range(3) for turn in (user(f"Q{i}"), assistant(f"A{i}", reasoning_content=f"R{i}"))]
+    rows = [{"messages": turns[:length]} for length in (4, 2, 6)]
+    data = SupervisedDM(tiny, rows, chat_template=str(TEMPLATES / "qwen3.jinja"), packing="shared")
+    add_reference(data, Backbone(model))
+    (batch,) = data.train_dataloader()
+    assert len(batch["last_index"]) == 6 and "reference_chosen" not in batch
+    assert_holds(model, data, batch)
+
+    data = GSM8KDM(tiny, sample("gsm8k")[:2], test_data=sample("gsm8k")[:2])
+    add_reference(data, Backbone(model))
+    assert ["reference_logprobs" in next(iter(own)) for own in (data.train_dataloader(), data.test_dataloader())] == [
+        1,
+        0,
+    ]
+
+
+def test_the_cache_is_keyed_by_what_the_model_would_compute(tiny, model, passes):
+    def is_miss(model):
+        passes.clear()
+        data = PreferenceDM(tiny, pairs(3), cache_dir="cache")
+        add_reference(data, Backbone(model))
+        if not torch.is_autocast_enabled("cpu"):
+            assert_holds(model, data, next(iter(data.train_dataloader())))
+        return bool(passes)
+
+    assert is_miss(model) and not is_miss(AutoModelForCausalLM.from_pretrained(shutil.copytree(tiny, "copy")))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert is_miss(model)
+    assert is_miss(AutoModelForCausalLM.from_pretrained(tiny, rms_norm_eps=0.1))
+    model.model.layers[1].mlp.up_proj.weight.data[3, 3] += 1
+    assert is_miss(model) and not is_miss(model)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False))
+    assert is_miss(adapted)
+    with adapted.disable_adapter():
+        assert is_miss(adapted)
+    for file in Path("cache").glob("*/logprobs-*"):
+        file.write_bytes(file.read_bytes()[:-5])
+    assert is_miss(adapted)
+
+
+def test_the_pass_has_no_dropout_and_leaves_the_model_training(tiny):
+    model, data = (
+        AutoModelForCausalLM.from_pretrained(tiny, attention_dropout=0.5).train(),
+        PreferenceDM(tiny, pairs(3)),
+    )
+    add_reference(data, Backbone(model))
+    assert all(module.training for module in model.modules())
+    assert_holds(model.eval(), data, next(iter(data.train_dataloader())))
+
+
+def test_what_cannot_have_a_reference_gets_a_clear_error(tiny, encoder, model):
+    cases = [
+        (PreferenceDM(encoder, pairs(2)), AutoModelForMaskedLM.from_pretrained(encoder), "no log-probs"),
+        (PreferenceDM(encoder, pairs(2)), model, "more tokens than the 2000 embeddings"),
+        (PreferenceDM(tiny, predict_data=pairs(2)), model, "needs train, val or test data"),
+        (CriticDM(tiny), model, "TokenCollator"),
+        (pairs(2), model, "DataModule is needed"),
+    ]
+    for data, own, message in cases:
+        with pytest.raises(PacklightError, match=message):
+            add_reference(data, Backbone(own))
+
+
+class Reader(LightningModule):
+    def validation_step(self, batch):
+        self.batch = batch
+
+
+def test_added_logprobs_last_through_runs_until_the_data_changes(tiny, model):
+    perturb(model)
+    data, reader = PreferenceDM(tiny, pairs(4), write_jsonl("val.jsonl", pairs(2))), Reader()
+    add_reference(data, Backbone(model))
+    assert_holds(model, data, fit(DPO(), data).batches[0])
+    assert fit(DPO(reference_name=tiny), data).losses == [LOG_2]
+    trainer().validate(reader, data, verbose=False)
+    assert_holds(model, data, reader.batch, split="val")
+    write_jsonl("val.jsonl", pairs(3))
+    with pytest.warns(UserWarning, match="Call add_reference again"):
+        trainer().validate(reader, data, verbose=False)
+    assert "reference_logprobs" not in reader.batch
+
+
+def test_loader_workers_see_the_reference_of_a_sanity_check_and_of_a_test(tiny):
+    module, data = DPO(), PreferenceDM(tiny, pairs(4), pairs(2), pairs(3), num_workers=1)
+    assert trainer().test(module, data, verbose=False)[0]["test/loss"] == LOG_2
+    assert fit(module, data, num_sanity_val_steps=1).losses == [LOG_2]
+
+
+def test_making_a_loader_runs_no_model(tiny, monkeypatch):
+    calls, embed = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: calls.append(1) or embed(self, ids))
+
+    class Watched(PreferenceDM):
+        def train_dataloader(self):
+            before, loader = len(calls), super().train_dataloader()
+            assert len(calls) == before
+            return loader
+
+    (batch,) = fit(DPO(), Watched(tiny, pairs(4), cache_dir="cache")).batches
+    assert calls and "shared_ids" in batch and batch["reference_chosen"].isfinite().all()
+
+
+def test_weights_that_were_changed_in_memory_are_not_cached_as_the_named_model(tiny, passes):
+    def first_loss(module):
+        return fit(module, PreferenceDM(tiny, pairs(4), cache_dir="cache")).losses[0]
+
+    changed = DPO(tiny)
+    changed.configure_model()
+    perturb(changed, 0.1)
+    assert [first_loss(module) for module in (changed, DPO(), DPO(lora_rank=2))] == [LOG_2] * 3
+    assert len(passes) == 2
+
+
+def test_a_second_fit_keeps_the_reference_and_starts_a_new_round_of_inpo(tiny, model):
+    def data():
+        return NashPreferenceDM(tiny, pairs(8), pairs(2), pairs(3), batch_size=4, cache_dir="cache")
+
+    module, rounds = INPO(lr=1e-2, eta=0.1), data()
+    fit(module, rounds)
+    previous = AutoModelForCausalLM.from_pretrained(tiny)
+    previous.load_state_dict(module.backbone.model.state_dict())
+    saver = ModelCheckpoint("second", "{step}", every_n_train_steps=1, save_top_k=-1)
+    for batch in fit(module, rounds, [saver], enable_checkpointing=True).batches:
+        assert_holds(model, rounds, batch)
+        assert_holds(previous, rounds, batch, "previous_logprobs")
+        assert torch.equal(batch["previous_chosen"], batch["previous_logprobs"][:4])
+    assert trainer().test(module, rounds, verbose=False)[0]["test/examples"] == 3
+
+    resumed = INPO(lr=1e-2, eta=0.1)
+    fit(resumed, data(), ckpt_path="second/step=1.ckpt")
+    assert distance(resumed.state_dict(), module.state_dict()) < 1e-6
+    shutil.rmtree("cache")
+    with pytest.raises(PacklightError, match="existed only in memory"):
+        fit(INPO(lr=1e-2, eta=0.1), data(), ckpt_path="second/step=1.ckpt")
+
+
+def test_a_trained_policys_predictions_are_used_as_the_reference_with_a_warning(tiny, model, recwarn):
+    """On long replies, a little training moves the log-probs by far less than 2%."""
+    rows = [{**row, "chosen": row["chosen"] * 30, "rejected": row["rejected"] * 30} for row in pairs(4)]
+
+    def stored_by(module, **options):
+        results = predict(module, PreferenceDM(tiny, predict_data=rows, packing="padded"), **options)
+        return [row | result for row, result in zip(rows, results, strict=True)]
+
+    for precision in ("32-true", "bf16-mixed"):
+        fit(DPO(), PreferenceDM(tiny, stored_by(DPO(), precision=precision)), precision=precision)
+    assert misfits(recwarn) == []
+
+    trained = DPO(lr=1e-5)
+    fit(trained, PreferenceDM(tiny, rows))
+    stored, untrained = stored_by(trained), stored_by(DPO())
+    assert [row["chosen_logprob"] for row in stored] == pytest.approx(
+        [r["chosen_logprob"] for r in untrained], rel=2e-3
+    )
+    (batch,) = fit(DPO(), PreferenceDM(tiny, stored)).batches
+    assert batch["reference_chosen"].tolist() == [stored[row]["chosen_logprob"] for row in batch["row"]]
+    add_reference(PreferenceDM(tiny, stored), Backbone(model))
+    assert len(misfits(recwarn)) == 2

@@ -1,0 +1,195 @@
+"""Users' subclasses: tasks that do what ours do, and classes that were written before a name existed."""
+
+import os
+import signal
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from transformers import AutoModelForCausalLM
+
+from datamodules import BaseDM, Example, PacklightError, PreferenceDM, TaskDataset, TokenCollator
+from tasks import DPO, SFT, BaseTask, Classifier, Outcome, check_contract
+from tests.helpers import fit, metric, pair_flags, pairs, predict, read_jsonl, trainer, user, write_jsonl
+
+
+class Questions(TaskDataset):
+    def examples(self, row):
+        if self.split in ("test", "predict"):
+            return [Example([self.text.prompt(row.text("prompt"))])]
+        return [Example(self.text.replies(row.text("prompt"), [row.text("chosen")]))]
+
+
+class QuestionsDM(BaseDM):
+    dataset_class, collator_class = Questions, TokenCollator
+
+
+@pytest.mark.parametrize("packing", ["auto", "shared", "padded"])
+def test_ones_own_task_generates_as_the_stock_model_does(tiny, tokenizer, packing):
+    model, rows = AutoModelForCausalLM.from_pretrained(tiny), pairs(4)
+    results = predict(SFT(max_new_tokens=6), QuestionsDM(tiny, predict_data=rows, packing=packing))
+    for row, result in zip(rows, results, strict=True):
+        inputs = tokenizer.apply_chat_template([user(row["prompt"])], add_generation_prompt=True, return_tensors="pt")
+        new = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert result["generation"] == tokenizer.decode(new).removesuffix(tokenizer.eos_token)
+
+
+def test_ones_own_task_scores_its_generations(tiny):
+    class Scored(QuestionsDM):
+        def generation_metrics(self, batch, generations):
+            return {"letters": [len(text) for text in generations]}
+
+    module = SFT(max_new_tokens=3)
+    lengths = [len(result["generation"]) for result in predict(module, Scored(tiny, predict_data=pairs(3)))]
+    (metrics,) = trainer().test(module, Scored(tiny, test_data=pairs(3)), verbose=False)
+    assert metrics["test/letters"] == pytest.approx(sum(lengths) / 3)
+    with pytest.raises(PacklightError, match="override generation_metrics"):
+        trainer().test(module, QuestionsDM(tiny, test_data=pairs(3)))
+
+
+class Views(TaskDataset):
+    def examples(self, row):
+        return [Example([self.text.document(view) for view in row.items("views")], {"label_probabilities": [1, 0]})]
+
+
+class ViewsDM(BaseDM):
+    dataset_class, models, classes = Views, ("Classifier",), ("a", "b")
+
+
+def test_a_classifier_averages_over_each_examples_own_sequences(tiny):
+    rows = [{"views": views} for views in (["red", "blue stone", "a"], ["horse"], ["green", "river bread"])]
+    module, data = Classifier(), ViewsDM(tiny, predict_data=rows)
+    results, model = predict(module, data), module.backbone.model
+    for result, example in zip(results, data.dataset("predict"), strict=True):
+        hidden = [model.model(torch.tensor([t.ids.tolist()])).last_hidden_state[0, -1] for t in example.sequences]
+        expected = model.score(torch.stack(hidden)).softmax(1).mean(0)
+        assert result["probabilities"] == pytest.approx(expected.tolist(), abs=1e-5)
+    check_contract(ViewsDM, model_name=tiny, train_data=rows)
+
+
+def test_ones_own_loss_gets_a_reference(tiny):
+    class Sigmoid(BaseTask):
+        def reference_roles(self):
+            return {"reference": None}
+
+        def outcome(self, batch):
+            chosen, rejected = (self.logprobs(batch) - batch["reference_logprobs"]).chunk(2)
+            return Outcome(-torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)))
+
+    ours, theirs = (fit(cls(lr=1e-2), PreferenceDM(tiny, pairs(24))).losses for cls in (DPO, Sigmoid))
+    assert theirs == pytest.approx(ours, rel=1e-5) and len(set(ours)) == 3
+
+
+class Rebinding(PreferenceDM):
+    def __init__(self, model_name: str, stem: str = "a", sources: list[str] | None = None, **kwargs):
+        stem = f"{stem}.jsonl"
+        sources.append(stem)
+        kwargs["batch_size"] *= 2
+        super().__init__(model_name, sources, **kwargs)
+
+
+class Doubling(DPO):
+    def __init__(self, beta: float = 0.1, **kwargs):
+        beta *= 2
+        super().__init__(beta=beta, **kwargs)
+
+
+@pytest.mark.parametrize("arguments, beta", [((), 0.2), ((0.3,), 0.6)])
+def test_an_argument_that_a_subclass_rebinds_is_applied_once_on_loading(tiny, arguments, beta):
+    write_jsonl("a.jsonl", pairs(3))
+    fitting = trainer()
+    fitting.fit(Doubling(*arguments), Rebinding(tiny, sources=[write_jsonl("b.jsonl", pairs(2))], batch_size=3))
+    fitting.save_checkpoint("a.ckpt")
+    data, module = (cls.load_from_checkpoint("a.ckpt", weights_only=True) for cls in (Rebinding, Doubling))
+    assert (data.hparams.train_data, data.hparams.batch_size, module.hparams.beta) == (["b.jsonl", "a.jsonl"], 6, beta)
+
+
+class OldPairs(PreferenceDM.dataset_class):
+    def token_values(self):
+        raise AssertionError
+
+
+class OldDM(PreferenceDM):
+    dataset_class = OldPairs
+
+    def __init__(self, *args, fold: int = 0, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.text = self.collator = self.inspect = self.options = self.needs = self.pipeline = "mine"
+
+
+class OldDPO(DPO):
+    """It replaces hooks without calling ours, which did no harm in the first release."""
+
+    def __init__(self, *args, quantize: bool = False, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.export = self.generate = self.data = self.datamodule = self.options = self.needs = "mine"
+
+    def setup(self, stage):
+        pass
+
+    def on_train_start(self):
+        pass
+
+    def on_validation_start(self):
+        pass
+
+    def configure_callbacks(self):
+        return []
+
+
+def test_a_subclass_keeps_names_and_hooks_of_its_own(cli, tiny, log):
+    flags = [*pair_flags(tiny, 20), "--model.lr=1e-2"]
+    own = [f"--data={__name__}.OldDM", f"--model={__name__}.OldDPO", "--data.fold=3", "--model.quantize=true"]
+    cli("fit", *own, *flags[1:], "--trainer.default_root_dir=old")
+    assert "Using the shared layout" in log.text
+    cli("fit", *flags, "--trainer.default_root_dir=ours")
+    for name in ("train/loss", "val/loss"):
+        assert metric("old", name) == metric("ours", name)
+    cli("predict", "--ckpt_path=old/last.ckpt", "--data.predict_data=a.jsonl")
+    cli("export", "--ckpt_path=old/last.ckpt", "--output=out")
+    assert len(read_jsonl("predictions.jsonl")) == 20 and "19 rows" in cli("inspect", "--ckpt_path=old/last.ckpt")
+
+
+def test_a_callback_can_sample_from_the_model_between_shared_steps(tiny):
+    samples = []
+
+    class Sampler(Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            ids = torch.tensor([[5, 6, 7]])
+            samples.append(module.backbone.model.eval().generate(ids, max_new_tokens=3).tolist())
+            module.train()
+
+    watch = fit(DPO(lr=0, gradient_checkpointing=True), PreferenceDM(tiny, pairs(16), val_fraction=0), [Sampler()])
+    expected = AutoModelForCausalLM.from_pretrained(tiny).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3)
+    assert "shared_ids" in watch.batches[0] and samples == [expected.tolist()] * 2
+
+
+def test_reloading_loaders_gets_a_warning_that_the_data_is_fixed(tiny):
+    with pytest.warns(UserWarning, match="the data is fixed for a run"):
+        fit(DPO(), PreferenceDM(tiny, pairs(2)), reload_dataloaders_every_n_epochs=1)
+
+
+def test_the_programs_sigterm_handler_is_called_and_kept(tiny):
+    class Terminate(Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        on_test_batch_start = on_train_batch_start
+
+    def mine(signum, frame):
+        received.append(signum)
+
+    received, before = [], signal.signal(signal.SIGTERM, mine)
+    try:
+        module, data = DPO(schedule="linear"), PreferenceDM(tiny, pairs(24), test_data=pairs(2))
+        trainer(callbacks=[Terminate()]).test(module, data, verbose=False)
+        assert len(received) == 1
+        with pytest.raises(SystemExit, match="143"):
+            fit(module, data, [Terminate()])
+        assert len(received) == 2 and torch.load("last.ckpt")["global_step"] == 1
+        fit(module, data)
+        data.train_dataloader()
+        assert signal.getsignal(signal.SIGTERM) is mine
+    finally:
+        signal.signal(signal.SIGTERM, before)

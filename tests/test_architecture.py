@@ -1,0 +1,134 @@
+"""The shape of the code: what is public, which way imports run, and what stands at the top of each package."""
+
+import ast
+from graphlib import TopologicalSorter
+
+import pytest
+
+import datamodules
+import tasks
+from tests.helpers import ROOT
+
+PUBLIC = {
+    "datamodules": "PreferenceDM NashPreferenceDM ArenaDM ProcessRewardDM CriticDM SupervisedDM GSM8KDM PretokenizedDM "
+    "BaseDM TaskDataset Collator TokenCollator Example Tokens Row Batch Needs target_mask read_messages read_pair "
+    "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least",
+    "tasks": "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
+    "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts",
+}
+LAYERS = [
+    *(f"datamodules.{name}" for name in "core reading text prepared batching report lightning base TASK".split()),
+    "datamodules",
+    *(f"tasks.{name}" for name in "backbone checkpoints training base losses TASK suite".split()),
+    "tasks",
+    "tasks.cli",
+]
+"""Each part may import only from those before it. `TASK` stands for the files of the tasks and models."""
+
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(file.read_text())
+    for package in PUBLIC
+    for file in ROOT.glob(f"{package}/**/*.py")
+}
+TASK_FILES = sorted(
+    {
+        cls.__module__
+        for package, base in ((datamodules, datamodules.BaseDM), (tasks, tasks.BaseTask))
+        for cls in (getattr(package, name) for name in package.__all__)
+        if isinstance(cls, type) and issubclass(cls, base) and cls is not base
+    }
+)
+
+
+def imports(module):
+    """Each (module, name) that a module imports anywhere, in a function or for type checking too."""
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}"
+                yield (whole, "") if whole in MODULES else (node.module, alias.name)
+
+
+def is_private(name):
+    return name.startswith("_") and name != "_" and not name.endswith("__")
+
+
+def names_in(module):
+    """Every identifier, and every attribute that `getattr` and its relatives are given as a string."""
+    nodes = list(ast.walk(MODULES[module]))
+    found = [getattr(node, field, None) for node in nodes for field in ("id", "attr", "name", "arg")]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr")]
+    return {
+        name for name in (*found, *(getattr(call.args[1], "value", None) for call in calls)) if isinstance(name, str)
+    }
+
+
+def defined_in(package):
+    nodes = [node for name, tree in MODULES.items() if name.split(".")[0] == package for node in ast.walk(tree)]
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    definitions = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    return definitions | {getattr(node, "attr", None) or getattr(node, "id", "") for node in stored}
+
+
+def layer(module):
+    part = f"{module.split('.')[0]}.TASK" if module in TASK_FILES else ".".join(module.split(".")[:2])
+    return LAYERS.index(part)
+
+
+@pytest.mark.parametrize("package", [datamodules, tasks], ids=PUBLIC)
+def test_the_public_names_are_the_deliberate_ones(package):
+    assert sorted(package.__all__) == sorted(PUBLIC[package.__name__].split())
+    assert all(hasattr(package, name) for name in package.__all__)
+
+
+def test_the_top_of_each_package_holds_only_its_base_and_its_tasks():
+    top = {f"{package}.{file.stem}" for package in PUBLIC for file in ROOT.glob(f"{package}/[!_]*.py")}
+    assert top == {*TASK_FILES, "datamodules.base", "tasks.base", "tasks.losses"} and len(TASK_FILES) == 15
+
+
+def test_there_is_no_import_cycle():
+    graph = {module: {source for source, _ in imports(module) if source in MODULES} for module in MODULES}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)  # A cycle raises an error.
+
+
+def test_imports_run_one_way_through_the_folders():
+    edges = [(module, source) for module in MODULES for source, _ in imports(module) if source in MODULES]
+    assert edges and [(module, source) for module, source in edges if layer(source) > layer(module)] == []
+
+
+@pytest.mark.parametrize(
+    "part, forbidden",
+    [
+        ("datamodules", ("train", "benchmarks", "tests", "trl")),
+        ("tasks", ("train", "benchmarks", "tests", "trl")),
+        ("datamodules.reading", ("torch", "lightning")),
+        ("datamodules.batching", ("lightning",)),
+        ("datamodules.batching.plan", ("torch",)),
+        ("tasks.backbone", ("lightning",)),
+    ],
+)
+def test_a_part_does_not_import_what_it_must_not_know(part, forbidden):
+    found = {(m, source) for m in MODULES if f"{m}.".startswith(f"{part}.") for source, _ in imports(m)}
+    assert found and [(module, source) for module, source in found if source.split(".")[0] in forbidden] == []
+
+
+@pytest.mark.parametrize("package, other", [("tasks", "datamodules"), ("datamodules", "tasks")])
+def test_neither_package_uses_an_underscore_name_of_the_other(package, other):
+    foreign = set(filter(is_private, defined_in(other) - defined_in(package)))
+    own = [module for module in MODULES if module.split(".")[0] == package]
+    assert foreign and [(module, name) for module in own for name in names_in(module) & foreign] == []
+    assert [
+        (module, name) for module in own for source, name in imports(module) if source in MODULES and is_private(name)
+    ] == []
+
+
+@pytest.mark.parametrize("module", [*TASK_FILES, "tasks.losses"])
+def test_a_task_is_written_with_public_names_only(module):
+    """It may also build on another task's file, as a user's variant would."""
+    assert sorted(filter(is_private, names_in(module))) == []
+    ours = [(source, name) for source, name in imports(module) if source in MODULES]
+    public = " ".join(PUBLIC.values()).split()
+    assert [(s, name) for s, name in ours if name not in public and s not in (*TASK_FILES, "tasks.losses")] == []

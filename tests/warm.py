@@ -1,0 +1,27 @@
+"""Importing this makes a process ready to run many short trainings. It changes no result."""
+
+import gc
+from pathlib import Path
+
+import peft  # noqa: F401
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401
+
+import tasks.cli  # noqa: F401
+from datamodules.text import codec, tokenization
+
+LOADED = {}
+
+
+def remembered_codec(name):
+    """Loading a tokenizer takes longer than most tests. A folder whose files have changed is loaded again."""
+    key = name, *sorted((str(file.absolute()), file.stat().st_mtime_ns) for file in Path(name).glob("*"))
+    if key not in LOADED:
+        LOADED[key] = codec.Codec(name)
+    return LOADED[key]
+
+
+tokenization.Codec = remembered_codec
+torch.set_num_threads(1)
+gc.freeze()  # The garbage collector need not walk the libraries' objects again and again.
+gc.set_threshold(50_000)
