@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# uv compiles no bytecode when it installs. Python does that for the modules that are used, if it is allowed to.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
-demo: .venv/installed
+demo: .venv/compiled
 	$(BIN)/python train.py fit --data PreferenceDM
 
-test: .venv/installed
+test: .venv/compiled
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed
@@ -14,8 +17,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# pip finds torch, so that its settings decide between a CPU and a CUDA build. uv installs several times faster.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt uv
+	$(BIN)/python -m pip download --quiet -c constraints.txt --no-deps --dest .venv/wheels torch
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt .venv/wheels/torch-*.whl -e ".[dev]"
+	rm -r .venv/wheels
+	touch $@
+
+.venv/compiled: .venv/installed
+	$(BIN)/python -c "import tasks.cli, datasets, peft"
 	touch $@

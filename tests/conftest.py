@@ -1,13 +1,10 @@
+"""Fixtures import the libraries when they run, because the process that only hands out tests never needs them."""
+
 import logging
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from transformers import AutoTokenizer
-
-from tasks.cli import main
-from tests import warm  # noqa: F401
-from tests.helpers import BERT, save_tiny, small_tokenizer
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=80, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +16,8 @@ settings.load_profile("quick")
 def own_cache(tmp_path_factory):
     """Moves Packlight's cache to a folder that this run's workers share. The downloads stay where they are."""
     from huggingface_hub import constants
+
+    import tests.warm  # noqa: F401
 
     base = tmp_path_factory.getbasetemp()
     os.environ["HF_HOME"] = constants.HF_HOME
@@ -34,16 +33,24 @@ def clean_process(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tokenizer():
+    from tests.helpers import small_tokenizer
+
     return small_tokenizer()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, tokenizer):
+    from tests.helpers import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("llama"), tokenizer)
 
 
 @pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
+    from transformers import AutoTokenizer
+
+    from tests.helpers import BERT, save_tiny
+
     tokenizer = AutoTokenizer.from_pretrained(BERT)
     return save_tiny(
         tmp_path_factory.mktemp("bert"), tokenizer, "distilbert", hidden_dim=64, max_position_embeddings=512
@@ -62,6 +69,7 @@ def log(caplog):
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process, and returns its standard output or, if it `fails`, its one message."""
+    from tasks.cli import main
 
     def run(*words, fails=False):
         capsys.readouterr()

@@ -1,8 +1,10 @@
 """Sets up the tokenizer, the chat template and the text encoder from a DataModule's options."""
 
 import json
-from importlib.metadata import version
 from typing import Any
+
+import tokenizers
+import transformers
 
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
@@ -12,6 +14,7 @@ from datamodules.text.template import VERBATIM, Template, own_template
 from datamodules.text.truncation import prompt_limit
 
 _DEFAULT_MAX_LENGTH = 2048
+_LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
 
 
 class Tokenization:
@@ -32,7 +35,7 @@ class Tokenization:
 
         settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
         settings += [max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
-        self.digest = digest_of([*settings, version("tokenizers"), version("transformers")])
+        self.digest = digest_of([*settings, *_LIBRARY_VERSIONS])
         """Changes whenever the same text could give other tokens."""
 
     @property

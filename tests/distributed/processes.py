@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
@@ -36,6 +37,7 @@ def torchrun(*flags):
 
 
 def as_python(words, env, log):
+    assert "tests.warm" in sys.modules, "the server hides an error in its imports"
     os.setsid()
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
@@ -60,7 +62,8 @@ class Process:
         clean = {name: value for name, value in os.environ.items() if not name.startswith(launched)}
         env = {**clean, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], **(env or {})}
         self.process = SERVER.Process(target=as_python, args=(list(map(str, words)), env, self._log.name))
-        self.process.start()
+        with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):  # The server starts with the first process.
+            self.process.start()
 
     def __enter__(self):
         return self
@@ -97,7 +100,7 @@ def two_ranks(*words):
     env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     with contextlib.ExitStack() as stack:
         ranks = [stack.enter_context(Process(*words, env={**env, "RANK": n, "LOCAL_RANK": n})) for n in "01"]
-        yield
+        yield ranks
         while all(rank.process.is_alive() for rank in ranks):
             time.sleep(0.05)
         for rank in sorted(

@@ -77,7 +77,8 @@ def test_the_command_line_as_two_nodes_and_as_two_devices(cli, tiny):
     for name in ("train/loss", "val/loss", "val/examples"):
         assert metric("two", name) == pytest.approx(metric("one", name), abs=1e-4)
 
-    run(TRAIN, "predict", "--ckpt_path", "two/last.ckpt", "--trainer.accelerator", "cpu", "--trainer.devices", 2)
+    with two_ranks(TRAIN, "predict", "--ckpt_path=two/last.ckpt", "--trainer.accelerator=cpu", "--trainer.devices=2"):
+        pass
     assert_same_lines(read_jsonl("predictions.jsonl"), read_jsonl("one.jsonl"))
 
 

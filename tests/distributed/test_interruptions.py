@@ -36,14 +36,14 @@ def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tin
 
 
 def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succeed(tiny):
-    command = [TRAIN, "inspect", *pair_flags(tiny, 12_000), "--data.val_fraction=0", "--data.cache_dir=cache", "--json"]
+    command = [TRAIN, "inspect", *pair_flags(tiny, 6000), "--data.val_fraction=0", "--data.cache_dir=cache", "--json"]
     with Process(*command) as killed:
-        killed.wait_until(lambda: any(file.stat().st_size > 600_000 for file in Path().glob("cache/*.partial/ids")))
+        killed.wait_until(lambda: any(file.stat().st_size > 300_000 for file in Path().glob("cache/*.partial/ids")))
         killed.process.kill()  # Only the parent: its workers must not keep the lock.
         killed.finish(status=-signal.SIGKILL)
         assert not list(Path().glob("cache/*/meta.json"))
         with Process(*command) as first, Process(*command) as second:
-            assert all('"rows": 12000, "examples": 12000' in job.finish() for job in (first, second))
+            assert all('"rows": 6000, "examples": 6000' in job.finish() for job in (first, second))
     assert sorted(path.suffix for path in Path("cache").iterdir() if path.is_dir()) == [""]
 
 

@@ -37,7 +37,7 @@ def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
 
 @pytest.mark.parametrize("release", sorted(path.name for path in (ROOT / "tests/fixtures").iterdir()))
 def test_a_run_stored_by_an_earlier_release_opens(cli, release):
-    """Each fixture is a run that was stopped after 2 of its 4 steps, with its predictions and the whole run's metrics."""
+    """Each fixture is a run stopped after 2 of its 4 steps, with its predictions and the whole run's metrics."""
     shutil.copytree(ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
     cli("predict", "--ckpt_path", "run/last.ckpt", "--output", "again.jsonl")
     for got, stored in zip(read_jsonl("again.jsonl"), read_jsonl("predictions.jsonl"), strict=True):
