@@ -161,6 +161,8 @@ class BaseDM(RecordsArguments, LightningDataModule):
                 raise failure
         with together():
             self._open_stage(stage)
+        if self.trainer is not None and stage == self.trainer.state.fn:  # A callback may set up another stage mid-run.
+            self._data_pipeline.run_needs, self._data_pipeline.served = None, set()
         if stage == "fit":
             self._resumption = Resumption()
             self.hparams.seed = gathered(self._data_pipeline.seed)[0]  # A program may seed each rank differently.
@@ -200,8 +202,6 @@ class BaseDM(RecordsArguments, LightningDataModule):
             self._resumption.load_state_dict(self.trainer, state_dict)
 
     def _open_stage(self, stage: str | None) -> None:
-        if self.trainer is not None:
-            self._data_pipeline.run_needs = None
         if self._has_run:
             self._data_pipeline.catalog.close()
             self._has_run = False

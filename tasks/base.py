@@ -97,7 +97,7 @@ class BaseTask(ModuleWithReferences):
         """The model's greedy reply to each sequence of a batch of prompts, up to its stop token."""
         return greedy_replies(self.backbone, self.attached_data(), batch, max_new_tokens)
 
-    def derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Takes the metrics of a step or a split, and returns them with any that follow from them."""
         return metrics
 
@@ -137,6 +137,7 @@ class BaseTask(ModuleWithReferences):
         return self._optimization.configure(self, self.attached_data())
 
     def on_train_start(self) -> None:
+        self._begin_run()
         is_ours = type(self).configure_optimizers is BaseTask.configure_optimizers
         if is_ours and self._saved_optimization not in (None, asdict(self._optimization)):
             self._optimization.impose(self.trainer)
@@ -161,26 +162,30 @@ class BaseTask(ModuleWithReferences):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
         if self.hparams.dropout:  # The seed follows from the position, so a resumed run draws the same masks.
-            torch.manual_seed(
-                hash((pipeline_of(self.attached_data()).seed, self.current_epoch, batch_idx, self.global_rank))
-            )
+            seed = pipeline_of(self.attached_data()).seed
+            torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         outcome = self.outcome(batch)
         assert outcome.losses is not None
+        if self.global_step == 0 and not batch["filler"]:
+            self._check_terms(batch, outcome.losses)
         self._tally("train", batch, Outcome(outcome.losses, outcome.means))
         if ends_step(self.trainer, batch_idx):
             self._log_tally("train")
-            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
         return outcome.losses.sum() * batch["loss_scale"]
 
     def on_validation_start(self) -> None:
+        self._begin_run()
         self._warn_if_unsuited()
 
     def on_test_start(self) -> None:
+        self._begin_run()
         self._warn_if_unsuited()
 
     def on_predict_start(self) -> None:
+        self._begin_run()
         self._warn_if_unsuited()
 
     def validation_step(self, batch: Batch) -> None:
@@ -231,11 +236,10 @@ class BaseTask(ModuleWithReferences):
         """Runs the reference pass, at the first moment at which any checkpoint has been restored."""
         if self._has_begun:
             return
-        self._has_begun, trainer = True, self.trainer
+        self._has_begun = True
         stop_at_once_on_sigterm()
-        fitted = ["train", "val"] if trainer.enable_validation else ["train"]
-        self._add_references({"fit": fitted, "validate": ["val"], "test": ["test"]}.get(trainer.state.fn or "", []))
-        self._is_at_origin &= trainer.state.fn != "fit"
+        self._add_references()
+        self._is_at_origin &= self.trainer.state.fn != "fit"
 
     def _warn_if_unsuited(self) -> None:
         """Warns if weights are evaluated as they were loaded, but with a new head or other options than their own."""
@@ -248,11 +252,22 @@ class BaseTask(ModuleWithReferences):
             )
         warn_of_other_options(self, self.attached_data())
 
+    def _check_terms(self, batch: Batch, losses: Tensor) -> None:
+        """Warns of losses that `loss_scale` does not fit, because the logged mean would still look right."""
+        pipeline = pipeline_of(self.attached_data())
+        terms = pipeline.count_terms("train", batch["index"].tolist()) if "train" in pipeline.served else None
+        if terms not in (None, losses.numel()):
+            rank_zero_warn(
+                f"outcome gave {losses.numel()} losses for a batch of {terms} loss terms, so the gradient is not that "
+                "of their mean. Give Outcome one loss for each term. For a loss on each target, set batch_needs to "
+                "Needs(loss_term='target'), or make the dataset's `weight` its number of targets."
+            )
+
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
         self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]))
 
     def _log_tally(self, stage: str) -> None:
-        metrics = self.derived_metrics(self._tallies[stage].compute(self.device))
+        metrics = self.with_derived_metrics(self._tallies[stage].compute(self.device))
         self._tallies[stage] = Tally()
         is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # The scaler skips such steps.
         if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
@@ -262,7 +277,7 @@ class BaseTask(ModuleWithReferences):
 
 
 class _BeginRun(Callback):
-    """Begins a BaseTask's run. It is a callback so that it also works in a subclass that replaces the same hooks."""
+    """Begins a BaseTask's run ahead of other callbacks, and even if a subclass replaces the hooks that would do it."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, BaseTask):

@@ -24,7 +24,7 @@ class SFT(BaseTask):
         super().__init__(*args, **kwargs)
 
     def outcome(self, batch: Batch) -> Outcome:
-        if not len(batch["target_ids"]):
+        if batch.get("prompts_only"):
             replies = self.generate_replies(batch, self.hparams.max_new_tokens)
             metrics = self.attached_data().generation_metrics(batch, replies)
             return Outcome(None, {name: torch.tensor(values, device=self.device) for name, values in metrics.items()})
@@ -38,5 +38,5 @@ class SFT(BaseTask):
             return {"logprob": self.logprobs(batch)}
         return {"generation": self.generate_replies(batch, self.hparams.max_new_tokens)}
 
-    def derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         return {**metrics, "perplexity": metrics["loss"].exp()} if "loss" in metrics else metrics

@@ -1,5 +1,6 @@
 """Runs the guides' own code and commands, with a tiny model in place of the one that they name."""
 
+import json
 import re
 import shlex
 import sys
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import datamodules
+from datamodules import PreferenceDM
 from tests.helpers import BERT, ROOT, SMOL, blocks, metric, read_jsonl
 
 
@@ -43,6 +46,28 @@ def test_two_rounds_of_inpo_and_the_other_commands_on_models(cli, tiny, recwarn)
     assert metric("runs/round2", "train/margin")[0] > metric("runs/round1", "train/margin")[0]
     assert not [warning for warning in recwarn if "do not fit" in str(warning.message)]
     assert Path("runs/round2/model/model.safetensors").exists()
+
+
+def test_each_tasks_example_row_gives_the_sequence_that_is_shown():
+    names = re.findall(r"```text.*?--data (\w+)", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
+    assert len(names) == 7
+    for name, row, shown in zip(names, blocks("tasks.md", "json"), blocks("tasks.md", "text"), strict=True):
+        (example,) = getattr(datamodules, name)(SMOL, [json.loads(row)]).inspect(show=1)["splits"]["train"]["shown"]
+        text = "".join(f"⟦{part}⟧" if is_target else part for is_target, part in example["sequences"][0]["text"])
+        assert re.sub(r"^<\|im_start\|>system\n.*\n", "…", text).strip() == shown.strip()
+
+
+def test_the_drawing_of_a_shared_batch():
+    (row,), (drawing,) = blocks("batches.md", "json"), blocks("batches.md", "text")
+    data = PreferenceDM(SMOL, [json.loads(row)], chat_template="none", packing="shared")
+    (batch,) = data.train_dataloader()
+    drawn = {line.split()[0]: line.replace(" path", "").split()[1:] for line in drawing.splitlines() if line}
+    rejected, chosen = batch["paths"]["keys"].split(batch["paths"]["lengths"][1].tolist())
+    numbers = {"position": batch["position_ids"][0], "chosen": chosen, "rejected": rejected, **batch}
+    for name in ("position", "chosen", "rejected", "target_index", "target_sequence"):
+        assert drawn[name] == list(map(str, numbers[name].tolist()))
+    for name, ids in (("token", batch["shared_ids"][0]), ("target_ids", batch["target_ids"])):
+        assert drawn[name] == [data.tokenizer.decode([token]).strip() for token in ids]
 
 
 def test_the_inspect_command(cli, tiny):

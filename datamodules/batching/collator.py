@@ -79,6 +79,8 @@ class CollateFn:
 
     collator: Collator
     needs: Needs = field(default_factory=Needs)
+    prompts_only: bool = False
+    """Whether the split holds prompts to generate from. One batch cannot tell, as it may lack targets by chance."""
 
     def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
         """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
@@ -90,6 +92,8 @@ class CollateFn:
         batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
         batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
         batch["filler"] = not loss_scale
+        if self.prompts_only:
+            batch["prompts_only"] = True
         if batch["filler"]:
             batch["row"].fill_(-1)
         return batch

@@ -35,15 +35,20 @@ class Needs:
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, LAYOUTS)
         check_choice("loss_term", self.loss_term or "example", ("example", "target"))
+        if isinstance(self.keys, str) or not (self.select is None or callable(self.select)):
+            raise PacklightError("In Needs, `keys` is a tuple of names, and `select` is a function of an example.")
 
 
 def selected(example: Any, dataset: TaskDataset, needs: Needs) -> Example:
     """The example with only the sequences that the model uses, and with only their share of its values."""
     if needs.select is None:
         return example
-    kept = list(needs.select(example))
-    if not kept:
-        raise PacklightError("Needs.select must keep at least one sequence of every example.")
+    kept, count = np.asarray(needs.select(example)), len(example.sequences)
+    if kept.ndim != 1 or kept.dtype.kind != "i" or not len(kept) or kept.max() >= count or kept.min() < -count:
+        raise PacklightError(
+            f"Needs.select gave {kept.tolist()} for an example with {count} sequences. It must list the numbers of at "
+            "least one sequence, such as [0]."
+        )
     values = dict(example.values)
     ends = np.cumsum([np.count_nonzero(tokens.supervised) for tokens in example.sequences])
     for name in values.keys() & token_value_names(dataset):

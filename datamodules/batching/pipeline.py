@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from datamodules.batching.collator import CollateFn
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, make_loader
-from datamodules.batching.needs import Needs, sizes_for
+from datamodules.batching.needs import Needs, loss_terms, selected, sizes_for
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan
 from datamodules.batching.pool import pool_of
 from datamodules.core.errors import PacklightError, check_at_least
@@ -37,10 +37,13 @@ class Pipeline:
         """What the user's program has declared outside a Trainer's run. It holds for all later runs."""
         self.run_needs: Needs | None = None
         """What the model of the latest run has declared. The next run starts without it."""
+        self.served: set[str] = set()
+        """The splits for which a loader has been made since the latest run began."""
 
     def loader(self, name: str, needs: Needs, loop: Loop, training: bool) -> Loader:
         """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
         split = self.catalog.split(name)
+        self.served.add(name)
         sizes = sizes_for(split, self.catalog.dataset(name), needs)
         collate = self.collate_fn(name, needs)
         self._check(name, sizes, collate)
@@ -115,7 +118,12 @@ class Pipeline:
         layout, pad_id = self.layout(name, needs), self.tokenization.codec.pad_id
         left = self.options.padding_side == "left" or self.holds_prompts(name)
         collator = self.task.collator_class(self.catalog.dataset(name), layout, pad_id, self.multiple(layout), left)
-        return CollateFn(collator, needs)
+        return CollateFn(collator, needs, self.holds_prompts(name))
+
+    def count_terms(self, name: str, examples: list[int]) -> int:
+        """The number of loss terms that `loss_scale` expects of these examples."""
+        dataset, needs = self.catalog.dataset(name), self.needs
+        return sum(loss_terms(selected(dataset[index], dataset, needs), dataset, needs) for index in examples)
 
     def _new_dataset(self, name: str) -> TaskDataset:
         return self.task.dataset_class(self.tokenization.encoder, SimpleNamespace(**self.task_options), name)

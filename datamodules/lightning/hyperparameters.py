@@ -60,7 +60,12 @@ def record_options(instance: RecordsArguments) -> dict[str, Any]:
         is_same = name in passed and passed[name] is value
         return is_same and (not isinstance(value, list | dict) or _savable(value) == saved[name])
 
-    instance._changed_arguments = {name: value for name, value in saved.items() if not is_passed_on(name)}
+    changed = {name: value for name, value in saved.items() if not is_passed_on(name)}
+    for name in changed.keys() & frames[-1].locals.keys():
+        # A checkpoint cannot hold an object such as an Enum, and must not leave a seed to be drawn again.
+        if not _is_plain(changed[name]) or (name == "seed" and changed[name] is None):
+            changed[name] = _savable(frames[-1].locals[name])
+    instance._changed_arguments = changed
     instance._unset_options = {name for name, value in passed.items() if value is None}
     instance._given_arguments = set(given)
     return {name: _savable(value) if name in DATA_OPTIONS else plain(value) for name, value in passed.items()}
@@ -86,6 +91,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
 def _savable(value: Any) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
-from datamodules.core.errors import PacklightError
+from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.log import Log
 from datamodules.prepared.conversion import Converter
-from datamodules.prepared.dataset import TaskDataset
+from datamodules.prepared.dataset import TaskDataset, token_value_names
 from datamodules.prepared.split import Split
 from datamodules.reading.sources import resolve
 
@@ -45,6 +45,7 @@ class Catalog:
 
     def has(self, name: str) -> bool:
         """Whether there is such a split. This prepares it, as only the rows can tell if any are held out."""
+        check_choice("The split", name, SPLITS)
         origin = "train" if name == "val" and self._holds_out else name
         if origin in self.specs and origin not in self._opened:
             self._open(origin)
@@ -82,6 +83,7 @@ class Catalog:
                 raise PacklightError(f"No example is left in {names or f'{name}_data'} ({split.account()}).")
             self.log.once(split.account())
             self._keep_added_columns(split)
+            _check_token_values(datasets[split.name], split)
             datasets[split.name]._prepared = split
         self._opened |= {split.name: datasets[split.name] for split in splits}
 
@@ -97,3 +99,9 @@ class Catalog:
                 f"The {split.name} data has changed, so its reference log-probs are gone. Call add_reference again.",
                 stacklevel=1,
             )
+
+
+def _check_token_values(dataset: TaskDataset, split: Split) -> None:
+    """A misspelt name would leave the real value out of step with the targets, and nothing else would show it."""
+    if split.name != "predict" and (unknown := set(token_value_names(dataset)) - split.example(0).values.keys()):
+        warnings.warn(f"token_values names {sorted(unknown)}, but the examples have no such values.", stacklevel=1)

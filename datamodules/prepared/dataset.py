@@ -22,7 +22,8 @@ class TaskDataset(Dataset[Example]):
     fields: ClassVar[tuple[str, ...]] = ()
     """The names that `examples` reads; the `columns` option may rename any of them."""
     token_values: ClassVar[tuple[str, ...]] = ()
-    """The names of those `values` that have one number for each target. Batches align them with `target_index`."""
+    """The names of those `values` that have one number for each target, in one flat list that goes through the
+    example's sequences in turn. Batches align them with `target_index`."""
 
     _prepared: Split
 
@@ -63,4 +64,5 @@ class TaskDataset(Dataset[Example]):
 def token_value_names(dataset: TaskDataset) -> tuple[str, ...]:
     """The dataset's `token_values`. A subclass that uses this name for something else has none."""
     names = getattr(dataset, "token_values", ())
+    names = (names,) if isinstance(names, str) else names
     return tuple(n for n in names if isinstance(n, str)) if isinstance(names, tuple | list | set | frozenset) else ()

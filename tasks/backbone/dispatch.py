@@ -1,5 +1,6 @@
 """Sends a batch down the fastest route that has been proven for its model, and lays it out anew if that route must."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,13 @@ from tasks.backbone.stock import Stock
 
 def read_outputs(stock: Stock, batch: Batch, read: Read) -> Tensor:
     """The outputs that `read` names, in float32. The batch must be on the model's device."""
+    if stock.bypasses_ddp:
+        warnings.warn(
+            "This Backbone is training on one of several ranks, but not through DDP, so its gradients will not be "
+            "synchronised unless you do that yourself. Give Backbone the wrapped model, such as the one that "
+            "transformers.Trainer passes to compute_loss.",
+            stacklevel=1,
+        )
     proof = Proof(stock)
     if "paths" in batch:
         form, longest = "shared" if "shared_ids" in batch else "packed", batch["paths"]["longest"]

@@ -14,17 +14,20 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 """These attributes of a PEFT layer change its output although its weights stay the same."""
 
 
-def fingerprint(stock: Stock) -> str:
-    """A digest of the weights in memory, the config and the adapters' state. If sharded, all ranks must call it."""
-    settings = {
-        name: value for name, value in stock.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)
-    }
-    layers = [module for module in stock.model.modules() if hasattr(module, "adapter_layer_names")]
-    adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
-    digest = xxhash.xxh3_128(json.dumps([settings, adapters], default=str).encode())
+def weights_fingerprint(stock: Stock) -> str:
+    """A digest of the weights in memory. If the model is sharded, all ranks must call this."""
+    digest = xxhash.xxh3_128()
     for name, tensor in stock.model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             digest.update(f"{name} {whole.dtype} {list(whole.shape)}".encode())
             digest.update(whole.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def settings_fingerprint(stock: Stock) -> str:
+    """A digest of what else decides the outputs: the config, the state of any adapters, and the precision."""
+    config = {name: value for name, value in stock.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)}
+    layers = [module for module in stock.model.modules() if hasattr(module, "adapter_layer_names")]
+    adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
+    return xxhash.xxh3_128_hexdigest(json.dumps([config, adapters, stock.precision], default=str).encode())

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from datamodules import Batch, PacklightError
 from tasks.backbone.dispatch import read_outputs
 from tasks.backbone.heads import Read
 from tasks.backbone.sequences import move_batch, sequence_sums
-from tasks.backbone.stock import Stock
+from tasks.backbone.stock import Stock, Wrapper
 
 
-class Backbone(nn.Module):
+class Backbone(Wrapper):
     """Runs a transformers model on a batch of any layout, with the results of running each sequence alone.
 
     It takes the fastest route that it has proven for the model, its device and its precision, and moves the batch to
@@ -30,7 +30,7 @@ class Backbone(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """A classifier's `scores`, or a language model's `logprobs`. Call this if DDP wraps the Backbone itself."""
-        return self.scores(batch) if Stock(self.model).is_classifier else self.logprobs(batch)
+        return self.scores(batch) if Stock(self).is_classifier else self.logprobs(batch)
 
     def logprobs(self, batch: Batch) -> Tensor:
         """The summed log-prob of each sequence's targets, [sequences]."""
@@ -47,7 +47,7 @@ class Backbone(nn.Module):
 
     def scores(self, batch: Batch) -> Tensor:
         """A sequence classifier's outputs, [sequences, outputs]. A decoder's head reads each sequence's last token."""
-        stock = Stock(self.model)
+        stock = Stock(self)
         stock.require_classifier()
         move_batch(batch, stock.device)
         last = batch["last_index"]
@@ -58,7 +58,9 @@ class Backbone(nn.Module):
 
         These are a decoder classifier's outputs or, given `token_ids`, a language model's logits for those tokens.
         """
-        stock = Stock(self.model)
+        stock = Stock(self)
+        if token_ids is None and stock.is_language_model:
+            raise PacklightError("A language model has a logit for every token. Say which you want with `token_ids`.")
         if token_ids is None:
             stock.require_classifier()
         else:
@@ -70,7 +72,7 @@ class Backbone(nn.Module):
         return _run(stock, batch, replace(_targets(batch), vocabulary=vocabulary))
 
     def _predict_targets(self, batch: Batch, hits: bool) -> Tensor:
-        stock = Stock(self.model)
+        stock = Stock(self)
         stock.require_language_model()
         move_batch(batch, stock.device)
         if "target_ids" not in batch:

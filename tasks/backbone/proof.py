@@ -80,7 +80,10 @@ def _known_fault(stock: Stock, form: str) -> str:
         return "it is an encoder, in which every token sees the whole sequence"
     if stock.pools:
         return "its head reads a fixed position" if form == "left" else ""
-    # A new adapter often changes nothing yet, so the probe could not show that it was bypassed.
+    # What a user or PEFT has added often changes nothing yet, so the probe could not show that it was bypassed.
+    author = next(cls for cls in type(stock.base).__mro__ if "forward" in vars(cls)).__module__
+    if not author.startswith("transformers"):
+        return "its class has a forward method of its own"
     for adapter in getattr(stock.model, "peft_config", {}).values():
         has_own_forward = adapter.peft_type in _PEFT_WITH_OWN_FORWARD or adapter.is_prompt_learning
         if has_own_forward or getattr(adapter, "alora_invocation_tokens", None):

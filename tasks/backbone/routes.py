@@ -92,10 +92,11 @@ def _last_mlp_only_at(body: nn.Module, index: Tensor, width: int) -> Iterator[No
 
     A layer that gradient checkpointing runs a second time would then run without these hooks, so it is left alone.
     """
-    layer = getattr(body, "layers", [None])[-1]
+    layer: Any = getattr(body, "layers", [None])[-1]
     mlp: Any = getattr(layer, "mlp", None)
     runs_once = isinstance(layer, GradientCheckpointingLayer) and not layer.gradient_checkpointing
-    if not runs_once or not type(mlp).__name__.endswith("MLP"):
+    # torch's composable checkpointing shows only as a hook on the layer.
+    if not runs_once or layer._forward_pre_hooks or not type(mlp).__name__.endswith("MLP"):
         yield
         return
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from datamodules import Batch, PacklightError
 
-_ALWAYS_THERE = ("position_ids", "last_index", "target_index", "target_sequence")
+_ALWAYS_THERE = {"position_ids", "last_index", "target_index", "target_sequence"}
 
 
 def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
@@ -24,10 +24,11 @@ def target_counts(batch: Batch) -> Tensor:
 
 def move_batch(batch: Batch, device: torch.device) -> None:
     """Moves a batch's tensors in place, so that the caller's own keys are on the same device as the results."""
-    if not isinstance(batch, MutableMapping) or not all(key in batch for key in _ALWAYS_THERE):
+    keys = batch.keys() if isinstance(batch, MutableMapping) else set()
+    if not keys >= _ALWAYS_THERE or not keys & {"paths", "attention_mask"}:
         raise PacklightError(
-            "This is not a batch from a Packlight DataModule. Use one of its loaders, or data.collator(split) as the "
-            "collate_fn of your own."
+            "This is not a whole batch from a Packlight DataModule. Use one of its loaders, or data.collator(split) as "
+            "the collate_fn of your own, and keep the keys that are not tensors."
         )
     batch.update(to_device(batch, device))
 

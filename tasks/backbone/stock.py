@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import OptimizedModule
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import rank_and_count
 
 _ACCELERATE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,20 +22,25 @@ def is_encoder(config: Any) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
 
 
+class Wrapper(nn.Module):
+    """The base class of `Backbone`. It tells `Stock` that the module's only child is the model."""
+
+
 class Stock:
     """A view of a transformers model that may be wrapped by PEFT, DDP or `torch.compile`. It is cheap to make."""
 
     def __init__(self, given: nn.Module) -> None:
         self._ddp: DistributedDataParallel | None = None
-        model = given
-        while not isinstance(model, PreTrainedModel) and not _comes_from("peft", model):
-            children = list(model.children()) if _comes_from("torch", model, exactly=True) else []
-            if len(children) != 1:
+        model, self._has_own_autocast = given, False
+        while not isinstance(model, PreTrainedModel) and not _is_peft(model):
+            if not isinstance(model, DistributedDataParallel | nn.DataParallel | OptimizedModule | Wrapper):
                 raise PacklightError(
                     f"Backbone takes a transformers model, or PEFT or DDP around one, and not a {type(model).__name__}."
                 )
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp
-            model = children[0]
+            self._has_own_autocast |= "_original_forward" in vars(model)
+            model = next(model.children())
+        self._has_own_autocast |= "_original_forward" in vars(model)
         self.model: Any = model
         """What a stock forward pass calls. It includes a PEFT wrapper."""
         self.base: Any = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
@@ -67,7 +74,8 @@ class Stock:
     def require_classifier(self) -> None:
         if not self.is_classifier:
             raise PacklightError(
-                f"{type(self.base).__name__} gives no scores. Load the model with AutoModelForSequenceClassification."
+                f"{type(self.base).__name__} gives no scores. Load the model with AutoModelForSequenceClassification "
+                "or, in a BaseTask, return a number from head_size."
             )
 
     @property
@@ -92,7 +100,7 @@ class Stock:
 
         The faster routes call the model's body and not that `forward`, so they have to apply it themselves.
         """
-        if hasattr(self.model, "_original_forward"):
+        if self._has_own_autocast:
             from accelerate.state import AcceleratorState, is_initialized
 
             if is_initialized() and (dtype := _ACCELERATE_DTYPES.get(AcceleratorState().mixed_precision)):
@@ -104,6 +112,14 @@ class Stock:
         if self._ddp is None or not torch.is_grad_enabled():
             return run()
         return _in_place_of_forward(self._ddp, self._ddp.module, run)
+
+    @property
+    def bypasses_ddp(self) -> bool:
+        """Whether this is a training pass on one of several ranks that neither DDP nor FSDP knows of."""
+        if self._ddp is not None or self.is_sharded or rank_and_count()[1] == 1 or not torch.is_grad_enabled():
+            return False
+        is_inside_ddp = DistributedDataParallel._get_active_ddp_module() is not None
+        return not is_inside_ddp and any(weight.requires_grad for weight in self.model.parameters())
 
     def with_gathered_weights(self, run: Callable[[], Tensor]) -> Tensor:
         """Calls `run` as a forward pass of a model that FSDP has sharded, which is when its outer weights are whole."""
@@ -128,9 +144,9 @@ class Stock:
         return next(self.base.get_input_embeddings().parameters())
 
 
-def _comes_from(package: str, model: object, exactly: bool = False) -> bool:
-    classes = [type(model)] if exactly else type(model).__mro__
-    return isinstance(model, nn.Module) and any(cls.__module__.startswith(f"{package}.") for cls in classes)
+def _is_peft(model: object) -> bool:
+    """Looks at the class's name, because importing PEFT is slow."""
+    return isinstance(model, nn.Module) and any(cls.__module__.startswith("peft.") for cls in type(model).__mro__)
 
 
 def _in_place_of_forward(outer: nn.Module, inner: nn.Module, run: Callable[[], Tensor]) -> Tensor:

@@ -1,18 +1,25 @@
 """Decides which weights are a run's reference, and keeps them the same through resumptions and later runs."""
 
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import PacklightError
 from datamodules.base import pipeline_of
 from datamodules.core.digests import digest_of
 from tasks.backbone import loading
-from tasks.backbone.fingerprint import fingerprint
+from tasks.backbone.fingerprint import weights_fingerprint
 from tasks.backbone.model import Backbone
 from tasks.backbone.stock import Stock
 from tasks.checkpoints.format import KEY
 from tasks.training.reference import Scorer, labelled_splits
 from tasks.training.weights import WeightedModule
+
+
+class _WeightsGone(PacklightError):
+    """Log-probs are needed from weights that existed only in memory and have been trained since."""
 
 
 class ModuleWithReferences(WeightedModule):
@@ -44,47 +51,71 @@ class ModuleWithReferences(WeightedModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._starts = checkpoint[KEY]["starts"]
+        if self.hparams.lora_rank and self._start("first") != self._origin["digest"]:
+            rank_zero_warn(
+                "This run began from weights that had been changed in memory, and its checkpoint holds only the "
+                "adapters. Make the same changes to the base model again."
+            )
 
     def _after_loading(self) -> None:
         if None in self.reference_roles().values():
-            self._file_keys = {fingerprint(Stock(self.backbone.model)): self._origin["digest"]}
+            self._file_keys = {weights_fingerprint(Stock(self.backbone.model)): self._origin["digest"]}
 
     def _start(self, which: str) -> str:
         return self._starts.get(which, self._origin["digest"])
 
-    def _add_references(self, splits: list[str]) -> None:
+    def _splits_of_run(self) -> list[str]:
+        """The labelled splits that the stage uses, and any others for which a loader has been made."""
+        pipeline, stage = pipeline_of(self.attached_data()), self.trainer.state.fn
+        usual = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(stage or "", [])
+        names = labelled_splits(pipeline, sorted({*usual, *pipeline.served} - {"predict"})) if usual else []
+        if stage == "fit" and "test" in pipeline.given:
+            # A callback may evaluate on this, and the untrained weights are at hand only now. If the data cannot be
+            # read, `test` will say so.
+            with suppress(PacklightError):
+                names += labelled_splits(pipeline, {"test"} - set(names))
+        return names
+
+    def _add_references(self) -> None:
         """Call this once in each run, when any checkpoint has been restored and before the weights change."""
         roles, pipeline = self.reference_roles(), pipeline_of(self.attached_data())
-        if not roles or not splits:
+        if not roles or not (splits := self._splits_of_run()):
             return
         present = self._note_start() if None in roles.values() else None
         for role, name in roles.items():
             start = self._start("first" if role == "reference" else "latest")
             is_present = name is None and start == present
-            # Weights that exist only in memory cannot be loaded again once they are trained, so they score all now.
-            will_be_lost = is_present and start != self._origin["digest"] and self.trainer.state.fn == "fit"
             # Beside a previous iterate, a stored reference is expected to come from an earlier model than this one.
             is_comparable = self._is_at_origin if name else is_present and (role != "reference" or len(roles) == 1)
-            scorer = Scorer(
-                role,
-                name or "the starting model",
-                key=cache(partial(self._cache_key, name, start)),
-                backbone=(lambda: self.backbone) if is_present else cache(partial(self._load_again, name, start)),
-                checks_stored=is_comparable,
-            )
-            for own in labelled_splits(pipeline) if will_be_lost else labelled_splits(pipeline, splits):
-                split = pipeline.catalog.split(own)
-                if name is None and f"{role}_logprobs" in split.added:
-                    continue  # The user's program has chosen this reference with `add_reference`.
+            scorer = self._scorer(role, name, start, is_present, is_comparable)
+            from_files = self._scorer(role, name, self._origin["digest"], is_present=False, checks_stored=False)
+            for split in map(pipeline.catalog.split, splits):
+                if f"{role}_logprobs" in split.added:
+                    rank_zero_warn(
+                        f"{type(self).__name__} computes its own reference, in place of the one from add_reference. "
+                        "To train against another model, give that as reference_name."
+                    )
                 with self.trainer.precision_plugin.forward_context():
-                    split.added_for_run |= scorer.columns(pipeline, split)
+                    try:
+                        split.added_for_run |= scorer.columns(pipeline, split)
+                    except _WeightsGone as gone:
+                        if self.trainer.state.fn == "fit" and self.trainer.ckpt_path:
+                            raise PacklightError(f"{gone} Resume with the cache_dir of that run.") from None
+                        rank_zero_warn(f"{gone} Those of {self.hparams.model_name} are used in their place.")
+                        split.added_for_run |= from_files.columns(pipeline, split)
+
+    def _scorer(self, role: str, name: str | None, start: str, is_present: bool, checks_stored: bool) -> Scorer:
+        """The named model or, with no name, the weights with the key `start`, which may be those in memory now."""
+        key = cache(partial(self._cache_key, name, start))
+        backbone = (lambda: self.backbone) if is_present else cache(partial(self._load_again, role, name, start))
+        return Scorer(role, name or "the starting model", key, backbone, checks_stored)
 
     def _note_start(self) -> str | None:
         """If this run starts from the weights in memory, records their key and returns it."""
         is_new_fit = self.trainer.state.fn == "fit" and self.trainer.ckpt_path is None
         if not self._is_at_origin and not is_new_fit:
             return None
-        key = fingerprint(Stock(self.backbone.model))
+        key = weights_fingerprint(Stock(self.backbone.model))
         key = self._file_keys.get(key, key)
         self._starts = {"first": key if self._is_at_origin else self._start("first"), "latest": key}
         return key
@@ -92,14 +123,12 @@ class ModuleWithReferences(WeightedModule):
     def _cache_key(self, name: str | None, start: str) -> str:
         return digest_of([loading.weights_digest(name) if name else start, self.trainer.precision])
 
-    def _load_again(self, name: str | None, start: str) -> Backbone:
+    def _load_again(self, role: str, name: str | None, start: str) -> Backbone:
         """A second model, which lives only as long as its pass."""
         init_from = None if name else self._origin["init_from"]
         if name is None and start != self._origin["digest"]:
-            raise PacklightError(
-                "The reference log-probs of this data are not cached, and the weights from which the run started "
-                "existed only in memory. Use the data and cache_dir of that run, or start a new run from a checkpoint "
-                "with --model.init_from."
+            raise _WeightsGone(
+                f"The {role} log-probs of this data are not cached, and their weights existed only in memory."
             )
         if name is None and self._describe_origin(init_from)["digest"] != start:
             raise PacklightError(

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
@@ -19,7 +18,7 @@ from datamodules.core.digests import digest_of
 from datamodules.core.ranks import gathered, rank_and_count, together
 from datamodules.core.writing import replacing
 from datamodules.prepared.split import Column, Split
-from tasks.backbone.fingerprint import fingerprint
+from tasks.backbone.fingerprint import settings_fingerprint, weights_fingerprint
 from tasks.backbone.loading import check_embeddings
 from tasks.backbone.model import Backbone
 from tasks.backbone.sequences import target_counts
@@ -40,8 +39,7 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
     If `torch.distributed` is running, every rank must call this, and each computes a share.
     """
     pipeline = pipeline_of(data)
-    given = backbone.module if isinstance(backbone, DistributedDataParallel) else backbone
-    backbone = given if isinstance(given, Backbone) else Backbone(given)
+    backbone = Backbone(backbone)  # This also takes a Backbone that DDP has wrapped, and a bare model.
     stock = Stock(backbone.model)
     stock.require_language_model()
     check_embeddings(stock.base, type(stock.base).__name__, data.tokenizer, data.hparams["model_name"])
@@ -49,7 +47,7 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
     if not names:
         raise PacklightError("add_reference needs train, val or test data with tokens to predict, and there is none.")
     with stock.own_autocast():
-        key = digest_of([fingerprint(stock), stock.precision])
+        key = digest_of([weights_fingerprint(stock), settings_fingerprint(stock)])
         scorer = Scorer("reference", "the reference model", lambda: key, lambda: backbone, checks_stored=True)
         for name in names:
             split = pipeline.catalog.split(name)

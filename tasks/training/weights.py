@@ -185,8 +185,9 @@ class WeightedModule(RecordsArguments, LightningModule):
             if lora := self._lora():
                 loading.add_lora(model, **lora, has_head=outputs is not None)
         backbone = Backbone(model)
-        if dtype != torch.float32:
-            backbone.to(dtype)  # Lightning would do this later, and the weights would then look changed.
+        if precision in ("bf16-true", "16-true", "64-true"):
+            # Lightning would cast the weights later, and they would then look as if the user had changed them.
+            backbone.to(torch.float64 if precision == "64-true" else dtype)
         if state := start.get("state_dict"):
             self._check_fits(backbone, state)
             backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)

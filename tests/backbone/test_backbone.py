@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed._composable import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers import (
     AutoConfig,
@@ -17,6 +18,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    LlamaForCausalLM,
 )
 
 from datamodules import Collator, CriticDM, Example, PacklightError, PreferenceDM, TaskDataset, Tokens
@@ -113,6 +115,18 @@ def test_peft_models_give_the_logprobs_of_their_own_forward(tiny, config):
     assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:3])
 
 
+def test_a_forward_method_of_ones_own_is_not_bypassed(tiny):
+    class Tempered(LlamaForCausalLM):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = output.logits * self.temperature
+            return output
+
+    model = Tempered.from_pretrained(tiny)
+    model.temperature = torch.nn.Parameter(torch.ones(()))
+    assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1])
+
+
 def test_a_peft_classifier_uses_its_trained_head(tiny):
     model = AutoModelForSequenceClassification.from_pretrained(tiny, num_labels=1, pad_token_id=0)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=2))
@@ -120,7 +134,7 @@ def test_a_peft_classifier_uses_its_trained_head(tiny):
     assert_right(model, tiny, "scores", lambda tokens: model(torch.tensor([tokens.ids.tolist()])).logits)
 
 
-@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "torch's wrapper"])
+@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "torch's wrapper", "torch's hooks"])
 def test_recomputed_layers_use_the_attention_of_their_own_forward_pass(tiny, kind):
     """One backward pass goes through a shared batch and through a stock call that came after it."""
     model = AutoModelForCausalLM.from_pretrained(tiny, use_cache=False).train()
@@ -130,6 +144,9 @@ def test_recomputed_layers_use_the_attention_of_their_own_forward_pass(tiny, kin
     expected = list(gradients(model).values())
     if kind == "torch's wrapper":
         apply_activation_checkpointing(model, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
+    elif kind == "torch's hooks":
+        for layer in model.model.layers:
+            checkpoint(layer)
     else:
         model.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant"})
     for _ in range(2):
@@ -241,7 +258,7 @@ def test_a_request_that_the_model_cannot_serve_gets_a_clear_error(tiny, encoder)
         backbone.logprobs(next(iter(CriticDM(tiny, sample("critic")[:2]).train_dataloader())))
     with pytest.raises(PacklightError, match=r"data\.collator"):
         backbone.logprobs({"input_ids": torch.tensor([[5, 6]])})
-    for other in (tiny, torch.nn.Linear(2, 2)):
+    for other in (tiny, torch.nn.Sequential(backbone.model)):
         with pytest.raises(PacklightError, match="takes a transformers model"):
             Backbone(other)
 

@@ -62,6 +62,19 @@ def test_a_transformers_trainer_gives_its_precision_to_the_shared_route(tiny, pr
     assert precisions == [torch.bfloat16] and loss == pytest.approx(expected, abs=0.01) and gradient_error < 0.1
 
 
+def test_a_transformers_trainer_may_be_given_the_backbone(tiny):
+    loss, expected, gradient_error = run_loop(
+        LOOPS["transformers"].replace("Trainer(model,", "Trainer(Backbone(model),"), tiny
+    )
+    assert loss == pytest.approx(expected, abs=1e-5) and gradient_error < 1e-4
+
+
+def test_a_transformers_trainer_evaluates(tiny):
+    names = {"__name__": __name__}
+    exec(LOOPS["transformers"].replace(SMOL, tiny).replace("5e-6", "1e-2"), names)
+    assert 0 < names["trainer"].evaluate(names["data"].dataset("train"))["eval_loss"] < 0.6
+
+
 def test_the_guide_to_asking_for_other_batches(tiny):
     names = {}
     exec(blocks("own-loop.md", "python")[3].replace(SMOL, tiny), names)

@@ -7,8 +7,9 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from datamodules import GSM8KDM, CriticDM, NashPreferenceDM, PacklightError, PreferenceDM, SupervisedDM
@@ -145,8 +146,8 @@ def test_added_logprobs_last_through_runs_until_the_data_changes(tiny, model):
     perturb(model)
     data, reader = PreferenceDM(tiny, pairs(4), write_jsonl("val.jsonl", pairs(2))), Reader()
     add_reference(data, Backbone(model))
-    assert_holds(model, data, fit(DPO(), data).batches[0])
-    assert fit(DPO(reference_name=tiny), data).losses == [LOG_2]
+    with pytest.warns(UserWarning, match="DPO computes its own reference"):
+        assert fit(DPO(), data).losses == [LOG_2]
     trainer().validate(reader, data, verbose=False)
     assert_holds(model, data, reader.batch, split="val")
     write_jsonl("val.jsonl", pairs(3))
@@ -159,6 +160,39 @@ def test_loader_workers_see_the_reference_of_a_sanity_check_and_of_a_test(tiny):
     module, data = DPO(), PreferenceDM(tiny, pairs(4), pairs(2), pairs(3), num_workers=1)
     assert trainer().test(module, data, verbose=False)[0]["test/loss"] == LOG_2
     assert fit(module, data, num_sanity_val_steps=1).losses == [LOG_2]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-true"])
+def test_a_trained_module_finds_its_reference_for_new_data(tiny, precision, recwarn):
+    module = DPO(tiny, lr=0)
+    fit(module, PreferenceDM(tiny, pairs(2)), precision=precision)
+    (metrics,) = trainer(precision=precision).test(module, PreferenceDM(tiny, test_data=pairs(2, 1), cache_dir="c"))
+    assert metrics["test/loss"] == LOG_2 and not [w for w in recwarn if "only in memory" in str(w.message)]
+
+
+def test_loaders_that_a_program_borrows_from_another_split_have_their_reference(tiny):
+    class Crossed(PreferenceDM):
+        def test_dataloader(self):
+            return self.train_dataloader()
+
+    class Scoring(Callback):
+        def on_fit_start(self, trainer, module):
+            trainer.datamodule.setup("test")
+
+        def on_train_epoch_end(self, trainer, module):
+            self.losses = [module.outcome(batch).losses.mean().item() for batch in trainer.datamodule.test_dataloader()]
+
+    assert trainer().test(DPO(), Crossed(tiny, pairs(3), test_data=pairs(1)), verbose=False)[0]["test/loss"] == LOG_2
+    scoring = Scoring()
+    watch = fit(DPO(lr=0), PreferenceDM(tiny, pairs(3), test_data=pairs(2, 1)), [scoring])
+    assert scoring.losses == [LOG_2] and "shared_ids" in watch.batches[0]
+    assert fit(DPO(), PreferenceDM(tiny, pairs(3), test_data="not yet written.jsonl")).losses == [LOG_2]
+
+
+def test_the_learning_rate_finder_has_a_reference(tiny):
+    module, data = DPO(), PreferenceDM(tiny, pairs(32))
+    finder = Tuner(trainer()).lr_find(module, datamodule=data, num_training=3, max_lr=1e-6, update_attr=False)
+    assert finder.results["loss"] and all(0 < loss < 0.7 for loss in finder.results["loss"])  # They are smoothed.
 
 
 def test_making_a_loader_runs_no_model(tiny, monkeypatch):
@@ -186,6 +220,16 @@ def test_weights_that_were_changed_in_memory_are_not_cached_as_the_named_model(t
     assert len(passes) == 2
 
 
+def test_adapters_on_a_base_that_was_changed_in_memory_get_a_warning_when_they_are_loaded(tiny):
+    module, fitting = DPO(tiny, lora_rank=2), trainer()
+    module.configure_model()
+    module.backbone.model.model.norm.weight.data += 1
+    fitting.fit(module, PreferenceDM(tiny, pairs(2)))
+    fitting.save_checkpoint("a.ckpt")
+    with pytest.warns(UserWarning, match="holds only the adapters"):
+        DPO.load_from_checkpoint("a.ckpt", weights_only=True)
+
+
 def test_a_second_fit_keeps_the_reference_and_starts_a_new_round_of_inpo(tiny, model):
     def data():
         return NashPreferenceDM(tiny, pairs(8), pairs(2), pairs(3), batch_size=4, cache_dir="cache")
@@ -200,6 +244,9 @@ def test_a_second_fit_keeps_the_reference_and_starts_a_new_round_of_inpo(tiny, m
         assert_holds(previous, rounds, batch, "previous_logprobs")
         assert torch.equal(batch["previous_chosen"], batch["previous_logprobs"][:4])
     assert trainer().test(module, rounds, verbose=False)[0]["test/examples"] == 3
+    with pytest.warns(UserWarning, match="previous log-probs .* existed only in memory"):
+        (metrics,) = trainer().test(module, NashPreferenceDM(tiny, test_data=pairs(2, seed=5)), verbose=False)
+    assert metrics["test/margin"] > 0
 
     resumed = INPO(lr=1e-2, eta=0.1)
     fit(resumed, data(), ckpt_path="second/step=1.ckpt")

@@ -88,6 +88,14 @@ def test_a_token_value_of_the_wrong_length_is_a_bad_row(tiny):
         RepliesDM(tiny, [REPLIES[0], {**REPLIES[1], "lost": 1}]).dataset("train")
 
 
+def test_a_misspelt_token_value_or_split_is_named(tiny, monkeypatch):
+    monkeypatch.setattr(Replies, "token_values", "own_ids")
+    with pytest.warns(UserWarning, match=r"token_values names \['own_ids'\]"):
+        RepliesDM(tiny, REPLIES, cache_dir="cache").dataset("train")
+    with pytest.raises(PacklightError, match="choose one of: train, val, test, predict"):
+        RepliesDM(tiny, REPLIES).collator("validation")
+
+
 def test_selected_sequences_alone_are_costed_batched_and_averaged(tiny):
     data = RepliesDM(tiny, REPLIES * 4, val_fraction=0, max_tokens=150)
     data.declare_needs(Needs(layout="packed", select=lambda example: [len(example.sequences) - 1], loss_term="target"))
@@ -105,6 +113,9 @@ def test_selected_sequences_alone_are_costed_batched_and_averaged(tiny):
         ({"sequences": 3}, "row 1 gives an example whose number of sequences is 1"),
         ({"keys": ("own_id", "rating")}, r"lack the keys \['rating'\]"),
         ({"select": lambda example: []}, "at least one sequence"),
+        ({"select": lambda example: [2]}, r"gave \[2\] for an example with 1 sequences"),
+        ({"select": lambda example: [True]}, "must list the numbers"),
+        ({"keys": "own_id"}, "is a tuple of names"),
         ({"layout": "tight"}, "choose one of: padded"),
     ],
 )

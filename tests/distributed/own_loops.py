@@ -2,7 +2,9 @@
 
 import os
 import sys
+import warnings
 
+import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -50,10 +52,13 @@ def plain_loop(name, wrap):
 
 if __name__ == "__main__":
     results = {}
+    warnings.filterwarnings("error", ".*not through DDP")
     for loop, code in ON_TWO_RANKS.items():
         for variant in ("", "peft and checkpointing"):
             loss, expected, error = run_loop(code, sys.argv[1], variant)
             results[loop, variant] = max(abs(sum(gathered(loss)) / 2 - expected), *gathered(error))
     results |= {kind: max(gathered(plain_loop(sys.argv[1], wrap))) for kind, wrap in WRAPPERS.items()}
+    with pytest.raises(UserWarning, match="not through DDP"):
+        plain_loop(sys.argv[1], Backbone)
     if os.environ["RANK"] == "0":
         torch.save(results, "errors.pt")

@@ -1,5 +1,6 @@
 """Users' subclasses: tasks that do what ours do, and classes that were written before a name existed."""
 
+import enum
 import os
 import signal
 
@@ -8,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM
 
-from datamodules import BaseDM, Example, PacklightError, PreferenceDM, TaskDataset, TokenCollator
+from datamodules import BaseDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, TokenCollator
 from tasks import DPO, SFT, BaseTask, Classifier, Outcome, check_contract
 from tests.helpers import fit, metric, pair_flags, pairs, predict, read_jsonl, trainer, user, write_jsonl
 
@@ -47,6 +48,20 @@ def test_ones_own_task_scores_its_generations(tiny):
         trainer().test(module, QuestionsDM(tiny, test_data=pairs(3)))
 
 
+def test_a_batch_that_happens_to_have_no_target_is_not_generated_from(tiny):
+    class SomeUntrained(Questions):
+        def examples(self, row):
+            (example,) = super().examples(row)
+            example.sequences[0].supervised &= row.text("prompt")[0] != "1"
+            return [example]
+
+    class Own(QuestionsDM):
+        dataset_class = SomeUntrained
+
+    watch = fit(SFT(), Own(tiny, pairs(2), pairs(2), batch_size=1), accumulate_grad_batches=2)
+    assert sorted(bool(len(batch["target_ids"])) for batch in watch.batches) == [0, 1] and watch.validations == [1]
+
+
 class Views(TaskDataset):
     def examples(self, row):
         return [Example([self.text.document(view) for view in row.items("views")], {"label_probabilities": [1, 0]})]
@@ -80,6 +95,20 @@ def test_ones_own_loss_gets_a_reference(tiny):
     assert theirs == pytest.approx(ours, rel=1e-5) and len(set(ours)) == 3
 
 
+def test_a_loss_with_the_wrong_number_of_terms_gets_a_warning(tiny, recwarn):
+    class OnTargets(BaseTask):
+        def outcome(self, batch):
+            return Outcome(-self.backbone.token_logprobs(batch))
+
+    class Declared(OnTargets):
+        batch_needs = Needs(loss_term="target")
+
+    fit(Declared(), PreferenceDM(tiny, pairs(4)))
+    assert not [warning for warning in recwarn if "loss terms" in str(warning.message)]
+    with pytest.warns(UserWarning, match="losses for a batch of 4 loss terms"):
+        fit(OnTargets(), PreferenceDM(tiny, pairs(4)))
+
+
 class Rebinding(PreferenceDM):
     def __init__(self, model_name: str, stem: str = "a", sources: list[str] | None = None, **kwargs):
         stem = f"{stem}.jsonl"
@@ -102,6 +131,24 @@ def test_an_argument_that_a_subclass_rebinds_is_applied_once_on_loading(tiny, ar
     fitting.save_checkpoint("a.ckpt")
     data, module = (cls.load_from_checkpoint("a.ckpt", weights_only=True) for cls in (Rebinding, Doubling))
     assert (data.hparams.train_data, data.hparams.batch_size, module.hparams.beta) == (["b.jsonl", "a.jsonl"], 6, beta)
+
+
+class Overlong(enum.StrEnum):
+    DROP = "drop"
+
+
+class Settling(PreferenceDM):
+    def __init__(self, model_name: str, overlong: Overlong = Overlong.DROP, seed: int | None = None, **kwargs):
+        overlong, seed = Overlong(overlong).value, os.getpid() if seed is None else seed
+        super().__init__(model_name, overlong=overlong, seed=seed, **kwargs)
+
+
+def test_a_checkpoint_holds_what_a_subclass_made_of_an_object_or_an_unset_seed(tiny):
+    fitting = trainer()
+    fitting.fit(DPO(), Settling(tiny, train_data=pairs(2)))
+    fitting.save_checkpoint("a.ckpt")
+    saved = torch.load("a.ckpt", weights_only=True)["packlight"]["data"]["init_args"]
+    assert (saved["overlong"], saved["seed"]) == ("drop", os.getpid())
 
 
 class OldPairs(PreferenceDM.dataset_class):
