@@ -6,10 +6,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
-demo: .venv/compiled
+demo: .venv/installed
 	$(BIN)/python train.py fit --data PreferenceDM
 
-test: .venv/compiled
+test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed
@@ -24,8 +24,4 @@ lint: .venv/installed
 	$(BIN)/python -m pip download --quiet -c constraints.txt --no-deps --dest .venv/wheels torch
 	$(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt .venv/wheels/torch-*.whl -e ".[dev]"
 	rm -r .venv/wheels
-	touch $@
-
-.venv/compiled: .venv/installed
-	$(BIN)/python -c "import tasks.cli, datasets, peft"
 	touch $@

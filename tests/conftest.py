@@ -46,6 +46,14 @@ def tiny(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def shallow(tmp_path_factory, tokenizer):
+    """A Llama with one layer, for tests of commands and runs. Tests of exactness need the two layers of `tiny`."""
+    from tests.helpers import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("shallow"), tokenizer, num_hidden_layers=1, hidden_size=16)
+
+
+@pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
     from transformers import AutoTokenizer
 
@@ -58,9 +66,10 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture
-def log(caplog):
+def log(caplog, monkeypatch):
     """What Packlight tells the user."""
     logger = logging.getLogger("lightning.pytorch")
+    monkeypatch.setattr(logger, "propagate", False)  # Or the root logger would record each message again.
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)

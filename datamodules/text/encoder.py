@@ -36,6 +36,8 @@ class TextEncoder:
         self._codec, self._template = codec, template
         self._joins_strings = verbatim or (template.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)
+        self._last_frame: tuple[str, tuple[int, int]] | None = None
+        """The latest tools and their `_frame`, which truncation asks for several times in each row."""
 
     def document(self, text: str) -> Tokens:
         """A text for a head that reads its last token. An overlong one keeps its start."""
@@ -166,7 +168,10 @@ class TextEncoder:
 
     def _frame(self, tools: Tools) -> tuple[int, int]:
         """The length of a prompt with no text of its own, and how much of that is the generation prompt."""
-        return self._prompt_length([turn("user", "")], tools), len(self._codec.encode(self._template.cue).ids)
+        if self._last_frame is None or self._last_frame[0] != repr(tools):
+            lengths = self._prompt_length([turn("user", "")], tools), len(self._codec.encode(self._template.cue).ids)
+            self._last_frame = repr(tools), lengths
+        return self._last_frame[1]
 
     def _budget(self, start: int, longest: int, tools: Tools) -> int:
         frame, cue = self._frame(tools)

@@ -29,9 +29,9 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_every_command_works_for_every_task(cli, tiny, task):
+def test_every_command_works_for_every_task(cli, shallow, task):
     path = write_jsonl("rows.jsonl", TASKS[task][2]()[:11])
-    cli("fit", *task_flags(task, tiny), "--data.train_data", path, "--data.val_data", path, *RUN)
+    cli("fit", *task_flags(task, shallow), "--data.train_data", path, "--data.val_data", path, *RUN)
     assert len(metric("run", "train/loss")) == 2 and metric("run", "val/examples") == [11]
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["init_args"]["train_data"] == path
     cli("validate", *LAST, *RUN, "--data.batch_size", 3)
@@ -77,18 +77,18 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
         ("gsm8k", "gsm8k/test.jsonl"),
     ],
 )
-def test_real_files_fit_and_predict_as_they_are(cli, tiny, task, file):
+def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
     path = shared(f"data/{file}")
     short = ["--data.max_length=128", "--trainer.max_steps=2"]
-    cli("fit", *task_flags(task, tiny), "--data.train_data", path, *short, *RUN)
+    cli("fit", *task_flags(task, shallow), "--data.train_data", path, *short, *RUN)
     cli("predict", *LAST, "--data.predict_data", path, "--data.batch_size", 64)
     with open(path, newline="", encoding="utf-8") as source:
         rows = {".csv": csv.DictReader, ".json": json.load, ".jsonl": list}[Path(path).suffix](source)
         assert [RESULTS[task] in line for line in read_jsonl("predictions.jsonl")] == [True for _ in rows]
 
 
-def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, tiny, log):
-    cli("fit", "--data.model_name", tiny, "--data", "PreferenceDM")
+def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, shallow, log):
+    cli("fit", "--data.model_name", shallow, "--data", "PreferenceDM")
     (folder,) = Path("runs").iterdir()
     assert sorted(file.name for file in folder.iterdir()) == ["config.yaml", "last.ckpt", "metrics.csv"]
     assert "bundled sample" in log.text and "shared layout" in log.text and f"Results are in {folder}" in log.text
@@ -149,7 +149,7 @@ def test_help_lists_the_classes_and_explains_every_option(cli, capsys):
         assert len(options) > 30 and [name for name, sentence in options if not sentence[0].isupper()] == []
 
 
-def test_flags_beat_the_checkpoint_and_templates_stay_text(cli, tiny):
+def test_flags_beat_the_checkpoint_and_templates_stay_text(cli, shallow):
     flags = [
         "--data.prompt_template",
         "Q: {prompt}",
@@ -158,14 +158,14 @@ def test_flags_beat_the_checkpoint_and_templates_stay_text(cli, tiny):
         "7",
         "--data.swap",
     ]
-    cli("fit", "--data", "ArenaDM", "--data.model_name", tiny, *flags, "--trainer.max_steps", 1, *RUN)
+    cli("fit", "--data", "ArenaDM", "--data.model_name", shallow, *flags, "--trainer.max_steps", 1, *RUN)
     for source in (LAST, ["--config", "run/config.yaml"]):
         train = json.loads(cli("inspect", *source, "--data.closing", "[end]", "--json"))["splits"]["train"]
         text = "".join(part for _, part in train["shown"][0]["sequences"][0]["text"])
         assert text.startswith("7Q: ") and text.endswith("[end]") and train["examples"] == 2 * train["rows"]
 
 
-def test_predict_keeps_a_line_for_rows_that_it_cannot_score(cli, tiny):
+def test_predict_keeps_a_line_for_rows_that_it_cannot_score(cli, shallow):
     rows = [
         {"prompt": "q", "chosen": "same", "rejected": "same", "note": "é"},
         {"prompt": "q"},
@@ -173,20 +173,20 @@ def test_predict_keeps_a_line_for_rows_that_it_cannot_score(cli, tiny):
     ]
     Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + "not json\n")
     flags = ["--data.bad_rows", "skip", "--data.max_length", 99, "--data.overlong", "drop"]
-    cli("predict", *task_flags("dpo", tiny), "--data.predict_data", "in.jsonl", *flags)
+    cli("predict", *task_flags("dpo", shallow), "--data.predict_data", "in.jsonl", *flags)
     same, bad, long, broken = read_jsonl("predictions.jsonl")
     assert same["chosen_logprob"] == same["rejected_logprob"] < 0 and same["note"] == "é"
     assert "field 'chosen'" in bad["skipped"] and long == {**rows[2], "row": 2, "skipped": "overlong"}
     assert broken["row"] == 3 and "not valid JSON" in broken["skipped"]
 
 
-def test_with_swap_exchanging_the_responses_exchanges_the_probabilities(cli, tiny):
+def test_with_swap_exchanging_the_responses_exchanges_the_probabilities(cli, shallow):
     rows = [{"id": "=1+1", "prompt": "q " * 80, "response_a": "long " * 90, "response_b": "other " * 70}]
     rows.append(
         {"id": 7, "prompt": rows[0]["prompt"], "response_a": rows[0]["response_b"], "response_b": rows[0]["response_a"]}
     )
     flags = ["--data.swap", "true", "--data.max_length", 128, "--output", "out.csv"]
-    cli("predict", *task_flags("arena", tiny), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
+    cli("predict", *task_flags("arena", shallow), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
     header, (first_id, *first), (second_id, a, b, tie) = csv.reader(Path("out.csv").read_text().splitlines())
     assert header == ["id", "winner_model_a", "winner_model_b", "winner_tie"] and (first_id, second_id) == (
         "'=1+1",
@@ -195,10 +195,10 @@ def test_with_swap_exchanging_the_responses_exchanges_the_probabilities(cli, tin
     assert list(map(float, first)) == pytest.approx([float(b), float(a), float(tie)], abs=1e-6) and a != b
 
 
-def test_batched_generation_equals_stock_generation_one_at_a_time(cli, tiny, tokenizer):
+def test_batched_generation_equals_stock_generation_one_at_a_time(cli, shallow, tokenizer):
     path = write_jsonl("in.jsonl", [{"question": row["prompt"]} for row in pairs(5)])
-    cli("predict", *task_flags("gsm8k", tiny), "--model.max_new_tokens=12", "--data.predict_data", path)
-    model = AutoModelForCausalLM.from_pretrained(tiny)
+    cli("predict", *task_flags("gsm8k", shallow), "--model.max_new_tokens=12", "--data.predict_data", path)
+    model = AutoModelForCausalLM.from_pretrained(shallow)
     lines = read_jsonl("predictions.jsonl")
     for line in lines:
         chat = [{"role": "user", "content": line["question"]}]
@@ -208,21 +208,21 @@ def test_batched_generation_equals_stock_generation_one_at_a_time(cli, tiny, tok
     assert len({line["generation"] for line in lines}) > 1
 
 
-def test_exact_match_counts_right_answers(cli, tiny, monkeypatch):
+def test_exact_match_counts_right_answers(cli, shallow, monkeypatch):
     rows = sample("gsm8k", "eval")
     monkeypatch.setattr(
         tasks.SFT, "generate_replies", lambda self, batch, limit: [rows[0]["answer"]] * len(batch["row"])
     )
-    cli("test", *task_flags("gsm8k", tiny), *RUN)
+    cli("test", *task_flags("gsm8k", shallow), *RUN)
     assert metric("run", "test/exact_match") == [sum(r["answer"][-3:] == rows[0]["answer"][-3:] for r in rows) / 4]
 
 
-def test_schedule_warm_up_clipping_and_tensorboard_from_configs(cli, tiny):
+def test_schedule_warm_up_clipping_and_tensorboard_from_configs(cli, shallow):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     configs = [f"--config=configs/{name}.yaml" for name in ("reward", "lora", "tensorboard", "checkpoints")]
     flags = ["--model.warmup=2", "--trainer.gradient_clip_val=1e-3", "--trainer.max_steps=9"]
-    cli("fit", *configs, "--data.model_name", tiny, *flags, *RUN)
+    cli("fit", *configs, "--data.model_name", shallow, *flags, *RUN)
     assert metric("run", "train/lr") == pytest.approx([share * 2e-4 for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
     events = EventAccumulator("runs/tensorboard/version_0").Reload()
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(metric("run", "train/loss"))
@@ -232,28 +232,28 @@ def test_schedule_warm_up_clipping_and_tensorboard_from_configs(cli, tiny):
     assert 0 < torch.cat(moments).norm() < 1e-3
 
 
-def test_predict_with_no_row_to_score(cli, tiny):
+def test_predict_with_no_row_to_score(cli, shallow):
     path = write_jsonl("in.jsonl", [{"prompt": "q"}])
-    cli("predict", *task_flags("dpo", tiny), "--data.predict_data", path, "--data.bad_rows", "skip")
+    cli("predict", *task_flags("dpo", shallow), "--data.predict_data", path, "--data.bad_rows", "skip")
     assert ["skipped" in line for line in read_jsonl("predictions.jsonl")] == [True]
 
 
-def test_predict_keeps_fields_that_share_a_name_with_its_own(cli, tiny):
+def test_predict_keeps_fields_that_share_a_name_with_its_own(cli, shallow):
     rows = [
         {**row, "row": name, "skipped": False, "input_skipped": 3}
         for row, name in zip(pairs(2), ("A-17", 1), strict=True)
     ]
     flags = ["--data.packing=padded", "--data.batch_size=1", "--trainer.limit_predict_batches=0.5"]
-    cli("predict", *task_flags("dpo", tiny), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
+    cli("predict", *task_flags("dpo", shallow), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
     first, second = read_jsonl("predictions.jsonl")
     assert (first["row"], first["input_row"], first["input_skipped"]) == (0, "A-17", False) and "skipped" not in first
     assert first["input_input_skipped"] == 3
     assert (second["row"], second["skipped"]) == (1, "limit_predict_batches") and "input_row" not in second
 
 
-def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, tiny):
+def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, shallow):
     def losses(*flags):
-        cli("fit", *pair_flags(tiny, 24), "--model.loss=simpo", "--trainer.max_steps=1", *flags, *RUN)
+        cli("fit", *pair_flags(shallow, 24), "--model.loss=simpo", "--trainer.max_steps=1", *flags, *RUN)
         return metric("run", "train/loss")
 
     assert losses("--seed_everything=1") == losses("--data.seed=1") != losses()
@@ -263,6 +263,6 @@ def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, tiny)
     assert yaml.safe_load(Path("run/config.yaml").read_text())["seed_everything"] == 5
 
 
-def test_the_closing_words_say_when_the_metrics_are_older_than_the_weights(cli, tiny, log):
-    cli("fit", *pair_flags(tiny, 17), "--trainer.max_steps=3")
+def test_the_closing_words_say_when_the_metrics_are_older_than_the_weights(cli, shallow, log):
+    cli("fit", *pair_flags(shallow, 17), "--trainer.max_steps=3")
     assert "Finished after 3 steps. After step 2: val/" in log.text

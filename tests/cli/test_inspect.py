@@ -27,23 +27,23 @@ def test_json_shows_what_the_model_is_fed_with_only_a_tokenizer(cli, tokenizer):
     assert {limit["max_length"]: limit["examples_cut"] for limit in train["lengths"]["limits"]}[99] == 1
 
 
-def test_warnings(cli, tiny):
+def test_warnings(cli, shallow):
     rows = [
         {"prompt": f"q{i // 2}", "response_a": "much longer", "response_b": "no", "winner": "model_a"} for i in range(8)
     ]
     rows[7]["winner"] = "model_b"
     flags = ["--data.train_data", write_jsonl("a.jsonl", rows), "--data.val_data", write_jsonl("b.jsonl", rows[:1])]
-    text = " ".join(cli("inspect", "--data", "ArenaDM", "--data.model_name", tiny, *flags).split())
+    text = " ".join(cli("inspect", "--data", "ArenaDM", "--data.model_name", shallow, *flags).split())
     assert "4 examples are duplicates of earlier ones (first: a.jsonl, line 2)" in text
     assert "Label imbalance: model_a 88%, model_b 12%" in text and "Length bias: the longer reply wins 88%" in text
     assert "1 rows have a prompt that is also in train" in text
 
 
-def test_markup_and_escapes_in_the_data_stay_text(cli, tiny):
+def test_markup_and_escapes_in_the_data_stay_text(cli, shallow):
     hostile = "<script>x()</script>[bold]b[/]{{7*7}}\x1b[2J:smile:"
     path = write_jsonl("<i>.jsonl", [{"prompt": hostile, "completion": hostile}, {hostile: 1}])
     flags = ["--data.train_data", path, "--data.bad_rows", "skip", "--html", "page.html"]
-    terminal = cli("inspect", "--data", "SupervisedDM", "--data.model_name", tiny, *flags)
+    terminal = cli("inspect", "--data", "SupervisedDM", "--data.model_name", shallow, *flags)
     spelled = hostile.replace("\x1b", "\\x1b")
     assert "\x1b" not in terminal and "".join(terminal.split()).count(spelled) == 2
 

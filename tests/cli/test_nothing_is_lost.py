@@ -14,9 +14,9 @@ TEMPLATE = "{% for m in messages %}FIRST {{ m.role }}: {{ m.content }}<|im_end|>
 
 
 @pytest.fixture
-def flags(cli, tiny):
+def flags(cli, shallow):
     """Those of a run that has finished in `run`, whose checkpoint must outlive the test."""
-    flags = [*pair_flags(tiny, 17), "--model.loss=simpo", *RUN]
+    flags = [*pair_flags(shallow, 17), "--model.loss=simpo", *RUN]
     cli("fit", *flags)
     before = Path("run/last.ckpt").read_bytes()
     yield flags
@@ -52,8 +52,8 @@ def test_a_run_that_saves_nothing_does_not_point_to_an_earlier_checkpoint(cli, f
     assert "Finished" in log.text and "--ckpt_path" not in log.text
 
 
-def test_results_that_are_not_finite_are_not_written(cli, tiny, tokenizer):
-    model = AutoModelForCausalLM.from_pretrained(tiny)
+def test_results_that_are_not_finite_are_not_written(cli, shallow, tokenizer):
+    model = AutoModelForCausalLM.from_pretrained(shallow)
     model.model.norm.weight.data.fill_(torch.nan)
     model.save_pretrained("broken")
     tokenizer.save_pretrained("broken")
@@ -62,25 +62,25 @@ def test_results_that_are_not_finite_are_not_written(cli, tiny, tokenizer):
 
 
 @pytest.mark.parametrize("callback", ["EarlyStopping", "ModelCheckpoint"])
-def test_a_mistyped_metric_keeps_the_epoch(cli, tiny, callback):
+def test_a_mistyped_metric_keeps_the_epoch(cli, shallow, callback):
     stopping = [f"--trainer.callbacks+={callback}", "--trainer.callbacks.monitor=val_loss", "--trainer.max_epochs=2"]
-    assert "val/loss" in cli("fit", *pair_flags(tiny, 17), *stopping, *RUN, fails=True)
+    assert "val/loss" in cli("fit", *pair_flags(shallow, 17), *stopping, *RUN, fails=True)
     cli("fit", *LAST)
     assert len(metric("run", "train/loss")) == 4
 
 
-def test_a_checkpoint_holds_the_text_of_its_template(cli, tiny):
+def test_a_checkpoint_holds_the_text_of_its_template(cli, shallow):
     Path("t.jinja").write_text(TEMPLATE)
-    cli("fit", *pair_flags(tiny, 9), "--data.chat_template=t.jinja", *RUN)
+    cli("fit", *pair_flags(shallow, 9), "--data.chat_template=t.jinja", *RUN)
     Path("t.jinja").unlink()
     cli("export", *LAST, "--output=out")
     cli("fit", *LAST, "--trainer.max_epochs=2")
     assert AutoTokenizer.from_pretrained("out").apply_chat_template([user("q")], tokenize=False).startswith("FIRST")
-    for source in (LAST, ["--config=run/config.yaml"], [*pair_flags(tiny, 9), "--data.chat_template", TEMPLATE]):
+    for source in (LAST, ["--config=run/config.yaml"], [*pair_flags(shallow, 9), "--data.chat_template", TEMPLATE]):
         assert "FIRST user" in str(json.loads(cli("inspect", *source, "--json"))["splits"]["train"]["shown"])
 
 
-def test_resuming_from_weights_alone_points_to_init_from(cli, tiny):
+def test_resuming_from_weights_alone_points_to_init_from(cli, shallow):
     saver = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.save_weights_only=true"]
-    cli("fit", *pair_flags(tiny, 9), *saver, *RUN)
+    cli("fit", *pair_flags(shallow, 9), *saver, *RUN)
     assert "--model.init_from" in cli("fit", "--ckpt_path", next(Path("run").rglob("epoch*.ckpt")), fails=True)

@@ -38,11 +38,15 @@ def hardware(ranks, strategy="ddp"):
     return {"devices": ranks, "strategy": strategy if ranks > 1 else "auto"}
 
 
-def training(name, ranks, accumulation):
-    """A global batch of 8 over 17 rows, so that the last step has one example."""
-    results = {}
-    for task, (data_class, model_class, rows) in TASKS.items():
-        for layout in [*LAYOUTS, "max_tokens"]:
+def training(name, ranks, accumulation, in_turn=None):
+    """A global batch of 8 over 17 rows, so that the last step has one example.
+
+    Every task runs in every layout. With `in_turn`, the tasks take the layouts in turn, from that one on. That is for
+    ranks alone and for accumulation alone, since the run with both tries every combination.
+    """
+    results, layouts = {}, [*LAYOUTS, "max_tokens"]
+    for number, (task, (data_class, model_class, rows)) in enumerate(TASKS.items()):
+        for layout in layouts if in_turn is None else [layouts[(in_turn + number) % len(layouts)]]:
             size = {"packing": layout, "batch_size": 8 // (ranks * accumulation)}
             steps = {"accumulate_grad_batches": accumulation, "max_epochs": 2}
             if layout == "max_tokens":
@@ -102,11 +106,11 @@ def sharded_generation(name):
 
 
 if __name__ == "__main__":
-    model_name, lora = sys.argv[1], {"lora_rank": 2, "gradient_checkpointing": True}
+    shallow, model_name, lora = *sys.argv[1:], {"lora_rank": 2, "gradient_checkpointing": True}
     found = {
-        "2x4": training(model_name, 2, 1),
-        "2x2x2": training(model_name, 2, 2),
-        "evaluation": evaluation(model_name, 2),
+        "2x4": training(shallow, 2, 1, in_turn=2),
+        "2x2x2": training(shallow, 2, 2),
+        "evaluation": evaluation(shallow, 2),
         "reference": reference_share(model_name),
         "ddp": resumable(model_name, 2, "ddp"),
         "ddp resumed": resumable(model_name, 2, "ddp-resumed", "one/step=2.ckpt"),
@@ -114,7 +118,7 @@ if __name__ == "__main__":
         "fsdp resumed": resumable(model_name, 2, "fsdp-resumed", "one/step=2.ckpt", ShardedStrategy()),
         "fsdp lora": resumable(model_name, 2, "lora", strategy=ShardedStrategy(), **lora),
         "fsdp lora resumed": resumable(model_name, 2, "lora-resumed", "lora/step=2.ckpt", ShardedStrategy(), **lora),
-        "fsdp generation": sharded_generation(model_name),
+        "fsdp generation": sharded_generation(shallow),
     }
     if os.environ["RANK"] == "0":
         torch.save(found, "found.pt")

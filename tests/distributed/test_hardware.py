@@ -24,16 +24,18 @@ def assert_same_lines(got, expected):
 
 
 @pytest.mark.timeout(700)
-def test_every_task_and_layout_on_two_ranks(tiny):
+def test_every_task_and_layout_on_two_ranks(shallow, tiny):
     """One launch serves all scenarios, because starting the ranks takes longer than any of them."""
     one = scenarios.resumable(tiny, 1, "one")
-    with two_ranks(scenarios.__file__, tiny):
-        expected, accumulated = scenarios.training(tiny, 1, 1), scenarios.training(tiny, 1, 4)
-        evaluation = scenarios.evaluation(tiny, 1)
+    with two_ranks(scenarios.__file__, shallow, tiny):
+        expected, accumulated = scenarios.training(shallow, 1, 1), scenarios.training(shallow, 1, 4, in_turn=0)
+        evaluation = scenarios.evaluation(shallow, 1)
     found = torch.load("found.pt")
 
+    assert found["2x2x2"].keys() == expected.keys()
     for split, results in {"1x2x4": accumulated, "2x4": found["2x4"], "2x2x2": found["2x2x2"]}.items():
-        for case in expected:
+        assert [set(part) for part in zip(*results, strict=True)] == [set(part) for part in zip(*expected, strict=True)]
+        for case in results:
             assert_same_run(results[case], expected[case], (split, case))
     for (task, count), (metrics, lines) in found["evaluation"].items():
         assert metrics["val/examples"] == metrics["test/examples"] == len(lines) == count
@@ -69,7 +71,7 @@ def test_the_command_line_as_two_nodes_and_as_two_devices(cli, tiny):
     cli("fit", *flags, "--trainer.default_root_dir", "one")
     cli("predict", "--ckpt_path", "one/last.ckpt", "--output", "one.jsonl")
 
-    launch = torchrun("--nnodes=2")
+    launch = torchrun("--nnodes=2", "--start-method=fork", "--run-path")
     two = [TRAIN, "fit", *flags, "--data.batch_size", 4, "--trainer.num_nodes", 2, "--trainer.strategy", "ddp"]
     two += ["--trainer.default_root_dir", "two", "--data.cache_dir", "cold"]
     with Process(*launch, "--node-rank=0", *two) as first, Process(*launch, "--node-rank=1", *two) as second:

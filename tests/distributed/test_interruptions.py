@@ -15,8 +15,8 @@ from tests.helpers import distance, metric, pair_flags, read_jsonl, write_jsonl
 
 
 @pytest.mark.parametrize("target", ["second rank", "process group"])
-def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tiny, target):
-    flags = [*pair_flags(tiny, 40), "--model.lr=1e-4", "--trainer.accelerator=cpu"]
+def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, shallow, target):
+    flags = [*pair_flags(shallow, 40), "--model.lr=1e-4", "--trainer.accelerator=cpu"]
     two = "--trainer.devices 2 --data.batch_size 2 --trainer.accumulate_grad_batches 2 --trainer.max_epochs 999".split()
     workers = ["--data.num_workers", int(target == "process group")]
     with Process(TRAIN, "fit", *flags, *two, *workers, "--trainer.default_root_dir", "run") as job:
@@ -35,8 +35,15 @@ def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, tin
     assert distance(*(torch.load(f"{folder}/last.ckpt")["state_dict"] for folder in ("run", "whole"))) < 1e-4
 
 
-def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succeed(tiny):
-    command = [TRAIN, "inspect", *pair_flags(tiny, 6000), "--data.val_fraction=0", "--data.cache_dir=cache", "--json"]
+def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succeed(shallow):
+    command = [
+        TRAIN,
+        "inspect",
+        *pair_flags(shallow, 6000),
+        "--data.val_fraction=0",
+        "--data.cache_dir=cache",
+        "--json",
+    ]
     with Process(*command) as killed:
         killed.wait_until(lambda: any(file.stat().st_size > 300_000 for file in Path().glob("cache/*.partial/ids")))
         killed.process.kill()  # Only the parent: its workers must not keep the lock.
@@ -47,9 +54,9 @@ def test_a_killed_preparation_leaves_nothing_whole_and_two_jobs_then_both_succee
     assert sorted(path.suffix for path in Path("cache").iterdir() if path.is_dir()) == [""]
 
 
-def test_a_killed_prediction_leaves_the_earlier_output(tiny):
+def test_a_killed_prediction_leaves_the_earlier_output(shallow):
     write_jsonl("out.jsonl", [{"earlier": 1}])
-    flags = [*pair_flags(tiny, 3000, "predict"), "--data.batch_size=64", "--output=out.jsonl"]
+    flags = [*pair_flags(shallow, 3000, "predict"), "--data.batch_size=64", "--output=out.jsonl"]
     with Process(TRAIN, "predict", *flags) as job:
         job.wait_until(lambda: list(Path().glob(".out.jsonl.*.partial")))
         job.process.kill()
@@ -68,8 +75,8 @@ def files_up_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_a_full_disk_gives_a_clear_error_and_loses_nothing(cli, tiny):
-    flags = [*pair_flags(tiny, 700), "--data.cache_dir=cache", "--model=RewardModel"]
+def test_a_full_disk_gives_a_clear_error_and_loses_nothing(cli, shallow):
+    flags = [*pair_flags(shallow, 700), "--data.cache_dir=cache", "--model=RewardModel"]
     flags += ["--trainer.default_root_dir=run", "--trainer.max_steps=1"]
     with files_up_to(100_000):
         assert "Cannot write cache" in cli("fit", *flags, fails=True)

@@ -27,13 +27,13 @@ def run(name, folder, resume=None, data=None, model=None, saving=None, **options
 
 
 @pytest.mark.parametrize("data", [{}, {"num_workers": 2}, {"packing": "bucketed"}, {"max_tokens": 170}], ids=str)
-def test_resuming_from_any_step_and_again(tiny, data):
-    whole, weights = run(tiny, "whole", data=data)
+def test_resuming_from_any_step_and_again(shallow, data):
+    whole, weights = run(shallow, "whole", data=data)
     total = len(whole.rows)
     assert total >= 6 and whole.rows[: total // 2] != whole.rows[total // 2 :]
     for step in range(1, total):
         for folder in ("whole", f"from{step - 1}-whole")[: 1 + (step > 1)]:
-            rest, ending = run(tiny, f"from{step}-{folder}", (folder, step), data)
+            rest, ending = run(shallow, f"from{step}-{folder}", (folder, step), data)
             assert rest.rows == whole.rows[step:] and rest.losses == pytest.approx(whole.losses[step:], rel=1e-5)
             assert rest.validations == [done for done in whole.validations if done >= step]
             assert distance(ending, weights) < 1e-6
@@ -43,10 +43,10 @@ def test_resuming_from_any_step_and_again(tiny, data):
     "saving", [{"save_on_train_epoch_end": True}, {"save_on_train_epoch_end": False}], ids=["epoch", "val"]
 )
 @pytest.mark.parametrize("interval", [1.0, 3])
-def test_resuming_from_an_epochs_end_or_from_inside_a_step(tiny, saving, interval):
-    whole, weights = run(tiny, "whole", saving=saving, val_check_interval=interval)
+def test_resuming_from_an_epochs_end_or_from_inside_a_step(shallow, saving, interval):
+    whole, weights = run(shallow, "whole", saving=saving, val_check_interval=interval)
     step = min(int(file.stem[5:]) for file in Path("whole").iterdir())
-    rest, ending = run(tiny, "rest", ("whole", step), saving=saving, val_check_interval=interval)
+    rest, ending = run(shallow, "rest", ("whole", step), saving=saving, val_check_interval=interval)
     assert rest.rows == whole.rows[step:] and distance(ending, weights) < 1e-6
 
 
@@ -69,8 +69,8 @@ def test_lora_and_dropout_resume_exactly(tokenizer):
     assert distance(run(name, "rest", ("whole", 2), model=model)[1], weights) < 1e-6
 
 
-def test_changed_data_seed_or_global_batch_is_refused_and_init_from_starts_anew(tiny):
-    run(tiny, "whole", max_steps=2)
+def test_changed_data_seed_or_global_batch_is_refused_and_init_from_starts_anew(shallow):
+    run(shallow, "whole", max_steps=2)
     changes = {
         "training data changed": {"train_data": ROWS[::-1]},
         "seed was 0": {"seed": 1},
@@ -78,27 +78,27 @@ def test_changed_data_seed_or_global_batch_is_refused_and_init_from_starts_anew(
     }
     for reason, data in changes.items():
         with pytest.raises(PacklightError, match=f"{reason}.*init_from"):
-            run(tiny, "other", ("whole", 2), data)
+            run(shallow, "other", ("whole", 2), data)
     start = {"init_from": "whole/step=2.ckpt"}
-    new, weights = run(tiny, "new", data={"seed": 1}, model=start)
+    new, weights = run(shallow, "new", data={"seed": 1}, model=start)
     assert new.losses[0] == pytest.approx(0.6931, abs=1e-4)
     saved = [torch.load(path)["state_dict"] for path in ("whole/step=2.ckpt", "new/step=1.ckpt")]
     assert distance(*saved) == 0  # The warm-up's first step has a learning rate of 0.
     shutil.rmtree("cache")
-    assert distance(run(tiny, "rest", ("new", 3), {"seed": 1})[1], weights) < 1e-6
+    assert distance(run(shallow, "rest", ("new", 3), {"seed": 1})[1], weights) < 1e-6
 
 
-def test_a_batch_limit_that_clips_a_step_still_gives_a_mean(tiny):
+def test_a_batch_limit_that_clips_a_step_still_gives_a_mean(shallow):
     def gradients(**options):
-        return fit(DPO(), PreferenceDM(tiny, ROWS, val_fraction=0, batch_size=4, packing="padded"), **options)
+        return fit(DPO(), PreferenceDM(shallow, ROWS, val_fraction=0, batch_size=4, packing="padded"), **options)
 
     clipped = gradients(accumulate_grad_batches=2, limit_train_batches=1)
-    alone = fit(DPO(), PreferenceDM(tiny, [ROWS[row] for row in clipped.rows[0]], val_fraction=0))
+    alone = fit(DPO(), PreferenceDM(shallow, [ROWS[row] for row in clipped.rows[0]], val_fraction=0))
     assert distance(clipped.gradients, alone.gradients) < 1e-4
 
 
-def test_the_command_line_continues_a_stopped_run_and_its_metrics(cli, tiny):
-    flags = pair_flags(tiny, 30)
+def test_the_command_line_continues_a_stopped_run_and_its_metrics(cli, shallow):
+    flags = pair_flags(shallow, 30)
     cli("fit", *flags, "--model.lr", 1e-3, "--trainer.max_epochs", 2, "--trainer.default_root_dir", "whole")
     cli("fit", *flags, "--model.lr", 1e-3, "--trainer.max_steps", 2, "--trainer.default_root_dir", "parts")
     cli("fit", "--ckpt_path", "parts/last.ckpt")
@@ -125,9 +125,9 @@ class Narrow(DPO):
         super().__init__(beta=beta or 0.5, loss="hinge")
 
 
-def test_what_a_subclass_passes_on_counts_and_its_checkpoint_opens(cli, tiny):
+def test_what_a_subclass_passes_on_counts_and_its_checkpoint_opens(cli, shallow):
     assert Narrow().hparams.beta == 0.5
-    cli("fit", *pair_flags(tiny, 40), "--model", f"{__name__}.Narrow", "--trainer.default_root_dir=run")
+    cli("fit", *pair_flags(shallow, 40), "--model", f"{__name__}.Narrow", "--trainer.default_root_dir=run")
     cli("validate", "--ckpt_path", "run/last.ckpt", "--trainer.default_root_dir", "run")
     first, again = metric("run", "val/loss")
     assert again == pytest.approx(first) and 0.8 < first < 1.01
