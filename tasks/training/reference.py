@@ -43,7 +43,7 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
     stock = Stock(backbone.model)
     stock.require_language_model()
     check_embeddings(stock.base, type(stock.base).__name__, data.tokenizer, data.hparams["model_name"])
-    names = labelled_splits(pipeline)
+    names = labelled_splits(pipeline, ("train", "val", "test"))
     if not names:
         raise PacklightError("add_reference needs train, val or test data with tokens to predict, and there is none.")
     with stock.own_autocast():
@@ -55,7 +55,7 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
             split.added_for_run = {}
 
 
-def labelled_splits(pipeline: Pipeline, names: Iterable[str] = ("train", "val", "test")) -> list[str]:
+def labelled_splits(pipeline: Pipeline, names: Iterable[str]) -> list[str]:
     """Those of the splits that exist and have targets."""
     with together():
         found = [name for name in names if pipeline.catalog.has(name) and not pipeline.holds_prompts(name)]
