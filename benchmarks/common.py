@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import GSM8KDM, PreferenceDM, read_pair
 from datamodules.reading.messages import as_turns
@@ -17,34 +17,41 @@ from datamodules.reading.messages import as_turns
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS_PER_STEP = 8
 MAX_LENGTH = 1024
-SHAPES = {
+_WIDE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+_QWEN2 = {"model_type": "qwen2", **_WIDE, "tie_word_embeddings": True, "dtype": "bfloat16"}
+SHAPES: dict[str, dict[str, Any]] = {
     "small": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4},
-    "1.5b": {
-        "hidden_size": 1536,
-        "intermediate_size": 8960,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 12,
-        "num_key_value_heads": 2,
-        "tie_word_embeddings": True,
-    },
+    "570m": {**_QWEN2, "num_hidden_layers": 12},
+    "1.5b": {**_QWEN2, "num_hidden_layers": 28, "vocab_size": 151_936},
 }
 _SMALL_VOCABULARY = 4096
+_PRELOADED = ["benchmarks.runs", "peft", "tasks.cli", "trl.trainer.dpo_trainer", "trl.trainer.reward_trainer"]
+_PRELOADED += ["trl.trainer.sft_trainer", "transformers.models.llama.modeling_llama"]
+"""Both sides start with the same imports. One that is not installed is left out."""
 
 
 def model_folder(name: str, tokenizer_name: str, files: list[str], scratch: Path) -> str:
-    """`name` itself, or a random Llama if it is one of `SHAPES`. The small one gets a tokenizer fitted to the files."""
+    """`name` itself, or a random model if it is one of `SHAPES`. That one gets a tokenizer fitted to the files."""
     if name not in SHAPES:
         return name
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    if name == "small":
-        texts = (line.replace("\\n", "\n") for file in files for line in Path(file).read_text().splitlines())
-        tokenizer = tokenizer.train_new_from_iterator(texts, _SMALL_VOCABULARY, show_progress=False)
+    return save_random(scratch / name, fitted_tokenizer(tokenizer_name, files), **SHAPES[name])
+
+
+def fitted_tokenizer(name: str, files: list[str]) -> Any:
+    """A tokenizer like the named one, with a small vocabulary that suits the files."""
+    texts = (line.replace("\\n", "\n") for file in files for line in Path(file).read_text().splitlines())
+    return AutoTokenizer.from_pretrained(name).train_new_from_iterator(texts, _SMALL_VOCABULARY, show_progress=False)
+
+
+def save_random(folder: Path, tokenizer: Any, model_type: str = "llama", device: str = "cpu", **shape: Any) -> str:
+    """Writes a model with random weights, which are drawn on the given device."""
     ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
+    config = AutoConfig.for_model(model_type, **{"vocab_size": len(tokenizer), **ids, **shape})
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(tokenizer), **ids, **SHAPES[name]))
-    model.save_pretrained(scratch / name)
-    tokenizer.save_pretrained(scratch / name)
-    return str(scratch / name)
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def usable_rows(file: str, task: str, model: str, count: int | None) -> list[dict[str, Any]]:
@@ -77,7 +84,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     """A process that has done its imports and nothing else, so that no run warms up or weighs down another."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.runs", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(_PRELOADED)
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
 

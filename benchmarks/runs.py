@@ -4,24 +4,26 @@ import json
 import os
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import torch
-from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.common import MAX_LENGTH, PAIRS_PER_STEP, peak_memory
 from tasks.cli import main
 
 _LR = 1e-6
 _OURS = {"dpo": ("PreferenceDM", "DPO"), "reward": ("PreferenceDM", "RewardModel"), "sft": ("SupervisedDM", "SFT")}
-_THEIRS = {"dpo": (DPOTrainer, DPOConfig), "reward": (RewardTrainer, RewardConfig), "sft": (SFTTrainer, SFTConfig)}
+_THEIRS = {"dpo": "DPO", "reward": "Reward", "sft": "SFT"}
+_ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": PAIRS_PER_STEP}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "group_by_length": {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False},
-    "1x8": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": PAIRS_PER_STEP},
+    "1x8": _ONE_AT_A_TIME,
+    "1x8_precomputed": {**_ONE_AT_A_TIME, "precompute_ref_log_probs": True},
     # One pack for each step, which holds about as many GSM8K rows as a batch of 8 does.
     "packing": {"packing": True, "per_device_train_batch_size": 1, "max_length": 1536},
 }
@@ -35,33 +37,51 @@ class Run:
     model: str
     file: str
     gpu: bool
+    options: dict[str, Any] = field(default_factory=dict)
+    """More flags for our side, or more settings for TRL's config."""
+    lora_rank: int = 0
 
 
-def measure(run: Run, log: Path) -> tuple[float, float, int]:
-    """Seconds, peak bytes (of the GPU if there is one) and token slots trained on. Needs a process of its own."""
+class Figures(NamedTuple):
+    seconds: float
+    peak: int
+    """The most bytes that the GPU held, if there is one, and otherwise the process."""
+    growth: int
+    """The peak, less what the process held after its imports."""
+    slots: int
+    """The token slots that were trained on."""
+    step_seconds: float
+    """The mean time of a step after the first, or 0 if there is only one."""
+
+
+def measure(run: Run, log: Path) -> Figures:
+    """Needs a process of its own. All that the run prints goes to the log."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     slots, embed = [], torch.nn.Embedding.forward
+    ends: list[float] = []
 
     def counting(module: torch.nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
         slots.append(ids.numel() * torch.is_grad_enabled())
         return embed(module, ids)
 
+    def now() -> float:
+        if run.gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
     torch.nn.Embedding.forward = counting  # type: ignore[assignment]
-    if run.gpu:
-        torch.zeros(1, device="cuda")
+    register_optimizer_step_post_hook(lambda *_: ends.append(now()))
+    peak = torch.cuda.max_memory_allocated if run.gpu else peak_memory
     with tempfile.TemporaryDirectory() as scratch:
-        start = time.perf_counter()
+        start, before = now(), peak()
         if run.side == "packlight":
             _packlight(run, scratch)
         else:
             trl_trainer(run, scratch).train()
-        if run.gpu:
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-    peak = torch.cuda.max_memory_allocated() if run.gpu else peak_memory()
-    return seconds, peak, sum(slots)
+        seconds = now() - start
+    return Figures(seconds, peak(), peak() - before, sum(slots), (ends[-1] - ends[0]) / max(1, len(ends) - 1))
 
 
 def _packlight(run: Run, scratch: str) -> None:
@@ -70,6 +90,7 @@ def _packlight(run: Run, scratch: str) -> None:
         "data": data,
         "model": model,
         "model.lr": _LR,
+        "model.lora_rank": run.lora_rank,
         "data.model_name": run.model,
         "data.train_data": run.file,
         "data.val_fraction": 0,
@@ -82,14 +103,16 @@ def _packlight(run: Run, scratch: str) -> None:
         "trainer.devices": 1,
         "trainer.precision": "bf16-mixed" if run.gpu else "32-true",
     }
-    main(["fit", *(f"--{name}={value}" for name, value in flags.items())])
+    main(["fit", *(f"--{name}={value}" for name, value in (flags | run.options).items())])
 
 
 def trl_trainer(run: Run, scratch: str, **options: Any) -> Any:
+    import trl  # Our side also runs where TRL is not installed.
+    from peft import LoraConfig
+
     rows = [json.loads(line) for line in Path(run.file).read_text().splitlines()]
     if run.side != "group_by_length":
         rows = [{name: value for name, value in row.items() if name != "length"} for row in rows]
-    trainer_class, config_class = _THEIRS[run.task]
     settings = {
         "per_device_train_batch_size": PAIRS_PER_STEP,
         "max_length": MAX_LENGTH,
@@ -104,5 +127,8 @@ def trl_trainer(run: Run, scratch: str, **options: Any) -> Any:
         "save_strategy": "no",
         "report_to": [],
     }
-    config = config_class(scratch, **settings | TRL_SETTINGS[run.side] | options)
-    return trainer_class(run.model, args=config, train_dataset=datasets.Dataset.from_list(rows))
+    trainer_class, config_class = (getattr(trl, _THEIRS[run.task] + kind) for kind in ("Trainer", "Config"))
+    config = config_class(scratch, **settings | TRL_SETTINGS[run.side] | run.options | options)
+    lora = LoraConfig(r=run.lora_rank, lora_alpha=2 * run.lora_rank, target_modules="all-linear")
+    rows_and_lora = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": lora if run.lora_rank else None}
+    return trainer_class(run.model, args=config, **rows_and_lora)

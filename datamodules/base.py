@@ -17,7 +17,7 @@ from datamodules.core.example import Example
 from datamodules.core.ranks import gathered, together
 from datamodules.lightning.checks import check_trainer
 from datamodules.lightning.hyperparameters import RecordsArguments, record_options
-from datamodules.lightning.resume import Resumption, identity_of
+from datamodules.lightning.resume import Resumption, identity_of, shares_costs
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.sources import check_columns
 from datamodules.report.summary import summarize
@@ -166,6 +166,8 @@ class BaseDM(RecordsArguments, LightningDataModule):
         if stage == "fit":
             self._resumption = Resumption()
             self.hparams.seed = gathered(self._data_pipeline.seed)[0]  # A program may seed each rank differently.
+            if self.trainer is not None and self.hparams.max_tokens:
+                self._data_pipeline.shares_costs = shares_costs(self.trainer, type(self))
 
     def teardown(self, stage: str) -> None:
         self._has_run = True

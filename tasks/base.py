@@ -7,17 +7,20 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules import BaseDM, Batch, Needs, check_at_least, check_choice
+from datamodules import BaseDM, Batch, Needs, PacklightError, check_at_least, check_choice
 from datamodules.base import pipeline_of
-from datamodules.core.ranks import rank_and_count
 from datamodules.lightning.hyperparameters import record_options
-from tasks.checkpoints.export import check_destination, float32_copy, write_export
+from tasks.backbone.quantization import QUANTIZATIONS
+from tasks.backbone.stock import Stock
+from tasks.checkpoints.export import check_destination, write_export
 from tasks.checkpoints.format import KEY
 from tasks.checkpoints.provenance import warn_of_other_options
+from tasks.training.failures import ExplainFailures, diverged, has_only_skipped, overflowed
 from tasks.training.fixed_models import ModuleWithReferences
 from tasks.training.generation import greedy_replies
 from tasks.training.layout import layout_for_run
@@ -25,9 +28,10 @@ from tasks.training.metrics import Outcome, Tally
 from tasks.training.optimizer import SCHEDULES, Optimization
 from tasks.training.pairing import check_pairing
 from tasks.training.signals import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
-from tasks.training.weights import diverged
+from tasks.training.splitting import DEFAULT_FOR_ONE_EXAMPLE, default_forward_tokens, loss_in_parts, split_batch
 
 _LORA_LR_FACTOR = 10
+_PACKAGES = ("datamodules.", "tasks.")
 
 
 class BaseTask(ModuleWithReferences):
@@ -53,6 +57,9 @@ class BaseTask(ModuleWithReferences):
         gradient_checkpointing: bool = False,
         dropout: bool = False,
         init_from: str | None = None,
+        forward_tokens: int | None = None,
+        quantize: Literal["nf4"] | None = None,
+        compile: bool = False,
     ) -> None:
         """
         Args:
@@ -67,11 +74,24 @@ class BaseTask(ModuleWithReferences):
             gradient_checkpointing: Compute layers again in the backward pass, to save memory.
             dropout: Keep the model's dropout, which makes results depend on the layout and the devices.
             init_from: A checkpoint whose weights start a new run.
+            forward_tokens: The most token slots whose activations exist at once, or 0 for no limit; a larger batch runs
+                in parts of whole examples. The reference models have a default that suits the model and the device.
+            quantize: Hold the frozen weights in four bits; this needs lora_rank.
+            compile: Run each layer through `torch.compile`, once for all batch shapes.
         """
-        super().__init__(init_from)
+        super().__init__(init_from, quantize)
         check_choice("schedule", schedule, SCHEDULES)
         check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
-        self.hparams.update({name: value for name, value in record_options(self).items() if name != "init_from"})
+        check_at_least(0, forward_tokens=forward_tokens)
+        if quantize is not None:
+            check_choice("quantize", quantize, QUANTIZATIONS)
+            if not lora_rank:
+                raise PacklightError("Quantized weights cannot be trained. Add adapters, with --model.lora_rank 16.")
+        options = record_options(self, yielding=("forward_tokens", "quantize", "compile"))
+        self.hparams.update({name: value for name, value in options.items() if name != "init_from"})
+        self._forward_tokens, self._compiles = forward_tokens, compile
+        self._part_limit = 0
+        """The most token slots in a part of a training batch in this run, or 0 if batches are not split."""
         self.strict_loading = not lora_rank
         self._saved_optimization: dict[str, Any] | None = None
         self._has_begun = False
@@ -113,10 +133,9 @@ class BaseTask(ModuleWithReferences):
         """
         output = Path(folder).expanduser()
         with self._using_data(datamodule) as data:
-            model = self._whole_model()
-            if rank_and_count()[0] == 0:
+            if (model := self._float32_model()) is not None:
                 check_destination(output)
-                write_export(self, float32_copy(model), data, output)
+                write_export(self, model, data, output)
 
     def setup(self, stage: str) -> None:
         check_pairing(type(self.attached_data()), type(self))
@@ -134,7 +153,7 @@ class BaseTask(ModuleWithReferences):
         return [] if is_there else [SaveOnSigterm()]
 
     def configure_optimizers(self) -> Any:
-        return self._optimization.configure(self, self.attached_data())
+        return self._optimization.configure(self, self.attached_data(), self._conventions.dithered_rounding)
 
     def on_train_start(self) -> None:
         self._begin_run()
@@ -166,15 +185,14 @@ class BaseTask(ModuleWithReferences):
             torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        outcome = self.outcome(batch)
-        assert outcome.losses is not None
-        if self.global_step == 0 and not batch["filler"]:
-            self._check_terms(batch, outcome.losses)
-        self._tally("train", batch, Outcome(outcome.losses, outcome.means))
+        parts = [batch]
+        if self._part_limit and self.trainer.training and torch.is_grad_enabled():
+            parts = split_batch(batch, pipeline_of(self.attached_data()), Stock(self.backbone), self._part_limit)
+        loss = loss_in_parts(self, batch_idx, parts, self._training_loss)
         if ends_step(self.trainer, batch_idx):
             self._log_tally("train")
             self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
-        return outcome.losses.sum() * batch["loss_scale"]
+        return loss
 
     def on_validation_start(self) -> None:
         self._begin_run()
@@ -212,6 +230,25 @@ class BaseTask(ModuleWithReferences):
         lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
         return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
 
+    def _training_loss(self, batch: Batch) -> Tensor:
+        outcome = self.outcome(batch)
+        assert outcome.losses is not None
+        if self.global_step == 0 and not batch["filler"]:
+            self._check_terms(batch, outcome.losses)
+        self._tally("train", batch, Outcome(outcome.losses, outcome.means))
+        return outcome.losses.sum() * batch["loss_scale"]
+
+    def _set_limits(self, data: BaseDM) -> None:
+        """Settles `forward_tokens`. A user's loss or collator may couple a batch's examples, so it gets no default."""
+        limit = within_example = self._forward_tokens or 0
+        is_ours = all(cls.__module__.startswith(_PACKAGES) for cls in (type(self), data.collator_class))
+        if self._forward_tokens is None and is_ours and self._conventions.splits_batches:
+            limit = default_forward_tokens(Stock(self.backbone).config, self.trainer.strategy.root_device)
+            within_example = max(limit, DEFAULT_FOR_ONE_EXAMPLE)
+        self.backbone.forward_tokens, self.backbone.compiles = within_example, self._compiles
+        # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
+        self._part_limit = 0 if isinstance(self.trainer.strategy, DeepSpeedStrategy) else limit
+
     def _declare_needs(self) -> None:
         """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run.
 
@@ -225,12 +262,15 @@ class BaseTask(ModuleWithReferences):
         self._has_begun = False
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, _BeginRun) for callback in callbacks):
-            callbacks.insert(0, _BeginRun())
+            callbacks[:0] = [_BeginRun(), ExplainFailures()]
+        self._set_limits(data)
         if pipeline_of(data).run_needs is None:
             self.backbone.to(trainer.strategy.root_device)
             with trainer.precision_plugin.forward_context():
-                layout = layout_for_run(self.backbone, pipeline_of(data), trainer.state.fn)
-            data.declare_needs(replace(self.batch_needs, layout=layout))
+                best = layout_for_run(
+                    self.backbone, pipeline_of(data), trainer.state.fn, self._conventions.tokenwise_route
+                )
+            data.declare_needs(replace(self.batch_needs, layout=best.layout, repads=best.repads))
 
     def _begin_run(self) -> None:
         """Runs the reference pass, at the first moment at which any checkpoint has been restored."""
@@ -255,8 +295,10 @@ class BaseTask(ModuleWithReferences):
     def _check_terms(self, batch: Batch, losses: Tensor) -> None:
         """Warns of losses that `loss_scale` does not fit, because the logged mean would still look right."""
         pipeline = pipeline_of(self.attached_data())
-        terms = pipeline.count_terms("train", batch["index"].tolist()) if "train" in pipeline.served else None
-        if terms not in (None, losses.numel()):
+        if "train" not in pipeline.served:
+            return
+        examples = map(pipeline.catalog.split("train").example, batch["index"].tolist())
+        if (terms := pipeline.collate_fn("train", pipeline.needs).count_terms(examples)) != losses.numel():
             rank_zero_warn(
                 f"outcome gave {losses.numel()} losses for a batch of {terms} loss terms, so the gradient is not that "
                 "of their mean. Give Outcome one loss for each term. For a loss on each target, set batch_needs to "
@@ -271,7 +313,8 @@ class BaseTask(ModuleWithReferences):
         self._tallies[stage] = Tally()
         is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # The scaler skips such steps.
         if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
-            raise diverged(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
+            explain = overflowed if has_only_skipped(self.trainer) else diverged
+            raise explain(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
         for name, value in metrics.items():
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss", batch_size=1)
 

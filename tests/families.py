@@ -1,29 +1,29 @@
-"""The model families of docs/architecture.md: the layout that `auto` gives each, and a tiny model's options."""
+"""The model families of docs/architecture.md: the route that `auto` gives each, and a tiny model's options."""
 
 WINDOW = {"sliding_window": 16}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 FAMILIES = {
-    "llama": ("shared", {}),
-    "qwen2": ("shared", {}),
-    "qwen3": ("shared", {"head_dim": 8}),
-    "mistral": ("shared", WINDOW),
-    "gemma3_text": ("shared", {**WINDOW, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}),
-    "phi3": ("shared", WINDOW),
-    "gpt2": ("shared", {}),
-    "gpt_neox": ("shared", {}),
-    "olmo2": ("shared", {}),
-    "mixtral": ("shared", EXPERTS),
-    "opt": ("shared", {"ffn_dim": 64, "word_embed_proj_dim": 16}),
-    "granite": ("shared", {"logits_scaling": 4.0, "attention_multiplier": 0.3}),
-    "cohere": ("shared", {"logit_scale": 0.25}),
-    "gemma2": ("bucketed", {**WINDOW, "head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
-    "lfm2": ("bucketed", {"layer_types": ["conv", "full_attention"]}),
-    "qwen3_5_text": ("bucketed", {**LINEAR, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
-    "mamba": ("bucketed", {"state_size": 4}),
-    "bloom": ("bucketed", {}),
-    "falcon": ("bucketed", {}),
-    "phimoe": ("bucketed", {**WINDOW, **EXPERTS}),
-    "phi3 longrope": ("bucketed", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 72}),
+    "llama": ("tree", {}),
+    "qwen2": ("tree", {}),
+    "qwen3": ("tree", {"head_dim": 8}),
+    "mistral": ("tree", WINDOW),
+    "gemma3_text": ("tree", {**WINDOW, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}),
+    "phi3": ("tree", WINDOW),
+    "gpt2": ("tree", {}),
+    "gpt_neox": ("tree", {}),
+    "olmo2": ("tree", {}),
+    "mixtral": ("tree", EXPERTS),
+    "opt": ("tree", {"ffn_dim": 64, "word_embed_proj_dim": 16}),
+    "granite": ("tree", {"logits_scaling": 4.0, "attention_multiplier": 0.3}),
+    "cohere": ("tree", {"logit_scale": 0.25}),
+    "gemma2": ("tokenwise", {**WINDOW, "head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "lfm2": ("tokenwise", {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5_text": ("tokenwise", {**LINEAR, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
+    "mamba": ("tokenwise", {"state_size": 4}),
+    "bloom": ("tokenwise", {}),
+    "falcon": ("tokenwise", {}),
+    "phimoe": ("tokenwise", {**WINDOW, **EXPERTS}),
+    "phi3 longrope": ("padded", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 72}),
 }

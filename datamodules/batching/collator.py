@@ -1,5 +1,6 @@
 """Turns examples into a batch that says where to read and what the target is, so no head has to know the layout."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -84,10 +85,9 @@ class CollateFn:
 
     def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
         """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
-        dataset = self.collator.dataset
-        examples = [selected(example, dataset, self.needs) for example in examples]
         if loss_scale is None:
-            loss_scale = 1 / max(1, sum(loss_terms(example, dataset, self.needs) for example in examples))
+            loss_scale = 1 / max(1, self.count_terms(examples))
+        examples = self.select(examples)
         batch = self.collator(examples, [getattr(example, "row", -1) for example in examples])
         batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
         batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
@@ -97,6 +97,14 @@ class CollateFn:
         if batch["filler"]:
             batch["row"].fill_(-1)
         return batch
+
+    def select(self, examples: Iterable[Example]) -> list[Example]:
+        """The examples with only the sequences that the model uses."""
+        return [selected(example, self.collator.dataset, self.needs) for example in examples]
+
+    def count_terms(self, examples: Iterable[Example]) -> int:
+        """The number of loss terms that `loss_scale` expects of these examples."""
+        return sum(loss_terms(example, self.collator.dataset, self.needs) for example in self.select(examples))
 
 
 def target_mask(batch: Batch) -> torch.Tensor:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from datamodules.batching.collator import CollateFn
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, make_loader
-from datamodules.batching.needs import Needs, loss_terms, selected, sizes_for
+from datamodules.batching.needs import Needs, selected, sizes_for
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan
-from datamodules.batching.pool import pool_of
+from datamodules.batching.pool import pool_of, with_shared_costs
+from datamodules.batching.slots import Sequences
 from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.log import Log
 from datamodules.core.ranks import global_seed, rank_and_count
@@ -39,6 +40,8 @@ class Pipeline:
         """What the model of the latest run has declared. The next run starts without it."""
         self.served: set[str] = set()
         """The splits for which a loader has been made since the latest run began."""
+        self.shares_costs = True
+        """Whether `max_tokens` counts once the tokens that examples share. A resumed run keeps its own answer."""
 
     def loader(self, name: str, needs: Needs, loop: Loop, training: bool) -> Loader:
         """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
@@ -47,7 +50,9 @@ class Pipeline:
         sizes = sizes_for(split, self.catalog.dataset(name), needs)
         collate = self.collate_fn(name, needs)
         self._check(name, sizes, collate)
-        plan = self.plan(name, sizes, self.layout(name, needs), rank_and_count()[1], loop.accumulation, training)
+        check_at_least(1, accumulate_grad_batches=loop.accumulation)
+        micro_batches = rank_and_count()[1] * loop.accumulation
+        plan = self.plan(name, sizes, needs, self.layout(name, needs), micro_batches, training)
         if training and isinstance(plan, BudgetPlan) and plan.oversized:
             self.log.once(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
         sampler = PlanSampler(plan, sizes["terms"], loop)
@@ -103,27 +108,34 @@ class Pipeline:
             return (options.max_tokens if layout in FLAT_LAYOUTS else None) or self.tokenization.encoder.max_length
         return options.pad_to_multiple_of or 1
 
-    def plan(self, name: str, sizes: NDArray[Any], layout: str, ranks: int, accumulation: int, training: bool) -> Plan:
-        check_at_least(1, accumulate_grad_batches=accumulation)
-        options, multiple, seed = self.options, self.multiple(layout), self.seed if training else None
-        pool = pool_of(self.catalog.split(name), sizes, layout, multiple, seed, options.group_prompts)
-        budget = options.max_tokens
+    def plan(
+        self, name: str, sizes: NDArray[Any], needs: Needs, layout: str, micro_batches: int, training: bool
+    ) -> Plan:
+        options, split, dataset = self.options, self.catalog.split(name), self.catalog.dataset(name)
+        if needs.repads and layout in FLAT_LAYOUTS:
+            layout = "bucketed" if options.packing == "auto" or not training else "padded"
+        multiple, budget = self.multiple(layout), options.max_tokens
+        pool = pool_of(split, sizes, layout, multiple, self.seed if training else None, options.group_prompts)
         if not budget:
-            return CountPlan(pool, ranks * accumulation, options.batch_size)
+            return CountPlan(pool, micro_batches, options.batch_size)
         if layout in FLAT_LAYOUTS:  # The padding at the end of a pack has to fit the budget too.
             budget = budget // multiple * multiple or budget
-        return BudgetPlan(pool, ranks * accumulation, budget)
 
-    def collate_fn(self, name: str, needs: Needs) -> CollateFn:
+        def sequences_of(index: int) -> Sequences:
+            return [tokens.ids for tokens in selected(split.example(index), dataset, needs).sequences]
+
+        if layout == "shared" and self.shares_costs:
+            pool = with_shared_costs(pool, split, budget, sequences_of)
+        return BudgetPlan(pool, micro_batches, budget)
+
+    def collate_fn(self, name: str, needs: Needs, multiple: int | None = None) -> CollateFn:
         layout, pad_id = self.layout(name, needs), self.tokenization.codec.pad_id
-        left = self.options.padding_side == "left" or self.holds_prompts(name)
-        collator = self.task.collator_class(self.catalog.dataset(name), layout, pad_id, self.multiple(layout), left)
+        left, multiple = (
+            self.options.padding_side == "left" or self.holds_prompts(name),
+            multiple or self.multiple(layout),
+        )
+        collator = self.task.collator_class(self.catalog.dataset(name), layout, pad_id, multiple, left)
         return CollateFn(collator, needs, self.holds_prompts(name))
-
-    def count_terms(self, name: str, examples: list[int]) -> int:
-        """The number of loss terms that `loss_scale` expects of these examples."""
-        dataset, needs = self.catalog.dataset(name), self.needs
-        return sum(loss_terms(selected(dataset[index], dataset, needs), dataset, needs) for index in examples)
 
     def _new_dataset(self, name: str) -> TaskDataset:
         return self.task.dataset_class(self.tokenization.encoder, SimpleNamespace(**self.task_options), name)

@@ -38,6 +38,10 @@ class Pool:
     """It is None for evaluation, where nothing is shuffled."""
     mix: tuple[tuple[Ints, float], ...] = ()
     """If a source has a weight other than 1: each source's examples, and how often an epoch holds them."""
+    on_trunk: Ints | None = None
+    """How many of each example's tokens lie on the trunk, which is a prefix that most examples share."""
+    tree_bounds: Ints | None = None
+    """If given, where to cut `fixed_order` into packs whose prefix trees fill the budget."""
 
     def __len__(self) -> int:
         """The number of examples in an epoch."""
@@ -160,15 +164,24 @@ class BudgetPlan(Plan):
             if pool.bucketed:
                 drawn = drawn[np.argsort(pool.costs[drawn], kind="stable")]
             order, bounds = packs.rectangles(pool.sequences[drawn], pool.costs[drawn], self.max_tokens)
+        elif pool.tree_bounds is not None:
+            return Packs(drawn, pool.tree_bounds)
         else:
             pack = packs.best_fit if pool.fixed_order is None else packs.in_order
-            order, bounds = pack(pool.costs[drawn], self.max_tokens)
+            trunk = 0 if pool.on_trunk is None else int(pool.on_trunk.max())
+            order, bounds = pack(self._costs[drawn], self.max_tokens - trunk)
         return Packs(drawn[order], bounds)
+
+    @cached_property
+    def _costs(self) -> Ints:
+        """What each example adds to a pack. The trunk is counted once for the whole pack."""
+        pool = self.pool
+        return pool.costs if pool.on_trunk is None else np.maximum(pool.costs - pool.on_trunk, 1)
 
     def _exchanged(self, rng: np.random.Generator) -> Ints:
         """A permutation that maps each example to one of the same size and source."""
-        pool = self.pool
-        kinds = pool.costs if pool.sequences is None else pool.costs * (int(pool.sequences.max()) + 1) + pool.sequences
+        pool, costs = self.pool, self._costs
+        kinds = costs if pool.sequences is None else costs * (int(pool.sequences.max()) + 1) + pool.sequences
         if pool.mix:
             kinds = kinds * len(pool.mix)
             for source, (members, _) in enumerate(pool.mix):

@@ -1,5 +1,7 @@
 """Reduces a prepared split to the arrays of costs and order from which a plan is made."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,11 +11,13 @@ from numpy.typing import NDArray
 from datamodules.batching.layouts import FLAT_LAYOUTS, round_up
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Pool
+from datamodules.batching.slots import Sequences, fitting_bounds
 from datamodules.core.example import common_prefix
 from datamodules.prepared.split import Split
 
 _SORT_WINDOW = 100_000
 """Examples are sorted by their tokens this many at a time, which bounds the memory."""
+_TRUNK_SAMPLE = 101
 
 
 def pool_of(
@@ -36,6 +40,28 @@ def pool_of(
         seed=seed,
         mix=_mix(split) if is_training else (),
     )
+
+
+def with_shared_costs(pool: Pool, split: Split, budget: int, sequences_of: Callable[[int], Sequences]) -> Pool:
+    """The pool for packs in the `shared` layout, in which tokens that examples have in common are counted once.
+
+    Packs of neighbours in a fixed order never change, so their trees are measured. Shuffled packs exchange their
+    examples in each epoch, so only the trunk can be counted on.
+    """
+    if not len(pool.costs):
+        return pool
+    if pool.fixed_order is not None and not pool.mix:
+        bounds = fitting_bounds(map(sequences_of, pool.fixed_order.tolist()), "shared", budget)
+        return replace(pool, tree_bounds=np.array(bounds))
+    return replace(pool, on_trunk=split.tokens_on(_trunk(split)[: budget - 1]))
+
+
+def _trunk(split: Split) -> NDArray[np.int32]:
+    """The longest prefix of more than half of a sample of the examples, such as a system prompt."""
+    sample = np.unique(np.linspace(0, len(split) - 1, _TRUNK_SAMPLE).astype(int)).tolist()
+    firsts = sorted((split.example(index).sequences[0].ids for index in sample), key=np.ndarray.tobytes)
+    ends = zip(firsts, firsts[max(1, len(firsts) // 2) :], strict=False)
+    return max((first[: common_prefix(first, last)] for first, last in ends), key=len, default=firsts[0][:0])
 
 
 def _prefix_order(split: Split) -> tuple[Ints, Ints]:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -38,15 +38,19 @@ class _Call:
         self.copies = {id(value): _savable(value) for value in (*args, *kwargs.values())}
 
 
-def record_options(instance: RecordsArguments) -> dict[str, Any]:
+def record_options(instance: RecordsArguments, yielding: Collection[str] = ()) -> dict[str, Any]:
     """The value of every option, by name. A base class calls this from its constructor.
 
     A subclass may take an option without passing it on, so the options are read from the running constructors.
+    A subclass may also be older than one of the base class's options, and have its own of the same name. For the
+    `yielding` names, the subclass's value is therefore recorded unless the base class has been given one.
     """
     frames = list(_constructor_frames(instance))
     passed: dict[str, Any] = {}
     for frame in frames:
-        passed = {name: frame.locals[name] for name in frame.args[1:] if name in frame.locals} | passed
+        own = {name: frame.locals[name] for name in frame.args[1:] if name in frame.locals}
+        unset = [name for name in yielding if passed.get(name) is None or passed[name] is False]
+        passed = own | passed | {name: own[name] for name in unset if name in own}
 
     call = vars(instance).pop("_call", None)
     if call is None or type(instance).__init__.__module__.startswith(("datamodules.", "tasks.")):

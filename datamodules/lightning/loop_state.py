@@ -1,14 +1,45 @@
-"""The only module that touches the private state of Lightning's loops: the counters that say how far a run has come.
+"""The only module that touches the private state of Lightning's loops, such as the counters of a run's progress.
 
 Lightning's own restart logic depends on the hook in which a checkpoint was saved, counts micro-batches where a
 change of ranks needs optimizer steps, and drifts over repeated resumptions. So it is bypassed: the run starts as a
 fresh one would, with the counters set to the saved position.
 """
 
+import inspect
+import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+
+
+def peek_at_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """The checkpoint that the running Trainer is going to restore, or an empty dict.
+
+    Lightning says which one that is only after `setup` and sharding, which is too late to load the weights as the
+    stored run had them. So the path is read from the Trainer's running call. A local file's tensors are not read.
+    """
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code is Trainer._run.__code__ and frame.f_locals["self"] is trainer):
+        frame = frame.f_back
+    if frame is None or not (path := frame.f_locals["ckpt_path"]):
+        return {}
+    weights_only = frame.f_locals["weights_only"]
+    file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)  # A folder holds a checkpoint in shards.
+    try:
+        if file.is_file():
+            return torch.load(file, "cpu", weights_only=weights_only, mmap=True)
+        return trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+    except (OSError, RuntimeError, pickle.UnpicklingError):
+        return {}  # Lightning will report this when it reads the checkpoint itself.
+
+
+def avoid_inference_mode(trainer: Trainer) -> None:
+    """Makes evaluation run under `no_grad`, as `Trainer(inference_mode=False)` does."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
 
 
 def save_position(trainer: Trainer) -> dict[str, Any]:

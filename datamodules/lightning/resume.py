@@ -18,6 +18,13 @@ _CHANGES = {
     "global_batch": "the global batch (batch_size x devices x accumulate_grad_batches) was {saved} and is now {now}",
     "order": "the order of examples was {saved} and is now {now}",
 }
+_SHARED_COSTS = ", with shared tokens counted once"
+
+
+def shares_costs(trainer: Trainer, data_class: type) -> bool:
+    """False if the Trainer is about to resume a run whose packs counted the tokens of every example in full."""
+    order = loop_state.peek_at_checkpoint(trainer).get(data_class.__qualname__, {}).get("identity", {}).get("order", "")
+    return "(shared, " not in order or order.endswith(_SHARED_COSTS)
 
 
 def cannot_resume(reason: str) -> PacklightError:
@@ -35,6 +42,7 @@ def identity_of(pipeline: Pipeline, plan: Plan) -> dict[str, Any]:
     if isinstance(plan, BudgetPlan):
         global_batch = f"{plan.micro_batches} batches of {pipeline.options.max_tokens} tokens"
         order += f" ({layout}, in multiples of {pipeline.multiple(layout)})"
+        order += _SHARED_COSTS if pool.on_trunk is not None or pool.tree_bounds is not None else ""
     data = digest_of([pipeline.catalog.split("train").digest, *(repeats for _, repeats in pool.mix)])
     return {"data": data, "seed": pool.seed, "global_batch": global_batch, "order": order}
 

@@ -82,6 +82,10 @@ class Split:
         """A cached value that has one number for each example. It is NaN if the task does not give that value."""
         return self.store.values(name)[self._indices]
 
+    def tokens_on(self, prefix: NDArray[np.int32]) -> NDArray[np.int64]:
+        """For each example, how many of these ids all its sequences begin with."""
+        return self.store.tokens_on(prefix)[self._indices]
+
     def source_row(self, number: int) -> Row:
         row = int(np.searchsorted(self._numbers, number))
         if number < 0 or row == len(self._numbers) or self._numbers[row] != number:

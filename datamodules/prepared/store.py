@@ -182,6 +182,16 @@ class Store:
         """One value of all examples, end to end. One that the task does not give is NaN."""
         return self._values[name][0] if name in self._values else np.full(len(self.examples), np.nan, np.float32)
 
+    def tokens_on(self, prefix: NDArray[np.int32]) -> NDArray[np.int64]:
+        """For each example, how many of these ids all its sequences begin with."""
+        ids, starts, lengths = self._columns["ids"], self._token_bounds[:-1], self._columns["lengths"]
+        counts, matching = np.zeros(len(starts), np.int64), np.arange(len(starts))
+        for position, token in enumerate(prefix):
+            matching = matching[lengths[matching] > position]
+            matching = matching[ids[starts[matching] + position] == token]
+            counts[matching] += 1
+        return np.minimum.reduceat(counts, self._sequence_bounds[:-1])
+
     def text(self, row: int) -> str:
         """The row as it was read, as JSON."""
         return self._columns["text"][self._text_bounds[row] : self._text_bounds[row + 1]].tobytes().decode()

@@ -108,7 +108,7 @@ def _computed_tokens(pipeline: Pipeline, split: Split) -> dict[str, int]:
     counts = dict.fromkeys(layouts.LAYOUTS, 0)
     for name in counts if len(split) else ():
         layout = pipeline.layout(split.name, Needs(), packing=name)
-        plan = pipeline.plan(split.name, split.sizes, layout, ranks=1, accumulation=1, training=split.name == "train")
+        plan = pipeline.plan(split.name, split.sizes, Needs(), layout, micro_batches=1, training=split.name == "train")
         pool, epoch, multiple = plan.pool, plan.epoch(0), pipeline.multiple(layout)
         for step in tqdm(range(plan.steps), f"Counting {name} ({split.name})", delay=1, leave=False):
             (examples,) = plan.deal(epoch, step)

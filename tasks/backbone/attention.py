@@ -1,24 +1,57 @@
 """Attention over a prefix tree, registered with transformers so that stock models run it unpatched.
 
 Each run of new tokens is a block of queries, and its path gathers the keys and values that it may see. The causal
-mask is aligned bottom-right. Nothing is quadratic in the batch.
+mask is aligned bottom-right. Memory is linear in the batch's token slots, however long its sequences are and however
+many of them share a prefix.
 """
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+
+from datamodules.batching.layouts import round_up
+from datamodules.batching.packs import in_order
 
 TREE_ATTENTION = "packlight_tree"
 
 # Keywords that models pass along to every attention function, and that do not change its result.
 _INERT = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits", "is_causal"}
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+_KEYS_PER_SLOT = 3
+"""A layer holds at most this many gathered keys for each token slot. Batches of pairs stay below it."""
+_QUERY_BLOCK = {"cpu": 256, "cuda": 1024}
+"""The most queries in one call that needs a mask."""
+_MASK_ALIGNMENT = {"cpu": 1, "cuda": 16}
+"""CUDA's kernel reads a mask in place only if its rows start at multiples of this many elements."""
+
+
+class Runs(NamedTuple):
+    """Consecutive runs of a batch, with offsets that count from the first of them."""
+
+    keys: Tensor
+    query_offsets: Tensor
+    key_offsets: Tensor
+    lengths: Any
+    """[2, runs], on the host: the number of queries and of keys in each run."""
+
+
+class Call(NamedTuple):
+    """What one attention layer asked for."""
+
+    module: torch.nn.Module
+    window: int | None
+    shape: tuple[int, int, int]
+    """The number of query heads, the number of key heads, and the size of a head."""
 
 
 @dataclass
@@ -29,20 +62,28 @@ class Paths:
     query_offsets: Tensor
     key_offsets: Tensor
     lengths: Any
-    """[2, runs], on the host: the number of queries and of keys in each run."""
     longest: int
     fused: bool
-    callers: list[torch.nn.Module] = field(default_factory=list)
-    """The attention layers that have been called so far."""
-    windows: list[int | None] = field(default_factory=list)
-    """The sliding window of each call so far."""
-    masks: dict[Any, Tensor] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    strips: dict[Any, Tensor] = field(default_factory=dict)
     is_recomputing: bool = False
     """Whether the forward pass is over, so that a further call comes from gradient checkpointing."""
     stock_attention: str | None = None
     """The attention to which such a call has to switch the model back."""
 
+    @cached_property
+    def groups(self) -> list[Runs]:
+        """The runs, in groups whose keys are few enough to be gathered at one time. Most batches are one group."""
+        query_lengths, key_lengths = self.lengths
+        groups = []
+        for first, end in pairwise(in_order(key_lengths, _KEYS_PER_SLOT * int(query_lengths.sum())).bounds.tolist()):
+            keys = self.keys[int(key_lengths[:first].sum()) : int(key_lengths[:end].sum())]
+            offsets = (own[first : end + 1] - own[first] for own in (self.query_offsets, self.key_offsets))
+            groups.append(Runs(keys, next(offsets), next(offsets), self.lengths[:, first:end]))
+        return groups
 
+
+@torch.compiler.disable  # Its calls depend on the batch, so compiling it would mean compiling for every batch.
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -62,27 +103,38 @@ def tree_attention(
     ]
     if unknown or attention_mask is not None or others.get("is_causal") is False:
         raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
-    paths.callers.append(module)
-    paths.windows.append(sliding_window)
+    paths.calls.append(Call(module, sliding_window, (query.shape[1], key.shape[1], query.shape[3])))
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    if len(paths.keys) > len(query):
-        key, value = key.index_select(0, paths.keys), value.index_select(0, paths.keys)
-    if paths.fused and not dropout:
-        return _fused(query, key, value, paths, scaling, sliding_window)[None], None
-    return _portable(query, key, value, paths, scaling, sliding_window, dropout)[None], None
-
-
-def _fused(query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None) -> Tensor:
-    """Makes one call of CUDA's variable-length kernel for all runs. That kernel takes only half precision."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+
+    def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if len(paths.keys) > len(key):
+            key, value = key.index_select(0, runs.keys), value.index_select(0, runs.keys)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if paths.fused and not dropout:
+            return _fused(query, key, value, runs, scaling, sliding_window)
+        return _portable(query, key, value, runs, paths, scaling, sliding_window, dropout)
+
+    if len(paths.groups) == 1:
+        return attend(paths.groups[0], query, key, value)[None], None
+    # So many sequences share a prefix that its copies are not kept. The backward pass gathers them again.
+    queries = query.split([int(runs.lengths[0].sum()) for runs in paths.groups])
+    outputs = [
+        checkpoint(attend, runs, own, key, value, use_reentrant=False, preserve_rng_state=bool(dropout))
+        for runs, own in zip(paths.groups, queries, strict=True)
+    ]
+    return torch.cat(outputs)[None], None
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None, window: int | None) -> Tensor:
+    """Makes one call of CUDA's variable-length kernel for all runs. That kernel takes only half precision."""
     options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}
     if not options:
         key, value = _ungrouped(key, query), _ungrouped(value, query)
-    longest_query, longest_key = paths.lengths.max(1).tolist()
+    longest_query, longest_key = runs.lengths.max(1).tolist()
     reach = (window - 1 if window and window < longest_key else -1, 0)
-    offsets = paths.query_offsets, paths.key_offsets
+    offsets = runs.query_offsets, runs.key_offsets
     output = varlen_attn(
         query, key, value, *offsets, longest_query, longest_key, scale=scale, window_size=reach, **options
     )
@@ -91,19 +143,28 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float
 
 
 def _portable(
-    query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    runs: Runs,
+    paths: Paths,
+    scale: float | None,
+    window: int | None,
+    dropout: float,
 ) -> Tensor:
-    """Makes one SDPA call for each run, which works on any device and in any precision."""
+    """Makes one SDPA call for each block of each run, which works on any device and in any precision."""
     if query.is_cuda:  # On CUDA, grouped heads with a mask would select the kernel that keeps all scores in memory.
         key, value = _ungrouped(key, query), _ungrouped(value, query)
-    query_lengths, key_lengths = paths.lengths.tolist()
+    query_lengths, key_lengths = runs.lengths.tolist()
     grouped = key.shape[1] != query.shape[1]
     outputs = []
     for run in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in run)
-        mask = _mask(paths, q.shape[2], k.shape[2], window, q.dtype)
-        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
-        outputs.append(output[0].transpose(0, 1))
+        for *block, mask in _blocks(*run, paths, window):
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in block)
+            output = F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
+            )
+            outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -112,18 +173,39 @@ def _ungrouped(heads: Tensor, query: Tensor) -> Tensor:
     return heads[:, :, None].expand(-1, -1, query.shape[1] // heads.shape[1], -1).flatten(1, 2)
 
 
-def _mask(paths: Paths, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor | None:
-    """The mask of one run, or None where plain causal attention is right.
+def _blocks(query: Tensor, key: Tensor, value: Tensor, paths: Paths, window: int | None) -> Iterator[tuple[Any, ...]]:
+    """Cuts a run into blocks of queries, each with the keys and values that it can see, and its mask.
 
-    It is additive, because each layer would convert a boolean mask and keep its own copy for the backward pass.
+    A run for which plain causal attention is right is one block, with no mask.
     """
-    reach = min(window or keys, keys)
-    if queries == keys == reach:
-        return None
-    if (queries, keys, reach) not in paths.masks:
-        hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device=paths.keys.device)
-        paths.masks[queries, keys, reach] = hidden.triu(keys - queries + 1) + hidden.tril(keys - queries - reach)
-    return paths.masks[queries, keys, reach]
+    if len(query) == len(key) <= (window or len(key)):
+        yield query, key, value, None
+        return
+    size = _QUERY_BLOCK.get(query.device.type, _QUERY_BLOCK["cpu"])
+    end = len(key) - len(query)
+    for block in query.split(size) if len(query) > size else [query]:
+        start, end = max(0, end - window + 1) if window else 0, end + len(block)
+        seen = (key, value) if end - start == len(key) else (key[start:end], value[start:end])
+        yield block, *seen, _mask(paths, block, end - start, window, size)
+
+
+def _mask(paths: Paths, block: Tensor, keys: int, window: int | None, size: int) -> Tensor:
+    """The mask of a block whose queries are the last of its keys, [queries, keys].
+
+    It depends only on how far a key lies behind a query, so all blocks' masks are views of one strip. It is additive,
+    because each layer would convert a boolean mask and keep its own copy for the backward pass.
+    """
+    alignment, earlier = _MASK_ALIGNMENT.get(block.device.type, 1), keys - len(block)
+    longest_query, longest_key = paths.lengths.max(1).tolist()
+    diagonal = round_up(longest_key, alignment) + earlier % alignment
+    name = (diagonal, window, block.dtype)
+    if name not in paths.strips:
+        height = min(size, longest_query)
+        strip = block.new_full((height, round_up(diagonal + height, alignment)), -torch.inf).triu_(diagonal + 1)
+        if window:
+            strip += torch.full_like(strip, -torch.inf).tril_(diagonal - window)
+        paths.strips[name] = strip
+    return paths.strips[name][: len(block), diagonal - earlier : diagonal + len(block)]
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

@@ -1,15 +1,19 @@
 """Sends a batch down the fastest route that has been proven for its model, and lays it out anew if that route must."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from datamodules import Batch, PacklightError
 from tasks.backbone import routes
 from tasks.backbone.attention import Paths
 from tasks.backbone.heads import Read
+from tasks.backbone.parts import Route, in_parts
 from tasks.backbone.proof import Proof
 from tasks.backbone.sequences import repadded
 from tasks.backbone.stock import Stock
@@ -24,28 +28,34 @@ def read_outputs(stock: Stock, batch: Batch, read: Read) -> Tensor:
             "transformers.Trainer passes to compute_loss.",
             stacklevel=1,
         )
+    route, pads = _choose_route(stock, batch)
+    return stock.as_one_step(lambda: in_parts(stock, batch, read, route, pads))
+
+
+def _choose_route(stock: Stock, batch: Batch) -> tuple[Route, bool]:
+    """The route for this batch and for any part of it, and whether that route pads."""
     proof = Proof(stock)
     if "paths" in batch:
         form, longest = "shared" if "shared_ids" in batch else "packed", batch["paths"]["longest"]
+        verdict = proof.verdict(form, longest)
+        if not verdict.fault:
+            return lambda own, read: routes.tree(stock, own, read, Paths(**own["paths"], fused=verdict.fused)), False
+        if not (fault := proof.verdict("tokenwise", longest).fault):
+            return partial(routes.tokenwise, stock), True
+        proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {fault}.")
     else:
         mask = batch["attention_mask"]
-        form, longest = "right" if mask[:, 0].all() else "left", int(mask.sum(1).max())
-    verdict = proof.verdict(form, longest)
+        is_right, longest = torch.stack([mask[:, 0].min(), mask.sum(1).max()]).tolist()
+        if not proof.verdict("right" if is_right else "left", longest).fault:
+            return partial(routes.padded, stock), True
+    if fault := proof.verdict("right", longest).fault:
+        check_can_run_alone(stock, proof, fault)
+    return partial(_padded_on_the_right, routes.alone if fault else routes.padded, stock), True
 
-    if "paths" in batch and not verdict.fault:
-        paths = Paths(**batch["paths"], fused=verdict.fused)
-        return stock.as_one_step(lambda: routes.tree(stock, batch, read, paths))
-    if verdict.fault and form != "right":
-        if "paths" in batch:
-            proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {verdict.fault}.")
-        positions = batch["position_ids"].flatten()[read.index]
-        batch = repadded(batch, stock.pad_id)
-        read = replace(read, index=read.sequence * batch["input_ids"].shape[1] + positions)
-        verdict = proof.verdict("right", longest)
-    if verdict.fault:
-        check_can_run_alone(stock, proof, verdict.fault)
-    route = routes.alone if verdict.fault else routes.padded
-    return stock.as_one_step(lambda: route(stock, batch, read))
+
+def _padded_on_the_right(route: Callable[..., Tensor], stock: Stock, batch: Batch, read: Read) -> Tensor:
+    positions, padded = batch["position_ids"].flatten()[read.index], repadded(batch, stock.pad_id)
+    return route(stock, padded, replace(read, index=read.sequence * padded["input_ids"].shape[1] + positions))
 
 
 def generate(stock: Stock, batch: Batch, config: Any) -> Tensor:

@@ -37,6 +37,8 @@ def from_hidden(stock: Stock, hidden: Tensor, read: Read) -> Tensor:
     if stock.is_classifier:
         return stock.base.score(hidden).float()
     head = stock.base.get_output_embeddings()
+    if hidden.dtype == torch.float32 and head.weight.is_floating_point():  # Mamba's stays float32 in a bf16 model.
+        hidden = hidden.to(head.weight.dtype)
     if read.targets is None:
         if type(head) is not nn.Linear:  # A head with an adapter has no single matrix to take rows from.
             return _scaled(stock.config, head(hidden)[:, read.vocabulary]).float()

@@ -21,8 +21,11 @@ _SAME_TOKENIZER = 0.9
 """Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
 
 
-def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> tuple[Any, bool]:
-    """Loads a language model or, given a number of `outputs`, a classifier. Also says whether its head is new."""
+def load_model(name: str, outputs: int | None, dtype: torch.dtype | str, **options: Any) -> tuple[Any, bool]:
+    """Loads a language model or, given a number of `outputs`, a classifier. Also says whether its head is new.
+
+    The `options` are passed to `from_pretrained`.
+    """
     verbosity = transformers_logging.get_verbosity()
     try:
         config = AutoConfig.from_pretrained(name)
@@ -31,11 +34,11 @@ def load_model(name: str, outputs: int | None, dtype: torch.dtype) -> tuple[Any,
         is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
         has_new_head = outputs is not None and not (is_classifier and config.num_labels == outputs)
         if outputs is None:
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
         else:
             transformers_logging.set_verbosity_error()  # It would report the new head at length.
             model = AutoModelForSequenceClassification.from_pretrained(
-                name, dtype=dtype, num_labels=outputs, ignore_mismatched_sizes=True
+                name, dtype=dtype, num_labels=outputs, ignore_mismatched_sizes=True, **options
             )
     except (OSError, ValueError) as error:
         raise PacklightError(f"The model '{name}' could not be loaded: {first_line(error)}") from None
@@ -84,7 +87,8 @@ def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has
     from peft import LoraConfig, inject_adapter_in_model  # Slow to import.
     from transformers.pytorch_utils import Conv1D
 
-    body = {m for m in model.base_model.modules() if any(p.requires_grad for p in m.parameters(recurse=False))}
+    is_multimodal = model.config.get_text_config() is not model.config
+    body = set((model.get_decoder() if is_multimodal else model.base_model).modules())
     linear = {name: m for name, m in model.named_modules() if m in body and isinstance(m, nn.Linear | Conv1D)}
     transposed = any(isinstance(module, Conv1D) for module in linear.values())
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules or list(linear), fan_in_fan_out=transposed)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from datamodules import Batch, PacklightError
+from datamodules import Batch, PacklightError, check_at_least
 from tasks.backbone.dispatch import read_outputs
 from tasks.backbone.heads import Read
 from tasks.backbone.sequences import move_batch, sequence_sums
@@ -22,8 +22,20 @@ class Backbone(Wrapper):
     wrapped by PEFT or DDP. Making a Backbone costs nothing, because the proof is remembered with the model.
     """
 
-    def __init__(self, model: Any) -> None:
+    _keeps_trained_dtype = False
+    """Whether `.to()` also leaves the trained weights in their own precision, for float32 adapters on a bf16 base."""
+
+    def __init__(self, model: Any, *, forward_tokens: int | None = None, compile: bool = False) -> None:
+        """
+        Args:
+            model: A transformers model.
+            forward_tokens: The most token slots whose activations exist at once. A larger batch runs in parts, and
+                the backward pass computes all but one of them again.
+            compile: Whether the Backbone's passes run each layer through `torch.compile`.
+        """
         super().__init__()
+        check_at_least(0, forward_tokens=forward_tokens)
+        self.forward_tokens, self.compiles = forward_tokens, compile
         Stock(model)  # This refuses anything that is not a transformers model.
         self.model = model
         """The model that was given. Outside the Backbone's own passes it works as it did before."""
@@ -51,7 +63,7 @@ class Backbone(Wrapper):
         stock.require_classifier()
         move_batch(batch, stock.device)
         last = batch["last_index"]
-        return _run(stock, batch, Read(last, torch.arange(len(last), device=last.device)))
+        return _outputs(stock, batch, Read(last, torch.arange(len(last), device=last.device)))
 
     def token_scores(self, batch: Batch, token_ids: Tensor | None = None) -> Tensor:
         """The head's outputs at each `target_index`, [targets, outputs].
@@ -69,7 +81,7 @@ class Backbone(Wrapper):
             raise PacklightError("An encoder's head reads only its first token, so it has no score for each target.")
         move_batch(batch, stock.device)
         vocabulary = None if token_ids is None else torch.as_tensor(token_ids, device=stock.device)
-        return _run(stock, batch, replace(_targets(batch), vocabulary=vocabulary))
+        return _outputs(stock, batch, replace(_targets(batch), vocabulary=vocabulary))
 
     def _predict_targets(self, batch: Batch, hits: bool) -> Tensor:
         stock = Stock(self)
@@ -77,23 +89,26 @@ class Backbone(Wrapper):
         move_batch(batch, stock.device)
         if "target_ids" not in batch:
             raise PacklightError("This batch has no tokens to predict. Its DataModule must use a TokenCollator.")
-        return _run(stock, batch, replace(_targets(batch), targets=batch["target_ids"], hits=hits))
+        return _outputs(stock, batch, replace(_targets(batch), targets=batch["target_ids"], hits=hits))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keeps the rotary frequencies in their own precision when `.to()` casts the model, as `bf16-true` does."""
-        kept = [
-            (m, name, b) for m in self.modules() for name, b in m.named_buffers(recurse=False) if "inv_freq" in name
-        ]
-        super()._apply(fn, recurse)
-        for module, name, buffer in kept:
-            setattr(module, name, buffer.to(getattr(module, name).device))
-        return self
+        """When `.to()` casts the model, as `bf16-true` does, the rotary frequencies keep their own precision."""
+        kept: list[Any] = [buffer for name, buffer in self.named_buffers(remove_duplicate=False) if "inv_freq" in name]
+        if self._keeps_trained_dtype:
+            kept += [own for weight in self.parameters() if weight.requires_grad for own in (weight, weight.grad)]
+        ids = set(map(id, kept))
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return tensor.to(converted.device) if id(tensor) in ids and converted.dtype != tensor.dtype else converted
+
+        return super()._apply(convert, recurse)
 
 
 def _targets(batch: Batch) -> Read:
     return Read(batch["target_index"], batch["target_sequence"])
 
 
-def _run(stock: Stock, batch: Batch, read: Read) -> Tensor:
+def _outputs(stock: Stock, batch: Batch, read: Read) -> Tensor:
     with stock.own_autocast():
         return read_outputs(stock, batch, read)

@@ -2,7 +2,8 @@
 
 A short probe goes through the route, and is compared with stock forwards of its sequences. Half precision blurs that
 comparison, so leaks between sequences are also looked for directly. A probe cannot see what only sets in at thousands
-of tokens, so that is read from the model's config and checked against the length of each batch.
+of tokens, so that is read from the model's config and checked against the length of each batch. A fused attention
+kernel has a longer check of its own.
 """
 
 from contextlib import nullcontext
@@ -21,13 +22,16 @@ from datamodules.core.log import Log
 from tasks.backbone import routes
 from tasks.backbone.attention import Paths
 from tasks.backbone.heads import Read
+from tasks.backbone.kernel_check import kernel_fault
 from tasks.backbone.sequences import to_device
-from tasks.backbone.stock import Stock, is_encoder
+from tasks.backbone.stock import Stock, is_encoder, is_out_of_memory
 
-FORMS = (*FLAT_LAYOUTS, "right", "left")
-"""The forms in which a batch can reach a model: a flat layout, or padded on one of the two sides."""
+FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
+"""The forms in which a batch can reach a model: a flat layout on the tree route, either of those on the token-wise
+route, or padded on one of the two sides."""
 _TOLERANCE = {False: 2e-3, True: 0.2}
 """The greatest error relative to how much the outputs vary, in full precision and in half precision."""
+_FUSED_DEVICES = ("cuda",)
 _PEFT_WITH_OWN_FORWARD = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
 
@@ -56,7 +60,7 @@ class Proof:
     """Gives a model's verdicts. They are remembered for as long as the model lives, so each probe runs once."""
 
     def __init__(self, stock: Stock) -> None:
-        self._stock = stock
+        self._stock = Stock(stock.model)  # Without the Backbone around it, the probe is not compiled.
         self._proven = _PROVEN.setdefault(stock.model, {}).setdefault((stock.device, stock.precision), Proven())
         self.log = self._proven.log
 
@@ -76,8 +80,11 @@ class Proof:
 
 def _known_fault(stock: Stock, form: str) -> str:
     """A fault that shows without running the model."""
-    if form in FLAT_LAYOUTS and (stock.pools or is_encoder(stock.base.config)):
-        return "it is an encoder, in which every token sees the whole sequence"
+    if form not in ("right", "left"):
+        if stock.pools or is_encoder(stock.base.config):
+            return "it is an encoder, in which every token sees the whole sequence"
+        if getattr(stock.config, "use_bidirectional_attention", None) in (True, "all"):
+            return "its attention lets every token see the whole sequence"
     if stock.pools:
         return "its head reads a fixed position" if form == "left" else ""
     # What a user or PEFT has added often changes nothing yet, so the probe could not show that it was bypassed.
@@ -125,7 +132,7 @@ class _Probe:
         self._has_window = False
 
     def verdict(self, form: str) -> Verdict:
-        fused = form in FLAT_LAYOUTS and self._is_half and self._stock.device.type == "cuda"
+        fused = form in FLAT_LAYOUTS and self._is_half and self._stock.device.type in _FUSED_DEVICES
         fault = self._fault(form, fused)
         if fault and fused:
             fused_fault, fault, fused = fault, self._fault(form, fused=False), False
@@ -140,11 +147,11 @@ class _Probe:
         try:
             with unscored, self._stock.evaluating():
                 return self._compare(form, fused)
-        except torch.OutOfMemoryError:
-            raise  # That says nothing about the model, and must not be remembered as its verdict.
         except NotImplementedError as error:
             return first_line(error)
         except (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise  # That says nothing about the model, and must not be remembered as its verdict.
             return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
 
     def _compare(self, form: str, fused: bool) -> str:
@@ -157,11 +164,16 @@ class _Probe:
         if form in FLAT_LAYOUTS:
             paths = Paths(**batch["paths"], fused=fused)
             got = routes.tree(stock, batch, read, paths)
-            self._has_window = any(paths.windows)
-            if not paths.windows:
+            self._has_window = any(call.window for call in paths.calls)
+            if not paths.calls:
                 return "it does not use the attention interface of transformers"
             if self._leaks(fused):
                 return "layers besides attention, such as convolutions or recurrence, mix neighbouring sequences"
+            for shape in sorted({call.shape for call in paths.calls}) if fused else ():
+                if fault := kernel_fault(shape, stock.precision, stock.device):
+                    return fault
+        elif form == "tokenwise":
+            got = routes.tokenwise(stock, batch, read)
         else:
             got = routes.padded(stock, batch, read)
         expected = self._expected
@@ -187,8 +199,10 @@ class _Probe:
     def _batch(self, sequences: list[Any], form: str) -> tuple[Batch, Read]:
         """A batch of these sequences, and a `Read` of the output at every token of each."""
         stock = self._stock
-        arranged = arrange(sequences, form if form in FLAT_LAYOUTS else "padded", stock.pad_id, left=form == "left")
-        numbers = np.repeat(np.arange(len(sequences)), [len(ids) for ids in sequences])
-        index, sequence = (torch.from_numpy(array).to(stock.device) for array in (arranged.slots, numbers))
+        layout = {"tokenwise": "shared", "right": "padded", "left": "padded"}.get(form, form)
+        arranged, lengths = arrange(sequences, layout, stock.pad_id, left=form == "left"), list(map(len, sequences))
+        arrays = arranged.slots, np.repeat(np.arange(len(sequences)), lengths), arranged.slots[np.cumsum(lengths) - 1]
+        index, sequence, last = (torch.from_numpy(array).to(stock.device) for array in arrays)
         targets = torch.arange(len(index), device=stock.device) * 7 % stock.config.vocab_size
-        return to_device(arranged.inputs, stock.device), Read(index, sequence, None if stock.is_classifier else targets)
+        batch = {**to_device(arranged.inputs, stock.device), "last_index": last}
+        return batch, Read(index, sequence, None if stock.is_classifier else targets)

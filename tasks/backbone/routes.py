@@ -1,45 +1,67 @@
-"""The three ways to run a batch through a model, from the fastest to the safest. All give the same float32 result."""
+"""The four ways to run a batch through a model, from the fastest to the safest. All give the same float32 result."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor
 
 from datamodules import Batch
 from tasks.backbone import heads
 from tasks.backbone.attention import Paths
+from tasks.backbone.compiling import compiled_layers, compiled_mlps
 from tasks.backbone.heads import Read
-from tasks.backbone.sequences import token_ids
+from tasks.backbone.passes import changed
+from tasks.backbone.sequences import padded_slots, token_ids
 from tasks.backbone.stock import Stock
-from tasks.backbone.switch import using_tree_attention
+from tasks.backbone.switch import follow_recomputation, using_tree_attention
+from tasks.backbone.tokenwise import DistinctTokens, LastMlpWhereRead
 
 
 def tree(stock: Stock, batch: Batch, read: Read, paths: Paths) -> Tensor:
     """Runs a flat batch as it is, with attention that follows each sequence's path."""
     ids, body = token_ids(batch), stock.base.base_model
+    shortcut = compiled_layers if stock.compiles else LastMlpWhereRead(body, read.index, ids.shape[1])
 
     def run() -> Tensor:
-        with using_tree_attention(stock.base.config, paths), _last_mlp_only_at(body, read.index, ids.shape[1]):
+        with changed(body, lambda _: using_tree_attention(stock.base.config), shortcut):
             output = body(ids, position_ids=batch["position_ids"], use_cache=False, paths=paths)
-        return heads.from_hidden(stock, output.last_hidden_state[0].index_select(0, read.index), read)
+        if torch.is_grad_enabled() and not stock.compiles:
+            follow_recomputation(paths)
+        return _read(stock, output, read.index, read)
+
+    return stock.with_gathered_weights(run)
+
+
+def tokenwise(stock: Stock, batch: Batch, read: Read) -> Tensor:
+    """Pads a flat batch for the layers that mix tokens, whereas all other modules see each distinct token once.
+
+    The padding is on the right, where a causal model cannot see it. So it is not masked, which lets attention use
+    its plain causal kernel.
+    """
+    slots, _ = padded_slots(batch)
+    if slots.shape[0] == slots.shape[1]:  # One more column tells a tensor's sequences from its tokens.
+        slots = torch.cat([slots, slots[:, :1]], 1)
+    ids, body = token_ids(batch).flatten()[slots], stock.base.base_model
+    index = read.sequence * slots.shape[1] + batch["position_ids"].flatten()[read.index]
+
+    def run() -> Tensor:
+        with changed(body, DistinctTokens(slots), *[compiled_mlps] * stock.compiles):
+            output = body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return _read(stock, output, index, read)
 
     return stock.with_gathered_weights(run)
 
 
 def padded(stock: Stock, batch: Batch, read: Read) -> Tensor:
     """Runs a padded batch through the stock body, and applies the head only where it is read."""
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    if stock.pools:
-        return stock.model(**inputs).logits.float()[read.sequence]
+    inputs, body = {name: batch[name] for name in ("input_ids", "attention_mask")}, stock.base.base_model
 
     def run() -> Tensor:
-        output = stock.base.base_model(**inputs, position_ids=batch["position_ids"], use_cache=False)
-        return heads.from_hidden(stock, output.last_hidden_state.flatten(0, 1).index_select(0, read.index), read)
+        return _read(stock, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
 
-    return stock.with_gathered_weights(run)
+    with changed(body, compiled_layers) if stock.compiles else nullcontext():
+        return stock.model(**inputs).logits.float()[read.sequence] if stock.pools else stock.with_gathered_weights(run)
 
 
 def alone(stock: Stock, batch: Batch, read: Read) -> Tensor:
@@ -86,27 +108,5 @@ def _outputs_at_every_token(stock: Stock, ids: Tensor) -> Tensor:
     return scores[0][0, -length:]
 
 
-@contextmanager
-def _last_mlp_only_at(body: nn.Module, index: Tensor, width: int) -> Iterator[None]:
-    """Runs the last layer's MLP only at the slots that are read, because no later layer attends to the others.
-
-    A layer that gradient checkpointing runs a second time would then run without these hooks, so it is left alone.
-    """
-    layer: Any = getattr(body, "layers", [None])[-1]
-    mlp: Any = getattr(layer, "mlp", None)
-    runs_once = isinstance(layer, GradientCheckpointingLayer) and not layer.gradient_checkpointing
-    # torch's composable checkpointing shows only as a hook on the layer.
-    if not runs_once or layer._forward_pre_hooks or not type(mlp).__name__.endswith("MLP"):
-        yield
-        return
-
-    def spread(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        # Several sequences may read one slot, and its output must be added only once.
-        reads = index.new_zeros(width).index_add(0, index, torch.ones_like(index))[index]
-        return output.new_zeros(1, width, output.shape[2]).index_add(1, index, output / reads[:, None])
-
-    with (
-        mlp.register_forward_pre_hook(lambda module, inputs: (inputs[0].index_select(1, index), *inputs[1:])),
-        mlp.register_forward_hook(spread),
-    ):
-        yield
+def _read(stock: Stock, output: Any, index: Tensor, read: Read) -> Tensor:
+    return heads.from_hidden(stock, output.last_hidden_state.flatten(0, 1).index_select(0, index), read)

@@ -44,23 +44,38 @@ def token_ids(batch: Batch) -> Tensor:
     return batch["shared_ids"] if "shared_ids" in batch else batch["input_ids"]
 
 
-def repadded(batch: Batch, pad_id: int, left: bool = False) -> Batch:
-    """A model's inputs for the same sequences as a padded batch, [sequences, longest]."""
+def computed_slots(batch: Batch, repads: bool) -> int:
+    """The token slots whose activations a pass over this batch makes. `repads` says if a flat batch is padded again."""
+    if repads and "paths" in batch:
+        return len(batch["last_index"]) * batch["paths"]["longest"]
+    return token_ids(batch).numel()
+
+
+def padded_slots(batch: Batch, left: bool = False) -> tuple[Tensor, Tensor]:
+    """The slot of each token of each sequence, [sequences, longest], and a mask that is False on padding.
+
+    Padding is given the slot of its sequence's first token.
+    """
     last = batch["last_index"]
     if "paths" in batch:
         # A sequence ends in one run of new tokens, and that run's keys begin with all of the sequence's slots.
         paths, lengths = batch["paths"], batch["position_ids"].flatten()[last] + 1
         runs = torch.searchsorted(paths["query_offsets"].long(), last, right=True) - 1
-        slots, starts = paths["keys"], paths["key_offsets"].long()[runs]
+        slots, starts, width = paths["keys"], paths["key_offsets"].long()[runs], paths["longest"]
     else:
         lengths = batch["attention_mask"].sum(1)
         slots, starts = batch["attention_mask"].flatten().nonzero()[:, 0], lengths.cumsum(0) - lengths
-    width = int(lengths.max())
+        width = int(lengths.max())
     positions = torch.arange(width, device=last.device) - (width - lengths[:, None]) * left
     mask = (positions >= 0) & (positions < lengths[:, None])
-    ids = token_ids(batch).flatten()[slots[starts[:, None] + positions * mask]]
+    return slots[starts[:, None] + positions * mask], mask
+
+
+def repadded(batch: Batch, pad_id: int, left: bool = False) -> Batch:
+    """A model's inputs for the same sequences as a padded batch, [sequences, longest]."""
+    slots, mask = padded_slots(batch, left)
     return {
-        "input_ids": ids.masked_fill(~mask, pad_id),
+        "input_ids": token_ids(batch).flatten()[slots].masked_fill(~mask, pad_id),
         "attention_mask": mask.long(),
-        "position_ids": positions * mask,
+        "position_ids": (mask.cumsum(1) - 1) * mask,
     }

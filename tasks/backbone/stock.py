@@ -1,7 +1,7 @@
 """Finds the parts of a user's model beneath its wrappers, and says in which precision it runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import rank_and_count
+from tasks.backbone.passes import replaced
 
 _ACCELERATE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,8 +23,18 @@ def is_encoder(config: Any) -> bool:
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has an error class for a GPU's allocator. The host's allocator and CUDA's libraries only have messages."""
+    signs = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
+    has_sign = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return has_sign or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 class Wrapper(nn.Module):
-    """The base class of `Backbone`. It tells `Stock` that the module's only child is the model."""
+    """The base class of `Backbone`. It tells `Stock` that the module's only child is the model, and how to run it."""
+
+    forward_tokens: int | None = None
+    compiles = False
 
 
 class Stock:
@@ -31,12 +42,16 @@ class Stock:
 
     def __init__(self, given: nn.Module) -> None:
         self._ddp: DistributedDataParallel | None = None
-        model, self._has_own_autocast = given, False
+        self.forward_tokens: int | None = None
+        model, self._has_own_autocast, self.compiles = given, False, False
         while not isinstance(model, PreTrainedModel) and not _is_peft(model):
             if not isinstance(model, DistributedDataParallel | nn.DataParallel | OptimizedModule | Wrapper):
                 raise PacklightError(
                     f"Backbone takes a transformers model, or PEFT or DDP around one, and not a {type(model).__name__}."
                 )
+            if isinstance(model, Wrapper):
+                self.forward_tokens = self.forward_tokens or model.forward_tokens
+                self.compiles |= model.compiles
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp
             self._has_own_autocast |= "_original_forward" in vars(model)
             model = next(model.children())
@@ -93,7 +108,13 @@ class Stock:
         """The type in which matrices are multiplied, here and now. It follows any autocast that is in force."""
         if torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
-        return torch.bfloat16 if getattr(self.base, "is_quantized", False) else self._embedding.dtype
+        is_quantized = getattr(self.base, "is_quantized", False)
+        return self.gathered_dtype or (torch.bfloat16 if is_quantized else self._embedding.dtype)
+
+    @property
+    def gathered_dtype(self) -> torch.dtype | None:
+        """The type to which FSDP casts the weights as it gathers them, if it does."""
+        return self.model._get_fsdp_state()._mp_policy.param_dtype if self.is_sharded else None
 
     def own_autocast(self) -> AbstractContextManager[Any]:
         """The autocast that accelerate, and so `transformers.Trainer`, wraps around the model's `forward`.
@@ -125,6 +146,14 @@ class Stock:
         """Calls `run` as a forward pass of a model that FSDP has sharded, which is when its outer weights are whole."""
         return _in_place_of_forward(self.model, self.model, run) if self.is_sharded else run()
 
+    def most_on_any_rank(self, count: int) -> int:
+        """The ranks of a sharded model must run it equally often, so they go by the greatest of their counts."""
+        if not self.is_sharded:
+            return count
+        most = torch.tensor(count, device=self.device)
+        torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+        return int(most)
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Turns off dropout and gradients, and afterwards gives each module the mode that it had."""
@@ -151,19 +180,11 @@ def _is_peft(model: object) -> bool:
 
 def _in_place_of_forward(outer: nn.Module, inner: nn.Module, run: Callable[[], Tensor]) -> Tensor:
     """Calls `outer`, with all its hooks, and runs `run` at the point where `inner.forward` would have run."""
-    before = vars(inner).get("forward")
+    with ExitStack() as stack:
 
-    def restore() -> None:
-        vars(inner).pop("forward", None)
-        if before is not None:
-            vars(inner)["forward"] = before
+        def forward(_: None) -> Tensor:
+            stack.close()  # `run` may call the real one.
+            return run()
 
-    def forward(_: None) -> Tensor:
-        restore()
-        return run()
-
-    vars(inner)["forward"] = forward
-    try:
+        stack.enter_context(replaced(inner, "forward", forward))
         return outer(None)
-    finally:
-        restore()

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from tasks.backbone.attention import TREE_ATTENTION, Paths
 
 
 @contextmanager
-def using_tree_attention(config: Any, paths: Paths) -> Iterator[None]:
-    """Covers one forward pass, and any layers of it that gradient checkpointing runs again in the backward pass."""
+def using_tree_attention(config: Any) -> Iterator[None]:
     configs = [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]
     before = [own._attn_implementation for own in configs]
     config._attn_implementation = TREE_ATTENTION
@@ -24,7 +22,11 @@ def using_tree_attention(config: Any, paths: Paths) -> Iterator[None]:
     finally:
         for own, name in zip(configs, before, strict=True):
             own._attn_implementation = name
-    for module in paths.callers if torch.is_grad_enabled() else ():
+
+
+def follow_recomputation(paths: Paths) -> None:
+    """Call this after a forward pass. It covers kinds of gradient checkpointing that `passes.changed` cannot reach."""
+    for module, _, _ in paths.calls:
         if _switch_on not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_switch_on, with_kwargs=True)
             module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True)

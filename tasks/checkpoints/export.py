@@ -51,10 +51,13 @@ def write_export(module: Any, model: Any, data: BaseDM, output: Path) -> None:
             shutil.rmtree(partial)
 
 
-def float32_copy(model: Any) -> Any:
-    """A copy on the CPU for `write_export`. Weights that are float32 and there already are shared, and not copied."""
+def float32_copy(model: Any, exact: dict[nn.Parameter, torch.Tensor]) -> Any:
+    """A copy on the CPU for `write_export`, in which each weight that has an `exact` value takes that.
+
+    Weights that are float32 and on the CPU already are shared, and not copied.
+    """
     copies = {
-        id(weight): nn.Parameter(weight.detach().to("cpu", torch.float32), requires_grad=False)
+        id(weight): nn.Parameter(exact.get(weight, weight).detach().to("cpu", torch.float32), requires_grad=False)
         for weight in model.parameters()
     }
     return copy.deepcopy(model, copies).cpu()

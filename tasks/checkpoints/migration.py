@@ -1,8 +1,25 @@
 """Brings checkpoints of earlier formats up to the present one. All code that serves only old checkpoints is here."""
 
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from datamodules.core.format_version import check_format
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """Defaults that have changed between releases. A run keeps those that it began with, so checkpoints record them."""
+
+    lean_lora: bool = True
+    """Under LoRA in half precision, frozen weights have the compute dtype and trained ones are float32."""
+    tokenwise_route: bool = True
+    """`packing="auto"` takes a flat layout for models that need the token-wise route too."""
+    splits_batches: bool = True
+    """`forward_tokens` has a default."""
+    gathers_in_half: bool = True
+    """Under FSDP in mixed precision, weights cross the ranks in the compute dtype."""
+    dithered_rounding: bool = True
+    """The remainders of `bf16-true` weights start at random, and not at zero."""
 
 
 def migrate(saved: dict[str, Any]) -> None:
@@ -12,4 +29,5 @@ def migrate(saved: dict[str, Any]) -> None:
         # Format 1 took every fixed model from the files that the run was loaded from.
         if "origin" in saved:
             saved["starts"] = dict.fromkeys(("first", "latest"), saved["origin"]["digest"])
+            saved["conventions"] = dict.fromkeys(asdict(Conventions()), False)
         saved["format_version"] = 2

@@ -21,10 +21,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
 from datamodules.core.errors import printable
+from tasks.backbone.stock import is_out_of_memory
 from tasks.checkpoints.format import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
+from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm
 
 _NOISE = (
@@ -102,6 +104,16 @@ class _CLI(LightningCLI):
         return super().instantiate_trainer(
             default_root_dir=folder, logger=loggers or False, callbacks=callbacks, plugins=plugins, **kwargs
         )
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        try:
+            super()._run_subcommand(subcommand)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # Any one rank may run out of memory, so each speaks for itself.
+            print(f"Error: {printable(memory_advice(error, self.model))}", file=sys.stderr, flush=True)
+            sys.exit(1)
 
     def fit(self, **kwargs: Any) -> None:
         try:

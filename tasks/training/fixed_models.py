@@ -1,6 +1,7 @@
 """Decides which weights are a run's reference, and keeps them the same through resumptions and later runs."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules import PacklightError
 from datamodules.base import pipeline_of
 from datamodules.core.digests import digest_of
+from datamodules.core.ranks import gathered, rank_and_count
 from tasks.backbone import loading
 from tasks.backbone.fingerprint import weights_fingerprint
 from tasks.backbone.model import Backbone
@@ -29,8 +31,8 @@ class ModuleWithReferences(WeightedModule):
     fingerprint of the tensors. Cached log-probs are found by that key, and checkpoints record it.
     """
 
-    def __init__(self, init_from: str | None) -> None:
-        super().__init__(init_from)
+    def __init__(self, init_from: str | None, quantize: str | None) -> None:
+        super().__init__(init_from, quantize)
         self._starts: dict[str, str] = {}
         """The keys of the weights before any training (`first`) and at the start of the last `fit` (`latest`)."""
         self._file_keys: dict[str, str] = {}
@@ -57,9 +59,20 @@ class ModuleWithReferences(WeightedModule):
                 "adapters. Make the same changes to the base model again."
             )
 
-    def _after_loading(self) -> None:
+    def _after_loading(self, is_shared_out: bool) -> None:
         if None in self.reference_roles().values():
-            self._file_keys = {weights_fingerprint(Stock(self.backbone.model)): self._origin["digest"]}
+            key = "" if is_shared_out and rank_and_count()[0] > 0 else self._fingerprint()
+            self._file_keys = {gathered(key)[0] if is_shared_out else key: self._origin["digest"]}
+
+    @contextmanager
+    def _keeping_identity(self) -> Iterator[None]:
+        digest = self._file_keys and self._file_keys.get(self._fingerprint())
+        yield
+        if digest:
+            self._file_keys[self._fingerprint()] = digest
+
+    def _fingerprint(self) -> str:
+        return weights_fingerprint(Stock(self.backbone.model))
 
     def _start(self, which: str) -> str:
         return self._starts.get(which, self._origin["digest"])
@@ -68,6 +81,8 @@ class ModuleWithReferences(WeightedModule):
         """The labelled splits that the stage uses, and any others for which a loader has been made."""
         pipeline, stage = pipeline_of(self.attached_data()), self.trainer.state.fn
         usual = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(stage or "", [])
+        if stage == "fit" and not self.trainer.limit_val_batches:
+            usual = ["train"]
         names = labelled_splits(pipeline, sorted({*usual, *pipeline.served} - {"predict"})) if usual else []
         if stage == "fit" and "test" in pipeline.given:
             # A callback may evaluate on this, and the untrained weights are at hand only now. If the data cannot be
@@ -115,13 +130,16 @@ class ModuleWithReferences(WeightedModule):
         is_new_fit = self.trainer.state.fn == "fit" and self.trainer.ckpt_path is None
         if not self._is_at_origin and not is_new_fit:
             return None
-        key = weights_fingerprint(Stock(self.backbone.model))
+        key = self._fingerprint()
         key = self._file_keys.get(key, key)
         self._starts = {"first": key if self._is_at_origin else self._start("first"), "latest": key}
         return key
 
     def _cache_key(self, name: str | None, start: str) -> str:
-        return digest_of([loading.weights_digest(name) if name else start, self.trainer.precision])
+        arithmetic = [self.trainer.precision, str(self._dtypes), self._quantize]
+        if self.device_mesh is not None:  # FSDP may gather weights in half precision, which changes the rounding.
+            arithmetic.append(str(Stock(self.backbone.model).gathered_dtype))
+        return digest_of([loading.weights_digest(name) if name else start, *arithmetic])
 
     def _load_again(self, role: str, name: str | None, start: str) -> Backbone:
         """A second model, which lives only as long as its pass."""
@@ -136,6 +154,7 @@ class ModuleWithReferences(WeightedModule):
                 "run started, has changed. Restore it, or name a copy of it with --model.reference_name."
             )
         name = name or self.hparams.model_name
-        backbone, _ = self._new_backbone(name, init_from)
+        backbone, _ = self._new_backbone(self._blueprint(name), init_from)
+        backbone.forward_tokens = self.backbone.forward_tokens
         self._check_tokenizer(backbone, name)
         return backbone.to(self.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from datamodules import PacklightError
+from datamodules import Needs, PacklightError
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.pipeline import Pipeline
 from datamodules.core.ranks import gathered
@@ -12,43 +12,51 @@ from tasks.backbone.proof import Proof
 from tasks.backbone.stock import Stock
 
 
-def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None) -> str:
-    """The DataModule's `packing` or, under `auto`, the best of its layouts. The log says which, and why."""
-    packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
-    if packing != "padded" and all(pipeline.holds_prompts(split.name) for split in pipeline.catalog.for_stage(stage)):
-        layout = "bucketed"  # Prompts to generate from are always padded.
-    elif packing == "auto":
-        layout = first_exact_layout(backbone, pipeline.task.layouts, max_length, pipeline.log.once)
-    elif fault := _fault(backbone, packing, max_length):
-        raise PacklightError(f"packing '{packing}' is not exact with this model: {fault}. Use --data.packing auto.")
-    else:
-        layout = packing
+def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None, tokenwise: bool) -> Needs:
+    """The DataModule's `packing` or, under `auto`, the best of its layouts. The log says which, and why.
 
-    stock = Stock(backbone.model)
+    Without `tokenwise`, `auto` takes a flat layout only if the tree route can run it.
+    """
+    packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
+    stock, say = Stock(backbone.model), pipeline.log.once
     proof = Proof(stock)
+    if packing != "padded" and all(pipeline.holds_prompts(split.name) for split in pipeline.catalog.for_stage(stage)):
+        needs = Needs(layout="bucketed")  # Prompts to generate from are always padded.
+    else:
+        needs = fastest_layout(backbone, pipeline, tokenwise or packing != "auto", say)
+        if packing not in ("auto", needs.layout):
+            fault = _fault(proof, "tokenwise", max_length)
+            raise PacklightError(f"packing '{packing}' is not exact with this model: {fault}. Use --data.packing auto.")
+
+    layout = needs.layout
+    if needs.repads:
+        fault = _fault(proof, layout, max_length)
+        say(f"Using the {layout} layout. Layers that mix tokens get whole sequences, because {fault}.")
+        return needs
     verdict = proof.verdict(layout if layout in FLAT_LAYOUTS else "right", max_length)
     if verdict.fault:
         check_can_run_alone(stock, proof, verdict.fault)
-    pipeline.log.once(f"Using the {layout} layout" + (" with fused attention." if verdict.fused else "."))
-    return layout
+    say(f"Using the {layout} layout" + (" with fused attention." if verdict.fused else "."))
+    return needs
 
 
-def first_exact_layout(
-    backbone: Backbone, candidates: tuple[str, ...], max_length: int, say: Callable[[str], None] = lambda message: None
-) -> str:
-    """The first of the candidates that the model runs as it is. A padded layout always qualifies."""
-    reported = ""
-    for layout in candidates:
-        if not (fault := _fault(backbone, layout, max_length)):
-            return layout
-        if fault != reported:
+def fastest_layout(
+    backbone: Backbone, pipeline: Pipeline, tokenwise: bool = True, say: Callable[[str], None] = lambda message: None
+) -> Needs:
+    """The first allowed layout that saves this model work and is exact. A padded layout always qualifies."""
+    packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
+    proof, reported = Proof(Stock(backbone.model)), ""
+    for layout in pipeline.task.layouts if packing == "auto" else [packing]:
+        if layout not in FLAT_LAYOUTS or not (fault := _fault(proof, layout, max_length)):
+            return Needs(layout=layout)
+        if tokenwise and not (fault := _fault(proof, "tokenwise", max_length)):
+            return Needs(layout=layout, repads=True)
+        if fault != reported and packing == "auto":
             say(f"Not using the {layout} layout: {fault}.")
         reported = fault
-    return "bucketed"
+    return Needs(layout="bucketed")
 
 
-def _fault(backbone: Backbone, layout: str, max_length: int) -> str:
-    if layout not in FLAT_LAYOUTS:
-        return ""
-    fault = Proof(Stock(backbone.model)).verdict(layout, max_length).fault
-    return next(filter(None, gathered(fault)), "")
+def _fault(proof: Proof, form: str, max_length: int) -> str:
+    """The first fault that any rank finds."""
+    return next(filter(None, gathered(proof.verdict(form, max_length).fault)), "")

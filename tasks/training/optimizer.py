@@ -10,6 +10,7 @@ from transformers import get_scheduler
 from datamodules import BaseDM, PacklightError
 from datamodules.base import pipeline_of
 from datamodules.batching.loader import Loop
+from tasks.training.adamw_bf16 import AdamWForBf16
 
 SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
 
@@ -21,11 +22,16 @@ class Optimization:
     schedule: str
     warmup: float
 
-    def configure(self, module: LightningModule, data: BaseDM) -> Any:
-        # With a gradient scaler, a fused optimizer would unscale the gradients only after they are clipped.
-        fused = module.trainer.precision != "16-mixed" and module.device.type in ("cpu", "cuda")
+    def configure(self, module: LightningModule, data: BaseDM, dithered: bool) -> Any:
         # Lightning numbers a sharded optimizer's state as one group of all weights, so frozen ones are included.
-        optimizer = torch.optim.AdamW(module.parameters(), self.lr, weight_decay=self.weight_decay, fused=fused)
+        weights = list(module.parameters())
+        optimizer: torch.optim.Optimizer
+        if any(weight.requires_grad and weight.dtype == torch.bfloat16 for weight in weights):
+            optimizer = AdamWForBf16(weights, self.lr, self.weight_decay, dithered)
+        else:
+            # With a gradient scaler, a fused optimizer would unscale the gradients only after they are clipped.
+            fused = module.trainer.precision != "16-mixed" and module.device.type in ("cpu", "cuda")
+            optimizer = torch.optim.AdamW(weights, self.lr, weight_decay=self.weight_decay, fused=fused)
         needs_length = self.schedule != "constant" or 0 < self.warmup < 1
         steps = _total_steps(module.trainer, data) if needs_length else 0
         warmup = round(self.warmup * (steps if self.warmup < 1 else 1))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ from tasks.backbone.loading import check_embeddings
 from tasks.backbone.model import Backbone
 from tasks.backbone.sequences import target_counts
 from tasks.backbone.stock import Stock
-from tasks.training.layout import first_exact_layout
+from tasks.training.layout import fastest_layout
 
 _SIDES = ("chosen", "rejected")
 _SPOT_CHECKS = 4
@@ -145,9 +145,7 @@ class Scorer:
 
     def _needs(self, pipeline: Pipeline) -> Needs:
         """The pass reads every sequence, in the fastest layout that its own model has, whatever training uses."""
-        layouts = pipeline.task.layouts if pipeline.options.packing == "auto" else ()
-        layout = first_exact_layout(self.backbone(), layouts, pipeline.tokenization.encoder.max_length)
-        return Needs(layout=layout, predicts_tokens=True)
+        return replace(fastest_layout(self.backbone(), pipeline), predicts_tokens=True)
 
 
 def _by_example(batch: Batch, values: torch.Tensor) -> Floats:

@@ -1,33 +1,80 @@
 """Shards a model with FSDP2, under Lightning's `ModelParallelStrategy`."""
 
+import copy
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import gathered, rank_and_count, together
 
 
-def shard(model: Any, device_mesh: Any) -> None:
-    """Shards each layer on its own, and the embeddings and the head together as the model's own weights."""
-    if isinstance(model, FSDPModule):
-        return
+def on_first_rank_only(load: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Gives all ranks the result of `load`, whose first item is a module. On the others that module is hollow: its
+    weights have shapes but no memory, until `shard` fills them.
+    """
+    loaded: tuple[Any, ...] = ()
+    with together():
+        if rank_and_count()[0] == 0:
+            loaded = load()
+    weights = loaded[0].parameters() if loaded else ()
+    hollow = copy.deepcopy(
+        loaded, {id(own): nn.Parameter(own.detach().to("meta"), own.requires_grad) for own in weights}
+    )
+    received = gathered(hollow)[0]
+    return loaded or received
+
+
+def shard(model: Any, device_mesh: Any, device: torch.device, gathered_as: torch.dtype | None) -> None:
+    """Shards each layer on its own, and the embeddings and the head together as the model's own weights.
+
+    Ranks whose model is hollow get the first rank's weights, one layer at a time. If `gathered_as` is given, weights
+    cross the ranks in that dtype, while their shards and gradients keep their own.
+    """
     if device_mesh["tensor_parallel"].size() > 1:
         raise PacklightError("Tensor parallelism is not supported. Set the strategy's tensor_parallel_size to 1.")
-    mesh = device_mesh["data_parallel"]
+    # Casting a layer's inputs would round the rotary embedding, and autocast does not need it.
+    policy = MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False)
     layer_classes = set(model._no_split_modules or ())
-    for module in reversed(list(model.modules())):
-        if type(module).__name__ in layer_classes:
-            fully_shard(module, mesh=mesh)
-    # By default the root stays gathered after a pass with no backward, and a checkpoint could not be loaded into it.
-    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    layers = [module for module in reversed(list(model.modules())) if type(module).__name__ in layer_classes]
+    is_hollow = any(gathered(any(weight.is_meta for weight in model.parameters())))
+    filled: set[nn.Module] = set()
+    for module in (*layers, model):
+        if is_hollow:
+            _fill([own for own in module.modules() if own not in filled], device)
+            filled.update(module.modules())
+        # By default the root stays gathered after a pass with no backward, and no checkpoint could be loaded into it.
+        fully_shard(module, mesh=device_mesh["data_parallel"], mp_policy=policy, reshard_after_forward=True)
+
+
+def _fill(modules: list[nn.Module], device: torch.device) -> None:
+    """Gives these modules' own weights the first rank's values, on the device. Tied weights stay tied."""
+    owned = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
+    copies: dict[int, nn.Parameter] = {}
+    for module, name, weight in owned:
+        if id(weight) not in copies:
+            value = (
+                torch.empty_like(weight, device=device) if weight.is_meta else weight.detach().to(device)
+            ).contiguous()
+            torch.distributed.broadcast(value, 0)
+            copies[id(weight)] = nn.Parameter(value, weight.requires_grad)
+        setattr(module, name, copies[id(weight)])
 
 
 class ShardedStrategy(ModelParallelStrategy):
     """FSDP2 over all devices, with checkpoints in one file that any other strategy can read."""
 
-    def __init__(self) -> None:
-        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
+    def __init__(self, timeout: timedelta = timedelta(minutes=30)) -> None:
+        """
+        Args:
+            timeout: How long a rank waits for the others, such as while the first one loads the model.
+        """
+        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False, timeout=timeout)
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes

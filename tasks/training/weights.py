@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,22 @@ from torch.distributed.tensor import DTensor
 from datamodules import BaseDM
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
-from datamodules.core.ranks import global_seed
+from datamodules.core.ranks import rank_and_count
 from datamodules.lightning.hyperparameters import RecordsArguments
+from datamodules.lightning.loop_state import avoid_inference_mode, peek_at_checkpoint
 from datamodules.lightning.resume import cannot_resume
 from tasks.backbone import loading
+from tasks.backbone.dtypes import Dtypes, cast_weights, unrounded_weights
 from tasks.backbone.model import Backbone
+from tasks.backbone.quantization import dequantized_weights
 from tasks.checkpoints import format as checkpoints
-from tasks.checkpoints.migration import migrate
-from tasks.training.sharding import shard
+from tasks.checkpoints.export import float32_copy
+from tasks.checkpoints.migration import Conventions, migrate
+from tasks.training.blueprint import AUTOCAST, STORED, Blueprint, dtypes_for
+from tasks.training.failures import diverged
+from tasks.training.sharding import on_first_rank_only, shard
 
 _PREFIX = "backbone."
-
-
-def diverged(symptom: str) -> PacklightError:
-    return PacklightError(
-        f"{symptom}, so the run stops and its checkpoints stay as they are. Lower the learning rate and, in place "
-        "of 16-true, use bf16 or 16-mixed."
-    )
 
 
 class WeightedModule(RecordsArguments, LightningModule):
@@ -40,8 +40,12 @@ class WeightedModule(RecordsArguments, LightningModule):
     backbone: Backbone
     hparams: Any
 
-    def __init__(self, init_from: str | None) -> None:
+    def __init__(self, init_from: str | None, quantize: str | None) -> None:
         super().__init__()
+        self._quantize = quantize
+        self._conventions = Conventions()
+        self._dtypes: Dtypes | None = None
+        """The dtypes that the weights were last given."""
         self._init_from = init_from and os.fspath(init_from)
         self._origin: dict[str, Any] = {}
         """What identifies the weights that the run started from. It travels in checkpoints."""
@@ -66,12 +70,16 @@ class WeightedModule(RecordsArguments, LightningModule):
         return data
 
     def setup(self, stage: str) -> None:
-        self._load()
+        self._load_for_run()
 
     def configure_model(self) -> None:
-        self._load()
-        if self.device_mesh is not None:
-            shard(self.backbone.model, self.device_mesh)
+        self._load_for_run()
+        if self.device_mesh is None:
+            return
+        avoid_inference_mode(self.trainer)  # FSDP keeps the tensors that evaluation makes, and cannot train on those.
+        if not isinstance(self.backbone.model, FSDPModule):
+            gathered_as = AUTOCAST.get(self.trainer.precision) if self._conventions.gathers_in_half else None
+            shard(self.backbone.model, self.device_mesh, self.trainer.strategy.root_device, gathered_as)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads the model first if need be, as under `ddp_spawn`, whose main process never sets the module up.
@@ -90,7 +98,8 @@ class WeightedModule(RecordsArguments, LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run, state = checkpoints.describe_run(self), checkpoint["state_dict"]
-        checkpoint[checkpoints.KEY] = {**run, "origin": self._origin, "lora": self._lora()}
+        own = {"origin": self._origin, "lora": self._lora(), "conventions": asdict(self._conventions)}
+        checkpoint[checkpoints.KEY] = run | own
         for part, owner in (("model", LightningModule), ("data", BaseDM)):
             if part in run:  # `load_from_checkpoint` passes these to the constructor.
                 checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = run[part]["init_args"]
@@ -108,6 +117,7 @@ class WeightedModule(RecordsArguments, LightningModule):
         is_resuming = self._attached is not None and self.trainer.state.fn == "fit"
         if is_resuming and saved["data"]["class_path"].rpartition(".")[2] != type(self.attached_data()).__name__:
             raise cannot_resume(f"the data was a {saved['data']['class_path']}")
+        self._conventions = Conventions(**saved["conventions"])
         self._load()
         self._check_lora(saved)
         if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it already.
@@ -133,32 +143,83 @@ class WeightedModule(RecordsArguments, LightningModule):
             self._lent_data = None
 
     def _whole_model(self) -> Any:
-        """The transformers model. If it is sharded, this is a new model into which all ranks gather its weights."""
+        """The transformers model with plain weights. If they are sharded or quantized, this is a new model.
+
+        All ranks of a sharded model must call this, and only the first gets the result.
+        """
         self._load()
         model = self.backbone.model
-        if not isinstance(model, FSDPModule):
+        is_sharded, is_first = isinstance(model, FSDPModule), rank_and_count()[0] == 0
+        if not is_sharded and not self._quantize:
             return model
-        shards = self.backbone.state_dict()
-        whole, _ = self._new_backbone(self.hparams.model_name)
-        whole.load_state_dict({k: v.full_tensor().cpu() if isinstance(v, DTensor) else v for k, v in shards.items()})
-        return whole.model
+        state = dequantized_weights(model)
+        for name, value in model.state_dict().items():
+            whole = value.full_tensor() if isinstance(value, DTensor) else value
+            if name not in state and (is_first or not is_sharded):
+                state[name] = whole.cpu()
+        if not state:
+            return None
+        plain, _ = replace(self._blueprint(self.hparams.model_name), quantized_on=None).build()
+        for name, tensor in plain.state_dict(keep_vars=True).items():
+            tensor.data = state[name]
+        return plain
 
-    def _load(self) -> None:
+    def _float32_model(self) -> Any:
+        """A copy to export, on the first rank. A frozen weight that was rounded for training is whole again in it."""
+        model = self._whole_model()
+        return float32_copy(model, self._unrounded(model)) if rank_and_count()[0] == 0 else None
+
+    def _unrounded(self, model: Any) -> dict[Any, Any]:
+        return unrounded_weights(model, self.hparams.model_name, self.head_size()) if self.hparams.lora_rank else {}
+
+    def _load_for_run(self) -> None:
+        """Loads the weights as the run needs them. A run that is about to be resumed needs them as it had them."""
+        trainer = self._attached
+        if trainer is None or trainer.state.status != "running":
+            self._load()
+            return
+        if "origin" in (saved := peek_at_checkpoint(trainer).get(checkpoints.KEY, {})):
+            migrate(saved)
+            self._conventions = Conventions(**saved["conventions"])
+        elif trainer.state.fn == "fit":
+            self._conventions = Conventions()
+        if self._quantize and self.device_mesh is not None:
+            raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
+        self._load(is_shared_out=self.device_mesh is not None)
+        dtypes, model = self._blueprint(self.hparams.model_name).dtypes, self.backbone.model
+        if self.hparams.lora_rank and dtypes != self._dtypes and not isinstance(model, FSDPModule):
+            with self._keeping_identity():
+                cast_weights(model, dtypes, self._unrounded(model))
+            self._dtypes, self.backbone._keeps_trained_dtype = dtypes, dtypes.trained != dtypes.frozen
+
+    def _load(self, is_shared_out: bool = False) -> None:
+        """If the model `is_shared_out`, all ranks call this, and only the first reads the weights."""
         if hasattr(self, "backbone"):
             return
         options = self.hparams
         options.model_name = options.model_name or self.attached_data().hparams["model_name"]
-        self.backbone, self._has_new_head = self._new_backbone(options.model_name, self._init_from)
-        self._origin = self._describe_origin(self._init_from)
+        blueprint = self._blueprint(options.model_name)
+        is_shared_out &= not self._waiting_state
+
+        def load() -> tuple[Backbone, bool, dict[str, Any]]:
+            return *self._new_backbone(blueprint, self._init_from), self._describe_origin(self._init_from)
+
+        self.backbone, self._has_new_head, self._origin = on_first_rank_only(load) if is_shared_out else load()
+        self._dtypes = blueprint.dtypes
         if options.gradient_checkpointing:
             self.backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self._after_loading()
+        self._after_loading(is_shared_out)
         if self._waiting_state:
             self.load_state_dict(self._waiting_state, strict=False)
             self._waiting_state = {}
 
-    def _after_loading(self) -> None:
+    def _after_loading(self, is_shared_out: bool) -> None:
         """Called once, while the weights are exactly those of the files."""
+
+    @contextmanager
+    def _keeping_identity(self) -> Iterator[None]:
+        """Surrounds a change of dtype, after which the weights still count as the same ones."""
+        yield
 
     def _check_tokenizer(self, backbone: Backbone, name: str) -> None:
         data = self.attached_data()
@@ -170,28 +231,28 @@ class WeightedModule(RecordsArguments, LightningModule):
         digest = digest_of([model, file_digest(Path(init_from))]) if init_from else model
         return {"model": model, "digest": digest, "init_from": init_from}
 
-    def _new_backbone(self, name: str, init_from: str | None = None) -> tuple[Backbone, bool]:
-        """The named model with this module's head and adapters, and whether that head is new."""
-        options, outputs = self.hparams, self.head_size()
-        precision = self._attached.precision if self._attached else ""
-        dtype = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(precision, torch.float32)
+    def _blueprint(self, name: str) -> Blueprint:
+        """How to build the named model with this module's head and adapters, in the precision of its Trainer."""
+        trainer, lora = self._attached, self._lora()
+        dtypes = dtypes_for(trainer.precision if trainer else "", is_lean=bool(lora) and self._conventions.lean_lora)
+        device = trainer.strategy.root_device if trainer else torch.device("cpu")
+        return Blueprint(name, self.head_size(), dtypes, lora, device if self._quantize else None)
+
+    def _new_backbone(self, blueprint: Blueprint, init_from: str | None) -> tuple[Backbone, bool]:
+        """The blueprint's model with the weights of any `init_from`, and whether its head is new."""
         start = checkpoints.read_checkpoint(init_from) if init_from else {}
         if "origin" in start.get(checkpoints.KEY, {}):
             self._check_lora(start[checkpoints.KEY])
-        # New heads and adapters start the same on every rank, whether or not the program has set a seed.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(global_seed())
-            model, has_new_head = loading.load_model(name, outputs, dtype)
-            if lora := self._lora():
-                loading.add_lora(model, **lora, has_head=outputs is not None)
-        backbone = Backbone(model)
-        if precision in ("bf16-true", "16-true", "64-true"):
-            # Lightning would cast the weights later, and they would then look as if the user had changed them.
-            backbone.to(torch.float64 if precision == "64-true" else dtype)
+        model, has_new_head = blueprint.build()
+        backbone, (frozen, trained) = Backbone(model), blueprint.dtypes
+        backbone._keeps_trained_dtype = trained != frozen
+        if self._attached and self.trainer.precision in STORED:
+            # Lightning would cast the buffers later, and the model would then look as if the user had changed it.
+            backbone.to(frozen)
         if state := start.get("state_dict"):
             self._check_fits(backbone, state)
             backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)
-        if not options.dropout:
+        if not self.hparams.dropout:
             loading.remove_dropout(backbone)
         return backbone.train(), has_new_head
 

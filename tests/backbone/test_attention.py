@@ -1,26 +1,20 @@
-"""The index arithmetic of the fused path, on CPU with a plain kernel in the place of CUDA's, and on a GPU."""
+"""Tree attention against plain attention, and its memory. On CPU a plain kernel takes the place of CUDA's."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
-from datamodules import PreferenceDM
 from datamodules.batching import layouts
-from tasks import DPO
-from tasks.backbone import attention
-from tasks.backbone.proof import Proof
+from tasks.backbone import attention, proof
 from tasks.backbone.stock import Stock
-from tests.helpers import distance, fit, pairs, save_tiny, trainer
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def plain_attention(q, k, v, window, scale):
     """[tokens, heads, dim]; the queries are the last of the keys."""
+    scale = scale or q.shape[2] ** -0.5
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
     behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
@@ -36,69 +30,94 @@ def plain_varlen(q, k, v, query_offsets, key_offsets, longest_query, longest_key
     return torch.cat([plain_attention(*run, window_size[0] + 1, scale) for run in runs])
 
 
+def attend(sequences, layout="shared", multiple=1, fused=False, window=None):
+    """Random queries, keys and values for the sequences' slots, their attention, and each sequence's path."""
+    arranged = layouts.arrange([np.array(ids, np.int32) for ids in sequences], layout, 0, multiple)
+    generator = torch.Generator().manual_seed(0)
+    qkv = [torch.randn(arranged.shape[1], heads, 4, generator=generator, requires_grad=True) for heads in (4, 2, 2)]
+    paths = attention.Paths(**arranged.inputs["paths"], fused=fused)
+    inputs = (tensor.transpose(0, 1)[None] for tensor in qkv)
+    output, _ = attention.tree_attention(None, *inputs, None, paths=paths, scaling=0.7, sliding_window=window)
+    return qkv, output[0], torch.from_numpy(arranged.slots).split([len(ids) for ids in sequences])
+
+
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=6),
+    st.integers(0, 9),
     st.sampled_from(layouts.FLAT_LAYOUTS),
     st.booleans(),
     st.sampled_from([None, 1, 3]),
     st.sampled_from([1, 8]),
+    st.sampled_from([(256, 1, 3), (2, 1, 1), (3, 4, 1)]),
 )
-def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, sequences, layout, fused, window, multiple):
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    arranged = layouts.arrange([np.array(ids, np.int32) for ids in sequences], layout, 0, multiple)
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(arranged.shape[1], heads, 4, generator=generator) for heads in (4, 2, 2))
-    paths = attention.Paths(**arranged.inputs["paths"], fused=fused)
-    inputs = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    output, _ = attention.tree_attention(None, *inputs, None, paths=paths, scaling=0.7, sliding_window=window)
-    for path in torch.from_numpy(arranged.slots).split([len(ids) for ids in sequences]):
-        torch.testing.assert_close(output[0, path], plain_attention(q[path], k[path], v[path], window, 0.7))
-
-
-@needs_gpu
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed"])
-@pytest.mark.parametrize("kind, options", [("llama", {}), ("mistral", {"sliding_window": 16}), ("gpt2", {})])
-def test_the_fused_kernel_is_as_close_to_float32_as_stock_attention_is(
-    tmp_path, tokenizer, precision, kind, options, log
+def test_tree_attention_equals_attention_over_each_sequence(
+    monkeypatch, sequences, prefix, layout, fused, window, multiple, sizes
 ):
-    folder = save_tiny(tmp_path / "model", tokenizer, kind, hidden_size=128, initializer_range=0.05, **options)
-
-    def run(packing, precision):
-        module, data = DPO(loss="orpo"), PreferenceDM(folder, pairs(8), packing=packing, val_fraction=0)
-        plugins = None
-        if precision == "16-mixed":  # The default scale overflows on the first step.
-            plugins, precision = MixedPrecision(precision, "cuda", torch.amp.GradScaler(init_scale=64.0)), None
-        return fit(module, data, accelerator="cuda", precision=precision, plugins=plugins).gradients
-
-    exact = run("padded", "32-true")
-    assert distance(run("shared", "32-true"), exact) < 1e-4
-    fused = run("shared", precision)
-    assert "with fused attention" in log.text
-    assert distance(fused, exact) < 2 * distance(run("padded", precision), exact)
+    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    monkeypatch.setitem(attention._QUERY_BLOCK, "cpu", sizes[0])
+    monkeypatch.setitem(attention._MASK_ALIGNMENT, "cpu", sizes[1])
+    monkeypatch.setattr(attention, "_KEYS_PER_SLOT", sizes[2])
+    (q, k, v), output, paths = attend([[0] * prefix + ids for ids in sequences], layout, multiple, fused, window)
+    got = torch.cat([output[path] for path in paths])
+    expected = torch.cat([plain_attention(q[path], k[path], v[path], window, 0.7) for path in paths])
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(own.sin().sum(), (q, k, v)) for own in (got, expected)))
 
 
-@needs_gpu
-def test_a_fused_kernel_that_fails_the_proof_gives_way_to_the_portable_form(tiny, monkeypatch, log):
-    monkeypatch.setattr(attention, "varlen_attn", lambda query, *args, **kwargs: query)
-    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).cuda()
-    verdict = Proof(Stock(model)).verdict("shared", 128)
-    assert not verdict.fault and not verdict.fused and "Not using the fused" in log.text
+def bytes_kept_per_slot(sequences, window=None):
+    """What attention keeps for the backward pass. Views of one tensor count once."""
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        _, output, _ = attend(sequences, window=window)
+    return sum(kept.values()) / len(output)
 
 
-@needs_gpu
-def test_the_forward_pass_never_waits_for_the_gpu_and_batches_are_pinned(tiny, log):
-    class Strict(DPO):
-        def training_step(self, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                self.outcome(batch)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            return super().training_step(batch, batch_idx)
+@pytest.mark.parametrize("window", [None, 100])
+def test_what_attention_keeps_is_linear_in_the_length(window):
+    short, long = (
+        bytes_kept_per_slot([[0] * 9 + [side] * length for side in (1, 2)], window) for length in (800, 3200)
+    )
+    assert long <= short
 
-    module, data = Strict(), PreferenceDM(tiny, pairs(16), val_fraction=0)
-    run = trainer(accelerator="cuda", precision="bf16-mixed")
-    run.fit(module, datamodule=data)
-    batch = next(iter(run.train_dataloader))
-    assert "with fused attention" in log.text
-    assert batch["shared_ids"].is_pinned() and batch["paths"]["keys"].is_pinned()
+
+def test_what_attention_keeps_does_not_grow_with_the_sequences_that_share_a_prefix():
+    pair, many = (bytes_kept_per_slot([[0] * 500 + [n + 1] * 2 for n in range(count)]) for count in (2, 64))
+    assert many <= pair
+
+
+def wrong_after_one_block(q, k, v, query_offsets, key_offsets, *lengths, **options):
+    output = plain_varlen(q, k, v, query_offsets, key_offsets, *lengths, **options)
+    return output if lengths[1] <= 128 else output.roll(1, 0)
+
+
+def window_off_by_one(*args, window_size, **options):
+    return plain_varlen(*args, window_size=(window_size[0] + (window_size[0] > 0), 0), **options)
+
+
+def wrong_backward(q, k, v, *args, **options):
+    return plain_varlen(q, k.detach() + (k - k.detach()) * 0.8, v, *args, **options)
+
+
+@pytest.mark.parametrize(
+    "kernel, fault",
+    [
+        (plain_varlen, ""),
+        (wrong_after_one_block, "its output is wrong"),
+        (window_off_by_one, "with a sliding window"),
+        (wrong_backward, "its gradient for the keys is wrong"),
+    ],
+)
+def test_a_fused_kernel_is_used_only_if_it_is_right_on_long_runs_in_both_directions(
+    tiny, monkeypatch, log, kernel, fault
+):
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(proof, "_FUSED_DEVICES", ("cpu",))
+    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16)
+    with torch.inference_mode():
+        verdict = proof.Proof(Stock(model)).verdict("shared", 128)
+    assert not verdict.fault and verdict.fused == (not fault) and fault in log.text, log.text

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from functools import cache, partial
 
 import peft
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed._composable import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers import (
@@ -23,8 +25,10 @@ from transformers import (
 
 from datamodules import Collator, CriticDM, Example, PacklightError, PreferenceDM, TaskDataset, Tokens
 from tasks import Backbone
-from tasks.backbone import proof, routes
+from tasks.backbone import compiling, proof, routes
+from tasks.backbone.loading import remove_dropout
 from tasks.backbone.sequences import move_batch, repadded
+from tasks.backbone.stock import Stock
 from tests.families import FAMILIES
 from tests.helpers import (
     BERT,
@@ -43,7 +47,7 @@ ROWS = [*pairs(3), {**pairs(1)[0], "chosen": "another reply to the first prompt 
 FORMS = [{"packing": layout} for layout in ("shared", "packed", "padded")]
 FORMS += [{"packing": "padded", "padding_side": "left"}, {"packing": "shared", "pad_to_multiple_of": 64}]
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}
-DECODERS = {**FAMILIES, "llama dynamic": ("bucketed", {**DYNAMIC_ROPE, "max_position_embeddings": 64})}
+DECODERS = {**FAMILIES, "llama dynamic": ("padded", {**DYNAMIC_ROPE, "max_position_embeddings": 64})}
 
 
 def batch_of(name, **options):
@@ -57,12 +61,12 @@ def weighed(values):
     return (values.flatten() * torch.linspace(-1, 2, values.numel())).sum()
 
 
-def assert_right(model, name, method, stock_answer, forms=FORMS):
+def assert_right(model, name, method, stock_answer, forms=FORMS, **options):
     expected = torch.cat([stock_answer(tokens) for tokens in batch_of(name)[1]])
     weighed(expected).backward()
     expected_gradients = gradients(model)
     for form in forms:
-        got = getattr(Backbone(model), method)(batch_of(name, **form)[0])
+        got = getattr(Backbone(model, **options), method)(batch_of(name, **form)[0])
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5, msg=lambda text, form=form: f"{form}: {text}")
         weighed(got).backward()
         assert distance(gradients(model), expected_gradients) < 1e-4, form
@@ -74,7 +78,7 @@ def last_token_score(model, tokens):
 
 @pytest.mark.parametrize("family", DECODERS)
 def test_every_family_gives_stock_logprobs_and_scores_on_every_layout(tiny, tokenizer, family, log):
-    layout, options = DECODERS[family]
+    route, options = DECODERS[family]
     folder = save_tiny("model", tokenizer, family.split()[0], **options)
     model = AutoModelForCausalLM.from_pretrained(folder)
 
@@ -83,7 +87,7 @@ def test_every_family_gives_stock_logprobs_and_scores_on_every_layout(tiny, toke
         return stock_logprobs(model, tokens)
 
     assert_right(model, tiny, "token_logprobs", stock_answer)
-    assert ("runs shared batches padded" in log.text) == (layout != "shared")
+    assert ("runs shared batches padded" in log.text) == (route == "padded")
     if type(model.config) in AutoModelForSequenceClassification._model_mapping and "dynamic" not in family:
         model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3)
         assert_right(model, tiny, "scores", lambda tokens: last_token_score(model, tokens), FORMS[:1])
@@ -134,10 +138,12 @@ def test_a_peft_classifier_uses_its_trained_head(tiny):
     assert_right(model, tiny, "scores", lambda tokens: model(torch.tensor([tokens.ids.tolist()])).logits)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "torch's wrapper", "torch's hooks"])
-def test_recomputed_layers_use_the_attention_of_their_own_forward_pass(tiny, kind):
+def test_recomputed_layers_run_as_they_did_in_their_own_forward_pass(tiny, tokenizer, kind, family):
     """One backward pass goes through a shared batch and through a stock call that came after it."""
-    model = AutoModelForCausalLM.from_pretrained(tiny, use_cache=False).train()
+    folder = save_tiny("model", tokenizer, family, **FAMILIES[family][1])
+    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False, attn_implementation="sdpa").train()
     batch, sequences = batch_of(tiny, packing="shared")
     extra = torch.tensor([[5, 6, 7, 8]])
     (sum(stock_logprobs(model, tokens).sum() for tokens in sequences) + model(extra, labels=extra).loss).backward()
@@ -203,24 +209,96 @@ def test_a_shared_batch_computes_each_distinct_token_once(tiny):
     assert sizes[-1] == (1, len({tuple(t.ids[: end + 1]) for t in sequences for end in range(len(t))}))
 
 
-def test_a_head_of_zeros_does_not_blind_the_proof(tiny, monkeypatch, log):
+@pytest.mark.parametrize("family", [name for name, (route, _) in FAMILIES.items() if route == "tokenwise"])
+def test_the_tokenwise_route_computes_each_distinct_token_once_under_checkpointing(tiny, tokenizer, family):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, family, **FAMILIES[family][1])).train()
+    remove_dropout(model)  # PhiMoE's router is random in training.
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1])
+
+    (batch, sequences), counts = batch_of(tiny, packing="shared"), []
+    for module in model.base_model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda module, inputs, output: counts.append(output.shape[:-1].numel()))
+    loss = Backbone(model).logprobs(batch).sum()
+    forward_calls = len(counts)
+    loss.backward()
+    assert len(counts) > forward_calls
+    assert set(counts) == {len({tuple(t.ids[: end + 1]) for t in sequences for end in range(len(t))})}
+
+
+def test_adapters_take_the_tokenwise_route_too(tiny, tokenizer):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, "lfm2", **FAMILIES["lfm2"][1]))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+    perturb(model, 0.1)
+    assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1])
+
+
+def test_a_decoder_that_looks_ahead_shares_nothing(tiny, tokenizer, log):
+    options = {**FAMILIES["gemma3_text"][1], "use_bidirectional_attention": True}
+    model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, "gemma3_text", **options))
+    assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1])
+    assert "runs shared batches padded" in log.text
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("limit", [1, 150])
+def test_a_batch_above_forward_tokens_runs_in_parts_with_the_same_results(tiny, tokenizer, family, limit):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, family, **FAMILIES[family][1]))
+    assert_right(
+        model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS, forward_tokens=limit
+    )
+    shapes = []
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: shapes.append(inputs[0].shape))
+    for form in FORMS:
+        batch, sequences = batch_of(tiny, **form)
+        Backbone(model, forward_tokens=limit).logprobs(batch).sum().backward()
+    assert max(shape.numel() for shape in shapes) <= max(limit, *map(len, sequences))
+
+
+def test_an_encoder_runs_in_parts_too(encoder):
+    model = AutoModelForSequenceClassification.from_pretrained(encoder, num_labels=2)
+    assert_right(model, encoder, "scores", lambda t: model(torch.tensor([t.ids.tolist()])).logits, forward_tokens=50)
+
+
+@pytest.mark.parametrize("family, checkpointing", [("llama", True), ("gemma2", False)])
+def test_layers_are_compiled_once_for_all_batch_shapes(tiny, tokenizer, monkeypatch, family, checkpointing):
+    """The graphs are run as they are traced, because generating machine code takes minutes on a CPU."""
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(compiling, "_compile", cache(partial(torch.compile, dynamic=True, backend=counter)))
+    torch.compiler.reset()
+    folder = save_tiny("model", tokenizer, family, num_hidden_layers=4, **FAMILIES[family][1])
+    model = AutoModelForCausalLM.from_pretrained(folder).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1], compile=True)
+    graphs = counter.frame_count
+    for batch in PreferenceDM(tiny, pairs(9), val_fraction=0, batch_size=4, packing="shared").train_dataloader():
+        Backbone(model, compile=True).logprobs(batch).sum().backward()
+    assert 0 < graphs == counter.frame_count <= 6
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_head_of_zeros_does_not_blind_the_proof(tiny, monkeypatch):
     model = AutoModelForSequenceClassification.from_pretrained(tiny, num_labels=1)
     model.score.weight.data.zero_()
     tree = routes.tree
     monkeypatch.setattr(routes, "tree", lambda *args: tree(*args).flip(1))
-    Backbone(model).scores(batch_of(tiny, packing="shared")[0])
-    assert "its outputs differ" in log.text
+    assert "its outputs differ" in proof.Proof(Stock(model)).verdict("shared", 64).fault
 
 
-def test_running_out_of_memory_is_no_verdict_on_the_model(tiny, monkeypatch, log):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_running_out_of_memory_is_no_verdict_on_the_model(tiny, monkeypatch, device):
     def fail(*args):
-        raise torch.OutOfMemoryError
+        if device == "cuda":
+            raise torch.OutOfMemoryError
+        torch.empty(1 << 50)
 
     backbone, batch = Backbone(AutoModelForCausalLM.from_pretrained(tiny)), batch_of(tiny, packing="shared")[0]
-    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(routes, "tree", fail)
         backbone.logprobs(batch)
-    assert backbone.logprobs(batch).shape == (8,) and "padded" not in log.text
+    assert backbone.logprobs(batch).shape == (8,) and not proof.Proof(Stock(backbone)).verdict("shared", 64).fault
 
 
 def test_the_other_readings_equal_stock_ones(tiny):

@@ -1,9 +1,15 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from datamodules import PreferenceDM
+from datamodules.batching import layouts
 from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
+from datamodules.batching.slots import fitting_bounds
+from tests.helpers import pairs
 
 COSTS = st.lists(st.integers(1, 40), min_size=1, max_size=90).map(np.array)
 KINDS = st.sampled_from(["flat", "padded", "bucketed", "grouped"])
@@ -71,3 +77,37 @@ def test_bucketed_steps_have_less_padding():
     costs = np.random.default_rng(0).integers(10, 500, 2000)
     padded, bucketed = (sum(costs[s[0]].max() for s in steps(make(costs, k, 1, 8), 0)) for k in ("padded", "bucketed"))
     assert bucketed < 0.65 * padded
+
+
+@given(
+    st.lists(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=3), max_size=9),
+    st.sampled_from(layouts.LAYOUTS),
+    st.integers(1, 40),
+    st.sampled_from([1, 4]),
+)
+def test_runs_fit_the_limit_and_could_not_take_the_next_item(items, layout, limit, multiple):
+    items = [[np.array(ids, np.int32) for ids in own] for own in items] or [[np.zeros(1, np.int32)]]
+
+    def slots(first, end):
+        return np.prod(layouts.arrange([ids for own in items[first:end] for ids in own], layout, 0, multiple).shape)
+
+    bounds = fitting_bounds(items, layout, limit, multiple)
+    assert (bounds[0], bounds[-1]) == (0, len(items))
+    for first, end in pairwise(bounds):
+        assert end - first == 1 or 0 < slots(first, end) <= limit
+        assert end == len(items) or slots(first, end + 1) > limit
+
+
+@pytest.mark.parametrize("kind", ["grouped", "evaluation", "system prompt", "mixed"])
+def test_packs_are_full_where_rows_share(tiny, kind):
+    """Either four rows at a time have one prompt, or all but one row have one long system prompt."""
+    rows = [{**row, "prompt": f"{i // 4} " + "river " * 30} for i, row in enumerate(pairs(240))]
+    if kind in ("system prompt", "mixed"):
+        rows = [{**row, "system": "stone " * 60 if i else "no"} for i, row in enumerate(pairs(240))]
+    source = [{"path": rows[:100], "weight": 2}, {"path": rows[100:]}] if kind == "mixed" else rows
+    data = PreferenceDM(tiny, source, rows, packing="shared", max_tokens=700, group_prompts=kind == "grouped")
+    for _ in range(2):
+        batches = list(data.val_dataloader() if kind == "evaluation" else data.train_dataloader())
+        slots = [batch["shared_ids"].numel() for batch in batches]
+        assert max(slots) <= 700 and np.mean(slots) > 0.8 * 700
+        assert {row for batch in batches for row in batch["row"].tolist()} == set(range(240))

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from datetime import timedelta
+from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,6 +14,9 @@ from transformers import AutoModelForCausalLM
 from datamodules import PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
 from tasks import DPO, SFT, Backbone, ShardedStrategy
+from tasks.backbone.stock import Stock
+from tasks.training import weights as weights_module
+from tasks.training.sharding import shard
 from tests.helpers import LAYOUTS, fit, pairs, sample, trainer
 from tests.tasks_table import TASKS
 
@@ -75,12 +80,12 @@ def evaluation(name, ranks):
     return results
 
 
-def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", **options):
+def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", precision=None, **options):
     module = DPO(lr=1e-3, schedule="linear", **options)
     data = PreferenceDM(name, pairs(21), pairs(3), batch_size=8 // ranks, cache_dir=f"{folder}/cache")
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     settings = {"max_epochs": 2, "enable_checkpointing": True, "gradient_clip_val": 1.0, **hardware(ranks, strategy)}
-    losses = fit(module, data, [saver], ckpt_path, **settings).losses
+    losses = fit(module, data, [saver], ckpt_path, precision=precision, **settings).losses
     module.export(f"{folder}/model")
     return losses, weights(module)
 
@@ -97,6 +102,30 @@ def reference_share(name):
     fit(DPO(), PreferenceDM(name, pairs(32), val_fraction=0, cache_dir="fresh"), **hardware(2))
     Backbone.logprobs = original
     return gathered(sum(counts))
+
+
+def in_parts(name, ranks, strategy="ddp", limit=0):
+    """The ranks have different numbers of parts, and one has an example that is above the limit by itself."""
+    rows = [*pairs(14), {"prompt": "q", "chosen": "red " * 55, "rejected": "stone " * 30}]
+    module = DPO(lr=1e-3, forward_tokens=limit, gradient_checkpointing=True)
+    data = PreferenceDM(name, rows, rows[-3:], batch_size=4 // ranks, cache_dir=f"parts-{ranks}-{strategy == 'ddp'}")
+    return fit(module, data, accumulate_grad_batches=2, **hardware(ranks, strategy)).losses, weights(module)
+
+
+def sharded_after_validation(name):
+    """Lightning evaluates in inference mode under any backend but gloo, so it is not told which one this is."""
+    module, devices = DPO(lr=1e-3), []
+    with (
+        mock.patch("lightning.pytorch.loops.utilities._distributed_is_initialized", lambda: False),
+        mock.patch.object(
+            weights_module, "shard", lambda model, *a: devices.append(model.device.type) or shard(model, *a)
+        ),
+    ):
+        run = trainer(**hardware(2, ShardedStrategy(timedelta(minutes=5))), precision="bf16-mixed")
+        data = PreferenceDM(name, pairs(16), pairs(3), batch_size=4)
+        run.validate(module, data, verbose=False)
+        run.fit(module, data)
+    return run.global_step, gathered(devices[0]), Stock(module.backbone).gathered_dtype
 
 
 def sharded_generation(name):
@@ -118,6 +147,12 @@ if __name__ == "__main__":
         "fsdp resumed": resumable(model_name, 2, "fsdp-resumed", "one/step=2.ckpt", ShardedStrategy()),
         "fsdp lora": resumable(model_name, 2, "lora", strategy=ShardedStrategy(), **lora),
         "fsdp lora resumed": resumable(model_name, 2, "lora-resumed", "lora/step=2.ckpt", ShardedStrategy(), **lora),
+        "ddp in parts": in_parts(model_name, 2, limit=150),
+        "fsdp in parts": in_parts(model_name, 2, ShardedStrategy(), limit=150),
+        "fsdp bf16": resumable(shallow, 2, "bf16", None, ShardedStrategy(), "bf16-true"),
+        "fsdp bf16 resumed": resumable(shallow, 2, "bf16-resumed", "bf16/step=2.ckpt", ShardedStrategy(), "bf16-true"),
+        "fsdp mixed lora": resumable(shallow, 2, "mixed", None, ShardedStrategy(), "bf16-mixed", **lora),
+        "fsdp after validation": sharded_after_validation(shallow),
         "fsdp generation": sharded_generation(shallow),
     }
     if os.environ["RANK"] == "0":

@@ -51,6 +51,16 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
         )
     assert_same_run(found["fsdp lora"], scenarios.resumable(tiny, 1, "one-lora", lora_rank=2), "lora")
     assert_same_run(found["fsdp lora resumed"], found["fsdp lora"], "lora", after=2)
+    whole = scenarios.in_parts(tiny, 1)
+    for strategy in ("ddp", "fsdp"):
+        assert_same_run(found[f"{strategy} in parts"], whole, f"{strategy} in parts")
+    assert found["fsdp bf16 resumed"][0] == found["fsdp bf16"][0][2:]
+    assert distance(found["fsdp bf16 resumed"][1], found["fsdp bf16"][1]) == 0
+    for name, precision, options in (("bf16", "bf16-true", {}), ("mixed lora", "bf16-mixed", {"lora_rank": 2})):
+        losses, _ = scenarios.resumable(shallow, 1, f"one-{name}", precision=precision, **options)
+        assert found[f"fsdp {name}"][0] == pytest.approx(losses, abs=0.01), name
+    assert distance(*(load_file(f"{name}/model/model.safetensors") for name in ("mixed", "one-mixed lora"))) < 5e-4
+    assert found["fsdp after validation"] == (2, ["cpu", "meta"], torch.bfloat16)
     assert_same_lines(found["fsdp generation"], evaluation["supervised", 3][1])
     for folder in ("ddp", "fsdp", "lora"):
         expected = load_file(f"{'one-lora' if folder == 'lora' else 'one'}/model/model.safetensors")

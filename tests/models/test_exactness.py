@@ -42,18 +42,35 @@ def test_every_layout_equals_stock(tiny, layout, options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_auto_is_exact_for_every_family(tmp_path, tokenizer, family, log):
-    layout, options = FAMILIES[family]
+    route, options = FAMILIES[family]
     batch = compare_with_stock(save_tiny(tmp_path / "model", tokenizer, family.split()[0], **options))
-    assert ("shared_ids" in batch) == (layout == "shared")
-    assert ("Not using the shared layout: " in log.text) == (layout != "shared")
+    assert ("shared_ids" in batch) == (route != "padded")
+    assert ("get whole sequences" in log.text) == (route == "tokenwise")
+    assert ("Not using the shared layout: " in log.text) == (route == "padded")
 
 
 @pytest.mark.parametrize("family", ["lfm2", "mamba", "gemma2"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
-def test_an_explicit_layout_that_is_not_exact_is_refused(tmp_path, tokenizer, family, precision):
+def test_a_model_that_the_tree_would_get_wrong_is_found_in_any_precision(tmp_path, tokenizer, family, precision, log):
     folder = save_tiny(tmp_path / "model", tokenizer, family, **{**FAMILIES[family][1], "initializer_range": 0.02})
+    fit(DPO(), PreferenceDM(folder, pairs(4), packing="packed"), precision=precision)
+    assert "Using the packed layout. Layers that mix tokens get whole sequences" in log.text
+
+
+def test_an_explicit_layout_that_is_not_exact_is_refused(tokenizer):
+    folder = save_tiny("model", tokenizer, "phi3", **FAMILIES["phi3 longrope"][1])
     with pytest.raises(PacklightError, match="'packed' is not exact"):
-        fit(DPO(), PreferenceDM(folder, pairs(4), packing="packed"), precision=precision)
+        fit(DPO(), PreferenceDM(folder, pairs(4), packing="packed"))
+
+
+def test_the_steps_of_a_model_that_pads_again_are_those_of_a_padded_layout(tokenizer):
+    folder = save_tiny("model", tokenizer, "bloom", num_hidden_layers=1)
+
+    def steps(packing, **size):
+        return fit(RewardModel(), PreferenceDM(folder, pairs(12), packing=packing, val_fraction=0, **size)).rows
+
+    for size in ({"batch_size": 4}, {"max_tokens": 600}):
+        assert steps("auto", **size) == steps("bucketed", **size) != steps("shared", **size) == steps("padded", **size)
 
 
 def test_a_head_that_the_shortcut_gets_wrong_runs_the_stock_way(tmp_path, tokenizer, monkeypatch, log):

@@ -26,7 +26,7 @@ def run(name, folder, resume=None, data=None, model=None, saving=None, **options
     return watch, module.state_dict()
 
 
-@pytest.mark.parametrize("data", [{}, {"num_workers": 2}, {"packing": "bucketed"}, {"max_tokens": 170}], ids=str)
+@pytest.mark.parametrize("data", [{}, {"num_workers": 2}, {"packing": "bucketed"}, {"max_tokens": 120}], ids=str)
 def test_resuming_from_any_step_and_again(shallow, data):
     whole, weights = run(shallow, "whole", data=data)
     total = len(whole.rows)

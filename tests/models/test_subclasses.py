@@ -240,3 +240,17 @@ def test_the_programs_sigterm_handler_is_called_and_kept(tiny):
         assert signal.getsignal(signal.SIGTERM) is mine
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+class OlderThanTheOptions(DPO):
+    def __init__(self, quantize="gguf", compile=True, forward_tokens="all", **kwargs):
+        super().__init__(**kwargs)
+
+
+def test_a_subclass_keeps_its_own_options_whose_names_the_base_class_took_later(shallow):
+    module, run = OlderThanTheOptions(quantize="awq"), trainer()
+    run.fit(module, PreferenceDM(shallow, pairs(4)))
+    run.save_checkpoint("a.ckpt")
+    for own in (module, OlderThanTheOptions.load_from_checkpoint("a.ckpt")):
+        assert [own.hparams[name] for name in ("quantize", "compile", "forward_tokens")] == ["awq", True, "all"]
+        assert not own.backbone.compiles and {weight.dtype for weight in own.parameters()} == {torch.float32}

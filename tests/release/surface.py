@@ -106,14 +106,18 @@ def batches(cache):
     return found
 
 
-def orders(cache):
-    """The rows of each batch in two epochs. A stored run resumes exactly only while these stay the same."""
+def orders(cache, as_resumed=lambda data: None):
+    """The rows of each batch in two epochs. A stored run resumes exactly only while these stay the same.
+
+    `as_resumed` gives each DataModule the earlier defaults that a checkpoint of the release would bring back.
+    """
     found = {}
     sources = {"plain": pairs(30), "mixed": [{"path": pairs(12), "weight": 1.5}, {"path": pairs(9, seed=1)}]}
     for name, source in sources.items():
         for layout in LAYOUTS:
             for options in ORDERS:
                 data = datamodules.PreferenceDM(MODEL, source, packing=layout, seed=3, cache_dir=cache, **options)
+                as_resumed(data)
                 rows = [[batch["row"].tolist() for batch in data.train_dataloader()] for _ in range(2)]
                 found[f"{name} {layout} {options}"] = [xxhash.xxh64_hexdigest(str(rows).encode())]
     return found

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from datamodules import PreferenceDM
+from datamodules.base import pipeline_of
 from tasks import check_contract
 from tests.helpers import BERT, metric, pairs, read_jsonl
 from tests.release import surface
@@ -48,8 +49,11 @@ def test_every_batch_key_is_still_there_with_the_same_numbers(release):
     assert lost(released(release, "batches"), surface.batches("cache")) == {}
 
 
-def test_a_run_meets_its_examples_in_the_same_order(release):
-    assert surface.orders("cache") == released(release, "orders")
+def test_a_resumed_run_meets_its_examples_in_the_same_order(release):
+    def as_resumed(data):
+        pipeline_of(data).shares_costs = release.name != "0.1.0"
+
+    assert surface.orders("cache", as_resumed) == released(release, "orders")
 
 
 def test_the_subclasses_of_the_released_guide_work_unchanged(release, cli, tiny, monkeypatch):

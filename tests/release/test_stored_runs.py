@@ -1,5 +1,6 @@
 """A release installs from its wheel, and opens the files that earlier releases stored."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import ROOT, metric, read_jsonl
+from datamodules import PreferenceDM
+from tasks import DPO
+from tests.helpers import ROOT, fit, metric, read_jsonl
 
 
 def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
@@ -47,6 +50,44 @@ def test_a_run_stored_by_an_earlier_release_opens(cli, release):
     cli("fit", "--config", "run/config.yaml", "--trainer.max_steps", -1, "--trainer.default_root_dir", "anew")
     for folder in ("run", "anew"):
         assert metric(folder, "train/loss") == pytest.approx(metric("whole", "train/loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "run, tolerance", [("bucketed", 1e-5), ("max_tokens", 1e-5), ("lora_bf16_mixed", 3e-3), ("bf16_true", 2e-2)]
+)
+def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(cli, log, run, tolerance):
+    """Each was stored after its second step. It is resumed twice, so that its new checkpoint has to remember them too.
+
+    bf16 rounds differently on different processors, and the release also rounded its logged loss under `bf16-true`.
+    """
+    shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/release/0.1.0/stored" / run, "stored")
+    shutil.copytree("model", "bloom")
+    shutil.copytree("stored", "bloom", dirs_exist_ok=True)  # The model of the `bucketed` run has the same tokenizer.
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 3, "dirpath": "third"}}
+    cli(
+        "fit",
+        "--ckpt_path=stored/step=2.ckpt",
+        "--trainer.default_root_dir=a",
+        "--trainer.callbacks",
+        json.dumps(saver),
+    )
+    cli("fit", "--ckpt_path", next(Path("third").iterdir()), "--trainer.default_root_dir=b")
+    assert metric("a", "train/loss") == pytest.approx(metric("stored", "train/loss")[2:], abs=tolerance)
+    assert metric("a", "train/examples") == metric("stored", "train/examples")[2:]
+    assert metric("b", "train/loss") == metric("a", "train/loss")[1:]
+    assert ("Using the shared layout" in log.text) == (run != "bucketed")
+
+
+@pytest.mark.parametrize("run", ["lora_bf16_mixed", "bf16_true"])
+def test_a_run_of_the_first_release_keeps_its_dtypes_and_starts_new_state_at_zero(run):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
+    module, is_lora = DPO(lr=0.0, lora_rank=2 * (run != "bf16_true")), run != "bf16_true"
+    data = PreferenceDM("model", "pairs.jsonl", val_fraction=0, batch_size=4)
+    path = ROOT / "tests/release/0.1.0/stored" / run / "step=2.ckpt"
+    fit(module, data, ckpt_path=path, precision="bf16-mixed" if is_lora else "bf16-true")
+    assert {weight.dtype for weight in module.parameters()} == {torch.float32 if is_lora else torch.bfloat16}
+    assert is_lora or not any(state["remainder"].any() for state in module.trainer.optimizers[0].state.values())
 
 
 def test_a_checkpoint_from_a_later_format_is_refused(cli):

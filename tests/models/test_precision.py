@@ -1,0 +1,172 @@
+"""Half precision and four bits: which weights have which dtype, and that no update or metric is rounded away."""
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from datamodules import PacklightError, PreferenceDM, SupervisedDM
+from tasks import DPO, SFT, RewardModel
+from tasks.backbone import quantization
+from tasks.training.adamw_bf16 import AdamWForBf16
+from tests.helpers import distance, fit, metric, pair_flags, pairs, predict, read_jsonl, sample, save_tiny, trainer
+
+
+def dtypes(module):
+    """The dtypes of the frozen weights, and those of the trained ones."""
+    return [{p.dtype for p in module.parameters() if p.requires_grad == trained} for trained in (False, True)]
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("kind", ["policy", "reward", "encoder"])
+def test_lora_holds_frozen_weights_in_the_compute_dtype_and_trained_ones_in_float32(shallow, encoder, precision, kind):
+    module = (DPO if kind == "policy" else RewardModel)(lora_rank=2, lr=1e-2)
+    data = PreferenceDM(encoder if kind == "encoder" else shallow, pairs(4), val_fraction=0)
+    losses = fit(module, data, precision=precision, max_epochs=4).losses
+    assert dtypes(module) == [{torch.bfloat16}, {torch.float32}] and losses[-1] < losses[0]
+
+
+def test_after_lora_in_bf16_the_module_exports_and_predicts_as_its_checkpoint_does(cli, shallow):
+    module, run = RewardModel(lora_rank=2, lr=1e-2), trainer(precision="bf16-mixed")
+    run.fit(module, PreferenceDM(shallow, pairs(8), predict_data=pair_flags(shallow, 3)[-1].partition("=")[2]))
+    run.save_checkpoint("a.ckpt")
+    module.export("from_python")
+    cli("export", "--ckpt_path=a.ckpt", "--output=from_command")
+    assert distance(*(load_file(f"{name}/model.safetensors") for name in ("from_python", "from_command"))) == 0
+    cli("predict", "--ckpt_path=a.ckpt")
+    rewards = [line["chosen_reward"] for line in predict(module, PreferenceDM(shallow, predict_data=pairs(3)))]
+    assert rewards == pytest.approx([line["chosen_reward"] for line in read_jsonl("predictions.jsonl")], abs=1e-6)
+
+
+def test_a_module_that_was_loaded_in_float32_trains_as_a_fresh_one_does(shallow):
+    def train(module):
+        watch = fit(module, PreferenceDM(shallow, pairs(16), val_fraction=0), precision="bf16-mixed")
+        return watch.losses, module._starts, dtypes(module)
+
+    used = DPO(lora_rank=2, lr=1e-2)
+    predict(used, PreferenceDM(shallow, predict_data=pairs(1)))
+    (losses, *rest), (expected, *expected_rest) = train(used), train(DPO(lora_rank=2, lr=1e-2))
+    assert losses == pytest.approx(expected, abs=1e-2) and rest == expected_rest
+
+
+@pytest.mark.parametrize("dithered", [False, True])
+def test_the_bf16_optimizer_follows_adamw_in_float32(dithered):
+    """The gradients shrink late in the run, which a second moment that is rounded to the nearest would not follow."""
+    generator = torch.Generator().manual_seed(0)
+    start = torch.cat(
+        [torch.randn(2000, generator=generator) * 0.1, torch.full([2000], 1.5), torch.zeros(96)]
+    ).bfloat16()
+    half, full = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
+    ours, exact = AdamWForBf16([half], 5e-6, 0.1, dithered), torch.optim.AdamW([full], 5e-6, weight_decay=0.1)
+    for step in range(2000):
+        half.grad = ((1 + torch.randn(4096, generator=generator)) * (1 if step < 500 else 0.1)).bfloat16()
+        full.grad = half.grad.float()
+        ours.step(), exact.step()
+    expected = full - start
+    assert ((half - full).abs() <= full.abs() * 2**-7 + 0.03 * expected.abs()).all()
+    if dithered:  # The bf16 weights themselves are right on average.
+        assert (half.float() - start).mean().item() == pytest.approx(expected.mean().item(), rel=0.03)
+    else:  # With its remainder, each weight is right.
+        bits = half.float().view(torch.int32) + ours.state[half]["remainder"].view(torch.int16)[:, 0]
+        torch.testing.assert_close(bits.view(torch.float32) - start, expected, rtol=0.03, atol=0)
+
+
+def test_a_small_learning_rate_trains_in_bf16_as_it_does_in_float32(shallow):
+    """Both runs are judged in float32, from the same starting weights, which bf16 can hold."""
+    AutoModelForCausalLM.from_pretrained(shallow, dtype=torch.bfloat16).save_pretrained("model")
+    rows = sample("supervised")[:2]
+
+    def loss_after(steps, precision):
+        module = SFT("model", lr=5e-6)
+        fit(module, SupervisedDM(shallow, rows, val_fraction=0), precision=precision, max_epochs=steps)
+        return trainer().validate(module.float(), SupervisedDM(shallow, val_data=rows), verbose=False)[0]["val/loss"]
+
+    start = loss_after(0, "32-true")
+    assert start - loss_after(50, "bf16-true") == pytest.approx(start - loss_after(50, "32-true"), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "options, precision", [({}, "bf16-true"), ({"lora_rank": 2, "quantize": "nf4"}, "bf16-mixed")], ids=["bf16", "nf4"]
+)
+def test_a_run_in_low_precision_resumes_exactly(tiny, options, precision):
+    def train(folder, ckpt_path=None):
+        module, saver = DPO(lr=1e-4, **options), ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
+        data = PreferenceDM(tiny, pairs(16), val_fraction=0, batch_size=4, cache_dir=folder)
+        return fit(module, data, [saver], ckpt_path, precision=precision, enable_checkpointing=True).losses, module
+
+    (losses, whole), (later, resumed) = train("whole"), train("resumed", "whole/step=2.ckpt")
+    assert later == losses[2:] and distance(resumed.state_dict(), whole.state_dict()) == 0
+
+
+def test_metrics_are_not_rounded_by_the_precision(cli, shallow):
+    flags = [*pair_flags(shallow, 301), "--data.val_data=a.jsonl", "--data.batch_size=301", "--model=RewardModel"]
+    cli("fit", *flags, "--trainer.precision=bf16-true", "--trainer.default_root_dir=run")
+    assert metric("run", "train/examples") == metric("run", "val/examples") == [301]
+    for name in ("train/loss", "val/loss", "val/accuracy"):
+        assert metric("run", name) != torch.tensor(metric("run", name)).bfloat16().tolist()
+
+
+@pytest.mark.parametrize(
+    "options, symptom",
+    [
+        ({"max_epochs": 2, "limit_val_batches": 0}, "skipped all 2 optimizer steps"),
+        ({"max_epochs": 99, "limit_val_batches": 0}, "skipped the last 24"),
+        ({}, "val/loss is nan"),
+    ],
+)
+def test_a_16_mixed_run_whose_steps_are_all_skipped_stops(shallow, options, symptom):
+    model = AutoModelForCausalLM.from_pretrained(shallow)
+    model.model.norm.weight.data *= 1e6
+    model.save_pretrained("model")
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    with pytest.raises(PacklightError, match=f"{symptom}.*overflow float16.*bf16-mixed"):
+        fit(RewardModel("model"), PreferenceDM(shallow, pairs(2), pairs(2)), plugins=plugin, **options)
+
+
+def test_a_16_mixed_run_may_skip_steps_while_its_scale_settles(shallow):
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**24))
+    data = PreferenceDM(shallow, pairs(2), val_fraction=0)
+    losses = fit(RewardModel(lr=1e-2), data, plugins=plugin, max_epochs=16).losses
+    assert losses[0] == losses[1] > losses[-1]
+
+
+@pytest.mark.parametrize("family, model", [("llama", "DPO"), ("llama", "RewardModel"), ("gpt2", "DPO")])
+def test_a_quantized_run_exports_the_model_that_it_trained(cli, tokenizer, family, model):
+    name = save_tiny("model", tokenizer, family, hidden_size=64, num_hidden_layers=1)
+    flags = [*pair_flags(name, 8), f"--model={model}", "--data.predict_data=a.jsonl"]
+    lora = ["--model.lora_rank=2", "--model.lora_modules=[v_proj, c_attn]", "--model.quantize=nf4", "--model.lr=1e-2"]
+    cli("fit", *flags, *lora, "--trainer.precision=bf16-mixed", "--trainer.default_root_dir=run")
+    cli("predict", "--ckpt_path=run/last.ckpt", "--output=trained.jsonl")
+    cli("export", "--ckpt_path=run/last.ckpt", "--output=export")
+    cli("predict", *flags, "--data.model_name=export", "--output=exported.jsonl")
+    for got, expected in zip(read_jsonl("exported.jsonl"), read_jsonl("trained.jsonl"), strict=True):
+        key = "chosen_logprob" if model == "DPO" else "chosen_reward"
+        assert got[key] == pytest.approx(expected[key], rel=1e-5, abs=1e-4)
+
+    if family == "llama":
+        key = "model.layers.0.mlp.up_proj.weight"
+        original, exported = (load_file(f"{folder}/model.safetensors")[key] for folder in (name, "export"))
+        torch.testing.assert_close(exported, dequantize_4bit(*quantize_4bit(original, None, None, 64, True, "nf4")))
+
+
+def test_a_quantized_module_exports_from_python_and_goes_on_training(cli, tiny):
+    module, run = DPO(lora_rank=2, quantize="nf4", lr=1e-2, gradient_checkpointing=True), trainer(precision="bf16-true")
+    run.fit(module, PreferenceDM(tiny, pairs(4)))
+    run.save_checkpoint("a.ckpt")
+    module.export("from_python")
+    cli("export", "--ckpt_path=a.ckpt", "--output=from_command")
+    assert distance(*(load_file(f"{name}/model.safetensors") for name in ("from_python", "from_command"))) == 0
+    assert torch.uint8 in dtypes(module)[0] and fit(module, PreferenceDM(tiny, pairs(4))).losses[0] < 0.69
+
+
+def test_quantize_says_what_it_needs(shallow, monkeypatch):
+    with pytest.raises(PacklightError, match="lora_rank"):
+        DPO(quantize="nf4")
+    with pytest.raises(PacklightError, match="choose one of: nf4"):
+        DPO(quantize="int3", lora_rank=2)
+    monkeypatch.setattr(quantization, "find_spec", lambda name: None)
+    with pytest.raises(PacklightError, match=r"packlight\[quantize\]"):
+        fit(DPO(quantize="nf4", lora_rank=2), PreferenceDM(shallow, pairs(2)))
