@@ -4,7 +4,7 @@ BIN := .venv/bin
 # uv compiles no bytecode when it installs. Python does that for the modules that are used, if it is allowed to.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/python train.py fit --data PreferenceDM
@@ -16,6 +16,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# This installs nothing, so that it also runs on a machine with no network. It uses .venv if there is one.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
 
 # pip finds torch, so that its settings decide between a CPU and a CUDA build. uv installs several times faster.
 .venv/installed: pyproject.toml constraints.txt

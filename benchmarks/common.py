@@ -5,6 +5,8 @@ import multiprocessing
 import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +85,16 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     """A process that has done its imports and nothing else, so that no run warms up or weighs down another."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")  # CUDA cannot fork.
     context.set_forkserver_preload(_PRELOADED)
-    with ProcessPoolExecutor(1, context) as pool:
+    with ProcessPoolExecutor(1, context, initializer=_preload) as pool:
         return pool.submit(function, *args).result()
+
+
+def _preload() -> None:
+    for name in _PRELOADED:
+        with suppress(ImportError):
+            import_module(name)
 
 
 def peak_memory() -> int:

@@ -16,19 +16,19 @@ from benchmarks import common
 from datamodules import Batch, Needs, PreferenceDM
 from tasks import Backbone
 
-_SHAPE = {"hidden_size": 768, "intermediate_size": 2688, "num_hidden_layers": 4, "num_attention_heads": 6}
-_LINEAR_HEADS = {"linear_num_key_heads": 6, "linear_num_value_heads": 6}
-FAMILIES: dict[str, dict[str, Any]] = {
-    "qwen3_5_text": {**_LINEAR_HEADS, "num_key_value_heads": 2, "head_dim": 128},
-    "lfm2": {
-        "num_key_value_heads": 2,
-        "layer_types": ["conv"] * 3 + ["full_attention"],
-        "block_auto_adjust_ff_dim": False,
-    },
-    "gemma2": {"num_key_value_heads": 2, "head_dim": 128},
-    "falcon": {},
-    "bloom": {},
-}
+FAMILIES = ("qwen3_5_text", "lfm2", "gemma2", "falcon", "bloom")
+
+
+def _shape(family: str, hidden: int) -> dict[str, Any]:
+    """Four layers with heads of 128, in about the proportions of the family's released models."""
+    heads = hidden // 128
+    grouped = {"num_key_value_heads": 2, "intermediate_size": hidden * 7 // 2}
+    own: dict[str, dict[str, Any]] = {
+        "qwen3_5_text": {**grouped, "head_dim": 128, "linear_num_key_heads": heads, "linear_num_value_heads": heads},
+        "lfm2": {**grouped, "layer_types": ["conv"] * 3 + ["full_attention"], "block_auto_adjust_ff_dim": False},
+        "gemma2": {**grouped, "head_dim": 128},
+    }
+    return {"hidden_size": hidden, "num_hidden_layers": 4, "num_attention_heads": heads, **own.get(family, {})}
 
 
 def _step(backbone: Backbone, batch: Batch) -> tuple[float, torch.Tensor]:
@@ -46,7 +46,7 @@ def _step(backbone: Backbone, batch: Batch) -> tuple[float, torch.Tensor]:
 def _compare(options: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
     tokenizer = common.fitted_tokenizer(common.SMOL, [options.file])
     for family in options.families:
-        name = common.save_random(scratch / family, tokenizer, family, **_SHAPE | FAMILIES[family])
+        name = common.save_random(scratch / family, tokenizer, family, **_shape(family, options.hidden))
         model = AutoModelForCausalLM.from_pretrained(name).to("cuda" if torch.cuda.is_available() else "cpu").train()
         backbone, loaders = Backbone(model), []
         for needs in (Needs(layout="shared", repads=True), Needs(layout="bucketed")):  # The first is what `auto` gives.
@@ -68,7 +68,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", help="a file of pairs")
     parser.add_argument("--families", nargs="+", default=list(FAMILIES), choices=list(FAMILIES))
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--hidden", type=int, default=768, help="the hidden size, a multiple of 256")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         headings = ["family", "auto, s", "bucketed, s", "speed-up", "gradient error"]

@@ -39,7 +39,7 @@ class BaseTask(ModuleWithReferences):
 
     default_lr: ClassVar[float] = 2e-5
     batch_needs: ClassVar[Needs] = Needs()
-    """What this model asks of its batches. Their `layout` is replaced by the best one that the model runs exactly."""
+    """What this model asks of its batches. `layout` and `repads` are replaced by what the proof finds best."""
     scoring_options: ClassVar[tuple[str, ...]] = ()
     """The options that decide what the outputs mean. An export records them, and warns if it is used with others."""
 
@@ -89,7 +89,7 @@ class BaseTask(ModuleWithReferences):
                 raise PacklightError("Quantized weights cannot be trained. Add adapters, with --model.lora_rank 16.")
         options = record_options(self, yielding=("forward_tokens", "quantize", "compile"))
         self.hparams.update({name: value for name, value in options.items() if name != "init_from"})
-        self._forward_tokens, self._compiles = forward_tokens, compile
+        self._given_slot_limit, self._compiles_layers = forward_tokens, compile
         self._part_limit = 0
         """The most token slots in a part of a training batch in this run, or 0 if batches are not split."""
         self.strict_loading = not lora_rank
@@ -188,7 +188,7 @@ class BaseTask(ModuleWithReferences):
         parts = [batch]
         if self._part_limit and self.trainer.training and torch.is_grad_enabled():
             parts = split_batch(batch, pipeline_of(self.attached_data()), Stock(self.backbone), self._part_limit)
-        loss = loss_in_parts(self, batch_idx, parts, self._training_loss)
+        loss = loss_in_parts(self, batch_idx, parts, self._loss_of_part)
         if ends_step(self.trainer, batch_idx):
             self._log_tally("train")
             self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
@@ -230,7 +230,7 @@ class BaseTask(ModuleWithReferences):
         lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
         return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
 
-    def _training_loss(self, batch: Batch) -> Tensor:
+    def _loss_of_part(self, batch: Batch) -> Tensor:
         outcome = self.outcome(batch)
         assert outcome.losses is not None
         if self.global_step == 0 and not batch["filler"]:
@@ -240,12 +240,12 @@ class BaseTask(ModuleWithReferences):
 
     def _set_limits(self, data: BaseDM) -> None:
         """Settles `forward_tokens`. A user's loss or collator may couple a batch's examples, so it gets no default."""
-        limit = within_example = self._forward_tokens or 0
+        limit = within_example = self._given_slot_limit or 0
         is_ours = all(cls.__module__.startswith(_PACKAGES) for cls in (type(self), data.collator_class))
-        if self._forward_tokens is None and is_ours and self._conventions.splits_batches:
+        if self._given_slot_limit is None and is_ours and self._conventions.splits_batches:
             limit = default_forward_tokens(Stock(self.backbone).config, self.trainer.strategy.root_device)
             within_example = max(limit, DEFAULT_FOR_ONE_EXAMPLE)
-        self.backbone.forward_tokens, self.backbone.compiles = within_example, self._compiles
+        self.backbone.forward_tokens, self.backbone.compiles = within_example, self._compiles_layers
         # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
         self._part_limit = 0 if isinstance(self.trainer.strategy, DeepSpeedStrategy) else limit
 

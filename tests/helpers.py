@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "datamodules" / "samples"
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = find_spec("trl") and Path(find_spec("trl").origin).parent / "chat_templates"  # GPU tests need no TRL.
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 BERT = "distilbert/distilbert-base-uncased"

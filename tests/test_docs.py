@@ -70,6 +70,11 @@ def test_the_drawing_of_a_shared_batch():
         assert drawn[name] == [data.tokenizer.decode([token]).strip() for token in ids]
 
 
+def test_the_commands_for_large_models(cli, shallow):
+    run_commands(cli, "memory.md", shallow)
+    assert "quantization_config" not in Path("runs/nf4/model/config.json").read_text()
+
+
 def test_the_inspect_command(cli, tiny):
     run_commands(cli, "data.md", tiny)
     assert "<mark>" in Path("report.html").read_text()

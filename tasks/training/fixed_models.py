@@ -17,14 +17,14 @@ from tasks.backbone.model import Backbone
 from tasks.backbone.stock import Stock
 from tasks.checkpoints.format import KEY
 from tasks.training.reference import Scorer, labelled_splits
-from tasks.training.weights import WeightedModule
+from tasks.training.saving import SavedModule
 
 
 class _WeightsGone(PacklightError):
     """Log-probs are needed from weights that existed only in memory and have been trained since."""
 
 
-class ModuleWithReferences(WeightedModule):
+class ModuleWithReferences(SavedModule):
     """Adds the log-probs of fixed models to the data before a run uses it, so that no second model stays in memory.
 
     Weights are known by a key: the digest of their files if they are as they were loaded, and otherwise a
@@ -136,7 +136,7 @@ class ModuleWithReferences(WeightedModule):
         return key
 
     def _cache_key(self, name: str | None, start: str) -> str:
-        arithmetic = [self.trainer.precision, str(self._dtypes), self._quantize]
+        arithmetic = [self.trainer.precision, str(self._dtypes), self._is_base_quantized]
         if self.device_mesh is not None:  # FSDP may gather weights in half precision, which changes the rounding.
             arithmetic.append(str(Stock(self.backbone.model).gathered_dtype))
         return digest_of([loading.weights_digest(name) if name else start, *arithmetic])

@@ -1,9 +1,8 @@
-"""Loads a module's weights, records where they came from, and keeps them in checkpoints."""
+"""Loads a module's weights as each run needs them, and records where they came from."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +10,18 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from datamodules import BaseDM
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
-from datamodules.core.ranks import rank_and_count
 from datamodules.lightning.hyperparameters import RecordsArguments
 from datamodules.lightning.loop_state import avoid_inference_mode, peek_at_checkpoint
-from datamodules.lightning.resume import cannot_resume
 from tasks.backbone import loading
 from tasks.backbone.dtypes import Dtypes, cast_weights, unrounded_weights
 from tasks.backbone.model import Backbone
-from tasks.backbone.quantization import dequantized_weights
 from tasks.checkpoints import format as checkpoints
-from tasks.checkpoints.export import float32_copy
 from tasks.checkpoints.migration import Conventions, migrate
 from tasks.training.blueprint import AUTOCAST, STORED, Blueprint, dtypes_for
-from tasks.training.failures import diverged
 from tasks.training.sharding import on_first_rank_only, shard
 
 _PREFIX = "backbone."
@@ -42,7 +35,7 @@ class WeightedModule(RecordsArguments, LightningModule):
 
     def __init__(self, init_from: str | None, quantize: str | None) -> None:
         super().__init__()
-        self._quantize = quantize
+        self._is_base_quantized = quantize is not None
         self._conventions = Conventions()
         self._dtypes: Dtypes | None = None
         """The dtypes that the weights were last given."""
@@ -53,8 +46,6 @@ class WeightedModule(RecordsArguments, LightningModule):
         """Whether the weights have been neither trained nor replaced by a checkpoint or a state dict."""
         self._has_new_head = False
         self._waiting_state: dict[str, Any] = {}
-        self._saved_data: dict[str, Any] | None = None
-        """The class and options of the DataModule in the checkpoint that was last loaded."""
         self._lent_data: BaseDM | None = None
         """Stands in for a Trainer's DataModule during an export."""
 
@@ -96,78 +87,12 @@ class WeightedModule(RecordsArguments, LightningModule):
         self._is_at_origin = False
         return super().load_state_dict(state_dict, *args, **kwargs)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        run, state = checkpoints.describe_run(self), checkpoint["state_dict"]
-        own = {"origin": self._origin, "lora": self._lora(), "conventions": asdict(self._conventions)}
-        checkpoint[checkpoints.KEY] = run | own
-        for part, owner in (("model", LightningModule), ("data", BaseDM)):
-            if part in run:  # `load_from_checkpoint` passes these to the constructor.
-                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = run[part]["init_args"]
-        trained = {name: state[name] for name, p in self.named_parameters() if p.requires_grad and name in state}
-        if not all(weight.isfinite().all() for weight in trained.values()):
-            raise diverged(f"The weights are not finite after {self.global_step} steps")
-        if self.hparams.lora_rank:
-            checkpoint["state_dict"] = trained
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(checkpoints.KEY)
-        if saved is None or "origin" not in saved:
-            raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
-        migrate(saved)
-        is_resuming = self._attached is not None and self.trainer.state.fn == "fit"
-        if is_resuming and saved["data"]["class_path"].rpartition(".")[2] != type(self.attached_data()).__name__:
-            raise cannot_resume(f"the data was a {saved['data']['class_path']}")
-        self._conventions = Conventions(**saved["conventions"])
-        self._load()
-        self._check_lora(saved)
-        if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it already.
-            self._check_fits(self.backbone, checkpoint["state_dict"])
-        self._origin, self._is_at_origin, self._saved_data = saved["origin"], False, saved.get("data")
-
     @property
     def _attached(self) -> Trainer | None:
         try:
             return self.trainer
         except RuntimeError:
             return None
-
-    @contextmanager
-    def _using_data(self, data: BaseDM | None) -> Iterator[BaseDM]:
-        """Lends the module a DataModule outside a run: the given one, its last run's, or else its checkpoint's."""
-        if data is None and self._saved_data and getattr(self._attached, "datamodule", None) is None:
-            data = checkpoints.rebuild_datamodule(self._saved_data)
-        self._lent_data = data
-        try:
-            yield self.attached_data()
-        finally:
-            self._lent_data = None
-
-    def _whole_model(self) -> Any:
-        """The transformers model with plain weights. If they are sharded or quantized, this is a new model.
-
-        All ranks of a sharded model must call this, and only the first gets the result.
-        """
-        self._load()
-        model = self.backbone.model
-        is_sharded, is_first = isinstance(model, FSDPModule), rank_and_count()[0] == 0
-        if not is_sharded and not self._quantize:
-            return model
-        state = dequantized_weights(model)
-        for name, value in model.state_dict().items():
-            whole = value.full_tensor() if isinstance(value, DTensor) else value
-            if name not in state and (is_first or not is_sharded):
-                state[name] = whole.cpu()
-        if not state:
-            return None
-        plain, _ = replace(self._blueprint(self.hparams.model_name), quantized_on=None).build()
-        for name, tensor in plain.state_dict(keep_vars=True).items():
-            tensor.data = state[name]
-        return plain
-
-    def _float32_model(self) -> Any:
-        """A copy to export, on the first rank. A frozen weight that was rounded for training is whole again in it."""
-        model = self._whole_model()
-        return float32_copy(model, self._unrounded(model)) if rank_and_count()[0] == 0 else None
 
     def _unrounded(self, model: Any) -> dict[Any, Any]:
         return unrounded_weights(model, self.hparams.model_name, self.head_size()) if self.hparams.lora_rank else {}
@@ -183,9 +108,11 @@ class WeightedModule(RecordsArguments, LightningModule):
             self._conventions = Conventions(**saved["conventions"])
         elif trainer.state.fn == "fit":
             self._conventions = Conventions()
-        if self._quantize and self.device_mesh is not None:
+        if self._is_base_quantized and self.device_mesh is not None:
             raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
-        self._load(is_shared_out=self.device_mesh is not None)
+        # A subclass's own hooks may read the weights before they are sharded, and then every rank needs them.
+        are_hooks_ours = all(hook.__module__.startswith("tasks.") for hook in (self.setup, self.configure_model))
+        self._load(is_shared_out=self.device_mesh is not None and are_hooks_ours)
         dtypes, model = self._blueprint(self.hparams.model_name).dtypes, self.backbone.model
         if self.hparams.lora_rank and dtypes != self._dtypes and not isinstance(model, FSDPModule):
             with self._keeping_identity():
@@ -236,7 +163,7 @@ class WeightedModule(RecordsArguments, LightningModule):
         trainer, lora = self._attached, self._lora()
         dtypes = dtypes_for(trainer.precision if trainer else "", is_lean=bool(lora) and self._conventions.lean_lora)
         device = trainer.strategy.root_device if trainer else torch.device("cpu")
-        return Blueprint(name, self.head_size(), dtypes, lora, device if self._quantize else None)
+        return Blueprint(name, self.head_size(), dtypes, lora, device if self._is_base_quantized else None)
 
     def _new_backbone(self, blueprint: Blueprint, init_from: str | None) -> tuple[Backbone, bool]:
         """The blueprint's model with the weights of any `init_from`, and whether its head is new."""

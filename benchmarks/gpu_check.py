@@ -1,0 +1,158 @@
+"""Runs the GPU tests, and DPO beside TRL on a random 1.5B model, and writes one report. It downloads nothing.
+
+Without a GPU the same code runs on the CPU, at a small size. Whatever fails or does not fit the time is in the report.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import PreTrainedTokenizerFast
+
+from benchmarks import common
+from benchmarks.runs import Figures, Run, measure
+from datamodules.core.errors import first_line
+
+_GPU = torch.cuda.is_available()
+_SECONDS = {"in all": 440, "for the tests": 150, "for one run": 120}
+_ROWS = 256 if _GPU else 24
+_WORDS = [first + vowel + last for first in "bdfgklmnprst" for vowel in "aeiou" for last in "lmnrst"]
+_TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+
+def _rows() -> list[dict[str, Any]]:
+    """Pairs of made-up words, whose prompts are on average twice as long as their replies."""
+    rng = np.random.default_rng(0)
+
+    def turn(role: str, median: int, most: int) -> list[dict[str, str]]:
+        length = int(np.clip(rng.lognormal(np.log(median), 0.7), 4, most))
+        return [{"role": role, "content": " ".join(rng.choice(_WORDS, length))}]
+
+    return [
+        {"prompt": turn("user", 110, 600), "chosen": turn("assistant", 55, 380), "rejected": turn("assistant", 55, 380)}
+        for _ in range(_ROWS)
+    ]
+
+
+def _model(folder: Path) -> str:
+    learner = ByteLevelBPETokenizer()
+    specials = {"pad_token": "<|pad|>", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    learner.train_from_iterator([" ".join(_WORDS)] * 2, show_progress=False, special_tokens=list(specials.values()))
+    learner.save(str(folder / "words.json"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "words.json"), chat_template=_TEMPLATE, **specials)
+    shape = common.SHAPES["1.5b"] if _GPU else {**common.SHAPES["small"], "hidden_size": 64, "intermediate_size": 128}
+    return common.save_random(folder / "model", tokenizer, device="cuda" if _GPU else "cpu", **shape)
+
+
+def _cases(model: str, file: str) -> dict[str, tuple[Run, tuple[str, ...]]]:
+    """Each run with the packages that it needs, the most telling first."""
+    ours, theirs = (Run("dpo", side, model, file, _GPU) for side in ("packlight", "default"))
+    lora = replace(ours, options={"model.gradient_checkpointing": "true"}, lora_rank=16)
+    half = {"dtype": torch.bfloat16 if _GPU else torch.float32}
+    flash = {"model_init_kwargs": {"dtype": torch.float32, "attn_implementation": "flash_attention_2"}}
+    their_lora = replace(theirs, side="1x8", options={"gradient_checkpointing": True, "model_init_kwargs": half})
+    return {
+        "Packlight": (ours, ()),
+        "TRL": (theirs, ("trl",)),
+        "Packlight, padded": (replace(ours, options={"data.packing": "padded"}), ()),
+        "Packlight, LoRA": (lora, ()),
+        "TRL, LoRA, batch size 1": (replace(their_lora, lora_rank=16), ("trl",)),
+        "TRL, flash attention": (replace(theirs, options=flash), ("trl", "flash_attn")),
+        "TRL, Liger": (replace(theirs, options={"use_liger_kernel": True}), ("trl", "liger_kernel")),
+        "Packlight, LoRA, nf4": (replace(lora, options=lora.options | {"model.quantize": "nf4"}), ("bitsandbytes",)),
+        "Packlight, compiled": (replace(ours, options={"model.compile": "true"}), ()),
+    }
+
+
+def _measure_within(seconds: int, run: Run, log: Path) -> Figures:
+    signal.alarm(seconds)
+    try:
+        return measure(run, log)
+    except SystemExit:  # Our command line has printed its message, and the report shows that.
+        raise RuntimeError("the command stopped") from None
+
+
+def _benchmark(scratch: Path, deadline: float) -> tuple[list[str], bool]:
+    """The lines of the report, and whether all of our own runs succeeded."""
+    model = common.in_new_process(_model, scratch)
+    found: dict[str, Figures] = {}
+    notes, is_sound = [], True
+    for name, (run, packages) in _cases(model, common.write_rows(scratch / "rows.jsonl", _rows())).items():
+        seconds = int(min(deadline - time.monotonic(), _SECONDS["for one run"]))
+        if missing := [package for package in packages if not find_spec(package)]:
+            notes.append(f"- {name}: not run, because {missing[0]} is not installed.")
+            continue
+        try:
+            found[name] = common.in_new_process(_measure_within, max(1, seconds), run, scratch / "log")
+        except BrokenProcessPool:
+            notes.append(f"- {name}: killed, or not finished within the {max(0, seconds)} s that it had.")
+        except Exception as error:  # A failure of one run is a finding, and the others still have to run.
+            ending = (scratch / "log").read_text(errors="replace")[-600:]
+            notes.append(f"- {name}: failed with `{first_line(error)}`. Its log ends:\n\n```text\n{ending}\n```\n")
+            is_sound &= run.side != "packlight"
+        if time.monotonic() > deadline:
+            notes.append("- The time was up, so any later cases were not run.")
+            break
+
+    lines = ["| Run | Seconds in all | ms for a step | Peak MiB | Slots for a pair |", "|---|---|---|---|---|"]
+    for name, own in found.items():
+        figures = f"{own.seconds:.1f} | {1000 * own.step_seconds:.0f} | {own.peak >> 20} | {own.slots // _ROWS}"
+        lines.append(f"| {name} | {figures} |")
+    if (shared := found.get("Packlight")) and (padded := found.get("Packlight, padded")):
+        gain, promised = padded.step_seconds / shared.step_seconds, padded.slots / shared.slots
+        notes.append(
+            f"- A shared step is {gain:.2f} times as fast as a padded one, which is {gain / promised:.0%} of the "
+            f"{promised:.2f} times that the token slots promise."
+        )
+    return [*lines, "", *notes], is_sound and "Packlight" in found
+
+
+def _tests() -> tuple[list[str], bool]:
+    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "-rs", "--tb=short", "--show-capture=no"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS["for the tests"])
+    except subprocess.TimeoutExpired:
+        return [f"They did not finish within {_SECONDS['for the tests']} s."], False
+    return ["```text", (result.stdout + result.stderr).strip()[-8000:], "```"], result.returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
+    output, start = parser.parse_args().output, time.monotonic()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl") if find_spec(name))
+    where = "**This machine has no GPU.** The same code ran on its CPU, with a tiny model in float32. Its figures say "
+    where += "nothing about a GPU."
+    if _GPU:
+        where = f"{torch.cuda.get_device_name()}, with a random Qwen2 of 1.5 billion parameters under bf16-mixed."
+    tests, have_passed = _tests()
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark, have_run = _benchmark(Path(scratch), start + _SECONDS["in all"])
+    method = f"DPO on {_ROWS} made-up pairs, {common.PAIRS_PER_STEP} in a step. LoRA runs use gradient checkpointing. "
+    method += "Our reference pass comes before the first step, whereas TRL's is part of each step."
+    lines = ["# GPU check", "", where, "", f"{packages}. It took {time.monotonic() - start:.0f} s.", ""]
+    lines += ["## Tests", "", *tests, "", "## Benchmark", "", method, "", *benchmark, ""]
+    output.write_text("\n".join(lines))
+    print("\n".join(lines), f"The report is in {output}", sep="\n")
+    sys.exit(0 if have_passed and have_run else 1)
+
+
+if __name__ == "__main__":
+    main()
