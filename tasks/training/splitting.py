@@ -4,7 +4,7 @@ That costs no second forward pass, but it is right only for a loss that is a sum
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from datamodules import Batch
 from datamodules.batching.pipeline import Pipeline
 from datamodules.batching.slots import fitting_parts
+from tasks.backbone.passes import replaced
 from tasks.backbone.sequences import computed_slots, to_device
 from tasks.backbone.stock import Stock
 
@@ -71,10 +72,11 @@ def loss_in_parts(
     if batch_idx % trainer.accumulate_grad_batches == 0:
         module.zero_grad()
     for part in earlier:
-        loss = loss_of(part)
-        share = loss / trainer.accumulate_grad_batches
-        with torch.autocast(module.device.type, enabled=False):
-            (scaler.scale(share) if scaler else share).backward()
+        with _sparse_embedding_gradient(module):
+            loss = loss_of(part)
+            share = loss / trainer.accumulate_grad_batches
+            with torch.autocast(module.device.type, enabled=False):
+                (scaler.scale(share) if scaler else share).backward()
         total.append(loss.detach())
     loss = loss_of(last) + sum(total)
 
@@ -89,6 +91,13 @@ def loss_in_parts(
 
     loss.register_hook(put_back)
     return loss
+
+
+def _sparse_embedding_gradient(module: Any) -> AbstractContextManager[None]:
+    """A CPU's parts are small, and would each write a gradient as large as the embeddings. The last part's is dense."""
+    stock = Stock(module.backbone)
+    is_worthwhile = stock.device.type == "cpu" and not stock.is_sharded
+    return replaced(stock.base.get_input_embeddings(), "sparse", True) if is_worthwhile else nullcontext()
 
 
 def _examples_of(batch: Batch, pipeline: Pipeline) -> list[Any]:
