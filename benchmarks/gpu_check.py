@@ -94,14 +94,17 @@ def _benchmark(scratch: Path, deadline: float) -> tuple[list[str], bool]:
     found: dict[str, Figures] = {}
     notes, is_sound = [], True
     for name, (run, packages) in _cases(model, common.write_rows(scratch / "rows.jsonl", _rows())).items():
-        seconds = int(min(deadline - time.monotonic(), _SECONDS["for one run"]))
+        start = time.monotonic()
+        seconds = int(min(deadline - start, _SECONDS["for one run"]))
         if missing := [package for package in packages if not find_spec(package)]:
             notes.append(f"- {name}: not run, because {missing[0]} is not installed.")
             continue
         try:
             found[name] = common.in_new_process(_measure_within, max(1, seconds), run, scratch / "log")
         except BrokenProcessPool:
-            notes.append(f"- {name}: killed, or not finished within the {max(0, seconds)} s that it had.")
+            is_late = time.monotonic() - start >= seconds
+            notes.append(f"- {name}: " + (f"not finished within {max(0, seconds)} s." if is_late else "it crashed."))
+            is_sound &= is_late or run.side != "packlight"
         except Exception as error:  # A failure of one run is a finding, and the others still have to run.
             ending = (scratch / "log").read_text(errors="replace")[-600:]
             notes.append(f"- {name}: failed with `{first_line(error)}`. Its log ends:\n\n```text\n{ending}\n```\n")

@@ -70,12 +70,12 @@ class BaseTask(ModuleWithReferences):
             weight_decay: AdamW's weight decay, on all trained weights.
             lora_rank: Train LoRA adapters of this rank in place of the weights; 0 trains the weights.
             lora_alpha: The adapters' scale; by default twice the rank.
-            lora_modules: The names of the layers that get adapters; by default all linear layers but the head.
+            lora_modules: The layers that get adapters, by name; by default the body's linear layers that can take one.
             gradient_checkpointing: Compute layers again in the backward pass, to save memory.
             dropout: Keep the model's dropout, which makes results depend on the layout and the devices.
             init_from: A checkpoint whose weights start a new run.
             forward_tokens: The most token slots whose activations exist at once, or 0 for no limit; a larger batch runs
-                in parts of whole examples. The reference models have a default that suits the model and the device.
+                in parts. Packlight's own tasks have a default that suits the model and the device.
             quantize: Hold the frozen weights in four bits; this needs lora_rank.
             compile: Run each layer through `torch.compile`, once for all batch shapes.
         """
@@ -153,6 +153,7 @@ class BaseTask(ModuleWithReferences):
         return [] if is_there else [SaveOnSigterm()]
 
     def configure_optimizers(self) -> Any:
+        self._settle_dtypes()
         return self._optimization.configure(self, self.attached_data(), self._conventions.dithered_rounding)
 
     def on_train_start(self) -> None:
@@ -278,6 +279,7 @@ class BaseTask(ModuleWithReferences):
             return
         self._has_begun = True
         stop_at_once_on_sigterm()
+        self._settle_dtypes()
         self._add_references()
         self._is_at_origin &= self.trainer.state.fn != "fit"
 

@@ -53,7 +53,11 @@ def with_shared_costs(pool: Pool, split: Split, budget: int, sequences_of: Calla
     if pool.fixed_order is not None and not pool.mix:
         bounds = fitting_bounds(map(sequences_of, pool.fixed_order.tolist()), "shared", budget)
         return replace(pool, tree_bounds=np.array(bounds))
-    return replace(pool, on_trunk=split.tokens_on(_trunk(split)[: budget - 1]))
+    on_trunk = split.tokens_on(_trunk(split)[: budget - 1])
+    # Every pack keeps room for the trunk, which does not pay if it is long and many examples lack it.
+    packs_with = np.minimum((pool.costs - on_trunk) / (budget - on_trunk.max()), 1).sum()
+    packs_without = np.minimum(pool.costs / budget, 1).sum()
+    return replace(pool, on_trunk=on_trunk) if packs_with < packs_without else pool
 
 
 def _trunk(split: Split) -> NDArray[np.int32]:

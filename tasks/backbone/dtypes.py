@@ -36,11 +36,11 @@ def cast_weights(model: Any, dtypes: Dtypes, exact: dict[nn.Parameter, Tensor]) 
 
 
 def unrounded_weights(model: Any, name: str, outputs: int | None) -> dict[nn.Parameter, Tensor]:
-    """The values in the model's files of those frozen weights that are their roundings to half precision.
+    """The values in the model's files of those weights that are their roundings to half precision.
 
     A weight that has been changed in memory is left out, and so are all weights if the files are gone.
     """
-    rounded = {key: p for key, p in model.named_parameters() if not p.requires_grad and p.dtype in _HALF}
+    rounded = {key: p for key, p in model.named_parameters() if p.dtype in _HALF}
     stored: dict[str, Tensor] = {}
     with suppress(PacklightError), torch.random.fork_rng(devices=[]):
         stored = load_model(name, outputs, "auto")[0].state_dict() if rounded else {}

@@ -30,4 +30,4 @@ def settings_fingerprint(stock: Stock) -> str:
     config = {name: value for name, value in stock.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)}
     layers = [module for module in stock.model.modules() if hasattr(module, "adapter_layer_names")]
     adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
-    return xxhash.xxh3_128_hexdigest(json.dumps([config, adapters, stock.precision], default=str).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps([config, adapters, stock.activation_dtype], default=str).encode())

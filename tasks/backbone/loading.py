@@ -17,8 +17,22 @@ from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.ranks import rank_and_count
 from tasks.backbone.stock import is_encoder
 
+MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
+"""Mamba's layers multiply by the weights of these without calling them, so the modules must stay plain."""
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _SAME_TOKENIZER = 0.9
 """Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
+
+
+def load_config(name: str) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise _not_loaded(name, error) from None
+
+
+def _not_loaded(name: str, error: Exception) -> PacklightError:
+    return PacklightError(f"The model '{name}' could not be loaded: {first_line(error)}")
 
 
 def load_model(name: str, outputs: int | None, dtype: torch.dtype | str, **options: Any) -> tuple[Any, bool]:
@@ -26,9 +40,8 @@ def load_model(name: str, outputs: int | None, dtype: torch.dtype | str, **optio
 
     The `options` are passed to `from_pretrained`.
     """
-    verbosity = transformers_logging.get_verbosity()
+    config, verbosity = load_config(name), transformers_logging.get_verbosity()
     try:
-        config = AutoConfig.from_pretrained(name)
         if outputs is None and (is_encoder(config) or config.is_encoder_decoder):
             raise ValueError("this task predicts tokens, so it needs a decoder-only model")
         is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
@@ -41,7 +54,7 @@ def load_model(name: str, outputs: int | None, dtype: torch.dtype | str, **optio
                 name, dtype=dtype, num_labels=outputs, ignore_mismatched_sizes=True, **options
             )
     except (OSError, ValueError) as error:
-        raise PacklightError(f"The model '{name}' could not be loaded: {first_line(error)}") from None
+        raise _not_loaded(name, error) from None
     finally:
         transformers_logging.set_verbosity(verbosity)
     if model.config.get_text_config() is not model.config:
@@ -90,6 +103,9 @@ def add_lora(model: Any, rank: int, alpha: float, modules: list[str] | None, has
     is_multimodal = model.config.get_text_config() is not model.config
     body = set((model.get_decoder() if is_multimodal else model.base_model).modules())
     linear = {name: m for name, m in model.named_modules() if m in body and isinstance(m, nn.Linear | Conv1D)}
+    # A router returns more than its product, and PEFT refuses the layers whose weights Mamba uses directly.
+    direct = MAMBA_PROJECTIONS if model.config.model_type in _MAMBAS else ()
+    linear = {k: m for k, m in linear.items() if not type(m).__name__.endswith("Router") and not k.endswith(direct)}
     transposed = any(isinstance(module, Conv1D) for module in linear.values())
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules or list(linear), fan_in_fan_out=transposed)
     try:

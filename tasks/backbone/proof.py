@@ -61,7 +61,7 @@ class Proof:
 
     def __init__(self, stock: Stock) -> None:
         self._stock = Stock(stock.model)  # Without the Backbone around it, the probe is not compiled.
-        self._proven = _PROVEN.setdefault(stock.model, {}).setdefault((stock.device, stock.precision), Proven())
+        self._proven = _PROVEN.setdefault(stock.model, {}).setdefault((stock.device, stock.activation_dtype), Proven())
         self.log = self._proven.log
 
     def verdict(self, form: str, longest: int) -> Verdict:
@@ -132,7 +132,8 @@ class _Probe:
         self._has_window = False
 
     def verdict(self, form: str) -> Verdict:
-        fused = form in FLAT_LAYOUTS and self._is_half and self._stock.device.type in _FUSED_DEVICES
+        stock = self._stock
+        fused = form in FLAT_LAYOUTS and stock.activation_dtype.itemsize == 2 and stock.device.type in _FUSED_DEVICES
         fault = self._fault(form, fused)
         if fault and fused:
             fused_fault, fault, fused = fault, self._fault(form, fused=False), False
@@ -170,7 +171,7 @@ class _Probe:
             if self._leaks(fused):
                 return "layers besides attention, such as convolutions or recurrence, mix neighbouring sequences"
             for shape in sorted({call.shape for call in paths.calls}) if fused else ():
-                if fault := kernel_fault(shape, stock.precision, stock.device):
+                if fault := kernel_fault(shape, stock.activation_dtype, stock.device):
                     return fault
         elif form == "tokenwise":
             got = routes.tokenwise(stock, batch, read)

@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig, modeling_utils
 from transformers.pytorch_utils import Conv1D
 
 from datamodules.core.errors import PacklightError
-from tasks.backbone.loading import load_model
+from tasks.backbone.loading import MAMBA_PROJECTIONS, load_config, load_model
 from tasks.backbone.passes import replaced
 
 QUANTIZATIONS = ("nf4",)
@@ -25,9 +25,12 @@ def load_quantized(name: str, outputs: int | None, device: torch.device) -> tupl
     """
     if find_spec("bitsandbytes") is None:
         raise PacklightError('quantize needs bitsandbytes. Install it with: pip install "packlight[quantize]"')
-    heads = None if outputs is None else list(_HEADS)  # transformers finds a language model's head by itself.
+    kept = [] if outputs is None else [*_HEADS]  # Given no list, transformers finds a language model's head by itself.
+    settings = load_config(name).to_dict()
+    if any("mamba" in word for word in (settings["model_type"], *settings)):
+        kept += ["lm_head", *MAMBA_PROJECTIONS]
     config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, llm_int8_skip_modules=heads
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, llm_int8_skip_modules=kept or None
     )
     mapped = modeling_utils.safe_open
 

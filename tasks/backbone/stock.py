@@ -105,11 +105,16 @@ class Stock:
 
     @property
     def precision(self) -> torch.dtype:
-        """The type in which matrices are multiplied, here and now. It follows any autocast that is in force."""
+        """The type in which matrices are multiplied, here and now. A quantized model's may be as coarse as bf16."""
+        is_quantized = getattr(self.base, "is_quantized", False) and not torch.is_autocast_enabled(self.device.type)
+        return torch.bfloat16 if is_quantized else self.activation_dtype
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The type that attention is given, here and now. It follows any autocast that is in force."""
         if torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
-        is_quantized = getattr(self.base, "is_quantized", False)
-        return self.gathered_dtype or (torch.bfloat16 if is_quantized else self._embedding.dtype)
+        return self.gathered_dtype or self._embedding.dtype
 
     @property
     def gathered_dtype(self) -> torch.dtype | None:

@@ -29,5 +29,5 @@ def migrate(saved: dict[str, Any]) -> None:
         # Format 1 took every fixed model from the files that the run was loaded from.
         if "origin" in saved:
             saved["starts"] = dict.fromkeys(("first", "latest"), saved["origin"]["digest"])
-            saved["conventions"] = dict.fromkeys(asdict(Conventions()), False)
+            saved["conventions"], saved["quantized"] = dict.fromkeys(asdict(Conventions()), False), False
         saved["format_version"] = 2

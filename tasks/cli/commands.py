@@ -86,7 +86,7 @@ class Commands(Trainer):
         checkpoint = read_checkpoint(ckpt_path)
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        write_export(model, model._whole_model(), datamodule, path)
+        write_export(model, model._consume_for_export(), datamodule, path)
         rank_zero_info(f"The model is in {path}")
 
 

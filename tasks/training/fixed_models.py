@@ -68,7 +68,7 @@ class ModuleWithReferences(SavedModule):
     def _keeping_identity(self) -> Iterator[None]:
         digest = self._file_keys and self._file_keys.get(self._fingerprint())
         yield
-        if digest:
+        if digest and (self.hparams.lora_rank or not self._init_from):  # Only a model's own files undo a rounding.
             self._file_keys[self._fingerprint()] = digest
 
     def _fingerprint(self) -> str:

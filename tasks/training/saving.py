@@ -13,10 +13,12 @@ from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import rank_and_count
 from datamodules.lightning.resume import cannot_resume
+from tasks.backbone.dtypes import cast_weights
 from tasks.backbone.quantization import dequantized_weights
 from tasks.checkpoints import format as checkpoints
 from tasks.checkpoints.export import float32_copy
 from tasks.checkpoints.migration import Conventions, migrate
+from tasks.training.blueprint import dtypes_for
 from tasks.training.failures import diverged
 from tasks.training.weights import WeightedModule
 
@@ -30,7 +32,7 @@ class SavedModule(WeightedModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run, state = checkpoints.describe_run(self), checkpoint["state_dict"]
         own = {"origin": self._origin, "lora": self._lora(), "conventions": asdict(self._conventions)}
-        checkpoint[checkpoints.KEY] = run | own
+        checkpoint[checkpoints.KEY] = {**run, **own, "quantized": self._is_base_quantized}
         for part, owner in (("model", LightningModule), ("data", BaseDM)):
             if part in run:  # `load_from_checkpoint` passes these to the constructor.
                 checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = run[part]["init_args"]
@@ -48,6 +50,8 @@ class SavedModule(WeightedModule):
         is_resuming = self._attached is not None and self.trainer.state.fn == "fit"
         if is_resuming and saved["data"]["class_path"].rpartition(".")[2] != type(self.attached_data()).__name__:
             raise cannot_resume(f"the data was a {saved['data']['class_path']}")
+        if is_resuming and saved["quantized"] != self._is_base_quantized:
+            raise cannot_resume(f"its base model was {'' if saved['quantized'] else 'not '}quantized")
         self._conventions = Conventions(**saved["conventions"])
         self._load()
         self._check_lora(saved)
@@ -91,4 +95,12 @@ class SavedModule(WeightedModule):
     def _float32_model(self) -> Any:
         """A copy to export, on the first rank. A frozen weight that was rounded for training is whole again in it."""
         model = self._whole_model()
-        return float32_copy(model, self._unrounded(model)) if rank_and_count()[0] == 0 else None
+        if rank_and_count()[0] > 0:
+            return None
+        return float32_copy(model, self._unrounded(model) if self.hparams.lora_rank else {})
+
+    def _consume_for_export(self) -> Any:
+        """The model itself, which spares a copy, with all weights in the dtype that the precision stores them in."""
+        model = self._whole_model()
+        cast_weights(model, dtypes_for(self.trainer.precision, is_lean=False), self._unrounded(model))
+        return model

@@ -96,7 +96,8 @@ def loss_in_parts(
 def _sparse_embedding_gradient(module: Any) -> AbstractContextManager[None]:
     """A CPU's parts are small, and would each write a gradient as large as the embeddings. The last part's is dense."""
     stock = Stock(module.backbone)
-    is_worthwhile = stock.device.type == "cpu" and not stock.is_sharded
+    # torch cannot add sparse tensors of float16 on a CPU.
+    is_worthwhile = stock.device.type == "cpu" and not stock.is_sharded and stock.activation_dtype != torch.float16
     return replaced(stock.base.get_input_embeddings(), "sparse", True) if is_worthwhile else nullcontext()
 
 

@@ -95,7 +95,7 @@ class WeightedModule(RecordsArguments, LightningModule):
             return None
 
     def _unrounded(self, model: Any) -> dict[Any, Any]:
-        return unrounded_weights(model, self.hparams.model_name, self.head_size()) if self.hparams.lora_rank else {}
+        return unrounded_weights(model, self.hparams.model_name, self.head_size())
 
     def _load_for_run(self) -> None:
         """Loads the weights as the run needs them. A run that is about to be resumed needs them as it had them."""
@@ -110,11 +110,20 @@ class WeightedModule(RecordsArguments, LightningModule):
             self._conventions = Conventions()
         if self._is_base_quantized and self.device_mesh is not None:
             raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
+        if self._is_base_quantized and trainer.precision == "64-true":
+            raise PacklightError("A quantized model cannot run in 64-true. Choose another --trainer.precision.")
         # A subclass's own hooks may read the weights before they are sharded, and then every rank needs them.
         are_hooks_ours = all(hook.__module__.startswith("tasks.") for hook in (self.setup, self.configure_model))
         self._load(is_shared_out=self.device_mesh is not None and are_hooks_ours)
+        self._settle_dtypes()
+
+    def _settle_dtypes(self) -> None:
+        """Casts the model if the precision is new to it, or if the user has unfrozen weights that are rounded."""
         dtypes, model = self._blueprint(self.hparams.model_name).dtypes, self.backbone.model
-        if self.hparams.lora_rank and dtypes != self._dtypes and not isinstance(model, FSDPModule):
+        if isinstance(model, FSDPModule):
+            return
+        has_unfrozen = any(weight.requires_grad and weight.dtype != dtypes.trained for weight in model.parameters())
+        if dtypes != self._dtypes or (has_unfrozen and self.hparams.lora_rank and self.trainer.precision in AUTOCAST):
             with self._keeping_identity():
                 cast_weights(model, dtypes, self._unrounded(model))
             self._dtypes, self.backbone._keeps_trained_dtype = dtypes, dtypes.trained != dtypes.frozen

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import PreferenceDM
+from datamodules.base import pipeline_of
 from datamodules.batching import layouts
 from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
 from datamodules.batching.slots import fitting_bounds
@@ -111,3 +112,15 @@ def test_packs_are_full_where_rows_share(tiny, kind):
         slots = [batch["shared_ids"].numel() for batch in batches]
         assert max(slots) <= 700 and np.mean(slots) > 0.8 * 700
         assert {row for batch in batches for row in batch["row"].tolist()} == set(range(240))
+
+
+def test_a_long_prefix_that_many_rows_lack_never_makes_more_packs(tiny):
+    rows = [{**row, "system": "stone " * 150 if i % 5 < 3 else "no"} for i, row in enumerate(pairs(100))]
+    data = PreferenceDM(tiny, rows, packing="shared", val_fraction=0)
+    longest = max(len(tokens) for example in data.dataset("train") for tokens in example.sequences)
+    for budget in (longest + 20, longest + 300):
+        data.hparams.max_tokens, counts = budget, []
+        for shares_costs in (True, False):
+            pipeline_of(data).shares_costs = shares_costs
+            counts.append(len(data.train_dataloader()))
+        assert counts[0] <= counts[1] and (counts[0] < counts[1] / 2 or budget < longest + 300)

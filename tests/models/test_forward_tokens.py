@@ -102,6 +102,15 @@ def test_parts_are_scaled_as_a_gradient_scaler_asks(shallow):
     assert distance(train(150).gradients, train(0).gradients) < 0.01
 
 
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+def test_parts_add_up_in_half_precision(shallow, precision):
+    def train(limit):
+        data = PreferenceDM(shallow, pairs(32), val_fraction=0, batch_size=32)
+        return fit(RewardModel(forward_tokens=limit), data, precision=precision).gradients
+
+    assert distance(train(100), train(0)) < 0.05
+
+
 def test_evaluation_keeps_to_the_limit_too(shallow):
     def validate(module):
         return trainer().validate(module, PreferenceDM(shallow, val_data=pairs(8)), verbose=False)[0]

@@ -10,8 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
 from tasks import DPO, SFT, RewardModel
-from tasks.backbone import quantization
+from tasks.backbone import attention, proof, quantization
 from tasks.training.adamw_bf16 import AdamWForBf16
+from tests.backbone.test_attention import plain_varlen
+from tests.families import FAMILIES
 from tests.helpers import distance, fit, metric, pair_flags, pairs, predict, read_jsonl, sample, save_tiny, trainer
 
 
@@ -34,11 +36,17 @@ def test_after_lora_in_bf16_the_module_exports_and_predicts_as_its_checkpoint_do
     run.fit(module, PreferenceDM(shallow, pairs(8), predict_data=pair_flags(shallow, 3)[-1].partition("=")[2]))
     run.save_checkpoint("a.ckpt")
     module.export("from_python")
-    cli("export", "--ckpt_path=a.ckpt", "--output=from_command")
+    cli("export", "--ckpt_path=a.ckpt", "--output=from_command", "--trainer.precision=bf16-mixed")
     assert distance(*(load_file(f"{name}/model.safetensors") for name in ("from_python", "from_command"))) == 0
     cli("predict", "--ckpt_path=a.ckpt")
     rewards = [line["chosen_reward"] for line in predict(module, PreferenceDM(shallow, predict_data=pairs(3)))]
     assert rewards == pytest.approx([line["chosen_reward"] for line in read_jsonl("predictions.jsonl")], abs=1e-6)
+
+
+def test_a_module_that_has_only_evaluated_in_bf16_is_the_named_model_again_in_float32(shallow):
+    module, data = DPO(), PreferenceDM(shallow, predict_data=pairs(2))
+    predict(module, data, precision="bf16-true")
+    assert predict(module, data) == predict(DPO(), data)
 
 
 def test_a_module_that_was_loaded_in_float32_trains_as_a_fresh_one_does(shallow):
@@ -141,6 +149,7 @@ def test_a_quantized_run_exports_the_model_that_it_trained(cli, tokenizer, famil
     cli("fit", *flags, *lora, "--trainer.precision=bf16-mixed", "--trainer.default_root_dir=run")
     cli("predict", "--ckpt_path=run/last.ckpt", "--output=trained.jsonl")
     cli("export", "--ckpt_path=run/last.ckpt", "--output=export")
+    assert "was quantized" in cli("fit", "--ckpt_path=run/last.ckpt", "--model.quantize=null", fails=True)
     cli("predict", *flags, "--data.model_name=export", "--output=exported.jsonl")
     for got, expected in zip(read_jsonl("exported.jsonl"), read_jsonl("trained.jsonl"), strict=True):
         key = "chosen_logprob" if model == "DPO" else "chosen_reward"
@@ -159,7 +168,41 @@ def test_a_quantized_module_exports_from_python_and_goes_on_training(cli, tiny):
     module.export("from_python")
     cli("export", "--ckpt_path=a.ckpt", "--output=from_command")
     assert distance(*(load_file(f"{name}/model.safetensors") for name in ("from_python", "from_command"))) == 0
+    cli("export", "--ckpt_path=a.ckpt", "--output=half", "--trainer.precision=bf16-true")
+    assert {weight.dtype for weight in load_file("half/model.safetensors").values()} == {torch.bfloat16}
     assert torch.uint8 in dtypes(module)[0] and fit(module, PreferenceDM(tiny, pairs(4))).losses[0] < 0.69
+
+
+@pytest.mark.parametrize("family", ["mamba", "phimoe"])
+def test_every_default_adapter_of_a_quantized_hybrid_gets_a_gradient(tokenizer, family):
+    name = save_tiny("model", tokenizer, family, num_hidden_layers=1, **FAMILIES[family][1])
+    module = DPO(lora_rank=2, quantize="nf4")
+    gradients = fit(module, PreferenceDM(name, pairs(2)), precision="bf16-mixed").gradients
+    assert gradients.keys() == {name for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def test_a_quantized_model_in_float32_does_not_inherit_the_half_precision_kernel(shallow, monkeypatch):
+    seen = []
+    monkeypatch.setattr(attention, "varlen_attn", lambda q, *a, **k: seen.append(q.dtype) or plain_varlen(q, *a, **k))
+    monkeypatch.setattr(proof, "_FUSED_DEVICES", ("cpu",))
+    module = RewardModel(lora_rank=2, quantize="nf4")
+    fit(module, PreferenceDM(shallow, pairs(2)), precision="bf16-mixed")
+    predict(module, PreferenceDM(shallow, predict_data=pairs(2)))
+    assert set(seen) == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("hook", ["setup", "configure_optimizers"])
+def test_a_weight_that_a_subclass_unfreezes_is_trained_in_float32(shallow, hook):
+    def unfreezing(self, *args, **kwargs):
+        result = getattr(DPO, hook)(self, *args, **kwargs)
+        self.backbone.model.lm_head.requires_grad_(True)
+        return result
+
+    module = type("Unfreezing", (DPO,), {hook: unfreezing})(lora_rank=2, lr=0.0)
+    fit(module, PreferenceDM(shallow, pairs(2)), precision="bf16-mixed")
+    assert torch.equal(
+        module.backbone.model.lm_head.weight, load_file(f"{shallow}/model.safetensors")["lm_head.weight"]
+    )
 
 
 def test_quantize_says_what_it_needs(shallow, monkeypatch):
