@@ -22,6 +22,7 @@ from tasks.backbone.model import Backbone
 from tasks.checkpoints import format as checkpoints
 from tasks.checkpoints.migration import Conventions, migrate
 from tasks.training.blueprint import AUTOCAST, STORED, Blueprint, dtypes_for
+from tasks.training.host_memory import release_large_blocks_at_once
 from tasks.training.sharding import on_first_rank_only, shard
 
 _PREFIX = "backbone."
@@ -112,6 +113,11 @@ class WeightedModule(RecordsArguments, LightningModule):
             raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
         if self._is_base_quantized and trainer.precision == "64-true":
             raise PacklightError("A quantized model cannot run in 64-true. Choose another --trainer.precision.")
+        is_lean = self._is_base_quantized or (
+            self.hparams.lora_rank and trainer.precision not in ("32-true", "64-true")
+        )
+        if is_lean and trainer.strategy.root_device.type == "cpu":
+            release_large_blocks_at_once()
         # A subclass's own hooks may read the weights before they are sharded, and then every rank needs them.
         are_hooks_ours = all(hook.__module__.startswith("tasks.") for hook in (self.setup, self.configure_model))
         self._load(is_shared_out=self.device_mesh is not None and are_hooks_ours)
