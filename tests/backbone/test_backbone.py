@@ -143,7 +143,8 @@ def test_a_peft_classifier_uses_its_trained_head(tiny):
 def test_recomputed_layers_run_as_they_did_in_their_own_forward_pass(tiny, tokenizer, kind, family):
     """One backward pass goes through a shared batch and through a stock call that came after it."""
     folder = save_tiny("model", tokenizer, family, **FAMILIES[family][1])
-    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False, attn_implementation="sdpa").train()
+    attention = "eager" if family == "gemma2" else "sdpa"  # SDPA cannot cap Gemma 2's attention.
+    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False, attn_implementation=attention).train()
     batch, sequences = batch_of(tiny, packing="shared")
     extra = torch.tensor([[5, 6, 7, 8]])
     (sum(stock_logprobs(model, tokens).sum() for tokens in sequences) + model(extra, labels=extra).loss).backward()
@@ -158,7 +159,7 @@ def test_recomputed_layers_run_as_they_did_in_their_own_forward_pass(tiny, token
     for _ in range(2):
         (Backbone(model).logprobs(batch).sum() + model(extra, labels=extra).loss).backward()
         assert distance(dict(enumerate(gradients(model).values())), dict(enumerate(expected))) < 1e-4
-        assert model.config._attn_implementation == "sdpa"
+        assert model.config._attn_implementation == attention
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -219,7 +220,7 @@ def test_the_tokenwise_route_computes_each_distinct_token_once_under_checkpointi
     (batch, sequences), counts = batch_of(tiny, packing="shared"), []
     for module in model.base_model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(lambda module, inputs, output: counts.append(output.shape[:-1].numel()))
+            module.register_forward_hook(lambda module, inputs, output: counts.append(inputs[0].shape[:-1].numel()))
     loss = Backbone(model).logprobs(batch).sum()
     forward_calls = len(counts)
     loss.backward()
