@@ -42,9 +42,10 @@ def batch_size(file: str, scratch: Path) -> Cases:
 
 def long_replies(file: str, scratch: Path) -> Cases:
     """One pair with replies of 16,000 tokens, in one piece."""
-    shape: dict[str, Any] = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
+    shape: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "max_position_embeddings": 20_000}
     tokenizer = common.fitted_tokenizer(common.SMOL, [file])
-    model = common.save_random(scratch / "narrow", tokenizer, **shape, max_position_embeddings=20_000)
+    model = common.save_random(scratch / "narrow", tokenizer, **shape)
     row = {"prompt": _text(200, 0), "chosen": _text(16_000, 1), "rejected": _text(16_000, 2)}
     rows = common.write_rows(scratch / "rows.jsonl", [row])
     for packing in ("shared", "packed"):
