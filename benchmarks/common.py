@@ -65,6 +65,7 @@ def usable_rows(file: str, task: str, model: str, count: int | None) -> list[dic
     for example in map(dataset.__getitem__, range(len(dataset))[:count]):
         row, length = dataset.source_row(example.row), max(map(len, example.sequences))
         prompt: Any
+        sides: list[Any]
         if task == "sft":
             prompt, replies = row.text("question"), {"completion": row.text("answer")}
         else:

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from transformers import AutoModelForCausalLM
 
 from benchmarks import common
-from datamodules import PreferenceDM
+from datamodules import GroupDM, PreferenceDM
 from tasks import DPO
 
 _WARM_UP_STEPS = 2
@@ -64,6 +64,7 @@ class _Clock(Callback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
+    parser.add_argument("--groups", action="store_true", help="the file has groups, and not pairs")
     parser.add_argument("--model", default="small")
     parser.add_argument("--tokenizer", default=common.SMOL)
     parser.add_argument("--steps", type=int, default=30)
@@ -71,19 +72,26 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as scratch:
         model = common.model_folder(options.model, options.tokenizer, [options.file], Path(scratch))
-        rows = common.usable_rows(options.file, "dpo", model, (options.steps + _WARM_UP_STEPS) * common.PAIRS_PER_STEP)
-        clock = _Clock(model, device)
+        steps, clock = options.steps + _WARM_UP_STEPS, _Clock(model, device)
+        rows = (
+            options.file
+            if options.groups
+            else common.usable_rows(options.file, "dpo", model, steps * common.PAIRS_PER_STEP)
+        )
+        data = (GroupDM if options.groups else PreferenceDM)(
+            model, rows, val_fraction=0, packing="shared", cache_dir=scratch
+        )
         Trainer(
             accelerator=device,
             devices=1,
             precision="bf16-mixed" if device == "cuda" else "32-true",
-            max_epochs=1,
+            max_steps=steps,
             callbacks=[clock],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(DPO(), PreferenceDM(model, rows, val_fraction=0, packing="shared", cache_dir=scratch))
+        ).fit(DPO(forward_tokens=0), data)
     parts = [part for side, part in clock.seconds if side == "packlight"]
     table = {
         part: [1000 * clock.seconds[side, part] / options.steps for side in ("packlight", "bare")] for part in parts

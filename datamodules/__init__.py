@@ -7,18 +7,24 @@ from datamodules.batching.needs import Needs
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least, check_choice
 from datamodules.core.example import Example, Tokens
 from datamodules.critic import CriticDM
+from datamodules.feedback import FeedbackDM
+from datamodules.group import GroupDM
 from datamodules.gsm8k import GSM8KDM
 from datamodules.nash import NashPreferenceDM
 from datamodules.preference import PreferenceDM
-from datamodules.prepared.dataset import TaskDataset
+from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
 from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
+from datamodules.reading.answers import read_answers
 from datamodules.reading.battles import read_battle
 from datamodules.reading.dialogues import read_dialogue
 from datamodules.reading.messages import read_messages
 from datamodules.reading.pairs import read_pair
 from datamodules.reading.prm800k import read_prm800k
+from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.thumbs import read_feedback
+from datamodules.reading.unanswered import read_prompt
 from datamodules.supervised import SupervisedDM
 
 __all__ = [
@@ -31,12 +37,16 @@ __all__ = [
     "CriticDM",
     "DropRow",
     "Example",
+    "FeedbackDM",
+    "GroupDM",
+    "MultiRowDataset",
     "NashPreferenceDM",
     "Needs",
     "PacklightError",
     "PreferenceDM",
     "PretokenizedDM",
     "ProcessRewardDM",
+    "Prompt",
     "Row",
     "SupervisedDM",
     "TaskDataset",
@@ -45,10 +55,13 @@ __all__ = [
     "TooLong",
     "check_at_least",
     "check_choice",
+    "read_answers",
     "read_battle",
     "read_dialogue",
+    "read_feedback",
     "read_messages",
     "read_pair",
     "read_prm800k",
+    "read_prompt",
     "target_mask",
 ]

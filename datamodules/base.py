@@ -35,6 +35,8 @@ class BaseDM(RecordsArguments, LightningDataModule):
     """The LightningModules that can train on this data, by name or import path. The first is the default."""
     bundled_sample: ClassVar[str] = ""
     """The data to use when none is given: the path of two files, less their `.train.jsonl` and `.eval.jsonl`."""
+    non_scoring_options: ClassVar[tuple[str, ...]] = ()
+    """The task's options that have no effect on a model's outputs. An export warns if any other one is changed."""
     submission_row: Callable[[int, dict[str, Any] | None], dict[str, Any]] | None = None
     """A method that lets `predict` write CSV. It gets a row's number and its result, and gives the cells by column."""
 
@@ -175,7 +177,9 @@ class BaseDM(RecordsArguments, LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         loader = self._loader("train")
         sampler: Any = loader.sampler
-        self._resumption.begin(identity_of(self._data_pipeline, sampler.plan))
+        self._resumption.begin(
+            identity_of(self._data_pipeline, sampler.plan), self._data_pipeline.catalog.split("train")
+        )
         if self.trainer is not None:
             check_trainer(self.trainer, len(sampler))
         else:  # A plain loop may ask for a new loader in each epoch, and should still get a new order.

@@ -25,16 +25,28 @@ def exact_match(generation: str, answer: str) -> bool:
     return number is not None and number == final_number(answer)
 
 
+def gold_answer(row: Row) -> str:
+    if final_number(row.text("answer")) is None:
+        raise BadRow("answer", "it has no final number to score against. End it like '#### 42'.")
+    return row.text("answer")
+
+
 class GSM8KDataset(TokenDataset):
     fields = ("question", "answer")
 
     def examples(self, row: Row) -> list[Example]:
         question = row.text("question")
-        if self.split == "test" and final_number(row.text("answer")) is None:
-            raise BadRow("answer", "it has no final number to score against. End it like '#### 42'.")
+        if self.split == "test":
+            gold_answer(row)
         if self.split in ("test", "predict"):
             return [Example([self.text.prompt(question)], prompt=question)]
         return [Example(self.text.replies(question, [row.text("answer")]), prompt=question)]
+
+    def generation_rewards(self, row: Row, completions: list[str]) -> list[float] | None:
+        if not row.has("answer"):
+            return None
+        answer = gold_answer(row)
+        return [int(exact_match(completion, answer)) for completion in completions]
 
 
 class GSM8KCollator(TokenCollator):

@@ -1,22 +1,24 @@
 """Pairs of a chosen and a rejected reply, for DPO and reward models."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
-from datamodules.core.example import Example
+from datamodules.core.example import Example, Tokens
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.pairs import read_pair
+from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.unanswered import read_prompt
 
 
 class PreferenceDataset(TaskDataset):
     fields: ClassVar[tuple[str, ...]] = (
-        *("prompt", "conversations", "messages", "input", "instruction", "system", "tools"),
+        *("prompt", "conversations", "messages", "input", "instruction", "history", "system", "tools"),
         *("chosen", "preferred_output", "rejected", "non_preferred_output"),
         *("margin", "chosen_logprob", "rejected_logprob"),
     )
@@ -25,7 +27,7 @@ class PreferenceDataset(TaskDataset):
 
     def examples(self, row: Row) -> list[Example]:
         pair = read_pair(row, self.text.verbatim)
-        chosen, rejected = self.text.replies(pair.prompt, pair.replies, pair.tools)
+        chosen, rejected = self.sequences_of_pair(pair.prompt, pair.replies, pair.tools)
         if self.split != "predict" and np.array_equal(chosen.ids, rejected.ids):
             differed = pair.replies[0] != pair.replies[1] and chosen.cut
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
@@ -34,6 +36,21 @@ class PreferenceDataset(TaskDataset):
             if values[key] > 0:
                 raise BadRow(field, f"a log-prob cannot be above 0, found {values[key]}. Mend or remove it.")
         return [Example([chosen, rejected], {"margin": row.number("margin", default=0), **values}, pair.prompt_text)]
+
+    def sequences_of_pair(self, prompt: Any, replies: list[Any], tools: Any) -> list[Tokens]:
+        if not isinstance(replies[0], list):
+            return self.text.replies(prompt, replies, tools)
+        sequences = [own for turns in replies for own in self.text.conversation(prompt + turns, tools, len(prompt))]
+        if len(sequences) > 2:
+            raise BadRow(
+                "chosen",
+                f"the chat template rewrites earlier turns, so these trajectories need {len(sequences)} sequences and "
+                "a pair has two. Use GroupDM, with a row for each trajectory.",
+            )
+        return sequences
+
+    def generation_prompt(self, row: Row) -> Prompt:
+        return read_prompt(row, self.text.verbatim)
 
     def longer_wins(self, example: Example) -> bool | None:
         chosen, rejected = (int(tokens.supervised.sum()) for tokens in example.sequences)

@@ -9,6 +9,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Example, Tokens
+from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
 from datamodules.supervised import TokenDataset
 
@@ -45,6 +46,15 @@ class PretokenizedDataset(TokenDataset):
         opening = int(ids[0] == self.text.tokenizer.bos_token_id)
         sequences = [self.text.fit(Tokens(ids, supervised), opening)]
         return [Example(sequences, prompt=str(ids[: supervised.argmax()].tolist()) if supervised.argmax() > 1 else "")]
+
+    def generation_prompt(self, row: Row) -> Prompt:
+        """`prompt_ids`, or else the ids before the first label, or else all of them."""
+        if row.has("prompt_ids"):
+            ids = read_ids(row, "prompt_ids", self.vocabulary_size)
+        else:
+            (tokens,) = self.examples(row)[0].sequences
+            ids = tokens.ids[: tokens.supervised.argmax()] if row.has("labels") else tokens.ids
+        return Prompt(self.text.tokenizer.decode(ids), ids=ids.tolist())
 
     @cached_property
     def vocabulary_size(self) -> int:

@@ -20,7 +20,7 @@ class TokenDataset(TaskDataset):
 
 class SupervisedDataset(TokenDataset):
     fields = (
-        *("messages", "conversations", "prompt", "instruction", "input"),
+        *("messages", "conversations", "prompt", "instruction", "input", "history"),
         *("completion", "output", "response", "system", "tools"),
     )
 
@@ -35,8 +35,7 @@ class SupervisedDataset(TokenDataset):
         else:
             turns: list[Any] = [*prompt, *completion]
             first_trained = len(turns) - 1 if self.options.train_on == "last" else len(prompt)
-            context = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns[:first_trained]]
-            sequences = self.text.conversation(context + turns[first_trained:], tools)
+            sequences = self.text.conversation(turns, tools, context=first_trained)
         return [Example(sequences, prompt=prompt_text)]
 
 

@@ -6,11 +6,14 @@ from tasks.base import BaseTask
 from tasks.classifier import Classifier
 from tasks.critic import Critic
 from tasks.dpo import DPO
+from tasks.grpo import GRPO
 from tasks.inpo import INPO
+from tasks.kto import KTO
 from tasks.process_reward import ProcessRewardModel
 from tasks.reward import RewardModel
 from tasks.sft import SFT
 from tasks.suite.contract import check_contract
+from tasks.training.groups import Groups
 from tasks.training.metrics import Outcome
 from tasks.training.reference import add_reference
 from tasks.training.sharding import ShardedStrategy
@@ -18,12 +21,15 @@ from tasks.training.signals import SaveOnSigterm
 
 __all__ = [
     "DPO",
+    "GRPO",
     "INPO",
+    "KTO",
     "SFT",
     "Backbone",
     "BaseTask",
     "Classifier",
     "Critic",
+    "Groups",
     "Outcome",
     "ProcessRewardModel",
     "RewardModel",

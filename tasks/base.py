@@ -16,13 +16,14 @@ from datamodules import BaseDM, Batch, Needs, PacklightError, check_at_least, ch
 from datamodules.base import pipeline_of
 from datamodules.lightning.hyperparameters import record_options
 from tasks.backbone.quantization import QUANTIZATIONS
+from tasks.backbone.sampling import Sampling
 from tasks.backbone.stock import Stock
 from tasks.checkpoints.export import check_destination, write_export
 from tasks.checkpoints.format import KEY
 from tasks.checkpoints.provenance import warn_of_other_options
 from tasks.training.failures import ExplainFailures, diverged, has_only_skipped, overflowed
 from tasks.training.fixed_models import ModuleWithReferences
-from tasks.training.generation import greedy_replies
+from tasks.training.generation import replies_to
 from tasks.training.layout import layout_for_run
 from tasks.training.metrics import Outcome, Tally
 from tasks.training.optimizer import SCHEDULES, Optimization
@@ -32,6 +33,14 @@ from tasks.training.splitting import DEFAULT_FOR_ONE_EXAMPLE, default_forward_to
 
 _LORA_LR_FACTOR = 10
 _PACKAGES = ("datamodules.", "tasks.")
+_LATER_OPTIONS = {
+    "forward_tokens": None,
+    "quantize": None,
+    "compile": False,
+    "ranking": "pairwise",
+    "discopop_tau": 0.05,
+}
+"""Options that were added to released classes, with their defaults. A user's subclass may have its own of that name."""
 
 
 class BaseTask(ModuleWithReferences):
@@ -87,7 +96,7 @@ class BaseTask(ModuleWithReferences):
             check_choice("quantize", quantize, QUANTIZATIONS)
             if not lora_rank:
                 raise PacklightError("Quantized weights cannot be trained. Add adapters, with --model.lora_rank 16.")
-        options = record_options(self, yielding=("forward_tokens", "quantize", "compile"))
+        options = record_options(self, yielding=_LATER_OPTIONS)
         self.hparams.update({name: value for name, value in options.items() if name != "init_from"})
         self._given_slot_limit, self._compiles_layers = forward_tokens, compile
         self._part_limit = 0
@@ -105,6 +114,10 @@ class BaseTask(ModuleWithReferences):
         """For each result's name, a tensor or list with one entry for each example."""
         raise NotImplementedError
 
+    def batch_needs_for(self, data: BaseDM) -> Needs:
+        """The `batch_needs` for one run. Override it if they depend on the model's options or on the data."""
+        return self.batch_needs
+
     def logprobs(self, batch: Batch) -> Tensor:
         """The summed log-prob of each sequence's targets, [sequences], in float32."""
         return self.backbone.logprobs(batch)
@@ -115,7 +128,9 @@ class BaseTask(ModuleWithReferences):
 
     def generate_replies(self, batch: Batch, max_new_tokens: int) -> list[str]:
         """The model's greedy reply to each sequence of a batch of prompts, up to its stop token."""
-        return greedy_replies(self.backbone, self.attached_data(), batch, max_new_tokens)
+        return [
+            reply.text for reply in replies_to(self.backbone, self.attached_data(), batch, max_new_tokens, Sampling())
+        ]
 
     def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Takes the metrics of a step or a split, and returns them with any that follow from them."""
@@ -271,7 +286,7 @@ class BaseTask(ModuleWithReferences):
                 best = layout_for_run(
                     self.backbone, pipeline_of(data), trainer.state.fn, self._conventions.tokenwise_route
                 )
-            data.declare_needs(replace(self.batch_needs, layout=best.layout, repads=best.repads))
+            data.declare_needs(replace(self.batch_needs_for(data), layout=best.layout, repads=best.repads))
 
     def _begin_run(self) -> None:
         """Runs the reference pass, at the first moment at which any checkpoint has been restored."""

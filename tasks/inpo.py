@@ -5,6 +5,7 @@ from typing import Any
 from datamodules import Batch, Needs, PacklightError
 from tasks.base import BaseTask
 from tasks.losses import inpo_loss
+from tasks.training.groups import Groups
 from tasks.training.metrics import Outcome
 
 
@@ -12,7 +13,7 @@ class INPO(BaseTask):
     """One round of self-play against the previous iterate, held near a reference."""
 
     default_lr = 5e-7
-    batch_needs = Needs(sequences=2, predicts_tokens=True)
+    batch_needs = Needs(compares=True, predicts_tokens=True)
 
     def __init__(
         self,
@@ -36,14 +37,12 @@ class INPO(BaseTask):
         return {"previous": None, "reference": self.hparams.reference_name}
 
     def outcome(self, batch: Batch) -> Outcome:
-        chosen, rejected = self.logprobs(batch).chunk(2)
-        reference, previous = (
-            batch[f"{role}_chosen"] - batch[f"{role}_rejected"] for role in ("reference", "previous")
-        )
-        loss = inpo_loss(chosen - rejected, reference, previous, self.hparams.eta, self.hparams.tau_eta_ratio)
-        margin = chosen - rejected - reference
-        return Outcome(loss, {"accuracy": margin > 0, "margin": margin})
+        logprobs, groups = self.logprobs(batch), Groups(batch)
+        policy, reference, previous = groups.sums(logprobs), *map(groups.fixed_logprobs, ("reference", "previous"))
+        gaps = groups.gaps(policy), groups.gaps(reference), groups.gaps(previous)
+        loss = inpo_loss(*gaps, self.hparams.eta, self.hparams.tau_eta_ratio)
+        return Outcome(groups.mean(loss), groups.metrics(policy - reference))
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
-        chosen, rejected = self.logprobs(batch).chunk(2)
-        return {"chosen_logprob": chosen, "rejected_logprob": rejected}
+        logprobs, groups = self.logprobs(batch), Groups(batch)
+        return groups.predictions("logprob", groups.sums(logprobs))

@@ -1,5 +1,7 @@
 """The preference losses. Inputs and results have one number for each pair."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,42 @@ def hinge_loss(margin: Tensor) -> Tensor:
 
 def ipo_loss(gap: Tensor, beta: float) -> Tensor:
     return (gap - 1 / (2 * beta)) ** 2
+
+
+def robust_loss(margin: Tensor, flipped: float) -> Tensor:
+    """Its expectation is the sigmoid loss of the true labels, if a share `flipped` of the given ones is wrong."""
+    return ((1 - flipped) * sigmoid_loss(margin) - flipped * sigmoid_loss(-margin)) / (1 - 2 * flipped)
+
+
+def exo_loss(margin: Tensor, label_smoothing: float) -> Tensor:
+    """The KL divergence of the model's preference from the smoothed label."""
+    right = torch.sigmoid(margin) * (F.logsigmoid(margin) - math.log1p(-label_smoothing))
+    return right + torch.sigmoid(-margin) * (F.logsigmoid(-margin) - math.log(label_smoothing))
+
+
+def discopop_loss(margin: Tensor, tau: float) -> Tensor:
+    """The sigmoid loss for a negative margin and exp(-margin) for a positive one, blended over a width of `tau`."""
+    return torch.sigmoid(-margin / tau) * sigmoid_loss(margin) + torch.exp(F.logsigmoid(margin / tau) - margin)
+
+
+def apo_zero_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """Raises the chosen reply's reward, and lowers the rejected one's."""
+    return torch.sigmoid(-chosen) + torch.sigmoid(rejected)
+
+
+def apo_down_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """Lowers both rewards, and the rejected reply's more."""
+    return torch.sigmoid(chosen) + torch.sigmoid(rejected - chosen)
+
+
+def nca_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """Noise-contrastive alignment, on each reply's own reward."""
+    return sigmoid_loss(chosen) + (sigmoid_loss(-chosen) + sigmoid_loss(-rejected)) / 2
+
+
+def sppo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
+    """Pulls the two log-ratios to plus and minus 1 / (2 * beta)."""
+    return (chosen - 1 / (2 * beta)) ** 2 + (rejected + 1 / (2 * beta)) ** 2
 
 
 def log_odds(logprob: Tensor) -> Tensor:

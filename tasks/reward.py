@@ -1,33 +1,48 @@
 """A Bradley-Terry reward model."""
 
-from typing import Any
+from typing import Any, Literal
 
-from datamodules import Batch, Needs
+from datamodules import Batch, Needs, check_choice
 from tasks.base import BaseTask
 from tasks.losses import sigmoid_loss
+from tasks.training.groups import Groups
 from tasks.training.metrics import Outcome
 
 
 class RewardModel(BaseTask):
-    """Gives each reply a score, higher for the chosen one."""
+    """Gives each reply a score, higher for the better one."""
 
-    batch_needs = Needs(sequences=2)
+    batch_needs = Needs(compares=True)
 
-    def __init__(self, *args: Any, center_weight: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        center_weight: float = 0.0,
+        ranking: Literal["pairwise", "listwise"] = "pairwise",
+        **kwargs: Any,
+    ) -> None:
         """
         Args:
             center_weight: The weight of a penalty on the squared sum of a pair's rewards, which centres them on 0.
+            ranking: Whether a group's answers are compared two at a time, or each with all that it beats.
         """
+        check_choice("ranking", ranking, ("pairwise", "listwise"))
         super().__init__(*args, **kwargs)
+        self.ranks_listwise = ranking == "listwise"
 
     def head_size(self) -> int:
         return 1
 
     def outcome(self, batch: Batch) -> Outcome:
-        chosen, rejected = self.scores(batch)[:, 0].chunk(2)
-        margin = chosen - rejected
-        loss = sigmoid_loss(margin - batch.get("margin", 0)) + self.hparams.center_weight * (chosen + rejected) ** 2
-        return Outcome(loss, {"accuracy": margin > 0, "margin": margin})
+        scores, groups = self.scores(batch)[:, 0], Groups(batch)
+        rewards = groups.last(scores)
+        chosen, rejected = groups.sides(rewards)
+        margin = chosen - rejected - (groups.for_pairs(batch["margin"]) if "margin" in batch else 0)
+        loss = groups.listwise_loss(margin) if self.ranks_listwise else groups.mean(sigmoid_loss(margin))
+        return Outcome(
+            loss + self.hparams.center_weight * groups.mean((chosen + rejected) ** 2), groups.metrics(rewards)
+        )
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
-        return dict(zip(("chosen_reward", "rejected_reward"), self.scores(batch)[:, 0].chunk(2), strict=True))
+        scores, groups = self.scores(batch)[:, 0], Groups(batch)
+        return groups.predictions("reward", groups.last(scores))

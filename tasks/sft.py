@@ -1,12 +1,14 @@
 """Supervised fine-tuning."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from datamodules import Batch, Needs, check_at_least
+from datamodules import BaseDM, Batch, FeedbackDM, GroupDM, Needs, check_at_least
 from tasks.base import BaseTask
+from tasks.training.groups import Groups
 from tasks.training.metrics import Outcome
 
 
@@ -23,6 +25,11 @@ class SFT(BaseTask):
         check_at_least(1, max_new_tokens=max_new_tokens)
         super().__init__(*args, **kwargs)
 
+    def batch_needs_for(self, data: BaseDM) -> Needs:
+        if isinstance(data, GroupDM | FeedbackDM):
+            return replace(self.batch_needs, select=data.best_sequences, loss_term="target")
+        return self.batch_needs
+
     def outcome(self, batch: Batch) -> Outcome:
         if batch.get("prompts_only"):
             replies = self.generate_replies(batch, self.hparams.max_new_tokens)
@@ -34,6 +41,9 @@ class SFT(BaseTask):
         return Outcome(-logprobs, {"accuracy": hits})
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
+        if "ordered_pairs" in batch:
+            logprobs, groups = self.logprobs(batch), Groups(batch)
+            return groups.predictions("logprob", groups.sums(logprobs))
         if len(batch["target_ids"]):
             return {"logprob": self.logprobs(batch)}
         return {"generation": self.generate_replies(batch, self.hparams.max_new_tokens)}

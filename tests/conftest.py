@@ -83,7 +83,7 @@ def cli(capsys):
     def run(*words, fails=False):
         capsys.readouterr()
         words = [str(word) for word in words]
-        if words[0] in ("fit", "validate", "test", "predict"):
+        if words[0] in ("fit", "validate", "test", "predict", "generate"):
             words[1:1] = ["--trainer.accelerator=cpu"]
         if not fails:
             main(words)

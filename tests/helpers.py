@@ -79,6 +79,35 @@ def pairs(count, seed=0):
     ]
 
 
+def groups(count, seed=0):
+    """Groups of two to five answers, some of them tied. The last word of an answer gives its score."""
+    rng, rows = random.Random(seed), []
+    for i in range(count):
+        scores = [*rng.sample(range(3), 2), *rng.choices(range(3), k=i % 4)]
+        answers = [f"{phrase(rng, 1, 5)} {('no', 'or', 'yes')[score]}" for score in scores]
+        rows.append({"prompt": f"{i} {phrase(rng, 1, 9)}", "completions": answers, "scores": scores})
+    return rows
+
+
+def rollouts(rows, seed=0):
+    """The same groups with one row for each answer. The groups' rows are mixed, but each group keeps its order."""
+    turns = [at for at, row in enumerate(rows) for _ in row["scores"]]
+    random.Random(seed).shuffle(turns)
+    answers = [iter(zip(row["completions"], row["scores"], strict=True)) for row in rows]
+    return [
+        dict(zip(("prompt", "completion", "reward"), (rows[at]["prompt"], *next(answers[at])), strict=True))
+        for at in turns
+    ]
+
+
+def thumbs(count, seed=0):
+    """Good replies end in "yes"."""
+    return [
+        {"prompt": row["prompt"], "completion": row["rejected" if i % 2 else "chosen"], "label": not i % 2}
+        for i, row in enumerate(pairs(count, seed))
+    ]
+
+
 def user(content):
     return {"role": "user", "content": content}
 
@@ -173,6 +202,10 @@ def fit(module, data, callbacks=(), ckpt_path=None, **options):
 def predict(module, data, **options):
     results = [result for batch in trainer(**options).predict(module, datamodule=data) for result in batch]
     return sorted(results, key=lambda result: result["index"])
+
+
+def validate(module, data, **options):
+    return {k[4:]: v for k, v in trainer(**options).validate(module, datamodule=data, verbose=False)[0].items()}
 
 
 def stock_logprobs(model, tokens):

@@ -4,7 +4,7 @@ import random
 
 import datamodules as d
 import tasks as t
-from tests.helpers import pairs, sample
+from tests.helpers import groups, pairs, rollouts, sample, thumbs
 
 
 def token_rows(count):
@@ -23,4 +23,14 @@ TASKS = {
     "supervised": (d.SupervisedDM, t.SFT, lambda: sample("supervised")),
     "gsm8k": (d.GSM8KDM, t.SFT, lambda: sample("gsm8k")),
     "pretokenized": (d.PretokenizedDM, t.SFT, lambda: token_rows(48)),
+    "group": (d.GroupDM, t.DPO, lambda: groups(48)),
+    "grpo": (d.GroupDM, t.GRPO, lambda: groups(48)),
+    "kto": (d.FeedbackDM, t.KTO, lambda: thumbs(48)),
 }
+OTHER_PAIRINGS = {
+    "group reward": (d.GroupDM, t.RewardModel, lambda: rollouts(groups(11))),
+    "group inpo": (d.GroupDM, t.INPO, lambda: rollouts(groups(11))),
+    "group sft": (d.GroupDM, t.SFT, lambda: rollouts(groups(11))),
+    "feedback sft": (d.FeedbackDM, t.SFT, lambda: thumbs(22)),
+}
+"""With these rows, an example is not the same as a row. Each has 11 examples to train on."""

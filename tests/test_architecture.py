@@ -12,9 +12,10 @@ from tests.helpers import ROOT
 PUBLIC = {
     "datamodules": "PreferenceDM NashPreferenceDM ArenaDM ProcessRewardDM CriticDM SupervisedDM GSM8KDM PretokenizedDM "
     "BaseDM TaskDataset Collator TokenCollator Example Tokens Row Batch Needs target_mask read_messages read_pair "
-    "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least",
+    "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least "
+    "GroupDM FeedbackDM MultiRowDataset Prompt read_answers read_feedback read_prompt",
     "tasks": "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
-    "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts",
+    "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups",
 }
 LAYERS = [
     *(f"datamodules.{name}" for name in "core reading text prepared batching report lightning base TASK".split()),
@@ -86,7 +87,7 @@ def test_the_public_names_are_the_deliberate_ones(package):
 
 def test_the_top_of_each_package_holds_only_its_base_and_its_tasks():
     top = {f"{package}.{file.stem}" for package in PUBLIC for file in ROOT.glob(f"{package}/[!_]*.py")}
-    assert top == {*TASK_FILES, "datamodules.base", "tasks.base", "tasks.losses"} and len(TASK_FILES) == 15
+    assert top == {*TASK_FILES, "datamodules.base", "tasks.base", "tasks.losses"} and len(TASK_FILES) == 19
 
 
 def test_there_is_no_import_cycle():

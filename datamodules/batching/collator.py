@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from datamodules.batching import layouts
-from datamodules.batching.needs import Needs, loss_terms, selected
+from datamodules.batching.needs import Needs
+from datamodules.batching.selection import loss_terms, selected
 from datamodules.core.example import Example
-from datamodules.prepared.dataset import TaskDataset, token_value_names
+from datamodules.prepared.dataset import TaskDataset, units_of
 
 Batch = dict[str, Any]
 _IGNORED_LABEL = -100
@@ -53,15 +54,16 @@ class Collator:
             if self._layout != "shared":
                 arrays["labels"] = np.full(arranged.shape, _IGNORED_LABEL)
                 arrays["labels"].flat[arranged.slots[targets]] = arrays["target_ids"]
-        target_examples = arrays["sequence_example"][arrays["target_sequence"]]
+        owners = {
+            "sequence": arrays["sequence_example"],
+            "target": arrays["sequence_example"][arrays["target_sequence"]],
+        }
 
         for name in examples[0].values:
             arrays[name] = np.concatenate([np.asarray(e.values[name], np.float32).ravel() for e in examples])
-        for name in examples[0].values.keys() & token_value_names(self.dataset):
-            # The values are joined example by example, whereas the targets follow the batch's order of sequences.
-            arrays[name][np.argsort(target_examples, kind="stable")] = arrays[name].copy()
-        for name in getattr(examples[0], "sequence_values", ()):
-            arrays[name] = np.array([examples[i].sequence_values[name][k] for k, i in order])  # type: ignore[attr-defined]
+        for name, unit in units_of(examples[0], self.dataset).items():
+            # The values are joined example by example, whereas sequences and targets follow the batch's order.
+            arrays[name][np.argsort(owners[unit], kind="stable")] = arrays[name].copy()
 
         batch = arranged.inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
         self.extend(batch, examples)
@@ -87,7 +89,10 @@ class CollateFn:
         """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
         if loss_scale is None:
             loss_scale = 1 / max(1, self.count_terms(examples))
-        examples = self.select(examples)
+        if used := self.select(examples):
+            examples = used
+        else:  # A loader of the user's own can bring together examples of which the model uses none.
+            examples, loss_scale = examples[:1], 0.0
         batch = self.collator(examples, [getattr(example, "row", -1) for example in examples])
         batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
         batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
@@ -99,8 +104,9 @@ class CollateFn:
         return batch
 
     def select(self, examples: Iterable[Example]) -> list[Example]:
-        """The examples with only the sequences that the model uses."""
-        return [selected(example, self.collator.dataset, self.needs) for example in examples]
+        """The examples that the model uses, with only the sequences that it uses."""
+        reduced = (selected(example, self.collator.dataset, self.needs) for example in examples)
+        return [example for example in reduced if example.sequences]
 
     def count_terms(self, examples: Iterable[Example]) -> int:
         """The number of loss terms that `loss_scale` expects of these examples."""

@@ -50,9 +50,9 @@ class Loop:
 class PlanSampler(DistributedSampler[MicroBatch]):
     """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
 
-    def __init__(self, plan: Plan, terms: Ints, loop: Loop) -> None:
-        """`terms` is each example's number of loss terms."""
-        self.plan, self._terms, self._loop = plan, terms, loop
+    def __init__(self, plan: Plan, indices: Ints, terms: Ints, loop: Loop) -> None:
+        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms."""
+        self.plan, self._indices, self._terms, self._loop = plan, indices, terms, loop
         self.rank, self.num_replicas = rank_and_count()
         self.epoch = 0
 
@@ -67,14 +67,14 @@ class PlanSampler(DistributedSampler[MicroBatch]):
         if not plan.steps:
             return
         epoch = plan.epoch(number)
-        filler = MicroBatch([int(plan.pool.costs.argmin())], 0.0)
+        filler = MicroBatch([int(self._indices[plan.pool.costs.argmin()])], 0.0)
         for step in range(start.step if number == start.epoch else 0, plan.steps):
             dealt, limit = plan.deal(epoch, step), loop.limit() if loop.limit else len(self)
             reached = int(min(loop.accumulation, max(1, limit - step * loop.accumulation)))
             # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
             scale = plan.micro_batches / max(1, int(self._terms[np.concatenate(dealt[: reached * ranks])].sum()))
             for examples in dealt[self.rank :: ranks]:
-                yield MicroBatch(examples.tolist(), scale) if len(examples) else filler
+                yield MicroBatch(self._indices[examples].tolist(), scale) if len(examples) else filler
         self.epoch = number + 1  # This gives a plain loop a new order. Lightning sets the epoch itself.
 
 

@@ -5,15 +5,13 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from numpy.typing import NDArray
-
 from datamodules.batching.collator import CollateFn
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, make_loader
-from datamodules.batching.needs import Needs, selected, sizes_for
+from datamodules.batching.needs import Needs
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan
 from datamodules.batching.pool import pool_of, with_shared_costs
-from datamodules.batching.slots import Sequences
+from datamodules.batching.selection import Selection
 from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.log import Log
 from datamodules.core.ranks import global_seed, rank_and_count
@@ -45,18 +43,17 @@ class Pipeline:
 
     def loader(self, name: str, needs: Needs, loop: Loop, training: bool) -> Loader:
         """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
-        split = self.catalog.split(name)
+        selection = self.selection(name, needs)
         self.served.add(name)
-        sizes = sizes_for(split, self.catalog.dataset(name), needs)
         collate = self.collate_fn(name, needs)
-        self._check(name, sizes, collate)
+        self._check(selection, collate)
         check_at_least(1, accumulate_grad_batches=loop.accumulation)
         micro_batches = rank_and_count()[1] * loop.accumulation
-        plan = self.plan(name, sizes, needs, self.layout(name, needs), micro_batches, training)
+        plan = self.plan(selection, self.layout(name, needs), micro_batches, training)
         if training and isinstance(plan, BudgetPlan) and plan.oversized:
             self.log.once(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
-        sampler = PlanSampler(plan, sizes["terms"], loop)
-        batches = Batches(split, collate, protect_floats=loop.casts_floats)
+        sampler = PlanSampler(plan, selection.indices, selection.sizes["terms"], loop)
+        batches = Batches(selection.split, collate, protect_floats=loop.casts_floats)
         return make_loader(batches, sampler, self.options.num_workers, loop.pin_memory)
 
     @property
@@ -108,24 +105,21 @@ class Pipeline:
             return (options.max_tokens if layout in FLAT_LAYOUTS else None) or self.tokenization.encoder.max_length
         return options.pad_to_multiple_of or 1
 
-    def plan(
-        self, name: str, sizes: NDArray[Any], needs: Needs, layout: str, micro_batches: int, training: bool
-    ) -> Plan:
-        options, split, dataset = self.options, self.catalog.split(name), self.catalog.dataset(name)
-        if needs.repads and layout in FLAT_LAYOUTS:
+    def selection(self, name: str, needs: Needs) -> Selection:
+        return Selection(self.catalog.split(name), self.catalog.dataset(name), needs)
+
+    def plan(self, selection: Selection, layout: str, micro_batches: int, training: bool) -> Plan:
+        options = self.options
+        if selection.needs.repads and layout in FLAT_LAYOUTS:
             layout = "bucketed" if options.packing == "auto" or not training else "padded"
         multiple, budget = self.multiple(layout), options.max_tokens
-        pool = pool_of(split, sizes, layout, multiple, self.seed if training else None, options.group_prompts)
+        pool = pool_of(selection, layout, multiple, self.seed if training else None, options.group_prompts)
         if not budget:
             return CountPlan(pool, micro_batches, options.batch_size)
         if layout in FLAT_LAYOUTS:  # The padding at the end of a pack has to fit the budget too.
             budget = budget // multiple * multiple or budget
-
-        def sequences_of(index: int) -> Sequences:
-            return [tokens.ids for tokens in selected(split.example(index), dataset, needs).sequences]
-
         if layout == "shared" and self.shares_costs:
-            pool = with_shared_costs(pool, split, budget, sequences_of)
+            pool = with_shared_costs(pool, selection, budget)
         return BudgetPlan(pool, micro_batches, budget)
 
     def collate_fn(self, name: str, needs: Needs, multiple: int | None = None) -> CollateFn:
@@ -140,18 +134,23 @@ class Pipeline:
     def _new_dataset(self, name: str) -> TaskDataset:
         return self.task.dataset_class(self.tokenization.encoder, SimpleNamespace(**self.task_options), name)
 
-    def _check(self, name: str, sizes: NDArray[Any], collate: CollateFn) -> None:
-        """Says what a user's own task lacks, where the model would fail on a missing key or a wrong shape."""
-        split, needs, trainer = self.catalog.split(name), collate.needs, self.task.trainer
+    def _check(self, selection: Selection, collate: CollateFn) -> None:
+        """Says what the data lacks, where the model would fail on a missing key or a wrong shape."""
+        split, sizes, needs, trainer = selection.split, selection.sizes, collate.needs, self.task.trainer
         model = type(trainer.lightning_module).__name__ if trainer else "the model"
         if needs.predicts_tokens and not collate.collator.predicts_tokens:
             raise PacklightError(f"The DataModule's collator_class must be a TokenCollator: {model} predicts tokens.")
-        if needs.sequences and len(wrong := sizes[sizes["sequences"] != needs.sequences]):
+        if unused := len(split) - len(selection):
+            if split.name == "train" and not len(selection):
+                raise PacklightError(f"None of the {unused} training examples has a sequence that {model} trains on.")
+            self.log.once(f"{split.name}: {unused} examples are left out, as {model} uses none of their sequences.")
+        has_keys = len(selection) and (needs.keys or needs.compares)
+        batch = collate([split.example(selection.indices[0])]) if has_keys else {}
+        sequences = 2 if needs.compares and "ordered_pairs" not in batch else needs.sequences
+        if sequences and len(wrong := sizes[sizes["sequences"] != sequences]):
             raise PacklightError(
                 f"{split.locate(wrong['row'][0])} gives an example whose number of sequences is "
-                f"{wrong['sequences'][0]}, and {model} needs {needs.sequences}."
+                f"{wrong['sequences'][0]}, and {model} needs {sequences}."
             )
-        if needs.keys and name != "predict":
-            batch = collate([split.example(0)])
-            if missing := [key for key in needs.keys if key not in batch]:
-                raise PacklightError(f"Batches lack the keys {missing}, which {model} needs. Add them to the values.")
+        if batch and split.name != "predict" and (missing := [key for key in needs.keys if key not in batch]):
+            raise PacklightError(f"Batches lack the keys {missing}, which {model} needs. Add them to the values.")

@@ -1,9 +1,7 @@
-"""Reduces a prepared split to the arrays of costs and order from which a plan is made."""
+"""Reduces the examples that a model uses to the arrays of costs and order from which a plan is made."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +9,22 @@ from numpy.typing import NDArray
 from datamodules.batching.layouts import FLAT_LAYOUTS, round_up
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Pool
-from datamodules.batching.slots import Sequences, fitting_bounds
+from datamodules.batching.selection import Selection
+from datamodules.batching.slots import fitting_bounds
 from datamodules.core.example import common_prefix
-from datamodules.prepared.split import Split
 
 _SORT_WINDOW = 100_000
 """Examples are sorted by their tokens this many at a time, which bounds the memory."""
 _TRUNK_SAMPLE = 101
 
 
-def pool_of(
-    split: Split, sizes: NDArray[Any], layout: str, multiple: int, seed: int | None, group_prompts: bool
-) -> Pool:
+def pool_of(selection: Selection, layout: str, multiple: int, seed: int | None, group_prompts: bool) -> Pool:
     """A pool to train on or, without a `seed`, one to evaluate, whose order is whatever costs the least."""
-    is_flat, is_training = layout in FLAT_LAYOUTS, seed is not None
+    sizes, is_flat, is_training = selection.sizes, layout in FLAT_LAYOUTS, seed is not None
     costs = (sizes[layout] if is_flat else round_up(sizes["longest"], multiple)).astype(np.int64)
     fixed_order = overlaps = None
     if group_prompts if is_training else layout == "shared":
-        fixed_order, overlaps = _prefix_order(split)
+        fixed_order, overlaps = _prefix_order(selection)
     elif not is_training:
         fixed_order = np.argsort(-costs, kind="stable") if layout == "bucketed" else np.arange(len(costs))
     return Pool(
@@ -38,11 +34,11 @@ def pool_of(
         fixed_order=fixed_order,
         overlaps=overlaps,
         seed=seed,
-        mix=_mix(split) if is_training else (),
+        mix=_mix(selection) if is_training else (),
     )
 
 
-def with_shared_costs(pool: Pool, split: Split, budget: int, sequences_of: Callable[[int], Sequences]) -> Pool:
+def with_shared_costs(pool: Pool, selection: Selection, budget: int) -> Pool:
     """The pool for packs in the `shared` layout, in which tokens that examples have in common are counted once.
 
     Packs of neighbours in a fixed order never change, so their trees are measured. Shuffled packs exchange their
@@ -51,37 +47,38 @@ def with_shared_costs(pool: Pool, split: Split, budget: int, sequences_of: Calla
     if not len(pool.costs):
         return pool
     if pool.fixed_order is not None and not pool.mix:
-        bounds = fitting_bounds(map(sequences_of, pool.fixed_order.tolist()), "shared", budget)
+        bounds = fitting_bounds(map(selection.ids, pool.fixed_order.tolist()), "shared", budget)
         return replace(pool, tree_bounds=np.array(bounds))
-    on_trunk = split.tokens_on(_trunk(split)[: budget - 1])
+    on_trunk = selection.split.tokens_on(_trunk(selection)[: budget - 1])[selection.indices]
     # Every pack keeps room for the trunk, which does not pay if it is long and many examples lack it.
     packs_with = np.minimum((pool.costs - on_trunk) / (budget - on_trunk.max()), 1).sum()
     packs_without = np.minimum(pool.costs / budget, 1).sum()
     return replace(pool, on_trunk=on_trunk) if packs_with < packs_without else pool
 
 
-def _trunk(split: Split) -> NDArray[np.int32]:
+def _trunk(selection: Selection) -> NDArray[np.int32]:
     """The longest prefix of more than half of a sample of the examples, such as a system prompt."""
-    sample = np.unique(np.linspace(0, len(split) - 1, _TRUNK_SAMPLE).astype(int)).tolist()
-    firsts = sorted((split.example(index).sequences[0].ids for index in sample), key=np.ndarray.tobytes)
+    sample = np.unique(np.linspace(0, len(selection) - 1, _TRUNK_SAMPLE).astype(int)).tolist()
+    firsts = sorted((selection.ids(number)[0] for number in sample), key=np.ndarray.tobytes)
     ends = zip(firsts, firsts[max(1, len(firsts) // 2) :], strict=False)
     return max((first[: common_prefix(first, last)] for first, last in ends), key=len, default=firsts[0][:0])
 
 
-def _prefix_order(split: Split) -> tuple[Ints, Ints]:
+def _prefix_order(selection: Selection) -> tuple[Ints, Ints]:
     """An order in which examples that begin alike are neighbours, and what each shares with the one before it."""
     order: list[int] = []
-    overlaps = np.zeros(len(split), np.int64)
+    overlaps = np.zeros(len(selection), np.int64)
     for start in range(0, len(overlaps), _SORT_WINDOW):
-        ids = {i: split.example(i).sequences[0].ids for i in range(start, min(start + _SORT_WINDOW, len(overlaps)))}
+        ids = {i: selection.ids(i)[0] for i in range(start, min(start + _SORT_WINDOW, len(overlaps)))}
         order += sorted(ids, key=lambda index: ids[index].tobytes())
         for before, index in pairwise(order[start:]):
             overlaps[index] = common_prefix(ids[before], ids[index])
     return np.array(order), overlaps
 
 
-def _mix(split: Split) -> tuple[tuple[Ints, float], ...]:
+def _mix(selection: Selection) -> tuple[tuple[Ints, float], ...]:
+    split = selection.split
     if all(source.repeats == 1 for source in split.sources):
         return ()
-    origins = split.store.rows["source"][split.sizes["row"]]
+    origins = split.store.rows["source"][selection.sizes["row"]]
     return tuple((np.flatnonzero(origins == number), split.sources[number].repeats) for number in np.unique(origins))

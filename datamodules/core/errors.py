@@ -24,6 +24,13 @@ class BadRow(PacklightError):
 class DropRow(Exception):
     """A well-formed row that teaches nothing. It is left out and counted under the reason given."""
 
+    advice = ""
+
+    def __init__(self, *args: object, advice: str = "") -> None:
+        """The `advice` is shown if no row is left, and this reason is the commonest one."""
+        super().__init__(*args)
+        self.advice = advice
+
 
 class TooLong(DropRow):
     """A row that truncation would leave with nothing to train. It is dropped, unless `overlong` is `error`."""

@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+Unit = Literal["example", "sequence", "target"]
+"""What a value has one number for."""
 
 
 @dataclass(slots=True)
@@ -54,8 +58,8 @@ class PreparedExample(Example):
     """The number of the input row that gave this example."""
     index: int = -1
     """The example's number in its split."""
-    sequence_values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
-    """Values with one number for each sequence, such as a reference model's log-probs."""
+    added: Mapping[str, Unit] = field(default_factory=dict)
+    """The values that a model has added, such as a reference's log-probs, and what each has one number for."""
 
 
 def count_targets(example: Example) -> int:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -38,18 +38,18 @@ class _Call:
         self.copies = {id(value): _savable(value) for value in (*args, *kwargs.values())}
 
 
-def record_options(instance: RecordsArguments, yielding: Collection[str] = ()) -> dict[str, Any]:
+def record_options(instance: RecordsArguments, yielding: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The value of every option, by name. A base class calls this from its constructor.
 
     A subclass may take an option without passing it on, so the options are read from the running constructors.
     A subclass may also be older than one of the base class's options, and have its own of the same name. For the
-    `yielding` names, the subclass's value is therefore recorded unless the base class has been given one.
+    `yielding` names, the subclass's value is therefore recorded if the base class has the default that they map to.
     """
     frames = list(_constructor_frames(instance))
     passed: dict[str, Any] = {}
     for frame in frames:
         own = {name: frame.locals[name] for name in frame.args[1:] if name in frame.locals}
-        unset = [name for name in yielding if passed.get(name) is None or passed[name] is False]
+        unset = [name for name, default in (yielding or {}).items() if _is_default(passed.get(name, default), default)]
         passed = own | passed | {name: own[name] for name in unset if name in own}
 
     call = vars(instance).pop("_call", None)
@@ -95,6 +95,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default
 
 
 def _is_plain(value: Any) -> bool:

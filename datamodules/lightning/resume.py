@@ -1,5 +1,6 @@
 """What a checkpoint records about the data, so that a run continues exactly or not at all."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -11,6 +12,9 @@ from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.core.format_version import FORMAT_VERSION, check_format
 from datamodules.lightning import loop_state
+from datamodules.prepared.split import Split
+from datamodules.reading.pairs import TRAJECTORY_PAIR
+from datamodules.reading.prompts import HISTORY
 
 _CHANGES = {
     "data": "the training data changed (its content, the tokenizer, the template or an option that shapes examples)",
@@ -19,6 +23,8 @@ _CHANGES = {
     "order": "the order of examples was {saved} and is now {now}",
 }
 _SHARED_COSTS = ", with shared tokens counted once"
+_CORRECTED_READINGS = {HISTORY: 2, TRAJECTORY_PAIR: 2}
+"""The notes of rows that used to be misread or left out, and the first checkpoint format that has them right."""
 
 
 def shares_costs(trainer: Trainer, data_class: type) -> bool:
@@ -53,6 +59,7 @@ class Resumption:
     def __init__(self) -> None:
         self._identity: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
+        self._notes: set[str] = set()
         self._is_waiting = False
         """Whether a checkpoint has been loaded and training has not yet continued from it."""
 
@@ -60,9 +67,9 @@ class Resumption:
         position = self._saved.get("position")
         return Position(position["epoch"], position["step"]) if position else Position()
 
-    def begin(self, identity: dict[str, Any]) -> None:
+    def begin(self, identity: dict[str, Any], train: Split) -> None:
         """Records this run's identity, and refuses to resume a checkpoint that has another."""
-        self._identity = identity
+        self._identity, self._notes = identity, {note for remark in train.store.remarks for note in remark.notes}
         self._check()
 
     def state_dict(self, trainer: Trainer | None) -> dict[str, Any]:
@@ -83,6 +90,14 @@ class Resumption:
         if not self._saved or not self._identity:
             return
         saved, now = self._saved["identity"], self._identity
+        corrected = sorted(n for n in self._notes if _CORRECTED_READINGS.get(n, 0) > self._saved["format_version"])
+        if corrected and saved["data"] != now["data"]:
+            warnings.warn(
+                f"The release that began this run misread or left out some rows ({', '.join(corrected)}). The run goes "
+                "on from its step with the corrected rows, and cannot check that the data is otherwise the same.",
+                stacklevel=1,
+            )
+            saved["data"] = now["data"]
         changes = [
             text.format(saved=saved[key], now=now[key]) for key, text in _CHANGES.items() if saved[key] != now[key]
         ]

@@ -18,47 +18,48 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from datamodules.core.writing import explained
-from datamodules.prepared.store import Store, is_whole, write_store
-from datamodules.reading.files import Record
+from datamodules.prepared.store import Entry, Store, is_whole, write_store
 
-SourceRecord = tuple[int, Record]
-Convert = Callable[[list[SourceRecord]], Any]
+Bundle = list[Entry]
+"""Rows that are converted together. For most tasks that is a single row."""
+Convert = Callable[[list[Bundle]], Any]
 
 _CHUNK_CHARS = 100_000
 _MAX_WORKERS = 32
 _worker_convert: Convert
 
 
-def open_or_build(folder: Path, records: Iterable[SourceRecord], convert: Convert, title: str) -> Store:
-    """The store at `folder`, built first if it is not there. `convert` turns records into a sealed `Chunk`."""
+def open_or_build(folder: Path, bundles: Iterable[Bundle], convert: Convert, title: str) -> Store:
+    """The store at `folder`, built first if it is not there. `convert` turns bundles into a sealed `Chunk`."""
     if not is_whole(folder):
         with explained(folder.parent):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
                 if not is_whole(folder):
-                    _build(folder, records, convert, title)
+                    _build(folder, bundles, convert, title)
     return Store(folder)
 
 
-def _build(folder: Path, records: Iterable[SourceRecord], convert: Convert, title: str) -> None:
+def _build(folder: Path, bundles: Iterable[Bundle], convert: Convert, title: str) -> None:
     partial = folder.with_suffix(".partial")
     for leftover in (partial, folder):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()
     try:
-        counted = tqdm(records, title, unit=" rows", delay=1, leave=False, mininterval=0.5)
-        with counted, closing(_mapped(convert, _chunks(counted))) as chunks:
+        progress = tqdm(desc=title, unit=" rows", delay=1, leave=False, mininterval=0.5)
+        with progress, closing(_mapped(convert, _chunks(bundles, progress.update))) as chunks:
             write_store(partial, chunks)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _chunks(records: Iterable[SourceRecord]) -> Iterator[list[SourceRecord]]:
+def _chunks(bundles: Iterable[Bundle], count: Callable[[int], Any]) -> Iterator[list[Bundle]]:
     chunk, chars = [], 0
-    for item in records:
-        chunk.append(item)
-        chars += len(item[1].text)
+    for bundle in bundles:
+        chunk.append(bundle)
+        chars += sum(len(entry.record.text) for entry in bundle)
+        count(len(bundle))
         if chars >= _CHUNK_CHARS:
             yield chunk
             chunk, chars = [], 0
@@ -66,7 +67,7 @@ def _chunks(records: Iterable[SourceRecord]) -> Iterator[list[SourceRecord]]:
         yield chunk
 
 
-def _mapped(convert: Convert, chunks: Iterator[list[SourceRecord]]) -> Any:
+def _mapped(convert: Convert, chunks: Iterator[list[Bundle]]) -> Any:
     """Converts the chunks in worker processes, in order. Few are in flight, so memory does not grow with the data."""
     # Forked workers inherit the task and its tokenizer. Only Linux forks safely.
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
@@ -103,5 +104,5 @@ def _start_worker(convert: Convert) -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _convert_in_worker(chunk: list[SourceRecord]) -> Any:
+def _convert_in_worker(chunk: list[Bundle]) -> Any:
     return _worker_convert(chunk)

@@ -9,7 +9,7 @@ from typing import Any
 from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.log import Log
 from datamodules.prepared.conversion import Converter
-from datamodules.prepared.dataset import TaskDataset, token_value_names
+from datamodules.prepared.dataset import TaskDataset, declared_units
 from datamodules.prepared.split import Split
 from datamodules.reading.sources import resolve
 
@@ -77,13 +77,16 @@ class Catalog:
             splits = self.converter.hold_out(splits[0], datasets["val"], self.options.val_fraction)
             if len(splits) == 1:
                 self.log.once("There are too few prompts to hold any out, so there is no validation.")
+        if name == "train":
+            splits[0] = self.converter.with_other_examples(splits[0], datasets[name])
         for split in splits:
             if not len(split.rows if split.name == "predict" else split):
                 names = ", ".join(source.name for source in split.sources[:3])
-                raise PacklightError(f"No example is left in {names or f'{name}_data'} ({split.account()}).")
+                problem = f"No example is left in {names or f'{name}_data'} ({split.account()})."
+                raise PacklightError(f"{problem} {split.advice()}".strip())
             self.log.once(split.account())
             self._keep_added_columns(split)
-            _check_token_values(datasets[split.name], split)
+            _check_declared_values(datasets[split.name], split)
             datasets[split.name]._prepared = split
         self._opened |= {split.name: datasets[split.name] for split in splits}
 
@@ -101,7 +104,9 @@ class Catalog:
             )
 
 
-def _check_token_values(dataset: TaskDataset, split: Split) -> None:
-    """A misspelt name would leave the real value out of step with the targets, and nothing else would show it."""
-    if split.name != "predict" and (unknown := set(token_value_names(dataset)) - split.example(0).values.keys()):
-        warnings.warn(f"token_values names {sorted(unknown)}, but the examples have no such values.", stacklevel=1)
+def _check_declared_values(dataset: TaskDataset, split: Split) -> None:
+    """A misspelt name would leave the real value out of step with its batch, and nothing else would show it."""
+    for name, unit in declared_units(dataset).items() if split.name != "predict" else ():
+        if name not in split.example(0).values:
+            attribute = "token_values" if unit == "target" else "sequence_values"
+            warnings.warn(f"{attribute} names {[name]}, but the examples have no such values.", stacklevel=1)

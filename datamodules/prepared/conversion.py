@@ -1,4 +1,4 @@
-"""Converts sources to a cached split by running the task on each row, and holds out rows for validation."""
+"""Gives the cached split that a task makes of some sources, and holds out rows for validation."""
 
 import inspect
 import json
@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
-from datamodules.core.example import Example, count_targets
-from datamodules.prepared.cache import SourceRecord, open_or_build
-from datamodules.prepared.dataset import TaskDataset, token_value_names
-from datamodules.prepared.split import BAD_ROW, Split
-from datamodules.prepared.store import Chunk, Remark, Store
-from datamodules.reading.files import Record
-from datamodules.reading.row import Row
+from datamodules.core.errors import PacklightError
+from datamodules.prepared.cache import open_or_build
+from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
+from datamodules.prepared.grouping import grouped
+from datamodules.prepared.other_examples import next_with_other_prompt, revised_chunk
+from datamodules.prepared.runner import TaskRunner
+from datamodules.prepared.split import Split
+from datamodules.prepared.store import Entry, Store
 from datamodules.reading.sources import Source
 from datamodules.text.tokenization import Tokenization
 
@@ -40,88 +40,43 @@ class Converter:
         return Path(self.options.cache_dir or default).expanduser()
 
     def load(self, dataset: TaskDataset, sources: list[Source]) -> Split:
-        def records() -> Iterator[SourceRecord]:
-            for number, source in enumerate(sources):
-                yield from ((number, record) for record in source.records(dataset.fields))
+        def entries() -> Iterator[Entry]:
+            records = ((at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields))
+            yield from (Entry(number, source, record) for number, (source, record) in enumerate(records))
 
-        store = self._store(dataset, sources, records(), [source.digest() for source in sources])
+        store = self._store(dataset, sources, entries(), [source.digest() for source in sources])
         return Split(dataset.split, store, sources)
 
     def hold_out(self, train: Split, dataset: TaskDataset, fraction: float) -> list[Split]:
         """Moves whole prompts to a validation split. They are prepared again, as a task may evaluate differently."""
         store, sources = train.store, train.sources
         held = _held_out(store.rows["prompt"], fraction)
-        numbers = np.flatnonzero(held)
-        if not len(numbers):
+        if not held.any():
             return [train]
-        rows = store.rows[numbers]
-        records = (
-            (int(row["source"]), Record(int(row["line"]), store.text(number)))
-            for number, row in zip(numbers.tolist(), rows, strict=True)
-        )
-        val_store = self._store(dataset, sources, records, [store.folder.name, fraction])
-        return [
-            Split(train.name, store, sources, kept=~held),
-            Split(dataset.split, val_store, sources, numbers=numbers),
-        ]
+        entries = map(store.entry, train.rows[held[train.rows]].tolist())
+        val_store = self._store(dataset, sources, entries, [store.folder.name, fraction])
+        return [Split(train.name, store, sources, kept=~held), Split(dataset.split, val_store, sources)]
 
-    def _store(self, dataset: TaskDataset, sources: list[Source], records: Iterable[SourceRecord], key: Any) -> Store:
+    def with_other_examples(self, train: Split, dataset: TaskDataset) -> Split:
+        """The split after the task's `with_other_example`, if it has one and there is more than one prompt."""
+        if dataset.with_other_example is None or (others := next_with_other_prompt(train)) is None:
+            return train
+        folder = self._cache_dir / digest_of([train.store.folder.name, train.digest])
+        bundles = ([train.store.entry(row)] for row in np.sort(train.rows))
+        store = open_or_build(folder, bundles, partial(revised_chunk, train, dataset, others), "Completing train")
+        return Split(train.name, store, train.sources)
+
+    def _store(self, dataset: TaskDataset, sources: list[Source], entries: Iterable[Entry], key: Any) -> Store:
         options = json.dumps(vars(dataset.options), sort_keys=True, default=repr)
-        task = [_code_digest(type(dataset)), options, dataset.split]
+        task = [code_digest(type(dataset)), options, dataset.split]
         settings = [self.tokenization.digest, self.options.overlong, self.options.bad_rows]
         folder = self._cache_dir / digest_of([*settings, *task, *key])
-        return open_or_build(folder, records, partial(self._convert, dataset, sources), f"Preparing {dataset.split}")
-
-    def _convert(self, dataset: TaskDataset, sources: list[Source], records: list[SourceRecord]) -> Any:
-        chunk = Chunk()
-        for number, record in records:
-            examples: list[Example] = []
-            try:
-                examples, notes = self._examples(dataset, sources[number], record, len(sources) == 1)
-                remark = Remark(notes=notes)
-            except DropRow as drop:
-                if isinstance(drop, TooLong) and self.options.overlong == "error":
-                    raise PacklightError(
-                        f"{sources[number].locate(record.line)}: the row is longer than the limit allows. "
-                        f"Raise max_length (now {dataset.text.max_length}), or set --data.overlong to truncate or drop."
-                    ) from None
-                remark = Remark(str(drop))
-            except BadRow as error:
-                if self.options.bad_rows == "error":
-                    where = sources[number].locate(record.line)
-                    raise PacklightError(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
-                remark = Remark(BAD_ROW, str(error))
-            for example in examples:
-                chunk.add_example(example, dataset.weight(example))
-            chunk.add_row(number, record.line, record.text, examples[0].prompt if examples else None, remark)
-        return chunk.sealed()
-
-    def _examples(
-        self, dataset: TaskDataset, source: Source, record: Record, is_only_source: bool
-    ) -> tuple[list[Example], tuple[str, ...]]:
-        if record.problem:
-            raise BadRow("", record.problem)
-        text, text_notes = self.tokenization.encoder, self.tokenization.template.notes
-        text_notes.clear()
-        self.tokenization.codec.trim_memo()
-        row = Row(record.text, source.columns, source.is_table, source.locate(record.line))
-        if is_only_source and dataset.split != "predict":  # Otherwise a column may be meant for another source.
-            row._check_columns()
-        examples = dataset.examples(row)
-        if not examples:
-            raise DropRow("nothing_to_train")
-        for tokens in (tokens for example in examples for tokens in example.sequences):
-            if not 0 < len(tokens) <= text.max_length:
-                raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {text.max_length}.")
-            if tokens.cut and self.options.overlong != "truncate":
-                raise TooLong("overlong")
-        for name in token_value_names(dataset):
-            for example in examples:
-                if name in example.values and (size := np.size(example.values[name])) != count_targets(example):
-                    raise BadRow(
-                        "", f"the token value '{name}' has {size} numbers for {count_targets(example)} targets."
-                    )
-        return examples, tuple(sorted(row._notes | text_notes))
+        runner = TaskRunner(dataset, sources, self.tokenization, self.options.overlong, self.options.bad_rows)
+        if isinstance(dataset, MultiRowDataset):
+            bundles = grouped(entries, dataset, runner.row, self._cache_dir)
+        else:
+            bundles = ([entry] for entry in entries)
+        return open_or_build(folder, bundles, runner.chunk, f"Preparing {dataset.split}")
 
 
 def _held_out(prompts: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
@@ -141,7 +96,7 @@ def _shared_code_digest() -> str:
     )
 
 
-def _code_digest(dataset_class: type) -> str:
+def code_digest(dataset_class: type) -> str:
     """A digest of the code that shapes examples: our readers and encoders, and the files of the dataset class."""
     parts = [_shared_code_digest()]
     for cls in dataset_class.__mro__[: dataset_class.__mro__.index(TaskDataset)]:

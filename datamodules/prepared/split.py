@@ -1,5 +1,6 @@
 """One prepared split: its examples, the way back to their rows, and an account of every row."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of
-from datamodules.core.example import PreparedExample
+from datamodules.core.example import PreparedExample, Unit
 from datamodules.prepared.store import Remark, Store, bounds_of
 from datamodules.reading.row import Row
 from datamodules.reading.sources import Source
@@ -17,40 +18,36 @@ BAD_ROW = "bad_row"
 
 
 class Column(NamedTuple):
-    """Numbers that a model has computed for a split: one for each example, or one for each of their sequences."""
+    """Numbers that a model has computed for a split: one for each example, sequence or target."""
 
     numbers: NDArray[np.float32]
-    per_sequence: bool = False
+    unit: Unit = "example"
 
 
 class Split:
     """Some or all of the rows in a store. Examples are numbered from 0, and rows keep their numbers in the input.
 
-    A held-out split stores only its own rows, so a row's position in the store can differ from its number. `rows`,
-    the `row` of `sizes`, and the arguments of `locate` and `remark` are positions in the store.
+    A held-out split stores only its own rows, and a group's rows are stored together. So a row's position in the store
+    can differ from its number. `rows`, the `row` of `sizes`, and the arguments of `locate` and `remark` are positions.
     """
 
-    def __init__(
-        self,
-        name: str,
-        store: Store,
-        sources: list[Source],
-        kept: NDArray[np.bool_] | None = None,
-        numbers: NDArray[np.int64] | None = None,
-    ) -> None:
-        """`kept` selects rows of the store. `numbers` gives their numbers in the input, if the store lacks some."""
+    def __init__(self, name: str, store: Store, sources: list[Source], kept: NDArray[np.bool_] | None = None) -> None:
+        """`kept` selects rows of the store."""
         self.name, self.store, self.sources = name, store, sources
-        self._numbers = np.arange(len(store.rows)) if numbers is None else numbers
-        self.rows = np.arange(len(store.rows)) if kept is None else np.flatnonzero(kept)
+        self._numbers = store.rows["number"]
+        self._input_order = np.argsort(self._numbers, kind="stable")
+        self.rows = self._input_order if kept is None else self._input_order[kept[self._input_order]]
+        """The positions of the split's rows, in input order."""
         self._indices = np.arange(len(store.examples)) if kept is None else np.flatnonzero(kept[store.examples["row"]])
         self.sizes = store.examples[self._indices]
         """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
         self.row_numbers = self._numbers[self.sizes["row"]]
-        """Each example's row in the input."""
+        """Each example's row in the input, or the first of its rows."""
         self.added: dict[str, Column] = {}
         """Columns that the user's program has added. Each takes the place of a cached value of the same name."""
         self.added_for_run: dict[str, Column] = {}
         """The same for columns that belong to one model's run, and that the next run must not inherit."""
+        self._bounds: dict[Unit, NDArray[np.int64]] = {}
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -62,21 +59,19 @@ class Split:
             [self.store.digest, np.packbits(np.isin(np.arange(len(self.store.rows)), self.rows)).tobytes()]
         )
 
-    @cached_property
-    def sequence_bounds(self) -> NDArray[np.int64]:
-        """In a column with a number for each sequence, those of example `i` run from entry `i` to entry `i + 1`."""
-        return bounds_of(self.sizes["sequences"])
+    def bounds(self, unit: Unit) -> NDArray[np.int64]:
+        """In a column with a number for each `unit`, those of example `i` run from entry `i` to entry `i + 1`."""
+        if unit not in self._bounds:
+            self._bounds[unit] = np.arange(len(self) + 1) if unit == "example" else bounds_of(self.sizes[f"{unit}s"])
+        return self._bounds[unit]
 
     def example(self, index: int) -> PreparedExample:
         index = range(len(self))[index]
         sequences, values, prompt = self.store.example(self._indices[index])
-        sequence_values = {}
-        for name, (numbers, per_sequence) in (self.added | self.added_for_run).items():
-            if per_sequence:
-                sequence_values[name] = numbers[self.sequence_bounds[index] : self.sequence_bounds[index + 1]]
-            else:
-                values[name] = numbers[index : index + 1]
-        return PreparedExample(sequences, values, prompt, int(self.row_numbers[index]), index, sequence_values)
+        units = {}
+        for name, (numbers, unit) in (self.added | self.added_for_run).items():
+            values[name], units[name] = numbers[slice(*self.bounds(unit)[index : index + 2])], unit
+        return PreparedExample(sequences, values, prompt, int(self.row_numbers[index]), index, units)
 
     def values(self, name: str) -> NDArray[np.float32]:
         """A cached value that has one number for each example. It is NaN if the task does not give that value."""
@@ -86,10 +81,15 @@ class Split:
         """For each example, how many of these ids all its sequences begin with."""
         return self.store.tokens_on(prefix)[self._indices]
 
-    def source_row(self, number: int) -> Row:
-        row = int(np.searchsorted(self._numbers, number))
-        if number < 0 or row == len(self._numbers) or self._numbers[row] != number:
+    def position(self, number: int) -> int:
+        """Where the store has the input row with this number."""
+        at = bisect_left(self._input_order, number, key=self._numbers.__getitem__)
+        if at == len(self._numbers) or self._numbers[self._input_order[at]] != number:
             raise IndexError(f"The {self.name} split has no row {number}.")
+        return int(self._input_order[at])
+
+    def source_row(self, number: int) -> Row:
+        row = self.position(number)
         source = self.sources[self.store.rows["source"][row]]
         return Row(self.store.text(row), source.columns, source.is_table, self.locate(row))
 
@@ -103,7 +103,7 @@ class Split:
     @cached_property
     def truncated(self) -> NDArray[np.int64]:
         """The rows from which something was cut."""
-        return np.unique(self.sizes["row"][self.sizes["cut"] > 0])
+        return self.rows[self.store.rows["is_cut"][self.rows]]
 
     def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         """The dropped rows by their reason, and the used rows by what was noted about them."""
@@ -122,8 +122,15 @@ class Split:
         counts = [f"{len(self.truncated)} truncated"] if len(self.truncated) else []
         counts += [f"{len(rows)} dropped ({reason})" for reason, rows in dropped.items()]
         counts += [f"{len(rows)} with {note}" for note, rows in noted.items()]
-        text = f"{self.name}: {len(self.rows)} rows, {len(self)} examples" + "".join(f"; {c}" for c in counts)
+        used = len(self.rows) - sum(map(len, dropped.values()))
+        examples = f"{len(self)} examples" + (f" from {used} of them" if used > len(self) else "")
+        text = f"{self.name}: {len(self.rows)} rows, {examples}" + "".join(f"; {count}" for count in counts)
         if BAD_ROW in dropped:
             first = dropped[BAD_ROW][0]
             text += f". First bad row: {self.locate(first)}, {self.remark(first).message}"
         return text
+
+    def advice(self) -> str:
+        """What the task says to do about the commonest reason for which rows were dropped."""
+        rows = max(self.remarked()[0].values(), key=len, default=[])
+        return self.remark(rows[0]).advice if rows else ""

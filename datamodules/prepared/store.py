@@ -19,14 +19,22 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of
-from datamodules.core.example import Example, Tokens, common_prefix
+from datamodules.core.example import Example, Tokens, common_prefix, count_targets
+from datamodules.reading.files import Record
 
-MEASURES = ("sequences", "terms", "packed", "shared", "longest")
-"""What a plan needs to know of an example: its sequences, its loss terms, its token slots in the two flat layouts,
-and the length of its longest sequence."""
+MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
+"""What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
+layouts, and the length of its longest sequence."""
 
 _DTYPES: dict[str, Any] = {
-    "rows": np.dtype([("source", "i4"), ("line", "i8"), ("bytes", "i4"), ("prompt", "u8"), ("remark", "i4")]),
+    "rows": np.dtype(
+        [
+            *((name, "i8") for name in ("number", "line", "example")),
+            *((name, "i4") for name in ("source", "bytes", "remark", "first_sequence", "sequences")),
+            ("prompt", "u8"),
+            ("is_cut", "?"),
+        ]
+    ),
     "examples": np.dtype(
         [
             ("row", "i8"),
@@ -45,30 +53,49 @@ _DTYPES: dict[str, Any] = {
 }
 
 
+class Entry(NamedTuple):
+    """A record, with its number among the rows of its split and the number of its source."""
+
+    number: int
+    source: int
+    record: Record
+
+
+class Share(NamedTuple):
+    """A row's part in an example. The default is that of a row which has none."""
+
+    example: int = -1
+    sequences: range = range(0)
+    is_cut: bool = False
+    prompt: str | None = None
+
+
 class Remark(NamedTuple):
     """What happened to a row: why it was dropped, or what was noted about it. It is empty for an ordinary row."""
 
     dropped: str = ""
     message: str = ""
     notes: tuple[str, ...] = ()
+    advice: str = ""
 
 
 def measure(example: Example, terms: int) -> tuple[int, ...]:
     """The example's `MEASURES`."""
     ids = [tokens.ids for tokens in example.sequences]
     total = sum(map(len, ids))
-    return len(ids), terms, total, total - sum(map(common_prefix, ids, ids[1:])), max(map(len, ids))
+    shared = total - sum(map(common_prefix, ids, ids[1:]))
+    return len(ids), count_targets(example), terms, total, shared, max(map(len, ids))
 
 
 @dataclass
 class Chunk:
-    """Consecutive rows on their way to disk. Row and remark numbers count from the chunk's start."""
+    """Consecutive rows on their way to disk. Row, example and remark numbers count from the chunk's start."""
 
     parts: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     remarks: list[Remark] = field(default_factory=list)
 
-    def add_example(self, example: Example, terms: int) -> None:
-        """Adds an example of the row that `add_row` is given next."""
+    def add_example(self, example: Example, terms: int, rows_ahead: int = 0) -> int:
+        """Adds an example whose first row is added next, or after `rows_ahead` others. Returns its number."""
         sequences = example.sequences
         digest = xxhash.xxh3_64()
         for tokens in sequences:
@@ -86,13 +113,15 @@ class Chunk:
         uncut = max(len(tokens) + tokens.cut for tokens in sequences)
         cut = sum(tokens.cut for tokens in sequences)
         sizes = (*measure(example, terms), uncut, cut, len(prompt))
-        self.parts["examples"].append((len(self.remarks), digest.intdigest(), *sizes))
+        self.parts["examples"].append((len(self.remarks) + rows_ahead, digest.intdigest(), *sizes))
+        return len(self.parts["examples"]) - 1
 
-    def add_row(self, source: int, line: int, text: str, prompt: str | None, remark: Remark) -> None:
-        data = text.encode(errors="replace")
+    def add_row(self, entry: Entry, remark: Remark, share: Share) -> None:
+        data, (example, sequences, is_cut, prompt) = entry.record.text.encode(errors="replace"), share
         key = 0 if prompt is None else xxhash.xxh3_64_intdigest(prompt.encode(errors="replace") or data)
         self.parts["text"].append(np.frombuffer(data, np.uint8))
-        self.parts["rows"].append((source, line, len(data), key, 0))
+        place = entry.number, entry.record.line, example, entry.source
+        self.parts["rows"].append((*place, len(data), 0, sequences.start, len(sequences), key, is_cut))
         self.remarks.append(remark)
 
     def sealed(self) -> tuple[dict[str, NDArray[Any]], list[Remark]]:
@@ -114,6 +143,7 @@ def write_store(folder: Path, chunks: Iterable[tuple[dict[str, NDArray[Any]], li
             columns["rows"]["remark"] = [remarks.setdefault(remark, len(remarks)) for remark in row_remarks]
             if "examples" in columns:
                 columns["examples"]["row"] += counts["rows"]
+                columns["rows"]["example"][columns["rows"]["example"] >= 0] += counts["examples"]
             for name, column in columns.items():
                 if name not in files:
                     files[name] = stack.enter_context((folder / name).open("wb"))
@@ -141,14 +171,14 @@ def is_whole(folder: Path) -> bool:
 
 
 class Store:
-    """Prepared rows and their examples."""
+    """Prepared rows and their examples. Rows that make one example together are neighbours, wherever they stood."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         meta = json.loads((folder / "meta.json").read_text())
         self.digest: str = meta["digest"]
         """Identifies what a model would be fed, whatever file or code version it came from."""
-        self.remarks = [Remark(dropped, message, tuple(notes)) for dropped, message, notes in meta["remarks"]]
+        self.remarks = [Remark(why, message, tuple(notes), advice) for why, message, notes, advice in meta["remarks"]]
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
         for name, count in meta["counts"].items():
             self._columns[name] = np.asarray(np.memmap(folder / name, _dtype(name), "r") if count else [], _dtype(name))
@@ -195,6 +225,10 @@ class Store:
     def text(self, row: int) -> str:
         """The row as it was read, as JSON."""
         return self._columns["text"][self._text_bounds[row] : self._text_bounds[row + 1]].tobytes().decode()
+
+    def entry(self, row: int) -> Entry:
+        own = self.rows[row]
+        return Entry(int(own["number"]), int(own["source"]), Record(int(own["line"]), self.text(row)))
 
     @cached_property
     def _text_bounds(self) -> NDArray[np.int64]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from datamodules.reading import messages
 from datamodules.reading.messages import Message, Tools
+from datamodules.reading.prompts import with_context
 from datamodules.reading.row import Row
 
 _CONVERSATION = ("messages", "conversations")
@@ -29,7 +30,7 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
     parts = ("prompt", "instruction", *_COMPLETION)
     is_conversation = row.get(*parts) is None or (row.has(*_CONVERSATION) and not row._columns.keys() & parts)
     given = messages.read_messages(row, *_CONVERSATION) if is_conversation else messages.read_prompt(row, "prompt")
-    prompt = messages.with_system(row, given)
+    prompt = with_context(row, given)[0]
     completion: str | list[Message] = []
     if not labelled:
         while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":

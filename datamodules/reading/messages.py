@@ -25,7 +25,7 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 def read_messages(row: Row, *fields: str) -> list[Message]:
     """Reads a field that must hold a conversation, in any of the usual spellings."""
     field = row._require(fields)[0]
-    return _messages(row, field, row.items(field))
+    return as_messages(row, field, row.items(field))
 
 
 def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
@@ -36,10 +36,10 @@ def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
         is_meant = row._from_table and (match[1] or _MESSAGE_BODY.search(value))
         with suppress(*() if is_meant else (BadRow,)):
             parsed = row._parse(value, field)
-            value = parsed if is_meant or (match[1] and _messages(row, field, parsed)) else value
+            value = parsed if is_meant or (match[1] and as_messages(row, field, parsed)) else value
     if isinstance(value, dict):
         value = value.get("messages", [value])
-    return _messages(row, field, value) if isinstance(value, list) else row.as_text(field, value)
+    return as_messages(row, field, value) if isinstance(value, list) else row.as_text(field, value)
 
 
 def read_prompt(row: Row, *fields: str) -> str | list[Message]:
@@ -82,7 +82,7 @@ def plain_text(value: str | list[Message]) -> str:
     return "\n".join(message["content"] for message in as_turns(value, "user"))
 
 
-def _messages(row: Row, field: str, items: list[Any]) -> list[Message]:
+def as_messages(row: Row, field: str, items: list[Any]) -> list[Message]:
     return [_message(row, f"{field}[{index}]", item) for index, item in enumerate(items)]
 
 

@@ -1,5 +1,6 @@
 """One row of input, read by field name and type. Whatever does not fit raises `BadRow`."""
 
+import copy
 import json
 import math
 import re
@@ -57,6 +58,7 @@ class Row:
         self._columns = columns
         self._from_table = from_table
         self._notes: set[str] = set()
+        self._inner_keys: set[str] = set()
         if len(text) > MAX_ROW_CHARS:
             raise BadRow("", TOO_LARGE)
         self._data = self._parse(text, "")
@@ -129,8 +131,20 @@ class Row:
                 return field, value
         return blank or (fields[0], None)
 
+    def _within(self, field: str, item: dict[str, Any]) -> "Row":
+        """An object in one of the row's lists, as a row. `columns` may name its keys as `key` or as `list.key`."""
+        inner, prefix = copy.copy(self), f"{self._columns.get(field, field)}."
+        inner._data, inner._inner_keys = item, set()
+        inner._columns = {name: column.removeprefix(prefix) for name, column in self._columns.items()}
+        self._inner_keys.update(item)
+        return inner
+
     def _has_column(self, column: str) -> bool:
-        return any(column_key(name) in (column_key(column), column_key(column.split(".")[0])) for name in self._data)
+        keys = column_key(column), column_key(column.split(".")[0])
+        return any(column_key(name) in keys for name in (*self._data, *self._inner_keys))
+
+    def _column_names(self) -> str:
+        return ", ".join(name[:40] for name in list(self._data)[:30]) or "none"
 
     def _check_columns(self) -> None:
         for field, column in self._columns.items():
@@ -149,10 +163,9 @@ class Row:
         if column_key(column) in map(column_key, self._data):
             return BadRow(field, "its value is null. Give it a value, or remove the row.")
         subject = "it is missing" if column == field else f"its column '{column}' is missing"
-        found = ", ".join(name[:40] for name in list(self._data)[:30]) or "none"
         return BadRow(
             field,
-            f"{subject}. Columns found: {found}. "
+            f"{subject}. Columns found: {self._column_names()}. "
             f"If another column holds it, name that one with --data.columns '{{{field}: COLUMN}}'.",
         )
 

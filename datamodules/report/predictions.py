@@ -4,21 +4,24 @@ import csv
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.core.writing import replacing
+from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
 from datamodules.prepared.split import Split
 from datamodules.reading.arrow import ARROW_SUFFIXES
-from datamodules.reading.row import column_key
+from datamodules.reading.row import Row, column_key
 
 _OURS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
-SubmissionRow = Callable[[int, dict[str, Any] | None], dict[str, Any]]
+Line = dict[str, Any]
+SubmissionRow = Callable[[int, Line | None], Line]
 
 
 def check_suffix(output: Path, submission_row: SubmissionRow | None) -> None:
@@ -31,46 +34,77 @@ def check_suffix(output: Path, submission_row: SubmissionRow | None) -> None:
 
 
 def write_predictions(
-    output: Path, split: Split, results: list[dict[str, Any]], submission_row: SubmissionRow | None
+    output: Path, split: Split, dataset: TaskDataset, results: list[Line], submission_row: SubmissionRow | None
 ) -> None:
     for result in results:
         try:
             json.dumps(result, allow_nan=False)
         except ValueError:
             raise PacklightError(
-                f"The model's result for {split.locate(result['row'])} is not finite, so nothing is written. "
-                "Use weights that have not diverged, or a higher precision."
+                f"The model's result for {split.locate(split.position(result['row']))} is not finite, so nothing is "
+                "written. Use weights that have not diverged, or a higher precision."
             ) from None
     with replacing(output, "w", encoding="utf-8", newline="") as file:
         if output.suffix.lower() == ".csv" and submission_row:
             _write_submission(file, split, results, submission_row)
         else:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(split, results))
+            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(split, dataset, results))
 
 
-def _lines(split: Split, results: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _lines(split: Split, dataset: TaskDataset, results: Iterable[Line]) -> Iterator[Line]:
     by_row = defaultdict(list)
     for result in sorted(results, key=lambda result: result["index"]):
         by_row[result["row"]].append({name: value for name, value in result.items() if name not in ("row", "index")})
-    replaced = {column_key(name) for own in islice(by_row.values(), 1) for name in own[0]}
-    truncated = set(split.truncated.tolist())
-    for row in range(len(split.rows)):
-        own, remark = by_row[row], split.remark(row)
+    usual = [name for own in islice(by_row.values(), 1) for name in own[0]]
+    for number, position in enumerate(split.rows):
+        stored, remark = split.store.rows[position], split.remark(position)
+        own = by_row[int(split.row_numbers[stored["example"]])] if stored["example"] >= 0 else []
         try:
-            given = {k: v for k, v in split.source_row(row)._data.items() if column_key(k) not in replaced}
+            row = split.source_row(number)
         except BadRow:
-            given = {"unreadable": split.store.text(row)}
-        added: dict[str, Any] = {"row": row}
+            row = Row(json.dumps({"unreadable": split.store.text(position)}), {})
         if not own:
-            added["skipped"] = ": ".join(filter(None, [remark.dropped, remark.message])) or "limit_predict_batches"
+            result = {"skipped": ": ".join(filter(None, [remark.dropped, remark.message])) or "limit_predict_batches"}
+        elif isinstance(dataset, MultiRowDataset):
+            sequences = range(stored["first_sequence"], stored["first_sequence"] + stored["sequences"])
+            result = dataset.row_result(row, split.example(stored["example"]), sequences, own[0])
         else:  # A row that gave several examples gets a list for each result.
-            added |= own[0] if len(own) == 1 else {name: [result[name] for result in own] for name in own[0]}
-        if row in truncated:
-            added["truncated"] = True
+            result = own[0] if len(own) == 1 else {name: [one[name] for one in own] for name in own[0]}
+        added = {"row": number, **result, **({"truncated": True} if stored["is_cut"] else {})}
+        replaced = {column_key(name) for name in (result if own else usual) if name not in _OURS}
+        given = _without_superseded(row, dataset.superseded_fields if isinstance(dataset, MultiRowDataset) else ())
+        given = {name: value for name, value in given.items() if column_key(name) not in replaced}
         for name in _OURS:
             if name in given and given[name] != added.get(name):
                 _set_aside(given, name)
         yield given | added
+
+
+def _without_superseded(row: Row, fields: tuple[str, ...]) -> Line:
+    """The row's columns, with these fields renamed. Left as they are, they would be read again as if they were new."""
+    given = dict(row._data)
+    for field in fields:
+        outer, _, inner = field.partition(".")
+        for name in _columns_of(row, outer, given):
+            if not inner:
+                _set_aside(given, name)
+            elif isinstance(items := _as_list(row, given[name]), list):
+                for item in (item for item in items if isinstance(item, dict)):
+                    for key in _columns_of(row._within(outer, item), inner, item):
+                        _set_aside(item, key)
+                        given[name] = items
+    return given
+
+
+def _columns_of(row: Row, field: str, fields: Line) -> list[str]:
+    keys = column_key(field), column_key(row._columns.get(field, field))
+    return [name for name in fields if column_key(name) in keys]
+
+
+def _as_list(row: Row, value: Any) -> Any:
+    """A table's cell holds a list as JSON."""
+    with suppress(BadRow):
+        return row._parse(value, "") if isinstance(value, str) else value
 
 
 def _set_aside(fields: dict[str, Any], name: str) -> None:

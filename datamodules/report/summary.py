@@ -1,6 +1,6 @@
 """The facts that `inspect` reports, as plain data. The terminal, the page and `--json` all show this."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import groupby
 from typing import Any
 
@@ -53,10 +53,14 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
     truncated = {"truncated": split.truncated.tolist()} if len(split.truncated) else {}
     labels: Counter[str] = Counter()
     longer_wins: Counter[bool | None] = Counter()
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for index in range(len(split)):
         example = split.example(index)
         labels.update(dataset.labels(example))
-        longer_wins[dataset.longer_wins(example)] += 1
+        outcomes = dataset.longer_wins(example)
+        longer_wins.update(outcomes if isinstance(outcomes, list) else [outcomes])
+        for heading, names in dataset.inspect_counts(example).items():
+            counts[heading].update(names)
     decided = longer_wins[True] + longer_wins[False]
     report = {
         "rows": len(split.rows),
@@ -71,6 +75,7 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
         "lengths": _lengths(split.sizes["uncut"], pipeline.tokenization.encoder.max_length),
         "computed_tokens": _computed_tokens(pipeline, split),
         "labels": dict(sorted(labels.items())),
+        "counts": {heading: dict(sorted(own.items(), key=_numbers_in_order)) for heading, own in counts.items() if own},
         "longer_wins": longer_wins[True] / decided if decided else None,
         "shown": [
             {"row": int(split.row_numbers[i]), "sequences": [_shown(pipeline, t) for t in split.example(i).sequences]}
@@ -78,6 +83,10 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
         ],
     }
     return {**report, "warnings": _warnings(split, report)}
+
+
+def _numbers_in_order(item: tuple[str, int]) -> tuple[int, str]:
+    return len(item[0]) * item[0].isdigit(), item[0]
 
 
 def _lengths(lengths: Any, max_length: int) -> dict[str, Any]:
@@ -105,10 +114,10 @@ def _lengths(lengths: Any, max_length: int) -> dict[str, Any]:
 
 def _computed_tokens(pipeline: Pipeline, split: Split) -> dict[str, int]:
     """The token slots of the first epoch on one device, in each layout."""
-    counts = dict.fromkeys(layouts.LAYOUTS, 0)
+    counts, selection = dict.fromkeys(layouts.LAYOUTS, 0), pipeline.selection(split.name, Needs())
     for name in counts if len(split) else ():
         layout = pipeline.layout(split.name, Needs(), packing=name)
-        plan = pipeline.plan(split.name, split.sizes, Needs(), layout, micro_batches=1, training=split.name == "train")
+        plan = pipeline.plan(selection, layout, micro_batches=1, training=split.name == "train")
         pool, epoch, multiple = plan.pool, plan.epoch(0), pipeline.multiple(layout)
         for step in tqdm(range(plan.steps), f"Counting {name} ({split.name})", delay=1, leave=False):
             (examples,) = plan.deal(epoch, step)

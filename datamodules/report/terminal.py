@@ -57,8 +57,10 @@ def _listed(places: list[str], count: int) -> str:
 def _print_figures(console: Console, split: dict[str, Any], max_length: int) -> None:
     percentiles = ", ".join(f"p{p} {length:,}" for p, length in split["lengths"]["percentiles"].items())
     console.print(_text(f"Tokens in an example's longest sequence, before truncation: {percentiles}"))
-    if split["labels"]:
-        console.print(_text("Labels: " + ", ".join(f"{label}: {count:,}" for label, count in split["labels"].items())))
+    for heading, counts in {"labels": split["labels"], **split["counts"]}.items():
+        if counts:
+            listed = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+            console.print(_text(f"{heading.replace('_', ' ').capitalize()}: {listed}"))
     if split["longer_wins"] is not None:
         console.print(_text(f"The longer reply wins {split['longer_wins']:.0%} of the time."))
 

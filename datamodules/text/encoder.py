@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.core.errors import DropRow, TooLong
-from datamodules.core.example import Tokens
+from datamodules.core.example import Tokens, common_prefix
 from datamodules.reading.messages import Message, Tools, as_turns, plain_text
 from datamodules.text.codec import Codec, Encoded
 from datamodules.text.template import Rendered, Template, turn
@@ -25,6 +25,8 @@ class TextEncoder:
 
     def __init__(self, codec: Codec, template: Template, max_length: int, verbatim: bool) -> None:
         self.max_length = max_length
+        self.prompt_limit = prompt_limit(max_length, codec.model_limit)
+        """The longest prompt to generate from."""
         self.tokenizer: Any = codec.tokenizer
         self.bos = codec.bos
         """What the tokenizer itself puts before a text. For many tokenizers that is nothing."""
@@ -66,9 +68,13 @@ class TextEncoder:
             tokens.cut = len(before) - len(tokens)
         return fitted
 
-    def conversation(self, messages: list[Message], tools: Tools = None) -> list[Tokens]:
-        """Every assistant turn supervised once: in one sequence, or in several if the template rewrites history."""
-        messages, tools = self._adapted(messages, tools)
+    def conversation(self, messages: list[Message], tools: Tools = None, context: int = 0) -> list[Tokens]:
+        """Every assistant turn supervised once: in one sequence, or in several if the template rewrites history.
+
+        The first `context` messages are not supervised.
+        """
+        earlier = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages[:context]]
+        messages, tools = self._adapted(earlier + messages[context:], tools)
         trained = _trained_turns(messages)
         if not trained:
             raise DropRow("nothing_to_train")
@@ -82,7 +88,7 @@ class TextEncoder:
 
     def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Tokens:
         """A prompt to generate from, with nothing supervised."""
-        limit = prompt_limit(self.max_length, self._codec.model_limit)
+        limit = self.prompt_limit
         if self._joins_strings and isinstance(prompt, str):
             tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
             opening = int(bool(self._codec.bos))
@@ -99,6 +105,19 @@ class TextEncoder:
             tokens = tokens.without(order[: len(tokens) - limit])
         tokens.cut = whole - len(tokens)
         return tokens
+
+    def unfinished(self, tokens: Tokens) -> Tokens:
+        """A sequence whose last reply was cut off at a token limit, without the tokens that end that turn.
+
+        An encoder's closing token stays, and so does the end of a reply that has no other token.
+        """
+        end = len(tokens) - int(tokens.supervised[::-1].argmax())
+        stops = [self._codec.encode(stop).ids[::-1] for stop in (self._template.stop, self.eos)]
+        end -= max(common_prefix(tokens.ids[:end][::-1], stop) for stop in stops if len(stop))
+        if self.is_encoder or not tokens.supervised[end - 1]:
+            return tokens
+        is_changed = tokens.supervised[end:].any()
+        return Tokens(tokens.ids[:end], tokens.supervised[:end], tokens.cut) if is_changed else tokens
 
     def encode(self, text: str) -> Encoded:
         """Tokenizes exactly this text, with nothing added or cut. Pass a user's text through `escape` first."""

@@ -11,7 +11,6 @@ from datamodules.core.errors import PacklightError
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import TextEncoder
 from datamodules.text.template import VERBATIM, Template, own_template
-from datamodules.text.truncation import prompt_limit
 
 _DEFAULT_MAX_LENGTH = 2048
 _LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
@@ -41,7 +40,7 @@ class Tokenization:
     @property
     def generation_room(self) -> int:
         """How many tokens the model can add to the longest prompt before it runs out of positions."""
-        return self.codec.model_limit - prompt_limit(self.encoder.max_length, self.codec.model_limit)
+        return self.codec.model_limit - self.encoder.prompt_limit
 
     @property
     def stop_ids(self) -> list[int]:

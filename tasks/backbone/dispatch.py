@@ -4,10 +4,9 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from datamodules import Batch, PacklightError
 from tasks.backbone import routes
@@ -56,24 +55,6 @@ def _choose_route(stock: Stock, batch: Batch) -> tuple[Route, bool]:
 def _padded_on_the_right(route: Callable[..., Tensor], stock: Stock, batch: Batch, read: Read) -> Tensor:
     positions, padded = batch["position_ids"].flatten()[read.index], repadded(batch, stock.pad_id)
     return route(stock, padded, replace(read, index=read.sequence * padded["input_ids"].shape[1] + positions))
-
-
-def generate(stock: Stock, batch: Batch, config: Any) -> Tensor:
-    """The new tokens after each sequence of a batch in any layout, [sequences, new], padded at the end."""
-    prompts = repadded(batch, stock.pad_id, left=True)
-    ids, mask = prompts["input_ids"], prompts["attention_mask"]
-    groups = [(ids, mask)]
-    # The ranks of a sharded model must make the same number of calls, so only there is the new text not counted.
-    longest = ids.shape[1] + (0 if stock.is_sharded else config.max_new_tokens)
-    proof = Proof(stock)
-    if fault := proof.verdict("left", longest).fault:
-        check_can_run_alone(stock, proof, fault)
-        groups = [(own[real > 0][None], real[real > 0][None]) for own, real in zip(ids, mask, strict=True)]
-    replies = []
-    for ids, mask in groups:
-        whole = stock.model.generate(ids, attention_mask=mask, generation_config=config, synced_gpus=stock.is_sharded)
-        replies += whole[:, ids.shape[1] :]
-    return nn.utils.rnn.pad_sequence(replies, batch_first=True, padding_value=config.pad_token_id)
 
 
 def check_can_run_alone(stock: Stock, proof: Proof, fault: str) -> None:

@@ -18,7 +18,7 @@ def describe_scoring(module: Any, data: BaseDM) -> dict[str, Any]:
     pipeline = pipeline_of(data)
     text = pipeline.tokenization.encoder
     flags = {f"model.{name}": module.hparams[name] for name in module.scoring_options}
-    flags |= {f"data.{name}": value for name, value in pipeline.task_options.items()}
+    flags |= {f"data.{k}": value for k, value in pipeline.task_options.items() if k not in data.non_scoring_options}
     flags |= {"data.max_length": text.max_length, "data.chat_template": "none" if text.verbatim else None}
     classes = [class_path(type(part)) for part in (module, data)]
     return {"classes": classes, "flags": json.loads(json.dumps(flags, default=str))}

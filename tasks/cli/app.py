@@ -38,7 +38,8 @@ _NOISE = (
     "LeafSpec",
     "Metric `SpearmanCorrcoef`",
 )
-_COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in ("predict", "inspect", "export")}
+_OUR_COMMANDS = ("predict", "generate", "inspect", "export")
+_COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in _OUR_COMMANDS}
 
 
 class _CLI(LightningCLI):

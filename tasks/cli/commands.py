@@ -5,20 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
-from datamodules.core.errors import PacklightError
+from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.ranks import gathered, together
 from datamodules.prepared.catalog import DATA_OPTIONS
 from datamodules.reading.sources import named_files
 from datamodules.report.page import write_page
 from datamodules.report.predictions import check_suffix, write_predictions
 from datamodules.report.terminal import print_report
+from tasks.backbone.passes import replaced
+from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
 from tasks.checkpoints.export import check_destination, write_export
 from tasks.checkpoints.format import read_checkpoint
+from tasks.cli.prompts import prompts_of, sampling_step
 
 
 class Commands(Trainer):
@@ -33,15 +36,41 @@ class Commands(Trainer):
         """
         path = _output_file(output, datamodule, ckpt_path)
         check_suffix(path, datamodule.submission_row)
-        batches: Any = super().predict(model, datamodule=datamodule, ckpt_path=ckpt_path, return_predictions=True)
-        results = [result for own in gathered(batches or []) for batch in own for result in batch]
-        with together():
-            if self.is_global_zero:
-                if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):
-                    raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
-                split = pipeline_of(datamodule).catalog.split("predict")
-                write_predictions(path, split, results, datamodule.submission_row)
+        self._predict_into(path, model, datamodule, ckpt_path)
         rank_zero_info(f"Predictions are in {path}")
+
+    def generate(
+        self,
+        model: Any,
+        datamodule: BaseDM,
+        ckpt_path: str | None = None,
+        output: str = "samples.jsonl",
+        samples: int = 1,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        max_new_tokens: int = 256,
+    ) -> None:
+        """Samples answers to each prompt of predict_data, and writes them as a file that GroupDM takes.
+
+        Args:
+            ckpt_path: The checkpoint to sample from; without one, the model is used as it is loaded.
+            output: The JSONL file to write.
+            samples: How many answers each prompt gets. A batch has batch_size times this many sequences.
+            temperature: The temperature of the sampling; 0 gives the greedy answer.
+            top_p: Sample only from the likeliest tokens that together have this probability.
+            max_new_tokens: The most tokens in an answer. One that reaches the limit is marked as unfinished.
+        """
+        if not isinstance(model, BaseTask) or type(model).head_size is not BaseTask.head_size:
+            raise PacklightError(f"generate needs a language model such as DPO or SFT, not a {type(model).__name__}.")
+        check_at_least(1, max_new_tokens=max_new_tokens)
+        sampling = Sampling(samples, temperature, top_p, pipeline_of(datamodule).seed)
+        path, prompts = _output_file(output, datamodule, ckpt_path), prompts_of(datamodule)
+        check_suffix(path, None)
+        if samples > 1 and not temperature:
+            rank_zero_warn("At temperature 0 all samples of a prompt are the same. Give --temperature, such as 1.")
+        with replaced(model, "predict_step", sampling_step(model, prompts, max_new_tokens, sampling)):
+            self._predict_into(path, model, prompts, ckpt_path)
+        rank_zero_info(f"Samples are in {path}")
 
     def inspect(
         self,
@@ -88,6 +117,18 @@ class Commands(Trainer):
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
         write_export(model, model._consume_for_export(), datamodule, path)
         rank_zero_info(f"The model is in {path}")
+
+    def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None) -> None:
+        batches: Any = super().predict(model, datamodule=data, ckpt_path=ckpt_path, return_predictions=True)
+        results = [result for own in gathered(batches or []) for batch in own for result in batch]
+        with together():
+            if self.is_global_zero:
+                if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):
+                    raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
+                catalog = pipeline_of(data).catalog
+                write_predictions(
+                    path, catalog.split("predict"), catalog.dataset("predict"), results, data.submission_row
+                )
 
 
 def _output_file(name: str, data: BaseDM, ckpt_path: str | None) -> Path:

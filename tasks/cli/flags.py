@@ -53,7 +53,10 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     model = find_class(model_name, MODEL_CLASSES) if model_name else (*models_for(data), BaseTask)[0]
     if not (isinstance(model, type) and issubclass(model, LightningModule)):
         raise PacklightError(f"--model must be a LightningModule, and {model_name} is not.")
-    check_pairing(data, model)
+    if command == "generate":  # Any language model can answer any prompts, and the seed is the command's own.
+        saved.get("data", {}).get("init_args", {}).pop("seed", None)
+    else:
+        check_pairing(data, model)
     if is_help:
         return ["--help"], {"model_class": model, "datamodule_class": data}
 

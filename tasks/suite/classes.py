@@ -4,14 +4,16 @@ from datamodules import BaseDM
 from tasks.classifier import Classifier
 from tasks.critic import Critic
 from tasks.dpo import DPO
+from tasks.grpo import GRPO
 from tasks.inpo import INPO
+from tasks.kto import KTO
 from tasks.process_reward import ProcessRewardModel
 from tasks.reward import RewardModel
 from tasks.sft import SFT
 from tasks.training.pairing import find_class
 
 MODEL_CLASSES: dict[str, type] = {
-    cls.__name__: cls for cls in (DPO, RewardModel, INPO, Classifier, ProcessRewardModel, Critic, SFT)
+    cls.__name__: cls for cls in (DPO, RewardModel, INPO, GRPO, KTO, Classifier, ProcessRewardModel, Critic, SFT)
 }
 
 

@@ -67,7 +67,8 @@ def check_contract(
             enable_model_summary=False,
         )
         trainer.fit(model_class(**model_options or {}), datamodule=data)
-        _require(sorted(recorder.seen) == list(range(count)), f"{layout}: an epoch must hold each example once")
+        used = pipeline_of(data).selection("train", pipeline_of(data).needs).indices.tolist()
+        _require(sorted(recorder.seen) == used, f"{layout}: an epoch must hold each example that the model uses once")
         if isinstance(trainer.lightning_module, BaseTask):
             is_mean = torch.allclose(recorder.results["loss"], trainer.callback_metrics["train/loss"], _TOLERANCE)
             _require(is_mean, "the loss must be the mean of its terms: make `weight` an example's number of terms")

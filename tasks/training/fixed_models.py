@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -30,6 +30,9 @@ class ModuleWithReferences(SavedModule):
     Weights are known by a key: the digest of their files if they are as they were loaded, and otherwise a
     fingerprint of the tensors. Cached log-probs are found by that key, and checkpoints record it.
     """
+
+    references_each_token: ClassVar[bool] = False
+    """Whether batches get `ROLE_token_logprobs`, with a number for each target, in place of `ROLE_logprobs`."""
 
     def __init__(self, init_from: str | None, quantize: str | None) -> None:
         super().__init__(init_from, quantize)
@@ -123,7 +126,8 @@ class ModuleWithReferences(SavedModule):
         """The named model or, with no name, the weights with the key `start`, which may be those in memory now."""
         key = cache(partial(self._cache_key, name, start))
         backbone = (lambda: self.backbone) if is_present else cache(partial(self._load_again, role, name, start))
-        return Scorer(role, name or "the starting model", key, backbone, checks_stored)
+        select, each_token = pipeline_of(self.attached_data()).needs.select, self.references_each_token
+        return Scorer(role, name or "the starting model", key, backbone, checks_stored, each_token, select)
 
     def _note_start(self) -> str | None:
         """If this run starts from the weights in memory, records their key and returns it."""

@@ -1,7 +1,7 @@
 """The reference pass: computes a fixed model's log-probs for a split, caches them, and adds them to its batches."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,13 +10,16 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from datamodules import BaseDM, Batch, Needs, PacklightError
+from datamodules import BaseDM, Batch, Example, Needs, PacklightError
 from datamodules.base import pipeline_of
 from datamodules.batching.loader import Loop
 from datamodules.batching.pipeline import Pipeline
+from datamodules.batching.selection import Selection
 from datamodules.core.digests import digest_of
+from datamodules.core.example import Unit
 from datamodules.core.ranks import gathered, rank_and_count, together
 from datamodules.core.writing import replacing
+from datamodules.prepared.dataset import declared_units
 from datamodules.prepared.split import Column, Split
 from tasks.backbone.fingerprint import settings_fingerprint, weights_fingerprint
 from tasks.backbone.loading import check_embeddings
@@ -74,11 +77,23 @@ class Scorer:
     backbone: Callable[[], Backbone]
     checks_stored: bool
     """Whether log-probs that the rows bring are expected to come from this model."""
+    scores_each_token: bool = False
+    select: Callable[[Example], Sequence[int]] | None = None
+    """The sequences that the loss uses, as in `Needs`. The others are not computed, and get NaN."""
 
     def columns(self, pipeline: Pipeline, split: Split) -> dict[str, Column]:
         """The role's batch keys for this split. A pair that has both its log-probs in its row keeps them."""
-        pair_keys = [f"{self.role}_{side}" for side in _SIDES] if (split.sizes["sequences"] == 2).all() else []
-        logprobs = np.full(split.sequence_bounds[-1], np.nan, np.float32)
+        if self.scores_each_token:
+            logprobs = self._cached_logprobs(
+                pipeline, pipeline.selection(split.name, Needs(select=self.select)), "target"
+            )
+            return {f"{self.role}_token_logprobs": Column(logprobs, "target")}
+
+        # Two sequences are a chosen and a rejected one, unless the task says what each sequence is.
+        are_described = "sequence" in declared_units(pipeline.catalog.dataset(split.name)).values()
+        are_pairs = (split.sizes["sequences"] == 2).all() and not are_described
+        pair_keys = [f"{self.role}_{side}" for side in _SIDES] if are_pairs else []
+        logprobs = np.full(split.bounds("sequence")[-1], np.nan, np.float32)
         if pair_keys:
             stored = np.stack([split.values(key) for key in pair_keys], 1)
             examples = np.flatnonzero(~np.isnan(stored).any(1))
@@ -87,38 +102,43 @@ class Scorer:
                 spread = np.unique(examples[np.linspace(0, len(examples) - 1, _SPOT_CHECKS).astype(int)])
                 self._spot_check(pipeline, split, spread, stored[spread])
         if np.isnan(logprobs).any():
-            logprobs = np.where(np.isnan(logprobs), self._cached_logprobs(pipeline, split), logprobs)
+            selection = pipeline.selection(split.name, Needs(select=None if are_pairs else self.select))
+            logprobs = np.where(np.isnan(logprobs), self._cached_logprobs(pipeline, selection, "sequence"), logprobs)
 
         columns = {key: Column(logprobs[side::2]) for side, key in enumerate(pair_keys)}
-        if f"{self.role}_logprobs" not in split.example(0).values:  # A task's own value of this name stays.
-            columns[f"{self.role}_logprobs"] = Column(logprobs, per_sequence=True)
+        key, first = f"{self.role}_logprobs", split.example(0)
+        if key not in first.values or key in first.added:  # A task's own value of this name stays.
+            columns[key] = Column(logprobs, "sequence")
         return columns
 
-    def _cached_logprobs(self, pipeline: Pipeline, split: Split) -> Floats:
-        """One number for each sequence of the split, example by example."""
-        path = split.store.folder / f"logprobs-{digest_of([self.key(), split.digest])}.npy"
+    def _cached_logprobs(self, pipeline: Pipeline, selection: Selection, unit: Unit) -> Floats:
+        """One number for each sequence or target of the split, example by example."""
+        split = selection.split
+        path = split.store.folder / f"logprobs-{digest_of([self.key(), split.digest, selection.digest, unit])}.npy"
         cached = _load(path)
         if all(gathered(cached is not None)) and cached is not None:
             return cached
-        logprobs = self._run_pass(pipeline, split)
+        logprobs = self._run_pass(pipeline, selection, unit)
         with together():
             if _load(path) is None:  # Ranks on other machines may each have a cache of their own.
                 with replacing(path) as file:
                     np.save(file, logprobs)
         return logprobs
 
-    def _run_pass(self, pipeline: Pipeline, split: Split) -> Floats:
-        backbone, bounds = self.backbone(), split.sequence_bounds
-        loader = pipeline.loader(split.name, self._needs(pipeline), Loop(), training=False)
+    def _run_pass(self, pipeline: Pipeline, selection: Selection, unit: Unit) -> Floats:
+        backbone, split = self.backbone(), selection.split
+        needs = replace(self._needs(pipeline), select=selection.needs.select)
+        loader = pipeline.loader(split.name, needs, Loop(), training=False)
+        score = backbone.token_logprobs if unit == "target" else backbone.logprobs
         title = f"{self.role.capitalize()} log-probs ({split.name})"
-        places, results = [bounds[:0]], [np.zeros(0, np.float32)]
+        places, results = [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
         with Stock(backbone.model).evaluating():
             for batch in tqdm(loader, title, disable=rank_and_count()[0] != 0, leave=False):
-                own = _by_example(batch, backbone.logprobs(batch))
+                own = _by_example(batch, score(batch), unit)
                 if not batch["filler"]:
-                    places += [np.arange(bounds[index], bounds[index + 1]) for index in batch["index"].tolist()]
+                    places += [selection.places(index, unit) for index in batch["index"].tolist()]
                     results.append(own)
-        logprobs = np.zeros(bounds[-1], np.float32)
+        logprobs = np.full(split.bounds(unit)[-1], np.nan, np.float32)
         for where, numbers in gathered((np.concatenate(places), np.concatenate(results))):
             logprobs[where] = numbers
         return logprobs
@@ -144,13 +164,14 @@ class Scorer:
             )
 
     def _needs(self, pipeline: Pipeline) -> Needs:
-        """The pass reads every sequence, in the fastest layout that its own model has, whatever training uses."""
+        """The pass takes the fastest layout that its own model has, whatever training uses."""
         return replace(fastest_layout(self.backbone(), pipeline), predicts_tokens=True)
 
 
-def _by_example(batch: Batch, values: torch.Tensor) -> Floats:
-    """Reorders a batch's values for its sequences so that those of each example are together."""
-    return values[batch["sequence_example"].argsort(stable=True)].cpu().numpy()
+def _by_example(batch: Batch, values: torch.Tensor, unit: Unit = "sequence") -> Floats:
+    """Reorders a batch's values for its sequences or targets, so that those of each example are together."""
+    owners = batch["sequence_example"][batch["target_sequence"] if unit == "target" else slice(None)]
+    return values[owners.argsort(stable=True)].cpu().numpy()
 
 
 def _rounding_error(stock: Stock, logprobs: Floats, targets: Floats) -> NDArray[np.floating]:

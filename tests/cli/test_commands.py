@@ -25,6 +25,9 @@ RESULTS = {
     "supervised": "generation",
     "gsm8k": "generation",
     "pretokenized": "logprob",
+    "group": "logprobs",
+    "grpo": "best",
+    "kto": "logprob",
 }
 
 
@@ -43,6 +46,7 @@ def test_every_command_works_for_every_task(cli, shallow, task):
     )
     cli("predict", *LAST, "--data.predict_data", path, "--output", "out.jsonl")
     for number, (line, row) in enumerate(zip(read_jsonl("out.jsonl"), read_jsonl(path), strict=True)):
+        row = {"input_scores" if name == "scores" else name: value for name, value in row.items()}
         assert line.items() >= row.items() and line["row"] == number and RESULTS[task] in line
     assert json.loads(cli("inspect", *LAST, "--json"))["splits"]["train"]["rows"] == 11
 

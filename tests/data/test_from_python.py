@@ -112,7 +112,8 @@ def test_selected_sequences_alone_are_costed_batched_and_averaged(tiny):
     [
         ({"sequences": 3}, "row 1 gives an example whose number of sequences is 1"),
         ({"keys": ("own_id", "rating")}, r"lack the keys \['rating'\]"),
-        ({"select": lambda example: []}, "at least one sequence"),
+        ({"select": lambda example: []}, "None of the . training examples has a sequence"),
+        ({"select": lambda example: [0.5]}, "must list the numbers of sequences"),
         ({"select": lambda example: [2]}, r"gave \[2\] for an example with 1 sequences"),
         ({"select": lambda example: [True]}, "must list the numbers"),
         ({"keys": "own_id"}, "is a tuple of names"),

@@ -20,7 +20,7 @@ from tests.distributed.processes import run
 from tests.helpers import assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
 from tests.tasks_table import TASKS
 
-ONE_OF_EACH = [task for task in TASKS if task != "reward"]
+ONE_OF_EACH = [task for task in TASKS if task not in ("reward", "grpo")]
 
 
 def table(rows, separator=",", newline="\n", rename=str, title="", blank=False, extra=False, **dialect):

@@ -15,10 +15,11 @@ from datamodules import PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
 from tasks import DPO, SFT, Backbone, ShardedStrategy
 from tasks.backbone.stock import Stock
+from tasks.cli.commands import Commands
 from tasks.training import weights as weights_module
 from tasks.training.sharding import shard
-from tests.helpers import LAYOUTS, fit, pairs, sample, trainer
-from tests.tasks_table import TASKS
+from tests.helpers import LAYOUTS, fit, pairs, read_jsonl, sample, trainer
+from tests.tasks_table import OTHER_PAIRINGS, TASKS
 
 
 class Mine(LightningModule):
@@ -65,6 +66,27 @@ def training(name, ranks, accumulation, in_turn=None):
     module, data = Mine(name), SupervisedDM(name, sample("supervised")[:17], batch_size=8 // (ranks * accumulation))
     fit(module, data, accumulate_grad_batches=accumulation, **hardware(ranks))
     return results | {("mine", "auto"): ([], weights(module))}
+
+
+def other_pairings(name, ranks, accumulation):
+    """These take the layouts in turn."""
+    results = {}
+    for layout, (task, (data_class, model_class, rows)) in zip(LAYOUTS, OTHER_PAIRINGS.items(), strict=True):
+        module = model_class(lr=1e-3)
+        data = data_class(name, rows(), val_fraction=0, packing=layout, batch_size=4 // (ranks * accumulation))
+        results[task] = (
+            fit(module, data, accumulate_grad_batches=accumulation, **hardware(ranks)).losses,
+            weights(module),
+        )
+    return results
+
+
+def sampled(name, ranks, strategy="ddp"):
+    """The lines that the command writes. The ranks have different numbers of batches."""
+    data, output = PreferenceDM(name, predict_data=pairs(3), batch_size=1), f"samples-{ranks}-{strategy == 'ddp'}.jsonl"
+    commands = Commands(accelerator="cpu", logger=False, enable_progress_bar=False, **hardware(ranks, strategy))
+    commands.generate(DPO(), data, output=output, samples=3, temperature=1.0, max_new_tokens=5)
+    return read_jsonl(output)
 
 
 def evaluation(name, ranks):
@@ -139,6 +161,8 @@ if __name__ == "__main__":
     found = {
         "2x4": training(shallow, 2, 1, in_turn=2),
         "2x2x2": training(shallow, 2, 2),
+        "other pairings": other_pairings(shallow, 2, 2),
+        "sampled": [sampled(shallow, 2), sampled(shallow, 2, ShardedStrategy())],
         "evaluation": evaluation(shallow, 2),
         "reference": reference_share(model_name),
         "ddp": resumable(model_name, 2, "ddp"),

@@ -29,7 +29,7 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
     one = scenarios.resumable(tiny, 1, "one")
     with two_ranks(scenarios.__file__, shallow, tiny):
         expected, accumulated = scenarios.training(shallow, 1, 1), scenarios.training(shallow, 1, 4, in_turn=0)
-        evaluation = scenarios.evaluation(shallow, 1)
+        evaluation, other_pairings = scenarios.evaluation(shallow, 1), scenarios.other_pairings(shallow, 1, 1)
     found = torch.load("found.pt")
 
     assert found["2x2x2"].keys() == expected.keys()
@@ -37,6 +37,9 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
         assert [set(part) for part in zip(*results, strict=True)] == [set(part) for part in zip(*expected, strict=True)]
         for case in results:
             assert_same_run(results[case], expected[case], (split, case))
+    for task, result in other_pairings.items():
+        assert_same_run(found["other pairings"][task], result, task)
+    assert found["sampled"] == [scenarios.sampled(shallow, 1)] * 2
     for (task, count), (metrics, lines) in found["evaluation"].items():
         assert metrics["val/examples"] == metrics["test/examples"] == len(lines) == count
         assert metrics == pytest.approx(evaluation[task, count][0], rel=1e-4, abs=1e-5, nan_ok=True), (task, count)

@@ -10,12 +10,8 @@ from transformers import AutoModelForCausalLM
 import datamodules as d
 import tasks as t
 from tasks.losses import inpo_loss
-from tests.helpers import examples, fit, pairs, predict, sample, save_tiny, stock_logprobs, trainer
+from tests.helpers import examples, fit, pairs, predict, sample, save_tiny, stock_logprobs, validate
 from tests.tasks_table import TASKS
-
-
-def validate(module, data, **options):
-    return {k[4:]: v for k, v in trainer(**options).validate(module, datamodule=data, verbose=False)[0].items()}
 
 
 def softplus(x):
@@ -185,7 +181,7 @@ def planted(task):
     return TASKS[task][2]()
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [task for task in TASKS if task not in ("grpo", "kto")])  # See test_groups.py.
 def test_each_model_learns_a_planted_signal_on_held_out_rows(tiny, task):
     data_class, model_class, _ = TASKS[task]
     data = data_class(tiny, planted(task), val_fraction=0.2)

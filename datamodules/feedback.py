@@ -1,0 +1,62 @@
+"""Single replies with a thumb up or down, for KTO."""
+
+import math
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+
+from datamodules.base import BaseDM
+from datamodules.batching.collator import TokenCollator
+from datamodules.core.example import Example, Tokens
+from datamodules.prepared.dataset import TaskDataset
+from datamodules.reading.prompts import Prompt
+from datamodules.reading.row import Row
+from datamodules.reading.thumbs import read_feedback
+from datamodules.reading.unanswered import read_prompt
+
+
+class FeedbackDataset(TaskDataset):
+    fields = (
+        *("prompt", "conversations", "messages", "input", "instruction", "history", "system", "tools"),
+        *("completion", "response", "output", "label", "kto_tag"),
+    )
+    sequence_values = ("mismatched",)
+
+    def examples(self, row: Row) -> list[Example]:
+        prompt, reply, is_good, tools, prompt_text = read_feedback(row, self.split != "predict", self.text.verbatim)
+        values = {"desirable": math.nan if is_good is None else is_good, "mismatched": 0}
+        return [Example(self.text.replies(prompt, [reply], tools), values, prompt_text)]
+
+    def with_other_example(self, example: Example, other: Example) -> Example:
+        """Adds a second sequence: this example's prompt, and as much of the other one's reply as fits behind it."""
+        (own,), (theirs,) = example.sequences, other.sequences
+        prompt, reply = slice(int(own.supervised.argmax())), slice(int(theirs.supervised.argmax()), None)
+        ids = np.r_[own.ids[prompt], theirs.ids[reply]][: self.text.max_length]
+        mismatched = Tokens(ids, np.r_[own.supervised[prompt], theirs.supervised[reply]][: len(ids)])
+        return Example([own, mismatched], {**example.values, "mismatched": [0, 1]}, example.prompt)
+
+    def generation_prompt(self, row: Row) -> Prompt:
+        return read_prompt(row, self.text.verbatim)
+
+    def labels(self, example: Example) -> Iterable[str]:
+        return () if self.split == "predict" else ["good" if np.all(example.values["desirable"]) else "bad"]
+
+
+class FeedbackCollator(TokenCollator):
+    """Puts the examples' own replies first, in the examples' order, and any mismatched replies after them."""
+
+
+class FeedbackDM(BaseDM):
+    """Replies that are each marked good or bad."""
+
+    dataset_class = FeedbackDataset
+    collator_class = FeedbackCollator
+    layouts = ("shared", "packed", "bucketed")
+    models: ClassVar[tuple[str, ...]] = ("KTO", "SFT")
+    bundled_sample = "feedback"
+
+    @staticmethod
+    def best_sequences(example: Example) -> list[int]:
+        """For `Needs.select`: the example's own reply, unless it is marked bad."""
+        return [0] if np.all(example.values["desirable"]) else []

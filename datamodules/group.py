@@ -1,0 +1,192 @@
+"""Groups of scored answers to one prompt: rankings, rollouts with rewards, and agent runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from datamodules.base import BaseDM
+from datamodules.batching.collator import Batch, TokenCollator
+from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least
+from datamodules.core.example import Example, Tokens
+from datamodules.prepared.dataset import MultiRowDataset
+from datamodules.reading.answers import read_answers
+from datamodules.reading.prompts import Prompt
+from datamodules.reading.row import Row
+from datamodules.reading.unanswered import read_prompt
+
+LISTS = ("completions", "responses", "answers")
+SCORES = ("scores", "rewards", "ranks", "score", "reward", "overall_score", "rank")
+TOO_LARGE = "That usually means a wrong column or group_by. If the size is right, raise --data.max_group_size."
+ALL_TIED = (
+    "A group needs two answers with different scores. Check that the scores vary, and that the rows of a group have "
+    "the same prompt, or the same value in the --data.group_by column."
+)
+Member = list[tuple[Any, list[Tokens]]]
+"""A row's answers, each with its sequences. Those of a single reply are filled in once the whole group is known."""
+
+
+class GroupDataset(MultiRowDataset):
+    """An example holds its answers in input order. Each sequence has its `answer`'s number, and that one's `score`."""
+
+    fields = (
+        *("prompt", "conversations", "messages", "input", "instruction", "history", "system", "tools"),
+        *(*LISTS, "completion", "response", "output", "text", *SCORES, "unfinished"),
+    )
+    sequence_values = ("answer", "score")
+    superseded_fields = (*SCORES, *(f"{name}.{key}" for name in LISTS for key in SCORES))
+
+    def read(self, row: Row) -> Any:
+        options = self.options
+        return read_answers(row, self.split != "predict", self.text.verbatim, options.group_by, options.ordered)
+
+    def group_key(self, row: Row) -> str | None:
+        return self.read(row).group
+
+    def check_group_size(self, row: Row, rows: int) -> None:
+        if self.split != "predict" and rows > (limit := self.options.max_group_size):
+            name = f"{self.read(row).group:.80}" if self.options.group_by else "the same prompt"
+            raise PacklightError(
+                f"{rows} rows have {name} (first: {row.place}); max_group_size is {limit}. {TOO_LARGE}"
+            )
+
+    def read_member(self, row: Row) -> Member:
+        member: Member = [(answer, []) for answer in self.read(row).answers]
+        for answer, sequences in member:
+            if isinstance(answer.reply, list) and isinstance(answer.prompt, list):
+                sequences += self.text.conversation(answer.prompt + answer.reply, answer.tools, len(answer.prompt))
+        return member
+
+    def combine(self, members: list[Member]) -> tuple[Example, list[int]]:
+        group = [item for member in members for item in member]
+        scores = self.scores([answer.score for answer, _ in group])
+        self.complete(group)
+        if self.split != "predict" and len({b"".join(t.ids.tobytes() for t in own) for _, own in group}) == 1:
+            differed = group[0][1][-1].cut and any(answer.reply != group[0][0].reply for answer, _ in group)
+            raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
+        sequences = [tokens for _, own in group for tokens in own]
+        numbers = np.repeat(np.arange(len(group)), [len(own) for _, own in group])
+        example = Example(sequences, {"answer": numbers, "score": scores[numbers]}, group[0][0].prompt_text)
+        return example, [sum(len(own) for _, own in member) for member in members]
+
+    def scores(self, given: list[float]) -> NDArray[np.float32]:
+        """The scores of a group that can be learned from. In `predict` they are NaN, and any group will do."""
+        scores = np.array(given, np.float32)
+        if self.split == "predict":
+            return scores
+        if len(scores) > (limit := self.options.max_group_size):
+            raise BadRow("completions", f"the group has {len(scores)} answers; max_group_size is {limit}. {TOO_LARGE}")
+        if np.isnan(scores).all():  # The answers are listed best first.
+            scores = -np.arange(len(scores), dtype=np.float32)
+        if np.isnan(scores).any():
+            raise BadRow("score", "only some rows of its group have one. Give all of them a score, or none.")
+        if scores.min() == scores.max():
+            raise DropRow("no_preference", advice=ALL_TIED)
+        return scores
+
+    def complete(self, group: Member) -> None:
+        """Fills in the single replies. Those to the same prompt are fitted together, so that they keep the same one."""
+        waiting: dict[str, list[Any]] = defaultdict(list)
+        for answer, sequences in group:
+            if not sequences:
+                waiting[repr((answer.prompt, answer.tools))].append((answer, sequences))
+        for alike in waiting.values():
+            first, replies = alike[0][0], [answer.reply for answer, _ in alike]
+            for (_, sequences), tokens in zip(
+                alike, self.text.replies(first.prompt, replies, first.tools), strict=True
+            ):
+                sequences.append(tokens)
+        for answer, sequences in group:
+            if answer.is_unfinished:
+                sequences[-1] = self.text.unfinished(sequences[-1])
+
+    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        first, last = np.asarray(example.values["answer"], np.int64)[[sequences[0], sequences[-1]]].tolist()
+        is_list = self.read(row).is_list
+        own: dict[str, Any] = {}
+        for name, value in result.items():
+            if name in ("rewards", "logprobs"):
+                own |= {name: value[first : last + 1]} if is_list else {name.removesuffix("s"): value[first]}
+            elif name == "best":
+                is_here = first <= value <= last
+                own[name] = (value - first if is_here else None) if is_list else is_here
+            else:
+                own[name] = value
+        return own
+
+    def generation_prompt(self, row: Row) -> Prompt:
+        return read_prompt(row, self.text.verbatim, trajectories=True)
+
+    def longer_wins(self, example: Example) -> list[bool]:
+        targets = [np.count_nonzero(tokens.supervised) for tokens in example.sequences]
+        lengths = np.bincount(np.asarray(example.values["answer"], np.int64), targets)
+        better, worse = lengths[ordered_pairs(answers_of(example)[1])].T
+        return (better > worse)[better != worse].tolist()
+
+    def inspect_counts(self, example: Example) -> Mapping[str, Iterable[str]]:
+        scores = answers_of(example)[1]
+        ordered, tied = len(ordered_pairs(scores)), int(np.triu(scores[:, None] == scores, 1).sum())
+        return {"group_sizes": [str(len(scores))], "pairs_of_answers": ["ordered"] * ordered + ["tied"] * tied}
+
+
+def answers_of(example: Example) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Each sequence's answer and each answer's score. Answers are numbered anew, as a model may leave some out."""
+    _, firsts, numbers = np.unique(example.values["answer"], return_index=True, return_inverse=True)
+    return numbers, np.asarray(example.values["score"], np.float32)[firsts]
+
+
+def ordered_pairs(scores: NDArray[np.float32]) -> NDArray[np.int64]:
+    """[pairs, 2]: the numbers of a better and a worse answer."""
+    return np.argwhere(scores[:, None] > scores)
+
+
+class GroupCollator(TokenCollator):
+    """Numbers the answers through the batch, group by group, and lists the pairs in which one beats another."""
+
+    def extend(self, batch: Batch, examples: list[Example]) -> None:
+        numbers, scores = zip(*map(answers_of, examples), strict=True)
+        sizes = [len(own) for own in scores]
+        starts = np.cumsum(sizes) - sizes
+        sequence_answer = np.empty(len(batch["sequence_example"]), np.int64)
+        by_example = batch["sequence_example"].numpy().argsort(kind="stable")
+        sequence_answer[by_example] = np.concatenate([own + at for own, at in zip(numbers, starts, strict=True)])
+        arrays = {
+            "sequence_answer": sequence_answer,
+            "answer_example": np.repeat(np.arange(len(examples)), sizes),
+            "answer_scores": np.concatenate(scores),
+            "ordered_pairs": np.concatenate([ordered_pairs(own) + at for own, at in zip(scores, starts, strict=True)]),
+        }
+        del batch["answer"], batch["score"]
+        batch.update({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+class GroupDM(BaseDM):
+    """Several scored or ranked answers to one prompt, or agent runs with rewards."""
+
+    dataset_class = GroupDataset
+    collator_class = GroupCollator
+    layouts = ("shared", "packed", "bucketed")
+    models: ClassVar[tuple[str, ...]] = ("DPO", "RewardModel", "GRPO", "INPO", "SFT")
+    bundled_sample = "group"
+    non_scoring_options = ("group_by", "ordered", "max_group_size")
+
+    def __init__(
+        self, *args: Any, group_by: str | None = None, ordered: bool = False, max_group_size: int = 64, **kwargs: Any
+    ) -> None:
+        """
+        Args:
+            group_by: The column whose value says which rows are one group; by default rows with the same prompt are.
+            ordered: Take completions that have no scores as listed best first.
+            max_group_size: A group with more answers is refused, except in `predict`.
+        """
+        check_at_least(2, max_group_size=max_group_size)
+        super().__init__(*args, **kwargs)
+
+    @staticmethod
+    def best_sequences(example: Example) -> list[int]:
+        """For `Needs.select`: the sequences of the answers with the top score. Without scores, that is all of them."""
+        scores = np.asarray(example.values["score"])
+        return np.flatnonzero(~(scores < scores.max())).tolist()

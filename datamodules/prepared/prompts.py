@@ -1,0 +1,78 @@
+"""Reads any task's rows as prompts to generate from, and turns the samples into lines that `GroupDM` takes."""
+
+import copy
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from datamodules.core.errors import DropRow, PacklightError
+from datamodules.core.example import Example, Tokens
+from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
+from datamodules.reading.answers import SCORE_FIELDS
+from datamodules.reading.prompts import Prompt
+from datamodules.reading.row import Row
+from datamodules.text.encoder import TextEncoder
+
+
+class _Heard(Exception):
+    """Carries a prompt out of a task's `examples`."""
+
+
+class PromptDataset(MultiRowDataset):
+    """Gives one prompt for each row. Its options are the `task`'s dataset class, and the `options` of that."""
+
+    superseded_fields = ("completions", "unfinished", "logprobs", "best", *SCORE_FIELDS)
+
+    def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
+        super().__init__(text, options, split)
+        listener = copy.copy(text)
+        vars(listener).update(prompt=_hear_prompt, replies=_hear_replies)
+        self._task: TaskDataset = options.task(text, SimpleNamespace(**options.options), split)
+        self._overheard: TaskDataset = options.task(listener, SimpleNamespace(**options.options), split)
+        self.fields = self._task.fields  # type: ignore[misc]
+
+    def group_key(self, row: Row) -> None:
+        return None
+
+    def read_member(self, row: Row) -> Tokens:
+        content, tools, ids = self._prompt(row)
+        self._task.generation_rewards(row, [])  # A row that cannot be scored is turned down before any sampling.
+        if content == [] or ids == []:
+            raise DropRow("no_prompt")
+        if ids is None:
+            return self.text.prompt(content, tools)
+        return Tokens(np.array(ids), np.zeros(len(ids), np.bool_)).without(range(len(ids) - self.text.prompt_limit))
+
+    def combine(self, members: list[Tokens]) -> tuple[Example, list[int]]:
+        return Example(members), [1]
+
+    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        prompt, own = self._prompt(row), row._lookup("prompt")
+        rewards = self._task.generation_rewards(row, result["completions"])
+        optional = {
+            "input_prompt": own if own != prompt.content else None,
+            "tools": prompt.tools if not row._lookup("tools") else None,
+            "rewards": rewards,
+        }
+        return {"prompt": prompt.content, **result} | {k: value for k, value in optional.items() if value is not None}
+
+    def _prompt(self, row: Row) -> Prompt:
+        if prompt := self._task.generation_prompt(row):
+            return prompt
+        try:
+            self._overheard.examples(row)
+        except _Heard as heard:
+            return heard.args[0]
+        raise PacklightError(
+            f"The rows of {type(self._task).__name__} are not prompts for a language model. Read the file with another "
+            "DataModule, such as --data SupervisedDM, or give the dataset class a generation_prompt method."
+        )
+
+
+def _hear_prompt(prompt: Any, tools: Any = None) -> NoReturn:
+    raise _Heard(Prompt(prompt, tools))
+
+
+def _hear_replies(prompt: Any, replies: Any, tools: Any = None) -> NoReturn:
+    raise _Heard(Prompt(prompt, tools))

@@ -1,0 +1,119 @@
+"""Samples replies through a stock model's `generate`, with random numbers that do not depend on the batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+
+from datamodules import Batch, PacklightError, check_at_least
+from tasks.backbone.dispatch import check_can_run_alone
+from tasks.backbone.proof import Proof
+from tasks.backbone.sequences import repadded
+from tasks.backbone.stock import Stock
+
+_PER_SEQUENCE_INPUTS = ("input_ids", "attention_mask", "position_ids")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How replies are drawn. At temperature 0 each is the greedy one."""
+
+    samples: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_at_least(1, samples=self.samples)
+        check_at_least(0, temperature=self.temperature)
+        if not 0 < self.top_p <= 1:
+            raise PacklightError(f"top_p is {self.top_p}; it must be above 0, and at most 1.")
+
+
+def generate(stock: Stock, batch: Batch, config: Any, sampling: Sampling) -> Tensor:
+    """The new tokens after each sequence of a batch in any layout, [sequences * samples, new], padded at the end."""
+    prompts = repadded(batch, stock.pad_id, left=True)
+    ids, mask, rows = prompts["input_ids"], prompts["attention_mask"], batch["row"][batch["sequence_example"]].tolist()
+    groups = [(ids, mask, rows)]
+    # The ranks of a sharded model must make the same number of calls, so only there is the new text not counted.
+    longest = ids.shape[1] + (0 if stock.is_sharded else config.max_new_tokens)
+    proof = Proof(stock)
+    if fault := proof.verdict("left", longest).fault:
+        check_can_run_alone(stock, proof, fault)
+        groups = [(ids[at, real][None], mask[at, real][None], [rows[at]]) for at, real in enumerate(mask.bool())]
+
+    drawn = sampling.samples if sampling.temperature else 1
+    replies = []
+    for ids, mask, rows in groups:
+        sampler = [_Sampler(sampling, rows, stock.device)] if sampling.temperature else []
+        with _prompts_computed_once(stock.base, drawn):
+            whole = stock.model.generate(
+                ids.repeat_interleave(drawn, 0),
+                attention_mask=mask.repeat_interleave(drawn, 0),
+                generation_config=config,
+                logits_processor=LogitsProcessorList(sampler),
+                synced_gpus=stock.is_sharded,
+            )
+        replies += whole[:, ids.shape[1] :].repeat_interleave(sampling.samples // drawn, 0)
+    return nn.utils.rnn.pad_sequence(replies, batch_first=True, padding_value=config.pad_token_id)
+
+
+class _Sampler(LogitsProcessor):
+    """Adds Gumbel noise to the logits, so that greedy decoding draws from their distribution.
+
+    Each sample has a generator of its own. Rounding then changes a draw only if the two best noisy logits are all but
+    equal, whereas a draw by cumulative probability could be tipped at any of the vocabulary's boundaries.
+    """
+
+    def __init__(self, sampling: Sampling, rows: Sequence[int], device: torch.device) -> None:
+        self._sampling, self._generators = sampling, []
+        for row in rows:
+            for sample in range(sampling.samples):
+                (seed,) = np.random.SeedSequence([sampling.seed, max(row, 0), sample]).generate_state(1, np.uint64)
+                self._generators.append(torch.Generator(device).manual_seed(int(seed)))
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        scores = (scores - scores.amax(1, keepdim=True)) / self._sampling.temperature
+        if self._sampling.top_p < 1:
+            scores = TopPLogitsWarper(self._sampling.top_p)(input_ids, scores)
+        noise = torch.empty_like(scores)
+        for own, generator in zip(noise, self._generators, strict=True):
+            own.uniform_(torch.finfo(noise.dtype).tiny, 1, generator=generator)
+        return scores - noise.log_().neg_().log_()
+
+
+@contextmanager
+def _prompts_computed_once(model: nn.Module, copies: int) -> Iterator[None]:
+    """Runs the first forward pass of `generate` on one copy of each prompt, and then copies the logits and the cache.
+
+    A model with another kind of cache, or with other inputs than ids in two dimensions, computes every copy.
+    """
+    is_first, cache = copies > 1, None
+
+    def narrow(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        nonlocal is_first, cache
+        was_first, is_first = is_first, False
+        # The name of the cache's argument differs between families, and between releases of transformers.
+        found = next((value for value in kwargs.values() if isinstance(value, DynamicCache)), None)
+        inputs = {name: kwargs[name] for name in _PER_SEQUENCE_INPUTS if kwargs.get(name) is not None}
+        if not was_first or found is None or "input_ids" not in inputs:
+            return None
+        if any(getattr(value, "shape", None) != inputs["input_ids"].shape for value in inputs.values()):
+            return None
+        cache = found
+        return args, kwargs | {name: value[::copies] for name, value in inputs.items()}
+
+    def widen(module: nn.Module, args: Any, output: Any) -> None:
+        nonlocal cache
+        if cache is not None:
+            index = torch.arange(len(output.logits), device=output.logits.device).repeat_interleave(copies)
+            cache.reorder_cache(index)
+            output.logits, cache = output.logits[index], None
+
+    with model.register_forward_pre_hook(narrow, with_kwargs=True), model.register_forward_hook(widen):
+        yield

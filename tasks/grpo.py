@@ -1,0 +1,57 @@
+"""Group relative policy optimization, offline: on answers that were sampled and scored beforehand."""
+
+from typing import Any
+
+import torch
+
+from datamodules import Batch, Needs, check_at_least
+from tasks.base import BaseTask
+from tasks.training.groups import Groups
+from tasks.training.metrics import Outcome
+
+
+class GRPO(BaseTask):
+    """Raises the answers that scored above their group's mean, in clipped steps."""
+
+    default_lr = 1e-6
+    batch_needs = Needs(loss_term="target", compares=True, predicts_tokens=True)
+    references_each_token = True
+
+    def __init__(
+        self,
+        *args: Any,
+        epsilon: float = 0.2,
+        epsilon_high: float | None = None,
+        beta: float = 0.0,
+        scale_rewards: bool = True,
+        reference_name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            epsilon: How far a token's probability may move, as a share of that at the run's start, and still be pushed.
+            epsilon_high: The same for a probability that rises; by default epsilon.
+            beta: The weight of a penalty on the KL divergence from the reference.
+            scale_rewards: Divide each advantage by its group's standard deviation.
+            reference_name: Hub id or folder of the reference model; by default the weights before any training.
+        """
+        check_at_least(0, epsilon=epsilon, epsilon_high=epsilon_high, beta=beta)
+        super().__init__(*args, **kwargs)
+
+    def reference_roles(self) -> dict[str, str | None]:
+        return {"previous": None, "reference": self.hparams.reference_name}
+
+    def outcome(self, batch: Batch) -> Outcome:
+        options, logprobs = self.hparams, self.backbone.token_logprobs(batch)
+        advantage = Groups(batch).advantages(options.scale_rewards)[batch["target_sequence"]]
+        ratio = torch.exp(logprobs - batch["previous_token_logprobs"])
+        high = options.epsilon if options.epsilon_high is None else options.epsilon_high
+        gain, clipped_gain = ratio * advantage, ratio.clamp(1 - options.epsilon, 1 + high) * advantage
+        drift = batch["reference_token_logprobs"] - logprobs
+        kl = torch.expm1(drift) - drift
+        loss = -torch.min(gain, clipped_gain) + (options.beta * ratio * kl if options.beta else 0)
+        return Outcome(loss, {"clipped": clipped_gain < gain, "kl": kl})
+
+    def predictions(self, batch: Batch) -> dict[str, Any]:
+        logprobs, groups = self.logprobs(batch), Groups(batch)
+        return groups.predictions("logprob", groups.sums(logprobs))
