@@ -16,8 +16,8 @@ from tests.helpers import BERT, ROOT, SMOL, blocks, metric, read_jsonl
 def run_commands(cli, page, model):
     for block in blocks(page, "bash"):
         text = block.replace("\\\n", "").replace(SMOL, model).replace("datamodules/", f"{ROOT}/datamodules/")
-        for name, value in re.findall(r"^(\w+)=(.*)", text, re.MULTILINE):
-            text = text.replace(f"${name}", value)
+        for name, value in reversed(re.findall(r"^(\w+)=(.*)", text, re.MULTILINE)):
+            text = text.replace(f"${name}", value.strip('"'))
         for command in re.findall(r"^python train.py (.*)", text, re.MULTILINE):
             cli(*shlex.split(command), "--data.model_name", model)
 
@@ -41,16 +41,23 @@ def test_the_guide_to_ones_own_module(encoder):
     assert names["trainer"].global_step == 6
 
 
-def test_two_rounds_of_inpo_and_the_other_commands_on_models(cli, tiny, recwarn):
-    run_commands(cli, "models.md", tiny)
-    assert metric("runs/round2", "train/margin")[0] > metric("runs/round1", "train/margin")[0]
-    assert not [warning for warning in recwarn if "do not fit" in str(warning.message)]
-    assert Path("runs/round2/model/model.safetensors").exists()
+def test_the_commands_on_models(cli, shallow):
+    run_commands(cli, "models.md", shallow)
+    assert Path("runs/lora/model/model.safetensors").exists()
+
+
+def test_two_rounds_from_sampling_to_training(cli, shallow):
+    run_commands(cli, "rounds.md", shallow)
+    assert all(line["best"] == line["rewards"].index(max(line["rewards"])) for line in read_jsonl("runs/best.jsonl"))
+    first, second = (metric(f"runs/round{number}", "train/margin")[0] for number in (1, 2))
+    assert abs(first) < 1e-4 < abs(second)  # Only the second round starts away from the reference.
+    files = [read_jsonl(f"runs/samples{number}.jsonl") for number in (1, 2, 3)]
+    assert len({text for lines in files for line in lines for text in line["completions"]}) == 3 * 8 * 4
 
 
 def test_each_tasks_example_row_gives_the_sequence_that_is_shown():
     names = re.findall(r"```text.*?--data (\w+)", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
-    assert len(names) == 7
+    assert len(names) == 9
     for name, row, shown in zip(names, blocks("tasks.md", "json"), blocks("tasks.md", "text"), strict=True):
         (example,) = getattr(datamodules, name)(SMOL, [json.loads(row)]).inspect(show=1)["splits"]["train"]["shown"]
         text = "".join(f"⟦{part}⟧" if is_target else part for is_target, part in example["sequences"][0]["text"])

@@ -27,8 +27,8 @@ TREE_ATTENTION = "packlight_tree"
 # Keywords that models pass along to every attention function, and that do not change its result.
 _INERT = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits", "is_causal"}
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-_KEYS_PER_SLOT = 3
-"""A layer holds at most this many gathered keys for each token slot. Batches of pairs stay below it."""
+_KEYS_PER_SLOT = 4
+"""A layer holds at most this many gathered keys for each token slot. Pairs and groups of four stay below it."""
 _QUERY_BLOCK = {"cpu": 256, "cuda": 1024}
 """The most queries in one call that needs a mask."""
 _MASK_ALIGNMENT = {"cpu": 1, "cuda": 16}

@@ -51,6 +51,16 @@ def test_every_command_works_for_every_task(cli, shallow, task):
     assert json.loads(cli("inspect", *LAST, "--json"))["splits"]["train"]["rows"] == 11
 
 
+def test_predicted_log_probs_of_pairs_serve_as_inpos_previous_iterate(cli, tiny, recwarn):
+    path, flags = write_jsonl("a.jsonl", pairs(48)), task_flags("inpo", tiny)
+    cli("fit", *flags, "--data.train_data", path, *RUN)
+    cli("predict", *LAST, "--data.predict_data", path)
+    again = ["--model.init_from=run/last.ckpt", "--model.reference_name", tiny, "--trainer.default_root_dir=next"]
+    cli("fit", *flags, "--data.train_data=predictions.jsonl", *again)
+    assert metric("next", "train/margin")[0] > metric("run", "train/margin")[0]
+    assert not [warning for warning in recwarn if "do not fit" in str(warning.message)]
+
+
 @pytest.mark.parametrize("config", sorted(file.stem for file in (ROOT / "configs").glob("*.yaml")))
 def test_every_config_parses_and_every_sample_loads(cli, config):
     is_overlay = "data:" not in (ROOT / "configs" / f"{config}.yaml").read_text()

@@ -13,7 +13,7 @@ import torch
 
 from datamodules import PreferenceDM
 from tasks import DPO
-from tests.helpers import ROOT, fit, metric, read_jsonl
+from tests.helpers import ROOT, fit, metric, read_jsonl, write_jsonl
 
 
 def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
@@ -88,6 +88,18 @@ def test_a_run_of_the_first_release_keeps_its_dtypes_and_starts_new_state_at_zer
     fit(module, data, ckpt_path=path, precision="bf16-mixed" if is_lora else "bf16-true")
     assert {weight.dtype for weight in module.parameters()} == {torch.float32 if is_lora else torch.bfloat16}
     assert is_lora or not any(state["remainder"].any() for state in module.trainer.optimizers[0].state.values())
+
+
+def test_a_run_whose_rows_are_now_read_correctly_goes_on_with_a_warning(cli):
+    """The first release ignored a `history` column, so with one it would have stored this very checkpoint."""
+    shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
+    rows = read_jsonl("pairs.jsonl")
+    write_jsonl("pairs.jsonl", [{**row, "history": [["Hi", "Hello"]]} for row in rows])
+    with pytest.warns(UserWarning, match="goes on from its step with the corrected rows"):
+        cli("fit", "--ckpt_path", "run/last.ckpt")
+    assert len(metric("run", "train/loss")) == 4
+    write_jsonl("pairs.jsonl", [{**row, "history": [["Hi", "Go"]]} for row in rows])
+    assert "the training data changed" in cli("fit", "--ckpt_path", "run/last.ckpt", fails=True)
 
 
 def test_a_checkpoint_from_a_later_format_is_refused(cli):
