@@ -25,8 +25,6 @@ ALL_TIED = (
     "A group needs two answers with different scores. Check that the scores vary, and that the rows of a group have "
     "the same prompt, or the same value in the --data.group_by column."
 )
-Member = list[tuple[Any, list[Tokens]]]
-"""A row's answers, each with its sequences. Those of a single reply are filled in once the whole group is known."""
 
 
 class GroupDataset(MultiRowDataset):
@@ -53,24 +51,20 @@ class GroupDataset(MultiRowDataset):
                 f"{rows} rows have {name} (first: {row.place}); max_group_size is {limit}. {TOO_LARGE}"
             )
 
-    def read_member(self, row: Row) -> Member:
-        member: Member = [(answer, []) for answer in self.read(row).answers]
-        for answer, sequences in member:
-            if isinstance(answer.reply, list) and isinstance(answer.prompt, list):
-                sequences += self.text.conversation(answer.prompt + answer.reply, answer.tools, len(answer.prompt))
-        return member
+    def read_member(self, row: Row) -> list[Any]:
+        return self.read(row).answers
 
-    def combine(self, members: list[Member]) -> tuple[Example, list[int]]:
-        group = [item for member in members for item in member]
-        scores = self.scores([answer.score for answer, _ in group])
-        self.complete(group)
-        if self.split != "predict" and len({b"".join(t.ids.tobytes() for t in own) for _, own in group}) == 1:
-            differed = group[0][1][-1].cut and any(answer.reply != group[0][0].reply for answer, _ in group)
+    def combine(self, members: list[list[Any]]) -> tuple[Example, list[int]]:
+        answers = [answer for member in members for answer in member]
+        scores, by_answer = self.scores([answer.score for answer in answers]), self.sequences(answers)
+        if self.split != "predict" and len({b"".join(t.ids.tobytes() for t in own) for own in by_answer}) == 1:
+            differed = by_answer[0][-1].cut and any(answer.reply != answers[0].reply for answer in answers)
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
-        sequences = [tokens for _, own in group for tokens in own]
-        numbers = np.repeat(np.arange(len(group)), [len(own) for _, own in group])
-        example = Example(sequences, {"answer": numbers, "score": scores[numbers]}, group[0][0].prompt_text)
-        return example, [sum(len(own) for _, own in member) for member in members]
+        numbers = np.repeat(np.arange(len(answers)), [len(own) for own in by_answer])
+        values = {"answer": numbers, "score": scores[numbers]}
+        example = Example([tokens for own in by_answer for tokens in own], values, answers[0].prompt_text)
+        owners = np.repeat(np.arange(len(members)), [len(member) for member in members])
+        return example, np.bincount(owners[numbers]).tolist()
 
     def scores(self, given: list[float]) -> NDArray[np.float32]:
         """The scores of a group that can be learned from. In `predict` they are NaN, and any group will do."""
@@ -87,21 +81,16 @@ class GroupDataset(MultiRowDataset):
             raise DropRow("no_preference", advice=ALL_TIED)
         return scores
 
-    def complete(self, group: Member) -> None:
-        """Fills in the single replies. Those to the same prompt are fitted together, so that they keep the same one."""
-        waiting: dict[str, list[Any]] = defaultdict(list)
-        for answer, sequences in group:
-            if not sequences:
-                waiting[repr((answer.prompt, answer.tools))].append((answer, sequences))
-        for alike in waiting.values():
-            first, replies = alike[0][0], [answer.reply for answer, _ in alike]
-            for (_, sequences), tokens in zip(
-                alike, self.text.replies(first.prompt, replies, first.tools), strict=True
-            ):
-                sequences.append(tokens)
-        for answer, sequences in group:
-            if answer.is_unfinished:
-                sequences[-1] = self.text.unfinished(sequences[-1])
+    def sequences(self, answers: list[Any]) -> list[list[Tokens]]:
+        """Each answer's sequences. Answers to the same prompt are fitted together, so that they keep the same one."""
+        alike: dict[str, list[int]] = defaultdict(list)
+        for number, answer in enumerate(answers):
+            alike[repr((answer.prompt, answer.tools))].append(number)
+        found: dict[int, list[Tokens]] = {}
+        for numbers in alike.values():
+            first, replies = answers[numbers[0]], [answers[number].reply for number in numbers]
+            found.update(zip(numbers, self.text.continuations(first.prompt, replies, first.tools), strict=True))
+        return [found[number] for number in range(len(answers))]
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         first, last = np.asarray(example.values["answer"], np.int64)[[sequences[0], sequences[-1]]].tolist()

@@ -1,14 +1,14 @@
 """Pairs of a chosen and a rejected reply, for DPO and reward models."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
-from datamodules.core.example import Example, Tokens
+from datamodules.core.example import Example
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.pairs import read_pair
 from datamodules.reading.prompts import Prompt
@@ -27,7 +27,14 @@ class PreferenceDataset(TaskDataset):
 
     def examples(self, row: Row) -> list[Example]:
         pair = read_pair(row, self.text.verbatim)
-        chosen, rejected = self.sequences_of_pair(pair.prompt, pair.replies, pair.tools)
+        sequences = [own for side in self.text.continuations(pair.prompt, pair.replies, pair.tools) for own in side]
+        if len(sequences) > 2:
+            raise BadRow(
+                "chosen",
+                f"the chat template rewrites earlier turns, so these trajectories need {len(sequences)} sequences and "
+                "a pair has two. Use GroupDM, with a row for each trajectory.",
+            )
+        chosen, rejected = sequences
         if self.split != "predict" and np.array_equal(chosen.ids, rejected.ids):
             differed = pair.replies[0] != pair.replies[1] and chosen.cut
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
@@ -36,18 +43,6 @@ class PreferenceDataset(TaskDataset):
             if values[key] > 0:
                 raise BadRow(field, f"a log-prob cannot be above 0, found {values[key]}. Mend or remove it.")
         return [Example([chosen, rejected], {"margin": row.number("margin", default=0), **values}, pair.prompt_text)]
-
-    def sequences_of_pair(self, prompt: Any, replies: list[Any], tools: Any) -> list[Tokens]:
-        if not isinstance(replies[0], list):
-            return self.text.replies(prompt, replies, tools)
-        sequences = [own for turns in replies for own in self.text.conversation(prompt + turns, tools, len(prompt))]
-        if len(sequences) > 2:
-            raise BadRow(
-                "chosen",
-                f"the chat template rewrites earlier turns, so these trajectories need {len(sequences)} sequences and "
-                "a pair has two. Use GroupDM, with a row for each trajectory.",
-            )
-        return sequences
 
     def generation_prompt(self, row: Row) -> Prompt:
         return read_prompt(row, self.text.verbatim)

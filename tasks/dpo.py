@@ -62,8 +62,10 @@ class DPO(BaseTask):
         check_choice("loss", loss, get_args(Loss))
         check_choice("ranking", ranking, ("pairwise", "listwise"))
         check_at_least(0, label_smoothing=label_smoothing, nll_weight=nll_weight)
-        if beta <= 0 or discopop_tau <= 0 or label_smoothing >= 0.5:
-            raise PacklightError("beta and discopop_tau must be above 0, and label_smoothing below 0.5.")
+        if beta <= 0 or label_smoothing >= 0.5:
+            raise PacklightError("beta must be above 0, and label_smoothing below 0.5.")
+        if discopop_tau <= 0:
+            raise PacklightError("discopop_tau must be above 0.")
         if loss == "exo_pair" and not label_smoothing:
             raise PacklightError("exo_pair needs a label_smoothing above 0, such as 0.001.")
         if ranking == "listwise" and (loss != "sigmoid" or label_smoothing):

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import datamodules
 from datamodules import PreferenceDM
-from tests.helpers import BERT, ROOT, SMOL, blocks, metric, read_jsonl
+from tests.helpers import BERT, ROOT, SMOL, blocks, distance, metric, read_jsonl
 
 
 def run_commands(cli, page, model):
@@ -49,8 +50,9 @@ def test_the_commands_on_models(cli, shallow):
 def test_two_rounds_from_sampling_to_training(cli, shallow):
     run_commands(cli, "rounds.md", shallow)
     assert all(line["best"] == line["rewards"].index(max(line["rewards"])) for line in read_jsonl("runs/best.jsonl"))
-    first, second = (metric(f"runs/round{number}", "train/margin")[0] for number in (1, 2))
-    assert abs(first) < 1e-4 < abs(second)  # Only the second round starts away from the reference.
+    first, second = (torch.load(f"runs/round{number}/last.ckpt") for number in (1, 2))
+    assert distance(second["state_dict"], first["state_dict"]) > 0
+    assert second["packlight"]["origin"]["init_from"].endswith("round1/last.ckpt")
     files = [read_jsonl(f"runs/samples{number}.jsonl") for number in (1, 2, 3)]
     assert len({text for lines in files for line in lines for text in line["completions"]}) == 3 * 8 * 4
 

@@ -27,10 +27,13 @@ class PromptDataset(MultiRowDataset):
     def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
         super().__init__(text, options, split)
         listener = copy.copy(text)
-        vars(listener).update(prompt=_hear_prompt, replies=_hear_replies)
+        vars(listener).update(prompt=_hear_prompt, replies=_hear_replies, continuations=_hear_replies)
         self._task: TaskDataset = options.task(text, SimpleNamespace(**options.options), split)
         self._overheard: TaskDataset = options.task(listener, SimpleNamespace(**options.options), split)
         self.fields = self._task.fields  # type: ignore[misc]
+        # A subclass with its own `examples` may word its prompts in a way that an inherited reader knows nothing of.
+        nearest = next(cls for cls in options.task.__mro__ if vars(cls).keys() & {"examples", "generation_prompt"})
+        self._has_own_reader = "generation_prompt" in vars(nearest)
 
     def group_key(self, row: Row) -> None:
         return None
@@ -58,7 +61,7 @@ class PromptDataset(MultiRowDataset):
         return {"prompt": prompt.content, **result} | {k: value for k, value in optional.items() if value is not None}
 
     def _prompt(self, row: Row) -> Prompt:
-        if prompt := self._task.generation_prompt(row):
+        if self._has_own_reader and (prompt := self._task.generation_prompt(row)):
             return prompt
         try:
             self._overheard.examples(row)

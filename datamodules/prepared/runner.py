@@ -66,7 +66,13 @@ class TaskRunner:
             return member
 
         def combined(members: list[Any], _: Row) -> tuple[Example, list[int]]:
-            example, counts = dataset.combine(members)
+            try:
+                example, counts = dataset.combine(members)
+            except BadRow as error:
+                field, problem = error.args
+                raise (
+                    BadRow(field, f"in the group that starts here, {problem}") if len(members) > 1 else error
+                ) from None
             return self._checked([example])[0], counts
 
         attempts = [self._attempt(entry, member_of) for entry in bundle]

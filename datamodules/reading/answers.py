@@ -18,6 +18,7 @@ _CONVERSATION = ("messages", "conversations")
 _NESTED_TEXT = (*_SINGLE, "text", "answer", "content", *_CONVERSATION)
 _LIST_SCORES = ("scores", "rewards", "ranks")
 _SCORES = ("score", "reward", "overall_score", "rank")
+_NO_SCORE = "the score is missing, or is not a finite number. Give it one, or remove the answer."
 SCORE_FIELDS = (*_LIST_SCORES, *_SCORES)
 
 
@@ -28,7 +29,6 @@ class Answer(NamedTuple):
     tools: Tools
     score: float
     """Higher is better, so a rank is negated. It is NaN if the row has no scores."""
-    is_unfinished: bool
     prompt_text: str
     """The answer's group as one string, for `Example.prompt`."""
 
@@ -47,6 +47,7 @@ def read_answers(
     row: Row, labelled: bool = True, verbatim: bool = False, group_by: str | None = None, ordered: bool = False
 ) -> Answers:
     """A row of any shape that `GroupDM` takes. If it is `labelled`, it needs scores unless it is `ordered`."""
+    _check_against_own_output(row)
     is_list = _is_list(row)
     items = _items(row) if is_list else {}
     given, replies = _prompt_and_replies(row, items, verbatim)
@@ -60,24 +61,61 @@ def read_answers(
     group = None if is_list else json.dumps([opening, tools], sort_keys=True)
     if group_by is not None:
         name = group = f"{group_by} {_group_name(row, group_by)}"
-    columns = zip(replies, scores, _unfinished(row, is_list, len(replies)), strict=True)
-    return Answers([Answer(prompt, reply, tools, score, flag, name) for reply, score, flag in columns], is_list, group)
+    replies = list(map(_marked, replies, _unfinished(row, is_list, len(replies))))
+    answers = [Answer(prompt, reply, tools, score, name) for reply, score in zip(replies, scores, strict=True)]
+    return Answers(answers, is_list, group)
 
 
 def prompt_of_answers(row: Row, verbatim: bool) -> str | list[Message] | None:
     """The prompt of a row that has completions, or None if it has none."""
     items = _items(row) if _is_list(row) and row.get(*_LISTS) not in ([], "[]") else {}
-    return _prompt_and_replies(row, items, verbatim)[0] if items or row.has(*_SINGLE) else None
+    return _prompt_and_replies(row, items, verbatim)[0] if items or has_completion(row) else None
+
+
+def has_completion(row: Row) -> bool:
+    """Whether the row's one answer is in a field of its own, and not at the end of its conversation.
+
+    Beside a conversation that ends in a reply, such a field is more likely a copy of that reply, or the gold answer.
+    """
+    if not row.has(*_CONVERSATION):
+        return row.get(*_SINGLE) is not None
+    if not row.has(*_SINGLE) or row._columns.keys() & _SINGLE:
+        return row.has(*_SINGLE)
+    last = _closing_reply(row)
+    return last is None or (row.has("completion") and row.get("completion") != last["content"])
+
+
+def _closing_reply(row: Row) -> Message | None:
+    turns = messages.read_messages(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
+    return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
+
+
+def _check_against_own_output(row: Row) -> None:
+    """A checkpoint or a config may bring `columns` that were meant for the file before `generate` or `predict`."""
+    mapped = row._columns
+    for field in (*_LISTS, *_SINGLE) if isinstance(row._lookup("unfinished"), list) else ():
+        if (
+            mapped.get(field, "completions") != "completions"
+            and "unfinished" not in mapped
+            and row._lookup("completions")
+        ):
+            raise BadRow(
+                field,
+                f"the row has sampled `completions`, but columns takes its answers from '{mapped[field]}'. Give "
+                "--data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep to those.",
+            )
+    renamed = [f for f in SCORE_FIELDS if f in mapped and not row.has(f) and row._has_column(f"input_{mapped[f]}")]
+    row._columns = {field: column for field, column in mapped.items() if field not in renamed}
 
 
 def _is_list(row: Row) -> bool:
-    """Beside a single completion, a column such as `answers` is more likely the gold answers."""
+    """Beside a single completion or a trajectory, a column such as `answers` is more likely the gold answers."""
     mapped = [field for field in (*_LISTS, *_SINGLE, *_CONVERSATION) if field in row._columns and row.has(field)]
     if any(field in _LISTS for field in mapped):
         return True
     if any(field in _SINGLE for field in mapped):
         return False
-    return row.has("completions") or (row.has(*_LISTS) and not row.has(*_SINGLE))
+    return row.has("completions") or (row.has(*_LISTS) and not row.has(*_SINGLE) and not _closing_reply(row))
 
 
 def _items(row: Row) -> dict[str, Row]:
@@ -95,7 +133,7 @@ def _items(row: Row) -> dict[str, Row]:
 def _prompt_and_replies(row: Row, items: dict[str, Row], verbatim: bool) -> tuple[str | list[Message], list[Reply]]:
     if items:
         sides = {name: _nested_side(name, item) for name, item in items.items()}
-    elif row.has(*_SINGLE) or (not row.has(*_CONVERSATION) and row.get(*_SINGLE) is not None):
+    elif has_completion(row):
         sides = {"completion": messages.read_text_or_messages(row, *_SINGLE)}
     elif row.has(*_CONVERSATION):
         return _trajectory(row)
@@ -162,11 +200,15 @@ def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | No
             f"Choose one, as in --data.columns '{{{names[0]}: {row._columns.get(names[0], names[0])}}}'.",
         )
     if not found:
+        blank = [field for field in own if row._has_own_column(field)]
+        blank += [field for field in _SCORES for item in nested if item._has_own_column(field)]
+        if blank:
+            raise BadRow(blank[0], _NO_SCORE)
         if may_lack:
             return None
         raise BadRow(
             own[0],
-            f"the score is missing, or is not a finite number. Columns found: {row._column_names()}. If another column "
+            f"the score is missing. Columns found: {row._column_names()}. If another column "
             f"holds it, give --data.columns '{{{own[0]}: COLUMN}}'. If the answers are listed best first, give "
             "--data.ordered true.",
         )
@@ -184,7 +226,7 @@ def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | No
 
 def _score(row: Row, name: str, cell: Any) -> float:
     if cell is None:
-        raise BadRow(name, "the score is missing, or is not a finite number. Give it one, or remove the answer.")
+        raise BadRow(name, _NO_SCORE)
     return row.as_number(name, cell)
 
 
@@ -193,6 +235,14 @@ def _unfinished(row: Row, is_list: bool, count: int) -> list[bool]:
         return [False] * count
     flags = _one_for_each(row, "unfinished", count) if is_list else [row.get("unfinished")]
     return [as_boolean("unfinished", flag) for flag in flags]
+
+
+def _marked(reply: Reply, is_unfinished: bool) -> Reply:
+    if not is_unfinished:
+        return reply
+    if isinstance(reply, list):
+        return [*reply[:-1], {**reply[-1], "unfinished": True}]
+    return {**(messages.as_turns(reply, "assistant")[0] if isinstance(reply, str) else reply), "unfinished": True}
 
 
 def _one_for_each(row: Row, field: str, count: int) -> list[Any]:

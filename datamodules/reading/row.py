@@ -143,6 +143,9 @@ class Row:
         keys = column_key(column), column_key(column.split(".")[0])
         return any(column_key(name) in keys for name in (*self._data, *self._inner_keys))
 
+    def _has_own_column(self, column: str) -> bool:
+        return column_key(column) in map(column_key, self._data)
+
     def _column_names(self) -> str:
         return ", ".join(name[:40] for name in list(self._data)[:30]) or "none"
 
@@ -160,7 +163,7 @@ class Row:
     def _missing(self, fields: tuple[str, ...]) -> BadRow:
         field = next((field for field in fields if field in self._columns), fields[0])
         column = self._columns.get(field, field)
-        if column_key(column) in map(column_key, self._data):
+        if self._has_own_column(column):
             return BadRow(field, "its value is null. Give it a value, or remove the row.")
         subject = "it is missing" if column == field else f"its column '{column}' is missing"
         return BadRow(

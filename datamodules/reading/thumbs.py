@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.reading import messages
+from datamodules.reading.answers import has_completion
 from datamodules.reading.booleans import as_boolean
 from datamodules.reading.messages import Message, Tools
 from datamodules.reading.pairs import Side, split_sides
@@ -38,7 +39,7 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False) -> Fe
 
 def _side(row: Row) -> tuple[str, Side]:
     """The field that holds the reply, and its value."""
-    if row.has(*_COMPLETION) or not row.has(*_CONVERSATION):
+    if has_completion(row) or not row.has(*_CONVERSATION):
         return "completion", messages.read_text_or_messages(row, *_COMPLETION)
     turns = messages.read_messages(row, *_CONVERSATION)
     if not any(turn["role"] == "user" for turn in turns) and not row.has("prompt"):

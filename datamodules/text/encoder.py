@@ -9,7 +9,7 @@ from datamodules.core.errors import DropRow, TooLong
 from datamodules.core.example import Tokens, common_prefix
 from datamodules.reading.messages import Message, Tools, as_turns, plain_text
 from datamodules.text.codec import Codec, Encoded
-from datamodules.text.template import Rendered, Template, turn
+from datamodules.text.template import Rendered, Template, is_open, turn
 from datamodules.text.truncation import NO_ROOM, clip_replies, fit_replies, prompt_budget, prompt_limit
 
 _THINK_TAGS = ("<think>", "</think>")
@@ -25,8 +25,6 @@ class TextEncoder:
 
     def __init__(self, codec: Codec, template: Template, max_length: int, verbatim: bool) -> None:
         self.max_length = max_length
-        self.prompt_limit = prompt_limit(max_length, codec.model_limit)
-        """The longest prompt to generate from."""
         self.tokenizer: Any = codec.tokenizer
         self.bos = codec.bos
         """What the tokenizer itself puts before a text. For many tokenizers that is nothing."""
@@ -41,6 +39,11 @@ class TextEncoder:
         self._last_frame: tuple[str, tuple[int, int]] | None = None
         """The latest tools and their `_frame`, which truncation asks for several times in each row."""
 
+    @property
+    def prompt_limit(self) -> int:
+        """The longest prompt to generate from."""
+        return prompt_limit(self.max_length, self._codec.model_limit)
+
     def document(self, text: str) -> Tokens:
         """A text for a head that reads its last token. An overlong one keeps its start."""
         text = self._opened(self.escape(text))
@@ -50,11 +53,14 @@ class TextEncoder:
         return tokens
 
     def replies(self, prompt: str | list[Message], replies: list[str | Message], tools: Tools = None) -> list[Tokens]:
-        """One sequence for each reply, supervised through its end-of-turn token. All keep the same prompt."""
-        strings = [reply for reply in replies if isinstance(reply, str)]
-        if self._joins_strings and isinstance(prompt, str) and len(strings) == len(replies):
-            return self._joined(prompt, strings)
+        """One sequence for each reply, supervised through its end-of-turn token. All keep the same prompt.
+
+        A message with `unfinished: True` was cut off while it was generated, and so gets no end-of-turn token.
+        """
         last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
+        are_strings = all(isinstance(reply, str) or reply.get("unfinished") for reply in replies)
+        if self._joins_strings and isinstance(prompt, str) and are_strings:
+            return self._joined(prompt, last)
         turns, tools = self._adapted([*as_turns(prompt, "user"), *last], tools)
         history, last = turns[: -len(last)], turns[-len(last) :]
         rendered = self._template.replies(history, last, tools)
@@ -73,8 +79,7 @@ class TextEncoder:
 
         The first `context` messages are not supervised.
         """
-        earlier = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages[:context]]
-        messages, tools = self._adapted(earlier + messages[context:], tools)
+        messages, tools = self._adapted(_as_context(messages[:context]) + messages[context:], tools)
         trained = _trained_turns(messages)
         if not trained:
             raise DropRow("nothing_to_train")
@@ -85,6 +90,34 @@ class TextEncoder:
         sequences = [self._fitted([text], messages[: text.turns], tools)[0] for text in texts]
         sequences[-1].cut = len(whole) - len(sequences[-1])
         return sequences
+
+    def continuations(self, prompt: str | list[Message], replies: list[Any], tools: Tools = None) -> list[list[Tokens]]:
+        """Like `replies`, but a reply may also be a trajectory: a list of turns, whose assistant turns are supervised.
+
+        Each gets a list of sequences, as in `conversation`. All keep the same prompt, and a long one loses its end.
+        """
+        if not any(isinstance(reply, list) for reply in replies):
+            return [[tokens] for tokens in self.replies(prompt, replies, tools)]
+        opening = _as_context(as_turns(prompt, "user"))
+        rests = [[reply] if isinstance(reply, dict) else as_turns(reply, "assistant") for reply in replies]
+        adapted = [self._adapted(opening + rest, tools) for rest in rests]
+        sides, tools = [messages for messages, _ in adapted], adapted[0][1]
+        if not all(map(_trained_turns, sides)):
+            raise DropRow("nothing_to_train")
+        whole = [list(map(self._tokens, self._template.conversation(m, _trained_turns(m), tools))) for m in sides]
+        if max(len(tokens) for own in whole for tokens in own) <= self.max_length:
+            return whole
+
+        common = min(_trained_turns(messages)[0] for messages in sides)
+        while any(messages[:common] != sides[0][:common] for messages in sides):
+            common -= 1
+        history = self._recent(sides[0][:common], tools, [tokens for own in whole for tokens in own])
+        sides = [history + messages[common:] for messages in sides]
+        texts = [self._template.conversation(messages, _trained_turns(messages), tools) for messages in sides]
+        fitted = self._fitted_trajectories(texts, sides[0], tools)
+        for own, before in zip(fitted, whole, strict=True):
+            own[-1].cut = sum(map(len, before)) - sum(map(len, own))
+        return fitted
 
     def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Tokens:
         """A prompt to generate from, with nothing supervised."""
@@ -105,19 +138,6 @@ class TextEncoder:
             tokens = tokens.without(order[: len(tokens) - limit])
         tokens.cut = whole - len(tokens)
         return tokens
-
-    def unfinished(self, tokens: Tokens) -> Tokens:
-        """A sequence whose last reply was cut off at a token limit, without the tokens that end that turn.
-
-        An encoder's closing token stays, and so does the end of a reply that has no other token.
-        """
-        end = len(tokens) - int(tokens.supervised[::-1].argmax())
-        stops = [self._codec.encode(stop).ids[::-1] for stop in (self._template.stop, self.eos)]
-        end -= max(common_prefix(tokens.ids[:end][::-1], stop) for stop in stops if len(stop))
-        if self.is_encoder or not tokens.supervised[end - 1]:
-            return tokens
-        is_changed = tokens.supervised[end:].any()
-        return Tokens(tokens.ids[:end], tokens.supervised[:end], tokens.cut) if is_changed else tokens
 
     def encode(self, text: str) -> Encoded:
         """Tokenizes exactly this text, with nothing added or cut. Pass a user's text through `escape` first."""
@@ -153,6 +173,8 @@ class TextEncoder:
 
     def _adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """The messages and tools in a form that the template prints in full, with control tokens escaped."""
+        if self.is_encoder:  # Its sequences must end in the closing token.
+            messages = [{key: value for key, value in m.items() if key != "unfinished"} for m in messages]
         messages, tools = self._template.adapt(messages, tools)
         is_plain = not tools and all(len(message) == 2 for message in messages)
         if is_plain and not self._codec.has_control_token(plain_text(messages)):
@@ -170,11 +192,14 @@ class TextEncoder:
         tokens.supervised[0] = False
         return tokens
 
-    def _joined(self, prompt: str, replies: list[str]) -> list[Tokens]:
+    def _joined(self, prompt: str, replies: list[Message]) -> list[Tokens]:
         """Each reply joined to the prompt as it is, with no template."""
         eos = self._codec.eos
         head = self._opened(self.escape(prompt))
-        texts = [head + self.escape(reply).removesuffix(eos) + eos for reply in replies]
+        texts = [
+            head + self.escape(m["content"]).removesuffix(eos) + eos * (self.is_encoder or not is_open(m))
+            for m in replies
+        ]
         whole = [self._codec.encode(text).tokens([(len(head), len(text))]) for text in texts]
         if any(tokens.supervised[0] for tokens in whole):
             # Nothing predicts a first token, so a reply that begins the text needs one before it.
@@ -222,7 +247,7 @@ class TextEncoder:
         if longest <= self.max_length:
             return sequences
         start = min(self._codec.encode(text).span(*replies[-1])[0] for _, text, replies in texts)
-        order = self._cut_order(texts[0].text, messages, tools, start, generate=False)
+        order = self._cut_order(self._template.render(messages, tools), messages, tools, start, generate=False)
         gone = order[: start - self._budget(start, longest, tools)]
         if gone:
             # An earlier reply is trained only if some of its question survives, and so all of itself.
@@ -231,6 +256,23 @@ class TextEncoder:
                 context = (at for at in order[len(gone) :] if at > last_gone and not tokens.supervised[at])
                 tokens.supervised[: next(context, start)] = False
         return clip_replies([tokens.without(gone) for tokens in sequences], self.max_length, self._closing)
+
+    def _fitted_trajectories(
+        self, texts: list[list[Rendered]], first: list[Message], tools: Tools
+    ) -> list[list[Tokens]]:
+        """Cuts the same tokens from what all texts begin with, then their ends. `first` is the first trajectory."""
+        sides = [list(map(self._tokens, own)) for own in texts]
+        sequences, first = [tokens for own in sides for tokens in own], first[: texts[0][0].turns]
+        start = min(min(int(t.supervised.argmax()), common_prefix(t.ids, sequences[0].ids)) for t in sequences)
+        order = (
+            self._cut_order(self._template.render(first, tools), first, tools, start, generate=False) if start else []
+        )
+        gone = order[: start - self._budget(start, max(map(len, sequences)), tools)]
+        clipped = [[tokens.without(gone).clipped(self.max_length, self._closing) for tokens in own] for own in sides]
+        fitted = [[tokens for tokens in own if tokens.supervised.any()] for own in clipped]
+        if not all(fitted):
+            raise TooLong(NO_ROOM)
+        return fitted
 
     def _cut_order(self, text: str, messages: list[Message], tools: Tools, end: int, generate: bool) -> list[int]:
         """The positions before `end` in the order in which they are cut, less the first token and generation prompt.
@@ -249,6 +291,10 @@ class TextEncoder:
             turns.insert(-1, turns.pop(0))
         own_text = [position for positions in turns for position in positions]
         return list(dict.fromkeys([*own_text[:-1], *everything]))
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
 def _trained_turns(messages: list[Message]) -> list[int]:

@@ -52,6 +52,11 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def is_open(reply: Message) -> bool:
+    """Whether a reply gets no end of turn. One with no text keeps it, as it would have no target otherwise."""
+    return bool(reply.get("unfinished") and reply["content"] and "tool_calls" not in reply)
+
+
 def own_template(codec: Codec) -> str:
     own = codec.tokenizer.chat_template
     return (own.get("default") if isinstance(own, dict) else own) or ""
@@ -120,6 +125,10 @@ class Template:
         prompt = self.render(history, tools, generate=True) if history else None
         rendered = []
         for reply in replies:
+            if prompt is not None and is_open(reply):  # A template might close the reasoning that it stops in.
+                text = prompt + self._gap * (not reply["content"][0].isspace()) + reply["content"]
+                rendered.append(Rendered(len(history) + 1, text, [(len(prompt), len(text))]))
+                continue
             text = self.render([*history, reply], tools)
             is_prefix = prompt is not None and text.startswith(prompt)
             start = len(prompt or "") if is_prefix else self._locate(history, text, tools)
@@ -205,6 +214,8 @@ class Template:
         self._trailer = closing[len(self.stop) :]
         self.cue = self.render(dialogue[:1], generate=True).rpartition(_U1)[2]
         """What stands between the last user turn's text and the reply."""
+
+        self._gap = " " * self.render(dialogue[:2]).rpartition(_U1)[2].startswith(f"{self.cue} ")
 
         self._has_system = self._shows([turn("system", _OTHER), *dialogue[:2]], [_OTHER])
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": _A2}}}

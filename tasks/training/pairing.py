@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+
 import datamodules
-from datamodules import BaseDM, PacklightError
+from datamodules import BaseDM, GroupDM, PacklightError
 
 
 def data_classes() -> dict[str, type[BaseDM]]:
@@ -28,6 +30,12 @@ def find_class(name: str, choices: Mapping[str, type]) -> Any:
 
 def check_pairing(data: type[BaseDM], model: type) -> None:
     """Refuses a reference model, or a subclass of one, that the DataModule does not list. Other modules may try."""
+    outcome = getattr(getattr(model, "outcome", None), "__code__", None)
+    if issubclass(data, GroupDM) and outcome and "chunk" in outcome.co_names:
+        rank_zero_warn(
+            f"{model.__name__}.outcome uses `chunk`. That gives a pair's chosen and rejected replies, but a group's "
+            "answers are in input order. Read the batch with tasks.Groups."
+        )
     listed_anywhere = {name for cls in data_classes().values() for name in cls.models}
     ours = {cls.__name__: cls for cls in model.__mro__ if cls.__module__.startswith("tasks.")}
     if not data.models or not ours.keys() & listed_anywhere:

@@ -53,7 +53,12 @@ def model(tiny):
 def passes(monkeypatch):
     """The splits over which a model has really been run."""
     found, run = [], Scorer._run_pass
-    monkeypatch.setattr(Scorer, "_run_pass", lambda self, p, split: found.append(split.name) or run(self, p, split))
+
+    def recording(scorer, pipeline, selection, unit):
+        found.append(selection.split.name)
+        return run(scorer, pipeline, selection, unit)
+
+    monkeypatch.setattr(Scorer, "_run_pass", recording)
     return found
 
 

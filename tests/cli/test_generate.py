@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from datamodules import GroupDM, SupervisedDM
+from datamodules import Example, GroupDM, PreferenceDM, SupervisedDM
 from tasks.backbone.sampling import Sampling, generate
 from tasks.backbone.stock import Stock
 from tests.cli.flags import LAST, RUN
@@ -127,6 +127,20 @@ def test_any_tasks_rows_give_a_group_file_with_the_prompt_that_was_answered(cli,
     assert [text_of(again, tokens) for tokens in group.sequences] == [opening + text for text in line["completions"]]
 
 
+class Shouting(PreferenceDM.dataset_class):
+    def examples(self, row):
+        return [Example(self.text.replies(row.text("prompt").upper(), [row.text("chosen"), row.text("rejected")]))]
+
+
+class ShoutingDM(PreferenceDM):
+    dataset_class = Shouting
+
+
+def test_a_subclass_is_asked_the_prompt_that_it_trains_on(cli, shallow):
+    (line,) = sampled(cli, shallow, pairs(1), data="tests.cli.test_generate.ShoutingDM")
+    assert line["prompt"] == line["input_prompt"].upper() != line["input_prompt"]
+
+
 def test_token_ids_are_answered_as_they_are(cli, shallow, tokenizer):
     rows = [{"prompt_ids": [70, 80]}, {"input_ids": [70, 80, 90], "labels": [-100, -100, 90]}, {"ids": [70, 80]}]
     ids = AutoModelForCausalLM.from_pretrained(shallow).generate(torch.tensor([[70, 80]]), max_new_tokens=6)
@@ -211,7 +225,8 @@ def test_a_reward_models_output_is_a_training_file_with_its_own_scores(cli, shal
         cli, shallow, rows, "--model=RewardModel", *["--data.columns={scores: marks}"] * (shape == "mapped")
     )
     rewards = [reward for line in lines for reward in line.get("rewards") or [line["reward"]]]
-    found, _ = examples(GroupDM, "predictions.jsonl", model_name=shallow)
+    columns = {"scores": "marks"} if shape == "mapped" else None
+    found, _ = examples(GroupDM, "predictions.jsonl", model_name=shallow, columns=columns)
     assert sorted(score for example in found for score in example.values["score"].tolist()) == sorted(rewards)
     assert "input_" in json.dumps(lines[0]) and "marks" not in lines[0]
 

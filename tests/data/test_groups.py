@@ -163,6 +163,41 @@ def test_an_unfinished_answer_gets_no_end_of_turn(tiny, template):
     assert text_of(data, group.sequences[1]).endswith("dog") and not group.sequences[1].cut
 
 
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill"])
+def test_an_answer_that_stops_in_its_reasoning_is_trained_as_it_was_sampled(tiny, template):
+    row, file = {"prompt": "q", "completions": ["a", "<think>\nso"], "scores": [1, 0]}, TEMPLATES / f"{template}.jinja"
+    (group,), data = examples(GroupDM, [{**row, "unfinished": [0, 1]}], model_name=tiny, chat_template=str(file))
+    options = {"chat_template": file.read_text(), "add_generation_prompt": True, "tokenize": False}
+    assert (
+        text_of(data, group.sequences[1]) == data.tokenizer.apply_chat_template([user("q")], **options) + "<think>\nso"
+    )
+
+
+@pytest.mark.parametrize("template", [None, str(TEMPLATES / "qwen3.jinja")], ids=["own", "qwen3"])
+def test_overlong_trajectories_keep_the_same_prompt_and_the_turn_at_which_they_part(tiny, template):
+    task = user("red " * 40 + "TASK")
+    runs = [[task, assistant("GOOD"), user("stone " * 90), assistant("done")], [task, assistant("BAD")]]
+    rows = [{"messages": turns, "reward": -at} for at, turns in enumerate(runs)]
+    (group,), data = examples(GroupDM, rows, model_name=tiny, max_length=120, chat_template=template)
+    good, bad = (text_of(data, tokens) for tokens in group.sequences)
+    assert good.partition("TASK")[0] == bad.partition("TASK")[0] and 0 < good.count("red") < 40
+    assert "GOOD" in trained_text(data, group.sequences[0]) and "BAD" in trained_text(data, group.sequences[1])
+    assert all(tokens.cut and len(tokens) <= 120 for tokens in group.sequences)
+    if template is None:
+        pair, _ = examples(
+            PreferenceDM, [dict(zip(("chosen", "rejected"), runs, strict=True))], model_name=tiny, max_length=120
+        )
+        assert plain(pair)[0][0] == plain([group])[0][0]
+
+
+def test_a_gold_answer_or_a_copy_beside_a_conversation_is_not_its_reply(tiny):
+    rows = [{"messages": [user("q"), assistant(answer)], "reward": answer == "a", "label": True} for answer in "ab"]
+    for data_class in (GroupDM, FeedbackDM):
+        expected = plain(examples(data_class, rows, model_name=tiny)[0])
+        for more in ({"output": "42"}, {"answers": ["Paris"]}):
+            assert plain(examples(data_class, [row | more for row in rows], model_name=tiny)[0]) == expected
+
+
 def single(count, **more):
     return [{"prompt": f"q{i}", "completion": "a", "reward": i % 2, **more} for i in range(count)]
 
@@ -186,6 +221,8 @@ def single(count, **more):
             {"group_by": "model", "bad_rows": "skip"},
             "70 rows have model gpt .*max_group_size is 64",
         ),
+        ([{"prompt": "q", "completion": "a", "reward": None}], {"ordered": True}, "'reward': the score is missing"),
+        ([{**ROW, "old": ANSWERS, "unfinished": [0, 0, 0]}], {"columns": {"completions": "old"}}, "columns null"),
         ([ROW], {"max_group_size": 2}, "3 answers; max_group_size is 2"),
         (single(4), {}, r"4 dropped \(no_preference\).* different scores.*group_by"),
         ([{**ROW, "scores": [1, 1, 1]}], {}, "No example is left.* different scores"),

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM
 
 from datamodules import FeedbackDM, GroupDM, PacklightError, PreferenceDM
-from tasks import DPO, GRPO, INPO, KTO, SFT, Backbone, RewardModel, check_contract
+from tasks import DPO, GRPO, INPO, KTO, SFT, Backbone, Outcome, RewardModel, check_contract
 from tests.helpers import (
     TEMPLATES,
     assistant,
@@ -296,6 +296,16 @@ def test_a_group_of_16_long_answers_trains_within_forward_tokens(tokenizer):
 def test_options_that_do_not_go_together(options, message):
     with pytest.raises(PacklightError, match=message):
         DPO(**options)
+
+
+def test_a_loss_that_takes_a_group_for_a_pair_gets_a_warning(shallow):
+    class Hinge(RewardModel):
+        def outcome(self, batch):
+            chosen, rejected = self.scores(batch)[:, 0].chunk(2)
+            return Outcome((1 - chosen + rejected).relu())
+
+    with pytest.warns(UserWarning, match="Read the batch with tasks.Groups"):
+        fit(Hinge(), GroupDM(shallow, ROWS[:1]))
 
 
 def test_a_subclass_that_had_its_own_ranking_option_keeps_it(shallow):
