@@ -66,12 +66,14 @@ def usable_rows(file: str, task: str, model: str, count: int | None) -> list[dic
         row, length = dataset.source_row(example.row), max(map(len, example.sequences))
         prompt: Any
         sides: list[Any]
+        replies: dict[str, Any]
         if task == "sft":
             prompt, replies = row.text("question"), {"completion": row.text("answer")}
         else:
             prompt, sides, *_ = read_pair(row)
             replies = {
-                k: v if isinstance(v, str) else v["content"] for k, v in zip(("chosen", "rejected"), sides, strict=True)
+                k: v["content"] if isinstance(v, dict) else v
+                for k, v in zip(("chosen", "rejected"), sides, strict=True)
             }
         turns = {name: as_turns(reply, "assistant") for name, reply in replies.items()}
         rows.append({"prompt": as_turns(prompt, "user"), **turns, "length": length})

@@ -17,12 +17,13 @@ from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
 from datamodules.reading.answers import read_answers
 from datamodules.reading.battles import read_battle
-from datamodules.reading.dialogues import read_dialogue
+from datamodules.reading.dialogues import drop_if_marked_bad, read_dialogue
 from datamodules.reading.messages import read_messages
 from datamodules.reading.pairs import read_pair
 from datamodules.reading.prm800k import read_prm800k
-from datamodules.reading.prompts import Prompt
+from datamodules.reading.prompts import Prompt, context_as_text, with_context
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.reading.thumbs import read_feedback
 from datamodules.reading.unanswered import read_prompt
 from datamodules.supervised import SupervisedDM
@@ -48,6 +49,7 @@ __all__ = [
     "ProcessRewardDM",
     "Prompt",
     "Row",
+    "Spellings",
     "SupervisedDM",
     "TaskDataset",
     "TokenCollator",
@@ -55,6 +57,8 @@ __all__ = [
     "TooLong",
     "check_at_least",
     "check_choice",
+    "context_as_text",
+    "drop_if_marked_bad",
     "read_answers",
     "read_battle",
     "read_dialogue",
@@ -64,4 +68,5 @@ __all__ = [
     "read_prm800k",
     "read_prompt",
     "target_mask",
+    "with_context",
 ]

@@ -14,9 +14,9 @@ from datamodules.core.example import Example, Tokens
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.battles import read_battle
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 
 CLASSES = ("model_a", "model_b", "tie")
-WINNER_COLUMNS = ("winner_model_a", "winner_model_b", "winner_tie")
 SWAPPED = [1, 0, 2]
 """The order of the classes when the two responses have changed places."""
 PLACEHOLDER = re.compile(r"\{\w*\}")
@@ -27,7 +27,7 @@ Turn = tuple[str, str, str]
 
 
 class ArenaDataset(TaskDataset):
-    fields = ("prompt", "response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_COLUMNS, "id")
+    fields = ("prompt", *Spellings.BATTLE, "id", *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
         battle = read_battle(row, labelled=self.split != "predict")
@@ -171,4 +171,4 @@ class ArenaDM(BaseDM):
         except BadRow:
             name = str(number)
         probabilities = result["probabilities"] if result else [1 / 3] * 3
-        return {"id": name, **dict(zip(WINNER_COLUMNS, probabilities, strict=True))}
+        return {"id": name, **dict(zip(Spellings.WINNER_SHARES, probabilities, strict=True))}

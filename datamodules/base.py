@@ -16,12 +16,15 @@ from datamodules.core.errors import PacklightError, check_at_least, check_choice
 from datamodules.core.example import Example
 from datamodules.core.ranks import gathered, together
 from datamodules.lightning.checks import check_trainer
-from datamodules.lightning.hyperparameters import RecordsArguments, record_options
-from datamodules.lightning.resume import Resumption, identity_of, shares_costs
+from datamodules.lightning.hyperparameters import RecordsArguments, is_own_argument, record_options
+from datamodules.lightning.resume import Resumption, corrections_in, identity_of, keep_stored_order
 from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.sources import check_columns
+from datamodules.reading.rules import Rules
 from datamodules.report.summary import summarize
 from datamodules.text.template import template_text
+
+_LATER_OPTIONS = {"where": None, "relabel": None, "defaults": None, "answer_format": "number"}
+"""Options that were added to released classes, with their defaults."""
 
 
 class BaseDM(RecordsArguments, LightningDataModule):
@@ -51,11 +54,14 @@ class BaseDM(RecordsArguments, LightningDataModule):
         predict_data: Any = None,
         *,
         val_fraction: float = 0.05,
-        columns: dict[str, str] | None = None,
+        columns: dict[str, str | None] | None = None,
+        where: dict[str, Any] | None = None,
+        relabel: dict[str, Any] | None = None,
+        defaults: dict[str, Any] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         max_length: int | None = None,
-        overlong: Literal["truncate", "drop", "error"] = "truncate",
+        overlong: Literal["truncate", "split", "drop", "error"] = "truncate",
         bad_rows: Literal["error", "skip"] = "error",
         batch_size: int = 8,
         max_tokens: int | None = None,
@@ -71,17 +77,21 @@ class BaseDM(RecordsArguments, LightningDataModule):
         """
         Args:
             model_name: Hub id or folder of the tokenizer, and of the model unless that names its own.
-            train_data: A file, glob, folder, hub data set, `{path, config, split, revision, weight, columns}`, or a
-                list of these; with no data given at all, the bundled sample is used.
+            train_data: A file, glob, folder, hub data set, `{path, config, split, revision, sheet, weight}` with any
+                of columns, where, relabel and defaults, or a list of these; with no data at all, the bundled sample.
             val_data: Data to validate on, in the same forms.
             test_data: Data to test on, in the same forms.
             predict_data: Data to predict on, in the same forms; it needs no labels.
             val_fraction: The share of train_data that is held out, by prompt, when there is no val_data.
-            columns: The column that holds each field, such as `{prompt: question}`; dots reach into nested values.
+            columns: The column that holds each field, such as `{prompt: question}`; dots reach into nested values,
+                and null ignores a column.
+            where: Keep only matching rows, such as `{subset: [Natural, Manual], rating: {min: 4}}`.
+            relabel: Translate a field's cells, such as `{winner: {1: model_a, 2: model_b}}`.
+            defaults: A field's value where a row has none, such as `{system: Be brief.}`.
             chat_template: Jinja, as a file or text, in place of the tokenizer's, or `none` to take strings verbatim.
             chat_template_kwargs: Variables for the template, such as `{enable_thinking: false}`.
             max_length: The most tokens in one sequence; by default 2048, or the model's limit if that is lower.
-            overlong: What happens to a row that does not fit max_length.
+            overlong: What happens to a row that does not fit max_length; `split` trains every reply of a conversation.
             bad_rows: Whether a malformed row stops the run, or is skipped and counted.
             batch_size: Examples in each batch on each device, on average; a pair is one example.
             max_tokens: A token budget for each batch, in place of batch_size.
@@ -95,13 +105,17 @@ class BaseDM(RecordsArguments, LightningDataModule):
             cache_dir: Where prepared data is kept; by default `~/.cache/packlight`.
         """
         super().__init__()
-        self.hparams.update(record_options(self))
+        self.hparams.update(record_options(self, yielding=_LATER_OPTIONS))
         # A checkpoint holds the template's text, so that it does not depend on a file.
         self.hparams["chat_template"] = template_text(self.hparams["chat_template"])
-        _check_options(self.hparams, self.dataset_class.fields)
+        _check_options(self.hparams)
+        rules = {"where": where, "relabel": relabel, "defaults": defaults}
+        Rules().updated({"columns": columns, **rules}, self.dataset_class.fields)
+        # A subclass may be older than one of these options, and have its own of that name, which it does not pass on.
+        theirs = {name for name, value in rules.items() if value is None and is_own_argument(self, BaseDM, name)}
         specs = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
         given = {name: spec for name, spec in specs.items() if spec is not None}
-        self._data_pipeline = Pipeline(self, given, base_options=signature(BaseDM.__init__).parameters)
+        self._data_pipeline = Pipeline(self, given, base_options=signature(BaseDM.__init__).parameters.keys() - theirs)
         self._failure: PacklightError | None = None
         self._resumption = Resumption()
         self._plain_sampler: Any = None
@@ -168,8 +182,8 @@ class BaseDM(RecordsArguments, LightningDataModule):
         if stage == "fit":
             self._resumption = Resumption()
             self.hparams.seed = gathered(self._data_pipeline.seed)[0]  # A program may seed each rank differently.
-            if self.trainer is not None and self.hparams.max_tokens:
-                self._data_pipeline.shares_costs = shares_costs(self.trainer, type(self))
+            if self.trainer is not None:
+                keep_stored_order(self._data_pipeline, self.trainer)
 
     def teardown(self, stage: str) -> None:
         self._has_run = True
@@ -177,9 +191,7 @@ class BaseDM(RecordsArguments, LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         loader = self._loader("train")
         sampler: Any = loader.sampler
-        self._resumption.begin(
-            identity_of(self._data_pipeline, sampler.plan), self._data_pipeline.catalog.split("train")
-        )
+        self._resumption.begin(identity_of(self._data_pipeline, sampler.plan), corrections_in(self._data_pipeline))
         if self.trainer is not None:
             check_trainer(self.trainer, len(sampler))
         else:  # A plain loop may ask for a new loader in each epoch, and should still get a new order.
@@ -233,8 +245,8 @@ def pipeline_of(data: BaseDM) -> Pipeline:
     return data._data_pipeline
 
 
-def _check_options(options: Any, fields: tuple[str, ...]) -> None:
-    check_choice("overlong", options.overlong, ("truncate", "drop", "error"))
+def _check_options(options: Any) -> None:
+    check_choice("overlong", options.overlong, ("truncate", "split", "drop", "error"))
     check_choice("bad_rows", options.bad_rows, ("error", "skip"))
     check_choice("packing", options.packing, ("auto", *LAYOUTS))
     check_choice("padding_side", options.padding_side, ("right", "left"))
@@ -243,4 +255,3 @@ def _check_options(options: Any, fields: tuple[str, ...]) -> None:
     check_at_least(2, max_length=options.max_length)
     if options.val_fraction >= 1:
         raise PacklightError(f"val_fraction is {options.val_fraction}; it is a share, so it must be below 1.")
-    check_columns(options.columns or {}, fields)

@@ -2,30 +2,34 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator, target_mask
-from datamodules.core.errors import check_at_least
+from datamodules.core.errors import BadRow, check_at_least
 from datamodules.core.example import Example, Tokens
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.prm800k import read_prm800k
+from datamodules.reading.prompts import context_as_text
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 
 
 class CriticDataset(TaskDataset):
-    fields = ("prompt", "continuation", "rating")
+    fields = ("prompt", "continuation", "rating", *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
         raw = read_prm800k(row)
         if raw is None:
-            prompt = row.text("prompt")
-            rating = math.nan if self.split == "predict" else row.number("rating")
-            return [Example([self.rated_sequence(prompt, row.text("continuation"))], {"rating": rating}, prompt)]
+            prompt, continuation = row.text("prompt"), row.text("continuation")
+            rating = math.nan if self.split == "predict" else read_rating(row)
+            tokens = self.rated_sequence(context_as_text(row, prompt) + prompt, continuation)
+            return [Example([tokens], {"rating": rating}, prompt)]
         problem, steps = raw
-        examples, context = [], problem + "\n"
+        examples, context = [], context_as_text(row, problem) + problem + "\n"
         for step in steps:
             rated = [
                 (text, rating) for text, rating in step.candidates if rating is not None or self.split == "predict"
@@ -55,6 +59,13 @@ class CriticDataset(TaskDataset):
             bos_id = text.tokenizer.convert_tokens_to_ids(bos)
             tokens = Tokens(np.r_[bos_id, tokens.ids], np.r_[False, tokens.supervised], tokens.cut)
         return text.fit(tokens, int(bool(bos)), closing)
+
+
+def read_rating(row: Row) -> float:
+    """Classes that are named by numbers count as those, and any others by their order."""
+    with suppress(BadRow):
+        return row.as_number("rating", row.label("rating"))
+    return row.number("rating")
 
 
 class CriticCollator(Collator):

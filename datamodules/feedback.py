@@ -12,15 +12,13 @@ from datamodules.core.example import Example, Tokens
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.reading.thumbs import read_feedback
 from datamodules.reading.unanswered import read_prompt
 
 
 class FeedbackDataset(TaskDataset):
-    fields = (
-        *("prompt", "conversations", "messages", "input", "instruction", "history", "system", "tools"),
-        *("completion", "response", "output", "label", "kto_tag"),
-    )
+    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, *Spellings.THUMB)
     sequence_values = ("mismatched",)
 
     def examples(self, row: Row) -> list[Example]:

@@ -16,10 +16,9 @@ from datamodules.prepared.dataset import MultiRowDataset
 from datamodules.reading.answers import read_answers
 from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.reading.unanswered import read_prompt
 
-LISTS = ("completions", "responses", "answers")
-SCORES = ("scores", "rewards", "ranks", "score", "reward", "overall_score", "rank")
 TOO_LARGE = "That usually means a wrong column or group_by. If the size is right, raise --data.max_group_size."
 ALL_TIED = (
     "A group needs two answers with different scores. Check that the scores vary, and that the rows of a group have "
@@ -31,11 +30,15 @@ class GroupDataset(MultiRowDataset):
     """An example holds its answers in input order. Each sequence has its `answer`'s number, and that one's `score`."""
 
     fields = (
-        *("prompt", "conversations", "messages", "input", "instruction", "history", "system", "tools"),
-        *(*LISTS, "completion", "response", "output", "text", *SCORES, "unfinished"),
+        *Spellings.PROMPT_FIELDS,
+        *Spellings.LISTS,
+        *Spellings.COMPLETION,
+        "text",
+        *Spellings.SCORES,
+        "unfinished",
     )
     sequence_values = ("answer", "score")
-    superseded_fields = (*SCORES, *(f"{name}.{key}" for name in LISTS for key in SCORES))
+    superseded_fields = (*Spellings.SCORES, *(f"{name}.{key}" for name in Spellings.LISTS for key in Spellings.SCORES))
 
     def read(self, row: Row) -> Any:
         options = self.options
@@ -61,7 +64,7 @@ class GroupDataset(MultiRowDataset):
             differed = by_answer[0][-1].cut and any(answer.reply != answers[0].reply for answer in answers)
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
         numbers = np.repeat(np.arange(len(answers)), [len(own) for own in by_answer])
-        values = {"answer": numbers, "score": scores[numbers]}
+        values: dict[str, Any] = {"answer": numbers, "score": scores[numbers]}
         example = Example([tokens for own in by_answer for tokens in own], values, answers[0].prompt_text)
         owners = np.repeat(np.arange(len(members)), [len(member) for member in members])
         return example, np.bincount(owners[numbers]).tolist()

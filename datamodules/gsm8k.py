@@ -1,23 +1,60 @@
-"""Maths word problems whose answers end in a number."""
+"""Maths problems with worked solutions, whose final answers can be scored."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
+from importlib.util import find_spec
+from typing import Any, Literal
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
-from datamodules.core.errors import BadRow
+from datamodules.core.errors import BadRow, PacklightError, check_choice
 from datamodules.core.example import Example
+from datamodules.reading.dialogues import drop_if_marked_bad
+from datamodules.reading.prompts import with_context
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.supervised import TokenDataset
 
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
+DIGITS = r"(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"
+NUMBER = re.compile(rf"((?<![\w)])-)?({DIGITS})(?:/({DIGITS}))?")
+MARKED = re.compile(rf"####[\s*]*(?=-?{DIGITS})(?!\d+[.):] +[^\W\d])")
+"""GSM8K's mark before an answer, and not Markdown's before a heading such as `#### 1. Add`."""
+FRACTION = re.compile(r"\\[dt]?frac *(?:\{(-?[\d.]+)\}|(\d)) *(?:\{([\d.]+)\}|(\d))")
+DECORATION = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}|\\(?:text|mathbf|textbf)|\^\{?\\circ|\\[,;! %]|[{}%\\]")
+MOST_DIGITS = 1000
 
 
-def final_number(text: str) -> Decimal | None:
-    """The first number after `####` or, without that mark, the last number."""
-    _, mark, after = text.replace("$", "").partition("####")
-    numbers = NUMBER.findall(after)[:1] if mark else NUMBER.findall(text.replace("$", ""))[-1:]
-    return Decimal(numbers[0].replace(",", "")) if numbers else None
+def final_number(text: str, is_gold: bool = False) -> Fraction | None:
+    """The number after `####`, or else the one in the last `\\boxed{}`, or else the last number.
+
+    In a gold answer, that last number must not be a piece of a formula.
+    """
+    text = FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text.replace("\u2212", "-").replace("{,}", ","))
+    text = text.replace("\\$", "").replace("$", "")
+    if mark := MARKED.search(text):
+        match = NUMBER.match(text, mark.end())
+    elif (boxed := last_boxed(text)) is not None:
+        match = re.fullmatch(
+            rf"{NUMBER.pattern}(?: +[a-zA-Z ]+)?", DECORATION.sub("", boxed).rpartition("=")[2].strip()
+        )
+    else:
+        words = [word.strip(".,;:!?()*%") for word in text.split() if any(map(str.isdigit, word))]
+        match = next(reversed(list(NUMBER.finditer(text))), None)
+        match = None if is_gold and not (words and NUMBER.fullmatch(words[-1].rpartition("=")[2])) else match
+    if match is None or len(match[0]) > MOST_DIGITS:
+        return None
+    numerator, denominator = (Fraction((part or "1").replace(",", "")) for part in (match[2], match[3]))
+    return (-numerator if match[1] else numerator) / denominator if denominator else None
+
+
+def last_boxed(text: str) -> str | None:
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer("[{}]", rest if found else ""):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return rest[: brace.start()]
+    return None
 
 
 def exact_match(generation: str, answer: str) -> bool:
@@ -25,44 +62,97 @@ def exact_match(generation: str, answer: str) -> bool:
     return number is not None and number == final_number(answer)
 
 
-def gold_answer(row: Row) -> str:
-    if final_number(row.text("answer")) is None:
-        raise BadRow("answer", "it has no final number to score against. End it like '#### 42'.")
-    return row.text("answer")
+def parsed_latex(text: str, is_gold: bool = False) -> Any:
+    """What math-verify finds in a text. A gold answer may be a bare formula."""
+    from math_verify import parse
+
+    if mark := MARKED.search(text):
+        text = text[mark.end() :].partition("\n")[0]
+    is_bare = is_gold and not re.search(r"\\boxed|\$|\\\[|\\\(", text)
+    return parse(f"${text}$" if is_bare else text)
+
+
+def is_right(generation: str, answer: str, answer_format: str) -> bool:
+    if answer_format != "latex":
+        return exact_match(generation, answer)
+    from math_verify import verify
+
+    return bool(verify(parsed_latex(answer, is_gold=True), parsed_latex(generation)))
 
 
 class GSM8KDataset(TokenDataset):
-    fields = ("question", "answer")
+    fields = (*Spellings.QUESTION, "answer", "solution", *Spellings.THUMB, *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
-        question = row.text("question")
+        prompt, tools, question = with_context(row, row.text(*Spellings.QUESTION))
         if self.split == "test":
-            gold_answer(row)
+            self.gold_answer(row)
         if self.split in ("test", "predict"):
-            return [Example([self.text.prompt(question)], prompt=question)]
-        return [Example(self.text.replies(question, [row.text("answer")]), prompt=question)]
+            return [Example([self.text.prompt(prompt, tools)], prompt=question)]
+        drop_if_marked_bad(row)
+        # MATH's worked answer is its `solution`, and its `answer` is only the result.
+        is_math = row.has("solution") and not (row.has("question") and row.has("answer"))
+        if is_math:
+            self.gold_answer(row)
+        return [
+            Example(self.text.replies(prompt, [row.text("solution" if is_math else "answer")], tools), prompt=question)
+        ]
+
+    @property
+    def answer_format(self) -> str:
+        return getattr(self.options, "answer_format", "number")
+
+    def gold_answer(self, row: Row) -> str:
+        answer = row.text("answer", "solution")
+        if self.answer_format != "latex" and final_number(answer, is_gold=True) is None:
+            raise BadRow(
+                "answer",
+                "it has no final number to score against. End it like '#### 42' or, for answers that are formulas, "
+                "give --data.answer_format latex.",
+            )
+        if (
+            self.answer_format == "latex"
+            and self.split in ("test", "predict")
+            and not parsed_latex(answer, is_gold=True)
+        ):
+            raise BadRow("answer", "it has no formula to score against. Put the result in \\boxed{}.")
+        return answer
 
     def generation_rewards(self, row: Row, completions: list[str]) -> list[float] | None:
-        if not row.has("answer"):
+        if not row.has("answer", "solution"):
             return None
-        answer = gold_answer(row)
-        return [int(exact_match(completion, answer)) for completion in completions]
+        answer = self.gold_answer(row)
+        return [int(is_right(completion, answer, self.answer_format)) for completion in completions]
 
 
 class GSM8KCollator(TokenCollator):
     def extend(self, batch: Batch, examples: list[Example]) -> None:
         if self.dataset.split == "test":
-            batch["answers"] = [self.dataset.source_row(row).text("answer") for row in batch["row"].tolist()]
+            batch["answers"] = [
+                self.dataset.source_row(row).text("answer", "solution") for row in batch["row"].tolist()
+            ]
 
 
 class GSM8KDM(BaseDM):
-    """Questions with worked answers; `test` generates and scores the final number."""
+    """Questions with worked answers; `test` generates and scores the final answer."""
 
     dataset_class = GSM8KDataset
     collator_class = GSM8KCollator
     layouts = ("shared", "packed", "bucketed")
     models = ("SFT",)
     bundled_sample = "gsm8k"
+    non_scoring_options = ("answer_format",)
+
+    def __init__(self, *args: Any, answer_format: Literal["number", "latex"] = "number", **kwargs: Any) -> None:
+        """
+        Args:
+            answer_format: Whether final answers are compared as numbers or, through math-verify, as formulas.
+        """
+        check_choice("answer_format", answer_format, ("number", "latex"))
+        if answer_format == "latex" and find_spec("math_verify") is None:
+            raise PacklightError('answer_format latex needs an extra. Install it with: pip install "packlight[latex]"')
+        super().__init__(*args, **kwargs)
 
     def generation_metrics(self, batch: Batch, generations: list[str]) -> dict[str, list[float]]:
-        return {"exact_match": list(map(exact_match, generations, batch["answers"]))}
+        pairs = zip(generations, batch["answers"], strict=True)
+        return {"exact_match": [is_right(generation, gold, self.hparams.answer_format) for generation, gold in pairs]}

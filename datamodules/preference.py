@@ -13,21 +13,22 @@ from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.pairs import read_pair
 from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.reading.unanswered import read_prompt
 
 
 class PreferenceDataset(TaskDataset):
     fields: ClassVar[tuple[str, ...]] = (
-        *("prompt", "conversations", "messages", "input", "instruction", "history", "system", "tools"),
-        *("chosen", "preferred_output", "rejected", "non_preferred_output"),
+        *(*Spellings.PROMPT_FIELDS, *Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.COMPLETION, *Spellings.BATTLE),
         *("margin", "chosen_logprob", "rejected_logprob"),
     )
     stored: ClassVar[dict[str, str]] = {"reference_chosen": "chosen_logprob", "reference_rejected": "rejected_logprob"}
     """For each log-prob that a row may bring, its batch key and the field that holds it."""
 
     def examples(self, row: Row) -> list[Example]:
-        pair = read_pair(row, self.text.verbatim)
-        sequences = [own for side in self.text.continuations(pair.prompt, pair.replies, pair.tools) for own in side]
+        pair = read_pair(row, self.text.verbatim, labelled=self.split != "predict")
+        sides = self.text.continuations(pair.prompt, pair.replies, pair.tools, may_split=False)
+        sequences = [tokens for side in sides for tokens in side]
         if len(sequences) > 2:
             raise BadRow(
                 "chosen",

@@ -11,6 +11,7 @@ from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Example, Tokens
 from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.supervised import TokenDataset
 
 IGNORE = -100
@@ -18,7 +19,7 @@ IGNORE = -100
 
 
 class PretokenizedDataset(TokenDataset):
-    fields = ("ids", "prompt_ids", "input_ids", "labels", "attention_mask")
+    fields = ("ids", "prompt_ids", "input_ids", "labels", "attention_mask", *Spellings.TOKEN_MASKS)
 
     def examples(self, row: Row) -> list[Example]:
         field = "ids" if row.has("ids") else "input_ids"
@@ -29,17 +30,17 @@ class PretokenizedDataset(TokenDataset):
             if len(labels) != len(ids) or ((labels != ids) & (labels != IGNORE)).any():
                 raise BadRow("labels", f"they must repeat '{field}', unshifted, with -100 where nothing is trained.")
             supervised &= labels != IGNORE
-        elif row.has("prompt_ids") or self.split != "predict":
+        elif row.has("prompt_ids") or (self.split != "predict" and not row.has(*Spellings.TOKEN_MASKS)):
             # A row that has neither field is told about the one that usually goes with its ids.
             wanted = "prompt_ids" if field == "ids" or row.has("prompt_ids") else "labels"
             prompt = read_ids(row, wanted, self.vocabulary_size)
             if not np.array_equal(prompt, ids[: len(prompt)]):
                 raise BadRow("prompt_ids", f"they are not a prefix of '{field}'. Tokenize the whole text, then cut it.")
             supervised[: len(prompt)] = False
+        for mask in filter(row.has, Spellings.TOKEN_MASKS):
+            supervised &= read_mask(row, mask, len(ids))
         if row.has("attention_mask"):
-            real = np.array([row.as_number("attention_mask", flag) > 0 for flag in row.items("attention_mask")])
-            if len(real) != len(ids):
-                raise BadRow("attention_mask", f"it must have one entry for each of '{field}'.")
+            real = read_mask(row, "attention_mask", len(ids))
             ids, supervised = ids[real], supervised[real] & (np.arange(real.sum()) > 0)
         if not supervised.any():
             raise DropRow("nothing_to_train")
@@ -53,7 +54,7 @@ class PretokenizedDataset(TokenDataset):
             ids = read_ids(row, "prompt_ids", self.vocabulary_size)
         else:
             (tokens,) = self.examples(row)[0].sequences
-            ids = tokens.ids[: tokens.supervised.argmax()] if row.has("labels") else tokens.ids
+            ids = tokens.ids[: tokens.supervised.argmax()] if row.has("labels", *Spellings.TOKEN_MASKS) else tokens.ids
         return Prompt(self.text.tokenizer.decode(ids), ids=ids.tolist())
 
     @cached_property
@@ -72,6 +73,13 @@ def read_ids(row: Row, field: str, vocabulary_size: int, also: int = 0) -> NDArr
                 "Set model_name to the tokenizer that made these ids.",
             )
     return np.array(ids, np.int32)
+
+
+def read_mask(row: Row, field: str, length: int) -> NDArray[np.bool_]:
+    mask = np.array([row.as_number(field, flag) > 0 for flag in row.items(field)], np.bool_)
+    if len(mask) != length:
+        raise BadRow(field, f"it has {len(mask)} entries, and must have one for each of the {length} ids.")
+    return mask
 
 
 class PretokenizedDM(BaseDM):

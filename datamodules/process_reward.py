@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,22 @@ from datamodules.core.errors import BadRow, DropRow, PacklightError
 from datamodules.core.example import Example
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.prm800k import read_prm800k
+from datamodules.reading.prompts import context_as_text
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 
-TEXT_FIELDS = ("input", "process")
-LABEL_FIELDS = ("labels", "value", "label")
-PROMPT_FIELDS = ("prompt", "question")
 SOFT = -1
 """The class of a step whose label is a probability."""
 
 
 class ProcessRewardDataset(TaskDataset):
-    fields = (*TEXT_FIELDS, *LABEL_FIELDS, *PROMPT_FIELDS, "completions")
+    fields = (
+        *Spellings.STEP_TEXT,
+        *Spellings.STEP_LABELS,
+        *Spellings.STEP_PROBLEM,
+        *Spellings.STEPS,
+        *Spellings.CONTEXT,
+    )
     token_values = ("step_labels", "step_classes")
 
     def examples(self, row: Row) -> list[Example]:
@@ -35,11 +41,17 @@ class ProcessRewardDataset(TaskDataset):
             labels = [(math.nan, SOFT)] * len(pieces)
         else:
             given = read_labels(row, placeholder, reward_tokens) if given is None else given
+            if not isinstance(given, list):
+                given = up_to_first_mistake(row, given, len(pieces))
+                pieces = pieces[: len(given)]
             if len(given) != len(pieces):
                 raise BadRow("labels", f"there are {len(given)} labels for {len(pieces)} steps. Give each step one.")
             labels = [parse_label(row, value, reward_tokens) for value in given]
 
         text, limit = self.text, self.text.max_length
+        if not problem.strip():
+            row.note("empty_prompt")
+        pieces[0] = context_as_text(row, problem + pieces[0]) + pieces[0]
         pieces = [text.escape(piece) + placeholder for piece in pieces]
         pieces[0] = text.bos + pieces[0].removeprefix(text.bos)
         encoded = text.encode("".join(pieces))
@@ -71,28 +83,35 @@ def read_steps(row: Row, placeholder: str, labelled: bool) -> tuple[str, list[st
         path = [step.taken or next((c for c in step.candidates if c.rating == -1), None) for step in raw]
         rated = [step for step in path if step and (step.rating is not None or not labelled)]
         steps, labels = [step.text for step in rated], [step.rating != -1 for step in rated]
-    elif row.has("completions"):
-        problem = row.text(*PROMPT_FIELDS)
-        steps = [row.as_text("completions", step) for step in row.items("completions")]
+    elif row.has("completions") or (
+        row.has(*Spellings.STEPS) and placeholder not in str(row.get(*Spellings.STEP_TEXT))
+    ):
+        problem = row.text(*Spellings.STEP_PROBLEM, "input")
+        steps = [row.as_text("completions", step) for step in row.items(*Spellings.STEPS)]
     else:
-        *pieces, tail = row.text(*TEXT_FIELDS).split(placeholder)
+        *pieces, tail = row.text(*Spellings.STEP_TEXT).split(placeholder)
         if tail.strip():
             row.note("text_after_last_step_left_out")
         if not pieces:
             raise BadRow("input", f"no step ends in '{placeholder}'. Set placeholder_token.")
-        problem = row.text(*PROMPT_FIELDS) if row.has(*PROMPT_FIELDS) else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]
+        problem = (
+            row.text(*Spellings.STEP_PROBLEM)
+            if row.has(*Spellings.STEP_PROBLEM)
+            else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]
+        )
         if problem not in pieces[0]:
             pieces[0] = f"{problem}\n{pieces[0]}"
         return problem, pieces, None
     return problem, [f"{'' if index else problem}\n{step} " for index, step in enumerate(steps)], labels
 
 
-def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> list[Any]:
-    """The steps' labels as the row spells them."""
-    text = row.get(*LABEL_FIELDS)
-    first, *later = row.text(*TEXT_FIELDS).split(placeholder) if row.has(*TEXT_FIELDS) else [""]
-    if not (first and isinstance(text, str) and text.startswith(first[:20])):
-        return row.items(*LABEL_FIELDS)
+def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> Any:
+    """The steps' labels as the row spells them: a list, or the index of the first wrong step."""
+    text = row.get(*Spellings.STEP_LABELS)
+    whole = row.get(*Spellings.STEP_TEXT) if isinstance(text, str) and not text.startswith("[") else None
+    first, *later = whole.split(placeholder) if isinstance(whole, str) else [""]
+    if not (later and first and text.startswith(first[:20])):
+        return row.label(*Spellings.STEP_LABELS)
     # Math-Shepherd's label repeats the text, with a reward token in place of each placeholder.
     labels, at = [], 0
     for piece in [first, *later][:-1]:
@@ -104,6 +123,22 @@ def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> list[An
     return labels
 
 
+def up_to_first_mistake(row: Row, value: Any, steps: int) -> list[bool]:
+    """The labels of the steps that are known, from the index of the first wrong one, or -1 if none is."""
+    index = math.nan
+    with suppress(BadRow):
+        index = math.nan if str(value).lower() in ("true", "false") else row.as_number("labels", value)
+    if index not in range(-1, steps):
+        raise BadRow(
+            "labels",
+            f"found {value!r:.60}. Give a list with a label for each of the {steps} steps, or the index of the first "
+            "wrong step, counted from 0, or -1 if there is none.",
+        )
+    if 0 <= index < steps - 1:
+        row.note("steps_after_the_first_mistake_left_out")
+    return [True] * steps if index == -1 else [True] * int(index) + [False]
+
+
 def parse_label(row: Row, value: Any, tokens: list[str]) -> tuple[float, int]:
     """The probability that the step is good, and the index of its reward token."""
     if isinstance(value, str) and value.strip() in tokens:
@@ -111,9 +146,10 @@ def parse_label(row: Row, value: Any, tokens: list[str]) -> tuple[float, int]:
     try:
         good = row.as_number("labels", value)
     except BadRow:
-        good = math.nan
+        good = float(Spellings.BOOLEANS.get(str(value).strip().lower(), math.nan))
     if not 0 <= good <= 1:
-        raise BadRow("labels", f"{value!r:.60} is no label. Use one of {tokens}, a boolean or a number in [0, 1].")
+        remedy = f"Use one of {tokens}, a boolean or a number in [0, 1], or translate it with --data.relabel."
+        raise BadRow("labels", f"{value!r:.60} is no label. {remedy}")
     return good, {1.0: 0, 0.0: 1}.get(good, SOFT)
 
 

@@ -9,6 +9,7 @@ from datamodules.core.example import Example
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.dialogues import read_dialogue
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 
 
 class TokenDataset(TaskDataset):
@@ -19,17 +20,16 @@ class TokenDataset(TaskDataset):
 
 
 class SupervisedDataset(TokenDataset):
-    fields = (
-        *("messages", "conversations", "prompt", "instruction", "input", "history"),
-        *("completion", "output", "response", "system", "tools"),
-    )
+    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "text", *Spellings.THUMB)
 
     def examples(self, row: Row) -> list[Example]:
         prompt, completion, tools, prompt_text = read_dialogue(row, labelled=self.split != "predict")
         if self.split == "predict":
-            if prompt == []:
+            if prompt is None or prompt == []:
                 raise DropRow("no_prompt")
             sequences = [self.text.prompt(prompt, tools)]
+        elif prompt is None:
+            sequences = self.text.plain(str(completion))
         elif isinstance(completion, str):
             sequences = self.text.replies(prompt, [completion], tools)
         else:
@@ -40,7 +40,7 @@ class SupervisedDataset(TokenDataset):
 
 
 class SupervisedDM(BaseDM):
-    """Conversations, prompt-completion rows or Alpaca rows, trained on the assistant's turns."""
+    """Conversations, prompts with completions, or plain texts, to imitate."""
 
     dataset_class = SupervisedDataset
     collator_class: ClassVar[type[Collator]] = TokenCollator

@@ -1,6 +1,7 @@
 """The way from a DataModule's options to its loaders. `Pipeline.loader` shows all of it. Nothing here runs a model."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, make_loader
 from datamodules.batching.needs import Needs
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan
-from datamodules.batching.pool import pool_of, with_shared_costs
+from datamodules.batching.pool import mix_of, pool_of, with_shared_costs
 from datamodules.batching.selection import Selection
 from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.log import Log
@@ -18,6 +19,7 @@ from datamodules.core.ranks import global_seed, rank_and_count
 from datamodules.prepared.catalog import Catalog, sample_specs
 from datamodules.prepared.conversion import Converter
 from datamodules.prepared.dataset import TaskDataset
+from datamodules.reading.rules import RULE_OPTIONS, Rules
 from datamodules.text.tokenization import Tokenization
 
 
@@ -40,6 +42,8 @@ class Pipeline:
         """The splits for which a loader has been made since the latest run began."""
         self.shares_costs = True
         """Whether `max_tokens` counts once the tokens that examples share. A resumed run keeps its own answer."""
+        self.weighs_files = False
+        """Whether a `weight` is rounded for each file of a glob, which only a resumed run of the first release does."""
 
     def loader(self, name: str, needs: Needs, loop: Loop, training: bool) -> Loader:
         """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
@@ -86,7 +90,11 @@ class Pipeline:
         if not specs and self.task.bundled_sample:
             self.log.once(f"No data was given, so {type(self.task).__name__} uses its bundled sample.")
             specs = sample_specs(self.task.bundled_sample)
-        return Catalog(specs, self.options, Converter(self.tokenization, self.options), self._new_dataset, self.log)
+        given = {name: self.options[name] for name in RULE_OPTIONS if name in self._base_options}
+        rules = Rules().updated(given, self.task.dataset_class.fields)
+        return Catalog(
+            specs, self.options, rules, Converter(self.tokenization, self.options), self._new_dataset, self.log
+        )
 
     def holds_prompts(self, name: str) -> bool:
         """Whether a split is for generation, which shows in that it has no token for a language model to predict."""
@@ -114,6 +122,8 @@ class Pipeline:
             layout = "bucketed" if options.packing == "auto" or not training else "padded"
         multiple, budget = self.multiple(layout), options.max_tokens
         pool = pool_of(selection, layout, multiple, self.seed if training else None, options.group_prompts)
+        if training:
+            pool = replace(pool, mix=mix_of(selection, self.weighs_files))
         if not budget:
             return CountPlan(pool, micro_batches, options.batch_size)
         if layout in FLAT_LAYOUTS:  # The padding at the end of a pack has to fit the budget too.

@@ -34,7 +34,6 @@ def pool_of(selection: Selection, layout: str, multiple: int, seed: int | None, 
         fixed_order=fixed_order,
         overlaps=overlaps,
         seed=seed,
-        mix=_mix(selection) if is_training else (),
     )
 
 
@@ -76,9 +75,12 @@ def _prefix_order(selection: Selection) -> tuple[Ints, Ints]:
     return np.array(order), overlaps
 
 
-def _mix(selection: Selection) -> tuple[tuple[Ints, float], ...]:
-    split = selection.split
-    if all(source.repeats == 1 for source in split.sources):
+def mix_of(selection: Selection, by_file: bool) -> tuple[tuple[Ints, float], ...]:
+    """Each source's examples with its weight, if any source has one. A glob or a folder is one source."""
+    sources = selection.split.sources
+    if all(source.repeats == 1 for source in sources):
         return ()
-    origins = split.store.rows["source"][selection.sizes["row"]]
-    return tuple((np.flatnonzero(origins == number), split.sources[number].repeats) for number in np.unique(origins))
+    kinds = np.array([number if by_file else source.spec for number, source in enumerate(sources)])
+    repeats = dict(zip(kinds.tolist(), (source.repeats for source in sources), strict=True))
+    origins = kinds[selection.split.store.rows["source"][selection.sizes["row"]]]
+    return tuple((np.flatnonzero(origins == kind), repeats[kind]) for kind in np.unique(origins).tolist())

@@ -27,7 +27,7 @@ class DropRow(Exception):
     advice = ""
 
     def __init__(self, *args: object, advice: str = "") -> None:
-        """The `advice` is shown if no row is left, and this reason is the commonest one."""
+        """Any `advice` is logged once, after the count of the rows."""
         super().__init__(*args)
         self.advice = advice
 

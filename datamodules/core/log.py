@@ -2,6 +2,7 @@
 
 import logging
 
+from datamodules.core.errors import printable
 from datamodules.core.ranks import rank_and_count
 
 _LOGGER = logging.getLogger("lightning.pytorch.packlight")
@@ -16,5 +17,5 @@ class Log:
     def once(self, message: str) -> None:
         """Logs the message on the first rank, unless it has been logged before."""
         if message not in self._seen and rank_and_count()[0] == 0:
-            _LOGGER.info(message)
+            _LOGGER.info(printable(message))
         self._seen.add(message)

@@ -75,6 +75,12 @@ def record_options(instance: RecordsArguments, yielding: Mapping[str, Any] | Non
     return {name: _savable(value) if name in DATA_OPTIONS else plain(value) for name, value in passed.items()}
 
 
+def is_own_argument(instance: object, base: type, name: str) -> bool:
+    """Whether a constructor between the instance's class and `base` takes an argument of this name."""
+    constructors = [vars(cls).get("__init__") for cls in type(instance).__mro__ if cls not in base.__mro__]
+    return any(name in inspect.signature(own).parameters for own in constructors if inspect.isfunction(own))
+
+
 def arguments_to_rebuild(instance: Any) -> dict[str, Any]:
     """The constructor arguments for a checkpoint. Options that were settled late, such as the seed, are included."""
     options = plain(instance.hparams)

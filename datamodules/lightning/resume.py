@@ -12,9 +12,7 @@ from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.core.format_version import FORMAT_VERSION, check_format
 from datamodules.lightning import loop_state
-from datamodules.prepared.split import Split
-from datamodules.reading.pairs import TRAJECTORY_PAIR
-from datamodules.reading.prompts import HISTORY
+from datamodules.reading.row import CORRECTED
 
 _CHANGES = {
     "data": "the training data changed (its content, the tokenizer, the template or an option that shapes examples)",
@@ -23,14 +21,22 @@ _CHANGES = {
     "order": "the order of examples was {saved} and is now {now}",
 }
 _SHARED_COSTS = ", with shared tokens counted once"
-_CORRECTED_READINGS = {HISTORY: 2, TRAJECTORY_PAIR: 2}
-"""The notes of rows that used to be misread or left out, and the first checkpoint format that has them right."""
 
 
-def shares_costs(trainer: Trainer, data_class: type) -> bool:
-    """False if the Trainer is about to resume a run whose packs counted the tokens of every example in full."""
-    order = loop_state.peek_at_checkpoint(trainer).get(data_class.__qualname__, {}).get("identity", {}).get("order", "")
-    return "(shared, " not in order or order.endswith(_SHARED_COSTS)
+def keep_stored_order(pipeline: Pipeline, trainer: Trainer) -> None:
+    """If the Trainer is about to resume a run, keeps the rules by which that run's batches were planned."""
+    is_mixed = any(source.repeats != 1 for source in pipeline.catalog.split("train").sources)
+    checkpoint = loop_state.peek_at_checkpoint(trainer) if is_mixed or pipeline.options.max_tokens else {}
+    identity = checkpoint.get(type(pipeline.task).__qualname__, {}).get("identity", {})
+    order = identity.get("order", "")
+    pipeline.shares_costs = "(shared, " not in order or order.endswith(_SHARED_COSTS)
+    pipeline.weighs_files = bool(identity) and identity.get("weights") != "by source"
+
+
+def corrections_in(pipeline: Pipeline) -> bool:
+    """Whether the first release may have made other examples of the training rows, or have skipped other rows."""
+    remarks = pipeline.catalog.split("train").store.remarks
+    return pipeline.options.bad_rows == "skip" or any(CORRECTED in remark.notes for remark in remarks)
 
 
 def cannot_resume(reason: str) -> PacklightError:
@@ -50,7 +56,8 @@ def identity_of(pipeline: Pipeline, plan: Plan) -> dict[str, Any]:
         order += f" ({layout}, in multiples of {pipeline.multiple(layout)})"
         order += _SHARED_COSTS if pool.on_trunk is not None or pool.tree_bounds is not None else ""
     data = digest_of([pipeline.catalog.split("train").digest, *(repeats for _, repeats in pool.mix)])
-    return {"data": data, "seed": pool.seed, "global_batch": global_batch, "order": order}
+    weights = "by file" if pipeline.weighs_files else "by source"
+    return {"data": data, "seed": pool.seed, "global_batch": global_batch, "order": order, "weights": weights}
 
 
 class Resumption:
@@ -59,7 +66,7 @@ class Resumption:
     def __init__(self) -> None:
         self._identity: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
-        self._notes: set[str] = set()
+        self._has_corrections = False
         self._is_waiting = False
         """Whether a checkpoint has been loaded and training has not yet continued from it."""
 
@@ -67,9 +74,9 @@ class Resumption:
         position = self._saved.get("position")
         return Position(position["epoch"], position["step"]) if position else Position()
 
-    def begin(self, identity: dict[str, Any], train: Split) -> None:
+    def begin(self, identity: dict[str, Any], has_corrections: bool) -> None:
         """Records this run's identity, and refuses to resume a checkpoint that has another."""
-        self._identity, self._notes = identity, {note for remark in train.store.remarks for note in remark.notes}
+        self._identity, self._has_corrections = identity, has_corrections
         self._check()
 
     def state_dict(self, trainer: Trainer | None) -> dict[str, Any]:
@@ -90,11 +97,10 @@ class Resumption:
         if not self._saved or not self._identity:
             return
         saved, now = self._saved["identity"], self._identity
-        corrected = sorted(n for n in self._notes if _CORRECTED_READINGS.get(n, 0) > self._saved["format_version"])
-        if corrected and saved["data"] != now["data"]:
+        if self._has_corrections and self._saved["format_version"] == 1 and saved["data"] != now["data"]:
             warnings.warn(
-                f"The release that began this run misread or left out some rows ({', '.join(corrected)}). The run goes "
-                "on from its step with the corrected rows, and cannot check that the data is otherwise the same.",
+                "The release that began this run misread or left out some of its rows. The run goes on from its step "
+                "with the corrected rows, and cannot check that the data is otherwise the same.",
                 stacklevel=1,
             )
             saved["data"] = now["data"]

@@ -10,11 +10,14 @@ from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.log import Log
 from datamodules.prepared.conversion import Converter
 from datamodules.prepared.dataset import TaskDataset, declared_units
+from datamodules.prepared.filters import check_filters
 from datamodules.prepared.split import Split
+from datamodules.reading.rules import Rules
 from datamodules.reading.sources import resolve
 
 SPLITS = ("train", "val", "test", "predict")
 DATA_OPTIONS = tuple(f"{split}_data" for split in SPLITS)
+_NAMES_LISTED = 40
 _STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
@@ -29,11 +32,13 @@ class Catalog:
     specs: dict[str, Any]
     """The `*_data` options that are set, by split."""
     options: Any
+    rules: Rules
     converter: Converter
     new_dataset: Callable[[str], TaskDataset]
     log: Log
     _opened: dict[str, TaskDataset] = field(default_factory=dict)
     _closed: dict[str, Split] = field(default_factory=dict)
+    _named_as_unread: set[str] = field(default_factory=set)
 
     def dataset(self, name: str) -> TaskDataset:
         if not self.has(name):
@@ -70,8 +75,9 @@ class Catalog:
 
     def _open(self, name: str) -> None:
         datasets = {name: self.new_dataset(name)}
-        sources = resolve(self.specs[name], name, self.options.columns or {}, datasets[name].fields)
+        sources = resolve(self.specs[name], name, self.rules, datasets[name].fields)
         splits = [self.converter.load(datasets[name], sources)]
+        check_filters(splits[0], self.rules)
         if name == "train" and self._holds_out:
             datasets["val"] = self.new_dataset("val")
             splits = self.converter.hold_out(splits[0], datasets["val"], self.options.val_fraction)
@@ -83,12 +89,23 @@ class Catalog:
             if not len(split.rows if split.name == "predict" else split):
                 names = ", ".join(source.name for source in split.sources[:3])
                 problem = f"No example is left in {names or f'{name}_data'} ({split.account()})."
-                raise PacklightError(f"{problem} {split.advice()}".strip())
-            self.log.once(split.account())
+                raise PacklightError(" ".join([problem, *split.advice()]))
+            for line in (split.account(), *split.advice()):
+                self.log.once(line)
             self._keep_added_columns(split)
             _check_declared_values(datasets[split.name], split)
             datasets[split.name]._prepared = split
+        self._name_unread_columns(splits)
         self._opened |= {split.name: datasets[split.name] for split in splits}
+
+    def _name_unread_columns(self, splits: list[Split]) -> None:
+        names = sorted({name for split in splits for name in split.unread_columns()} - self._named_as_unread)
+        self._named_as_unread.update(names)
+        if names:
+            listed = ", ".join(names[:_NAMES_LISTED]) + f" and {len(names) - _NAMES_LISTED} more" * (
+                len(names) > _NAMES_LISTED
+            )
+            self.log.once(f"These columns hold values but are not read: {listed}. To use one, see --data.columns.")
 
     def _keep_added_columns(self, split: Split) -> None:
         """Carries what `add_reference` added over to a split that was read again, if its examples are the same."""

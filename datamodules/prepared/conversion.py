@@ -43,8 +43,15 @@ class Converter:
         def entries() -> Iterator[Entry]:
             records = ((at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields))
             yield from (Entry(number, source, record) for number, (source, record) in enumerate(records))
+            for source, before in zip(sources, digests, strict=True):
+                if isinstance(source.data, Path) and source.digest() != before:
+                    raise PacklightError(
+                        f"{source.name} changed while it was being read, so nothing was cached. Run this again once "
+                        "nothing writes to it."
+                    )
 
-        store = self._store(dataset, sources, entries(), [source.digest() for source in sources])
+        digests = [source.digest() for source in sources]
+        store = self._store(dataset, sources, entries(), digests)
         return Split(dataset.split, store, sources)
 
     def hold_out(self, train: Split, dataset: TaskDataset, fraction: float) -> list[Split]:

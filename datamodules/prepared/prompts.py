@@ -9,9 +9,10 @@ import numpy as np
 from datamodules.core.errors import DropRow, PacklightError
 from datamodules.core.example import Example, Tokens
 from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
-from datamodules.reading.answers import SCORE_FIELDS
+from datamodules.reading.messages import MARKS
 from datamodules.reading.prompts import Prompt
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 from datamodules.text.encoder import TextEncoder
 
 
@@ -22,7 +23,7 @@ class _Heard(Exception):
 class PromptDataset(MultiRowDataset):
     """Gives one prompt for each row. Its options are the `task`'s dataset class, and the `options` of that."""
 
-    superseded_fields = ("completions", "unfinished", "logprobs", "best", *SCORE_FIELDS)
+    superseded_fields = ("completions", "unfinished", "logprobs", "best", *Spellings.SCORES)
 
     def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
         super().__init__(text, options, split)
@@ -52,6 +53,8 @@ class PromptDataset(MultiRowDataset):
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         prompt, own = self._prompt(row), row._lookup("prompt")
+        if isinstance(prompt.content, list):
+            prompt = prompt._replace(content=[{k: v for k, v in m.items() if k not in MARKS} for m in prompt.content])
         rewards = self._task.generation_rewards(row, result["completions"])
         optional = {
             "input_prompt": own if own != prompt.content else None,

@@ -12,13 +12,14 @@ from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
 from datamodules.core.example import Example, count_targets
 from datamodules.prepared.cache import Bundle
 from datamodules.prepared.dataset import MultiRowDataset, TaskDataset, units_of
-from datamodules.prepared.split import BAD_ROW
+from datamodules.prepared.split import BAD_ROW, FILTERED
 from datamodules.prepared.store import Chunk, Entry, Remark, Share
-from datamodules.reading.row import Row
+from datamodules.reading.row import CORRECTED, Row
 from datamodules.reading.sources import Source
 from datamodules.text.tokenization import Tokenization
 
 T = TypeVar("T")
+_MOST_UNREAD, _NAME_CHARS = 200, 200
 
 
 @dataclass
@@ -43,8 +44,10 @@ class TaskRunner:
     def row(self, entry: Entry) -> Row:
         if entry.record.problem:
             raise BadRow("", entry.record.problem)
-        source = self.sources[entry.source]
-        return Row(entry.record.text, source.columns, source.is_table, source.locate(entry.record.line))
+        row = self.sources[entry.source].row(entry.record.text, entry.record.line)
+        if not row._is_wanted():
+            raise DropRow(FILTERED)
+        return row
 
     def _add_row(self, chunk: Chunk, entry: Entry) -> None:
         def examples_of(row: Row) -> list[Example]:
@@ -81,7 +84,7 @@ class TaskRunner:
             result, common = self._attempt(bundle[used[0]], partial(combined, [attempts[at][0] for at in used]))
             for at in used:
                 notes = () if common.dropped else tuple(sorted({*common.notes, *remarks[at].notes}))
-                remarks[at] = common._replace(notes=notes)
+                remarks[at] = common._replace(notes=notes, unread=remarks[at].unread)
             if result:
                 example, counts = result
                 number = chunk.add_example(example, dataset.weight(example), rows_ahead=used[0])
@@ -93,18 +96,21 @@ class TaskRunner:
 
     def _attempt(self, entry: Entry, action: Callable[[Row], T]) -> tuple[T | None, Remark]:
         """What the action makes of a row, or None if it turns the row down and the options let the run go on."""
-        text_notes, source = self.tokenization.template.notes, self.sources[entry.source]
+        text_notes, source = self.tokenization.notes, self.sources[entry.source]
         text_notes.clear()
+        row = None
         try:
             row = self.row(entry)
-            return action(row), Remark(notes=tuple(sorted(row._notes | text_notes)))
+            result, unread = action(row), sorted({name[:_NAME_CHARS] for name in row._unread()})
+            return result, Remark(notes=tuple(sorted(row._notes | text_notes)), unread=tuple(unread[:_MOST_UNREAD]))
         except DropRow as drop:
             if isinstance(drop, TooLong) and self.overlong == "error":
                 raise PacklightError(
                     f"{source.locate(entry.record.line)}: the row is longer than the limit allows. Raise max_length "
                     f"(now {self.dataset.text.max_length}), or set --data.overlong to truncate or drop."
                 ) from None
-            return None, Remark(str(drop), advice=drop.advice)
+            is_corrected = CORRECTED in text_notes or (row is not None and CORRECTED in row._notes)
+            return None, Remark(str(drop), notes=(CORRECTED,) * is_corrected, advice=drop.advice)
         except BadRow as error:
             if self.bad_rows == "error":
                 where = source.locate(entry.record.line)
@@ -123,7 +129,7 @@ class TaskRunner:
             for tokens in example.sequences:
                 if not 0 < len(tokens) <= limit:
                     raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {limit}.")
-                if tokens.cut and self.overlong != "truncate":
+                if tokens.cut and self.overlong in ("drop", "error"):
                     raise TooLong("overlong")
             for name, unit in units_of(example, self.dataset).items():
                 count, kind = (count_targets(example), "token") if unit == "target" else (len(example.sequences), unit)

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from datamodules.core.digests import digest_of
 from datamodules.core.example import PreparedExample, Unit
 from datamodules.prepared.store import Remark, Store, bounds_of
-from datamodules.reading.row import Row
+from datamodules.reading.row import CORRECTED, Row
 from datamodules.reading.sources import Source
+from datamodules.text.truncation import LOST_REPLIES
 
-BAD_ROW = "bad_row"
+BAD_ROW, FILTERED = "bad_row", "filtered"
 
 
 class Column(NamedTuple):
@@ -90,8 +91,7 @@ class Split:
 
     def source_row(self, number: int) -> Row:
         row = self.position(number)
-        source = self.sources[self.store.rows["source"][row]]
-        return Row(self.store.text(row), source.columns, source.is_table, self.locate(row))
+        return self.sources[self.store.rows["source"][row]].row(self.store.text(row), self.store.rows["line"][row])
 
     def locate(self, row: int) -> str:
         """The file and line of a row, for a message."""
@@ -108,13 +108,14 @@ class Split:
     def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         """The dropped rows by their reason, and the used rows by what was noted about them."""
         dropped, noted = defaultdict(list), defaultdict(list)
-        for row in self.rows[self.store.rows["remark"][self.rows] > 0].tolist():
+        is_shown = np.array([bool(remark.dropped or set(remark.notes) - {CORRECTED}) for remark in self.store.remarks])
+        for row in self.rows[is_shown[self.store.rows["remark"][self.rows]]].tolist():
             remark = self.remark(row)
             if remark.dropped:
                 dropped[remark.dropped].append(row)
-            for note in remark.notes:
-                noted[note].append(row)
-        return dict(dropped), dict(noted)
+            for note in set(remark.notes) - {CORRECTED}:
+                noted[LOST_REPLIES if note.startswith(LOST_REPLIES) else note].append(row)
+        return dict(dropped), dict(sorted(noted.items()))
 
     def account(self) -> str:
         """One line for the log, which counts the rows and what happened to them."""
@@ -130,7 +131,22 @@ class Split:
             text += f". First bad row: {self.locate(first)}, {self.remark(first).message}"
         return text
 
-    def advice(self) -> str:
-        """What the task says to do about the commonest reason for which rows were dropped."""
-        rows = max(self.remarked()[0].values(), key=len, default=[])
-        return self.remark(rows[0]).advice if rows else ""
+    def advice(self) -> list[str]:
+        """What the user could do about rows that were dropped, or that lost replies to truncation."""
+        counts = self._remark_counts()
+        lines = list(dict.fromkeys(remark.advice for remark in counts if remark.advice))
+        notes = [(note, rows) for remark, rows in counts.items() for note in remark.notes]
+        if lost := sum(int(note.split()[1]) * rows for note, rows in notes if note.startswith(f"{LOST_REPLIES} ")):
+            lines.append(
+                f"{self.name}: truncation leaves {lost} replies untrained. Raise max_length or, to train every "
+                "reply of a conversation, give --data.overlong split (overlong: split)."
+            )
+        return lines
+
+    def unread_columns(self) -> list[str]:
+        """The columns, and keys inside them, that hold a value in some used row and were not read there."""
+        return sorted({name for remark in self._remark_counts() for name in remark.unread})
+
+    def _remark_counts(self) -> dict[Remark, int]:
+        numbers, counts = np.unique(self.store.rows["remark"][self.rows], return_counts=True)
+        return {self.store.remarks[number]: count for number, count in zip(numbers, counts.tolist(), strict=True)}

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Example, Tokens, common_prefix, count_targets
-from datamodules.reading.files import Record
+from datamodules.reading.records import Record
 
 MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
 """What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
@@ -77,6 +77,8 @@ class Remark(NamedTuple):
     message: str = ""
     notes: tuple[str, ...] = ()
     advice: str = ""
+    unread: tuple[str, ...] = ()
+    """The columns that hold values and were not read."""
 
 
 def measure(example: Example, terms: int) -> tuple[int, ...]:
@@ -178,7 +180,7 @@ class Store:
         meta = json.loads((folder / "meta.json").read_text())
         self.digest: str = meta["digest"]
         """Identifies what a model would be fed, whatever file or code version it came from."""
-        self.remarks = [Remark(why, message, tuple(notes), advice) for why, message, notes, advice in meta["remarks"]]
+        self.remarks = [Remark._make(tuple(p) if isinstance(p, list) else p for p in own) for own in meta["remarks"]]
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
         for name, count in meta["counts"].items():
             self._columns[name] = np.asarray(np.memmap(folder / name, _dtype(name), "r") if count else [], _dtype(name))

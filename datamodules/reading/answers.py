@@ -6,20 +6,17 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.reading import messages
-from datamodules.reading.booleans import as_boolean
+from datamodules.reading.cells import as_boolean, brief
+from datamodules.reading.dialogues import read_conversation
 from datamodules.reading.messages import Message, Tools
 from datamodules.reading.pairs import Reply, Side, prompt_before, split_sides, up_to_last_reply
-from datamodules.reading.prompts import row_tools, with_context
-from datamodules.reading.row import Row, brief
+from datamodules.reading.prompts import with_context
+from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 
-_LISTS = ("completions", "responses", "answers")
-_SINGLE = ("completion", "response", "output")
-_CONVERSATION = ("messages", "conversations")
+_LISTS, _SINGLE, _CONVERSATION = Spellings.LISTS, Spellings.COMPLETION, Spellings.CONVERSATION
 _NESTED_TEXT = (*_SINGLE, "text", "answer", "content", *_CONVERSATION)
-_LIST_SCORES = ("scores", "rewards", "ranks")
-_SCORES = ("score", "reward", "overall_score", "rank")
 _NO_SCORE = "the score is missing, or is not a finite number. Give it one, or remove the answer."
-SCORE_FIELDS = (*_LIST_SCORES, *_SCORES)
 
 
 class Answer(NamedTuple):
@@ -51,7 +48,7 @@ def read_answers(
     is_list = _is_list(row)
     items = _items(row) if is_list else {}
     given, replies = _prompt_and_replies(row, items, verbatim)
-    (prompt, name), tools = with_context(row, given), row_tools(row)
+    prompt, tools, name = with_context(row, given)
     scores = (_scores(row, items, may_lack=ordered) if labelled else None) or [math.nan] * len(replies)
 
     # A trajectory may open with the assistant's greeting, and then its first user turn is what sets it apart.
@@ -68,7 +65,7 @@ def read_answers(
 
 def prompt_of_answers(row: Row, verbatim: bool) -> str | list[Message] | None:
     """The prompt of a row that has completions, or None if it has none."""
-    items = _items(row) if _is_list(row) and row.get(*_LISTS) not in ([], "[]") else {}
+    items = _items(row) if _is_list(row) and row._peek(*_LISTS) not in ([], "[]") else {}
     return _prompt_and_replies(row, items, verbatim)[0] if items or has_completion(row) else None
 
 
@@ -78,11 +75,11 @@ def has_completion(row: Row) -> bool:
     Beside a conversation that ends in a reply, such a field is more likely a copy of that reply, or the gold answer.
     """
     if not row.has(*_CONVERSATION):
-        return row.get(*_SINGLE) is not None
+        return row._peek(*_SINGLE) is not None
     if not row.has(*_SINGLE) or row._columns.keys() & _SINGLE:
         return row.has(*_SINGLE)
     last = _closing_reply(row)
-    return last is None or (row.has("completion") and row.get("completion") != last["content"])
+    return last is None or (row.has("completion") and row._peek("completion") != last["content"])
 
 
 def _closing_reply(row: Row) -> Message | None:
@@ -104,7 +101,7 @@ def _check_against_own_output(row: Row) -> None:
                 f"the row has sampled `completions`, but columns takes its answers from '{mapped[field]}'. Give "
                 "--data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep to those.",
             )
-    renamed = [f for f in SCORE_FIELDS if f in mapped and not row.has(f) and row._has_column(f"input_{mapped[f]}")]
+    renamed = [f for f in Spellings.SCORES if f in mapped and not row.has(f) and row._has_column(f"input_{mapped[f]}")]
     row._columns = {field: column for field, column in mapped.items() if field not in renamed}
 
 
@@ -135,7 +132,7 @@ def _prompt_and_replies(row: Row, items: dict[str, Row], verbatim: bool) -> tupl
         sides = {name: _nested_side(name, item) for name, item in items.items()}
     elif has_completion(row):
         sides = {"completion": messages.read_text_or_messages(row, *_SINGLE)}
-    elif row.has(*_CONVERSATION):
+    elif row.has(*_CONVERSATION, *Spellings.OTHER_CONVERSATION):
         return _trajectory(row)
     else:
         raise BadRow(
@@ -154,14 +151,16 @@ def _prompt_and_replies(row: Row, items: dict[str, Row], verbatim: bool) -> tupl
 def _nested_side(name: str, item: Row) -> Side:
     try:
         if item.has("role") or item.has("from"):
-            return messages.as_messages(item, name, [item._data])
+            scores = {item._own_name(item._columns.get(field, field)) for field in Spellings.SCORES}
+            item._read |= item._data.keys() - scores
+            return messages.as_messages(item, "", [{k: v for k, v in item._data.items() if k not in scores}])
         return messages.read_text_or_messages(item, *_NESTED_TEXT)
     except BadRow as error:
         raise BadRow(name, error.args[1]) from None
 
 
 def _trajectory(row: Row) -> tuple[list[Message], list[Reply]]:
-    turns = up_to_last_reply("messages", messages.read_messages(row, *_CONVERSATION))
+    turns = up_to_last_reply("messages", read_conversation(row))
     first = next(at for at, turn in enumerate(turns) if turn["role"] == "assistant")
     prompt, rest = turns[:first], turns[first:]
     if row.has("prompt") and not any(turn["role"] == "user" for turn in prompt):
@@ -180,14 +179,14 @@ def through_first_user_turn(prompt: list[Message], reply: Reply) -> list[Message
 
 
 def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | None:
-    own, nested = _LIST_SCORES if items else _SCORES, list(items.values())
-    found = [(field, False) for field in SCORE_FIELDS if (field in own or field in row._columns) and row.has(field)]
+    own, nested = Spellings.LIST_SCORES if items else Spellings.SCORE, list(items.values())
+    found = [(field, False) for field in Spellings.SCORES if (field in own or field in row._columns) and row.has(field)]
     found += [
         (field, True)
-        for field in SCORE_FIELDS
-        if (field in _SCORES or field in row._columns) and any(item.has(field) for item in nested)
+        for field in Spellings.SCORES
+        if (field in Spellings.SCORE or field in row._columns) and any(item.has(field) for item in nested)
     ]
-    if mapped := [field for field in SCORE_FIELDS if field in row._columns]:
+    if mapped := [field for field in Spellings.SCORES if field in row._columns]:
         chosen = [(field, is_nested) for field, is_nested in found if field in mapped]
         if not chosen and any(row._has_column(row._columns[field]) for field in mapped):
             raise BadRow(mapped[0], "its value is missing. Give every answer a score, or remove the row.")
@@ -200,8 +199,8 @@ def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | No
             f"Choose one, as in --data.columns '{{{names[0]}: {row._columns.get(names[0], names[0])}}}'.",
         )
     if not found:
-        blank = [field for field in own if row._has_own_column(field)]
-        blank += [field for field in _SCORES for item in nested if item._has_own_column(field)]
+        blank = [field for field in own if row._own_name(field)]
+        blank += [field for field in Spellings.SCORE for item in nested if item._own_name(field)]
         if blank:
             raise BadRow(blank[0], _NO_SCORE)
         if may_lack:
@@ -254,7 +253,7 @@ def _one_for_each(row: Row, field: str, count: int) -> list[Any]:
 
 def _group_name(row: Row, column: str) -> str:
     """The row's value in the `group_by` column. A table's `7` and a JSON file's 7 or 7.0 name the same group."""
-    value = row._lookup(column)
+    value = row._read_column(column)
     if value is None or value == "":
         problem = "its value is missing" if row._has_column(column) else f"there is no column {brief(column)}"
         raise BadRow(

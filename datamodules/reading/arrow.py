@@ -1,4 +1,4 @@
-"""Reads Parquet, Arrow and `datasets` objects as plain rows. `datasets` is slow to import, so it loads on demand."""
+"""Reads Parquet, Arrow, DataFrames and `datasets` objects as plain rows. Their libraries load only on demand."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from datamodules.core.errors import PacklightError, first_line
+from datamodules.reading.cells import column_key
 
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 _BATCH_ROWS = 256
@@ -16,6 +17,35 @@ _BATCH_ROWS = 256
 def is_dataset(value: object) -> bool:
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
+
+
+def is_frame(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def frame_rows(frame: Any) -> list[dict[str, Any]]:
+    """An index that has a name is a column too."""
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+    if not frame.columns.is_unique:
+        raise PacklightError("Two columns of the DataFrame have the same name. Rename or remove one.")
+    return frame.rename(columns=str).to_dict("records")
+
+
+def class_names(data: Any) -> dict[str, list[str]]:
+    """The names of each `ClassLabel` column of a Dataset or a file, whose cells are only their indices."""
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if isinstance(data, Path):
+        with pa.memory_map(str(data)) as file:
+            opener = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+            schema = pq.read_schema(file) if data.suffix.lower() == ".parquet" else opener(file).schema
+    features = datasets.Features.from_arrow_schema(schema) if isinstance(data, Path) else data.features
+    inner = {column_key(name): getattr(feature, "feature", feature) for name, feature in features.items()}
+    return {name: feature.names for name, feature in inner.items() if isinstance(feature, datasets.ClassLabel)}
 
 
 def load_saved(folder: Path) -> Any:

@@ -5,11 +5,13 @@ import re
 from typing import NamedTuple
 
 from datamodules.core.errors import BadRow
+from datamodules.reading.cells import brief
 from datamodules.reading.messages import read_messages
-from datamodules.reading.row import Row, brief
+from datamodules.reading.parsing import parse
+from datamodules.reading.prompts import as_text, context_as_text
+from datamodules.reading.row import CORRECTED, Row
+from datamodules.reading.spellings import WINNERS, Spellings
 
-_WINNER_COLUMNS = ("winner_model_a", "winner_model_b", "winner_tie")
-_WINNERS = {"model_a": 0, "a": 0, "model_b": 1, "b": 1, "tie": 2, "tie (bothbad)": 2, "both_bad": 2}
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
 
 
@@ -27,10 +29,13 @@ class Battle(NamedTuple):
 
 def read_battle(row: Row, labelled: bool = True) -> Battle:
     """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
-    return Battle(_turns(row), _winner(row) if labelled else [math.nan] * 3)
+    first, *later = read_turns(row)
+    context = context_as_text(row, "\n".join(turn.prompt for turn in (first, *later)))
+    turns = [first._replace(prompt=context + first.prompt), *later]
+    return Battle(turns, read_winner(row) if labelled else [math.nan] * 3)
 
 
-def _turns(row: Row) -> list[Turn]:
+def read_turns(row: Row) -> list[Turn]:
     if row.has("conversation_a", "conversation_b"):
         (prompts, a), (other_prompts, b) = _exchanges(row, "conversation_a"), _exchanges(row, "conversation_b")
         if prompts != other_prompts:
@@ -53,28 +58,38 @@ def _turns(row: Row) -> list[Turn]:
     return [Turn(*texts) for texts in zip(prompts, a, b, strict=True)]
 
 
-def _winner(row: Row) -> list[float]:
-    if not row.has("winner") and any(row.get(column) is not None for column in _WINNER_COLUMNS):
-        shares = [row.number(column, default=0.0) for column in _WINNER_COLUMNS]
+def read_winner(row: Row) -> list[float]:
+    if not row.has("winner") and any(row.get(column) is not None for column in Spellings.WINNER_SHARES):
+        shares = [row.number(column, default=0.0) for column in Spellings.WINNER_SHARES]
         if min(shares) < 0 or abs(sum(shares) - 1) > 0.02:
             raise BadRow(
-                ", ".join(_WINNER_COLUMNS), f"found {shares}. Mark one winner, or give shares that add up to 1."
+                ", ".join(Spellings.WINNER_SHARES), f"found {shares}. Mark one winner, or give shares that add up to 1."
             )
         return [share / sum(shares) for share in shares]
-    winner = row.text("winner").strip().lower()
-    if winner not in _WINNERS:
-        raise BadRow("winner", f"found {brief(winner)}. Use model_a, model_b, tie or tie (bothbad).")
-    return [float(index == _WINNERS[winner]) for index in range(3)]
+    given = row.label("winner")
+    winner = WINNERS.get(re.sub(r"[\s_()\[\]-]", "", str(given).lower()))
+    if winner is None:
+        raise BadRow(
+            "winner",
+            f"found {brief(given)}. Use model_a, model_b or tie, or translate it as in "
+            "--data.relabel '{winner: {1: model_a, 2: model_b}}'.",
+        )
+    return [float(index == winner) for index in range(3)]
 
 
 def _texts(row: Row, field: str) -> list[str]:
+    if isinstance(cell := row.get(field), str):  # A text may look like Python's list of strings, so only JSON will do.
+        parse(cell, field, row.note)
     return ["" if text is None else row.as_text(field, text) for text in row.items(field)]
 
 
 def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
     prompts: list[str] = []
     responses: list[str] = []
-    for message in read_messages(row, field):
+    for given in read_messages(row, field):
+        message = {"role": given["role"], "content": as_text(given)}
+        if message["content"] != given["content"]:
+            row.note(CORRECTED)
         if message["role"] != "assistant" and prompts and len(responses) < len(prompts):
             prompts[-1] += "\n\n" + message["content"]
         elif message["role"] != "assistant":

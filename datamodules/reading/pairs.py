@@ -3,19 +3,20 @@
 from os.path import commonprefix
 from typing import NamedTuple
 
-from datamodules.core.errors import BadRow
+from datamodules.core.errors import BadRow, DropRow
 from datamodules.reading import messages
+from datamodules.reading.battles import read_turns, read_winner
+from datamodules.reading.dialogues import read_conversation
 from datamodules.reading.messages import Message, Tools
-from datamodules.reading.prompts import PROMPT_FIELDS, row_tools, with_context
-from datamodules.reading.row import Row
+from datamodules.reading.prompts import continued, read_prompt_field, with_context
+from datamodules.reading.row import CORRECTED, Row
+from datamodules.reading.spellings import Spellings
 
 Reply = str | Message | list[Message]
 """One reply, as a string or a message. A list is a trajectory: several turns, from a reply to the last reply."""
 Side = str | list[Message]
 """A reply as a row has it, which may be a whole conversation or transcript."""
 
-TRAJECTORY_PAIR = "trajectory_pair"
-_SIDES = (("chosen", "preferred_output"), ("rejected", "non_preferred_output"))
 _REPLY_MARK = "\n\nAssistant:"
 _DIFFERENT_PROMPTS = (
     "its conversation differs from the other before the last turn, and they do not part at an assistant turn. "
@@ -33,18 +34,22 @@ class Pair(NamedTuple):
     """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
 
 
-def read_pair(row: Row, verbatim: bool = False) -> Pair:
-    """A row of any shape that `PreferenceDM` takes. With `verbatim`, a transcript stays text and is not parsed."""
-    sides = {names[0]: messages.read_text_or_messages(row, *names) for names in _SIDES}
-    given, replies = split_sides(row, sides, verbatim)
+def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
+    """A row of any shape that `PreferenceDM` takes. With `verbatim`, a transcript stays text and is not parsed.
+
+    Two responses and a winner make a pair too. If the row is `labelled`, a tie raises `DropRow`.
+    """
+    given, replies = split_sides(row, _sides(row, labelled), verbatim)
     if isinstance(replies[0], list):
-        row.note(TRAJECTORY_PAIR)
-    prompt, prompt_text = with_context(row, given)
-    return Pair(prompt, replies, row_tools(row), prompt_text)
+        row.note("trajectories")
+    prompt, tools, prompt_text = with_context(row, given)
+    return Pair(prompt, replies, tools, prompt_text)
 
 
 def present_sides(row: Row) -> dict[str, Side]:
-    return {names[0]: messages.read_text_or_messages(row, *names) for names in _SIDES if row.has(*names)}
+    if row.has(*Spellings.REJECTED, "response_b", "conversation_b"):
+        return _sides(row, labelled=False)
+    return {"chosen": messages.read_text_or_messages(row, *Spellings.CHOSEN)} if row.has(*Spellings.CHOSEN) else {}
 
 
 def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> _PromptAndReplies:
@@ -61,14 +66,19 @@ def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> _PromptAndR
         sides = dict(zip(sides, map(messages.parse_transcript, texts), strict=True))
     history, replies = _split_conversations(sides)
     if any(message["role"] == "user" for message in history):
-        return history, replies
+        return _behind_prompt(row, history, sides), replies
     prompt, replies = prompt_before(row, replies, verbatim)
     return (messages.as_turns(prompt, "user") + history if history else prompt), replies
 
 
 def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> _PromptAndReplies:
     """The prompt that stands in a field of its own, and the replies as they follow it."""
-    prompt = messages.read_prompt(row, *PROMPT_FIELDS)
+    prompt = read_prompt_field(row, *Spellings.PROMPT)
+    said = [reply if isinstance(reply, str) else reply["content"] for reply in replies if not isinstance(reply, list)]
+    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and prompt[-1]["content"] in said:
+        row.note(CORRECTED)
+        prompt = prompt[:-1]  # It is a whole conversation, which repeats one of the replies.
+    prompt = continued(row, prompt) if replies else prompt
     is_transcript = isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not verbatim
     if is_transcript and (turns := messages.parse_transcript(str(prompt))[:-1]):
         return turns, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
@@ -81,6 +91,76 @@ def up_to_last_reply(field: str, turns: list[Message]) -> list[Message]:
     if not replies:
         raise BadRow(field, "the last turn must be the assistant's reply.")
     return turns[: replies[-1] + 1]
+
+
+def _sides(row: Row, labelled: bool) -> dict[str, Side]:
+    if row._peek(*Spellings.CHOSEN) is None or (
+        row._columns.keys() & Spellings.BATTLE and not row._columns.keys() & Spellings.CHOSEN
+    ):
+        if row.has(*Spellings.BATTLE):
+            return _sides_of_battle(row, labelled)
+        if row.has(*Spellings.REJECTED[2:]):  # ms-swift has only the rejected reply beside an ordinary row.
+            return _sides_beside_rejected(row)
+    return {names[0]: messages.read_text_or_messages(row, *names) for names in (Spellings.CHOSEN, Spellings.REJECTED)}
+
+
+def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
+    """The winner and the loser. A row to predict on that has no winner keeps its order."""
+    sides: list[Side]
+    if row.has("conversation_a", "conversation_b"):
+        sides = [messages.read_messages(row, field) for field in ("conversation_a", "conversation_b")]
+    elif isinstance(row._peek("prompt"), str | None) and not str(row._peek("response_a")).lstrip().startswith("["):
+        sides = [messages.read_text_or_messages(row, field) for field in ("response_a", "response_b")]
+    else:
+        turns = read_turns(row)
+        sides = [
+            [
+                {"role": role, "content": text}
+                for turn in turns
+                for role, text in (("user", turn.prompt), ("assistant", turn[side]))
+            ]
+            for side in (1, 2)
+        ]
+    a, b, tie = read_winner(row) if labelled or row.has("winner", *Spellings.WINNER_SHARES) else (0, 0, 1)
+    if labelled and (a == b or tie > max(a, b)):
+        raise DropRow("tie")
+    return dict(zip(("chosen", "rejected"), sides[::-1] if b > a else sides, strict=True))
+
+
+def _sides_beside_rejected(row: Row) -> dict[str, Side]:
+    rejected = messages.read_text_or_messages(row, *Spellings.REJECTED)
+    if row.has(*Spellings.COMPLETION) or not row.has(*Spellings.CONVERSATION):
+        return {"chosen": messages.read_text_or_messages(row, *Spellings.COMPLETION, "chosen"), "rejected": rejected}
+    chosen, turns = read_conversation(row), messages.as_turns(rejected, "assistant")
+    if turns and turns[0]["role"] == "assistant":  # It takes the place of all that follows the last user turn.
+        asked = max((at for at, turn in enumerate(chosen) if turn["role"] == "user"), default=-1)
+        turns = chosen[: asked + 1] + turns
+    return {"messages": chosen, "rejected": turns}
+
+
+def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> list[Message]:
+    """The sides' common turns, behind those turns of the row's own prompt that the sides do not hold."""
+    if not row.has(*Spellings.PROMPT, "instruction"):
+        return history
+    if row._locate(Spellings.PROMPT)[1] and row._own_name(row._locate(Spellings.PROMPT)[1]) in row._read:
+        return history  # The sides were made from it.
+    prompt = read_prompt_field(row, *Spellings.PROMPT)
+    turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or messages.as_turns(
+        prompt, "user"
+    )
+    held = "".join("".join(messages.plain_text(side).split()) for side in sides.values())
+    lacking = [turn for turn in turns if "".join(turn["content"].split()) not in held]
+    if not lacking:
+        return history
+    row.note("prompt_put_before_the_sides")
+    row.note(CORRECTED)
+    is_all_new = not any(turn["role"] == "user" and turn not in lacking for turn in turns)
+    lacking = turns if is_all_new else lacking
+    system = [turn for turn in history[:1] if turn["role"] == "system"]
+    lacking, rest = [turn for turn in lacking if turn not in system], history[len(system) :]
+    if lacking[-1]["role"] == rest[0]["role"] == "user":
+        rest = [{**rest[0], "content": f"{lacking.pop()['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [*system, *lacking, *rest]
 
 
 def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Reply]]:
@@ -119,5 +199,5 @@ def _split_transcripts(sides: list[str], verbatim: bool) -> _PromptAndReplies | 
 
 def _holds_prompt(row: Row, transcript: str) -> bool:
     """Whether the transcript contains the row's prompt. If not, it is only a reply that looks like a dialogue."""
-    prompt = messages.read_prompt(row, *PROMPT_FIELDS) if row.has(*PROMPT_FIELDS, "instruction") else []
+    prompt = read_prompt_field(row, *Spellings.PROMPT) if row.has(*Spellings.PROMPT, "instruction") else []
     return all(turn["content"].strip() in transcript for turn in messages.as_turns(prompt, "user"))

@@ -1,55 +1,202 @@
-"""What belongs to a prompt besides its own field: earlier turns, a system turn and tools."""
+"""A row's prompt, and all that belongs to it in other columns: passages, earlier turns, a system turn and tools."""
 
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.reading import messages
-from datamodules.reading.messages import Message, Tools
-from datamodules.reading.row import Row, brief
+from datamodules.reading.cells import brief, column_key, holds_value
+from datamodules.reading.messages import Message, Tools, as_turns, plain_text
+from datamodules.reading.parts import TEXT_ONLY, Keys, read_content
+from datamodules.reading.row import CORRECTED, Row
+from datamodules.reading.spellings import Spellings
+from datamodules.reading.tools import as_tools
 
-PROMPT_FIELDS = ("prompt", "conversations", "messages", "input")
-HISTORY = "history_column"
+Content = str | list[Message]
 
 
 class Prompt(NamedTuple):
     """What a language model is asked to answer."""
 
-    content: str | list[Message]
+    content: Content
     tools: Tools = None
     ids: list[int] | None = None
     """The prompt's tokens, if the row brings them. `content` is then only for people to read."""
 
 
-def with_context(row: Row, prompt: str | list[Message]) -> tuple[str | list[Message], str]:
-    """The prompt behind the row's system turn and history. Also gives it as one string, for `Example.prompt`."""
-    prompt = with_history(row, prompt)
-    return messages.with_system(row, prompt), messages.plain_text(prompt)
+class InContext(NamedTuple):
+    prompt: Content
+    tools: Tools
+    prompt_text: str
+    """The prompt as one string, whichever way it was spelled and less any `system` column, for `Example.prompt`."""
 
 
-def with_history(row: Row, prompt: str | list[Message]) -> str | list[Message]:
-    """The prompt behind the row's `history`, unless it begins with that already."""
-    history = _read_history(row)
-    turns = messages.as_turns(prompt, "user")
-    system = [turn for turn in turns[:1] if turn["role"] == "system"]
-    history = [turn for turn in history if not system or turn["role"] != "system"]
-    if turns[len(system) : len(system) + len(history)] == history:
+def has_prompt(row: Row) -> bool:
+    return row.has(*Spellings.PROMPT, "instruction", *Spellings.OTHER_PROMPT) or _is_conversation(row, "context")
+
+
+def read_prompt_field(row: Row, *fields: str) -> Content:
+    """The first of the fields, or Alpaca's `instruction` with its optional `input`, or a rarer spelling."""
+    if row._peek("instruction") is not None and not row.has(*(field for field in fields if field != "input")):
+        return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
+    if not row.has(*fields):
+        others = (*Spellings.OTHER_PROMPT, *["context"] * _is_conversation(row, "context"))
+        fields = others if row.has(*others) else fields
+    return messages.read_text_or_messages(row, *fields)
+
+
+def with_context(row: Row, prompt: Content) -> InContext:
+    """The prompt with whatever else the row says of it, unless it holds that already. Media make a bad row."""
+    tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
+    text = None
+    if not row._fields.isdisjoint(Spellings.CONTEXT):
+        _refuse_media(row)
+        for passage in _passages(row, plain_text(prompt)):
+            prompt = _with_passage(prompt, passage)
+        prompt = _with_history(row, prompt)
+        text, prompt, variables = plain_text(prompt), _with_system(row, prompt), _template_variables(row)
+        tools = tools or _tools(row) or as_tools(row, "chat_template_kwargs", variables.pop("tools", None) or [])
+        if variables:
+            prompt = [{**turn, "template_kwargs": variables} for turn in as_turns(prompt, "user")]
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in as_turns(prompt, "user")):
+        row.note("empty_prompt")
+    return InContext(prompt, tools, plain_text(prompt) if text is None else text)
+
+
+def context_as_text(row: Row, text: str) -> str:
+    """What `with_context` would add to a prompt, as text to put before it, for a task that uses no chat template.
+
+    Call this once the row's own fields have been read. `text` is what they hold.
+    """
+    if not text.strip():
+        row.note("empty_prompt")
+    if row._fields.isdisjoint(Spellings.CONTEXT):
+        return ""
+    _refuse_media(row)
+    history = [f"{turn['role'].capitalize()}: {as_text(turn)}" for turn in _history(row) if turn["content"] not in text]
+    tools = [json.dumps(tool, ensure_ascii=False) for tool in _tools(row) or ()]
+    system = _system(row)[0]
+    if parts := [*[system] * (system.strip() not in text), *tools, *history, *_passages(row, text)]:
+        row.note(CORRECTED)
+    return "".join(f"{part}\n\n" for part in parts)
+
+
+def as_text(message: Message) -> str:
+    """All that a message says, its reasoning and its calls included."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+
+
+def continued(row: Row, prompt: Content) -> Content:
+    """A prompt from a field of its own. If it ends in the start of a reply, that is marked, and the reply goes on."""
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
         return prompt
-    row.note(HISTORY)
-    return [*system, *history, *turns[len(system) :]]
+    row.note("reply_continues_the_prompt")
+    return [*prompt[:-1], {**prompt[-1], "continued": True}]
 
 
-def row_tools(row: Row) -> Tools:
-    return messages.read_tools(row, "input.tools" if isinstance(row.get("input"), dict) else "tools")
+def _beside(row: Row, fields: tuple[str, ...]) -> tuple[str, Any]:
+    """The first of the fields that holds a value and serves as no other field. Ignoring the first ignores them all."""
+    taken = {column_key(column) for field, column in row._columns.items() if field not in fields}
+    ignores_all = fields[0] in row._rules.ignored
+    free = [f for f in fields if f in row._fields and (f in row._columns or (f not in taken and not ignores_all))]
+    filled = tuple(field for field in free if holds_value(row._peek(field)))
+    if ignores_all and fields[0] in row._rules.defaults:
+        filled = fields[:1]
+    return (row._locate(filled)[0], row._peek(*filled)) if filled else (fields[0], None)
 
 
-def _read_history(row: Row) -> list[Message]:
-    """Alpaca's list of [user, assistant] exchanges, or a list of messages. A column of plain text is no history."""
-    value = row.get("history")
-    if not isinstance(value, list) and not (isinstance(value, str) and value.lstrip().startswith(("[[", "[{"))):
-        return []
-    exchanges = row.items("history")
+def _refuse_media(row: Row) -> None:
+    for field in Spellings.MEDIA:
+        if isinstance(_beside(row, (field,))[1], str | list | dict):
+            raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
+
+
+def _has_nested_tools(row: Row) -> bool:
+    return isinstance(row._peek("input"), dict) and row.has("input.tools")
+
+
+def _is_conversation(row: Row, field: str) -> bool:
+    value = row._peek(field)
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool({"role", "from"} & first.keys())
+
+
+def _is_read(row: Row, field: str) -> bool:
+    column = row._locate((field,))[1]
+    return bool(column) and row._own_name(column) in row._read
+
+
+def _passages(row: Row, prompt: str) -> list[str]:
+    """Alpaca's `input` and Dolly's `context`, where they are text that the prompt lacks."""
+    passages = []
+    for field in Spellings.PASSAGES:
+        value = _beside(row, (field,))[1]
+        if value is None or _is_read(row, field) or _is_conversation(row, field):
+            continue
+        if isinstance(value, dict) and "messages" in value:
+            continue
+        row.get(field)
+        for item in value if isinstance(value, list) else [value]:
+            text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+            if item is not None and text.strip() not in prompt:
+                row.note(f"{field}_added_to_the_prompt")
+                row.note(CORRECTED)
+                passages.append(text)
+    return passages
+
+
+def _with_passage(prompt: Content, passage: str) -> Content:
+    """Adds it to the first user turn, since every reply may rest on it."""
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{passage}" if prompt.strip() else passage
+    for at, turn in enumerate(prompt):
+        if turn["role"] == "user":
+            return [*prompt[:at], {**turn, "content": _with_passage(turn["content"], passage)}, *prompt[at + 1 :]]
+    system = _system_turns(prompt)
+    return [*system, {"role": "user", "content": passage}, *prompt[len(system) :]]
+
+
+def _system_turns(turns: list[Message]) -> list[Message]:
+    return [turn for turn in turns[:1] if turn["role"] == "system"]
+
+
+def _with_history(row: Row, prompt: Content) -> Content:
+    turns = as_turns(prompt, "user")
+    system, history = _system_turns(turns), _history(row)
+    if system and _system_turns(history) == system:
+        history = history[1:]
+    said = [[turn["content"].strip() for turn in own] for own in (history, turns[len(system) :])]
+    if said[0] == said[1][: len(history)] or (
+        isinstance(prompt, str) and len(history) > 1 and _in_order(said[0], prompt)
+    ):
+        return prompt
+    row.note("history_added_to_the_prompt")
+    row.note(CORRECTED)
+    return [
+        *system,
+        *({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in history),
+        *turns[len(system) :],
+    ]
+
+
+def _in_order(texts: list[str], whole: str) -> bool:
+    at = 0
+    return all((at := whole.find(text, at)) >= 0 for text in texts)
+
+
+def _history(row: Row) -> list[Message]:
+    """Alpaca's list of [user, assistant] exchanges, a list of messages, or a `context` that is one."""
+    if _is_conversation(row, "context") and _beside(row, ("context",))[1] and "context" not in row._read:
+        return messages.read_messages(row, "context")
+    value = _beside(row, ("history",))[1]
+    if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):
+        return messages.parse_transcript(row.text("history")) or [{"role": "user", "content": value}]
+    exchanges = row.items("history") if isinstance(value, list | str) else []
     if exchanges and isinstance(exchanges[0], dict):
         return messages.read_messages(row, "history")
+    if len(exchanges) % 2 == 0 and all(isinstance(item, str) for item in exchanges):
+        exchanges = [exchanges[at : at + 2] for at in range(0, len(exchanges), 2)]
     turns = []
     for exchange in exchanges:
         if not isinstance(exchange, list) or len(exchange) != 2:
@@ -57,3 +204,51 @@ def _read_history(row: Row) -> list[Message]:
         for role, said in zip(("user", "assistant"), exchange, strict=True):
             turns.append({"role": role, "content": row.as_text("history", said)})
     return turns
+
+
+def _system(row: Row) -> tuple[str, bool]:
+    """The system column's text, and whether that is only a default."""
+    field, value = _beside(row, Spellings.SYSTEM)
+    if value is None:
+        return "", False
+    is_default = not row._locate((field,))[1]
+    value = row.get(field)
+    if isinstance(value, str) and row._from_table and value.startswith(('[{"text"', '[{"type"', '{"parts"')):
+        value = row._parse(value, field)
+    if isinstance(value, dict) and value.keys() & {"parts", "content"}:
+        wrapper = Keys(row, field, value)
+        value = wrapper.take("parts", "content")
+        wrapper.finish("role")
+    if field != "system":
+        row.note(CORRECTED)
+    return read_content(row, field, value).text, is_default
+
+
+def _with_system(row: Row, prompt: Content) -> Content:
+    (text, is_default), turns = _system(row), as_turns(prompt, "user")
+    if not text.strip():
+        return prompt
+    if not _system_turns(turns):
+        return [{"role": "system", "content": text}, *turns]
+    if is_default or text.strip() in turns[0]["content"]:
+        return prompt
+    row.note("system_column_joined_to_system_turn")
+    row.note(CORRECTED)
+    return [{**turns[0], "content": "\n\n".join(filter(None, [text, turns[0]["content"]]))}, *turns[1:]]
+
+
+def _tools(row: Row) -> Tools:
+    field, value = _beside(row, Spellings.TOOLS)
+    if value is None:
+        return None
+    if field != "tools":
+        row.note(CORRECTED)
+    return as_tools(row, field, row.get(field))
+
+
+def _template_variables(row: Row) -> dict[str, Any]:
+    field, value = _beside(row, ("chat_template_kwargs",))
+    if value is None:
+        return {}
+    row.note(CORRECTED)
+    return {name: item for name, item in Keys(row, field, row.get(field)).given.items() if item is not None}

@@ -1,69 +1,50 @@
-"""One row of input, read by field name and type. Whatever does not fit raises `BadRow`."""
+"""One row of input, read by field name and type. It remembers what was read, so that the rest can be reported."""
 
-import copy
 import json
 import math
 import re
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from datamodules.core.errors import BadRow
+from datamodules.reading.cells import NUMBER, TRUTH, brief, column_key, comparable, holds_value, is_blank
+from datamodules.reading.parsing import MAX_ROW_CHARS, TOO_LARGE, WrittenFloat, parse, python_as_json
+from datamodules.reading.rules import Rules, matches
 
-MAX_ROW_CHARS = 8_000_000
-MAX_DEPTH = 64
-TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters. Shorten or split it."
-TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+CORRECTED = "read_differently_by_the_first_release"
+"""A note that is never shown. It tells why the data of a run that the first release began may have changed."""
 
 _FLOAT32_MAX = 3.4e38
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_BOOLEANS = {"true": 1.0, "false": 0.0}
-
-
-class _WrittenFloat(float):
-    """A float that remembers its spelling, so that `1.10` is still "1.10" where text is expected."""
-
-    spelling: str
-
-    def __new__(cls, spelling: str) -> Self:
-        number = super().__new__(cls, spelling)
-        number.spelling = spelling
-        return number
-
-
-_DECODER = json.JSONDecoder(parse_float=_WrittenFloat, parse_constant=lambda _: None)
-
-
-@lru_cache(maxsize=1024)
-def column_key(name: str) -> str:
-    """`' Response A'` and `'response_a'` name the same column."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def brief(value: Any) -> str:
-    """The value, shortened so that a message can quote it."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+_NO_RULES = Rules()
 
 
 class Row:
-    """A row's fields. Where a method takes several names, they are alternatives and the first present is read."""
+    """A row's fields. Where a method takes several names, they are alternatives and the first present is read.
 
-    def __init__(self, text: str, columns: Mapping[str, str], from_table: bool = False, place: str = "") -> None:
+    Every method that gives a value counts as reading its column, whereas `has` does not.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        columns: Mapping[str, str],
+        from_table: bool = False,
+        place: str = "",
+        *,
+        rules: Rules = _NO_RULES,
+        class_names: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.place = place
         """The row's file and line, for a message."""
-        self._columns = columns
-        self._from_table = from_table
+        self._columns, self._from_table, self._rules, self._class_names = columns, from_table, rules, class_names or {}
         self._notes: set[str] = set()
-        self._inner_keys: set[str] = set()
         if len(text) > MAX_ROW_CHARS:
             raise BadRow("", TOO_LARGE)
-        self._data = self._parse(text, "")
-        if not isinstance(self._data, dict):
-            raise BadRow("", f"expected an object with named fields, found {brief(self._data)}.")
+        data = parse(text, "", self.note)
+        if not isinstance(data, dict):
+            raise BadRow("", f"expected an object with named fields, found {brief(data)}.")
+        self._open(data)
 
     def get(self, *fields: str) -> Any:
         """The value as it was stored, or None."""
@@ -71,7 +52,7 @@ class Row:
 
     def has(self, *fields: str) -> bool:
         """Whether any of the fields has a value. A blank string does not count as one."""
-        return any(not _is_blank(self.get(field)) for field in fields)
+        return any(not is_blank(self._peek(field)) for field in fields if self._may_have(field))
 
     def text(self, *fields: str) -> str:
         """A string. A number or boolean is taken as it was written."""
@@ -87,10 +68,22 @@ class Row:
         """A list, also from a cell that holds one as JSON."""
         field, value = self._require(fields)
         if isinstance(value, str) and value.lstrip().startswith("["):
-            value = self._parse(value, field)
+            value = self._relabelled(field, self._parse(value, field))
         if not isinstance(value, list):
             raise BadRow(field, f"expected a list, found {brief(value)}. In a cell, write it as JSON: [...].")
         return value
+
+    def label(self, *fields: str) -> Any:
+        """A required value or list of them. Where a `datasets.ClassLabel` stores indices, this gives their names."""
+        field, column, value = self._locate(fields)
+        self._require(fields)
+        if isinstance(value, str) and value.lstrip().startswith("[") and not value.lstrip().startswith("[["):
+            value = self._parse(value, field)
+        if (named := self._named(column, value)) != value:
+            self.note(CORRECTED)
+            is_by_index = self._relabelled(field, named) == named and self._relabelled(field, value) != value
+            value = value if is_by_index else named
+        return self._relabelled(field, value)
 
     def as_text(self, field: str, value: Any) -> str:
         """Reads a value from inside a field, such as an item of a list, as `text` would."""
@@ -99,7 +92,7 @@ class Row:
         if not isinstance(value, int | float):
             raise BadRow(field, f"expected text, found {brief(value)}. Make it a string.")
         self.note("number_read_as_text")
-        return value.spelling if isinstance(value, _WrittenFloat) else json.dumps(value)
+        return value.spelling if isinstance(value, WrittenFloat) else json.dumps(value)
 
     def as_number(self, field: str, value: Any) -> float:
         """Reads a value from inside a field, such as an item of a list, as `number` would."""
@@ -107,7 +100,7 @@ class Row:
             text = value.strip().lower().replace("\u2212", "-")
             if _THOUSANDS_OR_DECIMAL.fullmatch(text):
                 raise BadRow(field, f"{value!r} is ambiguous: the comma may mark thousands or decimals. Use a point.")
-            value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text, value)
+            value = float(text.replace(",", ".")) if NUMBER.fullmatch(text) else TRUTH.get(text, value)
         if not isinstance(value, int | float) or abs(value) > _FLOAT32_MAX or math.isnan(value):
             raise BadRow(field, f"expected a number, found {brief(value)}. Write it like 3 or -0.5.")
         return float(value)
@@ -116,42 +109,113 @@ class Row:
         """Records something that was done to this row. The log and `inspect` count the rows under each name."""
         self._notes.add(name)
 
-    def _find(self, fields: tuple[str, ...]) -> tuple[str, Any]:
-        """The first of the fields that has a value, and that value. Those that `columns` maps are tried first.
+    # What follows is for Packlight's own readers.
 
-        A table has a cell in every column, so there an empty cell counts only if no other field is filled.
-        """
-        mapped = [(field, self._columns[field]) for field in fields if field in self._columns]
-        blank = None
-        for field, column in [*mapped, *((field, field) for field in fields)]:
-            value = self._lookup(column)
-            if self._from_table and value == "" and column == field:
-                blank = blank or (field, value)
-            elif value is not None or (column != field and self._has_column(column)):
-                return field, value
-        return blank or (fields[0], None)
+    def _open(self, data: dict[str, Any]) -> None:
+        self._data = data
+        self._names = {column_key(name): name for name in reversed(data)}
+        self._fields = self._names.keys() | self._columns.keys() | self._rules.defaults.keys()
+        self._read: set[str] = set()
+        self._unread_keys: set[str] = set()
+        self._inner: list[tuple[str, Row]] = []
 
     def _within(self, field: str, item: dict[str, Any]) -> "Row":
         """An object in one of the row's lists, as a row. `columns` may name its keys as `key` or as `list.key`."""
-        inner, prefix = copy.copy(self), f"{self._columns.get(field, field)}."
-        inner._data, inner._inner_keys = item, set()
-        inner._columns = {name: column.removeprefix(prefix) for name, column in self._columns.items()}
-        self._inner_keys.update(item)
+        prefix, rules = f"{self._columns.get(field, field)}.", self._rules
+        columns = {name: column.removeprefix(prefix) for name, column in self._columns.items()}
+        inner = Row("{}", columns, self._from_table, self.place, rules=Rules(rules.columns, relabel=rules.relabel))
+        inner._notes = self._notes
+        inner._open(item)
+        self._inner.append((prefix, inner))
         return inner
 
-    def _has_column(self, column: str) -> bool:
-        keys = column_key(column), column_key(column.split(".")[0])
-        return any(column_key(name) in keys for name in (*self._data, *self._inner_keys))
+    def _leave_unread(self, field: str, key: str) -> None:
+        """Records a key inside a field, such as one of a message, that holds a value and means nothing to us."""
+        name = field.partition("[")[0]
+        self._unread_keys.add(f"{self._columns.get(name, name)}.{key}".lstrip("."))
 
-    def _has_own_column(self, column: str) -> bool:
-        return column_key(column) in map(column_key, self._data)
+    def _unread(self) -> Iterator[str]:
+        """The columns, and the keys inside them, that hold values and have been neither read nor ignored on request."""
+        own = (name for name, value in self._data.items() if name not in self._read and holds_value(value))
+        inner = (prefix + name for prefix, row in self._inner for name in row._unread())
+        return (name for name in (*own, *self._unread_keys, *inner) if column_key(name) not in self._rules.ignored)
+
+    def _is_wanted(self) -> bool:
+        """Whether the row meets every condition of `where`."""
+        cells = {column: self._read_column(column) for column in self._rules.where}
+        return all(
+            matches(condition, cells[column]) or matches(condition, self._named(column, cells[column]))
+            for column, condition in self._rules.where.items()
+        )
+
+    def _may_have(self, field: str) -> bool:
+        return field in self._fields or "." in field or column_key(field) in self._fields
+
+    def _peek(self, *fields: str) -> Any:
+        """What `get` gives, for a reader that is only finding out the row's shape."""
+        return self._locate(fields)[2]
+
+    def _find(self, fields: tuple[str, ...]) -> tuple[str, Any]:
+        field, column, value = self._locate(fields)
+        if column:
+            self._mark_read(column)
+        return field, self._relabelled(field, value)
+
+    def _locate(self, fields: tuple[str, ...]) -> tuple[str, str, Any]:
+        """The first of the fields that has a value, its column, and that value. Those that `columns` maps come first.
+
+        A table has a cell in every column, so there an empty cell counts only if no other field is filled.
+        """
+        present = [field for field in fields if self._may_have(field)]
+        places = [(field, self._columns[field]) for field in present if field in self._columns]
+        places += [(field, field) for field in present if column_key(field) not in self._rules.ignored]
+        found = None
+        for field, column in places:
+            value = self._lookup(column)
+            if self._from_table and value == "" and column == field:
+                found = found or (field, column, value)
+            elif value is not None or (column != field and self._has_column(column)):
+                found = field, column, value
+                break
+        if self._rules.defaults and (found is None or not holds_value(found[2])):
+            for field in (field for field in fields if field in self._rules.defaults):
+                return field, "", self._rules.defaults[field]
+        return found or (fields[0], "", None)
+
+    def _read_column(self, column: str) -> Any:
+        self._mark_read(column)
+        return self._lookup(column)
+
+    def _mark_read(self, column: str) -> None:
+        self._read.add(self._own_name(column) or self._own_name(column.partition(".")[0]))
+
+    def _own_name(self, column: str) -> str:
+        """The column's name as this row spells it, or "" if it has no such column."""
+        return column if column in self._data else self._names.get(column_key(column), "")
+
+    def _named(self, column: str, value: Any) -> Any:
+        names = self._class_names.get(column_key(column), ())
+        if names and isinstance(value, list):
+            return [self._named(column, item) for item in value]
+        return names[value] if type(value) is int and 0 <= value < len(names) else value
+
+    def _relabelled(self, field: str, value: Any) -> Any:
+        if not (table := self._rules.translations.get(field)) or isinstance(value, dict):
+            return value
+        if isinstance(value, list):
+            return [self._relabelled(field, item) for item in value]
+        return table.get(comparable(value), value)
+
+    def _has_column(self, column: str) -> bool:
+        is_own = self._own_name(column) or self._own_name(column.partition(".")[0])
+        return bool(is_own) or any(row._own_name(column) for _, row in self._inner)
 
     def _column_names(self) -> str:
         return ", ".join(name[:40] for name in list(self._data)[:30]) or "none"
 
     def _check_columns(self) -> None:
         for field, column in self._columns.items():
-            if not self._has_column(column):
+            if not self._has_column(column) and field not in self._rules.defaults:
                 raise self._missing((field,))
 
     def _require(self, fields: tuple[str, ...]) -> tuple[str, Any]:
@@ -163,7 +227,9 @@ class Row:
     def _missing(self, fields: tuple[str, ...]) -> BadRow:
         field = next((field for field in fields if field in self._columns), fields[0])
         column = self._columns.get(field, field)
-        if self._has_own_column(column):
+        if column_key(column) in self._rules.ignored:
+            return BadRow(field, "it is needed, but columns says to ignore it.")
+        if self._own_name(column):
             return BadRow(field, "its value is null. Give it a value, or remove the row.")
         subject = "it is missing" if column == field else f"its column '{column}' is missing"
         return BadRow(
@@ -173,7 +239,7 @@ class Row:
         )
 
     def _lookup(self, column: str) -> Any:
-        value = _child(self._data, column)
+        value = self._data.get(self._own_name(column) or column)
         if value is None and "." in column:
             value = self._data
             for part in column.split("."):
@@ -183,32 +249,14 @@ class Row:
         return value
 
     def _parse(self, text: str, field: str) -> Any:
+        """A cell's list or object, as JSON or as Python prints it."""
         try:
-            value = _DECODER.decode(text)
-        except RecursionError:
-            raise BadRow(field, TOO_DEEP) from None
-        except ValueError as error:
-            cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            raise BadRow(field, f"not valid JSON ({cause}). JSON has double quotes, null, true and false.") from None
-        if text.count("[") + text.count("{") > MAX_DEPTH or _ESCAPED_SURROGATE.search(text):
-            value = self._clean(value, field, MAX_DEPTH)
-        return value
-
-    def _clean(self, value: Any, field: str, depth: int) -> Any:
-        if depth < 0:
-            raise BadRow(field, TOO_DEEP)
-        if isinstance(value, str) and _SURROGATE.search(value):
-            self.note("lone_surrogate_replaced")
-            return _SURROGATE.sub("\ufffd", value)
-        if isinstance(value, list):
-            return [self._clean(item, field, depth - 1) for item in value]
-        if isinstance(value, dict):
-            return {self._clean(key, field, 0): self._clean(item, field, depth - 1) for key, item in value.items()}
-        return value
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+            return parse(text, field, self.note)
+        except BadRow:
+            if (converted := python_as_json(text)) is None:
+                raise
+        self.note(CORRECTED)
+        return parse(converted, field, self.note)
 
 
 def _child(value: Any, name: str) -> Any:

@@ -6,18 +6,22 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.core.errors import PacklightError, check_choice
+from datamodules.core.errors import PacklightError
 from datamodules.reading import arrow
-from datamodules.reading.files import TABLE_SUFFIXES, TEXT_SUFFIXES, Record, data_suffix, read_text_file
-from datamodules.reading.row import brief, column_key
+from datamodules.reading.cells import brief, column_key
+from datamodules.reading.files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
+from datamodules.reading.records import Record
+from datamodules.reading.row import Row
+from datamodules.reading.rules import RULE_OPTIONS, Rules
 
 IN_MEMORY = "<in-memory data>"
 _SUFFIXES = TEXT_SUFFIXES + arrow.ARROW_SUFFIXES
-_SPEC_KEYS = {"path", "config", "split", "revision", "weight", "columns"}
+_SPEC_KEYS = {"path", "config", "split", "revision", "weight", "sheet", *RULE_OPTIONS}
 _SPLIT_NAMES = {
     "train": ("train",),
     "val": ("validation", "valid", "val", "dev", "eval"),
@@ -33,35 +37,47 @@ class Source:
     name: str
     data: Any
     """A file's path, a `datasets.Dataset` or a list of dicts."""
-    columns: Mapping[str, str]
+    rules: Rules
+    spec: int
+    """The number of the option's entry that named this source. The files of a glob or a folder have the same one."""
+    sheet: str | None
     repeats: float
-    """The source's `weight` option: how many times a training epoch holds its examples."""
+    """The entry's `weight`: how many times a training epoch holds its examples."""
 
-    @property
+    @cached_property
     def is_text(self) -> bool:
         return isinstance(self.data, Path) and data_suffix(self.data) in TEXT_SUFFIXES
 
-    @property
-    def is_table(self) -> bool:
+    @cached_property
+    def _class_names(self) -> dict[str, list[str]]:
+        return {} if self.is_text or isinstance(self.data, list) else arrow.class_names(self.data)
+
+    @cached_property
+    def _is_table(self) -> bool:
         return self.is_text and data_suffix(self.data) in TABLE_SUFFIXES
 
     def locate(self, line: int) -> str:
-        return f"{self.name}, {'line' if self.is_text else 'row'} {line}"
+        has_lines = self.is_text and data_suffix(self.data) != EXCEL_SUFFIX
+        return f"{self.name}, {'line' if has_lines else 'row'} {line}"
+
+    def row(self, text: str, line: int) -> Row:
+        rules = self.rules
+        return Row(text, rules.mapped, self._is_table, self.locate(line), rules=rules, class_names=self._class_names)
 
     def digest(self) -> str:
-        """A digest that changes with the content and the `columns`, but not with a file's name or age."""
+        """A digest that changes with the content and the rules, but not with a file's name or age."""
         if isinstance(self.data, Path):
             content = data_suffix(self.data) + file_digest(self.data)
         elif isinstance(self.data, list):
             content = digest_of(_as_json(row) for row in self.data)
         else:
             content = arrow.dataset_digest(self.data)
-        return digest_of([content, json.dumps(self.columns, sort_keys=True)])
+        return digest_of([content, self.rules, self.sheet])
 
     def records(self, fields: Collection[str]) -> Iterator[Record]:
         if self.is_text:
-            columns = (self.columns.get(field, field) for field in fields)
-            return read_text_file(self.data, {column_key(column.split(".")[0]) for column in columns})
+            columns = (*(self.rules.mapped.get(field, field) for field in fields), *self.rules.where)
+            return read_text_file(self.data, {column_key(column.split(".")[0]) for column in columns}, self.sheet)
         if isinstance(self.data, Path):
             rows = arrow.file_rows(self.data)
         else:
@@ -69,38 +85,44 @@ class Source:
         return (Record(index, _as_json(row)) for index, row in enumerate(rows))
 
 
-def resolve(spec: Any, split: str, columns: Mapping[str, str], fields: Collection[str]) -> list[Source]:
+def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> list[Source]:
     """The sources that a `*_data` option names. `split` picks from those that have several."""
-    if isinstance(spec, list | tuple) and not _is_rows(spec):
-        return [source for item in spec for source in resolve(item, split, columns, fields)]
-    options = dict(spec) if isinstance(spec, Mapping) and not arrow.is_dataset(spec) else {"path": spec}
-    if not _is_spec(options):
-        raise PacklightError(f"{split}_data: a source takes 'path' and any of {sorted(_SPEC_KEYS - {'path'})}.")
-    weight = options.get("weight", 1)
-    if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
-        raise PacklightError(f"{split}_data: a source's weight must be a number above 0, not {weight!r}.")
-    own_columns = options.get("columns") or {}
-    if not isinstance(own_columns, Mapping) or not all(isinstance(name, str) for name in own_columns.values()):
-        raise PacklightError(f"{split}_data: a source's columns must be like {{prompt: question}}.")
-    check_columns(own_columns, fields)
-    return [Source(name, data, {**columns, **own_columns}, weight) for name, data in _open(options, split)]
+    sources = []
+    for number, entry in enumerate(_entries(spec)):
+        options = dict(entry) if isinstance(entry, Mapping) and not arrow.is_dataset(entry) else {"path": entry}
+        if not _is_spec(options):
+            raise PacklightError(f"{split}_data: a source takes 'path' and any of {sorted(_SPEC_KEYS - {'path'})}.")
+        weight = options.get("weight", 1)
+        if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
+            raise PacklightError(f"{split}_data: a source's weight must be a number above 0, not {weight!r}.")
+        own = rules.updated(options, fields)
+        sources += [
+            Source(name, data, own, number, options.get("sheet"), weight) for name, data in _open(options, split)
+        ]
+    return sources
 
 
-def check_columns(columns: Mapping[str, str], fields: Collection[str]) -> None:
-    """Refuses a `columns` key that is not one of the task's fields. A task that lists no fields takes any key."""
-    for field in columns if fields else ():
-        check_choice("A key of columns", field, fields)
+def _entries(spec: Any) -> list[Any]:
+    is_list = isinstance(spec, list | tuple) and not _is_rows(spec)
+    return [entry for item in spec for entry in _entries(item)] if is_list else [spec]
 
 
 def portable(spec: Any) -> Any:
     """The option in a form that a checkpoint can hold, with a marker in place of any in-memory rows."""
-    if arrow.is_dataset(spec) or _is_rows(spec):
+    if arrow.is_dataset(spec) or arrow.is_frame(spec) or _is_rows(spec):
         return IN_MEMORY
     if isinstance(spec, Mapping):
-        return {key: portable(value) for key, value in spec.items()}
+        # Only a path can be rows. A list of dicts under another key is a default, such as a list of tools.
+        return {key: portable(value) if key == "path" or not _is_plain(value) else value for key, value in spec.items()}
     if isinstance(spec, list | tuple):
         return [portable(item) for item in spec]
     return spec
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple) and not arrow.is_dataset(value):
+        return all(map(_is_plain, value.values() if isinstance(value, Mapping) else value))
+    return not (arrow.is_dataset(value) or arrow.is_frame(value))
 
 
 def named_files(spec: Any) -> list[Path]:
@@ -152,12 +174,16 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
     target, wanted = options["path"], (options["split"],) if options.get("split") else _SPLIT_NAMES[split]
     if isinstance(target, list | tuple):
         return [(IN_MEMORY, list(target))]
+    if arrow.is_frame(target):
+        return [(IN_MEMORY, arrow.frame_rows(target))]
     if arrow.is_dataset(target):
         return [(IN_MEMORY, _pick(target, wanted, IN_MEMORY))]
     if isinstance(target, str) and target == IN_MEMORY:
         raise PacklightError(f"This run's {split}_data was held in memory, so it was not saved. Give it again.")
     if not isinstance(target, str | os.PathLike) or not str(target):
-        raise PacklightError(f"{split}_data is {brief(target)}. Give a path, a hub id, a Dataset or a list of dicts.")
+        raise PacklightError(
+            f"{split}_data is {brief(target)}. Give a path, a hub id, a Dataset, a DataFrame or dicts."
+        )
     path = Path(target).expanduser()
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return [(str(path), _pick(arrow.load_saved(path), wanted, str(path)))]
@@ -181,6 +207,7 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
 def _folder_files(folder: Path, wanted: tuple[str, ...], is_explicit: bool) -> list[Path]:
     """All data files or, where the names tell splits apart, those of the wanted split."""
     files = [file for file in sorted(folder.glob("[!.]*")) if file.is_file() and data_suffix(file) in _SUFFIXES]
+    files = [file for file in files if data_suffix(file) != EXCEL_SUFFIX] or files  # Beside data, they hold notes.
     by_split: dict[str, list[Path]] = {}
     for file in files:
         word = _SPLIT_WORD.search(file.name.lower())

@@ -5,15 +5,13 @@ from typing import NamedTuple
 from datamodules.core.errors import BadRow
 from datamodules.reading import messages
 from datamodules.reading.answers import has_completion
-from datamodules.reading.booleans import as_boolean
+from datamodules.reading.cells import as_boolean
+from datamodules.reading.dialogues import read_conversation
 from datamodules.reading.messages import Message, Tools
 from datamodules.reading.pairs import Side, split_sides
-from datamodules.reading.prompts import row_tools, with_context
+from datamodules.reading.prompts import with_context
 from datamodules.reading.row import Row
-
-_COMPLETION = ("completion", "response", "output")
-_CONVERSATION = ("messages", "conversations")
-_LABEL = ("label", "kto_tag")
+from datamodules.reading.spellings import Spellings
 
 
 class Feedback(NamedTuple):
@@ -32,16 +30,16 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False) -> Fe
     field, side = _side(row)
     given, (reply,) = split_sides(row, {field: side}, verbatim)
     assert not isinstance(reply, list)
-    prompt, prompt_text = with_context(row, given)
-    is_good = as_boolean(*row._require(_LABEL)) if labelled else None
-    return Feedback(prompt, reply, is_good, row_tools(row), prompt_text)
+    prompt, tools, prompt_text = with_context(row, given)
+    is_good = as_boolean(row._require(Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
+    return Feedback(prompt, reply, is_good, tools, prompt_text)
 
 
 def _side(row: Row) -> tuple[str, Side]:
     """The field that holds the reply, and its value."""
-    if has_completion(row) or not row.has(*_CONVERSATION):
-        return "completion", messages.read_text_or_messages(row, *_COMPLETION)
-    turns = messages.read_messages(row, *_CONVERSATION)
+    if has_completion(row) or not row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION):
+        return "completion", messages.read_text_or_messages(row, *Spellings.COMPLETION)
+    turns = read_conversation(row)
     if not any(turn["role"] == "user" for turn in turns) and not row.has("prompt"):
         raise BadRow("messages", "the conversation has no user turn, so its reply answers nothing.")
     return "messages", turns

@@ -1,9 +1,10 @@
 """The prompt of a row that may have no replies, which is what `generate` answers."""
 
-from datamodules.reading.answers import SCORE_FIELDS, prompt_of_answers, through_first_user_turn
+from datamodules.reading.answers import prompt_of_answers, through_first_user_turn
 from datamodules.reading.pairs import present_sides, split_sides
-from datamodules.reading.prompts import Prompt, row_tools, with_context
+from datamodules.reading.prompts import Prompt, continued, with_context
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import Spellings
 
 
 def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) -> Prompt:
@@ -16,8 +17,9 @@ def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) ->
     if prompt is None:
         prompt = split_sides(row, {}, verbatim)[0]
         if isinstance(prompt, list) and prompt and trajectories and not row.has("prompt"):
-            has_ended = prompt[-1]["role"] == "assistant" or row.has(*SCORE_FIELDS)
+            has_ended = prompt[-1]["role"] == "assistant" or row.has(*Spellings.SCORES)
             prompt = through_first_user_turn([], prompt) if has_ended else prompt
-        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and not row.has("prompt"):
             prompt = prompt[:-1]
-    return Prompt(with_context(row, prompt)[0], row_tools(row))
+        prompt = continued(row, prompt)
+    return Prompt(*with_context(row, prompt)[:2])

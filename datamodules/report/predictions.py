@@ -14,7 +14,8 @@ from datamodules.core.writing import replacing
 from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
 from datamodules.prepared.split import Split
 from datamodules.reading.arrow import ARROW_SUFFIXES
-from datamodules.reading.row import Row, column_key
+from datamodules.reading.cells import column_key
+from datamodules.reading.row import Row
 
 _OURS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")

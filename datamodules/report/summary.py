@@ -67,6 +67,7 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
         "examples": len(split),
         "truncated": len(split.truncated),
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
+        "unread_columns": split.unread_columns(),
         "noted": {note: len(rows) for note, rows in noted.items()},
         "places": {
             reason: [", ".join(filter(None, [split.locate(r), split.remark(r).message])) for r in rows[:_PLACES_LISTED]]
@@ -148,6 +149,7 @@ def _shown(pipeline: Pipeline, tokens: Tokens) -> dict[str, Any]:
 
 def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
     warnings = [f"In {count} rows, {_ADVICE[note]}" for note, count in report["noted"].items() if note in _ADVICE]
+    warnings += split.advice()
     _, firsts = np.unique(split.sizes["digest"], return_index=True)
     if len(repeats := np.setdiff1d(np.arange(len(split)), firsts)):
         first = split.locate(split.sizes["row"][repeats[0]])

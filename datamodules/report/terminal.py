@@ -27,6 +27,8 @@ def print_report(report: dict[str, Any], console: Console | None = None) -> None
             console.print(
                 _text(f"{counts[reason]:,} {label}: ", "bold") + _text(_listed(places, counts[reason]), "dim")
             )
+        if split["unread_columns"]:
+            console.print(_text("Not read: ", "bold") + _text(", ".join(split["unread_columns"])))
         if split["examples"]:
             _print_figures(console, split, report["max_length"])
         for warning in split["warnings"]:

@@ -5,6 +5,7 @@ All of that is learned by rendering. Replies are never searched for, because man
 
 import json
 import re
+from contextlib import suppress
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,11 @@ _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _OPEN_MARKER = re.compile(r"<[^<>\s]*$")
 _THINK_TAG = re.compile("(</?think>)")
 _FRAME_CHARS = 200
+_SEGMENT_REPLIES = 8
+_USUAL_OPENINGS = (
+    *(f"{start}{role}" for start in ("<|im_start|>", "<|start|>", "<start_of_turn>") for role in ("system", "user")),
+    *("<|start_header_id|>", "<|user|>", "<|system|>", "[INST]", "<\uff5cUser\uff5c>", "<|START_OF_TURN_TOKEN|>"),
+)
 _BEGIN, _END = "\ufdd2", "\ufdd3"
 _MARKED = re.compile(f"{_BEGIN}([^{_BEGIN}{_END}]*){_END}|[{_BEGIN}{_END}]")
 _U1, _A1, _U2, _A2, _OTHER = "QZXuserone", "QZXreplyone", "QZXusertwo", "QZXreplytwo", "QZXother"
@@ -57,9 +63,16 @@ def is_open(reply: Message) -> bool:
     return bool(reply.get("unfinished") and reply["content"] and "tool_calls" not in reply)
 
 
-def own_template(codec: Codec) -> str:
+def split_reasoning(reply: Message) -> tuple[str, str]:
+    """A reply's reasoning, and the rest of its text."""
+    thought, closed, rest = reply["content"].rpartition("</think>")
+    return (reply.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")).strip(), rest
+
+
+def own_templates(codec: Codec) -> tuple[str, str]:
+    """The tokenizer's template, and the one for conversations with tools if it has a separate one."""
     own = codec.tokenizer.chat_template
-    return (own.get("default") if isinstance(own, dict) else own) or ""
+    return (own.get("default") or "", own.get("tool_use") or "") if isinstance(own, dict) else (own or "", "")
 
 
 def template_text(option: str | None) -> str | None:
@@ -80,18 +93,21 @@ def template_text(option: str | None) -> str | None:
 class Template:
     """Renders conversations, and says which characters of the result are each reply's."""
 
-    def __init__(self, codec: Codec, source: str, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, codec: Codec, source: str, kwargs: dict[str, Any], notes: set[str], needs_tools: bool = False
+    ) -> None:
         plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
         self.is_plain = not source
         """Whether there is no template, so that the built-in plain format stands in for one."""
         self.original = source or plain
         self.source = (_PIN_DATE if "strftime_now" in source else "") + self.original
         """The template as it is rendered: with the date pinned, and with EOS if it prints no stop token."""
-        self.notes: set[str] = set()
-        """What had to be done to the current row's text. The log and `inspect` count these."""
+        self.notes = notes
         variables = {"bos_token": "", "documents": None, **codec.tokenizer.special_tokens_map, **kwargs}
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
-        self._wants_parts = False
+        self._wants_parts, self._gap = False, ""
+        self._no_tools: Tools = [] if needs_tools else None
+        """A template that is made for tools may loop over them without asking whether there are any."""
         try:
             self._probe()
         except BadRow as error:
@@ -101,24 +117,32 @@ class Template:
             ) from None
 
     def render(self, messages: list[Message], tools: Tools = None, generate: bool = False) -> str:
+        variables, begun = self._variables, ""
+        if any(len(message) > 2 for message in messages):
+            variables = variables | next((m["template_kwargs"] for m in messages if "template_kwargs" in m), {})
+            messages = _with_replies_joined(messages)
+            if generate and "continued" in messages[-1]:
+                messages, begun = messages[:-1], self._as_begun(messages[-1]["content"])
         if self._wants_parts:
             messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
             template = _compile_jinja_template(self.source)
-            return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=generate)
+            return (
+                template.render(
+                    variables, messages=messages, tools=tools or self._no_tools, add_generation_prompt=generate
+                )
+                + begun
+            )
         except Exception as error:  # A template is a program, and fails as one.
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
 
-    def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """Rewrites as plain text whatever the template would refuse or silently leave out."""
-        if not self._has_tools and (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)):
-            self.notes.add("tools_written_as_text")
-            messages, tools = _tools_as_text(messages, tools), None
-        if not self._has_system and len(messages) > 1 and messages[0]["role"] == "system":
-            self.notes.add("system_turn_joined_to_user_turn")
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return messages, tools
+    def is_applied_to(self, text: str) -> bool:
+        """Whether a text has been through this or a usual template already. It then opens with a turn's header."""
+        text = text.lstrip()
+        if not text.startswith(("<", "[")) or not (first := _MARKER.match(text)):
+            return False
+        is_opened = any(own.startswith(self._openings) for own in (text, text[first.end() :].lstrip()))
+        return is_opened and _MARKER.search(text, first.end()) is not None
 
     def replies(self, history: list[Message], replies: list[Message], tools: Tools) -> list[Rendered]:
         """One text for each reply to the same history."""
@@ -126,7 +150,7 @@ class Template:
         rendered = []
         for reply in replies:
             if prompt is not None and is_open(reply):  # A template might close the reasoning that it stops in.
-                text = prompt + self._gap * (not reply["content"][0].isspace()) + reply["content"]
+                text = prompt + (reply["content"] if "continued" in history[-1] else self._as_begun(reply["content"]))
                 rendered.append(Rendered(len(history) + 1, text, [(len(prompt), len(text))]))
                 continue
             text = self.render([*history, reply], tools)
@@ -139,14 +163,11 @@ class Template:
 
     def conversation(self, messages: list[Message], trained: list[int], tools: Tools) -> list[Rendered]:
         """The fewest texts in which each trained turn stands in the context that it would be generated in."""
-        texts: list[Rendered] = []
-        for index in reversed(trained):
-            (own,) = self.replies(messages[:index], [messages[index]], tools)
-            if texts and texts[-1].text.startswith(own.text[: own.replies[0][1]]):
-                texts[-1].replies.insert(0, own.replies[0])
-            else:
-                texts.append(own)
-        return texts[::-1]
+        if len(trained) > 3 * _SEGMENT_REPLIES:
+            with suppress(BadRow):
+                if whole := self._in_segments(messages[: trained[-1] + 1], trained, tools):
+                    return [whole]
+        return self._turn_by_turn(messages, trained, tools)
 
     def contents(self, messages: list[Message], tools: Tools, text: str, generate: bool) -> list[Span]:
         """Where the messages' own text lies in their rendering; the rest is the template's frame."""
@@ -168,6 +189,40 @@ class Template:
             marks += len(match[0]) - len(match[1] or "")
         return spans
 
+    def _in_segments(self, messages: list[Message], trained: list[int], tools: Tools) -> Rendered | None:
+        """Finds the replies of a long conversation in linear time, or gives None if the template rewrites history.
+
+        Each few turns are rendered behind the first exchange alone, and must be the next piece of the whole text.
+        """
+        first, *later = [at for at, m in enumerate(messages) if m["role"] == "assistant" and "continued" not in m]
+        (whole,), (head,) = (self.replies(messages[:at], [messages[at]], tools) for at in (len(messages) - 1, first))
+        spans, cursor, done = {first: head.replies[0]}, head.replies[0][1], first
+        opening = head.text[:cursor]
+        for at in range(0, len(later), _SEGMENT_REPLIES):
+            replies = later[at : at + _SEGMENT_REPLIES]
+            window = messages[: first + 1] + messages[done + 1 : replies[-1] + 1]
+            (_, text, own), *others = self._turn_by_turn(window, [first, *(r - done + first for r in replies)], tools)
+            piece, shift = text[len(opening) : own[-1][1]], cursor - len(opening)
+            if others or not whole.text.startswith(piece, cursor):
+                return None
+            spans |= {reply: (start + shift, end + shift) for reply, (start, end) in zip(replies, own[1:], strict=True)}
+            cursor, done = cursor + len(piece), replies[-1]
+        return whole._replace(replies=[spans[at] for at in trained]) if whole.text.startswith(opening) else None
+
+    def _turn_by_turn(self, messages: list[Message], trained: list[int], tools: Tools) -> list[Rendered]:
+        texts: list[Rendered] = []
+        for index in reversed(trained):
+            (own,) = self.replies(messages[:index], [messages[index]], tools)
+            if texts and texts[-1].text.startswith(own.text[: own.replies[0][1]]):
+                texts[-1].replies.insert(0, own.replies[0])
+            else:
+                texts.append(own)
+        return texts[::-1]
+
+    def _as_begun(self, text: str) -> str:
+        """The start of a reply as it follows the generation prompt."""
+        return self._gap * (not text[:1].isspace()) + text
+
     def _locate(self, history: list[Message], text: str, tools: Tools) -> int:
         """Finds the start of a reply that the generation prompt does not lead up to, by rendering a stand-in."""
         if history:
@@ -180,9 +235,7 @@ class Template:
         return len(shared)
 
     def _check_complete(self, reply: Message, target: str) -> None:
-        thought, closed, _ = reply["content"].rpartition("</think>")
-        reasoning = reply.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")
-        if reasoning.strip() not in target:
+        if split_reasoning(reply)[0] not in target:
             self.notes.add("reasoning_left_out_by_template")
         if not target or any(call["function"]["name"] not in target for call in reply.get("tool_calls", ())):
             raise BadRow("", "the chat template leaves out this reply or one of its tool calls.")
@@ -215,12 +268,14 @@ class Template:
         self.cue = self.render(dialogue[:1], generate=True).rpartition(_U1)[2]
         """What stands between the last user turn's text and the reply."""
 
+        header = self.render(dialogue[:3]).rpartition(_U2)[0].rpartition(_A1)[2].removeprefix(self.stop).strip()
+        self._openings = (*_USUAL_OPENINGS, *[header] * bool(_MARKER.match(header)))
         self._gap = " " * self.render(dialogue[:2]).rpartition(_U1)[2].startswith(f"{self.cue} ")
 
-        self._has_system = self._shows([turn("system", _OTHER), *dialogue[:2]], [_OTHER])
+        self.has_system = self._shows([turn("system", _OTHER), *dialogue[:2]], [_OTHER])
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": _A2}}}
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        self._has_tools = self._shows(
+        self.has_tools = self._shows(
             [dialogue[0], {**turn("assistant", ""), "tool_calls": [call]}, _tool_result(_U2), dialogue[1]],
             [_OTHER, _A2, _U2],
             [{"type": "function", "function": {"name": "f", "description": _OTHER, "parameters": parameters}}],
@@ -232,27 +287,16 @@ class Template:
             raise BadRow("", "its replies cannot be told apart from the user's turns.")
 
 
+def _with_replies_joined(messages: list[Message]) -> list[Message]:
+    """Makes one turn of the start of a reply that ends a prompt, and the reply that goes on from it."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and "continued" in joined[-1] and message["role"] == "assistant":
+            begun = {key: value for key, value in joined.pop().items() if key != "continued"}
+            message = {**begun, **message, "content": begun["content"] + message["content"]}
+        joined.append(message)
+    return joined
+
+
 def _tool_result(content: str) -> Message:
     return {**turn("tool", content), "name": "f", "tool_call_id": "call00001"}
-
-
-def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
-    def dump(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    rewritten: list[Message] = []
-    for message in messages:
-        calls = [f"<tool_call>\n{dump(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        if message["role"] == "tool":
-            plain = turn("user", f"<tool_response>\n{message['content']}\n</tool_response>")
-            if rewritten and rewritten[-1]["role"] == "user":
-                plain["content"] = f"{rewritten.pop()['content']}\n{plain['content']}"
-        rewritten.append(plain)
-    if tools:
-        listing = "You may call these tools:\n" + "\n".join(map(dump, tools))
-        if rewritten and rewritten[0]["role"] == "system":
-            listing = f"{rewritten.pop(0)['content']}\n\n{listing}"
-        rewritten.insert(0, turn("system", listing))
-    return rewritten

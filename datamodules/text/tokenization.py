@@ -7,10 +7,12 @@ import tokenizers
 import transformers
 
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError
+from datamodules.core.errors import BadRow, PacklightError
+from datamodules.reading.row import Row
+from datamodules.reading.tools import as_tools
 from datamodules.text.codec import Codec
-from datamodules.text.encoder import TextEncoder
-from datamodules.text.template import VERBATIM, Template, own_template
+from datamodules.text.encoder import Templates, TextEncoder
+from datamodules.text.template import VERBATIM, Template, own_templates
 
 _DEFAULT_MAX_LENGTH = 2048
 _LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
@@ -27,13 +29,25 @@ class Tokenization:
                 f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens."
             )
         verbatim = options.chat_template == VERBATIM
-        source = "" if verbatim else options.chat_template or own_template(codec)
+        source, for_tools = (
+            ("" if verbatim else options.chat_template, "") if options.chat_template else own_templates(codec)
+        )
         kwargs = options.chat_template_kwargs or {}
-        self.template = Template(codec, source, kwargs)
-        self.encoder = TextEncoder(codec, self.template, max_length, verbatim)
+        self.notes: set[str] = set()
+        """What had to be done to the current row's text. The log and `inspect` count these."""
+        self.template = Template(codec, source, kwargs, self.notes)
+        self.tool_template = (
+            Template(codec, for_tools, kwargs, self.notes, needs_tools=True) if for_tools else self.template
+        )
+        try:
+            tools = as_tools(Row("{}", {}), "tools", kwargs.get("tools") or [])
+        except BadRow as error:
+            raise PacklightError(f"chat_template_kwargs, {error}") from None
+        templates = Templates(self.template, self.tool_template, tools)
+        self.encoder = TextEncoder(codec, templates, max_length, verbatim, splits=options.overlong == "split")
 
         settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
-        settings += [max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
+        settings += [for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
         self.digest = digest_of([*settings, *_LIBRARY_VERSIONS])
         """Changes whenever the same text could give other tokens."""
 

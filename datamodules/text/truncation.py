@@ -6,6 +6,8 @@ from datamodules.core.errors import TooLong
 from datamodules.core.example import Tokens
 
 NO_ROOM = "no_room_for_a_target"
+LOST_REPLIES = "replies_lost_to_truncation"
+"""A note, which is followed by a space and the row's number of such replies."""
 
 
 def prompt_budget(prompt: int, reply: int, frame: int, limit: int) -> int:

@@ -38,7 +38,11 @@ def write_export(module: Any, model: Any, data: BaseDM, output: Path) -> None:
         if not is_encoder(model.config):
             _give_own_pad_token(model, tokenizer, template, text.stop_ids)
     if not text.encoder.verbatim:
-        tokenizer.chat_template = _defaults(data.hparams["chat_template_kwargs"] or {}) + template
+        defaults = _defaults(data.hparams["chat_template_kwargs"] or {})
+        tokenizer.chat_template = defaults + template
+        if text.tool_template is not text.template:
+            for_tools = text.tool_template.original if module.head_size() is None else text.tool_template.source
+            tokenizer.chat_template = {"default": defaults + template, "tool_use": defaults + for_tools}
 
     with explained(output):
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -85,4 +89,5 @@ def _give_own_pad_token(model: Any, tokenizer: Any, template: str, stops: list[i
 
 def _defaults(variables: dict[str, Any]) -> str:
     """Jinja that makes the run's `chat_template_kwargs` the template's defaults. Jinja can read Python's literals."""
-    return "".join(f"{{%- set {k} = {k} if {k} is defined else {v!r} -%}}" for k, v in variables.items())
+    is_given = {k: k if k == "tools" else f"{k} is defined" for k in variables}  # `tools` is always defined.
+    return "".join(f"{{%- set {k} = {k} if {is_given[k]} else {v!r} -%}}" for k, v in variables.items())

@@ -328,9 +328,9 @@ def test_examples_that_a_model_does_not_use_are_left_out_of_any_loader(tiny, log
     assert collate([dataset[1], dataset[2]])["row"].tolist() == [2] and collate([dataset[1]])["filler"]
 
 
-def test_a_history_that_the_prompt_holds_or_that_is_plain_text_adds_nothing(tiny):
+def test_a_history_that_the_prompt_holds_adds_nothing(tiny):
     row, history = pairs(1)[0], [user("Hi"), assistant("Hello")]
     whole = {**row, "prompt": [*history, user(row["prompt"])]}
-    rows = [whole, {**whole, "history": [["Hi", "Hello"]]}, {**row, "history": history}, row, {**row, "history": "old"}]
+    rows = [whole, {**whole, "history": [["Hi", "Hello"]]}, {**row, "history": history}, row]
     found = plain(examples(PreferenceDM, rows, model_name=tiny)[0])
-    assert found[0] == found[1] == found[2] != found[3] == found[4]
+    assert found[0] == found[1] == found[2] != found[3]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
 from datamodules.base import pipeline_of
 from datamodules.reading import files
-from datamodules.reading.row import MAX_ROW_CHARS
+from datamodules.reading.parsing import MAX_ROW_CHARS
 from tests.distributed.processes import run
 from tests.helpers import assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
 from tests.tasks_table import TASKS
@@ -160,14 +160,15 @@ HEADER = "prompt,chosen,rejected\n"
         ("a.csv", HEADER + '"two\nlines",a,b\nq,a, or not,b\n', "line 4, the row has 4 cells and the header has 3"),
         ("a.csv", HEADER + 'q,"a,b\nq,a,b\n', "line 2: a cell's quotes"),
         ("a.csv", "prompt,chosen,Chosen,rejected\nq,a,b,c\n", "two columns are named 'chosen'"),
-        ("a.csv", HEADER + "q,\"[{'role': 'assistant', 'content': 'a'}]\",b\n", "field 'chosen': not valid JSON"),
+        ("a.csv", HEADER + "q,\"[{'role': 'assistant', 'content': a}]\",b\n", "field 'chosen': not valid JSON"),
         ("a.csv", "", "No example is left"),
         ("a.jsonl", GOOD.replace('"b"', '"a"'), r"No example is left.*1 dropped \(identical_replies\)"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9)[:-12], "cannot be read"),
         ("a.parquet", "text", "cannot be read"),
-        ("a.xlsx", "text", "unknown file type"),
+        ("a.xlsx", "text", "cannot be read as an Excel file"),
+        ("a.docx", "text", "unknown file type"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_fault_gets_one_message_that_names_it(tiny, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

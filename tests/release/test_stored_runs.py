@@ -7,13 +7,15 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PreferenceDM
 from tasks import DPO
-from tests.helpers import ROOT, fit, metric, read_jsonl, write_jsonl
+from tests.helpers import ROOT, fit, metric, pairs, read_jsonl, write_jsonl
 
 
 def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
@@ -100,6 +102,23 @@ def test_a_run_whose_rows_are_now_read_correctly_goes_on_with_a_warning(cli):
     assert len(metric("run", "train/loss")) == 4
     write_jsonl("pairs.jsonl", [{**row, "history": [["Hi", "Go"]]} for row in rows])
     assert "the training data changed" in cli("fit", "--ckpt_path", "run/last.ckpt", fails=True)
+
+
+def test_a_run_of_the_first_release_keeps_rounding_a_globs_weight_for_each_file(shallow):
+    """Its checkpoint does not say how weights were applied. With a file for each row, every row is then drawn."""
+    for at, row in enumerate(pairs(8)):
+        write_jsonl(f"part{at}.jsonl", [row])
+
+    def data():
+        return PreferenceDM(shallow, {"path": "part*.jsonl", "weight": 0.5}, val_fraction=0, batch_size=2)
+
+    saver = ModelCheckpoint("whole", "{step}", every_n_train_steps=1, save_top_k=-1)
+    with mock.patch("datamodules.base.keep_stored_order", lambda pipeline, _: setattr(pipeline, "weighs_files", True)):
+        whole = fit(DPO(), data(), [saver], enable_checkpointing=True)
+    checkpoint = torch.load("whole/step=1.ckpt")
+    del checkpoint["PreferenceDM"]["identity"]["weights"]
+    torch.save(checkpoint, "old.ckpt")
+    assert len(whole.rows) == 4 and fit(DPO(), data(), ckpt_path="old.ckpt").rows == whole.rows[1:]
 
 
 def test_a_checkpoint_from_a_later_format_is_refused(cli):

@@ -1,0 +1,48 @@
+"""Single values of a row: their names, their numbers, and how a message quotes them."""
+
+import re
+from decimal import Decimal, InvalidOperation
+from functools import lru_cache
+from typing import Any
+
+from datamodules.core.errors import BadRow
+from datamodules.reading.spellings import BOOLEANS
+
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+TRUTH = {"true": 1, "false": 0}
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    """`' Response A'` and `'response_a'` name the same column."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def brief(value: Any) -> str:
+    """The value, shortened so that a message can quote it."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def holds_value(value: Any) -> bool:
+    return not is_blank(value) and value not in ([], {}, "[]", "{}")
+
+
+def as_boolean(field: str, value: Any) -> bool:
+    meaning = BOOLEANS.get(column_key(str(value)[:20]))
+    if meaning is None:
+        raise BadRow(field, f"expected true or false, found {brief(value)}. 1 and 0, or yes and no, work too.")
+    return meaning
+
+
+def comparable(value: Any) -> Decimal | str:
+    """A cell in a form in which 1, 1.0, "1" and true are equal, and letter case and outer spaces do not count."""
+    text = "" if value is None else str(value).strip().casefold().replace("\u2212", "-")
+    try:
+        return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else Decimal(TRUTH[text])
+    except (KeyError, InvalidOperation):
+        return text
