@@ -5,6 +5,7 @@ from inspect import signature
 from typing import Any, ClassVar, Literal
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
 from datamodules.batching.collator import Batch, Collator
@@ -16,14 +17,18 @@ from datamodules.core.errors import PacklightError, check_at_least, check_choice
 from datamodules.core.example import Example
 from datamodules.core.ranks import gathered, together
 from datamodules.lightning.checks import check_trainer
-from datamodules.lightning.hyperparameters import RecordsArguments, is_own_argument, record_options
-from datamodules.lightning.resume import Resumption, corrections_in, identity_of, keep_stored_order
+from datamodules.lightning.hyperparameters import RecordsArguments, accepted_arguments, is_own_argument, record_options
+from datamodules.lightning.resume import Resumption, corrections_in, identity_of, keep_stored_commits, keep_stored_order
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.rules import Rules
 from datamodules.report.summary import summarize
 from datamodules.text.template import template_text
 
-_LATER_OPTIONS = {"where": None, "relabel": None, "defaults": None, "answer_format": "number"}
+_LATER_OPTIONS = {
+    **dict.fromkeys(("where", "relabel", "defaults", "special_tokens", "revision")),
+    "trust_remote_code": False,
+    "answer_format": "number",
+}
 """Options that were added to released classes, with their defaults."""
 
 
@@ -60,6 +65,9 @@ class BaseDM(RecordsArguments, LightningDataModule):
         defaults: dict[str, Any] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        special_tokens: list[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
         max_length: int | None = None,
         overlong: Literal["truncate", "split", "drop", "error"] = "truncate",
         bad_rows: Literal["error", "skip"] = "error",
@@ -88,8 +96,11 @@ class BaseDM(RecordsArguments, LightningDataModule):
             where: Keep only matching rows, such as `{subset: [Natural, Manual], rating: {min: 4}}`.
             relabel: Translate a field's cells, such as `{winner: {1: model_a, 2: model_b}}`.
             defaults: A field's value where a row has none, such as `{system: Be brief.}`.
-            chat_template: Jinja, as a file or text, in place of the tokenizer's, or `none` to take strings verbatim.
+            chat_template: In place of the tokenizer's: Jinja as a file or text, `chatml`, or `none` for verbatim text.
             chat_template_kwargs: Variables for the template, such as `{enable_thinking: false}`.
+            special_tokens: Tokens to add to the tokenizer; the model gets rows for them, which LoRA trains too.
+            revision: The branch, tag or commit of model_name on the hub.
+            trust_remote_code: Run the Python code that model_name comes with.
             max_length: The most tokens in one sequence; by default 2048, or the model's limit if that is lower.
             overlong: What happens to a row that does not fit max_length; `split` trains every reply of a conversation.
             bad_rows: Whether a malformed row stops the run, or is skipped and counted.
@@ -112,7 +123,16 @@ class BaseDM(RecordsArguments, LightningDataModule):
         rules = {"where": where, "relabel": relabel, "defaults": defaults}
         Rules().updated({"columns": columns, **rules}, self.dataset_class.fields)
         # A subclass may be older than one of these options, and have its own of that name, which it does not pass on.
-        theirs = {name for name, value in rules.items() if value is None and is_own_argument(self, BaseDM, name)}
+        later = {
+            **rules,
+            "special_tokens": special_tokens,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+        }
+        unset = (name for name, value in later.items() if value is _LATER_OPTIONS[name])
+        theirs = {name for name in unset if is_own_argument(type(self), BaseDM, name)}
+        if isinstance(special_tokens, str) or not all(isinstance(t, str) and t.strip() for t in special_tokens or ()):
+            raise PacklightError(f"special_tokens is {special_tokens!r}; it must be a list like ['<|end|>'].")
         specs = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
         given = {name: spec for name, spec in specs.items() if spec is not None}
         self._data_pipeline = Pipeline(self, given, base_options=signature(BaseDM.__init__).parameters.keys() - theirs)
@@ -121,9 +141,16 @@ class BaseDM(RecordsArguments, LightningDataModule):
         self._plain_sampler: Any = None
         self._has_run = False
 
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's method, except that remote code is trusted only if this call says so."""
+        if not is_own_argument(cls, BaseDM, "trust_remote_code") and "trust_remote_code" in accepted_arguments(cls):
+            kwargs.setdefault("trust_remote_code", False)
+        return super().load_from_checkpoint(*args, **kwargs)
+
     @property
     def tokenizer(self) -> Any:
-        """The `transformers` tokenizer, unmodified."""
+        """The `transformers` tokenizer, with any `special_tokens` and ChatML's markers added."""
         return self._data_pipeline.tokenization.codec.tokenizer
 
     def dataset(self, split: str) -> TaskDataset:
@@ -189,7 +216,10 @@ class BaseDM(RecordsArguments, LightningDataModule):
         self._has_run = True
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        loader = self._loader("train")
+        loader, pipeline = self._loader("train"), self._data_pipeline
+        may_generate = pipeline.run_needs.predicts_tokens if pipeline.run_needs else self.collator_class.predicts_tokens
+        if may_generate and (problem := pipeline.tokenization.stop_problem):
+            rank_zero_warn(problem)
         sampler: Any = loader.sampler
         self._resumption.begin(identity_of(self._data_pipeline, sampler.plan), corrections_in(self._data_pipeline))
         if self.trainer is not None:
@@ -223,6 +253,8 @@ class BaseDM(RecordsArguments, LightningDataModule):
         if self._has_run:
             self._data_pipeline.catalog.close()
             self._has_run = False
+        if self.trainer is not None:
+            keep_stored_commits(self._data_pipeline, self.trainer)
         self._data_pipeline.catalog.for_stage(stage)
 
     def _loader(self, split: str) -> DataLoader[Batch]:

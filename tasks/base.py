@@ -18,11 +18,11 @@ from datamodules.lightning.hyperparameters import record_options
 from tasks.backbone.quantization import QUANTIZATIONS
 from tasks.backbone.sampling import Sampling
 from tasks.backbone.stock import Stock
-from tasks.checkpoints.export import check_destination, write_export
 from tasks.checkpoints.format import KEY
 from tasks.checkpoints.provenance import warn_of_other_options
 from tasks.training.failures import ExplainFailures, diverged, has_only_skipped, overflowed
 from tasks.training.fixed_models import ModuleWithReferences
+from tasks.training.frozen_parts import report_frozen_parts
 from tasks.training.generation import replies_to
 from tasks.training.layout import layout_for_run
 from tasks.training.metrics import Outcome, Tally
@@ -140,22 +140,28 @@ class BaseTask(ModuleWithReferences):
         """What an exported model's config needs to say about its outputs, such as the names of its classes."""
         return {}
 
-    def export(self, folder: str | os.PathLike[str], datamodule: BaseDM | None = None) -> None:
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        datamodule: BaseDM | None = None,
+        *,
+        adapter: bool = False,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    ) -> None:
         """Writes what the `export` command writes, and leaves this module unchanged.
 
         The tokenizer and template are those of the last run's DataModule, or of the one that the checkpoint names,
         unless you give `datamodule`. Only the first rank writes. Under FSDP, every rank must call this.
         """
-        output = Path(folder).expanduser()
-        with self._using_data(datamodule) as data:
-            if (model := self._float32_model()) is not None:
-                check_destination(output)
-                write_export(self, model, data, output)
+        with self._using_data(datamodule):
+            self._export(Path(folder).expanduser(), adapter, dtype)
 
     def setup(self, stage: str) -> None:
         check_pairing(type(self.attached_data()), type(self))
         super().setup(stage)
         self._check_tokenizer(self.backbone, self.hparams.model_name)
+        if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
+            report_frozen_parts(self.backbone.model, pipeline_of(self.attached_data()), self.batch_needs)
         if self.device_mesh is None:
             self._declare_needs()
 
@@ -302,7 +308,7 @@ class BaseTask(ModuleWithReferences):
         """Warns if weights are evaluated as they were loaded, but with a new head or other options than their own."""
         if self.trainer.state.fn == "fit" or not self._is_at_origin or self._init_from:
             return
-        if self._has_new_head:
+        if self._provenance.has_new_head:
             rank_zero_warn(
                 f"{self.hparams.model_name} has no trained head of size {self.head_size()}, so the scores are random. "
                 "Give --ckpt_path, or an exported model."

@@ -13,11 +13,12 @@ from datamodules.text import codec, tokenization
 LOADED = {}
 
 
-def remembered_codec(name):
+def remembered_codec(source, *tokens):
     """Loading a tokenizer takes longer than most tests. A folder whose files have changed is loaded again."""
-    key = name, *sorted((str(file.absolute()), file.stat().st_mtime_ns) for file in Path(name).glob("*"))
+    files = sorted((str(file.absolute()), file.stat().st_mtime_ns) for file in Path(source.name).glob("*"))
+    key = source, source.commit, tokens or ((), ()), *files
     if key not in LOADED:
-        LOADED[key] = codec.Codec(name)
+        LOADED[key] = codec.Codec(source, *tokens)
     return LOADED[key]
 
 

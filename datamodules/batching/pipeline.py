@@ -20,6 +20,7 @@ from datamodules.prepared.catalog import Catalog, sample_specs
 from datamodules.prepared.conversion import Converter
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.rules import RULE_OPTIONS, Rules
+from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
 
 
@@ -44,6 +45,8 @@ class Pipeline:
         """Whether `max_tokens` counts once the tokens that examples share. A resumed run keeps its own answer."""
         self.weighs_files = False
         """Whether a `weight` is rounded for each file of a glob, which only a resumed run of the first release does."""
+        self.commits: dict[str, str] = {}
+        """The commit of each hub model that has been used."""
 
     def loader(self, name: str, needs: Needs, loop: Loop, training: bool) -> Loader:
         """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
@@ -64,6 +67,26 @@ class Pipeline:
     def options(self) -> Any:
         return self.task.hparams
 
+    def option(self, name: str) -> Any:
+        """One of BaseDM's options. It is None if a subclass has its own option of that name."""
+        return self.options[name] if name in self._base_options else None
+
+    def pretrained(self, name: str) -> Pretrained:
+        """Where a model's files are. `revision` and `trust_remote_code` hold only for the DataModule's model_name."""
+        if name != self.options.model_name:
+            return Pretrained(name, commits=self.commits)
+        return Pretrained(name, self.option("revision"), bool(self.option("trust_remote_code")), self.commits)
+
+    def keep_commits(self, run: dict[str, Any]) -> None:
+        """Takes hub models from the commits that a stored run used, unless the user now names another revision."""
+        commits, name = dict(run.get("commits", {})), self.options.model_name
+        if self.option("revision") not in (None, run.get("data", {}).get("init_args", {}).get("revision")):
+            commits.pop(name, None)
+        if name in self.commits.keys() & commits.keys() and self.commits[name] != commits[name]:
+            for part in ("tokenization", "catalog"):
+                vars(self).pop(part, None)
+        self.commits.update(commits)
+
     @property
     def needs(self) -> Needs:
         return self.run_needs or self.program_needs
@@ -82,7 +105,7 @@ class Pipeline:
 
     @cached_property
     def tokenization(self) -> Tokenization:
-        return Tokenization(self.options)
+        return Tokenization(self.options, self.pretrained(self.options.model_name), self.option("special_tokens") or ())
 
     @cached_property
     def catalog(self) -> Catalog:

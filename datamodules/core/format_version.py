@@ -3,6 +3,8 @@
 from datamodules.core.errors import PacklightError
 
 FORMAT_VERSION = 2
+KEY = "packlight"
+"""Where a checkpoint has the description of its run."""
 
 
 def check_format(version: int) -> None:

@@ -75,10 +75,16 @@ def record_options(instance: RecordsArguments, yielding: Mapping[str, Any] | Non
     return {name: _savable(value) if name in DATA_OPTIONS else plain(value) for name, value in passed.items()}
 
 
-def is_own_argument(instance: object, base: type, name: str) -> bool:
-    """Whether a constructor between the instance's class and `base` takes an argument of this name."""
-    constructors = [vars(cls).get("__init__") for cls in type(instance).__mro__ if cls not in base.__mro__]
+def is_own_argument(subclass: type, base: type, name: str) -> bool:
+    """Whether a constructor between the subclass and `base` takes an argument of this name."""
+    constructors = [vars(cls).get("__init__") for cls in subclass.__mro__ if cls not in base.__mro__]
     return any(name in inspect.signature(own).parameters for own in constructors if inspect.isfunction(own))
+
+
+def without_trust(cls: type, base: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's arguments for a DataModule, less the one that would let a file decide to run remote code."""
+    is_theirs = is_own_argument(cls, base, "trust_remote_code")
+    return {name: value for name, value in arguments.items() if name != "trust_remote_code" or is_theirs}
 
 
 def arguments_to_rebuild(instance: Any) -> dict[str, Any]:
@@ -88,7 +94,7 @@ def arguments_to_rebuild(instance: Any) -> dict[str, Any]:
         settled = {name for name in instance._unset_options if options.get(name) is not None}
         options = {name: value for name, value in options.items() if name in instance._given_arguments | settled}
         options |= instance._changed_arguments
-    accepted = _accepted_arguments(type(instance))
+    accepted = accepted_arguments(type(instance))
     return {name: value for name, value in options.items() if name in accepted}
 
 
@@ -132,7 +138,7 @@ def _by_name(cls: type, call: _Call, base_parameters: list[str]) -> dict[str, An
     return named
 
 
-def _accepted_arguments(cls: type) -> set[str]:
+def accepted_arguments(cls: type) -> set[str]:
     """The names that the class's constructor takes, including those that it passes on as `**kwargs`."""
     names: set[str] = set()
     for parent in (parent for parent in cls.__mro__ if "__init__" in vars(parent)):

@@ -1,6 +1,7 @@
 """What a checkpoint records about the data, so that a run continues exactly or not at all."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,7 +11,7 @@ from datamodules.batching.pipeline import Pipeline
 from datamodules.batching.plan import BudgetPlan, Plan
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
-from datamodules.core.format_version import FORMAT_VERSION, check_format
+from datamodules.core.format_version import FORMAT_VERSION, KEY, check_format
 from datamodules.lightning import loop_state
 from datamodules.reading.row import CORRECTED
 
@@ -31,6 +32,12 @@ def keep_stored_order(pipeline: Pipeline, trainer: Trainer) -> None:
     order = identity.get("order", "")
     pipeline.shares_costs = "(shared, " not in order or order.endswith(_SHARED_COSTS)
     pipeline.weighs_files = bool(identity) and identity.get("weights") != "by source"
+
+
+def keep_stored_commits(pipeline: Pipeline, trainer: Trainer) -> None:
+    """If the Trainer is about to restore a checkpoint, takes the tokenizer from the hub commit that its run used."""
+    if not Path(pipeline.options.model_name).is_dir():
+        pipeline.keep_commits(loop_state.peek_at_checkpoint(trainer).get(KEY, {}))
 
 
 def corrections_in(pipeline: Pipeline) -> bool:

@@ -100,3 +100,6 @@ WINNERS = {
     **dict.fromkeys(("tie", "tiebothbad", "bothbad", "bothgood", "draw", "equal", "a=b", "b=a"), 2),
 }
 """0 for A, 1 for B and 2 for a tie. Spaces, underscores and brackets do not count."""
+
+TOTALS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean")
+"""What a spreadsheet calls a row that sums up the others."""

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import PacklightError, first_line
-from datamodules.reading.cells import column_key
+from datamodules.reading.cells import NUMBER, column_key
 from datamodules.reading.parsing import MAX_ROW_CHARS, TOO_LARGE
 from datamodules.reading.records import Record, Unreadable
+from datamodules.reading.spellings import TOTALS
 
 _HEADER_SEARCH_LINES = 30
 
@@ -91,8 +92,17 @@ def _records(rows: Cells, known_columns: Collection[str], remedy: str) -> Iterat
             problem = f"the row has {len(cells)} cells and the header has {len(header)}. {remedy}"
         elif cells == header:
             problem = "the header is repeated here. Remove this line."
+        elif _is_total(cells):
+            problem = "this looks like a spreadsheet's row of totals. Remove it."
         named = {name: cell for name, key, cell in zip(names, keys, cells, strict=False) if key or cell.strip()}
         yield Record(line, json.dumps(named), problem)
+
+
+def _is_total(cells: list[str]) -> bool:
+    """Whether a row has a word such as "Total", then only numbers, and an empty cell where other rows have text."""
+    word, *rest = [cell.strip() for cell in cells if cell.strip()] or [""]
+    is_named = column_key(word[:20].rstrip(":")) in TOTALS
+    return is_named and 0 < len(rest) < len(cells) - 1 and all(map(NUMBER.fullmatch, rest))
 
 
 def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) -> Cells:

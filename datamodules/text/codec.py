@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
-from datamodules.core.errors import PacklightError, first_line
+from datamodules.core.errors import PacklightError
 from datamodules.core.example import Tokens
+from datamodules.text.pretrained import Pretrained
 
 Span = tuple[int, int]
 Piece = tuple[NDArray[np.int32], Callable[[int], Any]]
@@ -69,18 +70,22 @@ class Encoded:
 class Codec:
     """A model's tokenizer, with the facts about it that the tasks need."""
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, source: Pretrained, markers: tuple[str, ...] = (), words: tuple[str, ...] = ()) -> None:
+        """Any `markers` and `words` that the tokenizer lacks are added. Only the markers are control tokens."""
+        self._source = source.base
+        owner = source if source.file("tokenizer_config.json") else source.base  # An adapter may have no tokenizer.
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(model_name)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(owner.name, **owner.options)
+            known = self.tokenizer.get_added_vocab() if markers or words else {}
+            for token in (token for token in (*markers, *words) if token not in known):
+                self.tokenizer.add_tokens(AddedToken(token, special=token in markers, normalized=False))
             self.definition: str = self.tokenizer.backend_tokenizer.to_str()
         except Exception as error:  # The hub client and the tokenizers raise many unrelated types.
-            where = "" if Path(model_name).is_dir() else f", which is no folder as seen from {Path.cwd()}"
-            raise PacklightError(
-                f"No fast tokenizer could be loaded from model_name '{model_name}'{where}. "
-                f"Give a hub id or a model's folder. ({first_line(error)})"
-            ) from None
+            where = "" if source.is_folder else f", which is no folder as seen from {Path.cwd()}"
+            where += f", at the revision '{source.revision}'" if source.revision and not source.is_folder else ""
+            problem = f"No fast tokenizer could be loaded from model_name '{source.name}'{where}."
+            raise source.not_loaded(f"{problem} Give a hub id or a model's folder.", error) from None
         tokenizer = self.tokenizer
-        self._model_name = model_name
         self._memo: dict[str, Piece] = {}
         self._memo_chars = 0
 
@@ -97,7 +102,7 @@ class Codec:
         self.is_encoder: bool = adds_opening and tokenizer("a")["input_ids"][-1] == tokenizer.sep_token_id
         self.eos: str = (tokenizer.sep_token if self.is_encoder else tokenizer.eos_token) or ""
         if not self.eos:
-            raise PacklightError(f"The tokenizer of '{model_name}' has no EOS token. Set eos_token in its config.")
+            raise PacklightError(f"The tokenizer of '{source.name}' has no EOS token. Set eos_token in its config.")
         self.eos_id: int = tokenizer.convert_tokens_to_ids(self.eos)
         self.pad_id: int = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
@@ -105,7 +110,7 @@ class Codec:
     def config(self) -> Any:
         """The model's text config, or None for a folder that holds only a tokenizer."""
         try:
-            return AutoConfig.from_pretrained(self._model_name).get_text_config()
+            return AutoConfig.from_pretrained(self._source.name, **self._source.options).get_text_config()
         except (OSError, ValueError):
             return None
 

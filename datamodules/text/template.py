@@ -15,6 +15,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.errors import BadRow, PacklightError, first_line
 from datamodules.reading.messages import Message, Tools
+from datamodules.text.chatml import CHATML
 from datamodules.text.codec import Codec, Span
 
 VERBATIM = "none"
@@ -81,10 +82,12 @@ def template_text(option: str | None) -> str | None:
         return option
     if option.lower() == VERBATIM:
         return VERBATIM
+    if option.lower() == CHATML and not Path(option).is_file():
+        return CHATML
     try:
         text = Path(option).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise PacklightError(f"chat_template must be a Jinja file or 'none': {first_line(error)}") from None
+        raise PacklightError(f"chat_template must be a Jinja file, 'chatml' or 'none': {first_line(error)}") from None
     if not JINJA.search(text):
         raise PacklightError(f"The chat_template {option} holds no Jinja, so it does not print the messages.")
     return text

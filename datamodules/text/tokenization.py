@@ -1,6 +1,7 @@
 """Sets up the tokenizer, the chat template and the text encoder from a DataModule's options."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
@@ -9,9 +10,12 @@ import transformers
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.reading.row import Row
+from datamodules.reading.spellings import ROLES
 from datamodules.reading.tools import as_tools
+from datamodules.text.chatml import CHATML, CHATML_MARKERS, chatml_source
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import Templates, TextEncoder
+from datamodules.text.pretrained import Pretrained
 from datamodules.text.template import VERBATIM, Template, own_templates
 
 _DEFAULT_MAX_LENGTH = 2048
@@ -21,8 +25,13 @@ _LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
 class Tokenization:
     """Everything that turns text into tokens. Tasks see only `encoder`; generation and export need the rest."""
 
-    def __init__(self, options: Any) -> None:
-        self.codec = codec = Codec(options.model_name)
+    def __init__(self, options: Any, model: Pretrained, special_tokens: Sequence[str]) -> None:
+        is_chatml = options.chat_template == CHATML
+        tokens = tuple(dict.fromkeys([*CHATML_MARKERS * is_chatml, *special_tokens]))
+        markers = _markers(tokens, chatml_source("") if is_chatml else options.chat_template, model)
+        self.codec = codec = Codec(model, markers, tuple(token for token in tokens if token not in markers))
+        self.trained_tokens = {token: codec.tokenizer.convert_tokens_to_ids(token) for token in tokens}
+        """The tokens whose rows a model must have and must train, with their ids."""
         max_length = options.max_length or min(_DEFAULT_MAX_LENGTH, codec.model_limit)
         if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
             raise PacklightError(
@@ -32,6 +41,7 @@ class Tokenization:
         source, for_tools = (
             ("" if verbatim else options.chat_template, "") if options.chat_template else own_templates(codec)
         )
+        source = chatml_source(codec.bos) if is_chatml else source
         kwargs = options.chat_template_kwargs or {}
         self.notes: set[str] = set()
         """What had to be done to the current row's text. The log and `inspect` count these."""
@@ -62,3 +72,23 @@ class Tokenization:
         last = self.codec.encode(self.template.stop).ids[-1:].tolist()
         added = self.codec.tokenizer.added_tokens_decoder
         return list(dict.fromkeys([self.codec.eos_id, *(token for token in last if token in added)]))
+
+    @property
+    def stop_problem(self) -> str:
+        """What to tell the user if the template's turns end in plain text, at which generation cannot stop."""
+        ids = self.codec.encode(self.template.stop).ids.tolist()
+        if self.encoder.verbatim or any(token in self.codec.tokenizer.added_tokens_decoder for token in ids):
+            return ""
+        stop = self.template.stop.strip()
+        return (
+            f"The chat template ends a turn with {stop!r}, which is plain text to this tokenizer and no stop token, so "
+            f"the model will not learn to stop. Add the template's markers, as in --data.special_tokens "
+            f"'{json.dumps([stop])}', or use --data.chat_template chatml."
+        )
+
+
+def _markers(tokens: tuple[str, ...], template: str | None, model: Pretrained) -> tuple[str, ...]:
+    """Those of the tokens that the template prints. It may build a role's marker from the role's name."""
+    if tokens and template is None:
+        template = "".join(own_templates(Codec(model)))
+    return tuple(token for token in tokens if token in (template or "") or token.strip("<|>[]").lower() in ROLES)

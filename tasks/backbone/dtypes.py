@@ -1,5 +1,6 @@
 """Gives a model's frozen and trained weights each their own dtype, and gets back what rounding took from the files."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.core.errors import PacklightError
-from tasks.backbone.loading import load_model
+from tasks.backbone.lora import plain_name
 from tasks.backbone.quantization import set_compute_dtype
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -35,7 +36,7 @@ def cast_weights(model: Any, dtypes: Dtypes, exact: dict[nn.Parameter, Tensor]) 
             module.register_forward_pre_hook(_cast_input)
 
 
-def unrounded_weights(model: Any, name: str, outputs: int | None) -> dict[nn.Parameter, Tensor]:
+def unrounded_weights(model: Any, load: Callable[[], Any]) -> dict[nn.Parameter, Tensor]:
     """The values in the model's files of those weights that are their roundings to half precision.
 
     A weight that has been changed in memory is left out, and so are all weights if the files are gone.
@@ -43,8 +44,8 @@ def unrounded_weights(model: Any, name: str, outputs: int | None) -> dict[nn.Par
     rounded = {key: p for key, p in model.named_parameters() if p.dtype in _HALF}
     stored: dict[str, Tensor] = {}
     with suppress(PacklightError), torch.random.fork_rng(devices=[]):
-        stored = load_model(name, outputs, "auto")[0].state_dict() if rounded else {}
-    pairs = ((weight, stored.get(key.replace(".base_layer", ""))) for key, weight in rounded.items())
+        stored = {plain_name(key): value for key, value in load().state_dict().items()} if rounded else {}
+    pairs = ((weight, stored.get(plain_name(key))) for key, weight in rounded.items())
     return {
         weight: value
         for weight, value in pairs

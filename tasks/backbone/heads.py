@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tasks.backbone.stock import Stock
+from tasks.backbone.vocabulary import matrix_of
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 """The most logits that exist at one time."""
@@ -37,8 +38,8 @@ def from_hidden(stock: Stock, hidden: Tensor, read: Read) -> Tensor:
     if stock.is_classifier:
         return stock.base.score(hidden).float()
     head = stock.base.get_output_embeddings()
-    if hidden.dtype == torch.float32 and head.weight.is_floating_point():  # Mamba's stays float32 in a bf16 model.
-        hidden = hidden.to(head.weight.dtype)
+    if hidden.dtype == torch.float32 and matrix_of(head).is_floating_point():  # Mamba's stays float32 in a bf16 model.
+        hidden = hidden.to(matrix_of(head).dtype)
     if read.targets is None:
         if type(head) is not nn.Linear:  # A head with an adapter has no single matrix to take rows from.
             return _scaled(stock.config, head(hidden)[:, read.vocabulary]).float()

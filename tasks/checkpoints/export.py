@@ -1,70 +1,96 @@
-"""Writes a trained model as a folder that stock transformers loads, and that scores as `predict` does."""
+"""Writes a trained model as a folder that stock libraries load, and checks that it scores as the model does."""
 
 import copy
+import gc
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from lightning.pytorch.utilities import rank_zero_info
+from transformers import AutoTokenizer
 
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
-from datamodules.core.errors import PacklightError
+from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.writing import explained
-from tasks.backbone.loading import merge_lora
-from tasks.backbone.stock import is_encoder
+from tasks.backbone.loading import FILE_ERRORS
+from tasks.checkpoints.adapter import Adapter
+from tasks.checkpoints.card import model_card
+from tasks.checkpoints.merged import Merged
+from tasks.checkpoints.probe import mismatch
 from tasks.checkpoints.provenance import CONFIG_KEY, describe_scoring
 
+DTYPES = ("float32", "bfloat16", "float16")
 _NEW_PAD = "<|pad|>"
 
 
-def write_export(module: Any, model: Any, data: BaseDM, output: Path) -> None:
-    """Writes `model`, which holds the module's weights. The model is changed, so give a copy if it is still needed."""
-    text = pipeline_of(data).tokenization
-    merge_lora(model)
-    tokenizer = copy.deepcopy(data.tokenizer)
-    for name, value in {**module.exported_config(data), CONFIG_KEY: describe_scoring(module, data)}.items():
-        setattr(model.config, name, value)
-    if module.head_size() is None:
-        template = text.template.original
-        known = model.generation_config.eos_token_id
-        known = [] if known is None else [known] if isinstance(known, int) else known
-        model.generation_config.eos_token_id = list(dict.fromkeys([*known, *text.stop_ids]))
-    else:
-        template = text.template.source
-        model.config.label2id = {name: index for index, name in model.config.id2label.items()}
-        if not is_encoder(model.config):
-            _give_own_pad_token(model, tokenizer, template, text.stop_ids)
-    if not text.encoder.verbatim:
-        defaults = _defaults(data.hparams["chat_template_kwargs"] or {})
-        tokenizer.chat_template = defaults + template
-        if text.tool_template is not text.template:
-            for_tools = text.tool_template.original if module.head_size() is None else text.tool_template.source
-            tokenizer.chat_template = {"default": defaults + template, "tool_use": defaults + for_tools}
+class Export:
+    """Gathers all that the folder needs from a module, which can then give up its weights before `write` is called."""
 
-    with explained(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(".partial", f".{output.name}.", output.parent))
-        try:
-            model.save_pretrained(partial / "model")
-            tokenizer.save_pretrained(partial / "model")
-            (partial / "model").rename(output)
-        finally:
-            shutil.rmtree(partial)
+    def __init__(self, module: Any, data: BaseDM, weights: Merged | Adapter, dtype: torch.dtype | None) -> None:
+        text, is_policy = pipeline_of(data).tokenization, module.head_size() is None
+        self._weights, self._dtype, self._original_tokenizer = weights, dtype, data.tokenizer
+        self._tokenizer = tokenizer = copy.deepcopy(data.tokenizer)
+        self._card = model_card(module, data, weights.source, weights.is_adapter)
+        self._sample = f"A probe: {' '.join(text.trained_tokens)}\n{text.template.stop}"
 
+        settings = {**module.exported_config(data), CONFIG_KEY: describe_scoring(module, data)}
+        template, for_tools = (t.original if is_policy else t.source for t in (text.template, text.tool_template))
+        if is_policy:
+            known = weights.generation_config.eos_token_id
+            known = [] if known is None else [known] if isinstance(known, int) else known
+            weights.generation_config.eos_token_id = list(dict.fromkeys([*known, *text.stop_ids]))
+        elif not text.encoder.is_encoder:
+            _give_own_pad_token(tokenizer, template, text.stop_ids, may_add=not weights.is_adapter)
+            settings["pad_token_id"] = tokenizer.pad_token_id
+        for name, value in settings.items():
+            setattr(weights.config, name, value)
+        if not is_policy and not weights.is_adapter:
+            weights.config.label2id = {name: index for index, name in weights.config.id2label.items()}
+            weights.config.get_text_config().pad_token_id = getattr(weights.config, "pad_token_id", None)
+        if not text.encoder.verbatim:
+            defaults = _defaults(data.hparams["chat_template_kwargs"] or {})
+            tokenizer.chat_template = defaults + template
+            if text.tool_template is not text.template:
+                tokenizer.chat_template = {"default": defaults + template, "tool_use": defaults + for_tools}
 
-def float32_copy(model: Any, exact: dict[nn.Parameter, torch.Tensor]) -> Any:
-    """A copy on the CPU for `write_export`, in which each weight that has an `exact` value takes that.
+    def write(self, output: Path) -> None:
+        """The folder gets its name only once it has passed the check."""
+        weights, rows = self._weights, max(self._tokenizer.get_vocab().values()) + 1
+        gc.collect()  # Modules refer to each other, so weights that have been given up wait for this.
+        with explained(output):
+            output.parent.mkdir(parents=True, exist_ok=True)
+            partial = Path(tempfile.mkdtemp(".partial", f".{output.name}.", output.parent))
+            try:
+                weights.save(folder := partial / "model", self._dtype, rows)
+                if weights.generation_config is not None:
+                    weights.generation_config.to_json_file(folder / "generation_config.json")
+                self._tokenizer.save_pretrained(folder)
+                (folder / "README.md").write_text(self._card, encoding="utf-8")
+                gc.collect()
+                self._check(folder, rows)
+                folder.rename(output)
+            finally:
+                shutil.rmtree(partial)
 
-    Weights that are float32 and on the CPU already are shared, and not copied.
-    """
-    copies = {
-        id(weight): nn.Parameter(exact.get(weight, weight).detach().to("cpu", torch.float32), requires_grad=False)
-        for weight in model.parameters()
-    }
-    return copy.deepcopy(model, copies).cpu()
+    def _check(self, folder: Path, rows: int) -> None:
+        weights, is_rounded = self._weights, self._dtype not in (None, torch.float32)
+        with torch.random.fork_rng(devices=[]):
+            try:
+                model = weights.load(folder, rows)
+                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=weights.source.trust_remote_code)
+            except FILE_ERRORS as error:
+                raise mismatch(f"it cannot be loaded ({first_line(error)})") from None
+            errors = weights.probe.check(model, is_rounded)
+        if tokenizer(self._sample)["input_ids"] != self._original_tokenizer(self._sample)["input_ids"]:
+            raise mismatch("its tokenizer gives other ids than the one that it was trained with")
+        rounding = f", rounded to {str(self._dtype).removeprefix('torch.')}," * is_rounded
+        rank_zero_info(
+            f"Checked: on a probe, the export{rounding} has an error of at most {errors.max():.2g}, and "
+            f"{errors.mean():.2g} on average, in its {'log-probs' if errors.ndim == 3 else 'scores'}."
+        )
 
 
 def check_destination(output: Path) -> None:
@@ -72,7 +98,7 @@ def check_destination(output: Path) -> None:
         raise PacklightError(f"{output} is not empty. Export to a new folder, or remove that one first.")
 
 
-def _give_own_pad_token(model: Any, tokenizer: Any, template: str, stops: list[int]) -> None:
+def _give_own_pad_token(tokenizer: Any, template: str, stops: list[int], may_add: bool) -> None:
     """Picks a pad token that no text ends in, because stock classifiers read the last token that is not padding."""
     if tokenizer.pad_token_id is None or tokenizer.pad_token_id in stops:
         unused = [
@@ -80,10 +106,10 @@ def _give_own_pad_token(model: Any, tokenizer: Any, template: str, stops: list[i
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.special and index not in stops and token.content not in template
         ]
-        tokenizer.add_special_tokens({"pad_token": unused[0] if unused else _NEW_PAD})
-    if tokenizer.pad_token_id >= model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(tokenizer.pad_token_id + 1, mean_resizing=False)
-    model.config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        if unused or may_add:
+            tokenizer.add_special_tokens({"pad_token": unused[0] if unused else _NEW_PAD})
+        else:
+            tokenizer.pad_token = None
     tokenizer.padding_side = "right"
 
 

@@ -10,14 +10,14 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from datamodules import BaseDM
+from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, first_line
-from datamodules.core.format_version import FORMAT_VERSION
+from datamodules.core.format_version import FORMAT_VERSION, KEY
 from datamodules.core.ranks import global_seed
 from datamodules.core.writing import replacing
-from datamodules.lightning.hyperparameters import arguments_to_rebuild, plain
+from datamodules.lightning.hyperparameters import arguments_to_rebuild, plain, without_trust
 from tasks.checkpoints.migration import migrate
 
-KEY = "packlight"
 BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
 """Trainer settings that count batches, and so hold only for the same devices and batch size."""
 _TRAINER_SETTINGS = ("max_epochs", "max_steps", "gradient_clip_val", "precision", *BATCH_SETTINGS)
@@ -44,6 +44,10 @@ def describe_run(module: LightningModule) -> dict[str, Any]:
     for key, part in (("model", module), ("data", getattr(trainer, "datamodule", None))):
         if part is not None:
             description[key] = {"class_path": class_path(type(part)), "init_args": arguments_to_rebuild(part)}
+    if isinstance(data := getattr(trainer, "datamodule", None), BaseDM):
+        description["commits"] = dict(pipeline_of(data).commits)
+        if pipeline_of(data).option("trust_remote_code"):
+            description["data"]["init_args"].pop("trust_remote_code", None)
     return description
 
 
@@ -56,7 +60,7 @@ def rebuild_datamodule(saved: dict[str, Any]) -> BaseDM:
         cls = None
     if not (isinstance(cls, type) and issubclass(cls, BaseDM)):
         raise PacklightError(f"The checkpoint's {saved['class_path']} cannot be imported. Pass one as `datamodule=`.")
-    return cls(**saved["init_args"])
+    return cls(**without_trust(cls, BaseDM, saved["init_args"]))
 
 
 def last_checkpoint(folder: str) -> Path:

@@ -5,6 +5,9 @@ from typing import Any
 
 from datamodules.core.format_version import check_format
 
+_COMMIT_DIGITS = 40
+"""Format 1 identified a hub model by its commit, and a folder by a shorter digest."""
+
 
 @dataclass(frozen=True)
 class Conventions:
@@ -31,3 +34,8 @@ def migrate(saved: dict[str, Any]) -> None:
             saved["starts"] = dict.fromkeys(("first", "latest"), saved["origin"]["digest"])
             saved["conventions"], saved["quantized"] = dict.fromkeys(asdict(Conventions()), False), False
         saved["format_version"] = 2
+    if "origin" in saved:
+        saved.setdefault("tokens", {})
+        saved.setdefault("weight_seed", saved["seed"])
+        name, digest = saved["model"]["init_args"].get("model_name"), saved["origin"]["model"]
+        saved.setdefault("commits", {name: digest} if name and len(digest) == _COMMIT_DIGITS else {})

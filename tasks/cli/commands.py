@@ -2,7 +2,7 @@
 
 import json as jsonlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -19,8 +19,8 @@ from datamodules.report.terminal import print_report
 from tasks.backbone.passes import replaced
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
-from tasks.checkpoints.export import check_destination, write_export
-from tasks.checkpoints.format import read_checkpoint
+from tasks.checkpoints.export import check_destination
+from tasks.checkpoints.format import KEY, read_checkpoint
 from tasks.cli.prompts import prompts_of, sampling_step
 
 
@@ -89,6 +89,8 @@ class Commands(Trainer):
             html: Also write the report to this file, as one self-contained page.
             json: Print the report as JSON, and nothing else on standard output.
         """
+        if ckpt_path:
+            pipeline_of(datamodule).keep_commits(read_checkpoint(ckpt_path).get(KEY, {}))
         page = _output_file(html, datamodule, ckpt_path) if html else None
         report = BaseDM.inspect(datamodule, show)  # A released subclass may have an `inspect` of its own.
         if page:
@@ -99,24 +101,31 @@ class Commands(Trainer):
         else:
             print_report(report)
 
-    def export(self, model: Any, datamodule: BaseDM, ckpt_path: str, output: str) -> None:
-        """Writes a folder that stock transformers loads, with the tokenizer and template, and LoRA merged.
+    def export(
+        self,
+        model: Any,
+        datamodule: BaseDM,
+        ckpt_path: str,
+        output: str,
+        adapter: bool = False,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    ) -> None:
+        """Writes a folder that stock transformers loads, with the tokenizer and template, and checks it.
 
         Args:
             ckpt_path: The checkpoint to export.
             output: The folder to create.
+            adapter: Write only the LoRA adapter, for PEFT to load, and do not merge it into the weights.
+            dtype: Round the weights to this type; by default they are float32.
         """
         if not isinstance(model, BaseTask):
             raise PacklightError("Only the reference models, and subclasses of tasks.BaseTask, can be exported.")
         path = Path(output).expanduser()
         check_destination(path)
         model.trainer, self.datamodule = self, datamodule
-        model.setup("predict")
-        checkpoint = read_checkpoint(ckpt_path)
-        model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        write_export(model, model._consume_for_export(), datamodule, path)
-        rank_zero_info(f"The model is in {path}")
+        _restore(model, ckpt_path)
+        model._export(path, adapter, dtype, is_last_use=True)
+        rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {path}")
 
     def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None) -> None:
         batches: Any = super().predict(model, datamodule=data, ckpt_path=ckpt_path, return_predictions=True)
@@ -129,6 +138,20 @@ class Commands(Trainer):
                 write_predictions(
                     path, catalog.split("predict"), catalog.dataset("predict"), results, data.submission_row
                 )
+
+
+def _restore(model: BaseTask, ckpt_path: str) -> None:
+    """Sets a model up with a checkpoint's weights. They stay in the mapped file, so memory holds no second copy."""
+    checkpoint = read_checkpoint(ckpt_path)
+    if "origin" in checkpoint.get(KEY, {}):
+        model._follow_stored_run(checkpoint[KEY])
+    model.setup("predict")
+    model.on_load_checkpoint(checkpoint)
+    state = checkpoint["state_dict"]
+    for name, weight in model.named_parameters():
+        if name in state and (state[name].shape, state[name].dtype) == (weight.shape, weight.dtype):
+            weight.data = state[name]
+    model.load_state_dict(state, strict=model.strict_loading)
 
 
 def _output_file(name: str, data: BaseDM, ckpt_path: str | None) -> Path:

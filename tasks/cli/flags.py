@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
+from datamodules.lightning.hyperparameters import without_trust
 from datamodules.text.template import JINJA
 from tasks.base import BaseTask
 from tasks.checkpoints import format as checkpoints
@@ -20,6 +21,8 @@ from tasks.training.pairing import check_pairing, data_classes, find_class
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 # A checkpoint's weights make sense only with these, whichever DataModule feeds them.
 _TOKENIZER_OPTIONS = ("model_name", "chat_template", "chat_template_kwargs", "max_length")
+_LATER_TOKENIZER_OPTIONS = ("special_tokens", "revision")
+"""A user's DataModule may not take these, so they are passed on only if they are set."""
 _GLOBAL_BATCH = {"trainer.devices", "trainer.num_nodes", "data.batch_size", "data.max_tokens"}
 _FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(\w+_template|instruction|closing|placeholder_token)")
 
@@ -38,6 +41,12 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
         if command == "fit" and "optimizer_states" not in checkpoint:
             raise PacklightError("This checkpoint holds only weights. Start from it with --model.init_from.")
         saved = {**checkpoint.get(checkpoints.KEY, {}), "step": checkpoint.get("global_step", 0)}
+    elif given.get("model.init_from") and (start := _run_in(given["model.init_from"])).get("tokens"):
+        # Weights with added tokens fit only the tokenizer that has them.
+        saved = {"data": {"class_path": "", "init_args": start["data"]["init_args"]}}
+    stored = saved.get("data", {}).get("init_args", {})
+    if given.get("data.model_name", stored.get("model_name")) != stored.get("model_name"):
+        stored.pop("revision", None)
 
     data_name = given.get("data") or saved.get("data", {}).get("class_path")
     if not data_name:
@@ -68,6 +77,10 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
             for name, value in _trainer_settings(saved, given).items()
         ]
     return [*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES
+
+
+def _run_in(checkpoint: str) -> dict[str, Any]:
+    return checkpoints.read_checkpoint(checkpoint).get(checkpoints.KEY, {})
 
 
 def _pairs(flags: list[str]) -> list[tuple[str, str | None]]:
@@ -133,7 +146,7 @@ def _yaml(value: str) -> Any:
 
 
 def _classes(data: type, model: type, saved: dict[str, Any]) -> dict[str, Any]:
-    specs = {}
+    specs: dict[str, Any] = {}
     for key, cls in (("data", data), ("model", model)):
         path, options = checkpoints.class_path(cls), saved.get(key, {}).get("init_args", {})
         if key in saved and saved[key]["class_path"] != path:
@@ -142,12 +155,18 @@ def _classes(data: type, model: type, saved: dict[str, Any]) -> dict[str, Any]:
                     f"The checkpoint holds a {saved[key]['class_path']}, not a {cls.__name__}. To start another task "
                     "from its weights, export it and give the folder as --data.model_name."
                 )
-            options = {name: options[name] for name in _TOKENIZER_OPTIONS if name in options}
+            options = _tokenizer_options(options)
+        options = without_trust(cls, BaseDM, options) if key == "data" else options
         specs[key] = {"class_path": path, "init_args": options}
     data_options, model_options = (specs[key]["init_args"] for key in ("data", "model"))
     if model_options.get("model_name", "") == data_options.get("model_name") and issubclass(model, BaseTask):
         del model_options["model_name"]  # It then follows --data.model_name, as it did in the saved run.
     return specs
+
+
+def _tokenizer_options(options: dict[str, Any]) -> dict[str, Any]:
+    later = {name: options[name] for name in _LATER_TOKENIZER_OPTIONS if options.get(name)}
+    return {name: options[name] for name in _TOKENIZER_OPTIONS if name in options} | later
 
 
 def _trainer_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

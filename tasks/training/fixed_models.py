@@ -141,9 +141,10 @@ class ModuleWithReferences(SavedModule):
 
     def _cache_key(self, name: str | None, start: str) -> str:
         arithmetic = [self.trainer.precision, str(self._dtypes), self._is_base_quantized]
+        arithmetic += sorted((self._trained_tokens or {}).values())
         if self.device_mesh is not None:  # FSDP may gather weights in half precision, which changes the rounding.
             arithmetic.append(str(Stock(self.backbone.model).gathered_dtype))
-        return digest_of([loading.weights_digest(name) if name else start, *arithmetic])
+        return digest_of([loading.weights_digest(self._source(name)) if name else start, *arithmetic])
 
     def _load_again(self, role: str, name: str | None, start: str) -> Backbone:
         """A second model, which lives only as long as its pass."""

@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from datamodules import BaseDM
-from datamodules.core.errors import PacklightError
+from datamodules.base import pipeline_of
+from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.ranks import rank_and_count
 from datamodules.lightning.resume import cannot_resume
-from tasks.backbone.dtypes import cast_weights
-from tasks.backbone.quantization import dequantized_weights
+from tasks.backbone.stock import Stock
 from tasks.checkpoints import format as checkpoints
-from tasks.checkpoints.export import float32_copy
-from tasks.checkpoints.migration import Conventions, migrate
-from tasks.training.blueprint import dtypes_for
+from tasks.checkpoints.adapter import Adapter
+from tasks.checkpoints.export import DTYPES, Export, check_destination
+from tasks.checkpoints.merged import Merged
+from tasks.checkpoints.migration import migrate
+from tasks.training.blueprint import STORED
 from tasks.training.failures import diverged
 from tasks.training.weights import WeightedModule
 
@@ -31,7 +34,9 @@ class SavedModule(WeightedModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run, state = checkpoints.describe_run(self), checkpoint["state_dict"]
-        own = {"origin": self._origin, "lora": self._lora(), "conventions": asdict(self._conventions)}
+        own: dict[str, Any] = {"origin": self._origin, "lora": self._lora(), "conventions": asdict(self._conventions)}
+        own |= {"tokens": self._trained_tokens, "weight_seed": self._weight_seed}
+        own["commits"] = run.get("commits", {}) | self._commits
         checkpoint[checkpoints.KEY] = {**run, **own, "quantized": self._is_base_quantized}
         for part, owner in (("model", LightningModule), ("data", BaseDM)):
             if part in run:  # `load_from_checkpoint` passes these to the constructor.
@@ -50,9 +55,10 @@ class SavedModule(WeightedModule):
         is_resuming = self._attached is not None and self.trainer.state.fn == "fit"
         if is_resuming and saved["data"]["class_path"].rpartition(".")[2] != type(self.attached_data()).__name__:
             raise cannot_resume(f"the data was a {saved['data']['class_path']}")
+        self._follow_stored_run(saved)
+        self._settle_source()
         if is_resuming and saved["quantized"] != self._is_base_quantized:
             raise cannot_resume(f"its base model was {'' if saved['quantized'] else 'not '}quantized")
-        self._conventions = Conventions(**saved["conventions"])
         self._load()
         self._check_lora(saved)
         if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it already.
@@ -64,6 +70,7 @@ class SavedModule(WeightedModule):
         """Lends the module a DataModule outside a run: the given one, its last run's, or else its checkpoint's."""
         if data is None and self._saved_data and getattr(self._attached, "datamodule", None) is None:
             data = checkpoints.rebuild_datamodule(self._saved_data)
+            pipeline_of(data).commits.update(self._commits)
         self._lent_data = data
         try:
             yield self.attached_data()
@@ -71,36 +78,51 @@ class SavedModule(WeightedModule):
             self._lent_data = None
 
     def _whole_model(self) -> Any:
-        """The transformers model with plain weights. If they are sharded or quantized, this is a new model.
-
-        All ranks of a sharded model must call this, and only the first gets the result.
-        """
+        """The transformers model or, if it is sharded, a new one. All ranks call this, and only the first gets it."""
         self._load()
-        model = self.backbone.model
-        is_sharded = isinstance(model, FSDPModule)
-        if not is_sharded and not self._is_base_quantized:
-            return model
-        state, is_needed = dequantized_weights(model), not is_sharded or rank_and_count()[0] == 0
+        model, is_first = self.backbone.model, rank_and_count()[0] == 0
+        if not Stock(model).is_sharded:
+            return model if is_first else None
+        state = {}
         for name, value in model.state_dict().items():
             whole = value.full_tensor() if isinstance(value, DTensor) else value
-            if is_needed and name not in state:
+            if is_first:
                 state[name] = whole.cpu()
-        if not is_needed:
+        if not is_first:
             return None
-        plain, _ = replace(self._blueprint(self.hparams.model_name), quantized_on=None).build()
+        plain, _ = self._blueprint(self.hparams.model_name).build()
         for name, tensor in plain.state_dict(keep_vars=True).items():
             tensor.data = state[name]
         return plain
 
-    def _float32_model(self) -> Any:
-        """A copy to export, on the first rank. A frozen weight that was rounded for training is whole again in it."""
-        model = self._whole_model()
-        if rank_and_count()[0] > 0:
-            return None
-        return float32_copy(model, self._unrounded(model) if self.hparams.lora_rank else {})
-
-    def _consume_for_export(self) -> Any:
-        """The model itself, which spares a copy, with all weights in the dtype that the precision stores them in."""
-        model = self._whole_model()
-        cast_weights(model, dtypes_for(self.trainer.precision, is_lean=False), self._unrounded(model))
-        return model
+    def _export(self, output: Path, adapter: bool, dtype: str | None, is_last_use: bool = False) -> None:
+        """If this `is_last_use`, the module gives up its weights, so that the process holds one copy at a time."""
+        if dtype is not None:
+            check_choice("dtype", dtype, DTYPES)
+        if adapter and not self.hparams.lora_rank:
+            raise PacklightError("This run trained all weights, so it has no adapter. Export it without --adapter.")
+        if (model := self._whole_model()) is None:
+            return
+        check_destination(output)
+        if adapter and self._provenance.has_merged_adapter:
+            raise PacklightError(
+                f"This run began by merging the adapter {self.hparams.model_name} into its base, so its own adapter "
+                "does not fit that base. Export it without --adapter. A lora_rank of at least the first adapter's "
+                "would have continued that one."
+            )
+        blueprint = self._blueprint(self.hparams.model_name)
+        variant: Adapter | Merged
+        held = STORED.get(self.trainer.precision, torch.float32) if is_last_use else torch.float32
+        if adapter:
+            variant = Adapter(
+                model, blueprint.source, blueprint.tokens, self._provenance.own_weights, blueprint.load_base
+            )
+        else:
+            exact = self._unrounded(model) if self.hparams.lora_rank else {}
+            variant = Merged(model, blueprint.source, blueprint.tokens, held, exact)
+            del exact
+        export = Export(self, self.attached_data(), variant, getattr(torch, dtype) if dtype else None)
+        del model
+        if is_last_use:
+            del self.backbone
+        export.write(output)

@@ -248,3 +248,9 @@ def test_a_battles_calls_and_reasoning_reach_the_judge(tiny):
     }
     (example,), data = examples(ArenaDM, [{**sides, "winner": "a"}], model_name=tiny)
     assert all(word in data.tokenizer.decode(example.sequences[0].ids) for word in ("Leith", "hm"))
+
+
+def test_a_spreadsheets_row_of_totals_is_no_example(tiny):
+    Path("a.csv").write_text("prompt,continuation,rating\nTotal,18,5\nq,a,4\nTotal,,9\n")
+    with pytest.raises(PacklightError, match="line 4, this looks like a spreadsheet's row of totals"):
+        examples(CriticDM, "a.csv", model_name=tiny)

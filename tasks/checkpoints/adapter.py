@@ -1,0 +1,74 @@
+"""An export as a PEFT adapter, with any new head and trained token rows."""
+
+import copy
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from datamodules.text.pretrained import Pretrained
+from tasks.backbone.dtypes import Dtypes, cast_weights
+from tasks.backbone.loading import weights_digest
+from tasks.backbone.lora import ADAPTER, plain_name
+from tasks.backbone.stock import Stock
+from tasks.backbone.stored_adapter import NOTES, PREFIX
+from tasks.backbone.vocabulary import matrix_of, row_count, token_layers
+from tasks.checkpoints.probe import Probe
+
+
+class Adapter:
+    is_adapter = True
+
+    def __init__(
+        self,
+        model: Any,
+        source: Pretrained,
+        tokens: Collection[int],
+        own_weights: Collection[str],
+        load_base: Callable[[], tuple[Any, Any]],
+    ) -> None:
+        """`own_weights` names frozen weights that the base model's files do not have. They are saved too."""
+        self.source, self._load_base, self.probe = source, load_base, Probe(model, tokens)
+        self.config: Any = SimpleNamespace()
+        """The settings that a whole model would have in its config."""
+        self.generation_config: Any = copy.deepcopy(getattr(model, "generation_config", None))
+        self._dtype, self._rows = matrix_of(model.get_input_embeddings()).dtype, row_count(model)
+
+        # A user's `resize_token_embeddings` draws new rows at random, and an adapter on the layer only adds to them.
+        adapted = [name for name, layer in token_layers(model).items() if hasattr(layer, "lora_A")]
+        whole = {*own_weights, *(f"{name}.{kind}" for name in adapted * bool(tokens) for kind in ("weight", "bias"))}
+        head = model.get_output_embeddings()
+        if tokens and head is not None:  # Trained rows have no bias of their own.
+            whole.add(f"{[*token_layers(model)][-1]}.bias")
+        weights = {k: w for k, w in model.named_parameters() if w.requires_grad or plain_name(k) in whole}
+        self._state = {PREFIX + k.replace(f".{ADAPTER}", ""): w.detach().cpu() for k, w in weights.items()}
+
+        base = source.base
+        self._peft = peft = copy.deepcopy(model.peft_config[ADAPTER])
+        is_unwrapped = [name for name in weights if name == plain_name(name) and f".{ADAPTER}" not in name]
+        peft.modules_to_save = sorted({name.rpartition(".")[0] for name in is_unwrapped}) or None
+        peft.task_type = "SEQ_CLS" if Stock(model).is_classifier else "CAUSAL_LM"
+        peft.base_model_name_or_path = str(Path(base.name).resolve()) if base.is_folder else base.name
+        peft.revision, peft.inference_mode = base.commit, True
+        if isinstance(peft.target_modules, set):
+            peft.target_modules = sorted(peft.target_modules)
+
+    def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
+        self._peft.save_pretrained(folder)
+        state = {name: value.to(dtype or torch.float32).contiguous() for name, value in self._state.items()}
+        save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})
+        digest = weights_digest(self.source.base) if self.source.base.is_folder else None
+        (folder / NOTES).write_text(json.dumps({"base_digest": digest, "config": vars(self.config)}, indent=2) + "\n")
+
+    def load(self, folder: Path, rows: int) -> Any:
+        from peft import PeftModel  # Slow to import.
+
+        base, _ = self._load_base()
+        cast_weights(base, Dtypes(self._dtype, self._dtype), {})
+        if max(rows, self._rows) > row_count(base):
+            base.resize_token_embeddings(max(rows, self._rows), mean_resizing=False)
+        return PeftModel.from_pretrained(base, folder, torch_device="cpu")

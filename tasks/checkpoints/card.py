@@ -1,0 +1,86 @@
+"""The model card of an export: its base model, task, data and options, and how to load it."""
+
+import inspect
+import json
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import yaml
+
+from datamodules import BaseDM
+from datamodules.lightning.hyperparameters import arguments_to_rebuild
+from datamodules.prepared.catalog import DATA_OPTIONS
+from datamodules.text.pretrained import Pretrained
+from datamodules.text.template import JINJA
+
+_LEFT_OUT = ("model_name", "cache_dir", "num_workers", "trust_remote_code", "test_data", "predict_data")
+_ADAPTER_USE = """\
+tokenizer = AutoTokenizer.from_pretrained(folder)
+base = {auto}.from_pretrained(BASE_MODEL{options})
+if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    base.resize_token_embeddings(len(tokenizer))
+model = PeftModel.from_pretrained(base, folder)
+"""
+
+
+def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool) -> str:
+    """Cards are published with their models, so a path appears only as its last part."""
+    base = source.base
+    header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["packlight"]}
+    header |= {} if base.is_folder else {"base_model": base.name}
+    run = {
+        "base_model": _short(base.name),
+        **({"base_commit": base.commit} if base.commit else {}),
+        **({"starting_adapter": _short(source.name)} if source is not base else {}),
+        "task": type(data).__name__,
+        "model": type(module).__name__,
+        "data_options": {"train_data": "the bundled sample"} | _options(data),
+        "model_options": _options(module),
+    }
+    outputs = module.head_size()
+    auto = "AutoModelForCausalLM" if outputs is None else "AutoModelForSequenceClassification"
+    use = f"tokenizer = AutoTokenizer.from_pretrained(folder)\nmodel = {auto}.from_pretrained(folder)\n"
+    if is_adapter:
+        use = _ADAPTER_USE.format(auto=auto, options="" if outputs is None else f", num_labels={outputs}")
+        use += "model.generation_config.update(**GenerationConfig.from_pretrained(folder).to_diff_dict())\n" * (
+            outputs is None
+        )
+        use += "model.config.pad_token_id = tokenizer.pad_token_id\n" * (outputs is not None)
+    return "\n".join(
+        [
+            f"---\n{_yaml(header)}---\n",
+            f"# {type(module).__name__}{' adapter' * is_adapter}\n",
+            "Trained with Packlight. These are its base model, its data, and the options that are not the defaults:\n",
+            indent(_yaml(run), "    "),
+            "Give this folder to Packlight as `model_name`, or load it so:\n",
+            indent(use, "    "),
+        ]
+    )
+
+
+def _options(part: Any) -> dict[str, Any]:
+    constructors = [vars(cls)["__init__"] for cls in reversed(type(part).__mro__) if "__init__" in vars(cls)]
+    defaults = {
+        name: own.default
+        for constructor in filter(inspect.isfunction, constructors)
+        for name, own in inspect.signature(constructor).parameters.items()
+    }
+    given, defaults = (json.loads(json.dumps(own, default=repr)) for own in (arguments_to_rebuild(part), defaults))
+    options = {k: v for k, v in sorted(given.items()) if k not in _LEFT_OUT and v != defaults.get(k)}
+    if JINJA.search(str(options.get("chat_template"))):
+        options["chat_template"] = "the one in this folder"
+    return {k: _short(v) if k in (*DATA_OPTIONS, "reference_name") else v for k, v in options.items()}
+
+
+def _short(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_short, value))
+    if isinstance(value, dict):
+        return {**value, "path": _short(value.get("path"))}
+    is_local = isinstance(value, str) and (value.startswith(("/", "~", ".")) or Path(value).exists())
+    return Path(value).name if is_local else value
+
+
+def _yaml(value: Any) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,31 @@
+"""Tells the user, before a LoRA run trains, of frozen weights that the run may need."""
+
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules import Needs
+from datamodules.batching.pipeline import Pipeline
+from tasks.backbone.lora import has_frozen_experts
+from tasks.backbone.stock import Stock
+from tasks.backbone.vocabulary import seems_untrained
+
+
+def report_frozen_parts(model: Any, pipeline: Pipeline, needs: Needs) -> None:
+    if has_frozen_experts(model):
+        pipeline.log.once("LoRA leaves out this mixture's experts, whose weights are fused. They stay frozen.")
+    head, text = model.get_output_embeddings(), pipeline.tokenization
+    if not needs.predicts_tokens or head is None or hasattr(head, "lora_A") or text.stop_problem:
+        return
+    stop = text.codec.eos_id if text.encoder.verbatim else text.stop_ids[-1]
+    rows = getattr(getattr(head, "token_adapter", None), "token_indices", {})
+    if any(stop in ids for ids in rows.values()):
+        return
+    known = getattr(model.generation_config, "eos_token_id", None)
+    is_foreign = stop not in (*(known if isinstance(known, list) else [known]), text.codec.eos_id)
+    if is_foreign or (not Stock(model).is_sharded and seems_untrained(model, stop)):
+        token = text.codec.tokenizer.convert_ids_to_tokens(stop)
+        rank_zero_warn(
+            f"This model seems never to have learned the stop token {token}, and LoRA does not train a token's row, so "
+            f"its replies may never end. To train that row, give --data.special_tokens '[\"{token}\"]'."
+        )
