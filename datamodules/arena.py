@@ -55,6 +55,15 @@ class ArenaDataset(TaskDataset):
         winner, (a, b) = list(self.labels(example)), np.asarray(example.values["response_words"])
         return None if a == b or winner in ([], ["tie"]) else bool(a > b) == (winner == ["model_a"])
 
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        """The battle with its responses in sorted order, so that one whose sides are swapped counts as the same."""
+        if type(self).examples is not ArenaDataset.examples:  # A subclass may read its rows in another way.
+            return [(example.sequences[0].ids.tobytes(), label) for label in self.labels(example)]
+        battle = read_battle(self.source_row(getattr(example, "row", -1)))
+        prompts, a, b = zip(*battle.turns, strict=True)
+        winner = int(np.argmax(battle.winner))
+        return [(repr([prompts, *sorted([a, b])]).encode(), (a, b, "tie")[winner])]
+
     def fitted_battle(self, turns: Sequence[Turn]) -> Tokens:
         """Drops the oldest turns while the rest still fills the limit, then shares the room among what is left."""
         limit = self.text.max_length

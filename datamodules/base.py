@@ -25,7 +25,7 @@ from datamodules.report.summary import summarize
 from datamodules.text.template import template_text
 
 _LATER_OPTIONS = {
-    **dict.fromkeys(("where", "relabel", "defaults", "special_tokens", "revision")),
+    **dict.fromkeys(("where", "relabel", "defaults", "special_tokens", "revision", "metrics_by", "folds", "fold")),
     "trust_remote_code": False,
     "answer_format": "number",
 }
@@ -59,6 +59,9 @@ class BaseDM(RecordsArguments, LightningDataModule):
         predict_data: Any = None,
         *,
         val_fraction: float = 0.05,
+        folds: int | None = None,
+        fold: int | None = None,
+        metrics_by: str | None = None,
         columns: dict[str, str | None] | None = None,
         where: dict[str, Any] | None = None,
         relabel: dict[str, Any] | None = None,
@@ -91,6 +94,9 @@ class BaseDM(RecordsArguments, LightningDataModule):
             test_data: Data to test on, in the same forms.
             predict_data: Data to predict on, in the same forms; it needs no labels.
             val_fraction: The share of train_data that is held out, by prompt, when there is no val_data.
+            folds: Divide train_data by prompt into this many parts, and hold one out in place of val_fraction.
+            fold: Which of the folds is held out, counted from 0; by default the first.
+            metrics_by: A column, or `source`; evaluation also gives each metric for each of its values.
             columns: The column that holds each field, such as `{prompt: question}`; dots reach into nested values,
                 and null ignores a column.
             where: Keep only matching rows, such as `{subset: [Natural, Manual], rating: {min: 4}}`.
@@ -123,12 +129,16 @@ class BaseDM(RecordsArguments, LightningDataModule):
         rules = {"where": where, "relabel": relabel, "defaults": defaults}
         Rules().updated({"columns": columns, **rules}, self.dataset_class.fields)
         # A subclass may be older than one of these options, and have its own of that name, which it does not pass on.
-        later = {
+        later: dict[str, Any] = {
             **rules,
             "special_tokens": special_tokens,
             "revision": revision,
             "trust_remote_code": trust_remote_code,
         }
+        later |= {"metrics_by": metrics_by, "folds": folds, "fold": fold}
+        check_at_least(2, folds=folds)
+        if fold is not None and fold not in range(folds or 0):
+            raise PacklightError(f"fold is {fold}; it counts from 0, and must be less than folds, which is {folds}.")
         unset = (name for name, value in later.items() if value is _LATER_OPTIONS[name])
         theirs = {name for name in unset if is_own_argument(type(self), BaseDM, name)}
         if isinstance(special_tokens, str) or not all(isinstance(t, str) and t.strip() for t in special_tokens or ()):

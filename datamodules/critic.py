@@ -44,6 +44,9 @@ class CriticDataset(TaskDataset):
     def labels(self, example: Example) -> Iterable[str]:
         return [f"{rating:g}" for rating in np.ravel(example.values["rating"]) if rating.is_integer()]
 
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        return [(example.sequences[0].ids.tobytes(), example.values.get("rating"))]
+
     def rated_sequence(self, prompt: str, continuation: str) -> Tokens:
         """BOS, the prompt, the continuation and EOS. The last two are the targets."""
         text, options = self.text, self.options

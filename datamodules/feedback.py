@@ -40,6 +40,9 @@ class FeedbackDataset(TaskDataset):
     def labels(self, example: Example) -> Iterable[str]:
         return () if self.split == "predict" else ["good" if np.all(example.values["desirable"]) else "bad"]
 
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        return [(example.sequences[0].ids.tobytes(), label) for label in self.labels(example)]
+
 
 class FeedbackCollator(TokenCollator):
     """Puts the examples' own replies first, in the examples' order, and any mismatched replies after them."""

@@ -12,6 +12,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least
 from datamodules.core.example import Example, Tokens
+from datamodules.preference import comparison
 from datamodules.prepared.dataset import MultiRowDataset
 from datamodules.reading.answers import read_answers
 from datamodules.reading.prompts import Prompt
@@ -122,6 +123,11 @@ class GroupDataset(MultiRowDataset):
         scores = answers_of(example)[1]
         ordered, tied = len(ordered_pairs(scores)), int(np.triu(scores[:, None] == scores, 1).sum())
         return {"group_sizes": [str(len(scores))], "pairs_of_answers": ["ordered"] * ordered + ["tied"] * tied}
+
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        numbers, scores = answers_of(example)
+        last = dict(zip(numbers.tolist(), example.sequences, strict=True))
+        return [comparison(last[better], last[worse]) for better, worse in ordered_pairs(scores).tolist()]
 
 
 def answers_of(example: Example) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

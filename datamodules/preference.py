@@ -1,6 +1,7 @@
 """Pairs of a chosen and a rejected reply, for DPO and reward models."""
 
 import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
-from datamodules.core.example import Example
+from datamodules.core.example import Example, Tokens
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.reading.pairs import read_pair
 from datamodules.reading.prompts import Prompt
@@ -51,6 +52,15 @@ class PreferenceDataset(TaskDataset):
     def longer_wins(self, example: Example) -> bool | None:
         chosen, rejected = (int(tokens.supervised.sum()) for tokens in example.sequences)
         return None if chosen == rejected else chosen > rejected
+
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        return [comparison(example.sequences[0], example.sequences[-1])]
+
+
+def comparison(better: Tokens, worse: Tokens) -> tuple[bytes, bool]:
+    """The two sequences in an order that does not depend on which is better, and whether the first of them is."""
+    sides = better.ids.tobytes(), worse.ids.tobytes()
+    return b"|".join(sorted(sides)), sides[0] < sides[1]
 
 
 class PreferenceCollator(TokenCollator):

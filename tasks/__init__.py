@@ -13,6 +13,7 @@ from tasks.process_reward import ProcessRewardModel
 from tasks.reward import RewardModel
 from tasks.sft import SFT
 from tasks.suite.contract import check_contract
+from tasks.training.best import SaveBest
 from tasks.training.groups import Groups
 from tasks.training.metrics import Outcome
 from tasks.training.reference import add_reference
@@ -33,6 +34,7 @@ __all__ = [
     "Outcome",
     "ProcessRewardModel",
     "RewardModel",
+    "SaveBest",
     "SaveOnSigterm",
     "ShardedStrategy",
     "add_reference",

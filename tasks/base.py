@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -25,7 +24,7 @@ from tasks.training.fixed_models import ModuleWithReferences
 from tasks.training.frozen_parts import report_frozen_parts
 from tasks.training.generation import replies_to
 from tasks.training.layout import layout_for_run
-from tasks.training.metrics import Outcome, Tally
+from tasks.training.metrics import Outcome, Tally, log_options
 from tasks.training.optimizer import SCHEDULES, Optimization
 from tasks.training.pairing import check_pairing
 from tasks.training.signals import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
@@ -104,7 +103,10 @@ class BaseTask(ModuleWithReferences):
         self.strict_loading = not lora_rank
         self._saved_optimization: dict[str, Any] | None = None
         self._has_begun = False
-        self._tallies = {stage: Tally() for stage in ("train", "val", "test")}
+        self._tallies: dict[str, dict[str, Tally]] = {stage: {} for stage in ("train", "val", "test")}
+        """For each stage, the tally of everything under "", and that of each subset under "/SUBSET"."""
+        self._last_outcome: Outcome | None = None
+        """That of the latest batch of `validate` or `test`, from which `--output` takes each row's loss."""
 
     def outcome(self, batch: Batch) -> Outcome:
         """The batch's losses and metrics."""
@@ -128,9 +130,16 @@ class BaseTask(ModuleWithReferences):
 
     def generate_replies(self, batch: Batch, max_new_tokens: int) -> list[str]:
         """The model's greedy reply to each sequence of a batch of prompts, up to its stop token."""
-        return [
-            reply.text for reply in replies_to(self.backbone, self.attached_data(), batch, max_new_tokens, Sampling())
-        ]
+        key, is_evaluating = (
+            f"_replies_{max_new_tokens}",
+            self._attached and self.trainer.state.fn in ("validate", "test"),
+        )
+        if is_evaluating and key in batch:  # `--output` asks a second time, for the file.
+            return batch[key]
+        found = replies_to(self.backbone, self.attached_data(), batch, max_new_tokens, Sampling())
+        replies = [reply.text for reply in found]
+        batch.update({key: replies} if is_evaluating else {})
+        return replies
 
     def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Takes the metrics of a step or a split, and returns them with any that follow from them."""
@@ -154,7 +163,7 @@ class BaseTask(ModuleWithReferences):
         unless you give `datamodule`. Only the first rank writes. Under FSDP, every rank must call this.
         """
         with self._using_data(datamodule):
-            self._export(Path(folder).expanduser(), adapter, dtype)
+            self._export(folder, adapter, dtype)
 
     def setup(self, stage: str) -> None:
         check_pairing(type(self.attached_data()), type(self))
@@ -300,6 +309,8 @@ class BaseTask(ModuleWithReferences):
             return
         self._has_begun = True
         stop_at_once_on_sigterm()
+        self._tallies = {stage: {} for stage in self._tallies}  # A run that was stopped may have left some.
+        log_options(self.trainer, {**self.hparams, "lr": self._optimization.lr}, self.attached_data().hparams)
         self._settle_dtypes()
         self._add_references()
         self._is_at_origin &= self.trainer.state.fn != "fit"
@@ -329,15 +340,20 @@ class BaseTask(ModuleWithReferences):
             )
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
-        self._tallies[stage].add(outcome, 0 if batch["filler"] else len(batch["row"]))
+        self._last_outcome = None if self.trainer.state.fn == "fit" else outcome
+        for suffix in ("", f"/{batch['subset']}") if isinstance(batch.get("subset"), str) else ("",):
+            self._tallies[stage].setdefault(suffix, Tally()).add(outcome, 0 if batch["filler"] else len(batch["row"]))
 
     def _log_tally(self, stage: str) -> None:
-        metrics = self.with_derived_metrics(self._tallies[stage].compute(self.device))
-        self._tallies[stage] = Tally()
+        subsets, self._tallies[stage] = self._tallies[stage], {}
+        metrics = self.with_derived_metrics(subsets.pop("", Tally()).compute(self.device))
         is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # The scaler skips such steps.
         if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
             explain = overflowed if has_only_skipped(self.trainer) else diverged
             raise explain(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
+        for suffix, tally in subsets.items():
+            own = self.with_derived_metrics(tally.compute(self.device))
+            metrics |= {name + suffix: value for name, value in own.items()}
         for name, value in metrics.items():
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss", batch_size=1)
 

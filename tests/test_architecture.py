@@ -16,7 +16,7 @@ PUBLIC = {
     "GroupDM FeedbackDM MultiRowDataset Prompt read_answers read_feedback read_prompt "
     "Spellings with_context context_as_text drop_if_marked_bad",
     "tasks": "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
-    "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups",
+    "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups SaveBest",
 }
 LAYERS = [
     *(f"datamodules.{name}" for name in "core reading text prepared batching report lightning base TASK".split()),

@@ -26,6 +26,7 @@ class MicroBatch(NamedTuple):
     examples: list[int]
     loss_scale: float
     """It is 0 for a filler, which stands in for an empty micro-batch so that all ranks run the model equally often."""
+    subset: str | None = None
 
 
 class Position(NamedTuple):
@@ -50,9 +51,14 @@ class Loop:
 class PlanSampler(DistributedSampler[MicroBatch]):
     """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
 
-    def __init__(self, plan: Plan, indices: Ints, terms: Ints, loop: Loop) -> None:
-        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms."""
-        self.plan, self._indices, self._terms, self._loop = plan, indices, terms, loop
+    def __init__(
+        self, plan: Plan, indices: Ints, terms: Ints, loop: Loop, done: Callable[[], Any] = lambda: None
+    ) -> None:
+        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms.
+
+        `done` is asked when iteration starts. It may give a mask of the split's examples that need no batch.
+        """
+        self.plan, self._indices, self._terms, self._loop, self._done = plan, indices, terms, loop, done
         self.rank, self.num_replicas = rank_and_count()
         self.epoch = 0
 
@@ -66,16 +72,36 @@ class PlanSampler(DistributedSampler[MicroBatch]):
         number = max(self.epoch, start.epoch)
         if not plan.steps:
             return
-        epoch = plan.epoch(number)
+        epoch, done = plan.epoch(number), self._done()
         filler = MicroBatch([int(self._indices[plan.pool.costs.argmin()])], 0.0)
         for step in range(start.step if number == start.epoch else 0, plan.steps):
             dealt, limit = plan.deal(epoch, step), loop.limit() if loop.limit else len(self)
+            if done is not None and done[self._indices[np.concatenate(dealt)]].all():
+                continue  # Only whole steps are skipped, so that the others have the batches of an unbroken pass.
             reached = int(min(loop.accumulation, max(1, limit - step * loop.accumulation)))
             # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
             scale = plan.micro_batches / max(1, int(self._terms[np.concatenate(dealt[: reached * ranks])].sum()))
             for examples in dealt[self.rank :: ranks]:
                 yield MicroBatch(self._indices[examples].tolist(), scale) if len(examples) else filler
         self.epoch = number + 1  # This gives a plain loop a new order. Lightning sets the epoch itself.
+
+
+class SubsetSampler(DistributedSampler[MicroBatch]):
+    """Gives each subset the batches that it would have alone. They are mixed evenly, so a limit reaches all subsets."""
+
+    def __init__(self, samplers: dict[str, PlanSampler]) -> None:
+        self._samplers, self.epoch = samplers, 0
+        self.rank, self.num_replicas = rank_and_count()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._samplers.values()))
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        batches = {name: iter(sampler) for name, sampler in self._samplers.items()}
+        turns = sorted((step / len(own), name) for name, own in self._samplers.items() for step in range(len(own)))
+        for _, name in turns:
+            if batch := next(batches[name], None):
+                yield batch._replace(subset=name)
 
 
 @dataclass
@@ -88,6 +114,8 @@ class Batches(Dataset[Batch]):
 
     def __getitem__(self, wanted: MicroBatch) -> Batch:
         batch = self.collate([self.split.example(index) for index in wanted.examples], wanted.loss_scale)
+        if wanted.subset is not None:
+            batch["subset"] = wanted.subset
         if self.protect_floats:
             floats = [k for k, v in batch.items() if isinstance(v, torch.Tensor) and v.dtype == torch.float32]
             batch[_FLOAT_BITS] = {name: batch[name].view(torch.int32) for name in floats}
@@ -112,7 +140,7 @@ class Loader(DataLoader[Batch]):
         yield from super().__iter__()
 
 
-def make_loader(batches: Batches, sampler: PlanSampler, workers: int, pin_memory: bool) -> Loader:
+def make_loader(batches: Batches, sampler: PlanSampler | SubsetSampler, workers: int, pin_memory: bool) -> Loader:
     return Loader(
         batches,
         batch_size=None,
@@ -130,10 +158,11 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _obey_only_parent(worker: int) -> None:
-    """Makes a worker ignore SIGTERM from anyone but its parent.
+    """Makes a worker ignore Ctrl-C, and SIGTERM from anyone but its parent.
 
-    A job scheduler signals the whole process group, and the trainer needs its workers until it has saved.
+    A terminal or a job scheduler signals the whole process group, and the trainer needs its workers until it has saved.
     """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "linux":
         return
     parent = os.getppid()

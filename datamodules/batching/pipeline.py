@@ -2,13 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from datamodules.batching.collator import CollateFn
 from datamodules.batching.layouts import FLAT_LAYOUTS
-from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, make_loader
+from datamodules.batching.loader import Batches, Loader, Loop, PlanSampler, SubsetSampler, make_loader
 from datamodules.batching.needs import Needs
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan
 from datamodules.batching.pool import mix_of, pool_of, with_shared_costs
@@ -19,6 +22,8 @@ from datamodules.core.ranks import global_seed, rank_and_count
 from datamodules.prepared.catalog import Catalog, sample_specs
 from datamodules.prepared.conversion import Converter
 from datamodules.prepared.dataset import TaskDataset
+from datamodules.prepared.holdout import Holdout
+from datamodules.prepared.subsets import subsets_of
 from datamodules.reading.rules import RULE_OPTIONS, Rules
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
@@ -45,6 +50,8 @@ class Pipeline:
         """Whether `max_tokens` counts once the tokens that examples share. A resumed run keeps its own answer."""
         self.weighs_files = False
         """Whether a `weight` is rounded for each file of a glob, which only a resumed run of the first release does."""
+        self.done: dict[str, NDArray[np.bool_]] = {}
+        """For a pass that goes on from an earlier attempt, which examples of the split need no batch."""
         self.commits: dict[str, str] = {}
         """The commit of each hub model that has been used."""
 
@@ -56,10 +63,21 @@ class Pipeline:
         self._check(selection, collate)
         check_at_least(1, accumulate_grad_batches=loop.accumulation)
         micro_batches = rank_and_count()[1] * loop.accumulation
-        plan = self.plan(selection, self.layout(name, needs), micro_batches, training)
-        if training and isinstance(plan, BudgetPlan) and plan.oversized:
-            self.log.once(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
-        sampler = PlanSampler(plan, selection.indices, selection.sizes["terms"], loop)
+        if budget := self.options.max_tokens:
+            self.log.once(f"Batches are filled up to max_tokens ({budget}), so batch_size is not used.")
+
+        def sampler_of(own: Selection) -> PlanSampler:
+            plan = self.plan(own, self.layout(name, needs), micro_batches, training)
+            if training and isinstance(plan, BudgetPlan) and plan.oversized:
+                self.log.once(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
+            return PlanSampler(plan, own.indices, own.sizes["terms"], loop, partial(self.done.get, name))
+
+        sampler: PlanSampler | SubsetSampler
+        if name in ("val", "test") and (column := self.option("metrics_by")):
+            subsets = subsets_of(selection.split, column)
+            sampler = SubsetSampler({value: sampler_of(selection.within(own)) for value, own in subsets.items()})
+        else:
+            sampler = sampler_of(selection)
         batches = Batches(selection.split, collate, protect_floats=loop.casts_floats)
         return make_loader(batches, sampler, self.options.num_workers, loop.pin_memory)
 
@@ -115,9 +133,9 @@ class Pipeline:
             specs = sample_specs(self.task.bundled_sample)
         given = {name: self.options[name] for name in RULE_OPTIONS if name in self._base_options}
         rules = Rules().updated(given, self.task.dataset_class.fields)
-        return Catalog(
-            specs, self.options, rules, Converter(self.tokenization, self.options), self._new_dataset, self.log
-        )
+        holdout = Holdout(self.options.val_fraction, self.option("folds"), self.option("fold") or 0)
+        converter = Converter(self.tokenization, self.options)
+        return Catalog(specs, holdout, self.option("metrics_by"), rules, converter, self._new_dataset, self.log)
 
     def holds_prompts(self, name: str) -> bool:
         """Whether a split is for generation, which shows in that it has no token for a language model to predict."""

@@ -13,8 +13,8 @@ from datamodules.batching.selection import Selection
 from datamodules.batching.slots import fitting_bounds
 from datamodules.core.example import common_prefix
 
-_SORT_WINDOW = 100_000
-"""Examples are sorted by their tokens this many at a time, which bounds the memory."""
+_SORT_WINDOW = {True: 100_000, False: 8192}
+"""Examples are sorted by their tokens this many at a time, in training and in evaluation, which bounds the memory."""
 _TRUNK_SAMPLE = 101
 
 
@@ -24,7 +24,7 @@ def pool_of(selection: Selection, layout: str, multiple: int, seed: int | None, 
     costs = (sizes[layout] if is_flat else round_up(sizes["longest"], multiple)).astype(np.int64)
     fixed_order = overlaps = None
     if group_prompts if is_training else layout == "shared":
-        fixed_order, overlaps = _prefix_order(selection)
+        fixed_order, overlaps = _prefix_order(selection, _SORT_WINDOW[is_training])
     elif not is_training:
         fixed_order = np.argsort(-costs, kind="stable") if layout == "bucketed" else np.arange(len(costs))
     return Pool(
@@ -63,12 +63,12 @@ def _trunk(selection: Selection) -> NDArray[np.int32]:
     return max((first[: common_prefix(first, last)] for first, last in ends), key=len, default=firsts[0][:0])
 
 
-def _prefix_order(selection: Selection) -> tuple[Ints, Ints]:
+def _prefix_order(selection: Selection, window: int) -> tuple[Ints, Ints]:
     """An order in which examples that begin alike are neighbours, and what each shares with the one before it."""
     order: list[int] = []
     overlaps = np.zeros(len(selection), np.int64)
-    for start in range(0, len(overlaps), _SORT_WINDOW):
-        ids = {i: selection.ids(i)[0] for i in range(start, min(start + _SORT_WINDOW, len(overlaps)))}
+    for start in range(0, len(overlaps), window):
+        ids = {i: selection.ids(i)[0].copy() for i in range(start, min(start + window, len(overlaps)))}
         order += sorted(ids, key=lambda index: ids[index].tobytes())
         for before, index in pairwise(order[start:]):
             overlaps[index] = common_prefix(ids[before], ids[index])

@@ -1,5 +1,6 @@
 """Applies a model's needs to examples: which of their sequences it uses, and how many loss terms those make."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +34,12 @@ class Selection:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def within(self, indices: NDArray[np.int64]) -> "Selection":
+        """Those of the selected examples that have one of these indices in the split."""
+        part, is_kept = copy.copy(self), np.isin(self.indices, indices)
+        part.indices, part.sizes = self.indices[is_kept], self.sizes[is_kept]
+        return part
 
     def ids(self, number: int) -> Sequences:
         example = self.split.example(self.indices[number])

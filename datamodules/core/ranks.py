@@ -29,6 +29,14 @@ def gathered(value: T) -> list[T]:
     return values
 
 
+def from_first_rank(value: T) -> T:
+    """Gives every rank the first rank's value. All ranks must call it."""
+    box = [value]
+    if rank_and_count()[1] > 1:
+        dist.broadcast_object_list(box, 0)
+    return box[0]
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """If the block fails on any rank, all ranks raise that error, so that none is left waiting for the others."""

@@ -13,6 +13,7 @@ from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.core.format_version import FORMAT_VERSION, KEY, check_format
 from datamodules.lightning import loop_state
+from datamodules.lightning.loop_position import restore_position, save_position
 from datamodules.reading.row import CORRECTED
 
 _CHANGES = {
@@ -91,14 +92,14 @@ class Resumption:
             return self._saved
         if trainer is None or not self._identity:
             return {}
-        position = loop_state.save_position(trainer)
+        position = save_position(trainer)
         return {"format_version": FORMAT_VERSION, "identity": self._identity, "position": position}
 
     def load_state_dict(self, trainer: Trainer, state: dict[str, Any]) -> None:
         check_format(state["format_version"])
         self._saved, self._is_waiting = state, True
         self._check()
-        loop_state.restore_position(trainer, state["position"], lambda: setattr(self, "_is_waiting", False))
+        restore_position(trainer, state["position"], lambda: setattr(self, "_is_waiting", False))
 
     def _check(self) -> None:
         if not self._saved or not self._identity:

@@ -9,7 +9,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import closing
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
+from datamodules.core.errors import PacklightError
 from datamodules.core.writing import explained
 from datamodules.prepared.store import Entry, Store, is_whole, write_store
 
@@ -44,6 +46,9 @@ def _build(folder: Path, bundles: Iterable[Bundle], convert: Convert, title: str
     partial = folder.with_suffix(".partial")
     for leftover in (partial, folder):
         shutil.rmtree(leftover, ignore_errors=True)
+    for other in folder.parent.glob("[!.]*.partial"):  # A killed job leaves one behind, and holds its lock no longer.
+        with suppress(OSError), FileLock(other.with_suffix(".lock"), timeout=0):
+            shutil.rmtree(other)
     partial.mkdir()
     try:
         progress = tqdm(desc=title, unit=" rows", delay=1, leave=False, mininterval=0.5)
@@ -87,6 +92,11 @@ def _mapped(convert: Convert, chunks: Iterator[list[Bundle]]) -> Any:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise PacklightError(
+            "A process that prepares the data was killed, most likely for lack of memory, so nothing was cached. Run "
+            "this again with more memory, or on fewer cores, as with `taskset -c 0-3`."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

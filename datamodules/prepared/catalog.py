@@ -11,7 +11,9 @@ from datamodules.core.log import Log
 from datamodules.prepared.conversion import Converter
 from datamodules.prepared.dataset import TaskDataset, declared_units
 from datamodules.prepared.filters import check_filters
+from datamodules.prepared.holdout import Holdout
 from datamodules.prepared.split import Split
+from datamodules.reading.cells import column_key
 from datamodules.reading.rules import Rules
 from datamodules.reading.sources import resolve
 
@@ -31,7 +33,8 @@ def sample_specs(sample: str) -> dict[str, Any]:
 class Catalog:
     specs: dict[str, Any]
     """The `*_data` options that are set, by split."""
-    options: Any
+    holdout: Holdout
+    metrics_by: str | None
     rules: Rules
     converter: Converter
     new_dataset: Callable[[str], TaskDataset]
@@ -64,6 +67,9 @@ class Catalog:
             needed["val"] = self.split("val")
         return [needed[name] for name in SPLITS if name in needed]
 
+    def unread_columns(self, split: Split) -> list[str]:
+        return [name for name in split.unread_columns() if column_key(name) != column_key(self.metrics_by or "")]
+
     def close(self) -> None:
         """Makes each split read its sources again when it is next used, because the files may have changed."""
         self._closed |= {name: dataset._prepared for name, dataset in self._opened.items()}
@@ -71,7 +77,7 @@ class Catalog:
 
     @property
     def _holds_out(self) -> bool:
-        return "val" not in self.specs and self.options.val_fraction > 0
+        return "val" not in self.specs and bool(self.holdout)
 
     def _open(self, name: str) -> None:
         datasets = {name: self.new_dataset(name)}
@@ -80,9 +86,11 @@ class Catalog:
         check_filters(splits[0], self.rules)
         if name == "train" and self._holds_out:
             datasets["val"] = self.new_dataset("val")
-            splits = self.converter.hold_out(splits[0], datasets["val"], self.options.val_fraction)
+            splits = self.converter.hold_out(splits[0], datasets["val"], self.holdout)
             if len(splits) == 1:
                 self.log.once("There are too few prompts to hold any out, so there is no validation.")
+        elif name == "train" and self.holdout.folds:
+            self.log.once("No fold is held out, because val_data is given.")
         if name == "train":
             splits[0] = self.converter.with_other_examples(splits[0], datasets[name])
         for split in splits:
@@ -99,7 +107,7 @@ class Catalog:
         self._opened |= {split.name: datasets[split.name] for split in splits}
 
     def _name_unread_columns(self, splits: list[Split]) -> None:
-        names = sorted({name for split in splits for name in split.unread_columns()} - self._named_as_unread)
+        names = sorted({name for split in splits for name in self.unread_columns(split)} - self._named_as_unread)
         self._named_as_unread.update(names)
         if names:
             listed = ", ".join(names[:_NAMES_LISTED]) + f" and {len(names) - _NAMES_LISTED} more" * (

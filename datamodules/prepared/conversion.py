@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.prepared.cache import open_or_build
 from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
 from datamodules.prepared.grouping import grouped
+from datamodules.prepared.holdout import Holdout
 from datamodules.prepared.other_examples import next_with_other_prompt, revised_chunk
 from datamodules.prepared.runner import TaskRunner
 from datamodules.prepared.split import Split
@@ -54,14 +54,14 @@ class Converter:
         store = self._store(dataset, sources, entries(), digests)
         return Split(dataset.split, store, sources)
 
-    def hold_out(self, train: Split, dataset: TaskDataset, fraction: float) -> list[Split]:
+    def hold_out(self, train: Split, dataset: TaskDataset, holdout: Holdout) -> list[Split]:
         """Moves whole prompts to a validation split. They are prepared again, as a task may evaluate differently."""
         store, sources = train.store, train.sources
-        held = _held_out(store.rows["prompt"], fraction)
+        held = holdout.rows(store.rows["prompt"])
         if not held.any():
             return [train]
         entries = map(store.entry, train.rows[held[train.rows]].tolist())
-        val_store = self._store(dataset, sources, entries, [store.folder.name, fraction])
+        val_store = self._store(dataset, sources, entries, [store.folder.name, holdout])
         return [Split(train.name, store, sources, kept=~held), Split(dataset.split, val_store, sources)]
 
     def with_other_examples(self, train: Split, dataset: TaskDataset) -> Split:
@@ -84,15 +84,6 @@ class Converter:
         else:
             bundles = ([entry] for entry in entries)
         return open_or_build(folder, bundles, runner.chunk, f"Preparing {dataset.split}")
-
-
-def _held_out(prompts: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
-    """Which rows to hold out. Prompts are taken in the order of their hashes, whatever the seed and the rows' order."""
-    keys, counts = np.unique(prompts[prompts != 0], return_counts=True)
-    wanted = round(fraction * counts.sum())
-    eligible = counts <= max(2 * wanted, counts.min(initial=len(prompts)))
-    taken = int(np.searchsorted(np.cumsum(counts[eligible]), wanted)) + 1 if wanted else 0
-    return np.isin(prompts, keys[eligible][: max(0, min(taken, len(keys) - 1))])
 
 
 @cache

@@ -63,6 +63,10 @@ class TaskDataset(Dataset[Example]):
         """More things for `inspect` to count: under each heading, the names of those that this example has."""
         return {}
 
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        """What the example judges, each with its label. `inspect` warns if the same thing has different labels."""
+        return ()
+
     def generation_prompt(self, row: Row) -> Prompt | None:
         """The prompt that the `generate` command answers, read from a row that may have no replies.
 

@@ -4,6 +4,7 @@ Reading an example is a few slices of those arrays, with no decoding.
 """
 
 import json
+import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
 """What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
 layouts, and the length of its longest sequence."""
 
+_READS_BETWEEN_RELEASES = 256
 _DTYPES: dict[str, Any] = {
     "rows": np.dtype(
         [
@@ -182,8 +184,10 @@ class Store:
         """Identifies what a model would be fed, whatever file or code version it came from."""
         self.remarks = [Remark._make(tuple(p) if isinstance(p, list) else p for p in own) for own in meta["remarks"]]
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
-        for name, count in meta["counts"].items():
-            self._columns[name] = np.asarray(np.memmap(folder / name, _dtype(name), "r") if count else [], _dtype(name))
+        self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
+        for name in meta["counts"]:
+            self._columns[name] = np.frombuffer(self._maps.get(name, b""), _dtype(name))
+        self._unreleased = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
         self._sequence_bounds = bounds_of(self.examples["sequences"])
         self._token_bounds = bounds_of(self._columns["lengths"])
@@ -208,6 +212,7 @@ class Store:
         sequences = [Tokens(ids[a:b], supervised[a:b], cut) for (a, b), cut in zip(pairwise(bounds), cuts, strict=True)]
         values = {name: flat[at[index] : at[index + 1]] for name, (flat, at) in self._values.items()}
         prompt = self._columns["prompts"][self._prompt_bounds[index] : self._prompt_bounds[index + 1]]
+        self._release_now_and_then()
         return sequences, values, prompt.tobytes().decode()
 
     def values(self, name: str) -> NDArray[np.float32]:
@@ -226,15 +231,29 @@ class Store:
 
     def text(self, row: int) -> str:
         """The row as it was read, as JSON."""
+        self._release_now_and_then()
         return self._columns["text"][self._text_bounds[row] : self._text_bounds[row + 1]].tobytes().decode()
 
     def entry(self, row: int) -> Entry:
         own = self.rows[row]
         return Entry(int(own["number"]), int(own["source"]), Record(int(own["line"]), self.text(row)))
 
+    def _release_now_and_then(self) -> None:
+        """Pages that have been read count as the process's memory until it lets go of them. The system keeps them."""
+        self._unreleased += 1
+        if self._unreleased >= _READS_BETWEEN_RELEASES and hasattr(mmap, "MADV_DONTNEED"):
+            self._unreleased = 0
+            for mapped in self._maps.values():
+                mapped.madvise(mmap.MADV_DONTNEED)
+
     @cached_property
     def _text_bounds(self) -> NDArray[np.int64]:
         return bounds_of(self.rows["bytes"])
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _dtype(column: str) -> np.dtype[Any]:

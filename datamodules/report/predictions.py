@@ -2,10 +2,8 @@
 
 import csv
 import json
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +20,8 @@ _OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Line = dict[str, Any]
+Results = Callable[[int], Line | None]
+"""Gives the result of the example with this index, if it has one."""
 SubmissionRow = Callable[[int, Line | None], Line]
 
 
@@ -35,16 +35,8 @@ def check_suffix(output: Path, submission_row: SubmissionRow | None) -> None:
 
 
 def write_predictions(
-    output: Path, split: Split, dataset: TaskDataset, results: list[Line], submission_row: SubmissionRow | None
+    output: Path, split: Split, dataset: TaskDataset, results: Results, submission_row: SubmissionRow | None
 ) -> None:
-    for result in results:
-        try:
-            json.dumps(result, allow_nan=False)
-        except ValueError:
-            raise PacklightError(
-                f"The model's result for {split.locate(split.position(result['row']))} is not finite, so nothing is "
-                "written. Use weights that have not diverged, or a higher precision."
-            ) from None
     with replacing(output, "w", encoding="utf-8", newline="") as file:
         if output.suffix.lower() == ".csv" and submission_row:
             _write_submission(file, split, results, submission_row)
@@ -52,20 +44,30 @@ def write_predictions(
             file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(split, dataset, results))
 
 
-def _lines(split: Split, dataset: TaskDataset, results: Iterable[Line]) -> Iterator[Line]:
-    by_row = defaultdict(list)
-    for result in sorted(results, key=lambda result: result["index"]):
-        by_row[result["row"]].append({name: value for name, value in result.items() if name not in ("row", "index")})
-    usual = [name for own in islice(by_row.values(), 1) for name in own[0]]
-    for number, position in enumerate(split.rows):
+def _results_of(split: Split, position: int, results: Results) -> list[Line]:
+    """The results of a row's examples, which are neighbours in the split."""
+    first = last = int(split.store.rows["example"][position])
+    while 0 <= last < len(split) and split.sizes["row"][last] == split.sizes["row"][first]:
+        last += 1
+    return list(filter(None, map(results, range(first, last))))
+
+
+def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Line]:
+    usual = next(filter(None, map(results, range(len(split)))), {}).keys() - {"index"}
+    unreached = "limit_predict_batches" if split.name == "predict" else "not_evaluated"
+    for position in split.rows:
         stored, remark = split.store.rows[position], split.remark(position)
-        own = by_row[int(split.row_numbers[stored["example"]])] if stored["example"] >= 0 else []
+        number = int(stored["number"])
+        own = [
+            {k: v for k, v in one.items() if k not in ("row", "index")} for one in _results_of(split, position, results)
+        ]
         try:
             row = split.source_row(number)
         except BadRow:
             row = Row(json.dumps({"unreadable": split.store.text(position)}), {})
+        result: Line
         if not own:
-            result = {"skipped": ": ".join(filter(None, [remark.dropped, remark.message])) or "limit_predict_batches"}
+            result = {"skipped": ": ".join(filter(None, [remark.dropped, remark.message])) or unreached}
         elif isinstance(dataset, MultiRowDataset):
             sequences = range(stored["first_sequence"], stored["first_sequence"] + stored["sequences"])
             result = dataset.row_result(row, split.example(stored["example"]), sequences, own[0])
@@ -115,12 +117,10 @@ def _set_aside(fields: dict[str, Any], name: str) -> None:
     fields[f"input_{name}"] = fields.pop(name)
 
 
-def _write_submission(
-    file: IO[str], split: Split, results: list[dict[str, Any]], submission_row: SubmissionRow
-) -> None:
-    by_row, writer = {result["row"]: result for result in results}, csv.writer(file)
-    for row in range(len(split.rows)):
-        cells = submission_row(row, by_row.get(row))
+def _write_submission(file: IO[str], split: Split, results: Results, submission_row: SubmissionRow) -> None:
+    writer = csv.writer(file)
+    for row, position in enumerate(split.rows):
+        cells = submission_row(row, (None, *_results_of(split, position, results))[-1])
         if row == 0:
             writer.writerow(cells)
         writer.writerow(map(_as_cell, cells.values()))

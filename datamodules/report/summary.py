@@ -12,6 +12,7 @@ from datamodules.batching.needs import Needs
 from datamodules.batching.pipeline import Pipeline
 from datamodules.core.example import Tokens
 from datamodules.prepared.split import Split
+from datamodules.report.contradictions import contradictions
 
 _PLACES_LISTED = 20
 _HISTOGRAM_BINS = 32
@@ -67,7 +68,7 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
         "examples": len(split),
         "truncated": len(split.truncated),
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
-        "unread_columns": split.unread_columns(),
+        "unread_columns": pipeline.catalog.unread_columns(split),
         "noted": {note: len(rows) for note, rows in noted.items()},
         "places": {
             reason: [", ".join(filter(None, [split.locate(r), split.remark(r).message])) for r in rows[:_PLACES_LISTED]]
@@ -83,7 +84,7 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
             for i in range(min(show, len(split)))
         ],
     }
-    return {**report, "warnings": _warnings(split, report)}
+    return {**report, "warnings": [*_warnings(split, report), *filter(None, [contradictions(split, dataset)])]}
 
 
 def _numbers_in_order(item: tuple[str, int]) -> tuple[int, str]:

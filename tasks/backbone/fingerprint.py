@@ -16,12 +16,16 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 
 def weights_fingerprint(stock: Stock) -> str:
     """A digest of the weights in memory. If the model is sharded, all ranks must call this."""
+    return state_fingerprint(stock.model)
+
+
+def state_fingerprint(module: torch.nn.Module) -> str:
     digest = xxhash.xxh3_128()
-    for name, tensor in stock.model.state_dict().items():
+    for name, tensor in module.state_dict().items():
         if isinstance(tensor, torch.Tensor):
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             digest.update(f"{name} {whole.dtype} {list(whole.shape)}".encode())
-            digest.update(whole.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(whole.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -2,8 +2,7 @@
 
 import copy
 import gc
-import shutil
-import tempfile
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from transformers import AutoTokenizer
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, first_line
-from datamodules.core.writing import explained
+from datamodules.core.writing import check_writable, replacing_folder
 from tasks.backbone.loading import FILE_ERRORS
 from tasks.checkpoints.adapter import Adapter
 from tasks.checkpoints.card import model_card
@@ -60,20 +59,14 @@ class Export:
         """The folder gets its name only once it has passed the check."""
         weights, rows = self._weights, max(self._tokenizer.get_vocab().values()) + 1
         gc.collect()  # Modules refer to each other, so weights that have been given up wait for this.
-        with explained(output):
-            output.parent.mkdir(parents=True, exist_ok=True)
-            partial = Path(tempfile.mkdtemp(".partial", f".{output.name}.", output.parent))
-            try:
-                weights.save(folder := partial / "model", self._dtype, rows)
-                if weights.generation_config is not None:
-                    weights.generation_config.to_json_file(folder / "generation_config.json")
-                self._tokenizer.save_pretrained(folder)
-                (folder / "README.md").write_text(self._card, encoding="utf-8")
-                gc.collect()
-                self._check(folder, rows)
-                folder.rename(output)
-            finally:
-                shutil.rmtree(partial)
+        with replacing_folder(output) as folder:
+            weights.save(folder, self._dtype, rows)
+            if weights.generation_config is not None:
+                weights.generation_config.to_json_file(folder / "generation_config.json")
+            self._tokenizer.save_pretrained(folder)
+            (folder / "README.md").write_text(self._card, encoding="utf-8")
+            gc.collect()
+            self._check(folder, rows)
 
     def _check(self, folder: Path, rows: int) -> None:
         weights, is_rounded = self._weights, self._dtype not in (None, torch.float32)
@@ -93,9 +86,12 @@ class Export:
         )
 
 
-def check_destination(output: Path) -> None:
+def check_destination(name: str | os.PathLike[str]) -> Path:
+    check_writable(os.fspath(name))
+    output = Path(name).expanduser()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise PacklightError(f"{output} is not empty. Export to a new folder, or remove that one first.")
+    return output
 
 
 def _give_own_pad_token(tokenizer: Any, template: str, stops: list[int], may_add: bool) -> None:

@@ -1,5 +1,6 @@
 """Packlight's part of a checkpoint: its format version, and all that is needed to build both classes again."""
 
+import os
 import pickle
 from importlib import import_module
 from pathlib import Path
@@ -63,8 +64,9 @@ def rebuild_datamodule(saved: dict[str, Any]) -> BaseDM:
     return cls(**without_trust(cls, BaseDM, saved["init_args"]))
 
 
-def last_checkpoint(folder: str) -> Path:
-    return Path(folder, "last.ckpt")
+def last_checkpoint(folder: str) -> str:
+    """The folder may be a URL, which `Path` would change."""
+    return os.path.join(folder, "last.ckpt")
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

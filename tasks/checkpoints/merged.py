@@ -36,7 +36,7 @@ class Merged:
         The model is left unchanged. Weights that need no conversion are shared with it, and not copied.
         """
         self.source, self._dtype = source, dtype
-        copies: dict[int, Any] = dict(plain_layers(model))
+        copies: dict[int, Any] = {key: layer.to(dtype) for key, layer in plain_layers(model).items()}
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
             own = torch.promote_types(dtype, weight.dtype) if weight.requires_grad else dtype
             copies[id(weight)] = nn.Parameter(exact.get(weight, weight).detach().to("cpu", own), requires_grad=False)

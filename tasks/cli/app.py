@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from argparse import ArgumentError
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,18 @@ from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
 from datamodules.core.errors import printable
+from datamodules.core.writing import check_writable
 from tasks.backbone.stock import is_out_of_memory
 from tasks.checkpoints.format import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
+from tasks.cli.run_folder import is_requeued, new_folder
 from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm
 
@@ -36,9 +39,10 @@ _NOISE = (
     "Total length of `list` across ranks is zero",  # There is no validation data, as the log has said.
     "`gradient_checkpointing_enable` is deprecated",  # Its successor is missing in the oldest supported release.
     "LeafSpec",
+    "exists and is not empty",  # The best checkpoint is kept in the run's folder.
     "Metric `SpearmanCorrcoef`",
 )
-_OUR_COMMANDS = ("predict", "generate", "inspect", "export")
+_OUR_COMMANDS = ("validate", "test", "predict", "generate", "inspect", "export")
 _COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in _OUR_COMMANDS}
 
 
@@ -46,7 +50,8 @@ class _CLI(LightningCLI):
     def __init__(self, args: list[str], **kwargs: Any) -> None:
         # Each subcommand's parser takes a while to build, so only the one that is named gets one.
         self._commands = {args[0]: _COMMANDS[args[0]]} if args[0] in _COMMANDS else _COMMANDS
-        super().__init__(args=args, **kwargs)
+        with ExitStack() as self._cleanup:
+            super().__init__(args=args, **kwargs)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         return self._commands
@@ -55,6 +60,9 @@ class _CLI(LightningCLI):
         return super().init_parser(formatter_class=help_text.Formatter, exit_on_error=False, **kwargs)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if args[1:] == [help_text.SHORT]:
+            help_text.print_short(args[0], self._subcommand_parsers[args[0]])
+            sys.exit(0)
         try:
             super().parse_arguments(parser, args)
         except ArgumentError as error:
@@ -78,11 +86,14 @@ class _CLI(LightningCLI):
         is_fit, is_new = self.subcommand == "fit", not self.config[self.subcommand].ckpt_path
         folder = config.default_root_dir
         if is_fit and folder is None:
-            folder = f"runs/{type(self.datamodule).__name__}-{time.strftime('%Y%m%d-%H%M%S')}"
+            folder = self._cleanup.enter_context(new_folder(type(self.datamodule).__name__))
+        elif folder is not None and (is_fit or config.logger is not False):
+            rank_zero_only(check_writable)(last_checkpoint(folder))
+        is_new = is_new and not (is_fit and is_requeued(folder))
         saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
-        if is_fit and is_new and not config.fast_dev_run and last_checkpoint(folder).exists():
+        if is_fit and is_new and not config.fast_dev_run and (last := Path(last_checkpoint(folder))).exists():
             start = getattr(self.model, "_init_from", None)
-            if start and saves and last_checkpoint(folder).resolve() == Path(start).expanduser().resolve():
+            if start and saves and last.resolve() == Path(start).expanduser().resolve():
                 raise PacklightError(f"This run would overwrite {start}, from which it starts. Choose a new folder.")
             rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
@@ -90,7 +101,7 @@ class _CLI(LightningCLI):
 
         loggers = [logger for logger in _as_list(config.logger) if isinstance(logger, Logger)]
         if folder is not None and config.logger is not False:
-            loggers.insert(0, MetricsFile(str(folder), is_new_run=is_fit and is_new))
+            loggers.insert(0, MetricsFile(str(folder), is_fit, is_new))
         callbacks, plugins = _as_list(config.callbacks), _as_list(config.plugins)
         if saves:
             callbacks.append(SaveLast())

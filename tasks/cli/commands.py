@@ -1,30 +1,72 @@
 """The commands that Packlight adds or changes. LightningCLI makes a subcommand of each Trainer method."""
 
 import json as jsonlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, check_at_least
-from datamodules.core.ranks import gathered, together
+from datamodules.core.writing import check_writable
 from datamodules.prepared.catalog import DATA_OPTIONS
 from datamodules.reading.sources import named_files
 from datamodules.report.page import write_page
-from datamodules.report.predictions import check_suffix, write_predictions
+from datamodules.report.predictions import check_suffix
 from datamodules.report.terminal import print_report
 from tasks.backbone.passes import replaced
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
 from tasks.checkpoints.export import check_destination
 from tasks.checkpoints.format import KEY, read_checkpoint
+from tasks.cli.evaluation import print_metrics
+from tasks.cli.outputs import WriteResults
 from tasks.cli.prompts import prompts_of, sampling_step
 
 
 class Commands(Trainer):
+    def validate(  # type: ignore[override]
+        self,
+        model: Any,
+        datamodule: BaseDM,
+        ckpt_path: str | None = None,
+        output: str | None = None,
+        verbose: bool = True,
+        weights_only: bool | None = None,
+    ) -> Any:
+        """Prints the metrics on val_data, or on the rows that are held out of train_data.
+
+        Args:
+            ckpt_path: The checkpoint to evaluate; without one, the model is used as it is loaded.
+            output: Also write each row's results and loss to this JSONL file.
+            verbose: Print the table of metrics.
+            weights_only: Passed to `torch.load`.
+        """
+        return self._evaluate("val", model, datamodule, ckpt_path, output, verbose, weights_only)
+
+    def test(  # type: ignore[override]
+        self,
+        model: Any,
+        datamodule: BaseDM,
+        ckpt_path: str | None = None,
+        output: str | None = None,
+        verbose: bool = True,
+        weights_only: bool | None = None,
+    ) -> Any:
+        """Prints the metrics on test_data.
+
+        Args:
+            ckpt_path: The checkpoint to evaluate; without one, the model is used as it is loaded.
+            output: Also write each row's results and loss to this JSONL file.
+            verbose: Print the table of metrics.
+            weights_only: Passed to `torch.load`.
+        """
+        return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only)
+
     def predict(  # type: ignore[override]
         self, model: Any, datamodule: BaseDM, ckpt_path: str | None = None, output: str = "predictions.jsonl"
     ) -> None:
@@ -69,7 +111,7 @@ class Commands(Trainer):
         if samples > 1 and not temperature:
             rank_zero_warn("At temperature 0 all samples of a prompt are the same. Give --temperature, such as 1.")
         with replaced(model, "predict_step", sampling_step(model, prompts, max_new_tokens, sampling)):
-            self._predict_into(path, model, prompts, ckpt_path)
+            self._predict_into(path, model, prompts, ckpt_path, (sampling, max_new_tokens))
         rank_zero_info(f"Samples are in {path}")
 
     def inspect(
@@ -120,24 +162,48 @@ class Commands(Trainer):
         """
         if not isinstance(model, BaseTask):
             raise PacklightError("Only the reference models, and subclasses of tasks.BaseTask, can be exported.")
-        path = Path(output).expanduser()
-        check_destination(path)
+        path = check_destination(output)
         model.trainer, self.datamodule = self, datamodule
         _restore(model, ckpt_path)
         model._export(path, adapter, dtype, is_last_use=True)
         rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {path}")
 
-    def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None) -> None:
-        batches: Any = super().predict(model, datamodule=data, ckpt_path=ckpt_path, return_predictions=True)
-        results = [result for own in gathered(batches or []) for batch in own for result in batch]
-        with together():
-            if self.is_global_zero:
-                if not all(isinstance(result, dict) and {"row", "index"} <= result.keys() for result in results):
-                    raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
-                catalog = pipeline_of(data).catalog
-                write_predictions(
-                    path, catalog.split("predict"), catalog.dataset("predict"), results, data.submission_row
-                )
+    def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None, settings: Any = None) -> None:
+        with self._adding(WriteResults(path, data, "predict", settings)):
+            super().predict(model, datamodule=data, ckpt_path=ckpt_path, return_predictions=False)
+
+    def _evaluate(
+        self,
+        split: str,
+        model: Any,
+        data: BaseDM,
+        ckpt_path: str | None,
+        output: str | None,
+        verbose: bool,
+        weights_only: bool | None,
+    ) -> Any:
+        is_ours, path = isinstance(model, BaseTask), _output_file(output, data, ckpt_path) if output else None
+        if path:
+            check_suffix(path, None)
+            if not is_ours:
+                raise PacklightError("--output needs a reference model, or a subclass of tasks.BaseTask.")
+        run = super().validate if split == "val" else super().test
+        with self._adding(WriteResults(path, data, split)) if path else nullcontext():
+            results = run(model, None, ckpt_path, verbose and not is_ours, data, weights_only)
+        if verbose and is_ours and self.is_global_zero:
+            for metrics in results:
+                print_metrics(metrics, split)
+        if path:
+            rank_zero_info(f"Each row's results are in {path}")
+        return results
+
+    @contextmanager
+    def _adding(self, callback: Callback) -> Iterator[None]:
+        self.callbacks.append(callback)  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            self.callbacks.remove(callback)  # type: ignore[attr-defined]
 
 
 def _restore(model: BaseTask, ckpt_path: str) -> None:
@@ -156,6 +222,7 @@ def _restore(model: BaseTask, ckpt_path: str) -> None:
 
 def _output_file(name: str, data: BaseDM, ckpt_path: str | None) -> Path:
     """Refuses, before any work is done, a place where writing would fail or destroy one of the run's inputs."""
+    check_writable(name)
     path = Path(name).expanduser()
     if path.is_dir():
         raise PacklightError(f"{path} is a folder. Give a file name.")

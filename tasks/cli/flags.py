@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
@@ -15,6 +16,8 @@ from datamodules.lightning.hyperparameters import without_trust
 from datamodules.text.template import JINJA
 from tasks.base import BaseTask
 from tasks.checkpoints import format as checkpoints
+from tasks.cli.help_text import SHORT
+from tasks.cli.results import CALLBACKS_KEY, is_restored
 from tasks.suite.classes import MODEL_CLASSES, models_for
 from tasks.training.pairing import check_pairing, data_classes, find_class
 
@@ -23,6 +26,8 @@ ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data":
 _TOKENIZER_OPTIONS = ("model_name", "chat_template", "chat_template_kwargs", "max_length")
 _LATER_TOKENIZER_OPTIONS = ("special_tokens", "revision")
 """A user's DataModule may not take these, so they are passed on only if they are set."""
+_HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}
+_RUNS_MODEL = ("validate", "test", "predict", "generate")
 _GLOBAL_BATCH = {"trainer.devices", "trainer.num_nodes", "data.batch_size", "data.max_tokens"}
 _FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(\w+_template|instruction|closing|placeholder_token)")
 
@@ -34,13 +39,16 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     """
     pairs = [_with_bundled_config(flag, value) for flag, value in _pairs(flags)]
     given = _given(pairs)
-    is_help = any(flag in ("-h", "--help") for flag, _ in pairs)
+    # What LightningCLI gets as `--help` lists everything, so the two flags change places here.
+    asked = [_HELP[flag] for flag, _ in pairs if flag in _HELP]
+    is_help = bool(asked)
     saved: dict[str, Any] = {}
     if given.get("ckpt_path"):
         checkpoint = checkpoints.read_checkpoint(given["ckpt_path"])
         if command == "fit" and "optimizer_states" not in checkpoint:
             raise PacklightError("This checkpoint holds only weights. Start from it with --model.init_from.")
         saved = {**checkpoint.get(checkpoints.KEY, {}), "step": checkpoint.get("global_step", 0)}
+        saved["callbacks"] = list(filter(is_restored, checkpoint.get(CALLBACKS_KEY, ())))
     elif given.get("model.init_from") and (start := _run_in(given["model.init_from"])).get("tokens"):
         # Weights with added tokens fit only the tokenizer that has them.
         saved = {"data": {"class_path": "", "init_args": start["data"]["init_args"]}}
@@ -51,7 +59,7 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     data_name = given.get("data") or saved.get("data", {}).get("class_path")
     if not data_name:
         if is_help or any(flag.endswith(".help") for flag, _ in pairs):
-            return flags, ANY_CLASSES
+            return asked[-1:] or flags, ANY_CLASSES
         raise PacklightError(f"Choose a DataModule with --data: {', '.join(data_classes())}.")
     data = find_class(data_name, data_classes())
     if not (isinstance(data, type) and issubclass(data, BaseDM)):
@@ -67,7 +75,7 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     else:
         check_pairing(data, model)
     if is_help:
-        return ["--help"], {"model_class": model, "datamodule_class": data}
+        return asked[-1:], {"model_class": model, "datamodule_class": data}
 
     ahead = [f"--{key}={json.dumps(spec)}" for key, spec in _classes(data, model, saved).items()]
     if command == "fit" and "trainer" in saved:
@@ -76,6 +84,13 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
             f"--trainer.{name}={'null' if value is None else value}"
             for name, value in _trainer_settings(saved, given).items()
         ]
+        if saved["callbacks"] and not any(key.startswith("trainer.callbacks") for key in given):
+            ahead.append(f"--trainer.callbacks={json.dumps(saved['callbacks'])}")
+    precision = saved.get("trainer", {}).get("precision", "32-true")
+    if command in _RUNS_MODEL and precision != "32-true" and "trainer.precision" not in given:
+        rank_zero_info(
+            f"This runs in float32. For the checkpoint's own precision, give --trainer.precision {precision}"
+        )
     return [*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES
 
 

@@ -5,13 +5,38 @@ import inspect
 import os
 import re
 import sys
+import textwrap
+from typing import get_args
 
 from jsonargparse import DefaultHelpFormatter
 
+from datamodules import BaseDM
+from tasks.base import BaseTask
 from tasks.suite.classes import MODEL_CLASSES
 from tasks.training.pairing import data_classes
 
 DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
+SHORT = "--help-short"
+"""What the user's `--help` becomes on its way to the parser."""
+_WIDTH = 120
+_SPLITS = {"validate": "val", "test": "test", "predict": "predict", "generate": "predict"}
+_LEFT_OUT = ("--help", "--print_config", "--trainer", "--data", "--model", "--weights_only", "--verbose")
+_DATA = [f"--data.{name}" for name in ("model_name", "columns", "where", "chat_template", "max_length", "batch_size")]
+_TRAINING_DATA = [f"--data.{name}" for name in ("val_data", "val_fraction", "overlong", "max_tokens")]
+_TRAINING = [f"--model.{name}" for name in ("lr", "schedule", "lora_rank", "quantize", "gradient_checkpointing")]
+_TRAINING += [f"--trainer.{name}" for name in ("max_epochs", "accumulate_grad_batches", "default_root_dir")]
+_DEVICES = ["--trainer.devices", "--trainer.precision"]
+_OWN_WORDS = {
+    "--config": "A YAML file, or a bundled one by name, such as lora, best, ddp_bf16 or fsdp. It may be repeated.",
+    "--seed_everything": "The seed of the order of examples, of new weights and of sampling. (default: 0)",
+    "--ckpt_path": "The checkpoint to resume or to use. It brings its DataModule, its model and their options.",
+    "--trainer.max_epochs": "The length of the run. (default: 1)",
+    "--trainer.accumulate_grad_batches": "The batches in each optimizer step. (default: 1)",
+    "--trainer.default_root_dir": "The run's folder; by default a new one under runs/.",
+    "--trainer.devices": "How many devices to use; by default all GPUs.",
+    "--trainer.precision": "32-true, bf16-mixed, bf16-true or 16-mixed. (default: 32-true)",
+}
+"""Lightning's own descriptions of these run to many lines, or give other defaults than ours."""
 _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value type|NestedArg|given class_path")
 
 
@@ -36,11 +61,40 @@ def classes() -> str:
     return "\n".join([*lines, "", "To see the options of a DataModule and its model: fit --data PreferenceDM --help"])
 
 
+def print_short(command: str, parser: argparse.ArgumentParser) -> None:
+    """The command's own flags, those that this task adds, and the most used of the others."""
+    common = {f"--data.{name}" for name in inspect.signature(BaseDM.__init__).parameters}
+    common |= {f"--model.{name}" for name in inspect.signature(BaseTask.__init__).parameters}
+    actions = {flag: action for action in parser._actions for flag in action.option_strings if flag[-1] != "+"}
+    is_fit, split = command == "fit", _SPLITS.get(command, "train")
+    own = [flag for flag in actions if re.fullmatch(r"--\w+", flag) and flag not in _LEFT_OUT]
+    data, model = ([f for f in actions if f.startswith(p) and f not in common] for p in ("--data.", "--model."))
+    shown = [
+        *own,
+        f"--data.{split}_data",
+        *_DATA,
+        *_TRAINING_DATA * is_fit,
+        *["--data.metrics_by"] * (split != "predict"),
+    ]
+    shown += [*data, *model, *_TRAINING * is_fit, *_DEVICES]
+    print(f"usage: {program()} {command} --data DATAMODULE [--model MODEL] [options]\n")
+    for flag in (flag for flag in shown if flag in actions and not flag.endswith(".help")):
+        text, default = _OWN_WORDS.get(flag) or " ".join(str(actions[flag].help or "").split()), actions[flag].default
+        text += "" if default in (None, False, argparse.SUPPRESS) or flag in _OWN_WORDS else f" (default: {default})"
+        choices = [str(word) for word in get_args(getattr(actions[flag], "_typehint", None)) if isinstance(word, str)]
+        text += f" One of: {', '.join(choices)}." * bool(choices)
+        print(
+            textwrap.fill(text.replace("%%", "%"), _WIDTH, initial_indent=f"  {flag:33} ", subsequent_indent=" " * 36)
+        )
+    print("" if "--data.model_name" in actions else f"\n{classes()}")
+    print("--help-all lists every option, with those of Lightning's Trainer.")
+
+
 def plain_error(message: str) -> str:
     """The parser's message without its account of each member of a union."""
     lines = [line.strip(" -:.") for line in message.splitlines() if not _UNION_NOISE.search(line)]
     text = re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", ": ".join(lines))
-    return text.replace("Parser key ", "").replace("Expected a [", "Expected one of [") + ". See --help."
+    return text.replace("Parser key ", "").replace("Expected a [", "Expected one of [") + ". See --help-all."
 
 
 def _summary(cls: type) -> str:

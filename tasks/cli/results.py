@@ -2,13 +2,15 @@
 
 import csv
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback, Checkpoint
+from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
@@ -18,6 +20,14 @@ from datamodules.core.writing import explained, replacing
 from tasks.base import BaseTask
 from tasks.checkpoints import format as checkpoints
 from tasks.cli.help_text import program
+
+CALLBACKS_KEY = "packlight_callbacks"
+_RESTORED = re.compile(r"tasks\.SaveBest|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)")
+
+
+def is_restored(callback: Any) -> bool:
+    """Whether a callback's entry in the config is one that a checkpoint may bring back. No other class is trusted."""
+    return isinstance(callback, dict) and bool(_RESTORED.fullmatch(str(callback.get("class_path"))))
 
 
 class SaveConfig(SaveConfigCallback):
@@ -34,6 +44,14 @@ class SaveConfig(SaveConfigCallback):
         with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
             file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Records the callbacks that decide when the run ends and which checkpoints it keeps."""
+        if trainer.interrupted:  # One of them asked for a metric that does not exist.
+            return
+        given = self.config.trainer.callbacks and yaml.safe_load(self.parser.dump(self.config, skip_validation=True))
+        callbacks = given["trainer"]["callbacks"] if given else []
+        checkpoint[CALLBACKS_KEY] = list(filter(is_restored, callbacks if isinstance(callbacks, list) else [callbacks]))
+
 
 def is_missing_metric(error: BaseException) -> bool:
     return str(error).startswith(("Early stopping conditioned on", "`ModelCheckpoint(monitor="))
@@ -42,16 +60,8 @@ def is_missing_metric(error: BaseException) -> bool:
 class SaveLast(Checkpoint):
     """Writes `last.ckpt` at the end of each epoch."""
 
-    _held_step: int | None = None
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        path = checkpoints.last_checkpoint(trainer.default_root_dir)
-        if trainer.ckpt_path and Path(trainer.ckpt_path).resolve() == path.resolve():
-            self._held_step = trainer.global_step
-
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step != self._held_step:  # A resumed run may begin by closing the saved epoch.
-            trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
+        trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
@@ -67,21 +77,27 @@ class SaveLast(Checkpoint):
 class ClosingWords(Callback):
     """Says how the run ended, where its results are, and what to type next."""
 
-    _validated_at = 0
+    _validated_at: int | None = None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated_at = trainer.global_step
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder, steps = os.path.relpath(trainer.default_root_dir), trainer.global_step
-        folder = trainer.default_root_dir if folder.startswith("..") else folder
+        folder, steps = _shortest(trainer.default_root_dir), trainer.global_step
         ending = f"\nFinished after {steps} step{'s' * (steps != 1)}."
-        if metrics := [f"{name} {value:.4g}" for name, value in trainer.callback_metrics.items() if "val" in name]:
-            ending += f" After step {self._validated_at}:" * (self._validated_at != steps) + f" {', '.join(metrics)}"
+        overall = {k: v for k, v in trainer.callback_metrics.items() if "val" in k and k.count("/") < 2}
+        if metrics := [f"{name} {value:.4g}" for name, value in overall.items()]:
+            is_earlier = self._validated_at not in (None, steps)
+            ending += f" After step {self._validated_at}:" * is_earlier + f" {', '.join(metrics)}"
         lines = [ending, f"Results are in {folder}"]
         is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
-        if is_saved and checkpoints.last_checkpoint(folder).exists() and isinstance(pl_module, BaseTask):
-            checkpoint = f"--ckpt_path {shlex.quote(str(checkpoints.last_checkpoint(folder)))}"
+        path = checkpoints.last_checkpoint(folder) if is_saved else ""
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.best_model_score is not None:
+                path = _shortest(saver.best_model_path)
+                lines.append(f"The best checkpoint is {path}, with {saver.monitor} {saver.best_model_score:.4g}")
+        if os.path.exists(path) and isinstance(pl_module, BaseTask):
+            checkpoint = f"--ckpt_path {shlex.quote(path)}"
             rows = " --data.predict_data FILE" if pipeline_of(pl_module.attached_data()).given else ""
             lines += [
                 "Next:",
@@ -91,14 +107,18 @@ class ClosingWords(Callback):
         rank_zero_info("\n".join(lines))
 
 
+def _shortest(path: str) -> str:
+    return path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
+
+
 class MetricsFile(Logger):
     """Writes `metrics.csv`. It continues an existing file, which Lightning's CSVLogger would delete."""
 
     name, version = "", ""
 
-    def __init__(self, folder: str, is_new_run: bool) -> None:
+    def __init__(self, folder: str, is_fit: bool, is_new: bool) -> None:
         self._path = Path(folder, "metrics.csv")
-        self._keeps_rows = not is_new_run
+        self._is_fit, self._keeps_rows = is_fit, not (is_fit and is_new)
         self._columns: list[str] = []
         self._has_trained = False
 
@@ -127,6 +147,9 @@ class MetricsFile(Logger):
                 rows = [
                     r for r in csv.DictReader(file) if r.get("step") and (before is None or int(r["step"]) < before)
                 ]
+        if self._is_fit and not self._columns:  # A resumed run may begin with a validation that is in the file.
+            names = new_row.keys() - {"step", "epoch"}
+            rows = [r for r in rows if not (int(r["step"]) == new_row["step"] and any(map(r.get, names)))]
         self._columns, self._keeps_rows = sorted({*new_row, *(rows[0] if rows else ())}), True
         with replacing(self._path, "w", newline="", encoding="utf-8") as out:
             writer = csv.DictWriter(out, self._columns)

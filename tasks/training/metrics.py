@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from datamodules.core.ranks import gathered, rank_and_count
@@ -60,3 +62,11 @@ class Tally:
         for name, (function, pairs) in self._ranked.items():
             results[name] = function(*torch.cat(gathered(torch.cat(pairs))).unbind(1))
         return results
+
+
+def log_options(trainer: Trainer, model: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    """Gives the loggers both sets of options. Lightning's own way refuses a name that has two different values."""
+    options = {**model, **{f"data.{k}" if model.get(k, v) != v else k: v for k, v in data.items()}}
+    for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
+        logger.log_hyperparams(options)
+        logger.save()

@@ -17,9 +17,10 @@ from datamodules.batching.pipeline import Pipeline
 from datamodules.batching.selection import Selection
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Unit
-from datamodules.core.ranks import gathered, rank_and_count, together
+from datamodules.core.ranks import from_first_rank, gathered, rank_and_count, together
 from datamodules.core.writing import replacing
 from datamodules.prepared.dataset import declared_units
+from datamodules.prepared.journal import Journal
 from datamodules.prepared.split import Column, Split
 from tasks.backbone.fingerprint import settings_fingerprint, weights_fingerprint
 from tasks.backbone.loading import check_embeddings
@@ -118,30 +119,38 @@ class Scorer:
         cached = _load(path)
         if all(gathered(cached is not None)) and cached is not None:
             return cached
-        logprobs = self._run_pass(pipeline, selection, unit)
-        with together():
-            if _load(path) is None:  # Ranks on other machines may each have a cache of their own.
-                with replacing(path) as file:
-                    np.save(file, logprobs)
+        journal, is_saved = Journal(path.with_suffix(".progress"), path.stem, len(split)), False
+        try:
+            self._run_pass(pipeline, selection, unit, journal)
+            logprobs = np.full(split.bounds(unit)[-1], np.nan, np.float32)
+            for result in filter(None, map(journal.get, range(len(split)))):
+                logprobs[selection.places(result["index"], unit)] = result["logprobs"]
+            logprobs = from_first_rank(logprobs)
+            with together():
+                if _load(path) is None:  # Ranks on other machines may each have a cache of their own.
+                    with replacing(path) as file:
+                        np.save(file, logprobs)
+            is_saved = True
+        finally:
+            journal.close(keep=not is_saved)
+            pipeline.done.pop(split.name, None)
         return logprobs
 
-    def _run_pass(self, pipeline: Pipeline, selection: Selection, unit: Unit) -> Floats:
+    def _run_pass(self, pipeline: Pipeline, selection: Selection, unit: Unit, journal: Journal) -> None:
         backbone, split = self.backbone(), selection.split
         needs = replace(self._needs(pipeline), select=selection.needs.select)
         loader = pipeline.loader(split.name, needs, Loop(), training=False)
         score = backbone.token_logprobs if unit == "target" else backbone.logprobs
         title = f"{self.role.capitalize()} log-probs ({split.name})"
-        places, results = [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
+        if done := int(journal.done.sum()):
+            pipeline.done[split.name] = journal.done
+            pipeline.log.once(f"{title}: going on from an earlier attempt, which did {done} of {len(split)} examples.")
         with Stock(backbone.model).evaluating():
             for batch in tqdm(loader, title, disable=rank_and_count()[0] != 0, leave=False):
-                own = _by_example(batch, score(batch), unit)
-                if not batch["filler"]:
-                    places += [selection.places(index, unit) for index in batch["index"].tolist()]
-                    results.append(own)
-        logprobs = np.full(split.bounds(unit)[-1], np.nan, np.float32)
-        for where, numbers in gathered((np.concatenate(places), np.concatenate(results))):
-            logprobs[where] = numbers
-        return logprobs
+                numbers, indices = _by_example(batch, score(batch), unit), batch["index"].tolist()
+                ends = np.cumsum([len(selection.places(index, unit)) for index in indices])
+                results = zip(indices, np.split(numbers, ends[:-1]), strict=True)
+                journal.add([] if batch["filler"] else [{"index": i, "logprobs": own.tolist()} for i, own in results])
 
     def _spot_check(self, pipeline: Pipeline, split: Split, examples: NDArray[np.int64], stored: Floats) -> None:
         """Warns if stored log-probs differ from this model's by more than its precision explains."""

@@ -1,9 +1,9 @@
 """Keeps a module's weights in checkpoints, and makes them whole and exact again for an export."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -95,7 +95,9 @@ class SavedModule(WeightedModule):
             tensor.data = state[name]
         return plain
 
-    def _export(self, output: Path, adapter: bool, dtype: str | None, is_last_use: bool = False) -> None:
+    def _export(
+        self, folder: str | os.PathLike[str], adapter: bool, dtype: str | None, is_last_use: bool = False
+    ) -> None:
         """If this `is_last_use`, the module gives up its weights, so that the process holds one copy at a time."""
         if dtype is not None:
             check_choice("dtype", dtype, DTYPES)
@@ -103,7 +105,7 @@ class SavedModule(WeightedModule):
             raise PacklightError("This run trained all weights, so it has no adapter. Export it without --adapter.")
         if (model := self._whole_model()) is None:
             return
-        check_destination(output)
+        output = check_destination(folder)
         if adapter and self._provenance.has_merged_adapter:
             raise PacklightError(
                 f"This run began by merging the adapter {self.hparams.model_name} into its base, so its own adapter "

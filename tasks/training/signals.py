@@ -1,8 +1,9 @@
-"""Stops a run on SIGTERM without losing its progress."""
+"""Stops a run on SIGTERM or Ctrl-C without losing its progress."""
 
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,51 +11,73 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from datamodules import BaseDM
 from tasks.checkpoints.format import last_checkpoint
 
 Handler = Callable[[int, Any], Any]
 
 
 class SaveOnSigterm(Callback):
-    """When any rank gets SIGTERM, saves `last.ckpt` at the next optimizer step and exits with status 143.
+    """When any rank gets SIGTERM or Ctrl-C, saves `last.ckpt` and exits with status 143 or 130.
 
+    It waits for the end of the optimizer step or, in validation, of the batch. A second Ctrl-C stops at once.
     Lightning's own handler saves nothing, exits with 0 and can hang under DDP, so this one replaces it. A handler that
     your program has set is still called. The reference models add this callback themselves; give it to the Trainer of
     your own module.
     """
 
     def __init__(self) -> None:
-        self._received = self._is_saved = False
+        self._received = self._saved_for = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._received = self._is_saved = False
+        self._received = self._saved_for = 0
         _replace_lightnings_handler(self._receive)
+        if threading.current_thread() is threading.main_thread():
+            # Lightning puts the original handler back when the run ends.
+            signal.signal(signal.SIGINT, partial(self._interrupt, signal.getsignal(signal.SIGINT), trainer.world_size))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not ends_step(trainer, batch_idx):
-            return
+        if ends_step(trainer, batch_idx):
+            self._save_if_asked(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        # Only Packlight's loaders are known to give every rank the same number of batches.
+        is_even = trainer.world_size == 1 or isinstance(getattr(trainer, "datamodule", None), BaseDM)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and is_even:
+            self._save_if_asked(trainer)
+            self._exit_if_saved()
+
+    def _save_if_asked(self, trainer: Trainer) -> None:
         received = self._received
         if trainer.world_size > 1:
-            received = bool(
-                trainer.strategy.reduce(torch.tensor(int(received), device=pl_module.device), reduce_op="sum")
-            )
+            own = torch.tensor(received, device=trainer.strategy.root_device)
+            received = int(trainer.strategy.reduce(own, reduce_op="max"))
         if received:
-            path = last_checkpoint(trainer.default_root_dir)
+            path, name = last_checkpoint(trainer.default_root_dir), "Ctrl-C" if received == signal.SIGINT else "SIGTERM"
             trainer.save_checkpoint(path, weights_only=False)
-            rank_zero_info(f"\nStopped by SIGTERM after step {trainer.global_step}. Continue with --ckpt_path {path}")
-            self._is_saved = True
+            rank_zero_info(f"\nStopped by {name} after step {trainer.global_step}. Continue with --ckpt_path {path}")
+            self._saved_for = received
 
     def _exit_if_saved(self, *args: Any, **kwargs: Any) -> None:
-        if self._is_saved:
-            raise SystemExit(128 + signal.SIGTERM)
+        if self._saved_for:
+            raise SystemExit(128 + self._saved_for)
 
     # Whichever hook comes next, so that the step's metrics are logged first.
     on_train_batch_start = on_validation_start = on_train_epoch_end = _exit_if_saved
 
     def _receive(self, signum: int, frame: Any) -> None:
-        self._received = True
+        self._received = int(signum)
+
+    def _interrupt(self, before: Any, ranks: int, signum: int, frame: Any) -> None:
+        self._received = int(signum)
+        # A rank that waits for another runs no Python, so only the system can stop it. That would end a notebook.
+        signal.signal(signal.SIGINT, signal.SIG_DFL if ranks > 1 else signal.default_int_handler)
+        rank_zero_info("\nSaving after this step. Press Ctrl-C again to stop at once.")
+        if callable(before) and before is not signal.default_int_handler:
+            with suppress(KeyboardInterrupt):
+                before(signum, frame)
 
 
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:

@@ -156,11 +156,20 @@ def test_help_lists_the_classes_and_explains_every_option(cli, capsys):
     )
     for data_class, model_class, _ in TASKS.values():
         with pytest.raises(SystemExit):
-            cli("inspect", "--data", data_class.__name__, "--model", model_class.__name__, "--help")
+            cli("inspect", "--data", data_class.__name__, "--model", model_class.__name__, "--help-all")
         options = re.findall(
             r"^  (--(?:data|model)\.\w+).*?\s{2,}(\S[^\n]*)", capsys.readouterr().out, re.MULTILINE | re.DOTALL
         )
         assert len(options) > 30 and [name for name, sentence in options if not sentence[0].isupper()] == []
+
+
+@pytest.mark.parametrize("command", ["fit", "test", "generate", "export"])
+def test_a_tasks_help_fits_two_screens_and_has_its_own_options(cli, capsys, command):
+    for name, own in (("PreferenceDM", "--model.beta"), ("ArenaDM", "--data.swap"), ("GroupDM", "--data.group_by")):
+        with pytest.raises(SystemExit):
+            cli(command, "--data", name, "--help")
+        text = capsys.readouterr().out
+        assert len(text.splitlines()) <= 80 and all(word in text for word in (own, "--ckpt_path", "--help-all"))
 
 
 def test_flags_beat_the_checkpoint_and_templates_stay_text(cli, shallow):

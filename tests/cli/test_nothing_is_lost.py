@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from datamodules.core.writing import replacing
 from tests.cli.flags import LAST, RUN
 from tests.helpers import metric, pair_flags, user
 
@@ -84,3 +86,43 @@ def test_resuming_from_weights_alone_points_to_init_from(cli, shallow):
     saver = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.save_weights_only=true"]
     cli("fit", *pair_flags(shallow, 9), *saver, *RUN)
     assert "--model.init_from" in cli("fit", "--ckpt_path", next(Path("run").rglob("epoch*.ckpt")), fails=True)
+
+
+def test_a_place_that_cannot_be_written_is_found_before_any_work(cli, shallow):
+    Path("file").touch()
+    flags = ["--data=PreferenceDM", "--data.model_name=no/such-model"]
+    for command, flag in (("fit", "--trainer.default_root_dir"), ("predict", "--output"), ("test", "--output")):
+        assert "Cannot write file/a" in cli(command, *flags, flag, "file/a", fails=True)
+        for url in ("memory://a", "file:///a"):
+            assert "is a URL" in cli(command, *flags, flag, url, fails=True)
+    assert "model_name" in cli("fit", *flags, fails=True) and [path.name for path in Path().iterdir()] == ["file"]
+
+
+def test_what_a_killed_writer_left_is_removed_but_not_what_is_being_written(cli, shallow):
+    for leftover in (
+        "run/.last.ckpt.0a1b2c3d.partial",
+        "run/.model.0a1b2c3d.partial/config.json",
+        "cache/ab.partial/ids",
+    ):
+        Path(leftover).parent.mkdir(parents=True, exist_ok=True)
+        Path(leftover).write_text("half")
+    with replacing(Path("run/notes")) as file:
+        file.write(b"a" * 99_999)
+        cli("fit", *pair_flags(shallow, 2), "--data.cache_dir=cache", "--trainer.default_root_dir=run")
+    assert Path("run/notes").stat().st_size == 99_999 and not list(Path().rglob("*.partial"))
+
+
+def test_a_run_says_what_it_decides_and_gives_loggers_its_options(cli, shallow, log):
+    logger = '{"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}}'
+    flags = [
+        "--data.max_tokens=200",
+        "--trainer.precision=bf16-mixed",
+        "--model.beta=0.3",
+        f"--trainer.logger={logger}",
+    ]
+    cli("fit", *pair_flags(shallow, 2), *flags, "--trainer.default_root_dir=run")
+    options = yaml.safe_load(next(Path().rglob("hparams.yaml")).read_text())
+    assert (options["beta"], options["lr"], options["max_tokens"]) == (0.3, 5e-6, 200)
+    cli("predict", "--ckpt_path=run/last.ckpt", "--data.predict_data=a.jsonl")
+    assert "batch_size is not used" in log.text and "give --trainer.precision bf16-mixed" in log.text
+    assert "Give --data.val_data" in cli("fit", *pair_flags(shallow, 2), "--config=best", fails=True)

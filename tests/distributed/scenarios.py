@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
-from tasks import DPO, SFT, Backbone, ShardedStrategy
+from tasks import DPO, SFT, Backbone, RewardModel, ShardedStrategy
 from tasks.backbone.stock import Stock
 from tasks.cli.commands import Commands
 from tasks.training import weights as weights_module
@@ -102,14 +102,30 @@ def evaluation(name, ranks):
     return results
 
 
-def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", precision=None, **options):
+def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", precision=None, tokens=None, **options):
     module = DPO(lr=1e-3, schedule="linear", **options)
-    data = PreferenceDM(name, pairs(21), pairs(3), batch_size=8 // ranks, cache_dir=f"{folder}/cache")
+    data = PreferenceDM(
+        name, pairs(21), pairs(3), batch_size=8 // ranks, cache_dir=f"{folder}/cache", special_tokens=tokens
+    )
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     settings = {"max_epochs": 2, "enable_checkpointing": True, "gradient_clip_val": 1.0, **hardware(ranks, strategy)}
     losses = fit(module, data, [saver], ckpt_path, precision=precision, **settings).losses
     module.export(f"{folder}/model")
     return losses, weights(module)
+
+
+def with_new_tokens(name, ranks, strategy="ddp"):
+    """One token is new, and the other is the stop token, so its row has a gradient from both sides."""
+    folder = f"tokens-{ranks}-{strategy == 'ddp'}"
+    return resumable(name, ranks, folder, strategy=strategy, tokens=["<|im_end|>", "red"], lora_rank=2)
+
+
+def by_subset(name, ranks):
+    """The subset `b` has one row, so one of two ranks never sees it."""
+    rows = [row | {"kind": "b" if at == 4 else "ac"[at % 2]} for at, row in enumerate(pairs(10))]
+    data, output = PreferenceDM(name, val_data=rows, batch_size=2, metrics_by="kind"), f"subsets-{ranks}.jsonl"
+    commands = Commands(accelerator="cpu", logger=False, enable_progress_bar=False, **hardware(ranks))
+    return commands.validate(RewardModel(), data, output=output, verbose=False)[0], read_jsonl(output)
 
 
 def reference_share(name):
@@ -171,6 +187,8 @@ if __name__ == "__main__":
         "fsdp resumed": resumable(model_name, 2, "fsdp-resumed", "one/step=2.ckpt", ShardedStrategy()),
         "fsdp lora": resumable(model_name, 2, "lora", strategy=ShardedStrategy(), **lora),
         "fsdp lora resumed": resumable(model_name, 2, "lora-resumed", "lora/step=2.ckpt", ShardedStrategy(), **lora),
+        "tokens": [with_new_tokens(model_name, 2), with_new_tokens(model_name, 2, ShardedStrategy())],
+        "subsets": by_subset(shallow, 2),
         "ddp in parts": in_parts(model_name, 2, limit=150),
         "fsdp in parts": in_parts(model_name, 2, ShardedStrategy(), limit=150),
         "fsdp bf16": resumable(shallow, 2, "bf16", None, ShardedStrategy(), "bf16-true"),

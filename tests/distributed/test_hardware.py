@@ -54,6 +54,11 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
         )
     assert_same_run(found["fsdp lora"], scenarios.resumable(tiny, 1, "one-lora", lora_rank=2), "lora")
     assert_same_run(found["fsdp lora resumed"], found["fsdp lora"], "lora", after=2)
+    with_tokens, (metrics, lines) = scenarios.with_new_tokens(tiny, 1), scenarios.by_subset(shallow, 1)
+    for own in found["tokens"]:
+        assert_same_run(own, with_tokens, "tokens")
+    assert found["subsets"][0] == pytest.approx(metrics, abs=1e-5) and metrics["val/examples/b"] == 1
+    assert_same_lines(found["subsets"][1], lines)
     whole = scenarios.in_parts(tiny, 1)
     for strategy in ("ddp", "fsdp"):
         assert_same_run(found[f"{strategy} in parts"], whole, f"{strategy} in parts")

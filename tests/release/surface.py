@@ -72,7 +72,7 @@ def names():
 def flags():
     def of(*words):
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-            main([*words, "--help"])
+            main([*words, "--help-all"])
         return sorted(set(re.findall(r"^  (?:-\w[^,]*, )?(--[\w.]+)", text.getvalue(), re.MULTILINE)))
 
     found = {

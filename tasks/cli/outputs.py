@@ -1,0 +1,131 @@
+"""Writes a command's results for each row. They go to a journal as they come, and become the output when all are in."""
+
+import inspect
+import json
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from datamodules import BaseDM, Batch
+from datamodules.base import pipeline_of
+from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import together
+from datamodules.prepared.journal import Journal, Result
+from datamodules.report.predictions import write_predictions
+from tasks.backbone.fingerprint import settings_fingerprint, state_fingerprint
+from tasks.backbone.sequences import to_device
+from tasks.backbone.stock import Stock
+from tasks.base import BaseTask
+from tasks.training.metrics import Outcome
+
+
+class WriteResults(Callback):
+    """The journal is a hidden file beside the output. The same command finds it there, and skips what is done."""
+
+    def __init__(self, path: Path, data: BaseDM, split: str, settings: object = None) -> None:
+        """`settings` is whatever decides the results besides the model, the data and the precision."""
+        self._path, self._data, self._split, self._settings = path, data, split, settings
+        self._journal: Journal | None = None
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A limit counts from the first batch that is run, and an evaluation's metrics need every batch.
+        is_whole = self._split == "predict" and isinstance(trainer.limit_predict_batches, float)
+        key = self._key(trainer, pl_module) if is_whole and trainer.limit_predict_batches == 1 else uuid.uuid4().hex
+        pipeline = pipeline_of(self._data)
+        split = pipeline.catalog.split(self._split)
+        self._journal = Journal(self._path.with_name(f".{self._path.name}.progress"), key, len(split))
+        if done := int(self._journal.done.sum()):
+            pipeline.done[self._split] = self._journal.done
+            pipeline.log.once(f"Going on from an earlier attempt, which did {done} of {len(split)} examples.")
+
+    on_validation_start = on_test_start = on_predict_start
+
+    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
+        assert self._journal is not None
+        split = pipeline_of(self._data).catalog.split(self._split)
+        with together():
+            for result in outputs or ():
+                if not (isinstance(result, dict) and "row" in result and result.get("index") in range(len(split))):
+                    raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
+                try:
+                    json.dumps(result, allow_nan=False)
+                except ValueError:
+                    raise PacklightError(
+                        f"The model's result for {split.locate(split.position(result['row']))} is not finite, so "
+                        "nothing is written. Use weights that have not diverged, or a higher precision."
+                    ) from None
+        self._journal.add(outputs or [])
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, *args: Any) -> None:
+        with trainer.precision_plugin.forward_context():
+            results = _evaluated(pl_module, batch, self._split)
+        self.on_predict_batch_end(trainer, pl_module, results)
+
+    on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._journal is not None
+        catalog, submission_row = pipeline_of(self._data).catalog, self._data.submission_row
+        with together():
+            if trainer.is_global_zero:
+                dataset = catalog.dataset(self._split)
+                write_predictions(self._path, catalog.split(self._split), dataset, self._journal.get, submission_row)
+        self._close(keep=False)
+
+    on_validation_end = on_test_end = on_predict_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close(keep=self._split == "predict" and "is not finite" not in str(exception))
+
+    def _close(self, keep: bool) -> None:
+        pipeline_of(self._data).done.pop(self._split, None)
+        if self._journal is not None:
+            self._journal.close(keep)
+
+    def _key(self, trainer: Trainer, module: LightningModule) -> str:
+        parts = [pipeline_of(self._data).catalog.split(self._split).store.folder.name, state_fingerprint(module)]
+        options = {name: value for name, value in module.hparams.items() if name != "forward_tokens"}
+        parts += [type(module).__qualname__, repr(options), trainer.precision, repr(self._settings)]
+        with suppress(TypeError, OSError, PacklightError):  # A class from a notebook has no file.
+            parts.append(file_digest(Path(inspect.getfile(type(module)))))
+        if isinstance(module, BaseTask):
+            parts.append(settings_fingerprint(Stock(module.backbone)))
+        return digest_of(parts)
+
+
+def _evaluated(module: BaseTask, batch: Batch, split: str) -> list[Result]:
+    """What `predict` gives for the batch that has just been evaluated, with each example's loss."""
+    pipeline, outcome = pipeline_of(module.attached_data()), module._last_outcome
+    if outcome is None:
+        raise PacklightError("--output needs the losses that BaseTask's own validation_step and test_step find.")
+    whole = batch
+    if pipeline.needs.select is not None:  # The loss left some sequences out, and a prediction has them all.
+        examples: list[Any] = list(map(pipeline.catalog.split(split).example, batch["index"].tolist()))
+        collate = pipeline.collate_fn(split, replace(pipeline.needs, select=None))
+        whole = to_device(collate(examples, float(batch["loss_scale"])), module.device)
+    values = {name: _by_example(batch, own) for name, own in _numbers(outcome).items()}
+    results = module.predict_step(whole)
+    return [result | {name: own[at] for name, own in values.items()} for at, result in enumerate(results)]
+
+
+def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
+    """Generated replies have no loss, so they get their metrics."""
+    return dict(outcome.means) if outcome.losses is None else {"loss": outcome.losses}
+
+
+def _by_example(batch: Batch, values: torch.Tensor) -> list[float | None]:
+    """Each example's mean, of values for the batch's examples, targets or sequences."""
+    values, count, sequences = values.detach().float().flatten().cpu(), len(batch["row"]), batch["sequence_example"]
+    for owners in (torch.arange(count), sequences[batch["target_sequence"]].cpu(), sequences.cpu()):
+        if len(owners) == len(values):
+            sums, sizes = torch.zeros(count).float().index_add(0, owners, values), owners.bincount(minlength=count)
+            return [total / size if size else None for total, size in zip(sums.tolist(), sizes.tolist(), strict=True)]
+    raise PacklightError(
+        "--output needs one loss for each example, sequence or target, and `outcome` gives another number."
+    )
