@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import datamodules
 from datamodules import PreferenceDM
-from tests.helpers import BERT, ROOT, SMOL, blocks, distance, metric, read_jsonl
+from tests.helpers import BERT, GPT2, ROOT, SMOL, blocks, distance, metric, read_jsonl, save_tiny, user
 
 
 def run_commands(cli, page, model):
@@ -44,7 +45,31 @@ def test_the_guide_to_ones_own_module(encoder):
 
 def test_the_commands_on_models(cli, shallow):
     run_commands(cli, "models.md", shallow)
-    assert Path("runs/lora/model/model.safetensors").exists()
+    assert Path("runs/best/best.ckpt").exists()
+
+
+def test_the_commands_and_the_code_on_export(cli, shallow):
+    run_commands(cli, "export.md", shallow)
+    names = {}
+    exec(blocks("export.md", "python")[0].replace(SMOL, shallow), names)
+    ids, whole = torch.tensor([[5, 6, 7]]), AutoModelForSequenceClassification.from_pretrained("runs/lora/model")
+    torch.testing.assert_close(names["model"](ids).logits, whole(ids).logits)
+
+
+def test_the_commands_on_evaluation(cli, shallow):
+    run_commands(cli, "evaluation.md", shallow)
+    assert len(read_jsonl("rows.jsonl")) == 16 and all("loss" in line for line in read_jsonl("rows.jsonl"))
+
+
+def test_from_a_base_model_through_sft_and_dpo(cli):
+    base = save_tiny("base", AutoTokenizer.from_pretrained(GPT2), "gpt2", hidden_size=8, num_hidden_layers=1)
+    (block,) = blocks("starting-points.md", "bash")
+    for command in re.findall(r"^python train.py (.*)", block.replace("\\\n", ""), re.MULTILINE):
+        cli(*shlex.split(command.replace(SMOL.removesuffix("-Instruct"), base)))
+    tokenizer = AutoTokenizer.from_pretrained("runs/dpo/model")
+    assert tokenizer.apply_chat_template([user("a")])["input_ids"] == [50257, 7220, 198, 64, 50258, 198]
+    assert 50258 in GenerationConfig.from_pretrained("runs/dpo/model").eos_token_id
+    assert metric("runs/dpo", "train/loss")[0] == pytest.approx(0.6931, abs=1e-4)
 
 
 def test_two_rounds_from_sampling_to_training(cli, shallow):
