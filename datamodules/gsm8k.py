@@ -20,6 +20,8 @@ NUMBER = re.compile(rf"((?<![\w)])-)?({DIGITS})(?:/({DIGITS}))?")
 MARKED = re.compile(rf"####[\s*]*(?=-?{DIGITS})(?!\d+[.):] +[^\W\d])")
 """GSM8K's mark before an answer, and not Markdown's before a heading such as `#### 1. Add`."""
 FRACTION = re.compile(r"\\[dt]?frac *(?:\{(-?[\d.]+)\}|(\d)) *(?:\{([\d.]+)\}|(\d))")
+MIXED = re.compile(r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac *\{(\d{1,9})\} *\{(\d{1,9})\}")
+FORMULA_GOES_ON = re.compile(r" ?(\\(sqrt|pi|times|cdot)|[\u221a\u03c0]|\^\{?-?\d)")
 DECORATION = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}|\\(?:text|mathbf|textbf)|\^\{?\\circ|\\[,;! %]|[{}%\\]")
 MOST_DIGITS = 1000
 
@@ -29,10 +31,12 @@ def final_number(text: str, is_gold: bool = False) -> Fraction | None:
 
     In a gold answer, that last number must not be a piece of a formula.
     """
-    text = FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text.replace("\u2212", "-").replace("{,}", ","))
+    text = MIXED.sub(improper, text.replace("\u2212", "-").replace("{,}", ","))
+    text = FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text)
     text = text.replace("\\$", "").replace("$", "")
     if mark := MARKED.search(text):
         match = NUMBER.match(text, mark.end())
+        match = None if match and FORMULA_GOES_ON.match(text, match.end()) else match
     elif (boxed := last_boxed(text)) is not None:
         match = re.fullmatch(
             rf"{NUMBER.pattern}(?: +[a-zA-Z ]+)?", DECORATION.sub("", boxed).rpartition("=")[2].strip()
@@ -45,6 +49,12 @@ def final_number(text: str, is_gold: bool = False) -> Fraction | None:
         return None
     numerator, denominator = (Fraction((part or "1").replace(",", "")) for part in (match[2], match[3]))
     return (-numerator if match[1] else numerator) / denominator if denominator else None
+
+
+def improper(mixed: re.Match[str]) -> str:
+    """Two and a half as 5/2."""
+    whole, numerator, denominator = map(int, mixed.groups())
+    return f"{whole * denominator + numerator}/{denominator}"
 
 
 def last_boxed(text: str) -> str | None:

@@ -51,7 +51,7 @@ class ProcessRewardDataset(TaskDataset):
         text, limit = self.text, self.text.max_length
         if not problem.strip():
             row.note("empty_prompt")
-        pieces[0] = context_as_text(row, problem + pieces[0]) + pieces[0]
+        pieces[0] = context_as_text(row, problem) + pieces[0]
         pieces = [text.escape(piece) + placeholder for piece in pieces]
         pieces[0] = text.bos + pieces[0].removeprefix(text.bos)
         encoded = text.encode("".join(pieces))
@@ -87,6 +87,8 @@ def read_steps(row: Row, placeholder: str, labelled: bool) -> tuple[str, list[st
         row.has(*Spellings.STEPS) and placeholder not in str(row.get(*Spellings.STEP_TEXT))
     ):
         problem = row.text(*Spellings.STEP_PROBLEM, "input")
+        if not row.has("completions") and row.has("input") and (passage := row.text("input")) not in problem:
+            problem = f"{passage}\n\n{problem}"  # Looking for placeholders in it has counted as reading it.
         steps = [row.as_text("completions", step) for step in row.items(*Spellings.STEPS)]
     else:
         *pieces, tail = row.text(*Spellings.STEP_TEXT).split(placeholder)
@@ -134,6 +136,7 @@ def up_to_first_mistake(row: Row, value: Any, steps: int) -> list[bool]:
             f"found {value!r:.60}. Give a list with a label for each of the {steps} steps, or the index of the first "
             "wrong step, counted from 0, or -1 if there is none.",
         )
+    row.note("label_read_as_index_of_first_wrong_step")
     if 0 <= index < steps - 1:
         row.note("steps_after_the_first_mistake_left_out")
     return [True] * steps if index == -1 else [True] * int(index) + [False]

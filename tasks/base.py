@@ -170,7 +170,8 @@ class BaseTask(ModuleWithReferences):
         super().setup(stage)
         self._check_tokenizer(self.backbone, self.hparams.model_name)
         if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
-            report_frozen_parts(self.backbone.model, pipeline_of(self.attached_data()), self.batch_needs)
+            pipeline = pipeline_of(self.attached_data())
+            report_frozen_parts(self.backbone.model, pipeline, self.batch_needs, self._provenance.has_merged_adapter)
         if self.device_mesh is None:
             self._declare_needs()
 

@@ -23,7 +23,6 @@ from datamodules.prepared.catalog import Catalog, sample_specs
 from datamodules.prepared.conversion import Converter
 from datamodules.prepared.dataset import TaskDataset
 from datamodules.prepared.holdout import Holdout
-from datamodules.prepared.subsets import subsets_of
 from datamodules.reading.rules import RULE_OPTIONS, Rules
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
@@ -73,8 +72,7 @@ class Pipeline:
             return PlanSampler(plan, own.indices, own.sizes["terms"], loop, partial(self.done.get, name))
 
         sampler: PlanSampler | SubsetSampler
-        if name in ("val", "test") and (column := self.option("metrics_by")):
-            subsets = subsets_of(selection.split, column)
+        if subsets := selection.split.subsets:
             sampler = SubsetSampler({value: sampler_of(selection.within(own)) for value, own in subsets.items()})
         else:
             sampler = sampler_of(selection)

@@ -26,8 +26,9 @@ def save_position(trainer: Trainer) -> dict[str, Any]:
     epoch, batch = divmod(batches.processed, max(1, int(min(trainer.num_training_batches, 2**62))))
     call = running_call(_call_callback_hooks, "trainer", trainer)
     hook, callbacks = call.get("hook_name", ""), call.get("callbacks", [])
-    is_past_step = batches.completed < batches.processed or (trainer.validating and batches.processed > 0)
-    is_past_step &= batch % trainer.accumulate_grad_batches == 0
+    is_after_batch = batches.completed < batches.processed or (trainer.validating and batches.processed > 0)
+    repeated = batch % trainer.accumulate_grad_batches
+    is_past_step = is_after_batch and not repeated
     later = callbacks[callbacks.index(call["callback"]) + 1 :] if call else []
     # EarlyStopping and the savers come last at an epoch's end. If an earlier callback saves, all of it runs again.
     epochs: Any = trainer.fit_loop.epoch_progress.current
@@ -38,6 +39,7 @@ def save_position(trainer: Trainer) -> dict[str, Any]:
         "epoch_end_pending": trainer.current_epoch < epoch,
         "validation_pending": is_past_step and hook != _VALIDATION_END,
         "plateau_pending": is_past_step,
+        "repeated": [repeated - (is_after_batch and hook != _VALIDATION_END), trainer.accumulate_grad_batches],
         "hook": _EPOCH_END if has_ended else hook * (hook == _VALIDATION_END),
         "waiting": [callback.state_key for callback in later],
         "metrics": {k: v.detach().cpu() for k, v in trainer.callback_metrics.items() if isinstance(v, torch.Tensor)},
@@ -74,6 +76,7 @@ def restore_position(trainer: Trainer, position: dict[str, Any], on_start: Calla
             iter(fit_loop._data_fetcher)  # A loader of the user's may have started before the position was known.
         loop.batch_progress.is_last_batch = closing
         _finish_step(trainer, position)
+        _validate_only_once(trainer, *position.get("repeated", (0, 0)))
         _stay_stopped(trainer)
         if position["hook"] == _EPOCH_END and loop.done:
             _end_epoch_for_only(trainer, position["waiting"])
@@ -109,6 +112,20 @@ def _finish_step(trainer: Trainer, position: dict[str, Any]) -> None:
     loop._batches_that_stepped += 1
     if position["plateau_pending"]:
         loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+
+
+def _validate_only_once(trainer: Trainer, batches: int, accumulation: int) -> None:
+    """The first batches of a step that is run again get no validation, as the callbacks have counted theirs."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    if batches > 0 and accumulation == trainer.accumulate_grad_batches:
+        last = loop.batch_progress.total.processed + batches
+
+        def is_due(fetcher: Any) -> bool:
+            if loop.batch_progress.total.processed >= last:
+                del loop._should_check_val_fx
+            return False
+
+        loop._should_check_val_fx = is_due
 
 
 def _stay_stopped(trainer: Trainer) -> None:

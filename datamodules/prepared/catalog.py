@@ -13,6 +13,7 @@ from datamodules.prepared.dataset import TaskDataset, declared_units
 from datamodules.prepared.filters import check_filters
 from datamodules.prepared.holdout import Holdout
 from datamodules.prepared.split import Split
+from datamodules.prepared.subsets import subsets_of
 from datamodules.reading.cells import column_key
 from datamodules.reading.rules import Rules
 from datamodules.reading.sources import resolve
@@ -101,6 +102,8 @@ class Catalog:
             for line in (split.account(), *split.advice()):
                 self.log.once(line)
             self._keep_added_columns(split)
+            if self.metrics_by and split.name in ("val", "test"):
+                split.subsets = subsets_of(split, self.metrics_by)
             _check_declared_values(datasets[split.name], split)
             datasets[split.name]._prepared = split
         self._name_unread_columns(splits)

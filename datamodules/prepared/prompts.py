@@ -54,7 +54,8 @@ class PromptDataset(MultiRowDataset):
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         prompt, own = self._prompt(row), row._lookup("prompt")
         if isinstance(prompt.content, list):
-            prompt = prompt._replace(content=[{k: v for k, v in m.items() if k not in MARKS} for m in prompt.content])
+            ours = (*MARKS, "weight")  # No turn of a prompt is trained.
+            prompt = prompt._replace(content=[{k: v for k, v in m.items() if k not in ours} for m in prompt.content])
         rewards = self._task.generation_rewards(row, result["completions"])
         optional = {
             "input_prompt": own if own != prompt.content else None,

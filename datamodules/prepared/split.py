@@ -48,6 +48,8 @@ class Split:
         """Columns that the user's program has added. Each takes the place of a cached value of the same name."""
         self.added_for_run: dict[str, Column] = {}
         """The same for columns that belong to one model's run, and that the next run must not inherit."""
+        self.subsets: dict[str, NDArray[np.int64]] = {}
+        """Under `metrics_by`, the indices of the examples that have each value."""
         self._bounds: dict[Unit, NDArray[np.int64]] = {}
 
     def __len__(self) -> int:

@@ -79,11 +79,14 @@ def has_completion(row: Row) -> bool:
     if not row.has(*_SINGLE) or row._columns.keys() & _SINGLE:
         return row.has(*_SINGLE)
     last = _closing_reply(row)
-    return last is None or (row.has("completion") and row._peek("completion") != last["content"])
+    return last is None or (row.has("completion") and str(row._peek("completion")).strip() != last["content"].strip())
 
 
 def _closing_reply(row: Row) -> Message | None:
+    """This only finds out the row's shape, so it does not count as reading the conversation."""
+    read = set(row._read)
     turns = messages.read_messages(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
+    row._read = read
     return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
 
 

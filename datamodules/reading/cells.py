@@ -10,6 +10,9 @@ from datamodules.reading.spellings import BOOLEANS
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 TRUTH = {"true": 1, "false": 0}
+_YAML_TRUTH = {**TRUTH, "yes": 1, "no": 0, "on": 1, "off": 0}
+"""On the command line and in a config, YAML turns all of these into booleans."""
+_THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @lru_cache(maxsize=1024)
@@ -39,10 +42,15 @@ def as_boolean(field: str, value: Any) -> bool:
     return meaning
 
 
+def refuse_ambiguous(field: str, text: str) -> None:
+    if _THOUSANDS_OR_DECIMAL.fullmatch(text):
+        raise BadRow(field, f"{text!r} is ambiguous: the comma may mark thousands or decimals. Use a point.")
+
+
 def comparable(value: Any) -> Decimal | str:
     """A cell in a form in which 1, 1.0, "1" and true are equal, and letter case and outer spaces do not count."""
     text = "" if value is None else str(value).strip().casefold().replace("\u2212", "-")
     try:
-        return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else Decimal(TRUTH[text])
+        return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else Decimal(_YAML_TRUTH[text])
     except (KeyError, InvalidOperation):
         return text

@@ -38,7 +38,10 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
     if is_conversation:
         given: str | list[Message] = read_conversation(row)
     else:
-        given = continued(row, read_prompt_field(row, "prompt" if row._peek("prompt") is not None else _fallback(row)))
+        given = read_prompt_field(row, "prompt" if row._peek("prompt") is not None else _fallback(row))
+        if isinstance(given, list):
+            reply = messages.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
+            given = continued(row, given, [turn["content"] for turn in messages.as_turns(reply, "assistant")[:1]])
     prompt, tools, _ = with_context(row, given)
 
     completion: str | list[Message] = []
@@ -53,6 +56,8 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
             row.note(CORRECTED)
             reply = messages.as_turns(messages.read_text_or_messages(row, *Spellings.COMPLETION), "assistant")
             prompt, completion = prompt, [*turns[len(prompt) :], *reply]
+        elif replies and turns[-1]["role"] == "user":
+            row.note("unanswered_last_turn_left_out")
     else:
         completion = messages.read_text_or_messages(row, *Spellings.COMPLETION)
         prompt = prompt if isinstance(completion, str) else messages.as_turns(prompt, "user")

@@ -20,7 +20,8 @@ Tools = list[dict[str, Any]] | None
 MARKS = ("continued", "template_kwargs")
 """`continued` is on a prompt's last turn if the reply goes on from it. `template_kwargs` holds a row's own."""
 
-_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*(["'])(role|from|content|value|messages)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*(["'])(\w+)["']\s*:""")
+_FIRST_KEYS = ("role", "from", "content", "messages")
 _MESSAGE_BODY = re.compile(r"""["'](content|value|messages|tool_calls)["']\s*:""")
 _MESSAGE_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(spellings.ROLES)})["']""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
@@ -38,7 +39,9 @@ def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
     if isinstance(value, str) and (match := _MESSAGES_AS_TEXT.match(value)):
         # A reply may itself be JSON. So, outside a table, only a valid list of messages counts as a conversation.
         is_printed = match[2] == "'" and _MESSAGE_BODY.search(value) and _MESSAGE_ROLE.search(value)
-        is_meant = is_printed or (row._from_table and match[3] != "value" and (match[1] or _MESSAGE_BODY.search(value)))
+        is_meant = is_printed or (
+            row._from_table and match[3] in _FIRST_KEYS and (match[1] or _MESSAGE_BODY.search(value))
+        )
         with suppress(*() if is_meant else (BadRow,)):
             parsed = row._parse(value, field)
             is_conversation = is_meant or (
@@ -133,6 +136,9 @@ def _add_message(messages: list[Message], keys: Keys) -> None:
         messages.append({"name": called, **result} if (called := names.get(result.get("tool_call_id"))) else result)
     is_separate_call = speaker == "tool_call" or "call_id" in keys.given  # These formats give each call a message.
     if is_separate_call and content.calls and messages and messages[-1]["role"] == "assistant":
+        has_flag = any(keys.given.get(key) is not None for key in (*spellings.TRAINED_KEYS, *spellings.UNTRAINED_KEYS))
+        if has_flag and message.get("weight") != messages[-1].get("weight"):
+            raise BadRow(name, "this call is in one turn with the message before it, and only one of them is trained.")
         messages[-1] = {**messages[-1], "tool_calls": [*messages[-1].get("tool_calls", ()), *content.calls]}
     elif not content.results or content.text or content.calls:
         messages.append(message)

@@ -8,7 +8,7 @@ from datamodules.reading import messages
 from datamodules.reading.battles import read_turns, read_winner
 from datamodules.reading.dialogues import read_conversation
 from datamodules.reading.messages import Message, Tools
-from datamodules.reading.prompts import continued, read_prompt_field, with_context
+from datamodules.reading.prompts import asked_text, continued, read_prompt_field, with_context
 from datamodules.reading.row import CORRECTED, Row
 from datamodules.reading.spellings import Spellings
 
@@ -75,10 +75,7 @@ def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> _PromptAndR
     """The prompt that stands in a field of its own, and the replies as they follow it."""
     prompt = read_prompt_field(row, *Spellings.PROMPT)
     said = [reply if isinstance(reply, str) else reply["content"] for reply in replies if not isinstance(reply, list)]
-    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and prompt[-1]["content"] in said:
-        row.note(CORRECTED)
-        prompt = prompt[:-1]  # It is a whole conversation, which repeats one of the replies.
-    prompt = continued(row, prompt) if replies else prompt
+    prompt = continued(row, prompt, said) if replies else prompt
     is_transcript = isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not verbatim
     if is_transcript and (turns := messages.parse_transcript(str(prompt))[:-1]):
         return turns, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
@@ -148,8 +145,9 @@ def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> 
     turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or messages.as_turns(
         prompt, "user"
     )
-    held = "".join("".join(messages.plain_text(side).split()) for side in sides.values())
-    lacking = [turn for turn in turns if "".join(turn["content"].split()) not in held]
+    asked, said = asked_text(history), " ".join(map(messages.plain_text, sides.values()))
+    held = {is_reply: "".join(text.split()) for is_reply, text in ((False, asked), (True, said))}
+    lacking = [turn for turn in turns if "".join(turn["content"].split()) not in held[turn["role"] == "assistant"]]
     if not lacking:
         return history
     row.note("prompt_put_before_the_sides")

@@ -1,6 +1,8 @@
 """A row's prompt, and all that belongs to it in other columns: passages, earlier turns, a system turn and tools."""
 
 import json
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
@@ -13,6 +15,7 @@ from datamodules.reading.spellings import Spellings
 from datamodules.reading.tools import as_tools
 
 Content = str | list[Message]
+_PARTS_AS_TEXT = re.compile(r"""\[\{["'](text|type)["']:|\{["']parts["']:""")
 
 
 class Prompt(NamedTuple):
@@ -51,7 +54,7 @@ def with_context(row: Row, prompt: Content) -> InContext:
     text = None
     if not row._fields.isdisjoint(Spellings.CONTEXT):
         _refuse_media(row)
-        for passage in _passages(row, plain_text(prompt)):
+        for passage in _passages(row, asked_text(prompt)):
             prompt = _with_passage(prompt, passage)
         prompt = _with_history(row, prompt)
         text, prompt, variables = plain_text(prompt), _with_system(row, prompt), _template_variables(row)
@@ -73,12 +76,29 @@ def context_as_text(row: Row, text: str) -> str:
     if row._fields.isdisjoint(Spellings.CONTEXT):
         return ""
     _refuse_media(row)
-    history = [f"{turn['role'].capitalize()}: {as_text(turn)}" for turn in _history(row) if turn["content"] not in text]
+    turns = _history(row)
+    turns = [] if _in_order([turn["content"].strip() for turn in turns], text) else turns
+    history = [f"{turn['role'].capitalize()}: {as_text(turn)}" for turn in turns]
     tools = [json.dumps(tool, ensure_ascii=False) for tool in _tools(row) or ()]
     system = _system(row)[0]
-    if parts := [*[system] * (system.strip() not in text), *tools, *history, *_passages(row, text)]:
+    if parts := [*[system] * (not holds(text, system)), *tools, *history, *_passages(row, text)]:
         row.note(CORRECTED)
     return "".join(f"{part}\n\n" for part in parts)
+
+
+def asked_text(prompt: Content) -> str:
+    """The text of all turns but the assistant's. A reply that quotes a passage does not give it to the model."""
+    return plain_text([turn for turn in as_turns(prompt, "user") if turn["role"] != "assistant"])
+
+
+def holds(whole: str, part: str) -> bool:
+    """Whether the part stands in the whole as words of its own, and not inside a longer word or number."""
+    part, at = part.strip(), -1
+    while part and (at := whole.find(part, at + 1)) >= 0:
+        edges = whole[at - 1 : at] + part[0], part[-1] + whole[at + len(part) : at + len(part) + 1]
+        if not any(len(edge) == 2 and edge.isalnum() and edge.isascii() for edge in edges):
+            return True
+    return not part
 
 
 def as_text(message: Message) -> str:
@@ -87,10 +107,22 @@ def as_text(message: Message) -> str:
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
 
-def continued(row: Row, prompt: Content) -> Content:
-    """A prompt from a field of its own. If it ends in the start of a reply, that is marked, and the reply goes on."""
+def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content:
+    """A prompt from a field of its own. If it ends in the start of a reply, that is marked, and the reply goes on.
+
+    If it ends in a copy of one of the `replies`, it is a whole conversation, and loses that turn.
+    """
     if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
         return prompt
+    if prompt[-1]["content"].strip() in map(str.strip, replies):
+        row.note(CORRECTED)
+        return prompt[:-1]
+    if not row.has("prompt", "input") and row.has(*Spellings.CONVERSATION):
+        raise BadRow(
+            row._locate(Spellings.CONVERSATION)[0],
+            "the conversation ends in a reply, and the row has another beside it. If that one goes on from it, give "
+            "the conversation's column as the prompt, with --data.columns '{prompt: COLUMN}'.",
+        )
     row.note("reply_continues_the_prompt")
     return [*prompt[:-1], {**prompt[-1], "continued": True}]
 
@@ -100,10 +132,15 @@ def _beside(row: Row, fields: tuple[str, ...]) -> tuple[str, Any]:
     taken = {column_key(column) for field, column in row._columns.items() if field not in fields}
     ignores_all = fields[0] in row._rules.ignored
     free = [f for f in fields if f in row._fields and (f in row._columns or (f not in taken and not ignores_all))]
-    filled = tuple(field for field in free if holds_value(row._peek(field)))
+    filled = tuple(field for field in free if holds_value(row._relabelled(field, row._peek(field))))
     if ignores_all and fields[0] in row._rules.defaults:
         filled = fields[:1]
-    return (row._locate(filled)[0], row._peek(*filled)) if filled else (fields[0], None)
+    if not filled:
+        for field in (field for field in free if field in row._rules.relabel):
+            row.get(field)  # A cell that `relabel` has emptied has been read.
+        return fields[0], None
+    field = row._locate(filled)[0]
+    return field, row._relabelled(field, row._peek(*filled))
 
 
 def _refuse_media(row: Row) -> None:
@@ -139,7 +176,7 @@ def _passages(row: Row, prompt: str) -> list[str]:
         row.get(field)
         for item in value if isinstance(value, list) else [value]:
             text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
-            if item is not None and text.strip() not in prompt:
+            if item is not None and not holds(prompt, text):
                 row.note(f"{field}_added_to_the_prompt")
                 row.note(CORRECTED)
                 passages.append(text)
@@ -192,6 +229,8 @@ def _history(row: Row) -> list[Message]:
     value = _beside(row, ("history",))[1]
     if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):
         return messages.parse_transcript(row.text("history")) or [{"role": "user", "content": value}]
+    if isinstance(value, list) and len(value) % 2 and all(isinstance(item, str) for item in value):
+        return []  # These are no exchanges, so the column is named as unread.
     exchanges = row.items("history") if isinstance(value, list | str) else []
     if exchanges and isinstance(exchanges[0], dict):
         return messages.read_messages(row, "history")
@@ -209,16 +248,18 @@ def _history(row: Row) -> list[Message]:
 def _system(row: Row) -> tuple[str, bool]:
     """The system column's text, and whether that is only a default."""
     field, value = _beside(row, Spellings.SYSTEM)
-    if value is None:
+    if value is None or (field == "instructions" and not isinstance(value, str)):
         return "", False
     is_default = not row._locate((field,))[1]
     value = row.get(field)
-    if isinstance(value, str) and row._from_table and value.startswith(('[{"text"', '[{"type"', '{"parts"')):
+    if isinstance(value, str) and row._from_table and _PARTS_AS_TEXT.match(value):
         value = row._parse(value, field)
     if isinstance(value, dict) and value.keys() & {"parts", "content"}:
         wrapper = Keys(row, field, value)
         value = wrapper.take("parts", "content")
         wrapper.finish("role")
+    if field == "instructions":  # In some files these are for the people who labelled the rows.
+        row.note("instructions_used_as_the_system_turn")
     if field != "system":
         row.note(CORRECTED)
     return read_content(row, field, value).text, is_default
@@ -230,7 +271,7 @@ def _with_system(row: Row, prompt: Content) -> Content:
         return prompt
     if not _system_turns(turns):
         return [{"role": "system", "content": text}, *turns]
-    if is_default or text.strip() in turns[0]["content"]:
+    if is_default or holds(turns[0]["content"], text):
         return prompt
     row.note("system_column_joined_to_system_turn")
     row.note(CORRECTED)
@@ -239,7 +280,8 @@ def _with_system(row: Row, prompt: Content) -> Content:
 
 def _tools(row: Row) -> Tools:
     field, value = _beside(row, Spellings.TOOLS)
-    if value is None:
+    are_names = isinstance(value, list) and all(isinstance(item, str) and "{" not in item for item in value)
+    if value is None or (are_names and field != "tools"):
         return None
     if field != "tools":
         row.note(CORRECTED)

@@ -7,7 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from datamodules.core.errors import BadRow
-from datamodules.reading.cells import NUMBER, TRUTH, brief, column_key, comparable, holds_value, is_blank
+from datamodules.reading.cells import (
+    NUMBER,
+    TRUTH,
+    brief,
+    column_key,
+    comparable,
+    holds_value,
+    is_blank,
+    refuse_ambiguous,
+)
 from datamodules.reading.parsing import MAX_ROW_CHARS, TOO_LARGE, WrittenFloat, parse, python_as_json
 from datamodules.reading.rules import Rules, matches
 
@@ -15,7 +24,7 @@ CORRECTED = "read_differently_by_the_first_release"
 """A note that is never shown. It tells why the data of a run that the first release began may have changed."""
 
 _FLOAT32_MAX = 3.4e38
-_THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_NUMPY_PRINT = re.compile(r"""\barray\(\[|[}']\s+[{']""")
 _NO_RULES = Rules()
 
 
@@ -52,7 +61,7 @@ class Row:
 
     def has(self, *fields: str) -> bool:
         """Whether any of the fields has a value. A blank string does not count as one."""
-        return any(not is_blank(self._peek(field)) for field in fields if self._may_have(field))
+        return any(not is_blank(self._relabelled(f, self._peek(f))) for f in fields if self._may_have(f))
 
     def text(self, *fields: str) -> str:
         """A string. A number or boolean is taken as it was written."""
@@ -98,8 +107,7 @@ class Row:
         """Reads a value from inside a field, such as an item of a list, as `number` would."""
         if isinstance(value, str):
             text = value.strip().lower().replace("\u2212", "-")
-            if _THOUSANDS_OR_DECIMAL.fullmatch(text):
-                raise BadRow(field, f"{value!r} is ambiguous: the comma may mark thousands or decimals. Use a point.")
+            refuse_ambiguous(field, text)
             value = float(text.replace(",", ".")) if NUMBER.fullmatch(text) else TRUTH.get(text, value)
         if not isinstance(value, int | float) or abs(value) > _FLOAT32_MAX or math.isnan(value):
             raise BadRow(field, f"expected a number, found {brief(value)}. Write it like 3 or -0.5.")
@@ -144,7 +152,7 @@ class Row:
         """Whether the row meets every condition of `where`."""
         cells = {column: self._read_column(column) for column in self._rules.where}
         return all(
-            matches(condition, cells[column]) or matches(condition, self._named(column, cells[column]))
+            matches(column, condition, cells[column]) or matches(column, condition, self._named(column, cells[column]))
             for column, condition in self._rules.where.items()
         )
 
@@ -254,6 +262,9 @@ class Row:
             return parse(text, field, self.note)
         except BadRow:
             if (converted := python_as_json(text)) is None:
+                if _NUMPY_PRINT.search(text):
+                    remedy = "Read the Parquet file or the DataFrame itself, or save it with to_json."
+                    raise BadRow(field, f"not valid JSON, but an array as NumPy prints it. {remedy}") from None
                 raise
         self.note(CORRECTED)
         return parse(converted, field, self.note)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from datamodules.core.errors import PacklightError, check_choice
-from datamodules.reading.cells import column_key, comparable
+from datamodules.reading.cells import column_key, comparable, refuse_ambiguous
 
 _EXAMPLES = {
     "columns": "{prompt: question}",
@@ -52,13 +52,14 @@ class Rules:
         return {name: {comparable(old): new for old, new in own.items()} for name, own in self.relabel.items()}
 
 
-def matches(condition: Any, cell: Any) -> bool:
+def matches(column: str, condition: Any, cell: Any) -> bool:
     """Whether a cell meets one condition of `where`. A list meets it if any of its items does."""
     if isinstance(cell, list):
-        return any(matches(condition, item) for item in cell or [None])
+        return any(matches(column, condition, item) for item in cell or [None])
     value = comparable(cell)
     if not isinstance(condition, Mapping):
         return value in map(comparable, condition if isinstance(condition, list | tuple) else [condition])
+    refuse_ambiguous(column, str(cell).strip())
     low, high = (Decimal(comparable(condition.get(end, 0)) if end in condition else limit) for end, limit in _ENDS)
     return isinstance(value, Decimal) and low <= value <= high
 

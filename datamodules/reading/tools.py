@@ -26,6 +26,8 @@ def as_tools(row: Row, field: str, value: Any) -> Tools:
         declared = [own for key, own in tool.items() if column_key(key) in spellings.DECLARATION_KEYS]
         if declared:
             row.note(CORRECTED)
+            others = Keys(row, field, tool)
+            others.finish(*spellings.DECLARATION_KEYS)
             tools += as_tools(row, field, declared[0]) or []
         else:
             tools.append(tool if "function" in tool else {"type": "function", "function": _function(row, field, tool)})

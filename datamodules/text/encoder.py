@@ -197,6 +197,9 @@ class TextEncoder:
         if template is not templates.usual or (tools and not given):
             template.notes.add(CORRECTED)
         if any(len(message) > 2 for own in conversations for message in own):
+            variables = (name for message in conversations[0] for name in message.get("template_kwargs", ()))
+            if any(name not in template.source for name in variables):
+                template.notes.add("template_kwarg_not_used_by_template")
             conversations = [self._with_own_marks(own) for own in conversations]
         conversations, tools, notes = printable_form(template, conversations, tools, self._escaped, trained_in)
         template.notes.update(notes)

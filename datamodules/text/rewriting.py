@@ -9,7 +9,7 @@ from datamodules.core.errors import BadRow
 from datamodules.reading.messages import Message, Tools
 from datamodules.reading.row import CORRECTED
 from datamodules.text.completeness import first_unprinted
-from datamodules.text.template import Template, turn
+from datamodules.text.template import Template, split_reasoning, turn
 
 
 class Rewritten(NamedTuple):
@@ -60,8 +60,25 @@ def _with_named_results(messages: list[Message]) -> list[Message]:
 
 
 def _is_printed(template: Template, messages: list[Message], tools: Tools, trained: list[int]) -> bool:
-    text = template.render(messages, tools, generate=not trained)
-    return first_unprinted(template, messages, tools, text, trained) is None
+    """Every text and call gets a word of its own for this, because theirs often stand in another turn too."""
+    marked = [_with_own_words(message, f"qzx{at}q") for at, message in enumerate(messages)]
+    text = template.render(marked, tools, generate=not trained)
+    return first_unprinted(template, marked, tools, text, trained) is None
+
+
+def _with_own_words(message: Message, word: str) -> Message:
+    marked = dict(message)
+    if split_reasoning(message)[1].strip():
+        marked["content"] += f" {word}t"
+    if calls := message.get("tool_calls"):
+        marked["tool_calls"] = [
+            {
+                **call,
+                "function": {**call["function"], "arguments": {**call["function"]["arguments"], "qzx": f"{word}{at}c"}},
+            }
+            for at, call in enumerate(calls)
+        ]
+    return marked
 
 
 def _rewritten(

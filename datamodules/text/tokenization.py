@@ -91,4 +91,5 @@ def _markers(tokens: tuple[str, ...], template: str | None, model: Pretrained) -
     """Those of the tokens that the template prints. It may build a role's marker from the role's name."""
     if tokens and template is None:
         template = "".join(own_templates(Codec(model)))
-    return tuple(token for token in tokens if token in (template or "") or token.strip("<|>[]").lower() in ROLES)
+    marks = (token for token in tokens if not token.replace("_", "").isalnum())  # A plain word is never a marker.
+    return tuple(token for token in marks if token in (template or "") or token.strip("<|>[]").lower() in ROLES)

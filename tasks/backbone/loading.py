@@ -22,7 +22,7 @@ from tasks.backbone.vocabulary import row_count
 
 MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
 """Mamba's layers multiply by the weights of these without calling them, so the modules must stay plain."""
-FILE_ERRORS = (OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError)
+FILE_ERRORS = (OSError, ValueError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError)
 """What the libraries raise for a file of weights that is missing or damaged."""
 _SAME_TOKENIZER = 0.9
 """Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
@@ -61,6 +61,9 @@ def load_model(
     except (*FILE_ERRORS, ImportError) as error:
         if is_out_of_memory(error):
             raise
+        if "Unrecognized configuration class" in str(error):
+            kind = "language model" if outputs is None else "sequence classifier"
+            raise PacklightError(f"Neither transformers nor '{source.name}' has a {kind} for this family.") from None
         hint = "" if isinstance(error, ImportError) else " Is a file of its weights missing, misnamed or incomplete?"
         raise source.not_loaded(f"The model '{source.name}' could not be loaded.{hint}", error) from None
     finally:

@@ -22,6 +22,8 @@ NOTES = "packlight.json"
 """Our own file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""PEFT's other ways to start an adapter, such as PiSSA, change the base model's weights too."""
 _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "target_parameters", "alora_invocation_tokens")
 
 
@@ -35,7 +37,7 @@ class StoredAdapter:
         try:
             self._config = PeftConfig.from_pretrained(source.name, revision=source.commit)
             state = load_peft_weights(source.name, "cpu", revision=source.commit)
-        except (*FILE_ERRORS, KeyError, TypeError) as error:
+        except (*FILE_ERRORS, TypeError) as error:
             raise source.not_loaded(f"The adapter {source.name} could not be read. Is a file damaged?", error) from None
         self._state: dict[str, Tensor] = {name.removeprefix(PREFIX): value for name, value in state.items()}
         if self._config.is_prompt_learning:
@@ -88,7 +90,7 @@ class StoredAdapter:
         if config.peft_type != "LORA" or config.r > rank or any(getattr(config, name, None) for name in _VARIANTS):
             return None
         layers = sorted({match[1] for match in factors if match})
-        is_plain = all(factors) and isinstance(config.init_lora_weights, bool)
+        is_plain = all(factors) and config.init_lora_weights in _HARMLESS_STARTS
         if not (is_plain and layers and {*layers} <= dict(model.named_modules()).keys()):
             return None
         targets = config.target_modules if isinstance(config.target_modules, set | list) else ()
@@ -110,6 +112,9 @@ class StoredAdapter:
             )
             factor.data = factor.data.float()  # PEFT gave it the dtype of the frozen weights.
             part = factor[: config.r] if side == "A" else factor[:, : config.r]
+            if name in token_layers(model) and (side == "A") == ("embedding" in key.rpartition(".lora_")[2]):
+                part.zero_()  # This factor has an entry for each token, and the run may have added some.
+                part = part[:, : value.shape[1]] if side == "A" else part[: len(value)]
             if part.shape != value.shape:
                 raise self._other_base(f"its {name} has another shape")
             part.copy_(value if side == "A" else value * (scale / model.get_submodule(name).scaling[ADAPTER]))

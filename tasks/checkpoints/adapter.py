@@ -44,13 +44,17 @@ class Adapter:
         head = model.get_output_embeddings()
         if tokens and head is not None:  # Trained rows have no bias of their own.
             whole.add(f"{[*token_layers(model)][-1]}.bias")
-        weights = {k: w for k, w in model.named_parameters() if w.requires_grad or plain_name(k) in whole}
+        names = [k for k, w in model.named_parameters() if w.requires_grad or plain_name(k) in whole]
+        # PEFT saves a weight that has no adapter with the rest of its module, and a head as one module.
+        body, unwrapped = f"{model.base_model_prefix}.", (k for k in names if k == plain_name(k) and ADAPTER not in k)
+        modules = sorted({k.rpartition(".")[0] if k.startswith(body) else k.partition(".")[0] for k in unwrapped})
+        prefixes = tuple(f"{module}." for module in modules)
+        weights = {k: w for k, w in model.named_parameters() if k in names or k.startswith(prefixes)}
         self._state = {PREFIX + k.replace(f".{ADAPTER}", ""): w.detach().cpu() for k, w in weights.items()}
 
         base = source.base
         self._peft = peft = copy.deepcopy(model.peft_config[ADAPTER])
-        is_unwrapped = [name for name in weights if name == plain_name(name) and f".{ADAPTER}" not in name]
-        peft.modules_to_save = sorted({name.rpartition(".")[0] for name in is_unwrapped}) or None
+        peft.modules_to_save = modules or None
         peft.task_type = "SEQ_CLS" if Stock(model).is_classifier else "CAUSAL_LM"
         peft.base_model_name_or_path = str(Path(base.name).resolve()) if base.is_folder else base.name
         peft.revision, peft.inference_mode = base.commit, True

@@ -87,8 +87,11 @@ class Export:
 
 
 def check_destination(name: str | os.PathLike[str]) -> Path:
-    check_writable(os.fspath(name))
     output = Path(name).expanduser()
+    output = output.resolve() if output.is_symlink() else output
+    if output.exists() and (output.samefile(".") or output.is_mount()):
+        raise PacklightError(f"{name} cannot be replaced by the export. Name a new folder inside it.")
+    check_writable(os.fspath(name))
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise PacklightError(f"{output} is not empty. Export to a new folder, or remove that one first.")
     return output

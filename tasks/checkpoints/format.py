@@ -21,7 +21,10 @@ from tasks.checkpoints.migration import migrate
 
 BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
 """Trainer settings that count batches, and so hold only for the same devices and batch size."""
-_TRAINER_SETTINGS = ("max_epochs", "max_steps", "gradient_clip_val", "precision", *BATCH_SETTINGS)
+_TRAINER_SETTINGS = (
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "check_val_every_n_epoch", "limit_val_batches"),
+    *("gradient_clip_val", "precision", *BATCH_SETTINGS),
+)
 
 
 def class_path(cls: type) -> str:

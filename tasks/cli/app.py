@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
@@ -29,6 +29,7 @@ from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
 from tasks.cli.run_folder import is_requeued, new_folder
+from tasks.training.best import SaveBest
 from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm
 
@@ -93,7 +94,11 @@ class _CLI(LightningCLI):
         saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
         if is_fit and is_new and not config.fast_dev_run and (last := Path(last_checkpoint(folder))).exists():
             start = getattr(self.model, "_init_from", None)
-            if start and saves and last.resolve() == Path(start).expanduser().resolve():
+            written = [
+                last,
+                *[last.with_name("best.ckpt")] * any(isinstance(c, SaveBest) for c in _as_list(config.callbacks)),
+            ]
+            if start and saves and Path(start).expanduser().resolve() in map(Path.resolve, written):
                 raise PacklightError(f"This run would overwrite {start}, from which it starts. Choose a new folder.")
             rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
@@ -102,7 +107,7 @@ class _CLI(LightningCLI):
         loggers = [logger for logger in _as_list(config.logger) if isinstance(logger, Logger)]
         if folder is not None and config.logger is not False:
             loggers.insert(0, MetricsFile(str(folder), is_fit, is_new))
-        callbacks, plugins = _as_list(config.callbacks), _as_list(config.plugins)
+        callbacks, plugins = _without_repeats(_as_list(config.callbacks)), _as_list(config.plugins)
         if saves:
             callbacks.append(SaveLast())
         if not config.fast_dev_run:
@@ -126,6 +131,10 @@ class _CLI(LightningCLI):
             # Any one rank may run out of memory, so each speaks for itself.
             print(f"Error: {printable(memory_advice(error, self.model))}", file=sys.stderr, flush=True)
             sys.exit(1)
+
+    def before_predict(self) -> None:
+        """A user's module need not record its options, and a journal must know them."""
+        self.trainer.model_options = repr(self.config[self.subcommand].model)  # type: ignore[attr-defined]
 
     def fit(self, **kwargs: Any) -> None:
         try:
@@ -182,6 +191,12 @@ def main(args: list[str] | None = None) -> None:
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value] if value else []
+
+
+def _without_repeats(callbacks: list[Any]) -> list[Any]:
+    """A callback that both the checkpoint and the command give is kept once, in the command's form."""
+    keys = [c.state_key if isinstance(c, EarlyStopping | ModelCheckpoint) else id(c) for c in callbacks]
+    return list(dict(zip(keys, callbacks, strict=True)).values())
 
 
 def _is_not_chatter(record: logging.LogRecord) -> bool:

@@ -29,6 +29,9 @@ from tasks.cli.prompts import prompts_of, sampling_step
 
 
 class Commands(Trainer):
+    model_options = ""
+    """The options that the command line gave the model, as text."""
+
     def validate(  # type: ignore[override]
         self,
         model: Any,
@@ -169,6 +172,7 @@ class Commands(Trainer):
         rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {path}")
 
     def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None, settings: Any = None) -> None:
+        settings = settings if isinstance(model, BaseTask) else self.model_options
         with self._adding(WriteResults(path, data, "predict", settings)):
             super().predict(model, datamodule=data, ckpt_path=ckpt_path, return_predictions=False)
 

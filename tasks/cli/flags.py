@@ -84,7 +84,7 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
             f"--trainer.{name}={'null' if value is None else value}"
             for name, value in _trainer_settings(saved, given).items()
         ]
-        if saved["callbacks"] and not any(key.startswith("trainer.callbacks") for key in given):
+        if saved["callbacks"]:  # The user's `callbacks` replace these, and `callbacks+` are added to them.
             ahead.append(f"--trainer.callbacks={json.dumps(saved['callbacks'])}")
     precision = saved.get("trainer", {}).get("precision", "32-true")
     if command in _RUNS_MODEL and precision != "32-true" and "trainer.precision" not in given:
@@ -192,6 +192,7 @@ def _trainer_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str,
     stale = list(checkpoints.BATCH_SETTINGS) if given.keys() & _GLOBAL_BATCH else []
     if "trainer.max_steps" in given or "trainer.max_epochs" in given:
         stale += ["max_steps", "max_epochs"]
-    elif settings["max_steps"] <= saved["step"]:  # The limit has been reached, or was never set.
+    elif settings["max_steps"] <= saved["step"] and not any("EarlyStopping" in str(c) for c in saved["callbacks"]):
+        # The limit was never set, or it has been reached and the run is now to go on to the end of its epochs.
         stale += ["max_steps"] + ["max_epochs"] * (settings["max_epochs"] == -1)
     return {name: value for name, value in settings.items() if name not in stale}

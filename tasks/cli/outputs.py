@@ -55,6 +55,10 @@ class WriteResults(Callback):
                     raise PacklightError("predict_step must return one dict for each example, with `row` and `index`.")
                 try:
                     json.dumps(result, allow_nan=False)
+                except TypeError as error:
+                    raise PacklightError(
+                        f"predict_step must return plain data, such as `.tolist()` gives: {error}"
+                    ) from None
                 except ValueError:
                     raise PacklightError(
                         f"The model's result for {split.locate(split.position(result['row']))} is not finite, so "
@@ -69,16 +73,15 @@ class WriteResults(Callback):
 
     on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._journal is not None
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning calls this after a run that has succeeded, even one that had no batch and so no other hook."""
         catalog, submission_row = pipeline_of(self._data).catalog, self._data.submission_row
+        results = self._journal.get if self._journal else lambda index: None
         with together():
             if trainer.is_global_zero:
                 dataset = catalog.dataset(self._split)
-                write_predictions(self._path, catalog.split(self._split), dataset, self._journal.get, submission_row)
+                write_predictions(self._path, catalog.split(self._split), dataset, results, submission_row)
         self._close(keep=False)
-
-    on_validation_end = on_test_end = on_predict_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(keep=self._split == "predict" and "is not finite" not in str(exception))

@@ -50,7 +50,8 @@ class SaveConfig(SaveConfigCallback):
             return
         given = self.config.trainer.callbacks and yaml.safe_load(self.parser.dump(self.config, skip_validation=True))
         callbacks = given["trainer"]["callbacks"] if given else []
-        checkpoint[CALLBACKS_KEY] = list(filter(is_restored, callbacks if isinstance(callbacks, list) else [callbacks]))
+        callbacks = list(filter(is_restored, callbacks if isinstance(callbacks, list) else [callbacks]))
+        checkpoint[CALLBACKS_KEY] = [own for at, own in enumerate(callbacks) if own not in callbacks[at + 1 :]]
 
 
 def is_missing_metric(error: BaseException) -> bool:
@@ -96,6 +97,8 @@ class ClosingWords(Callback):
             if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.best_model_score is not None:
                 path = _shortest(saver.best_model_path)
                 lines.append(f"The best checkpoint is {path}, with {saver.monitor} {saver.best_model_score:.4g}")
+            elif isinstance(saver, ModelCheckpoint) and saver.monitor:
+                lines.append(f"There is no best checkpoint, as the run ended before it had a {saver.monitor}")
         if os.path.exists(path) and isinstance(pl_module, BaseTask):
             checkpoint = f"--ckpt_path {shlex.quote(path)}"
             rows = " --data.predict_data FILE" if pipeline_of(pl_module.attached_data()).given else ""

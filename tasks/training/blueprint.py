@@ -12,7 +12,7 @@ from tasks.backbone.dtypes import Dtypes, cast_weights
 from tasks.backbone.lora import add_lora
 from tasks.backbone.quantization import load_quantized
 from tasks.backbone.stored_adapter import StoredAdapter
-from tasks.backbone.vocabulary import add_rows
+from tasks.backbone.vocabulary import add_rows, row_count
 
 STORED = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -33,6 +33,8 @@ class Provenance(NamedTuple):
     own_weights: frozenset[str] = frozenset()
     """The weights that those files lack, or that an adapter has replaced."""
     has_merged_adapter: bool = False
+    tokens: frozenset[int] = frozenset()
+    """The tokens whose rows this run or its adapter has trained."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Blueprint:
     """It makes new heads and adapters the same on every rank, and whenever the model is built again."""
     quantized_on: torch.device | None = None
     """The device on which to hold the quantized body, or None if it is not quantized."""
+    added: frozenset[int] = frozenset()
+    """The tokenizer's added tokens. A model that lacks only rows for some of these is given them."""
 
     def build(self) -> tuple[Any, Provenance]:
         device = self.quantized_on
@@ -91,8 +95,12 @@ class Blueprint:
                 )
             adapter.merge_into(model)
         add_rows(model, tokens)
+        if self.added.issuperset(range(row_count(model), max(self.added, default=0) + 1)):
+            add_rows(model, self.added)
         if self.lora:
             add_lora(model, **self.lora, tokens=tokens, also=continued or ())
         if adapter and continued:
             adapter.continue_in(model)
-        return Provenance(has_new_head, frozenset(own), has_merged_adapter=bool(adapter and not continued))
+        return Provenance(
+            has_new_head, frozenset(own), has_merged_adapter=bool(adapter and not continued), tokens=tokens
+        )

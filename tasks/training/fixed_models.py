@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -159,7 +160,9 @@ class ModuleWithReferences(SavedModule):
                 "run started, has changed. Restore it, or name a copy of it with --model.reference_name."
             )
         name = name or self.hparams.model_name
-        backbone, _ = self._new_backbone(self._blueprint(name), init_from)
+        # An earlier stage may have added tokens to the policy, and its base can still be the reference.
+        added = frozenset(self.attached_data().tokenizer.get_added_vocab().values())
+        backbone, _ = self._new_backbone(replace(self._blueprint(name), added=added), init_from)
         backbone.forward_tokens = self.backbone.forward_tokens
         self._check_tokenizer(backbone, name)
         return backbone.to(self.device)

@@ -11,7 +11,12 @@ from tasks.backbone.stock import Stock
 from tasks.backbone.vocabulary import seems_untrained
 
 
-def report_frozen_parts(model: Any, pipeline: Pipeline, needs: Needs) -> None:
+def report_frozen_parts(model: Any, pipeline: Pipeline, needs: Needs, has_merged_adapter: bool) -> None:
+    if has_merged_adapter:
+        pipeline.log.once(
+            "The starting adapter has been merged into its base, so this run can be exported only as a whole model. "
+            "A run continues an adapter only if that is plain LoRA, and its rank is at most lora_rank."
+        )
     if has_frozen_experts(model):
         pipeline.log.once("LoRA leaves out this mixture's experts, whose weights are fused. They stay frozen.")
     head, text = model.get_output_embeddings(), pipeline.tokenization

@@ -15,6 +15,7 @@ from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.ranks import rank_and_count
 from datamodules.lightning.resume import cannot_resume
+from tasks.backbone.loading import weights_digest
 from tasks.backbone.stock import Stock
 from tasks.checkpoints import format as checkpoints
 from tasks.checkpoints.adapter import Adapter
@@ -109,19 +110,22 @@ class SavedModule(WeightedModule):
         if adapter and self._provenance.has_merged_adapter:
             raise PacklightError(
                 f"This run began by merging the adapter {self.hparams.model_name} into its base, so its own adapter "
-                "does not fit that base. Export it without --adapter. A lora_rank of at least the first adapter's "
-                "would have continued that one."
+                "does not fit that base. Export it without --adapter."
+            )
+        if adapter and self._origin["model"] != weights_digest(self._source(self.hparams.model_name)):
+            raise PacklightError(
+                f"The files of {self.hparams.model_name} are not those that this adapter was trained on. Restore them."
             )
         blueprint = self._blueprint(self.hparams.model_name)
         variant: Adapter | Merged
         held = STORED.get(self.trainer.precision, torch.float32) if is_last_use else torch.float32
         if adapter:
             variant = Adapter(
-                model, blueprint.source, blueprint.tokens, self._provenance.own_weights, blueprint.load_base
+                model, blueprint.source, self._provenance.tokens, self._provenance.own_weights, blueprint.load_base
             )
         else:
             exact = self._unrounded(model) if self.hparams.lora_rank else {}
-            variant = Merged(model, blueprint.source, blueprint.tokens, held, exact)
+            variant = Merged(model, blueprint.source, self._provenance.tokens, held, exact)
             del exact
         export = Export(self, self.attached_data(), variant, getattr(torch, dtype) if dtype else None)
         del model

@@ -50,6 +50,8 @@ class SaveOnSigterm(Callback):
             self._exit_if_saved()
 
     def _save_if_asked(self, trainer: Trainer) -> None:
+        if trainer.global_step == trainer.max_steps:  # The run is about to end, and a resumed one would skip its end.
+            return
         received = self._received
         if trainer.world_size > 1:
             own = torch.tensor(received, device=trainer.strategy.root_device)

@@ -54,9 +54,9 @@ def passes(monkeypatch):
     """The splits over which a model has really been run."""
     found, run = [], Scorer._run_pass
 
-    def recording(scorer, pipeline, selection, unit):
+    def recording(scorer, pipeline, selection, *rest):
         found.append(selection.split.name)
-        return run(scorer, pipeline, selection, unit)
+        return run(scorer, pipeline, selection, *rest)
 
     monkeypatch.setattr(Scorer, "_run_pass", recording)
     return found

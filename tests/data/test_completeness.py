@@ -263,3 +263,12 @@ def test_the_successful_agent_runs_train_each_turn_once():
         assert all(len(tokens) <= 4096 and system["content"] in text_of(data, tokens) for tokens in example.sequences)
         total += len(replies)
     assert (len(found), total) == (69, 733)
+
+
+def test_lost_text_is_found_even_if_another_turn_has_its_words(tiny):
+    calls = [{"function": {"name": "w", "arguments": {"city": city}}} for city in ("Paris", "Rome")]
+    (tokens,), data = conversation(tiny, [user("city: Paris and Rome?"), assistant("", tool_calls=calls)], "gptoss")
+    assert "Rome" in trained_text(data, tokens)
+    chat = [user("Can you check it?"), assistant("Check it.", tool_calls=calls[:1])]
+    (tokens,), data = conversation(tiny, chat, "llama3_1")
+    assert "Check it." in trained_text(data, tokens)

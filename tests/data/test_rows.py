@@ -418,3 +418,44 @@ def test_every_known_fault_of_the_first_release_opens_or_is_refused_for_its_caus
             assert unread(examples(data_class, file, model_name=tiny)[1]) == ["category"] * (file.stem == "context"), (
                 file
             )
+
+
+@pytest.mark.parametrize(
+    "data_class, row, wanted",
+    [
+        (d.SupervisedDM, {"prompt": "Name the category.", "input": "cat", "completion": "a"}, "category.\n\ncat<"),
+        (d.SupervisedDM, {"messages": [user("Quote."), assistant("Sky.")], "context": "Sky."}, "Quote.\n\nSky.<"),
+        (d.SupervisedDM, {"prompt": [user("q"), assistant("Paris.")], "completion": "Paris."}, "assistant\nParis.<"),
+        (d.SupervisedDM, {**QUESTION, "completion": "[{'name': None, 'role': 'assistant', 'content': 'a'}]"}, "\na<"),
+        (d.SupervisedDM, {**QUESTION, "completion": "a", "functions": ["len"], "history": ["made"]}, "\nWhy?<"),
+        (d.SupervisedDM, {**QUESTION, "completion": "a", "context": "N/A"}, "\nWhy?<"),
+        (d.SupervisedDM, {"instruction": "Why?", "input": "N/A", "output": "a"}, "\nWhy?<"),
+        (d.ProcessRewardDM, {**QUESTION, "input": "x=3", "steps": ["a"], "labels": [1]}, "x=3\n\nWhy?"),
+        (d.ProcessRewardDM, {**QUESTION, "context": "x=3", "steps": ["x=3"], "labels": [1]}, "x=3\n\nWhy?"),
+        (
+            d.PreferenceDM,
+            {**QUESTION, "chosen": [user("q"), assistant("Why?")], "rejected": [user("q"), assistant("b")]},
+            "Why?\n\nq<",
+        ),
+    ],
+)
+def test_a_text_is_neither_lost_nor_doubled_because_another_looks_like_it(tiny, data_class, row, wanted):
+    relabel = {"context": {"N/A": ""}, "input": {"N/A": None}}
+    (example,), data = examples(data_class, [row], model_name=tiny, relabel=relabel)
+    assert wanted in text_of(data, example.sequences[0])
+
+
+def test_parts_of_a_row_that_disagree_are_refused_or_named(tiny):
+    row = {"prompt": "Title", "messages": [user("q")], "completion": "a", "label": True}
+    assert unread(examples(d.FeedbackDM, [row], model_name=tiny)[1]) == ["messages"]
+    with pytest.raises(d.PacklightError, match="ends in a reply, and the row has another"):
+        examples(
+            d.PreferenceDM, [{"messages": [user("q"), assistant("a")], "chosen": "b", "rejected": "c"}], model_name=tiny
+        )
+    call = {"role": "tool_call", "content": json.dumps(CALL["function"]), "loss": False}
+    with pytest.raises(d.PacklightError, match="only one of them is trained"):
+        examples(d.SupervisedDM, [{"messages": [user("q"), assistant("a"), call]}], model_name=tiny)
+
+
+def test_mixed_numbers_and_formulas_are_not_taken_for_their_digits():
+    assert exact_match(r"\boxed{2\frac{1}{2}}", "#### 2.5") and not exact_match(r"#### 2\sqrt{3}", "#### 2")

@@ -254,3 +254,10 @@ def test_a_spreadsheets_row_of_totals_is_no_example(tiny):
     Path("a.csv").write_text("prompt,continuation,rating\nTotal,18,5\nq,a,4\nTotal,,9\n")
     with pytest.raises(PacklightError, match="line 4, this looks like a spreadsheet's row of totals"):
         examples(CriticDM, "a.csv", model_name=tiny)
+
+
+def test_where_takes_yamls_booleans_for_their_words_and_no_ambiguous_number_for_a_range(tiny):
+    rows = [{"prompt": "q", "continuation": "a", "rating": 1, "ok": ok, "n": "1,234"} for ok in ("yes", "No")]
+    assert [example.row for example in examples(CriticDM, rows, model_name=tiny, where={"ok": False})[0]] == [1]
+    with pytest.raises(PacklightError, match="field 'n': '1,234' is ambiguous"):
+        examples(CriticDM, rows, model_name=tiny, where={"n": {"max": 10}})

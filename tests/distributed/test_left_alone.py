@@ -163,3 +163,29 @@ def test_a_slurm_requeue_keeps_the_metrics(cli, shallow):
     )
     assert "will replace" not in on_ranks(1, "fit", *flags, "--trainer.default_root_dir=run", **slurm)
     assert_same_end("run", "whole")
+
+
+def test_a_moved_run_keeps_its_best_its_times_of_validation_and_its_callbacks_beside_new_ones(cli, shallow):
+    flags = [
+        *stopping_flags(shallow, 1),
+        "--model=RewardModel",
+        "--model.lr=1e-2",
+        "--trainer.check_val_every_n_epoch=2",
+    ]
+    cli("fit", *flags, "--trainer.default_root_dir=whole")
+    after_best = torch.load("whole/best.ckpt")["global_step"] + 2
+    on_ranks(
+        1,
+        "fit",
+        *flags,
+        SIGNAL,
+        "--trainer.default_root_dir=run",
+        status=143,
+        STOP_AT=f"on_train_batch_start {after_best} SIGTERM",
+    )
+    Path("run").rename("moved")
+    cli("fit", "--ckpt_path=moved/last.ckpt", "--config=checkpoints", "--config=best")
+    assert_same_end("moved", "whole")
+    assert "would overwrite" in cli(
+        "fit", *flags, "--model.init_from=moved/best.ckpt", "--trainer.default_root_dir=moved", fails=True
+    )

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from datamodules import PreferenceDM
+from tasks import RewardModel
 from tests.distributed.stopped import OnPlateau
 from tests.helpers import distance, fit, pairs
 
@@ -57,3 +58,13 @@ def test_the_first_releases_checkpoint_of_an_epochs_end_had_no_metrics_and_resum
     torch.save(checkpoint, "old.ckpt")
     got, own = monitored(shallow, "again", 1.0, "old.ckpt")
     assert got[:3] == expected[:3] and distance(own, weights) == 0
+
+
+def test_a_validation_inside_an_accumulated_step_counts_once(shallow):
+    def run(folder, ckpt_path=None):
+        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1)
+        data = PreferenceDM(shallow, pairs(16), pairs(2, 1), batch_size=2)
+        options = {"accumulate_grad_batches": 2, "val_check_interval": 3, "max_epochs": 2, "enable_checkpointing": True}
+        return fit(RewardModel(), data, [saver], ckpt_path, **options).validations
+
+    assert run("whole") == [1, 3, 5, 7] and run("again", "whole/step=1.ckpt") == [3, 5, 7]

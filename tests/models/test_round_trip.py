@@ -212,3 +212,10 @@ def test_an_encoder_with_a_new_pooler_is_the_same_under_any_later_seed(cli, enco
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs(4)))
     cli("predict", "--ckpt_path=a.ckpt", "--data.predict_data=rows.jsonl")
     assert [line["chosen_reward"] for line in read_jsonl("predictions.jsonl")] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_adapter_of_a_classifier_whose_head_has_two_layers(encoder):
+    name = save_tiny("model", AutoTokenizer.from_pretrained(encoder), "roberta", max_position_embeddings=514)
+    fit(module := RewardModel(lr=1e-2, **LORA), data := PreferenceDM(name, pairs(4), val_fraction=0))
+    module.export("out", adapter=True)
+    torch.testing.assert_close(*scores_of_both(module, data, stock_load("out", 1, name)), atol=1e-4, rtol=0)

@@ -370,3 +370,23 @@ def test_a_run_goes_on_from_the_hub_commit_that_it_began_with(cli, tokenizer, tm
     assert json.loads(Path("adapter/adapter_config.json").read_text())["revision"] == first
     assert first in Path("out/README.md").read_text() and "Qwen" not in Path("out/chat_template.jinja").read_text()
     assert "revision 'gone'" in cli("fit", *flags, "--data.revision=gone", fails=True)
+
+
+@pytest.mark.parametrize("first, second", [(None, ["q_proj", "lm_head"]), (["embed_tokens"], None)], ids=str)
+def test_a_second_stage_keeps_the_first_adapters_tokens_and_may_add_its_own(base, first, second):
+    data = SupervisedDM(base, CHATS, chat_template="chatml", val_fraction=0)
+    fit(module := SFT(lr=1e-2, lora_rank=2, lora_modules=first), data)
+    module.export("first", adapter=True)
+    data = PreferenceDM("first", pairs(4), val_fraction=0, special_tokens=first and ["<|note|>"])
+    fit(module := DPO(lr=1e-2, lora_rank=2, lora_modules=second, reference_name=base), data)
+    module.export("second", adapter=True)
+    assert agree(module, data, stock_load("second", base=base))
+
+
+def test_an_adapter_is_not_exported_onto_a_base_that_has_changed(tokenizer):
+    fit(module := DPO(lora_rank=2), PreferenceDM(save_tiny("base", tokenizer), pairs(2)))
+    Path("base/config.json").write_text(Path("base/config.json").read_text() + " ")
+    with pytest.raises(PacklightError, match="not those that this adapter was trained on"):
+        module.export("out", adapter=True)
+    with pytest.raises(PacklightError, match="Name a new folder inside it"):
+        module.export(".")
