@@ -18,7 +18,7 @@ from benchmarks.runs import Run, trl_trainer
 from datamodules import PreferenceDM
 
 
-def _numbered(rows: list[dict[str, Any]], count: int) -> Iterator[dict[str, Any]]:
+def numbered(rows: list[dict[str, Any]], count: int) -> Iterator[dict[str, Any]]:
     """Repeats the rows with a number in every turn, so that no text is seen twice."""
     for number, row in enumerate(islice(cycle(rows), count)):
         yield {k: [{**m, "content": f"{number} {m['content']}"} for m in v] for k, v in row.items() if k != "length"}
@@ -72,7 +72,7 @@ def _collation(file: str, cache: str) -> float:
 
 def _measure(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, str]]:
     rows = common.usable_rows(options.file, "dpo", common.SMOL, None)
-    file = common.write_rows(scratch / "rows.jsonl", _numbered(rows, options.compared))
+    file = common.write_rows(scratch / "rows.jsonl", numbered(rows, options.compared))
     cores = len(os.sched_getaffinity(0))
     rounds = [
         [
@@ -88,7 +88,7 @@ def _measure(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, 
     )
     yield "one process collating shared batches of 8", f"{speed / 1e6:.1f} million slots/s"
     for size in options.sizes:
-        file = common.write_rows(scratch / "rows.jsonl", _numbered(rows, size))
+        file = common.write_rows(scratch / "rows.jsonl", numbered(rows, size))
         for kind in ("cold", "warm"):
             seconds, peak = common.in_new_process(_start, file, str(scratch / "large"))
             yield f"{kind} start on {size:,} pairs", f"{seconds:.1f} s, {peak / 1e9:.2f} GB"
