@@ -55,17 +55,22 @@ class Export:
             if text.tool_template is not text.template:
                 tokenizer.chat_template = {"default": defaults + template, "tool_use": defaults + for_tools}
 
-    def write(self, output: Path) -> None:
-        """The folder gets its name only once it has passed the check."""
+    def write(self, output: Path, frees_weights: bool) -> None:
+        """The folder gets its name only once it has passed the check.
+
+        Modules refer to each other, so weights that have been given up stay until the garbage collector runs.
+        """
         weights, rows = self._weights, max(self._tokenizer.get_vocab().values()) + 1
-        gc.collect()  # Modules refer to each other, so weights that have been given up wait for this.
+        if frees_weights:
+            gc.collect()
         with replacing_folder(output) as folder:
             weights.save(folder, self._dtype, rows)
             if weights.generation_config is not None:
                 weights.generation_config.to_json_file(folder / "generation_config.json")
             self._tokenizer.save_pretrained(folder)
             (folder / "README.md").write_text(self._card, encoding="utf-8")
-            gc.collect()
+            if frees_weights:
+                gc.collect()
             self._check(folder, rows)
 
     def _check(self, folder: Path, rows: int) -> None:

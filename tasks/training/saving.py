@@ -131,4 +131,4 @@ class SavedModule(WeightedModule):
         del model
         if is_last_use:
             del self.backbone
-        export.write(output)
+        export.write(output, frees_weights=is_last_use)
