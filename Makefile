@@ -4,13 +4,16 @@ BIN := .venv/bin
 # uv compiles no bytecode when it installs. Python does that for the modules that are used, if it is allowed to.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-all lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/python train.py fit --data PreferenceDM
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-all: .venv/installed
+	ALL_CASES=1 $(MAKE) test
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,18 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=80, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Unless ALL_CASES is set, a test that is marked `sampled(n)` runs only every n-th of its cases."""
+    seen, kept, left_out = Counter(), [], []
+    for item in items:
+        mark, test = item.get_closest_marker("sampled"), item.nodeid.partition("[")[0]
+        is_left_out = mark and seen[test] % mark.args[0] and not os.environ.get("ALL_CASES")
+        (left_out if is_left_out else kept).append(item)
+        seen[test] += 1
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -87,6 +87,7 @@ def test_the_intervals_ends_are_the_shares_from_which_the_result_is_1_96_deviati
 
 
 @pytest.mark.parametrize("task", [*TASKS, "group sft", "group reward", "feedback sft"])
+@pytest.mark.sampled(2)
 def test_output_has_each_rows_results_and_loss(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     path = write_jsonl("rows.jsonl", make() if task in OTHER_PAIRINGS else make()[:5])

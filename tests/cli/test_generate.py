@@ -241,6 +241,7 @@ def test_a_reward_models_output_is_a_training_file_with_its_own_scores(cli, shal
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_the_real_files_train_predict_and_export(cli, shallow, file, models, flags, lines):
     data = ["--data", "FeedbackDM" if "thumbs" in file else "GroupDM", "--data.model_name", shallow, *flags]
     data += ["--data.max_length=512", "--data.train_data", shared(file), "--data.predict_data", shared(file)]

@@ -48,8 +48,10 @@ def training(name, ranks, accumulation, in_turn=None):
     """A global batch of 8 over 17 rows, so that the last step has one example.
 
     Every task runs in every layout. With `in_turn`, the tasks take the layouts in turn, from that one on. That is for
-    ranks alone and for accumulation alone, since the run with both tries every combination.
+    ranks alone and for accumulation alone, since the run with both tries every combination. Without
+    ALL_CASES, every run takes the same turns.
     """
+    in_turn = in_turn if os.environ.get("ALL_CASES") else 0
     results, layouts = {}, [*LAYOUTS, "max_tokens"]
     for number, (task, (data_class, model_class, rows)) in enumerate(TASKS.items()):
         for layout in layouts if in_turn is None else [layouts[(in_turn + number) % len(layouts)]]:

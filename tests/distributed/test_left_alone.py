@@ -17,8 +17,7 @@ POINTS = {
     "end": "on_train_epoch_end 3",
 }
 STATUS = {"SIGTERM": 143, "SIGINT": 130, "SIGKILL": -9}
-COVERING = [("mid-epoch", "SIGINT", 1), ("validation", "SIGTERM", 1), ("end", "SIGKILL", 1)]
-COVERING += [("validation", "SIGINT", 2), ("mid-epoch", "SIGKILL", 2), ("end", "SIGTERM", 2)]
+COVERING = [("mid-epoch", "SIGKILL", 1), ("validation", "SIGINT", 2), ("end", "SIGTERM", 1)]
 EVERY = [(point, name, ranks) for point in POINTS for name in STATUS for ranks in (1, 2)]
 SIGNAL = "--trainer.callbacks+=tests.distributed.stopped.Signal"
 
@@ -58,7 +57,7 @@ def assert_same_end(folder, whole):
         assert metric(folder, name) == pytest.approx(metric(whole, name), abs=1e-4)
 
 
-@pytest.mark.parametrize("point, name, ranks", EVERY if os.environ.get("EVERY_INTERRUPTION") else COVERING)
+@pytest.mark.parametrize("point, name, ranks", EVERY if os.environ.get("ALL_CASES") else COVERING)
 def test_a_run_that_stops_early_ends_alike_after_any_interruption(cli, shallow, point, name, ranks):
     cli("fit", *stopping_flags(shallow, 1), "--trainer.default_root_dir=whole")
     assert 12 < len(metric("whole", "train/lr")) < 40 and len(set(metric("whole", "train/lr"))) > 1

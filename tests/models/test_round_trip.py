@@ -84,6 +84,7 @@ def scores_of_both(module, data, model):
 
 
 @pytest.mark.parametrize("task, way, is_tied", CASES, ids=str)
+@pytest.mark.sampled(3)
 def test_the_export_and_the_adapter_score_as_the_trained_model_does(bases, task, way, is_tied):
     (data_class, model_class, rows), (options, data_options) = TASKS[task], WAYS[way]
     marked = json.loads(json.dumps(rows()[:6]).replace('"prompt": "', '"prompt": "<|note|>'))
