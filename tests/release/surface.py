@@ -22,7 +22,7 @@ from tests.helpers import LAYOUTS, ROOT, pairs
 from tests.tasks_table import TASKS
 
 MODEL = str(ROOT / "tests/fixtures/format-1/model")
-COMMANDS = ("fit", "validate", "test", "predict", "inspect", "export")
+COMMANDS = ("fit", "validate", "test", "predict", "generate", "inspect", "export")
 ORDERS = [{"batch_size": 4}, {"max_tokens": 900, "pad_to_multiple_of": 8}]
 ORDERS += [{**options, "group_prompts": True} for options in ORDERS]
 

@@ -13,8 +13,12 @@ from tasks import check_contract
 from tests.helpers import BERT, metric, pairs, read_jsonl
 from tests.release import surface
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+def releases_with(name):
+    """Runs a test for each release that stored this file. A guide's code is stored again only if it has changed."""
+    folders = sorted(file.parent for file in Path(__file__).parent.glob(f"*/{name}"))
+    assert folders
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
 
 
 def released(release, part):
@@ -27,6 +31,7 @@ def lost(then, now):
     return {name: items for name, items in missing.items() if items or name not in now}
 
 
+@releases_with("surface.json")
 def test_every_name_and_argument_is_still_there(release):
     then, now = released(release, "names"), surface.names()
     # A required parameter may gain a default, as every call that worked still does.
@@ -41,14 +46,17 @@ def test_every_name_and_argument_is_still_there(release):
         assert all("=" in text for text in new), f"{name} has a new argument with no default"
 
 
+@releases_with("surface.json")
 def test_every_flag_is_still_there(release):
     assert lost(released(release, "flags"), surface.flags()) == {}
 
 
+@releases_with("surface.json")
 def test_every_batch_key_is_still_there_with_the_same_numbers(release):
     assert lost(released(release, "batches"), surface.batches("cache")) == {}
 
 
+@releases_with("surface.json")
 def test_a_resumed_run_meets_its_examples_in_the_same_order(release):
     def as_resumed(data):
         pipeline_of(data).shares_costs = release.name != "0.1.0"
@@ -56,6 +64,7 @@ def test_a_resumed_run_meets_its_examples_in_the_same_order(release):
     assert surface.orders("cache", as_resumed) == released(release, "orders")
 
 
+@releases_with("released_reviews.py")
 def test_the_subclasses_of_the_released_guide_work_unchanged(release, cli, tiny, monkeypatch):
     shutil.copytree(release, ".", dirs_exist_ok=True)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -72,6 +81,7 @@ def test_the_subclasses_of_the_released_guide_work_unchanged(release, cli, tiny,
     check_contract(PreferenceDM, sys.modules["released_hinge"].HingeReward, model_name=tiny, train_data=pairs(5))
 
 
+@releases_with("own_module.py")
 def test_the_plain_module_of_the_released_guide_works_unchanged(release, encoder):
     names = {}
     exec((release / "own_module.py").read_text().replace(BERT, encoder), names)
