@@ -31,6 +31,8 @@ _KEYS_PER_SLOT = 4
 """A layer holds at most this many gathered keys for each token slot. Pairs and groups of four stay below it."""
 _QUERY_BLOCK = {"cpu": 256, "cuda": 1024}
 """The most queries in one call that needs a mask."""
+_SHORT_PREFIX = 0.125
+"""A run needs no mask if its prefix is given empty queries. That is faster while they add at most this share."""
 _MASK_ALIGNMENT = {"cpu": 1, "cuda": 16}
 """CUDA's kernel reads a mask in place only if its rows start at multiples of this many elements."""
 
@@ -109,12 +111,20 @@ def tree_attention(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
 
     def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if len(paths.keys) > len(key):
-            key, value = key.index_select(0, runs.keys), value.index_select(0, runs.keys)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        is_shared = len(paths.keys) > len(key)
         if paths.fused and not dropout:
-            return _fused(query, key, value, runs, scaling, sliding_window)
-        return _portable(query, key, value, runs, paths, scaling, sliding_window, dropout)
+            if is_shared:
+                key, value = key.index_select(0, runs.keys), value.index_select(0, runs.keys)
+            return _fused(query.to(dtype), key.to(dtype), value.to(dtype), runs, scaling, sliding_window)
+        query_lengths, key_lengths = runs.lengths.tolist()
+        keys, values = (
+            _GatherEach.apply(heads, *runs.keys.split(key_lengths)) if is_shared else heads.split(key_lengths)
+            for heads in (key, value)
+        )
+        outputs: list[Tensor] = []
+        for q, k, v in zip(query.split(query_lengths), keys, values, strict=True):
+            outputs += _portable(q.to(dtype), k.to(dtype), v.to(dtype), paths, scaling, sliding_window, dropout)
+        return torch.cat(outputs)
 
     if len(paths.groups) == 1:
         return attend(paths.groups[0], query, key, value)[None], None
@@ -142,30 +152,47 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float |
     return output
 
 
+class _GatherEach(torch.autograd.Function):
+    """Gives `heads[index]` for each of several indices, and adds up all their gradients in one tensor.
+
+    With stock operations, the backward pass would copy all gradients once more, or make one of full size for each.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.indices = heads.shape, indices
+        return tuple(heads.index_select(0, index) for index in indices)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for index, gradient in zip(ctx.indices, gradients, strict=True):
+            total.index_add_(0, index, gradient)
+        return total, *[None] * len(gradients)
+
+
 def _portable(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    runs: Runs,
-    paths: Paths,
-    scale: float | None,
-    window: int | None,
-    dropout: float,
-) -> Tensor:
-    """Makes one SDPA call for each block of each run, which works on any device and in any precision."""
+    query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None, dropout: float
+) -> Iterator[Tensor]:
+    """Gives one run's output in blocks, with one SDPA call for each. That works on any device and in any precision."""
     if query.is_cuda:  # On CUDA, grouped heads with a mask would select the kernel that keeps all scores in memory.
         key, value = _ungrouped(key, query), _ungrouped(value, query)
-    query_lengths, key_lengths = runs.lengths.tolist()
     grouped = key.shape[1] != query.shape[1]
-    outputs = []
-    for run in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
-        for *block, mask in _blocks(*run, paths, window):
-            q, k, v = (tensor.transpose(0, 1)[None] for tensor in block)
-            output = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
-            )
-            outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        q, k, v = (heads.transpose(0, 1)[None] for heads in (query, key, value))
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
+        )
+        return output.squeeze(0).transpose(0, 1)
+
+    prefix = len(key) - len(query)
+    if prefix > _SHORT_PREFIX * len(query) or len(key) > (window or len(key)):
+        yield from (attend(*block) for block in _blocks(query, key, value, paths, window))
+    elif prefix:
+        yield attend(F.pad(query, (0, 0, 0, 0, prefix, 0)), key, value, None)[prefix:]
+    else:
+        yield attend(query, key, value, None)
 
 
 def _ungrouped(heads: Tensor, query: Tensor) -> Tensor:
@@ -174,13 +201,7 @@ def _ungrouped(heads: Tensor, query: Tensor) -> Tensor:
 
 
 def _blocks(query: Tensor, key: Tensor, value: Tensor, paths: Paths, window: int | None) -> Iterator[tuple[Any, ...]]:
-    """Cuts a run into blocks of queries, each with the keys and values that it can see, and its mask.
-
-    A run for which plain causal attention is right is one block, with no mask.
-    """
-    if len(query) == len(key) <= (window or len(key)):
-        yield query, key, value, None
-        return
+    """Cuts a run into blocks of queries, each with the keys and values that it can see, and its mask."""
     size = _QUERY_BLOCK.get(query.device.type, _QUERY_BLOCK["cpu"])
     end = len(key) - len(query)
     for block in query.split(size) if len(query) > size else [query]:

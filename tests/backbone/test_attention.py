@@ -48,7 +48,7 @@ def attend(sequences, layout="shared", multiple=1, fused=False, window=None):
     st.booleans(),
     st.sampled_from([None, 1, 3]),
     st.sampled_from([1, 8]),
-    st.sampled_from([(256, 1, 3), (2, 1, 1), (3, 4, 1)]),
+    st.sampled_from([(256, 1, 3, 0.125), (2, 1, 1, 0), (3, 4, 1, 0), (2, 1, 1, 9)]),
 )
 def test_tree_attention_equals_attention_over_each_sequence(
     monkeypatch, sequences, prefix, layout, fused, window, multiple, sizes
@@ -57,6 +57,7 @@ def test_tree_attention_equals_attention_over_each_sequence(
     monkeypatch.setitem(attention._QUERY_BLOCK, "cpu", sizes[0])
     monkeypatch.setitem(attention._MASK_ALIGNMENT, "cpu", sizes[1])
     monkeypatch.setattr(attention, "_KEYS_PER_SLOT", sizes[2])
+    monkeypatch.setattr(attention, "_SHORT_PREFIX", sizes[3])
     (q, k, v), output, paths = attend([[0] * prefix + ids for ids in sequences], layout, multiple, fused, window)
     got = torch.cat([output[path] for path in paths])
     expected = torch.cat([plain_attention(q[path], k[path], v[path], window, 0.7) for path in paths])
