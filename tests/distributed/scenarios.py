@@ -92,9 +92,10 @@ def sampled(name, ranks, strategy="ddp"):
 
 
 def evaluation(name, ranks):
-    results = {}
-    for task, (data_class, model_class, rows) in TASKS.items():
-        for count in (1, 3, 7):
+    """Splits of 1, 3 and 7 rows. Without ALL_CASES, the tasks take these in turn, and `supervised` has 3."""
+    results, counts = {}, (1, 3, 7)
+    for turn, (task, (data_class, model_class, rows)) in enumerate(TASKS.items(), 1 - list(TASKS).index("supervised")):
+        for count in counts if os.environ.get("ALL_CASES") else [counts[turn % 3]]:
             module = model_class(**{"max_new_tokens": 3} if model_class is SFT else {})
             data = data_class(name, None, *[rows()[:count]] * 3, batch_size=2)
             run = trainer(**hardware(ranks))
