@@ -92,10 +92,10 @@ def sampled(name, ranks, strategy="ddp"):
 
 
 def evaluation(name, ranks):
-    """Splits of 1, 3 and 7 rows. Without ALL_CASES, the tasks take these in turn, and `supervised` has 3."""
+    """Splits of 1, 3 and 7 rows. Without ALL_CASES, the tasks other than `supervised` take these in turn."""
     results, counts = {}, (1, 3, 7)
-    for turn, (task, (data_class, model_class, rows)) in enumerate(TASKS.items(), 1 - list(TASKS).index("supervised")):
-        for count in counts if os.environ.get("ALL_CASES") else [counts[turn % 3]]:
+    for number, (task, (data_class, model_class, rows)) in enumerate(TASKS.items()):
+        for count in counts if os.environ.get("ALL_CASES") or task == "supervised" else [counts[number % 3]]:
             module = model_class(**{"max_new_tokens": 3} if model_class is SFT else {})
             data = data_class(name, None, *[rows()[:count]] * 3, batch_size=2)
             run = trainer(**hardware(ranks))
