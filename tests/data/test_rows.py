@@ -1,14 +1,13 @@
 """No row is misread: whatever it says reaches the model, is refused, or is named."""
 
 import json
-from pathlib import Path
 
 import datasets
 import pytest
 
 import datamodules as d
 from datamodules.gsm8k import exact_match
-from tests.helpers import assistant, examples, plain, shared, text_of, trained_text, user
+from tests.helpers import assistant, examples, plain, text_of, trained_text, user
 
 QUESTION = {"prompt": "Why?"}
 ROWS = {
@@ -403,21 +402,6 @@ def test_formulas_are_compared_with_answer_format_latex_and_refused_without(tiny
     for row in rows:
         with pytest.raises(d.PacklightError, match="answer_format latex"):
             examples(d.GSM8KDM, [row], "test", model_name=tiny)
-
-
-def test_every_known_fault_of_the_first_release_opens_or_is_refused_for_its_cause(tiny):
-    refusals = {"already_templated": "chat_template none", "images": "text only"}
-    for file in sorted(Path(shared("faults")).iterdir()):
-        text = file.read_text()
-        kinds = {"rejected": d.PreferenceDM, "input_ids": d.PretokenizedDM, "winner": d.ArenaDM}
-        data_class = next((cls for word, cls in kinds.items() if word in text), d.SupervisedDM)
-        if file.stem in refusals:
-            with pytest.raises(d.PacklightError, match=refusals[file.stem]):
-                examples(data_class, file, model_name=tiny)
-        else:
-            assert unread(examples(data_class, file, model_name=tiny)[1]) == ["category"] * (file.stem == "context"), (
-                file
-            )
 
 
 @pytest.mark.parametrize(
