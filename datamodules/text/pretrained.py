@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 from datamodules.core.errors import PacklightError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+LOG_IN = "For a gated or private model, log in with `hf auth login`."
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Pretrained:
         if not name or not base.file("config.json"):
             raise PacklightError(
                 f"{self.name} is an adapter for the base model '{name}', which was not found. Set "
-                f"base_model_name_or_path in its {ADAPTER_CONFIG}."
+                f"base_model_name_or_path in its {ADAPTER_CONFIG}. {LOG_IN}"
             )
         return base
 
@@ -75,6 +76,11 @@ class Pretrained:
             return PacklightError(
                 f"{self.name} comes with code of its own. If you trust that, give the model as --data.model_name "
                 "with --data.trust_remote_code true. Give the flag in every command, as no checkpoint switches it on."
+            )
+        if "gated repo" in str(error):
+            return PacklightError(
+                f"{self.name} is gated. Accept its terms on its page of the hub, and then log in with `hf auth login` "
+                "or set HF_TOKEN."
             )
         return PacklightError(f"{problem} ({first_line(error)})")
 

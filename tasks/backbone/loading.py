@@ -15,7 +15,7 @@ from transformers.utils import logging as transformers_logging
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import rank_and_count
-from datamodules.text.pretrained import ADAPTER_CONFIG, Pretrained
+from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
 from tasks.backbone.classes import model_class
 from tasks.backbone.stock import is_encoder, is_out_of_memory
 from tasks.backbone.vocabulary import row_count
@@ -55,6 +55,7 @@ def load_model(
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            use_kernels=False,  # They are fetched from the hub at each change of mode, and some cannot be trained.
             **source.options,
             **options,
         )
@@ -113,7 +114,9 @@ def weights_digest(source: Pretrained) -> str:
             map(file_digest, [*files, folder / (ADAPTER_CONFIG if source.adapter_config else "config.json")])
         )
     elif not (own := source.commit or ""):
-        raise PacklightError(f"The model '{source.name}' could not be found. Give a hub id or a model's folder.")
+        raise PacklightError(
+            f"The model '{source.name}' could not be found. Give a hub id or a model's folder. {LOG_IN}"
+        )
     return digest_of([own, weights_digest(source.base)]) if source.adapter_config else own
 
 
