@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -16,6 +15,7 @@ from datamodules.base import pipeline_of
 from datamodules.lightning.hyperparameters import record_options
 from tasks.backbone.quantization import QUANTIZATIONS
 from tasks.backbone.sampling import Sampling
+from tasks.backbone.sequences import on_host, to_device
 from tasks.backbone.stock import Stock
 from tasks.checkpoints.format import KEY
 from tasks.checkpoints.provenance import warn_of_other_options
@@ -24,14 +24,15 @@ from tasks.training.fixed_models import ModuleWithReferences
 from tasks.training.frozen_parts import report_frozen_parts
 from tasks.training.generation import replies_to
 from tasks.training.layout import layout_for_run
+from tasks.training.memory_budget import default_limit, part_size
 from tasks.training.metrics import Outcome, Tally, log_options
 from tasks.training.optimizer import SCHEDULES, Optimization
 from tasks.training.pairing import check_pairing
-from tasks.training.signals import SaveOnSigterm, ends_step, stop_at_once_on_sigterm
-from tasks.training.splitting import DEFAULT_FOR_ONE_EXAMPLE, default_forward_tokens, loss_in_parts, split_batch
+from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
+from tasks.training.tf32 import reconcile_tf32
+from tasks.training.turns import can_take_turns, loss_in_turns
 
 _LORA_LR_FACTOR = 10
-_PACKAGES = ("datamodules.", "tasks.")
 _LATER_OPTIONS = {
     "forward_tokens": None,
     "quantize": None,
@@ -50,6 +51,9 @@ class BaseTask(ModuleWithReferences):
     """What this model asks of its batches. `layout` and `repads` are replaced by what the proof finds best."""
     scoring_options: ClassVar[tuple[str, ...]] = ()
     """The options that decide what the outputs mean. An export records them, and warns if it is used with others."""
+    sums_over_examples: ClassVar[bool] = False
+    """Whether `outcome` runs the model once, and each loss term depends on one example. A batch above `forward_tokens`
+    then needs no second forward pass. A subclass that changes the loss has to declare this again."""
 
     def __init__(
         self,
@@ -82,8 +86,8 @@ class BaseTask(ModuleWithReferences):
             gradient_checkpointing: Compute layers again in the backward pass, to save memory.
             dropout: Keep the model's dropout, which makes results depend on the layout and the devices.
             init_from: A checkpoint whose weights start a new run.
-            forward_tokens: The most token slots whose activations exist at once, or 0 for no limit; a larger batch runs
-                in parts. Packlight's own tasks have a default that suits the model and the device.
+            forward_tokens: The most token slots whose activations exist at once, or 0 for no limit; by default as
+                many as fit in the device's memory.
             quantize: Hold the frozen weights in four bits; this needs lora_rank.
             compile: Run each layer through `torch.compile`, once for all batch shapes.
         """
@@ -98,8 +102,8 @@ class BaseTask(ModuleWithReferences):
         options = record_options(self, yielding=_LATER_OPTIONS)
         self.hparams.update({name: value for name, value in options.items() if name != "init_from"})
         self._given_slot_limit, self._compiles_layers = forward_tokens, compile
-        self._part_limit = 0
-        """The most token slots in a part of a training batch in this run, or 0 if batches are not split."""
+        self._part_size = 0
+        """The token slots of a part that has a backward pass of its own, or 0 if this run's parts cannot have one."""
         self.strict_loading = not lora_rank
         self._saved_optimization: dict[str, Any] | None = None
         self._has_begun = False
@@ -180,6 +184,7 @@ class BaseTask(ModuleWithReferences):
         self._declare_needs()
 
     def configure_callbacks(self) -> list[Callback]:
+        reconcile_tf32()
         is_there = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         return [] if is_there else [SaveOnSigterm()]
 
@@ -209,6 +214,10 @@ class BaseTask(ModuleWithReferences):
             clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
             clip(self.parameters(), gradient_clip_val)
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Moves the batch so that the backbone can still read it on the host, and need not wait for the device."""
+        return super().transfer_batch_to_device(to_device(batch, device), device, dataloader_idx)
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
@@ -217,13 +226,13 @@ class BaseTask(ModuleWithReferences):
             torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        parts = [batch]
-        if self._part_limit and self.trainer.training and torch.is_grad_enabled():
-            parts = split_batch(batch, pipeline_of(self.attached_data()), Stock(self.backbone), self._part_limit)
-        loss = loss_in_parts(self, batch_idx, parts, self._loss_of_part)
-        if ends_step(self.trainer, batch_idx):
-            self._log_tally("train")
-            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
+        if self._part_size and self.trainer.training and torch.is_grad_enabled():
+            loss, outcome = loss_in_turns(self, batch, batch_idx, self._part_size, self._loss)
+        else:
+            loss, outcome = self._loss(batch)
+        if self.global_step == 0 and not batch["filler"] and outcome.losses is not None:
+            self._check_terms(batch, outcome.losses)
+        self._tally("train", batch, Outcome(outcome.losses, outcome.means))
         return loss
 
     def on_validation_start(self) -> None:
@@ -262,24 +271,19 @@ class BaseTask(ModuleWithReferences):
         lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
         return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
 
-    def _loss_of_part(self, batch: Batch) -> Tensor:
+    def _loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         outcome = self.outcome(batch)
         assert outcome.losses is not None
-        if self.global_step == 0 and not batch["filler"]:
-            self._check_terms(batch, outcome.losses)
-        self._tally("train", batch, Outcome(outcome.losses, outcome.means))
-        return outcome.losses.sum() * batch["loss_scale"]
+        return outcome.losses.sum() * batch["loss_scale"], outcome
 
-    def _set_limits(self, data: BaseDM) -> None:
-        """Settles `forward_tokens`. A user's loss or collator may couple a batch's examples, so it gets no default."""
-        limit = within_example = self._given_slot_limit or 0
-        is_ours = all(cls.__module__.startswith(_PACKAGES) for cls in (type(self), data.collator_class))
-        if self._given_slot_limit is None and is_ours and self._conventions.splits_batches:
-            limit = default_forward_tokens(Stock(self.backbone).config, self.trainer.strategy.root_device)
-            within_example = max(limit, DEFAULT_FOR_ONE_EXAMPLE)
-        self.backbone.forward_tokens, self.backbone.compiles = within_example, self._compiles_layers
-        # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
-        self._part_limit = 0 if isinstance(self.trainer.strategy, DeepSpeedStrategy) else limit
+    def _set_limits(self) -> None:
+        stock, limit = Stock(self.backbone), self._given_slot_limit
+        size = limit
+        if limit is None:
+            limit = default_limit(stock, self.trainer)
+            size = part_size(stock, self.trainer, limit)
+        self.backbone.forward_tokens, self.backbone.compiles = limit, self._compiles_layers
+        self._part_size = size if size and can_take_turns(self) else 0
 
     def _declare_needs(self) -> None:
         """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run.
@@ -293,9 +297,9 @@ class BaseTask(ModuleWithReferences):
         data = self.attached_data()
         self._has_begun = False
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, _BeginRun) for callback in callbacks):
-            callbacks[:0] = [_BeginRun(), ExplainFailures()]
-        self._set_limits(data)
+        if not any(isinstance(callback, _RunHooks) for callback in callbacks):
+            callbacks[:0] = [_RunHooks(), ExplainFailures()]
+        self._set_limits()
         if pipeline_of(data).run_needs is None:
             self.backbone.to(trainer.strategy.root_device)
             with trainer.precision_plugin.forward_context():
@@ -332,7 +336,7 @@ class BaseTask(ModuleWithReferences):
         pipeline = pipeline_of(self.attached_data())
         if "train" not in pipeline.served:
             return
-        examples = map(pipeline.catalog.split("train").example, batch["index"].tolist())
+        examples = map(pipeline.catalog.split("train").example, on_host(batch["index"]).tolist())
         if (terms := pipeline.collate_fn("train", pipeline.needs).count_terms(examples)) != losses.numel():
             rank_zero_warn(
                 f"outcome gave {losses.numel()} losses for a batch of {terms} loss terms, so the gradient is not that "
@@ -344,6 +348,12 @@ class BaseTask(ModuleWithReferences):
         self._last_outcome = None if self.trainer.state.fn == "fit" else outcome
         for suffix in ("", f"/{batch['subset']}") if isinstance(batch.get("subset"), str) else ("",):
             self._tallies[stage].setdefault(suffix, Tally()).add(outcome, 0 if batch["filler"] else len(batch["row"]))
+
+    def _log_step(self) -> None:
+        """Logs an optimizer step's metrics. That waits for the device, so it comes after the backward pass."""
+        if self._tallies["train"]:
+            self._log_tally("train")
+            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
 
     def _log_tally(self, stage: str) -> None:
         subsets, self._tallies[stage] = self._tallies[stage], {}
@@ -359,11 +369,15 @@ class BaseTask(ModuleWithReferences):
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss", batch_size=1)
 
 
-class _BeginRun(Callback):
-    """Begins a BaseTask's run ahead of other callbacks, and even if a subclass replaces the hooks that would do it."""
+class _RunHooks(Callback):
+    """Begins a BaseTask's run and logs its steps ahead of other callbacks, even if a subclass replaces the hooks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, BaseTask):
             pl_module._begin_run()
 
     on_validation_start = on_test_start = on_predict_start = on_train_start
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if isinstance(pl_module, BaseTask):
+            pl_module._log_step()

@@ -13,6 +13,7 @@ class Classifier(BaseTask):
     """Gives each example a probability for each of the DataModule's `classes`."""
 
     batch_needs = Needs(keys=("label_probabilities",))
+    sums_over_examples = True
 
     def __init__(self, *args: Any, classes: list[str] | None = None, **kwargs: Any) -> None:
         """

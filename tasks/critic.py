@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
@@ -21,6 +22,7 @@ class Critic(BaseTask):
     """Rates a continuation, by regression or with one class for each rating."""
 
     batch_needs = Needs(sequences=1, keys=("rating",))
+    sums_over_examples = True
     scoring_options = ("objective", "pooling", "ratings")
 
     def __init__(
@@ -59,7 +61,7 @@ class Critic(BaseTask):
         (outputs, predicted), rating = rate(self, batch), batch["rating"]
         means = {"mae": (predicted - rating).abs()}
         if self.hparams.objective == "classes":
-            classes = (rating[:, None] == rating.new_tensor(self.hparams.ratings)).int().argmax(1)
+            classes = (rating[:, None] == class_ratings(self)).int().argmax(1)
             loss, means["accuracy"] = F.cross_entropy(outputs, classes, reduction="none"), predicted == rating
         else:
             loss = (predicted - rating) ** 2
@@ -94,7 +96,12 @@ def rate(critic: Critic, batch: Batch) -> tuple[Tensor, Tensor]:
         outputs = sequence_sums(batch, critic.backbone.token_scores(batch)) / target_counts(batch)[:, None]
     if critic.hparams.objective == "regression":
         return outputs, outputs[:, 0]
-    return outputs, outputs.new_tensor(critic.hparams.ratings)[outputs.argmax(1)]
+    return outputs, class_ratings(critic)[outputs.argmax(1)]
+
+
+def class_ratings(critic: Critic) -> Tensor:
+    """The rating of each class, on the model's device. A blocking copy would wait for the GPU in every step."""
+    return torch.tensor(critic.hparams.ratings, dtype=torch.float32).to(critic.device, non_blocking=True)
 
 
 def ratings_in(data: BaseDM, split: str) -> NDArray[np.float32]:

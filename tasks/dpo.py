@@ -33,6 +33,7 @@ class DPO(BaseTask):
     """Trains a policy to prefer the better reply."""
 
     default_lr = 5e-6
+    sums_over_examples = True
     batch_needs = Needs(compares=True, predicts_tokens=True)
 
     def __init__(

@@ -14,6 +14,7 @@ class GRPO(BaseTask):
     """Raises the answers that scored above their group's mean, in clipped steps."""
 
     default_lr = 1e-6
+    sums_over_examples = True
     batch_needs = Needs(loss_term="target", compares=True, predicts_tokens=True)
     references_each_token = True
 

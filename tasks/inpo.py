@@ -13,6 +13,7 @@ class INPO(BaseTask):
     """One round of self-play against the previous iterate, held near a reference."""
 
     default_lr = 5e-7
+    sums_over_examples = True
     batch_needs = Needs(compares=True, predicts_tokens=True)
 
     def __init__(

@@ -20,6 +20,7 @@ class KTO(BaseTask):
     """Makes good replies likelier than the reference does, and bad ones less likely."""
 
     default_lr = 1e-6
+    sums_over_examples = True
     batch_needs = Needs(keys=("desirable",), predicts_tokens=True)
     baseline = 0.0
     """The paper's z, an estimate of the KL divergence from the reference. It is that of the last optimizer step, over
@@ -62,15 +63,18 @@ class KTO(BaseTask):
         bad_loss = options.undesirable_weight * (1 - torch.sigmoid(options.beta * (baseline - own)))
         rewards = options.beta * own
         means = {
-            "desirable_reward": rewards[is_good],
-            "undesirable_reward": rewards[~is_good],
+            "desirable_reward": rewards.where(is_good, 0),
+            "undesirable_reward": rewards.where(~is_good, 0),
+            "desirable": is_good,
             "mismatched": mismatched,
         }
         return Outcome(torch.where(is_good, good_loss, bad_loss), means)
 
     def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Logs the baseline that the step used as `kl`, and sets the next one. A class with no reply has no reward."""
-        mismatched = metrics.pop("mismatched")
+        mismatched, good_share = metrics.pop("mismatched"), metrics.pop("desirable")
+        metrics["desirable_reward"] = metrics["desirable_reward"] / good_share
+        metrics["undesirable_reward"] = metrics["undesirable_reward"] / (1 - good_share)
         if self.trainer.training:
             metrics["kl"] = torch.full_like(mismatched, self.baseline)
             self.baseline = max(0.0, float(mismatched)) if mismatched.isfinite() else 0.0

@@ -15,6 +15,7 @@ class ProcessRewardModel(BaseTask):
     """Reads the logits of the reward tokens at the end of each step."""
 
     default_lr = 1e-5
+    sums_over_examples = True
 
     def outcome(self, batch: Batch) -> Outcome:
         logits = self.backbone.token_scores(batch, self.get_buffer("reward_token_ids"))

@@ -13,6 +13,7 @@ class RewardModel(BaseTask):
     """Gives each reply a score, higher for the better one."""
 
     batch_needs = Needs(compares=True)
+    sums_over_examples = True
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ class SFT(BaseTask):
     """Trains a language model on the targets, and generates greedily from prompts."""
 
     batch_needs = Needs(predicts_tokens=True)
+    sums_over_examples = True
 
     def __init__(self, *args: Any, max_new_tokens: int = 256, **kwargs: Any) -> None:
         """

@@ -93,11 +93,11 @@ def cli(capsys):
     """Runs the command in this process, and returns its standard output or, if it `fails`, its one message."""
     from tasks.cli import main
 
-    def run(*words, fails=False):
+    def run(*words, fails=False, accelerator="cpu"):
         capsys.readouterr()
         words = [str(word) for word in words]
-        if words[0] in ("fit", "validate", "test", "predict", "generate"):
-            words[1:1] = ["--trainer.accelerator=cpu"]
+        if accelerator and words[0] in ("fit", "validate", "test", "predict", "generate"):
+            words[1:1] = [f"--trainer.accelerator={accelerator}"]
         if not fails:
             main(words)
             return capsys.readouterr().out

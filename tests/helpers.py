@@ -89,6 +89,12 @@ def groups(count, seed=0):
     return rows
 
 
+def wide_group(number):
+    """Eight answers of about 25 tokens to a prompt of 300, which begins in its own way."""
+    answers = [f"{k}" + " the" * 22 for k in range(8)]
+    return {"prompt": f"{number}" + " of" * 300, "completions": answers, "scores": list(range(8))}
+
+
 def rollouts(rows, seed=0):
     """The same groups with one row for each answer. The groups' rows are mixed, but each group keeps its order."""
     turns = [at for at, row in enumerate(rows) for _ in row["scores"]]

@@ -34,3 +34,9 @@ OTHER_PAIRINGS = {
     "feedback sft": (d.FeedbackDM, t.SFT, lambda: thumbs(22)),
 }
 """With these rows, an example is not the same as a row. Each has 11 examples to train on."""
+
+
+class Undeclared(t.DPO):
+    """Its batches get one backward pass, as those of any loss may."""
+
+    sums_over_examples = False

@@ -2,7 +2,7 @@
 
 from datamodules.core.errors import PacklightError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY = "packlight"
 """Where a checkpoint has the description of its run."""
 

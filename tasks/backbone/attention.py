@@ -1,8 +1,9 @@
 """Attention over a prefix tree, registered with transformers so that stock models run it unpatched.
 
-Each run of new tokens is a block of queries, and its path gathers the keys and values that it may see. The causal
-mask is aligned bottom-right. Memory is linear in the batch's token slots, however long its sequences are and however
-many of them share a prefix.
+A CPU goes through the tree node by node, as `nodes.py` describes. On a GPU, and with a sliding window or dropout, each
+run of new tokens is a block of queries, and its path gathers the keys and values that it may see. The causal mask is
+then aligned bottom-right. Either way, memory is linear in the batch's token slots, however long its sequences are and
+however many of them share a prefix.
 """
 
 import inspect
@@ -21,6 +22,8 @@ from transformers import AttentionInterface
 
 from datamodules.batching.layouts import round_up
 from datamodules.batching.packs import in_order
+from tasks.backbone.cudnn import without_cudnn
+from tasks.backbone.nodes import Node, NodeAttention, nodes_of
 
 TREE_ATTENTION = "packlight_tree"
 
@@ -74,6 +77,10 @@ class Paths:
     """The attention to which such a call has to switch the model back."""
 
     @cached_property
+    def nodes(self) -> list[Node]:
+        return nodes_of(*self.lengths.tolist())
+
+    @cached_property
     def groups(self) -> list[Runs]:
         """The runs, in groups whose keys are few enough to be gathered at one time. Most batches are one group."""
         query_lengths, key_lengths = self.lengths
@@ -106,9 +113,16 @@ def tree_attention(
     if unknown or attention_mask is not None or others.get("is_causal") is False:
         raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
     paths.calls.append(Call(module, sliding_window, (query.shape[1], key.shape[1], query.shape[3])))
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    is_plain = not dropout and (sliding_window or paths.longest) >= paths.longest and key.shape == value.shape
+    if device == "cpu" and is_plain and not paths.fused:
+        heads = (
+            tensor.to(dtype) if tensor.stride(3) == 1 else tensor.to(dtype).contiguous()
+            for tensor in (query, key, value)
+        )
+        return NodeAttention.apply(*heads, paths.nodes, scaling).transpose(1, 2), None
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
 
     def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         is_shared = len(paths.keys) > len(key)
@@ -122,8 +136,9 @@ def tree_attention(
             for heads in (key, value)
         )
         outputs: list[Tensor] = []
-        for q, k, v in zip(query.split(query_lengths), keys, values, strict=True):
-            outputs += _portable(q.to(dtype), k.to(dtype), v.to(dtype), paths, scaling, sliding_window, dropout)
+        with without_cudnn():
+            for q, k, v in zip(query.split(query_lengths), keys, values, strict=True):
+                outputs += _portable(q.to(dtype), k.to(dtype), v.to(dtype), paths, scaling, sliding_window, dropout)
         return torch.cat(outputs)
 
     if len(paths.groups) == 1:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tasks.backbone.passes import changeable, replaced
+from tasks.backbone.passes import changeable, checkpoint_function, replaced
 from tasks.backbone.tokenwise import is_tokenwise
 
 _SETTINGS = {
@@ -37,9 +37,9 @@ def _compiled(root: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Iterat
         stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
         for module in changeable(root, is_wanted):
             forward = partial(_compile(type(module).forward), module)
-            if getattr(module, "gradient_checkpointing", False) and module.training:
+            if checkpoint := checkpoint_function(module):
                 # The checkpoint has to be around the compiled code. Inside it, nothing would be compiled.
-                forward = partial(_checkpointed, module._gradient_checkpointing_func, forward)
+                forward = partial(_checkpointed, checkpoint, forward)
                 stack.enter_context(replaced(module, "gradient_checkpointing", False))
             stack.enter_context(replaced(module, "forward", forward))
         yield

@@ -14,7 +14,7 @@ from tasks.backbone.attention import Paths
 from tasks.backbone.heads import Read
 from tasks.backbone.parts import Route, in_parts
 from tasks.backbone.proof import Proof
-from tasks.backbone.sequences import repadded
+from tasks.backbone.sequences import on_host, repadded
 from tasks.backbone.stock import Stock
 
 
@@ -27,6 +27,8 @@ def read_outputs(stock: Stock, batch: Batch, read: Read) -> Tensor:
             "transformers.Trainer passes to compute_loss.",
             stacklevel=1,
         )
+    if torch.is_grad_enabled():
+        Proof(stock).remove_untrainable_kernels()
     route, pads = _choose_route(stock, batch)
     return stock.as_one_step(lambda: in_parts(stock, batch, read, route, pads))
 
@@ -43,7 +45,7 @@ def _choose_route(stock: Stock, batch: Batch) -> tuple[Route, bool]:
             return partial(routes.tokenwise, stock), True
         proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {fault}.")
     else:
-        mask = batch["attention_mask"]
+        mask = on_host(batch["attention_mask"])
         is_right, longest = torch.stack([mask[:, 0].min(), mask.sum(1).max()]).tolist()
         if not proof.verdict("right" if is_right else "left", longest).fault:
             return partial(routes.padded, stock), True

@@ -1,6 +1,8 @@
 """Applies a model's head at the few places where a batch reads, and not at every token."""
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -11,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tasks.backbone.stock import Stock
 from tasks.backbone.vocabulary import matrix_of
 
-_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
-"""The most logits that exist at one time."""
+_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Read:
     vocabulary: Tensor | None = None
     hits: bool = False
     """Whether to find out if each target was the likeliest token. If not, that column is 0."""
+    keeps_logits: bool = True
+    """Whether the backward pass follows so soon that one chunk of logits may be kept for it."""
+
+
+def most_logits(device: torch.device) -> int:
+    """The most logits that exist at one time."""
+    return _CHUNK_LOGITS.get(device.type, _CHUNK_LOGITS["cpu"])
 
 
 def from_hidden(stock: Stock, hidden: Tensor, read: Read) -> Tensor:
@@ -49,18 +57,36 @@ def from_hidden(stock: Stock, hidden: Tensor, read: Read) -> Tensor:
     def project(hidden: Tensor, targets: Tensor) -> Tensor:
         return score_targets(_scaled(stock.config, head(hidden)), targets, read.hits)
 
-    size = max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cpu"]) // stock.config.vocab_size)
-    *earlier, last = zip(hidden.split(size), read.targets.split(size), strict=True)
-    # The backward pass needs the last chunk's logits first, so only the others are dropped and computed again.
-    chunks = [checkpoint(project, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
-    return torch.cat([*chunks, project(*last)])
+    size = max(1, most_logits(hidden.device) // stock.config.vocab_size)
+    full, rest = divmod(len(hidden), size)
+    sizes = ([rest] if rest or not full else []) + [size] * full
+    *earlier, last = zip(hidden.split(sizes), read.targets.split(sizes), strict=True)
+    # The backward pass needs the last chunk's logits first, so that one is full, and only the others are made again.
+    recomputed = partial(checkpoint, project, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([*starmap(recomputed, earlier), (project if read.keeps_logits else recomputed)(*last)])
 
 
 def score_targets(logits: Tensor, targets: Tensor, hits: bool) -> Tensor:
     """From logits [n, vocabulary] to [n, 2], as `Read` describes."""
-    logprobs = -F.cross_entropy(logits.float(), targets, reduction="none")
+    logprobs = _TargetLogprobs.apply(logits.float(), targets)
     is_likeliest = logits.argmax(1) == targets if hits else torch.zeros_like(targets)
     return torch.stack([logprobs, is_likeliest.float()], 1)
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    """Minus the cross-entropy. torch's own backward pass would fill one more tensor of the logits' size with zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(1)
+        ctx.save_for_backward(logprobs, targets)
+        return logprobs.gather(1, targets[:, None])[:, 0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logprobs, targets = ctx.saved_tensors
+        return logprobs.exp().mul_(-gradient[:, None]).scatter_add_(1, targets[:, None], gradient[:, None]), None
 
 
 def _scaled(config: Any, logits: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from datamodules.batching.layouts import arrange
 from tasks.backbone.attention import Paths, tree_attention
+from tasks.backbone.passes import with_own_gradients
 from tasks.backbone.sequences import to_device
 
 _PREFIX, _REPLIES, _OTHER = 301, (1, 127, 129, 270), 256
@@ -21,18 +22,12 @@ _TOLERANCE = 0.05
 def kernel_fault(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> str:
     """What the kernel gets wrong for a `Call`'s shape of heads. It is empty if the kernel is right."""
     sequences = [np.r_[np.zeros(_PREFIX), np.full(length, length)] for length in _REPLIES] + [np.ones(_OTHER)]
-    # The caller may be evaluating, under autocast, or inside a checkpoint that would capture what is saved here.
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
-    ):
+    with with_own_gradients(), torch.autocast(device.type, enabled=False):
         arranged = arrange([ids.astype(np.int32) for ids in sequences], "shared")
         (heads, key_heads, size), slots = shape, arranged.shape[1]
         paths, generator = to_device(arranged.inputs["paths"], device), torch.Generator().manual_seed(0)
         tensors = [
-            torch.randn(1, count, slots, size, generator=generator, dtype=torch.float32).to(device, dtype)
+            torch.randn(1, count, slots, size, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
             for count in (heads, key_heads, key_heads, heads)
         ]
         for window in _WINDOWS:

@@ -10,7 +10,7 @@ from torch import Tensor
 from datamodules import Batch, PacklightError, check_at_least
 from tasks.backbone.dispatch import read_outputs
 from tasks.backbone.heads import Read
-from tasks.backbone.sequences import move_batch, sequence_sums
+from tasks.backbone.sequences import move_batch, sequence_sums, to_device
 from tasks.backbone.stock import Stock, Wrapper
 
 
@@ -29,8 +29,8 @@ class Backbone(Wrapper):
         """
         Args:
             model: A transformers model.
-            forward_tokens: The most token slots whose activations exist at once. A larger batch runs in parts, and
-                the backward pass computes all but one of them again.
+            forward_tokens: The most token slots whose activations exist at once. The backward pass computes the
+                others again, so a larger batch costs at most one more forward pass.
             compile: Whether the Backbone's passes run each layer through `torch.compile`.
         """
         super().__init__()
@@ -63,7 +63,7 @@ class Backbone(Wrapper):
         stock.require_classifier()
         move_batch(batch, stock.device)
         last = batch["last_index"]
-        return _outputs(stock, batch, Read(last, torch.arange(len(last), device=last.device)))
+        return _outputs(stock, batch, Read(last, to_device(torch.arange(len(last), device="cpu"), last.device)))
 
     def token_scores(self, batch: Batch, token_ids: Tensor | None = None) -> Tensor:
         """The head's outputs at each `target_index`, [targets, outputs].
@@ -80,7 +80,7 @@ class Backbone(Wrapper):
         if stock.pools:
             raise PacklightError("An encoder's head reads only its first token, so it has no score for each target.")
         move_batch(batch, stock.device)
-        vocabulary = None if token_ids is None else torch.as_tensor(token_ids, device=stock.device)
+        vocabulary = None if token_ids is None else to_device(torch.as_tensor(token_ids), stock.device)
         return _outputs(stock, batch, replace(_targets(batch), vocabulary=vocabulary))
 
     def _predict_targets(self, batch: Batch, hits: bool) -> Tensor:

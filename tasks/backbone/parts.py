@@ -1,68 +1,128 @@
-"""Runs a batch that is above `forward_tokens` in parts of whole sequences, without knowing the loss.
+"""Keeps the activations within `forward_tokens`, at the cost of at most one more forward pass.
 
-With gradients, only the last part keeps its activations. The backward pass runs the others again, one at a time.
+A batch above the limit is cut into parts of whole examples, and only one part's activations exist at a time. A part
+that is still above the limit stays whole, and the backward pass computes its layers again. The other parts can give up
+their activations in two ways. If the caller takes `Turns`, each has its backward pass at once, which costs nothing.
+Otherwise the backward pass runs them again, which is right for any loss.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint
 
-from datamodules import Batch
-from datamodules.batching.layouts import arrange
-from datamodules.batching.slots import Sequences, SlotCount, fitting_parts
+from datamodules import Batch, PacklightError
+from tasks.backbone.cutting import Cutter, Part
 from tasks.backbone.heads import Read
-from tasks.backbone.sequences import computed_slots, repadded, to_device
+from tasks.backbone.passes import replaced
+from tasks.backbone.recomputation import keeping_share
+from tasks.backbone.sequences import computed_slots
 from tasks.backbone.stock import Stock
 
 Route = Callable[[Batch, Read], Tensor]
 
+_NOT_A_SUM = (
+    "A batch is above forward_tokens, and its loss is declared to be a sum over its examples, but {}. Set "
+    "`sums_over_examples = False` in a subclass of the model."
+)
+
+
+class Turns:
+    """Lets a loss that is a sum over the examples give each part its backward pass before the next part runs.
+
+    The caller computes the loss of the whole batch once for each part. Each time, the Backbone runs only the next part.
+    It returns the earlier parts' results as constants, and zeros for the later ones. Those cannot change the gradient
+    of this part's examples, and on the last turn all results are real.
+    """
+
+    def __init__(self, size: int) -> None:
+        """Parts have `size` token slots where that wastes little. It may be below the limit."""
+        self.size = size
+        self.parts: list[Part] = []
+        self._results: list[Tensor] = []
+        self._gradients: list[Tensor] = []
+        self._unfinished: Tensor | None = None
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the latest loss is the real one. Its backward pass is left to the caller."""
+        return len(self._results) == len(self.parts)
+
+    def backward(self, loss: Tensor) -> None:
+        """Runs the backward pass of the latest part, which frees its activations."""
+        assert self._unfinished is not None
+        self._gradients += torch.autograd.grad(loss, self._results[-1])
+        self._unfinished.backward(self._gradients[-1])
+        self._unfinished = None
+
+    def run_next(self, stock: Stock, route: Route) -> Tensor:
+        if self._unfinished is not None:
+            raise PacklightError(_NOT_A_SUM.format("it runs the model more than once"))
+        part = self.parts[len(self._results)]
+        is_last = part is self.parts[-1]
+        with nullcontext() if is_last else _sparse_embedding_gradient(stock):
+            self._unfinished = _within_limit(stock, route, part)
+        self._results.append(self._unfinished if is_last else self._unfinished.detach().requires_grad_())
+        results = _joined(self.parts, self._results)
+        if is_last and self._gradients:
+            # The hook must not refer to `self`, which would keep the results alive in a cycle.
+            places, used = torch.cat([part.places for part in self.parts[:-1]]), torch.cat(self._gradients)
+            results.register_hook(lambda gradient: _check_gradient(gradient[places], used))
+        return results
+
 
 def in_parts(stock: Stock, batch: Batch, read: Read, route: Route, pads: bool) -> Tensor:
     """What `route` gives for the whole batch. `pads` says whether it pads a flat batch again."""
-    limit = stock.forward_tokens
-    if not limit or stock.most_on_any_rank(computed_slots(batch, pads)) <= limit:
+    limit, turns = stock.forward_tokens, stock.turns if torch.is_grad_enabled() else None
+    if not limit:
+        return route(batch, read)
+    if turns and turns.parts:
+        return turns.run_next(stock, route)
+    size = min(turns.size, limit) if turns else limit
+    if stock.most_on_any_rank(computed_slots(batch, pads)) <= size:
         return route(batch, read)
 
-    layout = "shared" if "shared_ids" in batch else "packed" if "paths" in batch else "padded"
-    padded = repadded(batch, stock.pad_id)
-    ids, lengths = padded["input_ids"].int().cpu().numpy(), padded["attention_mask"].sum(1).tolist()
-    sequences, cost_layout = [own[:n] for own, n in zip(ids, lengths, strict=True)], "padded" if pads else layout
-    parts = fitting_parts([[own] for own in sequences], cost_layout, limit)
-    parts.sort(key=lambda part: SlotCount(cost_layout).add([sequences[number] for number in part]))
-    # The ranks of a sharded model must run it equally often. The results of a repeated part are not used.
-    repeats = stock.most_on_any_rank(len(parts)) - len(parts)
-
-    positions = batch["position_ids"].flatten()[read.index]
-    results, places = [], []
-    for turn, part in enumerate([parts[0]] * repeats + parts, -repeats):
-        own_batch, own_read, own_places = _select(stock, sequences, part, layout, read, positions)
-        if turn == len(parts) - 1 or not torch.is_grad_enabled():
-            result = route(own_batch, own_read)
-        else:
-            with set_checkpoint_early_stop(False):  # FSDP needs each forward pass to reach its end.
-                result = checkpoint(route, own_batch, own_read, use_reentrant=False)
-        used = slice(0 if turn < 0 else None)
-        results.append(result[used])
-        places.append(own_places[used])
-    return torch.cat(results)[torch.cat(places).argsort()]
+    cutter = Cutter(batch, read, pads, stock.pad_id)
+    parts = cutter.parts(limit, size, runs_twice=not turns)
+    # The ranks of a sharded model must run it equally often.
+    parts[:0] = [cutter.filler() for _ in range(stock.most_on_any_rank(len(parts)) - len(parts))]
+    if turns:
+        turns.parts = parts
+        return turns.run_next(stock, route)
+    results = [_keeping_nothing(stock, route, part) for part in parts[:-1]]
+    return _joined(parts, [*results, _within_limit(stock, route, parts[-1])])
 
 
-def _select(
-    stock: Stock, sequences: Sequences, part: list[int], layout: str, read: Read, positions: Tensor
-) -> tuple[Batch, Read, Tensor]:
-    """The batch of some sequences, what to read from it, and the places of those results among the whole batch's."""
-    arranged = arrange([sequences[number] for number in part], layout, stock.pad_id)
-    bounds = np.cumsum([0, *(len(sequences[number]) for number in part)])
-    renumbered = np.full(len(sequences), -1)
-    renumbered[part] = np.arange(len(part))
-    slots, starts, numbers = (torch.from_numpy(own).to(stock.device) for own in (arranged.slots, bounds, renumbered))
+def _within_limit(stock: Stock, route: Route, part: Part) -> Tensor:
+    with keeping_share(stock, (stock.forward_tokens or part.slots) / part.slots):
+        return route(part.batch, part.read)
 
-    places = torch.nonzero(numbers[read.sequence] >= 0)[:, 0]
-    sequence = numbers[read.sequence[places]]
-    targets = None if read.targets is None else read.targets[places]
-    own_read = replace(read, index=slots[starts[sequence] + positions[places]], sequence=sequence, targets=targets)
-    return {**to_device(arranged.inputs, stock.device), "last_index": slots[starts[1:] - 1]}, own_read, places
+
+def _keeping_nothing(stock: Stock, route: Route, part: Part) -> Tensor:
+    """Runs a part whose activations the backward pass has to make again."""
+    if torch.is_grad_enabled() and part.slots <= (stock.forward_tokens or 0) and not stock.is_sharded:
+        return checkpoint(route, part.batch, part.read, use_reentrant=False)
+    # In one piece, this part would exceed the limit, or gather a sharded model's weights when other ranks do not.
+    with keeping_share(stock, 0):
+        return route(part.batch, replace(part.read, keeps_logits=False))
+
+
+def _joined(parts: list[Part], results: list[Tensor]) -> Tensor:
+    """The first parts' results in the order of the whole batch, with zeros for any parts that have yet to run."""
+    joined = results[0].new_zeros(sum(len(part.places) for part in parts), results[0].shape[1])
+    return joined.index_copy(0, torch.cat([part.places for part in parts[: len(results)]]), torch.cat(results))
+
+
+def _check_gradient(real: Tensor, used: Tensor) -> None:
+    if (real - used).norm() > 1e-3 * real.norm():
+        raise PacklightError(_NOT_A_SUM.format("one example's gradient depends on another example"))
+
+
+def _sparse_embedding_gradient(stock: Stock) -> AbstractContextManager[None]:
+    """A CPU's parts are small, and would each write a gradient as large as the embeddings. The last part's is dense."""
+    # torch cannot add sparse tensors of float16 on a CPU.
+    is_worthwhile = stock.device.type == "cpu" and not stock.is_sharded and stock.activation_dtype != torch.float16
+    return replaced(stock.base.get_input_embeddings(), "sparse", True) if is_worthwhile else nullcontext()

@@ -8,13 +8,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Change = Callable[[nn.Module], AbstractContextManager[Any]]
 """Takes a part of the model, and alters the modules in it for as long as the context lasts."""
 
-_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
-"""The attributes through which a transformers layer, and torch's checkpoint wrapper, start a checkpoint."""
+OUR_CHECKPOINT = "_packlight_checkpoint"
+_CHECKPOINT_FUNCTIONS = (OUR_CHECKPOINT, "checkpoint_fn", "_gradient_checkpointing_func")
+"""The attributes through which Packlight, torch's checkpoint wrapper and a transformers layer start a checkpoint."""
 
 
 @contextmanager
@@ -43,18 +45,40 @@ def changed(root: nn.Module, *changes: Change) -> Iterator[None]:
             is_running = False
 
 
+def checkpoint_function(layer: nn.Module) -> Any:
+    """The function with which this layer's next call will be checkpointed, or None if it will not be."""
+    is_on = getattr(layer, "gradient_checkpointing", False) and layer.training
+    names = _CHECKPOINT_FUNCTIONS if is_on else _CHECKPOINT_FUNCTIONS[:-1]
+    return next((vars(layer)[name] for name in names if name in vars(layer)), None)
+
+
+def has_composable_checkpoint(module: nn.Module) -> bool:
+    return any("checkpoint" in getattr(hook, "__module__", "") for hook in module._forward_pre_hooks.values())
+
+
 def changeable(root: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
     """The outermost wanted modules under `root`.
 
     torch's composable checkpointing keeps no function in which a change could travel, so its modules are left out.
     """
-    if any("checkpoint" in getattr(hook, "__module__", "") for hook in root._forward_pre_hooks.values()):
+    if has_composable_checkpoint(root):
         return
     if is_wanted(root):
         yield root
         return
     for child in root.children():
         yield from changeable(child, is_wanted)
+
+
+@contextmanager
+def with_own_gradients() -> Iterator[None]:
+    """For a check that may run during evaluation, or inside a checkpoint that would capture what the check saves."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        yield
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 A short probe goes through the route, and is compared with stock forwards of its sequences. Half precision blurs that
 comparison, so leaks between sequences are also looked for directly. A probe cannot see what only sets in at thousands
 of tokens, so that is read from the model's config and checked against the length of each batch. A fused attention
-kernel has a longer check of its own.
+kernel has a longer check of its own, and kernels from the hub have their gradients checked.
 """
 
 from contextlib import nullcontext
@@ -19,18 +19,19 @@ from datamodules import Batch
 from datamodules.batching.layouts import FLAT_LAYOUTS, arrange
 from datamodules.core.errors import first_line
 from datamodules.core.log import Log
-from tasks.backbone import routes
+from tasks.backbone import hub_kernels, routes
 from tasks.backbone.attention import Paths
 from tasks.backbone.heads import Read
 from tasks.backbone.kernel_check import kernel_fault
+from tasks.backbone.passes import with_own_gradients
 from tasks.backbone.sequences import to_device
 from tasks.backbone.stock import Stock, is_encoder, is_out_of_memory
 
 FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
 """The forms in which a batch can reach a model: a flat layout on the tree route, either of those on the token-wise
 route, or padded on one of the two sides."""
-_TOLERANCE = {False: 2e-3, True: 0.2}
-"""The greatest error relative to how much the outputs vary, in full precision and in half precision."""
+_TOLERANCE = {"full": 2e-3, "tf32": 0.03, "half": 0.2}
+"""The greatest error in each precision, relative to how much the outputs vary."""
 _FUSED_DEVICES = ("cuda",)
 _PEFT_WITH_OWN_FORWARD = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
@@ -50,6 +51,8 @@ class Proven:
     """What is known about one model on one device and in one precision."""
 
     verdicts: dict[str, Verdict] = field(default_factory=dict)
+    trainable_kernels: dict[Any, bool] = field(default_factory=dict)
+    """For each kernel from the hub that the model has had, whether its gradients are right."""
     log: Log = field(default_factory=Log)
 
 
@@ -61,7 +64,8 @@ class Proof:
 
     def __init__(self, stock: Stock) -> None:
         self._stock = Stock(stock.model)  # Without the Backbone around it, the probe is not compiled.
-        self._proven = _PROVEN.setdefault(stock.model, {}).setdefault((stock.device, stock.activation_dtype), Proven())
+        setting = stock.device, stock.activation_dtype, stock.rounding_step
+        self._proven = _PROVEN.setdefault(stock.model, {}).setdefault(setting, Proven())
         self.log = self._proven.log
 
     def verdict(self, form: str, longest: int) -> Verdict:
@@ -76,6 +80,24 @@ class Proof:
         verdict = verdicts[form]
         fault = verdict.fault or _length_fault(stock.config, form, longest, verdict.has_window)
         return Verdict(fault) if fault else verdict
+
+    def remove_untrainable_kernels(self) -> None:
+        """Call this before each pass with gradients, as transformers swaps kernels in at every change of mode."""
+        stock, known = self._stock, self._proven.trainable_kernels
+        kernels = hub_kernels.kernels_in(stock.base)
+        if not kernels or not any(weight.requires_grad for weight in stock.model.parameters()):
+            return
+        if any(kernel.function not in known for kernel in kernels):
+            with hub_kernels.checking(kernels) as found:
+                _Probe(stock, self.log).run_with_gradients()
+            known.update(found)
+        for kernel in kernels:
+            if not known[kernel.function]:
+                name = type(kernel.module).kernel_layer_name  # type: ignore[attr-defined]
+                self.log.once(
+                    f"Training uses plain torch in place of the hub's {name} kernel, whose gradients are not right."
+                )
+                kernel.remove()
 
 
 def _known_fault(stock: Stock, form: str) -> str:
@@ -118,12 +140,22 @@ def _length_fault(config: Any, form: str, longest: int, has_window: bool) -> str
     return ""
 
 
+def _is_the_machines(error: BaseException | None) -> bool:
+    """Whether an error, or its cause, comes from memory, the device, files, the network or a missing package."""
+    if error is None:
+        return False
+    is_direct = is_out_of_memory(error) or isinstance(error, OSError | ImportError | torch.AcceleratorError)
+    return is_direct or _is_the_machines(error.__cause__ or error.__context__)
+
+
 class _Probe:
     """Four short sequences: one that the others must not see, two that share a prefix, and a prefix of those two."""
 
     def __init__(self, stock: Stock, log: Log) -> None:
         self._stock, self._log = stock, log
-        self._is_half = stock.precision.itemsize < 4
+        is_exact = stock.rounding_step <= torch.finfo(torch.float32).eps
+        is_tf32 = stock.precision == torch.float32 and stock.rounding_step == torch.finfo(torch.float16).eps
+        self._precision = "full" if is_exact else "tf32" if is_tf32 else "half"
         size, limit = stock.config.vocab_size, getattr(stock.config, "max_position_embeddings", None) or 0
         ids = np.random.default_rng(0).integers(size // 8, size // 2, 24).astype(np.int32)
         sequences = (ids[:4], ids[4:16], np.r_[ids[4:10], ids[16:20]], ids[4:7])
@@ -141,25 +173,34 @@ class _Probe:
                 self._log.once(f"Not using the fused attention kernel: {fused_fault}.")
         return Verdict(fault, fused, self._has_window)
 
-    def _fault(self, form: str, fused: bool) -> str:
-        # A new head may be all zeros, which would hide any error. So a classifier is judged by what its head is given.
-        score = self._stock.base.score if self._stock.is_classifier and not self._stock.pools else None
-        unscored = nullcontext() if score is None else score.register_forward_hook(lambda _, inputs, out: inputs[0])
-        try:
-            with unscored, self._stock.evaluating():
-                return self._compare(form, fused)
-        except NotImplementedError as error:
-            return first_line(error)
-        except (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError) as error:
-            if is_out_of_memory(error):
-                raise  # That says nothing about the model, and must not be remembered as its verdict.
-            return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
-
-    def _compare(self, form: str, fused: bool) -> str:
+    def run_with_gradients(self) -> None:
+        """One stock forward pass, in which everything that follows from the tokens needs a gradient."""
         stock = self._stock
-        if self._expected is None:
-            self._expected = routes.alone(stock, *self._batch(self._sequences, "right"))
-        if not self._expected.isfinite().all():
+        embeddings = stock.base.get_input_embeddings()
+        traced = embeddings.register_forward_hook(lambda _, inputs, output: output.detach().requires_grad_().clone())
+        with traced, stock.evaluating(), with_own_gradients():
+            routes.alone(stock, *self._batch(self._sequences[1:2], "right"))
+
+    def _fault(self, form: str, fused: bool) -> str:
+        stock = self._stock
+        # A new head may be all zeros, which would hide any error. So a classifier is judged by what its head is given.
+        score = stock.base.score if stock.is_classifier and not stock.pools else None
+        unscored = nullcontext() if score is None else score.register_forward_hook(lambda _, inputs, out: inputs[0])
+        with unscored, stock.evaluating():
+            if self._expected is None:  # If the stock model fails too, that is not the route's fault, so it is raised.
+                self._expected = routes.alone(stock, *self._batch(self._sequences, "right"))
+            try:
+                return self._compare(form, fused, self._expected)
+            except (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError) as error:
+                if _is_the_machines(error):
+                    raise  # That says nothing about the route, and must not be remembered as its verdict.
+                if isinstance(error, NotImplementedError):
+                    return first_line(error)
+                return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
+
+    def _compare(self, form: str, fused: bool, expected: Tensor) -> str:
+        stock = self._stock
+        if not expected.isfinite().all():
             return "its outputs are not finite"
         batch, read = self._batch(self._sequences, form)
         if form in FLAT_LAYOUTS:
@@ -177,11 +218,11 @@ class _Probe:
             got = routes.tokenwise(stock, batch, read)
         else:
             got = routes.padded(stock, batch, read)
-        expected = self._expected
         spread = (expected - expected.mean(0)).norm()
-        rounding = expected.norm() * (2**-8 if self._is_half and stock.is_classifier else 1e-6)
+        is_rounded = self._precision != "full" and stock.is_classifier
+        rounding = expected.norm() * (stock.rounding_step / 2 if is_rounded else 1e-6)
         error = (got - expected).norm()
-        if not error <= _TOLERANCE[self._is_half] * spread + 4 * rounding:
+        if not error <= _TOLERANCE[self._precision] * spread + 4 * rounding:
             return f"its outputs differ from those of separate sequences by {error / spread:.1%}"
         return ""
 

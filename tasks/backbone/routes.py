@@ -1,6 +1,5 @@
 """The four ways to run a batch through a model, from the fastest to the safest. All give the same float32 result."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +9,10 @@ from datamodules import Batch
 from tasks.backbone import heads
 from tasks.backbone.attention import Paths
 from tasks.backbone.compiling import compiled_layers, compiled_mlps
+from tasks.backbone.cudnn import stock_attention_without_cudnn
 from tasks.backbone.heads import Read
 from tasks.backbone.passes import changed
-from tasks.backbone.sequences import padded_slots, token_ids
+from tasks.backbone.sequences import on_host, padded_slots, to_device, token_ids
 from tasks.backbone.stock import Stock
 from tasks.backbone.switch import follow_recomputation, using_tree_attention
 from tasks.backbone.tokenwise import DistinctTokens, LastMlpWhereRead
@@ -39,14 +39,15 @@ def tokenwise(stock: Stock, batch: Batch, read: Read) -> Tensor:
     The padding is on the right, where a causal model cannot see it. So it is not masked, which lets attention use
     its plain causal kernel.
     """
-    slots, _ = padded_slots(batch)
+    slots, _ = padded_slots({key: on_host(batch[key]) for key in ("paths", "position_ids", "last_index")})
     if slots.shape[0] == slots.shape[1]:  # One more column tells a tensor's sequences from its tokens.
         slots = torch.cat([slots, slots[:, :1]], 1)
-    ids, body = token_ids(batch).flatten()[slots], stock.base.base_model
+    ids, body = token_ids(batch).flatten()[to_device(slots, stock.device)], stock.base.base_model
     index = read.sequence * slots.shape[1] + batch["position_ids"].flatten()[read.index]
 
     def run() -> Tensor:
-        with changed(body, DistinctTokens(slots), *[compiled_mlps] * stock.compiles):
+        distinct = DistinctTokens(slots, stock.device)
+        with changed(body, distinct, stock_attention_without_cudnn, *[compiled_mlps] * stock.compiles):
             output = body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return _read(stock, output, index, read)
 
@@ -60,7 +61,7 @@ def padded(stock: Stock, batch: Batch, read: Read) -> Tensor:
     def run() -> Tensor:
         return _read(stock, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
 
-    with changed(body, compiled_layers) if stock.compiles else nullcontext():
+    with changed(body, stock_attention_without_cudnn, *[compiled_layers] * stock.compiles):
         return stock.model(**inputs).logits.float()[read.sequence] if stock.pools else stock.with_gathered_weights(run)
 
 
@@ -70,7 +71,8 @@ def alone(stock: Stock, batch: Batch, read: Read) -> Tensor:
     results, places = [], []
     for number, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
         own = torch.nonzero(read.sequence == number)[:, 0]
-        outputs = _outputs_at_every_token(stock, ids[mask][None])[positions[own]]
+        with changed(stock.base, stock_attention_without_cudnn):
+            outputs = _outputs_at_every_token(stock, ids[mask][None])[positions[own]]
         if read.targets is not None:
             outputs = heads.score_targets(outputs, read.targets[own], read.hits)
         elif read.vocabulary is not None:

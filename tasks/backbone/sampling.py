@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from datamodules import Batch, PacklightError, check_at_least
+from tasks.backbone.cudnn import without_cudnn
 from tasks.backbone.dispatch import check_can_run_alone
 from tasks.backbone.proof import Proof
 from tasks.backbone.sequences import repadded
 from tasks.backbone.stock import Stock
 
 _PER_SEQUENCE_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def generate(stock: Stock, batch: Batch, config: Any, sampling: Sampling) -> Ten
     replies = []
     for ids, mask, rows in groups:
         sampler = [_Sampler(sampling, rows, stock.device)] if sampling.temperature else []
-        with _prompts_computed_once(stock.base, drawn):
+        with _prompts_computed_once(stock.base, drawn), without_cudnn():
             whole = stock.model.generate(
                 ids.repeat_interleave(drawn, 0),
                 attention_mask=mask.repeat_interleave(drawn, 0),
@@ -66,25 +68,35 @@ def generate(stock: Stock, batch: Batch, config: Any, sampling: Sampling) -> Ten
 class _Sampler(LogitsProcessor):
     """Adds Gumbel noise to the logits, so that greedy decoding draws from their distribution.
 
-    Each sample has a generator of its own. Rounding then changes a draw only if the two best noisy logits are all but
-    equal, whereas a draw by cumulative probability could be tipped at any of the vocabulary's boundaries.
+    Each sample has random numbers of its own. Rounding then changes a draw only if the two best noisy logits are all
+    but equal, whereas a draw by cumulative probability could be tipped at any of the vocabulary's boundaries.
     """
 
     def __init__(self, sampling: Sampling, rows: Sequence[int], device: torch.device) -> None:
-        self._sampling, self._generators = sampling, []
-        for row in rows:
-            for sample in range(sampling.samples):
-                (seed,) = np.random.SeedSequence([sampling.seed, max(row, 0), sample]).generate_state(1, np.uint64)
-                self._generators.append(torch.Generator(device).manual_seed(int(seed)))
+        names = [[sampling.seed, max(row, 0), sample] for row in rows for sample in range(sampling.samples)]
+        seeds = np.stack([np.random.SeedSequence(name).generate_state(1, np.uint64) for name in names])
+        self._sampling, self._seeds, self._drawn = sampling, torch.from_numpy(seeds.view(np.int64)).to(device), 0
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         scores = (scores - scores.amax(1, keepdim=True)) / self._sampling.temperature
         if self._sampling.top_p < 1:
             scores = TopPLogitsWarper(self._sampling.top_p)(input_ids, scores)
-        noise = torch.empty_like(scores)
-        for own, generator in zip(noise, self._generators, strict=True):
-            own.uniform_(torch.finfo(noise.dtype).tiny, 1, generator=generator)
-        return scores - noise.log_().neg_().log_()
+        start, self._drawn = self._drawn, self._drawn + scores.shape[1]
+        uniform = _uniform(self._seeds, torch.arange(start, self._drawn, device=scores.device))
+        return scores - uniform.neg_().log1p_().neg_().log_()
+
+
+def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
+    """Numbers between 0 and 1, [seeds, counters], from the SplitMix64 generator.
+
+    A `torch.Generator` for each sample would take a kernel for each. Here a number is a hash of its seed and its
+    counter, so a few kernels serve the whole batch, and every device draws the same numbers.
+    """
+    increment, *multipliers = np.array(_SPLITMIX, np.uint64).view(np.int64).tolist()
+    bits = seeds + counters * increment
+    for shift, multiplier in zip((30, 27), multipliers, strict=True):
+        bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(multiplier)
+    return bits.bitwise_and_((1 << 63) - 1).float().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
 
 
 @contextmanager

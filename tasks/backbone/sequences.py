@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from datamodules import Batch, PacklightError
 
 _ALWAYS_THERE = {"position_ids", "last_index", "target_index", "target_sequence"}
+_ORIGINALS = WeakTensorKeyDictionary()
+"""For a tensor on a device, the one on the host that it was copied from, and its count of changes at that time."""
 
 
 def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
@@ -34,10 +37,26 @@ def move_batch(batch: Batch, device: torch.device) -> None:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    """Moves a tensor, or those of a dict, and remembers each original for `on_host`."""
     if isinstance(value, MutableMapping):
         return {key: to_device(item, device) for key, item in value.items()}
+    if not isinstance(value, Tensor):
+        return value
     # A copy to the host must finish before it is read, whereas a GPU waits for its own copies.
-    return value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
+    moved = value.to(device, non_blocking=device.type == "cuda")
+    if value.is_cpu and not moved.is_cpu and not moved.is_inference():
+        _ORIGINALS[moved] = value, moved._version
+    return moved
+
+
+def on_host(value: Any) -> Any:
+    """A tensor, or those of a dict, on the host. This waits for the device unless `to_device` has the original."""
+    if isinstance(value, MutableMapping):
+        return {key: on_host(item) for key, item in value.items()}
+    if not isinstance(value, Tensor):
+        return value
+    original, version = _ORIGINALS.get(value, (None, None))
+    return original if original is not None and version == value._version else value.cpu()
 
 
 def token_ids(batch: Batch) -> Tensor:

@@ -35,6 +35,8 @@ class Wrapper(nn.Module):
 
     forward_tokens: int | None = None
     compiles = False
+    turns: Any = None
+    """The `Turns` of a training step that is running."""
 
 
 class Stock:
@@ -43,6 +45,7 @@ class Stock:
     def __init__(self, given: nn.Module) -> None:
         self._ddp: DistributedDataParallel | None = None
         self.forward_tokens: int | None = None
+        self.turns: Any = None
         model, self._has_own_autocast, self.compiles = given, False, False
         while not isinstance(model, PreTrainedModel) and not _is_peft(model):
             if not isinstance(model, DistributedDataParallel | nn.DataParallel | OptimizedModule | Wrapper):
@@ -51,6 +54,7 @@ class Stock:
                 )
             if isinstance(model, Wrapper):
                 self.forward_tokens = self.forward_tokens or model.forward_tokens
+                self.turns = self.turns or model.turns
                 self.compiles |= model.compiles
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp
             self._has_own_autocast |= "_original_forward" in vars(model)
@@ -110,6 +114,15 @@ class Stock:
         return torch.bfloat16 if is_quantized else self.activation_dtype
 
     @property
+    def rounding_step(self) -> float:
+        """The relative step between the numbers that matrices are multiplied in. TF32 has as many digits as float16."""
+        if self.precision != torch.float32:
+            return torch.finfo(self.precision).eps
+        backend: Any = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
+        coarser = {"tf32": torch.float16, "bf16": torch.bfloat16}
+        return torch.finfo(coarser.get(backend.matmul.fp32_precision, torch.float32)).eps
+
+    @property
     def activation_dtype(self) -> torch.dtype:
         """The type that attention is given, here and now. It follows any autocast that is in force."""
         if torch.is_autocast_enabled(self.device.type):
@@ -163,15 +176,22 @@ class Stock:
     def evaluating(self) -> Iterator[None]:
         """Turns off dropout and gradients, and afterwards gives each module the mode that it had."""
         modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
         try:
+            with self._keeping_kernels():
+                self.model.eval()
             with torch.no_grad():
                 yield
         finally:
-            for module, was_training in modes:
-                module.training = was_training
+            with self._keeping_kernels():
+                for module, was_training in modes:  # Parents come first, and `train` sets their children too.
+                    if module.training != was_training:
+                        module.train(was_training)
             # Autocast has cached weights that were cast with no gradient, and a training step must not reuse them.
             torch.clear_autocast_cache()
+
+    def _keeping_kernels(self) -> AbstractContextManager[None]:
+        """With `use_kernels`, a change of mode would make transformers fetch other kernels from the hub."""
+        return replaced(self.base, "_use_kernels", False)
 
     @property
     def _embedding(self) -> Tensor:

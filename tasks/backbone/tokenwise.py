@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -11,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from tasks.backbone.passes import changeable
+from tasks.backbone.sequences import to_device
 
 
 def is_tokenwise(module: nn.Module) -> bool:
@@ -26,12 +28,11 @@ class DistinctTokens:
     all copies therefore flow back through the first, which is exact because they are the same function of the weights.
     """
 
-    def __init__(self, slots: Tensor) -> None:
-        """`slots`, [sequences, width], holds equal numbers wherever tokens have the same prefix."""
+    def __init__(self, slots: Tensor, device: torch.device) -> None:
+        """`slots`, [sequences, width] on the host, holds equal numbers wherever tokens have the same prefix."""
         self._shape = slots.shape
-        distinct, self._copies = slots.flatten().unique(return_inverse=True)
-        places = torch.arange(slots.numel(), device=slots.device)
-        self._firsts = distinct.scatter_reduce(0, self._copies, places, "amin", include_self=False)
+        _, *places = np.unique(slots.flatten().numpy(), return_index=True, return_inverse=True)
+        self._firsts, self._copies = (to_device(torch.from_numpy(array), device) for array in places)
         self._is_gathered = False
 
     @contextmanager

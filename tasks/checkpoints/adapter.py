@@ -61,6 +61,14 @@ class Adapter:
         if isinstance(peft.target_modules, set):
             peft.target_modules = sorted(peft.target_modules)
 
+    @property
+    def serving_note(self) -> str:
+        """Says so if the adapter holds more than the low-rank matrices, which are all that vLLM loads."""
+        extras = {"trained token rows": self._peft.trainable_token_indices, "whole modules": self._peft.modules_to_save}
+        if not (held := " and ".join(name for name, value in extras.items() if value)):
+            return ""
+        return f"vLLM refuses this adapter, as it has {held}. For vLLM, export the merged model, without --adapter."
+
     def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
         self._peft.save_pretrained(folder)
         state = {name: value.to(dtype or torch.float32).contiguous() for name, value in self._state.items()}

@@ -24,7 +24,7 @@ model = PeftModel.from_pretrained(base, folder)
 """
 
 
-def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool) -> str:
+def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool, note: str) -> str:
     """Cards are published with their models, so a path appears only as its last part."""
     base = source.base
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["packlight"]}
@@ -55,6 +55,7 @@ def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool) 
             indent(_yaml(run), "    "),
             "Give this folder to Packlight as `model_name`, or load it so:\n",
             indent(use, "    "),
+            *([f"{note}\n"] if note else []),
         ]
     )
 

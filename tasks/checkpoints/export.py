@@ -32,7 +32,7 @@ class Export:
         text, is_policy = pipeline_of(data).tokenization, module.head_size() is None
         self._weights, self._dtype, self._original_tokenizer = weights, dtype, data.tokenizer
         self._tokenizer = tokenizer = copy.deepcopy(data.tokenizer)
-        self._card = model_card(module, data, weights.source, weights.is_adapter)
+        self._card = model_card(module, data, weights.source, weights.is_adapter, weights.serving_note)
         self._sample = f"A probe: {' '.join(text.trained_tokens)}\n{text.template.stop}"
 
         settings = {**module.exported_config(data), CONFIG_KEY: describe_scoring(module, data)}
@@ -72,6 +72,8 @@ class Export:
             if frees_weights:
                 gc.collect()
             self._check(folder, rows)
+        if weights.serving_note:
+            rank_zero_info(weights.serving_note)
 
     def _check(self, folder: Path, rows: int) -> None:
         weights, is_rounded = self._weights, self._dtype not in (None, torch.float32)

@@ -27,6 +27,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 class Merged:
     is_adapter = False
+    serving_note = ""
 
     def __init__(
         self, model: Any, source: Pretrained, tokens: Collection[int], dtype: torch.dtype, exact: dict[Any, Tensor]

@@ -17,8 +17,6 @@ class Conventions:
     """Under LoRA in half precision, frozen weights have the compute dtype and trained ones are float32."""
     tokenwise_route: bool = True
     """`packing="auto"` takes a flat layout for models that need the token-wise route too."""
-    splits_batches: bool = True
-    """`forward_tokens` has a default."""
     gathers_in_half: bool = True
     """Under FSDP in mixed precision, weights cross the ranks in the compute dtype."""
     dithered_rounding: bool = True
@@ -34,6 +32,9 @@ def migrate(saved: dict[str, Any]) -> None:
             saved["starts"] = dict.fromkeys(("first", "latest"), saved["origin"]["digest"])
             saved["conventions"], saved["quantized"] = dict.fromkeys(asdict(Conventions()), False), False
         saved["format_version"] = 2
+    if saved["format_version"] == 2:
+        saved.get("conventions", {}).pop("splits_batches", None)  # The limit changes no result, so every run has one.
+        saved["format_version"] = 3
     if "origin" in saved:
         saved.setdefault("tokens", {})
         saved.setdefault("weight_seed", saved["seed"])

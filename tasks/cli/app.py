@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProg
 from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -27,6 +28,7 @@ from tasks.backbone.stock import is_out_of_memory
 from tasks.checkpoints.format import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
+from tasks.cli.precision import default_precision
 from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
 from tasks.cli.run_folder import is_requeued, new_folder
 from tasks.training.best import SaveBest
@@ -118,6 +120,10 @@ class _CLI(LightningCLI):
             callbacks.append(TQDMProgressBar())
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
+        if config.precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
+            given = self.config[self.subcommand]  # `config.yaml` is written from this.
+            precision = default_precision(str(self.subcommand), given.ckpt_path, config.accelerator, config.strategy)
+            kwargs["precision"] = given.trainer.precision = precision
         return super().instantiate_trainer(
             default_root_dir=folder, logger=loggers or False, callbacks=callbacks, plugins=plugins, **kwargs
         )

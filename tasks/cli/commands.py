@@ -220,7 +220,7 @@ def _restore(model: BaseTask, ckpt_path: str) -> None:
     state = checkpoint["state_dict"]
     for name, weight in model.named_parameters():
         if name in state and (state[name].shape, state[name].dtype) == (weight.shape, weight.dtype):
-            weight.data = state[name]
+            weight.data = state[name].to(weight.device)
     model.load_state_dict(state, strict=model.strict_loading)
 
 

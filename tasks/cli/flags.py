@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
@@ -27,7 +26,6 @@ _TOKENIZER_OPTIONS = ("model_name", "chat_template", "chat_template_kwargs", "ma
 _LATER_TOKENIZER_OPTIONS = ("special_tokens", "revision")
 """A user's DataModule may not take these, so they are passed on only if they are set."""
 _HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}
-_RUNS_MODEL = ("validate", "test", "predict", "generate")
 _GLOBAL_BATCH = {"trainer.devices", "trainer.num_nodes", "data.batch_size", "data.max_tokens"}
 _FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(\w+_template|instruction|closing|placeholder_token)")
 
@@ -86,11 +84,6 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
         ]
         if saved["callbacks"]:  # The user's `callbacks` replace these, and `callbacks+` are added to them.
             ahead.append(f"--trainer.callbacks={json.dumps(saved['callbacks'])}")
-    precision = saved.get("trainer", {}).get("precision", "32-true")
-    if command in _RUNS_MODEL and precision != "32-true" and "trainer.precision" not in given:
-        rank_zero_info(
-            f"This runs in float32. For the checkpoint's own precision, give --trainer.precision {precision}"
-        )
     return [*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES
 
 

@@ -4,18 +4,34 @@ A float32 number is a bf16 number and 16 more bits. This optimizer keeps those b
 float32 weights for two more bytes each. It draws no random number after its first step, so it resumes exactly.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim.adamw import adamw
+
+from datamodules.batching.packs import in_order
 
 _HALF_STEP = 1 << 15
-_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
-"""The most numbers of one weight that exist in float32 at a time."""
+_BUCKET = {"cpu": 1 << 18, "cuda": 1 << 25}
+"""The most weights that exist in float32 at a time. They are updated together, by torch's fused kernel."""
 _GOLDEN = 40503
 """65536 over the golden ratio. Its multiples spread over the 16 bits more evenly than random numbers would."""
+
+
+class Slice(NamedTuple):
+    """Flat views of the same stretch of a weight, its gradient and its state."""
+
+    weight: Tensor
+    grad: Tensor
+    mean: Tensor
+    square: Tensor
+    remainder: Tensor | None = None
 
 
 class AdamWForBf16(torch.optim.AdamW):
@@ -32,18 +48,17 @@ class AdamWForBf16(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        weights = [(group, weight) for group in self.param_groups for weight in group["params"]]
-        for number, (group, weight) in enumerate(weights):
-            if weight.grad is None:
-                continue
-            state = self._state_of(weight, number)
-            state["step"] += 1
-            tensors = [weight, weight.grad.contiguous(), state["exp_avg"], state["exp_avg_sq"]]
-            flat = [_flat(tensor) for tensor in tensors]
-            flat += [_flat(state["remainder"]).view(torch.int16)] if weight.dtype == torch.bfloat16 else []
-            size, step = _CHUNK.get(weight.device.type, _CHUNK["cpu"]), int(state["step"])
-            for chunk in zip(*(tensor.split(size) for tensor in flat), strict=True):
-                _update(group, step, *chunk)
+        alike: dict[tuple[Any, ...], list[Slice]] = defaultdict(list)
+        weights = [(at, weight) for at, group in enumerate(self.param_groups) for weight in group["params"]]
+        for number, (at, weight) in enumerate(weights):
+            if weight.grad is not None:
+                state = self._state_of(weight, number)
+                state["step"] += 1
+                alike[at, int(state["step"]), weight.dtype, weight.device] += _slices(weight, weight.grad, state)
+        for (at, step, _, device), slices in alike.items():
+            cuts = in_order(np.array([len(piece.weight) for piece in slices]), _bucket_size(device)).bounds.tolist()
+            for first, end in pairwise(cuts):
+                _update(self.param_groups[at], step, slices[first:end])
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -74,39 +89,56 @@ class AdamWForBf16(torch.optim.AdamW):
         return state
 
 
-def _update(
-    group: dict[str, Any],
-    step: int,
-    weight: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    remainder: Tensor | None = None,
-) -> None:
-    """One step of AdamW in float32, on flat chunks that it changes in place."""
-    exact, grad = weight.float(), grad.float()
-    if remainder is not None:  # A weight of zero has no bits to borrow from.
-        exact.view(torch.int32).add_(remainder.masked_fill(weight == 0, 0))
-    lr, (beta1, beta2) = float(group["lr"]), group["betas"]
-    new_mean = mean.float().lerp_(grad, 1 - beta1)
-    new_square = square.float().mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    scale = (new_square / (1 - beta2**step)).sqrt_().add_(group["eps"])
-    exact.mul_(1 - lr * group["weight_decay"]).addcdiv_(new_mean, scale, value=-lr / (1 - beta1**step))
-    mean.copy_(new_mean)
-    if remainder is None:
-        weight.copy_(exact)
-        square.copy_(new_square)
-        return
-    # The squares change by a thousandth in a step, so rounding them to the nearest would freeze them too.
-    square.copy_(_truncated(new_square, step * _GOLDEN % (2 * _HALF_STEP)))
-    rounded = _truncated(exact, _HALF_STEP)
-    remainder.copy_(exact.view(torch.int32) - rounded.view(torch.int32))
-    weight.copy_(rounded.where(exact.isfinite(), exact))
+def _bucket_size(device: torch.device) -> int:
+    return _BUCKET.get(device.type, _BUCKET["cpu"])
 
 
-def _truncated(values: Tensor, offset: int) -> Tensor:
+def _slices(weight: Tensor, grad: Tensor, state: dict[str, Tensor]) -> list[Slice]:
+    """Cuts a weight and its state into pieces that fit a bucket. A rank whose shard is empty gets none."""
+    flat = [_flat(tensor) for tensor in (weight, grad.contiguous(), state["exp_avg"], state["exp_avg_sq"])]
+    if not len(flat[0]):
+        return []
+    flat += [_flat(state["remainder"]).view(torch.int16)] if weight.dtype == torch.bfloat16 else []
+    return [
+        Slice(*pieces) for pieces in zip(*(tensor.split(_bucket_size(weight.device)) for tensor in flat), strict=True)
+    ]
+
+
+def _update(group: dict[str, Any], step: int, slices: list[Slice]) -> None:
+    """One step of AdamW in float32 for a bucket, in the same few kernels however many weights it holds."""
+    weights, grads, means, squares, remainders = map(list, zip(*slices, strict=True))
+    exact, grad, mean, square = map(_joined, (weights, grads, means, squares))
+    if has_remainders := remainders[0] is not None:  # A weight of zero has no bits to borrow from.
+        exact.view(torch.int32).add_(torch.cat(remainders).masked_fill_(exact == 0, 0))
+    steps_taken = torch.full((), step - 1, dtype=torch.float32, device=exact.device)
+    options = {"lr": float(group["lr"]), "weight_decay": group["weight_decay"], "eps": group["eps"]}
+    options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+    adamw([exact], [grad], [mean], [square], [], [steps_taken], fused=True, **options)
+    if has_remainders:
+        # The squares change by a thousandth in a step, so rounding them to the nearest would freeze them too.
+        _truncate(square, step * _GOLDEN % (2 * _HALF_STEP))
+        # Rounding a NaN's bits could carry it over to zero, which would hide that the run has diverged.
+        exact.nan_to_num_(torch.inf, torch.inf, -torch.inf)
+        _spread(exact.view(torch.int32).to(torch.int16), remainders)
+        _truncate(exact, _HALF_STEP)
+    for values, pieces in ((exact, weights), (mean, means), (square, squares)):
+        _spread(values, pieces)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    sizes = list(map(len, pieces))
+    joined = pieces[0].new_empty(sum(sizes), dtype=torch.float32)
+    torch._foreach_copy_(joined.split(sizes), pieces)
+    return joined
+
+
+def _spread(joined: Tensor, pieces: list[Tensor]) -> None:
+    torch._foreach_copy_(pieces, joined.split(list(map(len, pieces))))
+
+
+def _truncate(values: Tensor, offset: int) -> None:
     """Adds `offset` to the bits of float32 numbers, and clears the 16 bits that bf16 lacks."""
-    return (values.view(torch.int32) + offset).bitwise_and_(-2 * _HALF_STEP).view(torch.float32)
+    values.view(torch.int32).add_(offset).bitwise_and_(-2 * _HALF_STEP)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -55,7 +55,8 @@ class Blueprint:
 
     def build(self) -> tuple[Any, Provenance]:
         device = self.quantized_on
-        with torch.random.fork_rng(devices=[device] if device and device.type == "cuda" else []):
+        # In `configure_model`, Lightning makes the GPU the default device, whose generator would draw other weights.
+        with torch.device("cpu"), torch.random.fork_rng(devices=[device] if device and device.type == "cuda" else []):
             torch.default_generator.manual_seed(self.seed)
             if device is not None and device.type == "cuda":
                 torch.cuda.default_generators[device.index or 0].manual_seed(self.seed)

@@ -46,21 +46,28 @@ class Tally:
             self._sums[name] = self._sums.get(name, 0) + values.sum()
             self._counts[name] += len(values)
         for name, (function, *columns) in outcome.ranked.items():
-            pairs = torch.stack([column.detach().float() for column in columns], 1).cpu()
+            pairs = torch.stack([column.detach().float() for column in columns], 1)
             self._ranked.setdefault(name, (function, []))[1].append(pairs if examples else pairs[:0])
 
     def compute(self, device: torch.device) -> dict[str, Tensor]:
-        """The metrics over all ranks' batches. Every rank must call it."""
+        """The metrics over all ranks' batches, on the host. Every rank must call it."""
         names = sorted(self._sums)
-        counts = torch.tensor([self._examples, *(self._counts[name] for name in names)], dtype=torch.float32)
-        totals = torch.cat([counts.to(device), *(self._sums[name].to(device)[None] for name in names)])
+        counts = torch.tensor(
+            [self._examples, *(self._counts[name] for name in names)], dtype=torch.float32, device="cpu"
+        )
+        totals = torch.cat(
+            [
+                counts.to(device, non_blocking=device.type == "cuda"),
+                *(self._sums[name].to(device)[None] for name in names),
+            ]
+        )
         if rank_and_count()[1] > 1:
             torch.distributed.all_reduce(totals)
-        examples, counts, sums = totals.split([1, len(names), len(names)])
+        examples, counts, sums = totals.cpu().split([1, len(names), len(names)])
         means = dict(zip(names, sums / counts, strict=True))
         results = {**{name: means[name] for name in self._sums}, "examples": examples[0]}
         for name, (function, pairs) in self._ranked.items():
-            results[name] = function(*torch.cat(gathered(torch.cat(pairs))).unbind(1))
+            results[name] = function(*torch.cat(gathered(torch.cat(pairs).cpu())).unbind(1))
         return results
 
 

@@ -185,8 +185,7 @@ def _by_example(batch: Batch, values: torch.Tensor, unit: Unit = "sequence") -> 
 
 def _rounding_error(stock: Stock, logprobs: Floats, targets: Floats) -> NDArray[np.floating]:
     """How far rounding can move a summed log-prob. Errors at single tokens mostly cancel, hence the square root."""
-    is_tf32 = stock.precision == torch.float32 and torch.get_float32_matmul_precision() != "highest"
-    step = torch.finfo(torch.float16 if is_tf32 else stock.precision).eps
+    step = stock.rounding_step
     return max(16 * step, 1e-3) * np.sqrt(targets) + max(step / 4, 2e-6) * np.abs(logprobs)
 
 

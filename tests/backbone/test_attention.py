@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from datamodules.batching import layouts
 from tasks.backbone import attention, proof
 from tasks.backbone.stock import Stock
+from tests.meters import Calls
 
 
 def plain_attention(q, k, v, window, scale):
@@ -30,11 +31,12 @@ def plain_varlen(q, k, v, query_offsets, key_offsets, longest_query, longest_key
     return torch.cat([plain_attention(*run, window_size[0] + 1, scale) for run in runs])
 
 
-def attend(sequences, layout="shared", multiple=1, fused=False, window=None):
+def attend(sequences, layout="shared", multiple=1, fused=False, window=None, value_size=4):
     """Random queries, keys and values for the sequences' slots, their attention, and each sequence's path."""
     arranged = layouts.arrange([np.array(ids, np.int32) for ids in sequences], layout, 0, multiple)
     generator = torch.Generator().manual_seed(0)
-    qkv = [torch.randn(arranged.shape[1], heads, 4, generator=generator, requires_grad=True) for heads in (4, 2, 2)]
+    shapes = ((4, 4), (2, 4), (2, value_size))
+    qkv = [torch.randn(arranged.shape[1], *shape, generator=generator, requires_grad=True) for shape in shapes]
     paths = attention.Paths(**arranged.inputs["paths"], fused=fused)
     inputs = (tensor.transpose(0, 1)[None] for tensor in qkv)
     output, _ = attention.tree_attention(None, *inputs, None, paths=paths, scaling=0.7, sliding_window=window)
@@ -48,21 +50,36 @@ def attend(sequences, layout="shared", multiple=1, fused=False, window=None):
     st.booleans(),
     st.sampled_from([None, 1, 3]),
     st.sampled_from([1, 8]),
+    st.sampled_from([4, 4, 6]),
     st.sampled_from([(256, 1, 3, 0.125), (2, 1, 1, 0), (3, 4, 1, 0), (2, 1, 1, 9)]),
 )
 def test_tree_attention_equals_attention_over_each_sequence(
-    monkeypatch, sequences, prefix, layout, fused, window, multiple, sizes
+    monkeypatch, sequences, prefix, layout, fused, window, multiple, value_size, sizes
 ):
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
     monkeypatch.setitem(attention._QUERY_BLOCK, "cpu", sizes[0])
     monkeypatch.setitem(attention._MASK_ALIGNMENT, "cpu", sizes[1])
     monkeypatch.setattr(attention, "_KEYS_PER_SLOT", sizes[2])
     monkeypatch.setattr(attention, "_SHORT_PREFIX", sizes[3])
-    (q, k, v), output, paths = attend([[0] * prefix + ids for ids in sequences], layout, multiple, fused, window)
+    (q, k, v), output, paths = attend(
+        [[0] * prefix + ids for ids in sequences], layout, multiple, fused, window, value_size
+    )
     got = torch.cat([output[path] for path in paths])
     expected = torch.cat([plain_attention(q[path], k[path], v[path], window, 0.7) for path in paths])
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(own.sin().sum(), (q, k, v)) for own in (got, expected)))
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_a_cpu_needs_no_mask_and_gathers_no_keys_on_a_deep_tree_that_crosses_the_kernels_blocks(dtype, tolerance):
+    sequences = [[0] * (40 + 130 * depth) + [depth + 1] * length for depth in range(5) for length in (1, 70)]
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32), Calls() as counted:
+        (q, k, v), output, paths = attend([*sequences, [0] * 300, [9] * 600])
+    assert not any(counted.calls[name] for name in ("index_select", "triu_", "masked_fill"))
+    got = torch.cat([output[path] for path in paths]).float()
+    expected = torch.cat([plain_attention(q[path], k[path], v[path], None, 0.7) for path in paths])
+    found = ([own, *torch.autograd.grad(own.sin().sum(), (q, k, v))] for own in (got, expected))
+    assert all((ours - right).norm() < tolerance * right.norm() for ours, right in zip(*found, strict=True))
 
 
 def bytes_kept_per_slot(sequences, window=None):

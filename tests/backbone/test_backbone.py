@@ -249,12 +249,29 @@ def test_a_batch_above_forward_tokens_runs_in_parts_with_the_same_results(tiny, 
     assert_right(
         model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS, forward_tokens=limit
     )
-    shapes = []
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_parts_of_a_batch_keep_to_the_limit(tiny, layout):
+    model, shapes = AutoModelForCausalLM.from_pretrained(tiny), []
+    (batch,) = PreferenceDM(tiny, pairs(8), val_fraction=0, chat_template="none", packing=layout).train_dataloader()
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: shapes.append(inputs[0].shape))
-    for form in FORMS:
-        batch, sequences = batch_of(tiny, **form)
-        Backbone(model, forward_tokens=limit).logprobs(batch).sum().backward()
-    assert max(shape.numel() for shape in shapes) <= max(limit, *map(len, sequences))
+    Backbone(model, forward_tokens=100).logprobs(batch).sum().backward()
+    assert max(shape.numel() for shape in shapes) <= 100 < batch["position_ids"].numel()
+
+
+@pytest.mark.parametrize("kind", ["lora", "prefix tuning", "checkpointing", "torch's hooks"])
+def test_layers_that_a_limit_computes_again_go_together_with_adapters_and_checkpointing(tiny, kind):
+    model = AutoModelForCausalLM.from_pretrained(tiny, use_cache=False).train()
+    if kind == "checkpointing":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    elif kind == "torch's hooks":
+        checkpoint(model.model.layers[0])
+    else:
+        prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2) if kind == "lora" else prefix)
+        perturb(model, 0.1)
+    assert_right(model, tiny, "token_logprobs", lambda t: stock_logprobs(model, t), FORMS[:3], forward_tokens=20)
 
 
 def test_an_encoder_runs_in_parts_too(encoder):
@@ -262,8 +279,10 @@ def test_an_encoder_runs_in_parts_too(encoder):
     assert_right(model, encoder, "scores", lambda t: model(torch.tensor([t.ids.tolist()])).logits, forward_tokens=50)
 
 
-@pytest.mark.parametrize("family, checkpointing", [("llama", True), ("gemma2", False)])
-def test_layers_are_compiled_once_for_all_batch_shapes(tiny, tokenizer, monkeypatch, family, checkpointing):
+@pytest.mark.parametrize(
+    "family, checkpointing, limit", [("llama", True, 0), ("llama", False, 100), ("gemma2", False, 0)]
+)
+def test_layers_are_compiled_once_for_all_batch_shapes(tiny, tokenizer, monkeypatch, family, checkpointing, limit):
     """The graphs are run as they are traced, because generating machine code takes minutes on a CPU."""
     counter = CompileCounterWithBackend("eager")
     monkeypatch.setattr(compiling, "_compile", cache(partial(torch.compile, dynamic=True, backend=counter)))
@@ -272,10 +291,18 @@ def test_layers_are_compiled_once_for_all_batch_shapes(tiny, tokenizer, monkeypa
     model = AutoModelForCausalLM.from_pretrained(folder).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1], compile=True)
+    assert_right(
+        model,
+        tiny,
+        "token_logprobs",
+        lambda tokens: stock_logprobs(model, tokens),
+        FORMS[:1],
+        compile=True,
+        forward_tokens=limit,
+    )
     graphs = counter.frame_count
     for batch in PreferenceDM(tiny, pairs(9), val_fraction=0, batch_size=4, packing="shared").train_dataloader():
-        Backbone(model, compile=True).logprobs(batch).sum().backward()
+        Backbone(model, compile=True, forward_tokens=limit).logprobs(batch).sum().backward()
     assert 0 < graphs == counter.frame_count <= 6
     assert not any("forward" in vars(module) for module in model.modules())
 

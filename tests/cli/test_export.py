@@ -3,13 +3,25 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.cli.flags import LAST, RUN, task_flags
-from tests.helpers import TEMPLATES, assistant, metric, pairs, read_jsonl, save_tiny, tokenizer_name, user, write_jsonl
+from tests.helpers import (
+    TEMPLATES,
+    assistant,
+    metric,
+    pair_flags,
+    pairs,
+    read_jsonl,
+    save_tiny,
+    tokenizer_name,
+    user,
+    write_jsonl,
+)
 from tests.tasks_table import TASKS
 
 
@@ -140,3 +152,14 @@ def test_an_export_names_the_flags_with_which_it_scores_as_its_checkpoint_does(c
 def test_scores_from_a_head_that_was_never_trained_get_a_warning(cli, tiny):
     with pytest.warns(UserWarning, match="no trained head of size 1"):
         cli("predict", *task_flags("reward", tiny))
+
+
+@pytest.mark.parametrize(
+    "flag, held",
+    [("--model=DPO", ""), ("--model=RewardModel", "whole modules"), ("--data.special_tokens=[<a>]", "token rows")],
+)
+def test_an_adapter_that_vllm_refuses_says_so_and_names_the_merged_export(cli, shallow, log, flag, held):
+    cli("fit", *pair_flags(shallow, 2), flag, "--model.lora_rank=2", "--trainer.default_root_dir=run")
+    cli("export", "--ckpt_path=run/last.ckpt", "--output=adapter", "--adapter=true")
+    for text in (log.text, Path("adapter/README.md").read_text()):
+        assert ("vLLM refuses" in text) == ("without --adapter" in text) == bool(held) and held in text

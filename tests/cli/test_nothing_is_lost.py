@@ -123,6 +123,8 @@ def test_a_run_says_what_it_decides_and_gives_loggers_its_options(cli, shallow, 
     cli("fit", *pair_flags(shallow, 2), *flags, "--trainer.default_root_dir=run")
     options = yaml.safe_load(next(Path().rglob("hparams.yaml")).read_text())
     assert (options["beta"], options["lr"], options["max_tokens"]) == (0.3, 5e-6, 200)
+    assert "batch_size is not used" in log.text
+    log.clear()
     cli("predict", "--ckpt_path=run/last.ckpt", "--data.predict_data=a.jsonl")
-    assert "batch_size is not used" in log.text and "give --trainer.precision bf16-mixed" in log.text
+    assert "Using bfloat16 Automatic Mixed Precision" in log.text
     assert "Give --data.val_data" in cli("fit", *pair_flags(shallow, 2), "--config=best", fails=True)

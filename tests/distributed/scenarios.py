@@ -11,15 +11,16 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
-from datamodules import PreferenceDM, SupervisedDM
+from datamodules import GroupDM, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
 from tasks import DPO, SFT, Backbone, RewardModel, ShardedStrategy
 from tasks.backbone.stock import Stock
 from tasks.cli.commands import Commands
 from tasks.training import weights as weights_module
 from tasks.training.sharding import shard
-from tests.helpers import LAYOUTS, fit, pairs, read_jsonl, sample, trainer
-from tests.tasks_table import OTHER_PAIRINGS, TASKS
+from tests.helpers import LAYOUTS, fit, pairs, read_jsonl, sample, trainer, wide_group
+from tests.meters import cost
+from tests.tasks_table import OTHER_PAIRINGS, TASKS, Undeclared
 
 
 class Mine(LightningModule):
@@ -145,12 +146,21 @@ def reference_share(name):
     return gathered(sum(counts))
 
 
-def in_parts(name, ranks, strategy="ddp", limit=0):
+def in_parts(name, ranks, strategy="ddp", limit=0, model_class=DPO):
     """The ranks have different numbers of parts, and one has an example that is above the limit by itself."""
     rows = [*pairs(14), {"prompt": "q", "chosen": "red " * 55, "rejected": "stone " * 30}]
-    module = DPO(lr=1e-3, forward_tokens=limit, gradient_checkpointing=True)
-    data = PreferenceDM(name, rows, rows[-3:], batch_size=4 // ranks, cache_dir=f"parts-{ranks}-{strategy == 'ddp'}")
+    module = model_class(lr=1e-3, forward_tokens=limit, gradient_checkpointing=model_class is DPO)
+    cache = f"parts-{ranks}-{strategy == 'ddp'}"
+    data = PreferenceDM(name, rows, rows[-3:], batch_size=4 // ranks, cache_dir=cache, chat_template="none")
     return fit(module, data, accumulate_grad_batches=2, **hardware(ranks, strategy)).losses, weights(module)
+
+
+def wide_groups(name, ranks, strategy="ddp", limit=0):
+    """Three groups whose prompts alone fill the limit. Gives the gradient, and the step's products and peak memory."""
+    data = GroupDM(name, list(map(wide_group, range(3))), val_fraction=0, batch_size=4 // ranks)
+    gradients, meter = cost(RewardModel(forward_tokens=limit), data, **hardware(ranks, strategy))
+    whole = {key: value.full_tensor() if isinstance(value, DTensor) else value for key, value in gradients.items()}
+    return whole, gathered((meter.products, meter.peak))
 
 
 def sharded_after_validation(name):
@@ -192,8 +202,10 @@ if __name__ == "__main__":
         "fsdp lora resumed": resumable(model_name, 2, "lora-resumed", "lora/step=2.ckpt", ShardedStrategy(), **lora),
         "tokens": [with_new_tokens(model_name, 2), with_new_tokens(model_name, 2, ShardedStrategy())],
         "subsets": by_subset(shallow, 2),
-        "ddp in parts": in_parts(model_name, 2, limit=150),
-        "fsdp in parts": in_parts(model_name, 2, ShardedStrategy(), limit=150),
+        "ddp in parts": [in_parts(model_name, 2, "ddp", 60, cls) for cls in (DPO, Undeclared)],
+        "fsdp in parts": [in_parts(model_name, 2, ShardedStrategy(), 60, cls) for cls in (DPO, Undeclared)],
+        "ddp wide groups": [wide_groups(model_name, 2, "ddp", limit) for limit in (0, 300)],
+        "fsdp wide groups": [wide_groups(model_name, 2, ShardedStrategy(), limit) for limit in (0, 300)],
         "fsdp bf16": resumable(shallow, 2, "bf16", None, ShardedStrategy(), "bf16-true"),
         "fsdp bf16 resumed": resumable(shallow, 2, "bf16-resumed", "bf16/step=2.ckpt", ShardedStrategy(), "bf16-true"),
         "fsdp mixed lora": resumable(shallow, 2, "mixed", None, ShardedStrategy(), "bf16-mixed", **lora),

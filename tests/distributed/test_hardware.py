@@ -59,9 +59,14 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
         assert_same_run(own, with_tokens, "tokens")
     assert found["subsets"][0] == pytest.approx(metrics, abs=1e-5) and metrics["val/examples/b"] == 1
     assert_same_lines(found["subsets"][1], lines)
-    whole = scenarios.in_parts(tiny, 1)
+    whole, (gradients, _) = scenarios.in_parts(tiny, 1), scenarios.wide_groups(tiny, 1)
     for strategy in ("ddp", "fsdp"):
-        assert_same_run(found[f"{strategy} in parts"], whole, f"{strategy} in parts")
+        for own in found[f"{strategy} in parts"]:
+            assert_same_run(own, whole, f"{strategy} in parts")
+        (_, unlimited), (got, limited) = found[f"{strategy} wide groups"]
+        assert distance(got, gradients) < 1e-4, strategy
+        for (products, peak), (all_products, whole_peak) in zip(limited, unlimited, strict=True):
+            assert products <= 1.4 * all_products and peak < 0.9 * whole_peak, strategy
     assert found["fsdp bf16 resumed"][0] == found["fsdp bf16"][0][2:]
     assert distance(found["fsdp bf16 resumed"][1], found["fsdp bf16"][1]) == 0
     for name, precision, options in (("bf16", "bf16-true", {}), ("mixed lora", "bf16-mixed", {"lora_rank": 2})):

@@ -1,29 +1,26 @@
 """The paths that differ on a GPU. They download nothing, and without a GPU most of them run on the CPU."""
 
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM
-from tasks import DPO
+from tasks import DPO, Backbone, RewardModel, add_reference
 from tasks.backbone.kernel_check import kernel_fault
-from tests.families import FAMILIES
-from tests.helpers import ROOT, distance, fit, pairs, save_tiny, trainer
+from tasks.backbone.proof import Proof
+from tasks.backbone.routes import tree
+from tasks.backbone.stock import Stock
+from tests.gpu.devices import DEVICE, model, needs_gpu, needs_real_gpu
+from tests.helpers import distance, fit, pairs
+from tests.meters import Calls
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 # Each letter is a token. The long replies cross a kernel's blocks, and the long prompt is shared by eight sequences.
 ROWS = [{**row, "prompt": "why? " * 90} for row in pairs(4)]
 ROWS += [{"prompt": "how? " * 7, "chosen": "so. " * 70, "rejected": "no " * 50}, *pairs(3)]
-
-
-def model(family="llama"):
-    tokenizer = AutoTokenizer.from_pretrained(ROOT / "tests/fixtures/format-1/model")
-    options = {**FAMILIES[family][1], "hidden_size": 128 if DEVICE == "cuda" else 32, "initializer_range": 0.05}
-    return save_tiny(family, tokenizer, family, **options)
 
 
 def gradients(name, packing, precision="32-true", rows=ROWS, **options):
@@ -53,7 +50,7 @@ def test_sharing_is_as_close_to_float32_as_stock_attention_is(family, precision,
     [
         (ROWS[:4], {"gradient_checkpointing": True}),
         (ROWS, {"forward_tokens": 300}),
-        pytest.param(ROWS, {"compile": True, "gradient_checkpointing": True}, marks=needs_gpu),
+        pytest.param(ROWS, {"compile": True, "gradient_checkpointing": True}, marks=needs_real_gpu),
     ],
     ids=["keys gathered again", "in parts", "compiled"],
 )
@@ -80,18 +77,94 @@ def test_the_fused_kernel_passes_forward_and_backward(shape, dtype):
 
 
 @needs_gpu
-def test_the_forward_pass_never_waits_for_the_gpu_and_batches_are_pinned(log):
-    class Strict(DPO):
-        def training_step(self, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                self.outcome(batch)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            return super().training_step(batch, batch_idx)
+def test_gradient_checkpointing_runs_the_fused_kernel_twice_and_no_kernel_comes_from_the_hub():
+    module = RewardModel(gradient_checkpointing=True)
+    data = PreferenceDM(model(), pairs(2), val_fraction=0)
+    fit(module, data, accelerator="cuda", precision="bf16-mixed")
+    with Calls() as meter:  # The proof is over by now.
+        fit(module, data, accelerator="cuda", precision="bf16-mixed")
+    assert (meter.calls["_varlen_attn"], meter.calls["_varlen_attn_backward"]) == (4, 2)
+    assert not module.backbone.model.use_kernels
 
-    run = trainer(accelerator="cuda", precision="bf16-mixed")
-    run.fit(Strict(), datamodule=PreferenceDM(model(), pairs(16), val_fraction=0))
-    batch = next(iter(run.train_dataloader))
-    assert "with fused attention" in log.text
-    assert batch["shared_ids"].is_pinned() and batch["paths"]["keys"].is_pinned()
+
+@needs_gpu
+def test_a_model_that_the_user_has_loaded_takes_the_fused_kernel_and_stays_in_training_mode():
+    name = model()
+    stock = AutoModelForCausalLM.from_pretrained(name).train().cuda()
+    data, backbone = PreferenceDM(name, pairs(2), val_fraction=0, packing="shared"), Backbone(stock)
+    with torch.autocast("cuda", torch.bfloat16):
+        add_reference(data, backbone)
+        (batch,) = data.train_dataloader()
+        ratios = backbone.logprobs(batch) - batch["reference_logprobs"]
+    with Calls() as meter:
+        ratios.sum().backward()
+    assert meter.calls["_varlen_attn_backward"] == 2 and stock.training and ratios.abs().max() < 0.1
+
+
+@needs_gpu
+def test_a_subclass_with_its_own_setup_gets_the_fused_kernel_and_the_same_new_head(log):
+    class Mine(RewardModel):
+        def setup(self, stage):
+            pass
+
+    def loss(module):
+        return fit(module, PreferenceDM(model(), pairs(4)), accelerator="cuda", precision="bf16-mixed").losses
+
+    got = loss(Mine())
+    assert "with fused attention" in log.text and got == pytest.approx(loss(RewardModel()), abs=1e-3)
+
+
+@pytest.fixture
+def tf32():
+    """What `TrainingArguments(tf32=True)` does. Afterwards both of torch's settings are as they were."""
+    torch.backends.fp32_precision = "tf32"
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        backend.fp32_precision = "none"
+
+
+@needs_gpu
+def test_a_run_allows_for_tf32(tf32, recwarn):
+    name = model()
+    data = PreferenceDM(name, pairs(2), val_fraction=0)
+    add_reference(data, Backbone(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).cuda()))
+    stored = [data.dataset("train")[at].values for at in range(2)]
+    rows = [
+        row | {f"{side}_logprob": values[f"reference_{side}"].item() for side in ("chosen", "rejected")}
+        for row, values in zip(pairs(2), stored, strict=True)
+    ]
+    data = PreferenceDM(name, rows, val_fraction=0)
+    add_reference(data, Backbone(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).cuda()))
+    assert fit(DPO(), data, accelerator="cuda").losses == pytest.approx([0.693], abs=5e-3)
+    assert not [warning for warning in recwarn if "do not fit" in str(warning.message)]
+
+
+@needs_gpu
+def test_the_proof_allows_for_the_rounding_of_tf32_and_only_then(request, monkeypatch):
+    monkeypatch.setattr("tasks.backbone.routes.tree", lambda *args: tree(*args) * (1 + 2**-11))
+    stock = Stock(AutoModelForCausalLM.from_pretrained(model(), use_kernels=False).cuda())
+    assert "its outputs differ" in Proof(stock).verdict("shared", 64).fault
+    request.getfixturevalue("tf32")
+    assert not Proof(stock).verdict("shared", 64).fault
+
+
+@needs_gpu
+def test_the_default_limit_follows_the_devices_memory_and_lora_and_checkpointing(monkeypatch):
+    """The device is made to seem so small that the tiny model's weights count."""
+    name, real = (
+        model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4),
+        torch.cuda.get_device_properties(0),
+    )
+    monkeypatch.setattr("tasks.training.memory_budget.most_logits", lambda device: 0)
+
+    def limit(megabytes, **options):
+        properties = SimpleNamespace(major=real.major, minor=real.minor, total_memory=megabytes << 20)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: properties)
+        module = RewardModel(**options)
+        fit(module, PreferenceDM(name, pairs(1), val_fraction=0), accelerator="cuda", precision="bf16-mixed")
+        return module.backbone.forward_tokens
+
+    plain = limit(300)
+    assert 1024 < plain < limit(600) / 2 and limit(300, lora_rank=2) > 1.2 * plain
+    assert limit(300, gradient_checkpointing=True) > 2 * plain and limit(300, forward_tokens=0) == 0

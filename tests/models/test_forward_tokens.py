@@ -5,12 +5,15 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 
-from datamodules import PreferenceDM
+from datamodules import GroupDM, PacklightError, PreferenceDM
 from tasks import DPO, Outcome, RewardModel
 from tasks.backbone import routes
-from tasks.training import splitting
-from tests.helpers import LAYOUTS, distance, fit, pair_flags, pairs, trainer
-from tests.tasks_table import TASKS
+from tasks.backbone.stock import Stock
+from tasks.training import memory_budget
+from tests.families import FAMILIES
+from tests.helpers import LAYOUTS, distance, fit, pair_flags, pairs, save_tiny, trainer, wide_group
+from tests.meters import cost
+from tests.tasks_table import TASKS, Undeclared
 
 
 class Slots(Callback):
@@ -53,17 +56,42 @@ def test_every_model_trains_in_parts_as_it_does_whole(shallow, number, task):
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "lora_rank": 2}], ids=["full", "lora"])
-def test_only_an_example_above_the_limit_pays_for_a_second_forward_pass(tiny, options):
-    long = {"prompt": "q", "chosen": "red " * 55, "rejected": "stone " * 30}
+def test_examples_that_fit_the_limit_pay_for_no_second_forward_pass(tiny, options):
+    def train(limit):
+        data = PreferenceDM(tiny, pairs(16), val_fraction=0, batch_size=16, chat_template="none")
+        return cost(DPO(forward_tokens=limit, **options), data)
 
-    def train(rows, limit):
-        return run(DPO(lr=1e-3, forward_tokens=limit, **options), PreferenceDM(tiny, rows, val_fraction=0))
+    (got, split), (expected, whole) = train(100), train(0)
+    assert split.products < 1.02 * whole.products and split.peak < whole.peak / 2 and distance(got, expected) < 1e-4
 
-    _, slots = train(pairs(10), 170)
-    assert max(slots.forward) <= 170 and len(slots.forward) > 2 and slots.repeated == []
-    split, slots = train([*pairs(10), long], 170)
-    assert max(slots.forward) <= 170 and len(slots.repeated) == 1
-    assert_same_training(split, train([*pairs(10), long], 0)[0])
+
+@pytest.mark.parametrize("limit", [1, 300, 450])
+@pytest.mark.parametrize(
+    "family, model_class, count", [("llama", DPO, 1), ("llama", DPO, 2), ("llama", Undeclared, 2), ("lfm2", DPO, 2)]
+)
+def test_a_group_above_the_limit_keeps_its_prompt_and_pays_for_one_forward_pass(
+    tokenizer, family, model_class, count, limit
+):
+    layers = {"layer_types": FAMILIES[family][1]["layer_types"] * 2} if family == "lfm2" else {}
+    name = save_tiny("model", tokenizer, family, num_hidden_layers=4, intermediate_size=256, **layers)
+
+    def train(limit):
+        data = GroupDM(name, [wide_group(number) for number in range(count)], val_fraction=0)
+        return cost(model_class(loss="simpo", forward_tokens=limit), data)
+
+    (got, limited), (expected, whole) = train(limit), train(0)
+    assert distance(got, expected) < 1e-4
+    assert whole.products < limited.products <= 1.4 * whole.products and limited.peak < 0.9 * whole.peak
+
+
+@pytest.mark.parametrize("model_class", [DPO, Undeclared])
+@pytest.mark.parametrize("limit", [1, 100, 320, 400])
+def test_examples_that_share_a_long_prompt_are_not_cut_apart(tiny, model_class, limit):
+    rows = [{**row, "prompt": "the " * 280 + row["prompt"]} for row in pairs(8)]
+    (got, limited), (expected, whole) = (
+        cost(model_class(forward_tokens=own), PreferenceDM(tiny, rows, val_fraction=0)) for own in (limit, 0)
+    )
+    assert distance(got, expected) < 1e-4 and limited.products <= 1.4 * whole.products
 
 
 class Centred(RewardModel):
@@ -74,38 +102,84 @@ class Centred(RewardModel):
         return Outcome((scores - scores.mean()) ** 2)
 
 
-def test_only_our_own_models_split_by_default(shallow, monkeypatch):
-    monkeypatch.setitem(splitting._DEFAULT_ACTIVATIONS, "cpu", 0)
-    monkeypatch.setitem(splitting._DEFAULT_AT_LEAST, "cpu", 50)
-    ours, theirs = (run(cls(), PreferenceDM(shallow, pairs(8), val_fraction=0))[1] for cls in (RewardModel, Centred))
-    assert (len(ours.forward), ours.repeated, len(theirs.forward)) == (8, [], 1)
+class CentredScores(RewardModel):
+    def scores(self, batch):
+        return super().scores(batch) * super().scores(batch).mean()
 
 
-def test_a_batch_that_a_hook_has_changed_keeps_the_change(shallow, log):
-    class Wider(PreferenceDM):
+class Doubled(RewardModel):
+    def training_step(self, batch, batch_idx):
+        return 2 * super().training_step(batch, batch_idx)
+
+
+def sixteen_pairs(name, data_class=PreferenceDM):
+    return data_class(name, pairs(16), val_fraction=0, chat_template="none")
+
+
+@pytest.mark.parametrize("model_class", [Centred, CentredScores, Doubled])
+def test_a_subclass_that_changes_the_loss_is_right_under_any_limit(shallow, model_class):
+    (split, slots), (whole, _) = (run(model_class(lr=1e-3, forward_tokens=n), sixteen_pairs(shallow)) for n in (90, 0))
+    assert_same_training(split, whole)
+    assert max(slots.forward) <= 90 and slots.repeated
+
+
+def test_a_subclass_that_keeps_the_loss_is_cut_as_its_parent_is(shallow):
+    class Mine(RewardModel):
+        pass
+
+    ours, theirs = (run(cls(forward_tokens=90), sixteen_pairs(shallow))[1] for cls in (RewardModel, Mine))
+    assert theirs.forward == ours.forward and len(ours.forward) > 2 and theirs.repeated == []
+
+
+@pytest.mark.parametrize("parent, fault", [(Centred, "depends on another example"), (CentredScores, "more than once")])
+def test_a_loss_that_is_wrongly_declared_a_sum_is_refused_before_any_update(shallow, parent, fault):
+    module = type("Wrong", (parent,), {"sums_over_examples": True})(forward_tokens=90)
+    with pytest.raises(PacklightError, match=f"{fault}.*sums_over_examples = False"):
+        fit(module, sixteen_pairs(shallow))
+    assert module.trainer.global_step == 0
+
+
+def test_a_batch_that_a_hook_has_changed_keeps_the_change(shallow):
+    class Changed(PreferenceDM):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return {**batch, "margin": batch["margin"] + 3}
+            return {**batch, "margin": batch["margin"] + 3, "shared_ids": batch["shared_ids"] + 1}
 
     def train(limit):
-        return run(RewardModel(lr=1e-3, forward_tokens=limit), Wider(shallow, pairs(16), val_fraction=0))
+        return run(RewardModel(lr=1e-3, forward_tokens=limit), sixteen_pairs(shallow, Changed))
 
-    split, slots = train(150)
+    split, slots = train(90)
     assert_same_training(split, train(0)[0])
-    assert max(slots.forward) <= 150 and "cannot be split between examples" in log.text
+    assert max(slots.forward) <= 90 and slots.repeated == []
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 8}, {"gradient_checkpointing": True}], ids=str)
+def test_the_default_knows_what_a_slot_takes(tokenizer, precision, options):
+    """Two sizes of batch are metered, so that what does not grow with the slots drops out."""
+    shape = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 8, "num_key_value_heads": 1}
+    name = save_tiny("model", tokenizer, **shape)
+
+    def peak(words):
+        module = RewardModel(forward_tokens=0, **options)
+        data = PreferenceDM(name, [{**pairs(1)[0], "prompt": " the" * words}], val_fraction=0)
+        return cost(module, data, precision=precision)[1].peak, Stock(module.backbone)
+
+    (small, _), (large, stock) = peak(500), peak(1000)
+    assert 1 <= memory_budget.bytes_for_a_slot(stock, precision) / ((large - small) / 500) < 1.8
 
 
 def test_parts_are_scaled_as_a_gradient_scaler_asks(shallow):
     def train(limit):
         plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
-        return fit(RewardModel(forward_tokens=limit), PreferenceDM(shallow, pairs(8), val_fraction=0), plugins=plugin)
+        return fit(RewardModel(forward_tokens=limit), sixteen_pairs(shallow), plugins=plugin)
 
-    assert distance(train(150).gradients, train(0).gradients) < 0.01
+    assert distance(train(90).gradients, train(0).gradients) < 0.01
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
 def test_parts_add_up_in_half_precision(shallow, precision):
     def train(limit):
-        data = PreferenceDM(shallow, pairs(32), val_fraction=0, batch_size=32)
+        data = PreferenceDM(shallow, pairs(32), val_fraction=0, batch_size=32, chat_template="none")
         return fit(RewardModel(forward_tokens=limit), data, precision=precision).gradients
 
     assert distance(train(100), train(0)) < 0.05
@@ -113,7 +187,9 @@ def test_parts_add_up_in_half_precision(shallow, precision):
 
 def test_evaluation_keeps_to_the_limit_too(shallow):
     def validate(module):
-        return trainer().validate(module, PreferenceDM(shallow, val_data=pairs(8)), verbose=False)[0]
+        return trainer().validate(
+            module, PreferenceDM(shallow, val_data=pairs(8), chat_template="none"), verbose=False
+        )[0]
 
     module, sizes = RewardModel(forward_tokens=100), []
     validate(module)

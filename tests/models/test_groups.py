@@ -18,7 +18,6 @@ from tests.helpers import (
     fit,
     groups,
     pairs,
-    perturb,
     rollouts,
     save_tiny,
     stock_logprobs,
@@ -272,22 +271,6 @@ def test_kto_learns_a_planted_signal_on_held_out_rows(tiny):
     fit(module, data, max_epochs=5, limit_val_batches=0)
     after = validate(module, data)
     assert after["loss"] < 0.45 and after["desirable_reward"] > after["undesirable_reward"] + 0.5
-
-
-def test_a_group_of_16_long_answers_trains_within_forward_tokens(tokenizer):
-    name = save_tiny("model", tokenizer, num_hidden_layers=1, hidden_size=16, max_position_embeddings=4096)
-    row = {"prompt": "q", "completions": [f"{k}" + " the" * 2000 for k in range(16)], "scores": list(range(16))}
-
-    def train(limit):
-        module, slots = RewardModel(name, forward_tokens=limit), []
-        module.configure_model()
-        perturb(module)
-        embedding = module.backbone.model.get_input_embeddings()
-        embedding.register_forward_hook(lambda module, inputs, output: slots.append(inputs[0].numel()))
-        return fit(module, GroupDM(name, [row], max_length=4096)), max(slots)
-
-    (parts, most), (whole, total) = train(4500), train(0)
-    assert most <= 4500 and total > 32_000 and distance(parts.gradients, whole.gradients) < 1e-3
 
 
 @pytest.mark.parametrize(

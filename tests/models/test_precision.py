@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
 from tasks import DPO, SFT, RewardModel
 from tasks.backbone import attention, proof, quantization
+from tasks.training import adamw_bf16
 from tasks.training.adamw_bf16 import AdamWForBf16
 from tests.backbone.test_attention import plain_varlen
 from tests.families import FAMILIES
@@ -38,7 +39,7 @@ def test_after_lora_in_bf16_the_module_exports_and_predicts_as_its_checkpoint_do
     module.export("from_python")
     cli("export", "--ckpt_path=a.ckpt", "--output=from_command", "--trainer.precision=bf16-mixed")
     assert distance(*(load_file(f"{name}/model.safetensors") for name in ("from_python", "from_command"))) == 0
-    cli("predict", "--ckpt_path=a.ckpt")
+    cli("predict", "--ckpt_path=a.ckpt", "--trainer.precision=32-true")
     rewards = [line["chosen_reward"] for line in predict(module, PreferenceDM(shallow, predict_data=pairs(3)))]
     assert rewards == pytest.approx([line["chosen_reward"] for line in read_jsonl("predictions.jsonl")], abs=1e-6)
 
@@ -80,6 +81,28 @@ def test_the_bf16_optimizer_follows_adamw_in_float32(dithered):
     else:  # With its remainder, each weight is right.
         bits = half.float().view(torch.int32) + ours.state[half]["remainder"].view(torch.int16)[:, 0]
         torch.testing.assert_close(bits.view(torch.float32) - start, expected, rtol=0.03, atol=0)
+
+
+def test_the_bf16_optimizer_updates_each_weight_as_it_would_alone_and_hides_no_nan(monkeypatch):
+    """The weights cross the buckets' bounds. One is float32, and one lacks a gradient in the first step."""
+
+    def train(together):
+        generator = torch.Generator().manual_seed(0)
+        weights = [torch.randn(size, generator=generator).bfloat16() for size in (3, 150, 40, 64, 7)]
+        weights = [torch.nn.Parameter(weight.float() if len(weight) == 40 else weight) for weight in weights]
+        optimizers = [AdamWForBf16(own, 1e-2, 0.1, False) for own in ([weights] if together else zip(weights))]
+        for step in range(3):
+            for weight in weights[not step :]:
+                weight.grad = torch.randn(weight.shape, generator=generator).to(weight.dtype)
+            weights[-1].grad[0] = torch.nan
+            for optimizer in optimizers:
+                optimizer.step()
+        return torch.cat([weight.detach().float() for weight in weights])
+
+    alone = train(together=False)
+    monkeypatch.setitem(adamw_bf16._BUCKET, "cpu", 64)
+    torch.testing.assert_close(train(together=True), alone, equal_nan=True)
+    assert (~alone.isfinite()).nonzero().tolist() == [[len(alone) - 7]]
 
 
 def test_a_small_learning_rate_trains_in_bf16_as_it_does_in_float32(shallow):
@@ -147,7 +170,7 @@ def test_a_quantized_run_exports_the_model_that_it_trained(cli, tokenizer, famil
     flags = [*pair_flags(name, 8), f"--model={model}", "--data.predict_data=a.jsonl"]
     lora = ["--model.lora_rank=2", "--model.lora_modules=[v_proj, c_attn]", "--model.quantize=nf4", "--model.lr=1e-2"]
     cli("fit", *flags, *lora, "--trainer.precision=bf16-mixed", "--trainer.default_root_dir=run")
-    cli("predict", "--ckpt_path=run/last.ckpt", "--output=trained.jsonl")
+    cli("predict", "--ckpt_path=run/last.ckpt", "--output=trained.jsonl", "--trainer.precision=32-true")
     cli("export", "--ckpt_path=run/last.ckpt", "--output=export")
     assert "was quantized" in cli("fit", "--ckpt_path=run/last.ckpt", "--model.quantize=null", fails=True)
     cli("predict", *flags, "--data.model_name=export", "--output=exported.jsonl")

@@ -1,0 +1,111 @@
+"""Keeps training right on a model into which transformers has swapped kernels from the hub.
+
+Packlight's own loading leaves those off, but a model that a user has loaded may have them, and they change with its
+mode. Some have no backward pass, which raises no error: gradients are then missing or wrong.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tasks.backbone.passes import replaced
+from tasks.backbone.stock import is_out_of_memory
+
+_TOLERANCE = 0.05
+"""The greatest relative error of a gradient. It allows for half precision."""
+
+
+class Kernel(NamedTuple):
+    """A kernel that stands in for the `forward` of one module."""
+
+    module: nn.Module
+    attribute: str
+    """Where the module holds it. accelerate moves it aside when it wraps `forward`."""
+
+    @property
+    def function(self) -> Any:
+        """This is the same for all modules that have this kernel."""
+        forward = vars(self.module)[self.attribute]
+        return getattr(forward, "__func__", forward)
+
+    def remove(self) -> None:
+        """Gives the module its plain torch code back, as the `kernels` library does for one that it cannot use."""
+        if self.attribute == "forward":
+            del vars(self.module)["forward"]
+        else:
+            vars(self.module)[self.attribute] = MethodType(type(self.module).forward, self.module)
+
+
+def kernels_in(model: nn.Module) -> list[Kernel]:
+    """Functions such as the rotary embedding are modules too, but their layer holds them in a dict."""
+    modules = [held for module in model.modules() for held in (module, *vars(module).get("_kernel_funcs", {}).values())]
+    found = [
+        Kernel(module, "_old_forward" if "_old_forward" in vars(module) else "forward")
+        for module in modules
+        if "forward" in vars(module) and hasattr(type(module), "kernel_layer_name")
+    ]
+    return [kernel for kernel in found if kernel.function is not type(kernel.module).forward]
+
+
+@contextmanager
+def checking(kernels: list[Kernel]) -> Iterator[dict[Any, bool]]:
+    """Gives a dict that says, for each kernel's `function`, whether its gradients are those of the plain code.
+
+    The block must run the model with gradients. A kernel is tried on the inputs of its first call there, and one that
+    is never called counts as wrong.
+    """
+    is_right = dict.fromkeys((kernel.function for kernel in kernels), False)
+    untried = set(is_right)
+
+    def trying(function: Any, forward: Any) -> Callable[..., Any]:
+        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            plain = partial(type(module).forward, module)
+            if function in untried:
+                untried.remove(function)
+                is_right[function] = _agree(module, forward, plain, (args, kwargs))
+            return plain(*args, **kwargs)
+
+        return run
+
+    with ExitStack() as stack:
+        for kernel in kernels:
+            module, name = kernel
+            stack.enter_context(replaced(module, name, MethodType(trying(kernel.function, vars(module)[name]), module)))
+        yield is_right
+
+
+def _agree(module: nn.Module, kernel: Any, plain: Any, inputs: Any) -> bool:
+    expected = _gradients(module, plain, inputs)
+    try:
+        got = _gradients(module, kernel, inputs)
+    except RuntimeError as error:  # An operation with no derivative, or an output with no gradient at all.
+        if is_out_of_memory(error):
+            raise
+        return False
+    return all((ours - right).norm() <= _TOLERANCE * right.norm() for ours, right in zip(got, expected, strict=True))
+
+
+def _gradients(module: nn.Module, forward: Any, inputs: Any) -> list[Tensor]:
+    """The gradients of a random sum of the outputs, for the module's weights and inputs that need one."""
+    leaves: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
+
+    def copied(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            leaves.append(tensor := tensor.detach().requires_grad_())
+        return tensor.clone()  # A kernel may write into its inputs.
+
+    args, kwargs = tree_map_only(Tensor, copied, inputs)
+    if not leaves:
+        return []
+    outputs = [output for output in tree_leaves(forward(*args, **kwargs)) if isinstance(output, Tensor)]
+    generator = torch.Generator().manual_seed(0)
+    factors = [torch.randn(output.shape, generator=generator, device="cpu").to(output.device) for output in outputs]
+    total: Any = sum((output * factor).sum() for output, factor in zip(outputs, factors, strict=True))
+    gradients = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+    return [gradient.float() for gradient in gradients]

@@ -1,0 +1,78 @@
+"""The default of `forward_tokens`: the token slots whose activations fit in what the weights leave of the device."""
+
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch import Trainer
+from torch.distributed.tensor import DTensor
+
+from tasks.backbone.heads import most_logits
+from tasks.backbone.stock import Stock
+
+_USABLE = {"cuda": 0.85, "host": 0.4}
+"""The share of memory that is planned for. The rest is for the allocator's gaps and, on the host, other programs."""
+_AT_LEAST = 1024
+_BYTES_FOR_A_LOGIT = 12
+"""A logit's log-prob and gradient are float32, and each has a copy in half precision."""
+_SMALL_PART = 1 << 23
+"""Token slots times layers times hidden size, from which a larger part is hardly faster on a CPU."""
+
+
+def default_limit(stock: Stock, trainer: Trainer) -> int:
+    device = trainer.strategy.root_device
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total // trainer.num_devices
+    has_buckets = trainer.world_size > 1 and not stock.is_sharded
+    return max(_AT_LEAST, slots_that_fit(stock, trainer.precision, device, memory, has_buckets))
+
+
+def slots_that_fit(stock: Stock, precision: str, device: torch.device, memory: int, has_buckets: bool = False) -> int:
+    """The estimate for a device with this many bytes. It is negative if the weights and their state leave no room."""
+    room = memory * _USABLE["cuda" if device.type == "cuda" else "host"]
+    room -= _BYTES_FOR_A_LOGIT * most_logits(device) + bytes_for_weights(stock, precision, has_buckets)
+    return int(room / bytes_for_a_slot(stock, precision))
+
+
+def part_size(stock: Stock, trainer: Trainer, limit: int) -> int:
+    """The slots of a part where cutting costs nothing. A GPU is kept busy by large parts, and a CPU by small ones."""
+    if trainer.strategy.root_device.type != "cpu":
+        return limit
+    size = _SMALL_PART // (_setting(stock, "num_hidden_layers") * _setting(stock, "hidden_size"))
+    return min(limit, max(512, size))
+
+
+def bytes_for_weights(stock: Stock, precision: str, has_buckets: bool) -> int:
+    """This rank's weights and, for the trained ones, their gradients and AdamW's state.
+
+    Autocast keeps a copy of each trained weight in half precision, and DDP's buckets are a copy of the gradients.
+    """
+    total = 0
+    for weight in stock.model.parameters():
+        size = weight.element_size()
+        if weight.requires_grad:
+            size = size * (4 + has_buckets) + 2 * (precision.endswith("-mixed") or weight.dtype == torch.bfloat16)
+        total += size * (weight.to_local() if isinstance(weight, DTensor) else weight).numel()
+    return total
+
+
+def bytes_for_a_slot(stock: Stock, precision: str) -> int:
+    """An estimate of one token slot's activations, from what a layer of the Llama kind keeps for its backward pass."""
+    layers, hidden = _setting(stock, "num_hidden_layers"), _setting(stock, "hidden_size")
+    inner = _setting(stock, "intermediate_size", 4 * hidden)
+    if experts := _setting(stock, "num_experts_per_tok", 0):
+        inner = max(inner, experts * _setting(stock, "moe_intermediate_size", inner))
+    size = {"32-true": 4, "64-true": 8}.get(precision, 2)
+    # Norms keep float32 in any precision. Attention keeps queries, outputs, and up to four gathered copies of keys.
+    layer = 16 * hidden + size * (9 * hidden + 4 * inner)
+    if not stock.base.is_gradient_checkpointing:
+        return (layers + 1) * layer
+    inputs = stock.base.get_input_embeddings().weight.element_size() * hidden
+    return layers * inputs + 3 * layer // 2
+
+
+def _setting(stock: Stock, name: str, default: int = 1) -> int:
+    value: Any = getattr(stock.config, name, None)
+    return max(value) if isinstance(value, list | tuple) else value or default
