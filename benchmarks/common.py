@@ -31,6 +31,9 @@ _PRELOADED = ["benchmarks.runs", "peft", "tasks.cli", "trl.trainer.dpo_trainer",
 _PRELOADED += ["trl.trainer.sft_trainer", "transformers.models.llama.modeling_llama"]
 """Both sides start with the same imports. One that is not installed is left out."""
 
+# cuDNN's attention plans anew for each shape of batch. Packlight leaves it out, and so must the other side.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 def model_folder(name: str, tokenizer_name: str, files: list[str], scratch: Path) -> str:
     """`name` itself, or a random model if it is one of `SHAPES`. That one gets a tokenizer fitted to the files."""

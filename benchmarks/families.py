@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
 
 from benchmarks import common
+from benchmarks.sharing import load_backbone
 from datamodules import Batch, Needs, PreferenceDM
 from tasks import Backbone
 
@@ -47,13 +47,12 @@ def _compare(options: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
     tokenizer = common.fitted_tokenizer(common.SMOL, [options.file])
     for family in options.families:
         name = common.save_random(scratch / family, tokenizer, family, **_shape(family, options.hidden))
-        model = AutoModelForCausalLM.from_pretrained(name).to("cuda" if torch.cuda.is_available() else "cpu").train()
-        backbone, loaders = Backbone(model), []
+        backbone, loaders = load_backbone(name), []
         for needs in (Needs(layout="shared", repads=True), Needs(layout="bucketed")):  # The first is what `auto` gives.
             data = PreferenceDM(name, options.file, max_length=common.MAX_LENGTH, cache_dir=str(scratch))
             data.declare_needs(needs)
             loaders.append(data.train_dataloader())
-        seconds, errors, optimizer = [], [], torch.optim.AdamW(model.parameters(), 0.0, fused=True)
+        seconds, errors, optimizer = [], [], torch.optim.AdamW(backbone.parameters(), 0.0, fused=True)
         for _, *batches in zip(range(options.steps + 1), *loaders, strict=False):
             (ours, got), (theirs, expected) = (_step(backbone, batch) for batch in batches)
             start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Runs the GPU tests, and DPO beside TRL on a random 1.5B model, and writes one report. It downloads nothing.
+"""Runs the GPU tests, times a wide group and DPO beside TRL on a random 1.5B model, and writes one report, offline.
 
 Without a GPU the same code runs on the CPU, at a small size. Whatever fails or does not fit the time is in the report.
 """
@@ -10,8 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,11 +25,13 @@ from transformers import PreTrainedTokenizerFast
 
 from benchmarks import common
 from benchmarks.runs import Figures, Run, measure
+from benchmarks.sharing import load_backbone, made_up_group, step_seconds
 from datamodules.core.errors import first_line
 
 _GPU = torch.cuda.is_available()
-_SECONDS = {"in all": 440, "for the tests": 150, "for one run": 120}
+_SECONDS = {"in all": 440, "for the tests": 170, "for one run": 100}
 _ROWS = 256 if _GPU else 24
+_PROMPT, _ANSWERS, _ANSWER = (4000, 16, 500) if _GPU else (200, 16, 25)
 _WORDS = [first + vowel + last for first in "bdfgklmnprst" for vowel in "aeiou" for last in "lmnrst"]
 _TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -80,50 +83,89 @@ def _cases(model: str, file: str) -> dict[str, tuple[Run, tuple[str, ...]]]:
     }
 
 
-def _measure_within(seconds: int, run: Run, log: Path) -> Figures:
+def _within(seconds: int, function: Callable[..., Any], *args: Any) -> Any:
     signal.alarm(seconds)
     try:
-        return measure(run, log)
+        return function(*args)
     except SystemExit:  # Our command line has printed its message, and the report shows that.
         raise RuntimeError("the command stopped") from None
 
 
-def _benchmark(scratch: Path, deadline: float) -> tuple[list[str], bool]:
-    """The lines of the report, and whether all of our own runs succeeded."""
-    model = common.in_new_process(_model, scratch)
-    found: dict[str, Figures] = {}
-    notes, is_sound = [], True
-    for name, (run, packages) in _cases(model, common.write_rows(scratch / "rows.jsonl", _rows())).items():
+@dataclass
+class _Attempts:
+    """Runs each case in a process of its own. A failure is a finding, and the other cases still have to run."""
+
+    log: Path
+    deadline: float
+    notes: list[str] = field(default_factory=list)
+    is_sound: bool = True
+    """Whether none of our own cases has failed."""
+
+    def run(self, name: str, is_ours: bool, function: Callable[..., Any], *args: Any) -> Any:
         start = time.monotonic()
-        seconds = int(min(deadline - start, _SECONDS["for one run"]))
-        if missing := [package for package in packages if not find_spec(package)]:
-            notes.append(f"- {name}: not run, because {missing[0]} is not installed.")
-            continue
+        seconds = int(min(self.deadline - start, _SECONDS["for one run"]))
+        if seconds < 1:
+            self.notes.append(f"- {name}: not run, because the time was up.")
+            return None
+        self.log.write_text("")
         try:
-            found[name] = common.in_new_process(_measure_within, max(1, seconds), run, scratch / "log")
+            return common.in_new_process(_within, seconds, function, *args)
         except BrokenProcessPool:
             is_late = time.monotonic() - start >= seconds
-            notes.append(f"- {name}: " + (f"not finished within {max(0, seconds)} s." if is_late else "it crashed."))
-            is_sound &= is_late or run.side != "packlight"
-        except Exception as error:  # A failure of one run is a finding, and the others still have to run.
-            ending = (scratch / "log").read_text(errors="replace")[-600:]
-            notes.append(f"- {name}: failed with `{first_line(error)}`. Its log ends:\n\n```text\n{ending}\n```\n")
-            is_sound &= run.side != "packlight"
-        if time.monotonic() > deadline:
-            notes.append("- The time was up, so any later cases were not run.")
-            break
+            self.notes.append(f"- {name}: " + (f"not finished within {seconds} s." if is_late else "it crashed."))
+            self.is_sound &= is_late or not is_ours
+        except Exception as error:
+            ending = self.log.read_text(errors="replace")[-600:]
+            self.notes.append(f"- {name}: failed with `{first_line(error)}`. Its log ends:\n\n```text\n{ending}\n```\n")
+            self.is_sound &= not is_ours
+        return None
+
+
+def _group_seconds(model: str, layouts: tuple[str, ...], compiles: bool) -> list[float]:
+    """For each layout, the median of three steps after a warm-up. `packed` takes two answers at a time, to fit."""
+    backbone = load_backbone(model)
+    backbone.compiles = compiles
+    sides = [made_up_group(_PROMPT, _ANSWERS, _ANSWER, own, 2 if own == "packed" else None) for own in layouts]
+    for batches in sides:
+        step_seconds(backbone, batches[0]), step_seconds(backbone, batches[0])
+    rounds = [[sum(step_seconds(backbone, batch) for batch in batches) for batches in sides] for _ in range(3)]
+    return np.median(rounds, 0).tolist()
+
+
+def _group(model: str, attempts: _Attempts) -> list[str]:
+    plain = attempts.run("The group", True, _group_seconds, model, ("shared", "packed"), False)
+    compiled = attempts.run("The group, compiled", True, _group_seconds, model, ("shared",), True)
+    if not plain:
+        return []
+    ratio = _ANSWERS * (_PROMPT + _ANSWER) / (_PROMPT + _ANSWERS * _ANSWER)
+    lines = [f"| Layout | ms for a step | Speed-up | Share of the slot ratio, {ratio:.1f} |", "|---|---|---|---|"]
+    for name, seconds in zip(("shared", "packed", "shared, compiled"), [*plain, *(compiled or ())], strict=False):
+        share = "" if name == "packed" else f"{plain[1] / seconds / ratio:.0%}"
+        lines.append(f"| {name} | {1000 * seconds:.0f} | {plain[1] / seconds:.2f} | {share} |")
+    return lines
+
+
+def _pairs(model: str, scratch: Path, attempts: _Attempts) -> list[str]:
+    found: dict[str, Figures] = {}
+    notes = attempts.notes
+    for name, (run, packages) in _cases(model, common.write_rows(scratch / "rows.jsonl", _rows())).items():
+        if missing := [package for package in packages if not find_spec(package)]:
+            notes.append(f"- {name}: not run, because {missing[0]} is not installed.")
+        elif figures := attempts.run(name, run.side == "packlight", measure, run, attempts.log):
+            found[name] = figures
+    attempts.is_sound &= "Packlight" in found
 
     lines = ["| Run | Seconds in all | ms for a step | Peak MiB | Slots for a pair |", "|---|---|---|---|---|"]
     for name, own in found.items():
-        figures = f"{own.seconds:.1f} | {1000 * own.step_seconds:.0f} | {own.peak >> 20} | {own.slots // _ROWS}"
-        lines.append(f"| {name} | {figures} |")
+        cells = f"{own.seconds:.1f} | {1000 * own.step_seconds:.0f} | {own.peak >> 20} | {own.slots // _ROWS}"
+        lines.append(f"| {name} | {cells} |")
     if (shared := found.get("Packlight")) and (padded := found.get("Packlight, padded")):
         gain, promised = padded.step_seconds / shared.step_seconds, padded.slots / shared.slots
         notes.append(
             f"- A shared step is {gain:.2f} times as fast as a padded one, which is {gain / promised:.0%} of the "
             f"{promised:.2f} times that the token slots promise."
         )
-    return [*lines, "", *notes], is_sound and "Packlight" in found
+    return lines
 
 
 def _tests() -> tuple[list[str], bool]:
@@ -147,14 +189,18 @@ def main() -> None:
         where = f"{torch.cuda.get_device_name()}, with a random Qwen2 of 1.5 billion parameters under bf16-mixed."
     tests, have_passed = _tests()
     with tempfile.TemporaryDirectory() as scratch:
-        benchmark, have_run = _benchmark(Path(scratch), start + _SECONDS["in all"])
+        model = common.in_new_process(_model, Path(scratch))
+        attempts = _Attempts(Path(scratch, "log"), start + _SECONDS["in all"])
+        group, pairs = _group(model, attempts), _pairs(model, Path(scratch), attempts)
+    sizes = f"A forward and a backward pass on {_ANSWERS} answers of {_ANSWER} tokens to a prompt of {_PROMPT}."
     method = f"DPO on {_ROWS} made-up pairs, {common.PAIRS_PER_STEP} in a step. LoRA runs use gradient checkpointing. "
     method += "Our reference pass comes before the first step, whereas TRL's is part of each step."
     lines = ["# GPU check", "", where, "", f"{packages}. It took {time.monotonic() - start:.0f} s.", ""]
-    lines += ["## Tests", "", *tests, "", "## Benchmark", "", method, "", *benchmark, ""]
+    lines += ["## Tests", "", *tests, "", "## A wide group", "", sizes, "", *group, ""]
+    lines += ["## Pairs", "", method, "", *pairs, "", "## Notes", "", *attempts.notes, ""]
     output.write_text("\n".join(lines))
     print("\n".join(lines), f"The report is in {output}", sep="\n")
-    sys.exit(0 if have_passed and have_run else 1)
+    sys.exit(0 if have_passed and attempts.is_sound else 1)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ def trl_trainer(run: Run, scratch: str, **options: Any) -> Any:
     rows = [json.loads(line) for line in Path(run.file).read_text().splitlines()]
     if run.side != "group_by_length":
         rows = [{name: value for name, value in row.items() if name != "length"} for row in rows]
-    settings = {
+    settings: dict[str, Any] = {
         "per_device_train_batch_size": PAIRS_PER_STEP,
         "max_length": MAX_LENGTH,
         "num_train_epochs": 1,
@@ -128,7 +128,9 @@ def trl_trainer(run: Run, scratch: str, **options: Any) -> Any:
         "report_to": [],
     }
     trainer_class, config_class = (getattr(trl, _THEIRS[run.task] + kind) for kind in ("Trainer", "Config"))
-    config = config_class(scratch, **settings | TRL_SETTINGS[run.side] | run.options | options)
+    settings |= TRL_SETTINGS[run.side] | run.options | options
+    settings["model_init_kwargs"] = {"use_kernels": False, **settings["model_init_kwargs"]}  # They need the network.
+    config = config_class(scratch, **settings)
     lora = LoraConfig(r=run.lora_rank, lora_alpha=2 * run.lora_rank, target_modules="all-linear")
     rows_and_lora = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": lora if run.lora_rank else None}
     return trainer_class(run.model, args=config, **rows_and_lora)

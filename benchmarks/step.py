@@ -24,7 +24,9 @@ class _Clock(Callback):
 
     def __init__(self, model: str, device: str) -> None:
         self.seconds: Counter[tuple[str, str]] = Counter()
-        self._bare = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device).train()
+        self._bare = (
+            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).to(device).train()
+        )
         self._optimizer = torch.optim.AdamW(self._bare.parameters(), 1e-6, fused=True)
         self._device, self._last = device, 0.0
 
