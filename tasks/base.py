@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -30,7 +31,7 @@ from tasks.training.optimizer import SCHEDULES, Optimization
 from tasks.training.pairing import check_pairing
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
 from tasks.training.tf32 import reconcile_tf32
-from tasks.training.turns import can_take_turns, loss_in_turns
+from tasks.training.turns import is_declared_a_sum, loss_in_turns
 
 _LORA_LR_FACTOR = 10
 _LATER_OPTIONS = {
@@ -53,7 +54,7 @@ class BaseTask(ModuleWithReferences):
     """The options that decide what the outputs mean. An export records them, and warns if it is used with others."""
     sums_over_examples: ClassVar[bool] = False
     """Whether `outcome` runs the model once, and each loss term depends on one example. A batch above `forward_tokens`
-    then needs no second forward pass. A subclass that changes the loss has to declare this again."""
+    then needs no second forward pass, and that limit has a default. A subclass that changes the loss declares anew."""
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class BaseTask(ModuleWithReferences):
             dropout: Keep the model's dropout, which makes results depend on the layout and the devices.
             init_from: A checkpoint whose weights start a new run.
             forward_tokens: The most token slots whose activations exist at once, or 0 for no limit; by default as
-                many as fit in the device's memory.
+                many as fit in the device's memory, if the model declares `sums_over_examples`.
             quantize: Hold the frozen weights in four bits; this needs lora_rank.
             compile: Run each layer through `torch.compile`, once for all batch shapes.
         """
@@ -277,13 +278,15 @@ class BaseTask(ModuleWithReferences):
         return outcome.losses.sum() * batch["loss_scale"], outcome
 
     def _set_limits(self) -> None:
-        stock, limit = Stock(self.backbone), self._given_slot_limit
-        size = limit
-        if limit is None:
+        """An unknown loss gets no default limit, as it may use hooks that expect one pass over the whole batch."""
+        stock, is_sum = Stock(self.backbone), is_declared_a_sum(self)
+        limit = size = self._given_slot_limit or 0
+        if self._given_slot_limit is None and is_sum:
             limit = default_limit(stock, self.trainer)
             size = part_size(stock, self.trainer, limit)
         self.backbone.forward_tokens, self.backbone.compiles = limit, self._compiles_layers
-        self._part_size = size if size and can_take_turns(self) else 0
+        # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
+        self._part_size = size if is_sum and not isinstance(self.trainer.strategy, DeepSpeedStrategy) else 0
 
     def _declare_needs(self) -> None:
         """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run.

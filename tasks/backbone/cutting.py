@@ -1,7 +1,8 @@
 """Decides where a batch that is above `forward_tokens` is cut, and makes a batch of each part. This runs on the host.
 
-Cuts fall between examples, so a group keeps its prompt. Examples can share tokens too, such as a system prompt, and
-each part computes those again. Where that would cost more than a second forward pass, the parts are made larger.
+In a shared batch, cuts fall between examples, so a group keeps its prompt. Examples can share tokens too, such as a
+system prompt, and each part computes those again. Where that would cost more than a second forward pass, the parts are
+made larger. The other layouts share nothing, so they can be cut between any two sequences.
 """
 
 from dataclasses import dataclass, replace
@@ -51,17 +52,22 @@ class Cutter:
         self._examples = [np.flatnonzero(owners == example) for example in np.unique(owners)]
         self._positions = batch["position_ids"].flatten()[on_host(read.index)].numpy()
 
-    def parts(self, limit: int, size: int, runs_twice: bool) -> list[Part]:
+    def needs_cuts_in_examples(self, limit: int) -> bool:
+        """Whether an example is above the limit, and could be cut between its sequences with nothing repeated."""
+        return self._layout != "shared" and any(len(own) > 1 and self._held(own) > limit for own in self._examples)
+
+    def parts(self, limit: int, size: int, in_turns: bool) -> list[Part]:
         """Parts of `size` slots if that wastes little, and otherwise of `limit` slots or more. The largest is last.
 
-        `runs_twice` says whether the backward pass computes all parts but the last again.
+        Parts that run `in_turns` hold whole examples. If they do not, all but the last are computed twice.
         """
-        examples = [self._ids(numbers) for numbers in self._examples]
+        is_by_example = in_turns or self._layout == "shared"
+        units = self._examples if is_by_example else list(np.arange(len(self._sequences))[:, None])
         whole = SlotCount(self._layout).add(self._sequences)
         while True:
-            cut = fitting_parts(examples, self._held_as, size)
-            parts = sorted((np.concatenate([self._examples[at] for at in part]) for part in cut), key=self._held)
-            work = sum(self._work(part, 0 if runs_twice and part is not parts[-1] else limit) for part in parts)
+            cut = fitting_parts(list(map(self._ids, units)), self._held_as, size)
+            parts = sorted((np.concatenate([units[at] for at in part]) for part in cut), key=self._held)
+            work = sum(self._work(part, limit if in_turns or part is parts[-1] else 0) for part in parts)
             if len(parts) == 1 or work <= whole * (_MOST_WORK if size >= limit else _MOST_WORK_UNFORCED):
                 return [self._part(part, self._ids(part)) for part in parts]
             size = min(2 * size, limit) if size < limit else 2 * size

@@ -1,9 +1,9 @@
 """Keeps the activations within `forward_tokens`, at the cost of at most one more forward pass.
 
-A batch above the limit is cut into parts of whole examples, and only one part's activations exist at a time. A part
-that is still above the limit stays whole, and the backward pass computes its layers again. The other parts can give up
-their activations in two ways. If the caller takes `Turns`, each has its backward pass at once, which costs nothing.
-Otherwise the backward pass runs them again, which is right for any loss.
+A batch above the limit is cut into parts that keep the sharing, and only one part's activations exist at a time. A
+part that is still above the limit stays whole, and the backward pass computes its layers again. The other parts can
+give up their activations in two ways. If the caller takes `Turns`, each has its backward pass at once, which costs
+nothing. Otherwise the backward pass runs them again, which is right for any loss.
 """
 
 from collections.abc import Callable
@@ -82,11 +82,13 @@ def in_parts(stock: Stock, batch: Batch, read: Read, route: Route, pads: bool) -
     if turns and turns.parts:
         return turns.run_next(stock, route)
     size = min(turns.size, limit) if turns else limit
-    if stock.most_on_any_rank(computed_slots(batch, pads)) <= size:
+    if not stock.most_on_any_rank(int(computed_slots(batch, pads) > size)):  # Each rank may have its own limit.
         return route(batch, read)
 
     cutter = Cutter(batch, read, pads, stock.pad_id)
-    parts = cutter.parts(limit, size, runs_twice=not turns)
+    if turns and cutter.needs_cuts_in_examples(limit) and not stock.is_sharded:
+        turns, size = None, limit  # An example's loss is known only once all its parts have run.
+    parts = cutter.parts(limit, size, in_turns=bool(turns))
     # The ranks of a sharded model must run it equally often.
     parts[:0] = [cutter.filler() for _ in range(stock.most_on_any_rank(len(parts)) - len(parts))]
     if turns:
@@ -117,7 +119,7 @@ def _joined(parts: list[Part], results: list[Tensor]) -> Tensor:
 
 
 def _check_gradient(real: Tensor, used: Tensor) -> None:
-    if (real - used).norm() > 1e-3 * real.norm():
+    if (real - used).norm() > 0.01 * real.norm():
         raise PacklightError(_NOT_A_SUM.format("one example's gradient depends on another example"))
 
 

@@ -53,7 +53,7 @@ def generate(stock: Stock, batch: Batch, config: Any, sampling: Sampling) -> Ten
     replies = []
     for ids, mask, rows in groups:
         sampler = [_Sampler(sampling, rows, stock.device)] if sampling.temperature else []
-        with _prompts_computed_once(stock.base, drawn), without_cudnn():
+        with _prompts_computed_once(stock.base, drawn), without_cudnn(), _weights_cast_once(stock.device.type):
             whole = stock.model.generate(
                 ids.repeat_interleave(drawn, 0),
                 attention_mask=mask.repeat_interleave(drawn, 0),
@@ -97,6 +97,17 @@ def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
     for shift, multiplier in zip((30, 27), multipliers, strict=True):
         bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(multiplier)
     return bits.bitwise_and_((1 << 63) - 1).float().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
+
+
+@contextmanager
+def _weights_cast_once(device: str) -> Iterator[None]:
+    """Lets autocast keep its copies of the weights. Under Lightning it would cast each weight again for every token."""
+    is_on, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device, dtype, is_on, cache_enabled=True):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # Those copies have no gradient, so a training step must not reuse them.
 
 
 @contextmanager

@@ -16,8 +16,10 @@ _ORIGINALS = WeakTensorKeyDictionary()
 
 def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
     """Adds up values at the targets, [targets, ...], to one for each sequence, [sequences, ...]."""
-    sums = values.new_zeros(len(batch["last_index"]), *values.shape[1:])
-    return sums.index_add(0, batch["target_sequence"], values)
+    # A GPU adds in an order that varies. In float64, the rounded sums are still the same each time.
+    exact = values.double() if values.is_cuda and values.is_floating_point() else values
+    sums = exact.new_zeros(len(batch["last_index"]), *values.shape[1:])
+    return sums.index_add(0, batch["target_sequence"], exact).to(values.dtype)
 
 
 def target_counts(batch: Batch) -> Tensor:

@@ -13,6 +13,8 @@ from tasks.backbone.stock import Stock
 _USABLE = {"cuda": 0.85, "host": 0.4}
 """The share of memory that is planned for. The rest is for the allocator's gaps and, on the host, other programs."""
 _AT_LEAST = 1024
+ADAMW_COPIES = 4
+"""A trained weight, its gradient and AdamW's two moments. DDP's buckets are one more copy."""
 _BYTES_FOR_A_LOGIT = 12
 """A logit's log-prob and gradient are float32, and each has a copy in half precision."""
 _SMALL_PART = 1 << 23
@@ -26,13 +28,14 @@ def default_limit(stock: Stock, trainer: Trainer) -> int:
     else:
         memory = psutil.virtual_memory().total // trainer.num_devices
     has_buckets = trainer.world_size > 1 and not stock.is_sharded
-    return max(_AT_LEAST, slots_that_fit(stock, trainer.precision, device, memory, has_buckets))
+    copies = ADAMW_COPIES + has_buckets if trainer.state.fn == "fit" else 1
+    return max(_AT_LEAST, slots_that_fit(stock, trainer.precision, device, memory, copies))
 
 
-def slots_that_fit(stock: Stock, precision: str, device: torch.device, memory: int, has_buckets: bool = False) -> int:
-    """The estimate for a device with this many bytes. It is negative if the weights and their state leave no room."""
+def slots_that_fit(stock: Stock, precision: str, device: torch.device, memory: int, copies: int = ADAMW_COPIES) -> int:
+    """The estimate for a device of so many bytes that holds `copies` of each trained weight. It may be negative."""
     room = memory * _USABLE["cuda" if device.type == "cuda" else "host"]
-    room -= _BYTES_FOR_A_LOGIT * most_logits(device) + bytes_for_weights(stock, precision, has_buckets)
+    room -= _BYTES_FOR_A_LOGIT * most_logits(device) + bytes_for_weights(stock, precision, copies)
     return int(room / bytes_for_a_slot(stock, precision))
 
 
@@ -44,16 +47,13 @@ def part_size(stock: Stock, trainer: Trainer, limit: int) -> int:
     return min(limit, max(512, size))
 
 
-def bytes_for_weights(stock: Stock, precision: str, has_buckets: bool) -> int:
-    """This rank's weights and, for the trained ones, their gradients and AdamW's state.
-
-    Autocast keeps a copy of each trained weight in half precision, and DDP's buckets are a copy of the gradients.
-    """
+def bytes_for_weights(stock: Stock, precision: str, copies: int) -> int:
+    """This rank's weights. A trained one takes two more bytes for autocast's copy, or for its remainder in bf16."""
     total = 0
     for weight in stock.model.parameters():
         size = weight.element_size()
         if weight.requires_grad:
-            size = size * (4 + has_buckets) + 2 * (precision.endswith("-mixed") or weight.dtype == torch.bfloat16)
+            size = size * copies + 2 * (precision.endswith("-mixed") or weight.dtype == torch.bfloat16)
         total += size * (weight.to_local() if isinstance(weight, DTensor) else weight).numel()
     return total
 

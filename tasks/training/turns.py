@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor
 
 from datamodules import Batch
@@ -15,12 +14,11 @@ from tasks.training.metrics import Outcome
 _SHAPE_THE_LOSS = ("outcome", "logprobs", "scores", "training_step", "backward")
 
 
-def can_take_turns(module: Any) -> bool:
+def is_declared_a_sum(module: Any) -> bool:
     """Whether the module's loss is declared to be a sum over examples, by the class that also shapes that loss."""
     declarer = next(cls for cls in type(module).__mro__ if "sums_over_examples" in vars(cls))
     is_unchanged = all(getattr(type(module), name) is getattr(declarer, name, None) for name in _SHAPE_THE_LOSS)
-    # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
-    return module.sums_over_examples and is_unchanged and not isinstance(module.trainer.strategy, DeepSpeedStrategy)
+    return module.sums_over_examples and is_unchanged
 
 
 def loss_in_turns(

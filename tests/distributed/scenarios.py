@@ -204,6 +204,7 @@ if __name__ == "__main__":
         "subsets": by_subset(shallow, 2),
         "ddp in parts": [in_parts(model_name, 2, "ddp", 60, cls) for cls in (DPO, Undeclared)],
         "fsdp in parts": [in_parts(model_name, 2, ShardedStrategy(), 60, cls) for cls in (DPO, Undeclared)],
+        "fsdp own limits": in_parts(model_name, 2, ShardedStrategy(), 60 + 1000 * int(os.environ["RANK"])),
         "ddp wide groups": [wide_groups(model_name, 2, "ddp", limit) for limit in (0, 300)],
         "fsdp wide groups": [wide_groups(model_name, 2, ShardedStrategy(), limit) for limit in (0, 300)],
         "fsdp bf16": resumable(shallow, 2, "bf16", None, ShardedStrategy(), "bf16-true"),

@@ -67,6 +67,7 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
         assert distance(got, gradients) < 1e-4, strategy
         for (products, peak), (all_products, whole_peak) in zip(limited, unlimited, strict=True):
             assert products <= 1.4 * all_products and peak < 0.9 * whole_peak, strategy
+    assert_same_run(found["fsdp own limits"], whole, "a limit for each rank")
     assert found["fsdp bf16 resumed"][0] == found["fsdp bf16"][0][2:]
     assert distance(found["fsdp bf16 resumed"][1], found["fsdp bf16"][1]) == 0
     for name, precision, options in (("bf16", "bf16-true", {}), ("mixed lora", "bf16-mixed", {"lora_rank": 2})):

@@ -13,7 +13,7 @@ from tasks.backbone.stock import Stock
 from tasks.training.adamw_bf16 import AdamWForBf16
 from tests.gpu.devices import DEVICE, ONE_TASK_FOR_EACH_MODEL, model, needs_gpu, needs_real_gpu
 from tests.helpers import fit, pairs, sample, trainer
-from tests.meters import Waits
+from tests.meters import Calls, Waits
 from tests.tasks_table import Undeclared
 
 pytestmark = needs_gpu
@@ -101,6 +101,25 @@ def sampled(device, samples):
 def test_sampling_takes_as_many_kernels_for_many_samples_as_for_two_and_draws_as_a_cpu_does():
     (few, kernels), (many, more_kernels) = sampled("cuda", 2), sampled("cuda", 16)
     assert more_kernels < kernels + 5 * 14 and few == sampled("cpu", 2)[0] and few[:2] == many[:2]
+
+
+def test_generation_in_mixed_precision_casts_each_weight_once():
+    class WeightCasts(Calls):
+        def note(self, name, args, kwargs, result):
+            self.calls["weights"] += name in ("to", "_to_copy") and isinstance(args[0], torch.nn.Parameter)
+
+    name = model()
+    stock = Stock(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).cuda())
+    (batch,) = PreferenceDM(name, pairs(1), val_fraction=0).train_dataloader()
+    move_batch(batch, stock.device)
+
+    def casts(tokens):
+        config = GenerationConfig(max_new_tokens=tokens, min_new_tokens=tokens, pad_token_id=0)
+        with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16, cache_enabled=False), WeightCasts() as seen:
+            generate(stock, batch, config, Sampling())
+        return seen.calls["weights"]
+
+    assert casts(1) > casts(6) == casts(1) > 0  # The first call includes the proof.
 
 
 @pytest.mark.parametrize("packing, family", [("padded", "llama"), ("shared", "lfm2"), ("shared", "mistral")])

@@ -123,6 +123,25 @@ def test_a_subclass_that_changes_the_loss_is_right_under_any_limit(shallow, mode
     assert max(slots.forward) <= 90 and slots.repeated
 
 
+def test_only_a_loss_that_is_declared_a_sum_gets_a_default(shallow):
+    modules = RewardModel(), type("Mine", (RewardModel,), {})(), Centred()
+    for module in modules:
+        fit(module, PreferenceDM(shallow, pairs(2), val_fraction=0))
+    ours, inherited, unknown = (module.backbone.forward_tokens for module in modules)
+    assert ours == inherited > unknown == 0
+
+
+@pytest.mark.parametrize("packing", ["packed", "padded"])
+def test_a_group_that_shares_nothing_is_cut_between_its_answers(tiny, packing):
+    def train(limit):
+        data = GroupDM(tiny, [wide_group(0)], val_fraction=0, packing=packing)
+        return run(RewardModel(lr=1e-3, forward_tokens=limit), data, max_epochs=2)
+
+    split, slots = train(800)
+    assert_same_training(split, train(0)[0])
+    assert max(slots.forward) <= 800 and sum(slots.repeated) < sum(slots.forward)
+
+
 def test_a_subclass_that_keeps_the_loss_is_cut_as_its_parent_is(shallow):
     class Mine(RewardModel):
         pass
