@@ -54,6 +54,39 @@ def test_a_run_stored_by_an_earlier_release_opens(cli, release):
         assert metric(folder, "train/loss") == pytest.approx(metric("whole", "train/loss"), abs=1e-4)
 
 
+def unpack_from_second_release(run):
+    stored = ROOT / "tests/release/0.2.0/stored"
+    shutil.copytree(stored / "model", "model")
+    shutil.copytree(stored / run, ".", dirs_exist_ok=True)
+
+
+def assert_stored_predictions(path):
+    for got, stored in zip(read_jsonl(path), read_jsonl("predictions.jsonl"), strict=True):
+        numbers = {name: value for name, value in stored.items() if name.endswith(("logprob", "logprobs", "reward"))}
+        assert got == stored | {name: pytest.approx(value, 1e-5, 1e-3) for name, value in numbers.items()}
+
+
+@pytest.mark.parametrize("run", ["holdout", "long_rows", "stored_logprobs", "groups", "lora"])
+def test_a_run_that_rests_on_a_default_of_the_second_release_predicts_exports_and_keeps_its_curve(cli, run):
+    """Each was stopped after its second step, and has its predictions and the whole run's metrics beside it."""
+    unpack_from_second_release(run)
+    cli("predict", "--ckpt_path=run/last.ckpt", "--output=again.jsonl")
+    assert_stored_predictions("again.jsonl")
+    cli("export", "--ckpt_path=run/last.ckpt", "--output=exported")
+    cli("fit", "--ckpt_path=run/last.ckpt")
+    assert len(metric("whole", "train/loss")) > 2
+    for name in ("train/loss", "train/examples"):
+        assert metric("run", name) == pytest.approx(metric("whole", name), abs=1e-4)
+    assert metric("run", "val/loss")[-1:] == pytest.approx(metric("whole", "val/loss"), abs=1e-4)
+
+
+def test_an_export_of_the_second_release_scores_as_its_checkpoint_did(cli):
+    unpack_from_second_release("lora")
+    flags = ["--data=PreferenceDM", "--model=RewardModel", "--data.model_name=export", "--data.predict_data=rows.jsonl"]
+    cli("predict", *flags, "--output=again.jsonl")
+    assert_stored_predictions("again.jsonl")
+
+
 @pytest.mark.parametrize(
     "run, tolerance", [("bucketed", 1e-5), ("max_tokens", 1e-5), ("lora_bf16_mixed", 3e-3), ("bf16_true", 2e-2)]
 )
