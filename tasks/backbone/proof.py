@@ -145,7 +145,7 @@ def _is_the_machines(error: BaseException | None) -> bool:
     if error is None:
         return False
     is_direct = is_out_of_memory(error) or isinstance(error, OSError | ImportError | torch.AcceleratorError)
-    return is_direct or _is_the_machines(error.__cause__ or error.__context__)
+    return is_direct or _is_the_machines(error.__cause__)
 
 
 class _Probe:
