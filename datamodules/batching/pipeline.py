@@ -171,13 +171,10 @@ class Pipeline:
             pool = with_shared_costs(pool, selection, budget)
         return BudgetPlan(pool, micro_batches, budget)
 
-    def collate_fn(self, name: str, needs: Needs, multiple: int | None = None) -> CollateFn:
+    def collate_fn(self, name: str, needs: Needs) -> CollateFn:
         layout, pad_id = self.layout(name, needs), self.tokenization.codec.pad_id
-        left, multiple = (
-            self.options.padding_side == "left" or self.holds_prompts(name),
-            multiple or self.multiple(layout),
-        )
-        collator = self.task.collator_class(self.catalog.dataset(name), layout, pad_id, multiple, left)
+        left = self.options.padding_side == "left" or self.holds_prompts(name)
+        collator = self.task.collator_class(self.catalog.dataset(name), layout, pad_id, self.multiple(layout), left)
         return CollateFn(collator, needs, self.holds_prompts(name))
 
     def _new_dataset(self, name: str) -> TaskDataset:

@@ -45,7 +45,7 @@ def fitting_bounds(items: Iterable[Sequences], layout: str, limit: int, multiple
     return [*bounds, number + 1]
 
 
-def fitting_parts(items: list[Sequences], layout: str, limit: int, multiple: int = 1) -> list[list[int]]:
+def fitting_parts(items: list[Sequences], layout: str, limit: int) -> list[list[int]]:
     """The numbers of the items in each part, for items that may be reordered.
 
     Items that begin alike stay together if the layout shares. Otherwise those of like length do, which pads least.
@@ -54,5 +54,5 @@ def fitting_parts(items: list[Sequences], layout: str, limit: int, multiple: int
         order = sorted(range(len(items)), key=lambda number: items[number][0].tobytes())
     else:
         order = sorted(range(len(items)), key=lambda number: -max(map(len, items[number])))
-    bounds = fitting_bounds((items[number] for number in order), layout, limit, multiple)
+    bounds = fitting_bounds((items[number] for number in order), layout, limit)
     return [part.tolist() for part in np.split(np.array(order), bounds[1:-1])]
