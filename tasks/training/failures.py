@@ -37,7 +37,8 @@ def memory_advice(error: BaseException, module: Any) -> str:
     """The flags that would save memory, from those that leave the result unchanged to those that change it most."""
     if str(error).startswith(_OUT_OF_MEMORY):
         return str(error)
-    options, limit = getattr(module, "hparams", {}), getattr(module, "_part_size", None)
+    options = getattr(module, "hparams", {})
+    limit = getattr(module, "_part_size", None) or getattr(module, "_given_slot_limit", None)
     trainer = getattr(module, "_attached", None)
     is_ours, is_float32 = "lora_rank" in options, trainer is None or trainer.precision in ("32-true", "64-true")
     smaller = max(1, limit // 2) if limit else 2048

@@ -224,3 +224,5 @@ def test_running_out_of_memory_names_the_flags_to_try(cli, shallow, monkeypatch)
     assert sorted(flags, key=message.index) == flags and "lora_rank" not in message
     with pytest.raises(RuntimeError, match=r"(?s)1\. --model.forward_tokens.*can't allocate memory"):
         fit(RewardModel(), PreferenceDM(shallow, pairs(4)))
+    with pytest.raises(RuntimeError, match="forward_tokens 300"):
+        fit(Centred(forward_tokens=600), PreferenceDM(shallow, pairs(4)))
