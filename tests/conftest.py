@@ -67,6 +67,17 @@ def shallow(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def like_the_default(tmp_path_factory):
+    """A Llama with one layer, and with the whole tokenizer and the positions of the model that the docs name."""
+    from transformers import AutoTokenizer
+
+    from tests.helpers import SMOL, save_tiny
+
+    sizes = {"num_hidden_layers": 1, "hidden_size": 8, "max_position_embeddings": 8192}
+    return save_tiny(tmp_path_factory.mktemp("default"), AutoTokenizer.from_pretrained(SMOL), **sizes)
+
+
+@pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
     from transformers import AutoTokenizer
 

@@ -3,7 +3,6 @@
 import csv
 import json
 import random
-import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,11 +27,6 @@ def shared(path):
     if not file.exists():
         pytest.skip(f"{path} is not at hand")
     return str(file)
-
-
-def blocks(page, language):
-    """The code blocks of one language on a page of the docs."""
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def tokenizer_name(name):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -12,23 +11,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 
 import datamodules
 from datamodules import PreferenceDM
-from tests.helpers import BERT, GPT2, ROOT, SMOL, blocks, distance, metric, read_jsonl, save_tiny, user
-
-
-def run_commands(cli, page, model):
-    for block in blocks(page, "bash"):
-        text = block.replace("\\\n", "").replace(SMOL, model).replace("datamodules/", f"{ROOT}/datamodules/")
-        for name, value in reversed(re.findall(r"^(\w+)=(.*)", text, re.MULTILINE)):
-            text = text.replace(f"${name}", value.strip('"'))
-        for command in re.findall(r"^python train.py (.*)", text, re.MULTILINE):
-            cli(*shlex.split(command), "--data.model_name", model)
+from tests.guides import blocks, run_commands, save_named_files
+from tests.helpers import BERT, GPT2, ROOT, SMOL, distance, metric, read_jsonl, save_tiny, user
 
 
 def test_the_guide_to_ones_own_task(cli, tiny, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    task, check, model = blocks("extending.md", "python")
-    for name, text in (("reviews.py", task), ("hinge.py", model), ("reviews.csv", *blocks("extending.md", "csv"))):
-        Path(name).write_text(text)
+    for module in ("reviews", "hinge"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    task, check, *_ = blocks("extending.md", "python")
+    save_named_files("extending.md")
     run_commands(cli, "extending.md", tiny)
     exec(check.replace(SMOL, tiny), {})
     assert len(task.splitlines()) <= 60
@@ -63,9 +55,7 @@ def test_the_commands_on_evaluation(cli, shallow):
 
 def test_from_a_base_model_through_sft_and_dpo(cli):
     base = save_tiny("base", AutoTokenizer.from_pretrained(GPT2), "gpt2", hidden_size=8, num_hidden_layers=1)
-    (block,) = blocks("starting-points.md", "bash")
-    for command in re.findall(r"^python train.py (.*)", block.replace("\\\n", ""), re.MULTILINE):
-        cli(*shlex.split(command.replace(SMOL.removesuffix("-Instruct"), base)))
+    run_commands(cli, "starting-points.md", base)
     tokenizer = AutoTokenizer.from_pretrained("runs/dpo/model")
     assert tokenizer.apply_chat_template([user("a")])["input_ids"] == [50257, 7220, 198, 64, 50258, 198]
     assert 50258 in GenerationConfig.from_pretrained("runs/dpo/model").eos_token_id

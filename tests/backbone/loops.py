@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 import tasks
 from datamodules import PreferenceDM
-from tests.helpers import SMOL, blocks, distance, gradients, perturb, stock_logprobs
+from tests.guides import blocks
+from tests.helpers import SMOL, distance, gradients, perturb, stock_logprobs
 
 LOOPS = dict(zip(("torch", "lightning", "transformers"), blocks("own-loop.md", "python"), strict=False))
 

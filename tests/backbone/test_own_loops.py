@@ -7,7 +7,8 @@ import torch
 
 from tasks.backbone import routes
 from tests.backbone.loops import LOOPS, run_loop
-from tests.helpers import ROOT, SMOL, blocks, pairs, write_jsonl
+from tests.guides import blocks
+from tests.helpers import ROOT, SMOL, pairs, write_jsonl
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stock answers are worked out on the CPU")
 

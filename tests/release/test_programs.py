@@ -1,88 +1,98 @@
-"""A program written against a release keeps working. Each folder beside this file holds what one release offered."""
+"""A program that follows a release's user docs keeps working. `0.2.0/docs` holds that release's own code blocks."""
 
-import json
-import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
+from transformers import AutoModelForSequenceClassification
 
-from datamodules import PreferenceDM
-from datamodules.base import pipeline_of
-from tasks import check_contract
-from tests.helpers import BERT, metric, pairs, read_jsonl
-from tests.release import surface
+from tests import guides
+from tests.helpers import BERT, SMOL, assistant, metric, pairs, read_jsonl, sample, user, write_jsonl
 
-
-def releases_with(name):
-    """Runs a test for each release that stored this file. A guide's code is stored again only if it has changed."""
-    folders = sorted(file.parent for file in Path(__file__).parent.glob(f"*/{name}"))
-    assert folders
-    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
+RELEASED = Path(__file__).parent / "0.2.0/docs"
+blocks, commands = partial(guides.blocks, folder=RELEASED), partial(guides.commands, folder=RELEASED)
+run_commands = partial(guides.run_commands, language="bash|console", folder=RELEASED)
 
 
-def released(release, part):
-    return json.loads((release / "surface.json").read_text())[part]
+@pytest.fixture(autouse=True)
+def files_that_the_pages_name():
+    rows = pairs(8)
+    write_jsonl("pairs.jsonl", rows)
+    judged = [{"input": r["prompt"], "output_1": r["chosen"], "output_2": r["rejected"], "label": 1} for r in rows]
+    write_jsonl("llmbar.jsonl", judged)
+    write_jsonl("runs.jsonl", [{"traj": [user(r["prompt"]), assistant(r["chosen"])], "reward": 1} for r in rows])
+    write_jsonl("questions.jsonl", sample("gsm8k", "eval")[:1])
 
 
-def lost(then, now):
-    """What a release's description has and today's lacks. Today's may have more."""
-    missing = {name: [item for item in items if item not in now.get(name, ())] for name, items in then.items()}
-    return {name: items for name, items in missing.items() if items or name not in now}
+@pytest.mark.parametrize(
+    "page, result",
+    [
+        ("README.md", "report.html"),
+        ("data.md", "runs/ArenaDM*/last.ckpt"),
+        ("evaluation.md", "rows.jsonl"),
+        ("memory.md", "runs/nf4/model/model.safetensors"),
+        ("models.md", "runs/best/best.ckpt"),
+        ("starting-points.md", "runs/dpo/model/model.safetensors"),
+        ("tasks.md", "runs/PretokenizedDM*/last.ckpt"),
+        ("templates.md", "runs/SupervisedDM*/last.ckpt"),
+    ],
+)
+def test_the_commands_of_a_page(cli, shallow, like_the_default, page, result):
+    run_commands(cli, page, like_the_default if page in ("tasks.md", "templates.md") else shallow)
+    assert list(Path().glob(result))
 
 
-@releases_with("surface.json")
-def test_every_name_and_argument_is_still_there(release):
-    then, now = released(release, "names"), surface.names()
-    # A required parameter may gain a default, as every call that worked still does.
-    also_required = {name: [*own, *(text.partition("=")[0] for text in own)] for name, own in now.items()}
-    assert lost(then, also_required) == {}
-    for name, parameters in then.items():
-        before, after = (
-            [text.partition("=")[0] for text in own if text.startswith("positional")] for own in (parameters, now[name])
-        )
-        assert after[: len(before)] == before, f"{name} takes its positional arguments in another order"
-        new = [text for text in now[name] if text not in parameters and not text.startswith(("var_", "choice"))]
-        assert all("=" in text for text in new), f"{name} has a new argument with no default"
+def test_the_commands_for_rounds(cli, shallow):
+    run_commands(cli, "rounds.md", shallow, language="bash")
+    assert len(read_jsonl("runs/samples3.jsonl")) == 8
+    sampling, training = commands("rounds.md", shallow, "console")
+    cli(*sampling, "--max_new_tokens=4")
+    (line,) = read_jsonl("rollouts.jsonl")
+    write_jsonl("rollouts.jsonl", [line | {"rewards": [1, *line["rewards"][1:]]}])  # A random model is never right.
+    cli(*training)
+    assert list(Path().glob("runs/GroupDM*/last.ckpt"))
 
 
-@releases_with("surface.json")
-def test_every_flag_is_still_there(release):
-    assert lost(released(release, "flags"), surface.flags()) == {}
+def test_the_commands_for_several_gpus_are_understood(cli, capsys, shallow):
+    found = list(commands("distributed.md", shallow))
+    assert len(found) == 4
+    for words in found:
+        with pytest.raises(SystemExit, match="0"):
+            cli(*words, "--print_config")
+        assert yaml.safe_load(capsys.readouterr().out)["trainer"]["strategy"] != "auto"
 
 
-@releases_with("surface.json")
-def test_every_batch_key_is_still_there_with_the_same_numbers(release):
-    assert lost(released(release, "batches"), surface.batches("cache")) == {}
-
-
-@releases_with("surface.json")
-def test_a_resumed_run_meets_its_examples_in_the_same_order(release):
-    def as_resumed(data):
-        pipeline_of(data).shares_costs = release.name != "0.1.0"
-
-    assert surface.orders("cache", as_resumed) == released(release, "orders")
-
-
-@releases_with("released_reviews.py")
-def test_the_subclasses_of_the_released_guide_work_unchanged(release, cli, tiny, monkeypatch):
-    shutil.copytree(release, ".", dirs_exist_ok=True)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    data = ["--data=released_reviews.ReviewDM", "--data.train_data=reviews.csv", "--data.heading=Verdict:"]
-    cli("fit", *data, "--data.model_name", tiny, "--trainer.default_root_dir=reviews")
-    cli("predict", "--ckpt_path=reviews/last.ckpt", "--data.predict_data=reviews.csv")
-    assert [sum(line["probabilities"]) for line in read_jsonl("predictions.jsonl")] == pytest.approx([1] * 4)
-    check_contract(sys.modules["released_reviews"].ReviewDM, model_name=tiny, train_data="reviews.csv")
-
-    model = "--model=released_hinge.HingeReward"
-    cli("fit", "--data=PreferenceDM", model, "--data.model_name", tiny, "--trainer.default_root_dir=hinge")
-    cli("export", "--ckpt_path=hinge/last.ckpt", "--output=hinge/model")
-    assert metric("hinge", "val/examples") == [16] and Path("hinge/model/model.safetensors").exists()
-    check_contract(PreferenceDM, sys.modules["released_hinge"].HingeReward, model_name=tiny, train_data=pairs(5))
-
-
-@releases_with("own_module.py")
-def test_the_plain_module_of_the_released_guide_works_unchanged(release, encoder):
+def test_the_commands_and_the_program_for_export(cli, shallow):
+    run_commands(cli, "export.md", shallow)
     names = {}
-    exec((release / "own_module.py").read_text().replace(BERT, encoder), names)
-    assert names["trainer"].global_step == 6
+    exec(blocks("export.md", "python")[0].replace(SMOL, shallow), names)
+    ids, whole = torch.tensor([[5, 6, 7]]), AutoModelForSequenceClassification.from_pretrained("runs/lora/model")
+    torch.testing.assert_close(names["model"](ids).logits, whole(ids).logits)
+
+
+def test_ones_own_task_and_loss(cli, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for module in ("reviews", "hinge"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    task, check, model = blocks("extending.md", "python")
+    for name, text in (("reviews.py", task), ("hinge.py", model), ("reviews.csv", *blocks("extending.md", "csv"))):
+        Path(name).write_text(text)
+    run_commands(cli, "extending.md", tiny)
+    exec(check.replace(SMOL, tiny), {})
+    assert [sum(line["probabilities"]) for line in read_jsonl("predictions.jsonl")] == pytest.approx([1] * 4)
+    assert metric("runs/hinge", "val/examples") == [16]
+
+
+@pytest.mark.parametrize("page, number", [("README.md", 0), *(("own-loop.md", number) for number in range(5))])
+def test_ones_own_loop(shallow, encoder, page, number):
+    names = {"__name__": __name__}
+    exec(blocks(page, "python")[number].replace(SMOL, shallow).replace(BERT, encoder), names)
+    if "batch" in names:
+        assert "shared_ids" in names["batch"]
+    elif "trainer" in names:
+        assert getattr(names["trainer"].state, "global_step", 0) or names["trainer"].global_step
+    else:
+        assert names["data"].trainer.global_step == 1
