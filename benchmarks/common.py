@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import GSM8KDM, PreferenceDM, read_pair
-from datamodules.reading.messages import as_turns
+from datamodules.formats.messages import as_turns
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS_PER_STEP = 8

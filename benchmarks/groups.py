@@ -15,7 +15,7 @@ import torch
 from benchmarks import common
 from benchmarks.runs import TRL_SETTINGS, Run, measure
 from datamodules import GroupDM
-from datamodules.reading.messages import as_turns
+from datamodules.formats.messages import as_turns
 
 _GPU = torch.cuda.is_available()
 _MAX_LENGTH = 2048

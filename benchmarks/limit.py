@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import common
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
-from tasks.backbone.dtypes import cast_weights
-from tasks.backbone.lora import add_lora
-from tasks.backbone.stock import Stock
-from tasks.training.blueprint import dtypes_for
-from tasks.training.memory_budget import slots_that_fit
+from tasks.backbone.view import ModelView
+from tasks.training.memory import slots_that_fit
+from tasks.weights.blueprint import dtypes_for
+from tasks.weights.dtypes import cast_weights
+from tasks.weights.lora import add_lora
 
 _PROMPT, _ANSWERS, _ANSWER = 2000, 16, 250
 _LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
@@ -51,7 +51,7 @@ def _default(shape: dict[str, Any], lora: bool, checkpointing: bool) -> list[str
     cast_weights(model, dtypes_for("bf16-mixed", is_lean=lora), {})
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    slots = (slots_that_fit(Stock(model), "bf16-mixed", torch.device("cuda"), size << 30) for size in (24, 80))
+    slots = (slots_that_fit(ModelView(model), "bf16-mixed", torch.device("cuda"), size << 30) for size in (24, 80))
     return [f"{count:,}" if count > 0 else "no room" for count in slots]
 
 

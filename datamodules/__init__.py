@@ -8,24 +8,23 @@ from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, ch
 from datamodules.core.example import Example, Tokens
 from datamodules.critic import CriticDM
 from datamodules.feedback import FeedbackDM
+from datamodules.formats.answers import read_answers, read_feedback
+from datamodules.formats.battles import read_battle
+from datamodules.formats.context import Prompt, context_as_text, with_context
+from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
+from datamodules.formats.messages import read_messages
+from datamodules.formats.pairs import read_pair
+from datamodules.formats.prm800k import read_prm800k
+from datamodules.formats.spellings import Spellings
+from datamodules.formats.unanswered import read_prompt
 from datamodules.group import GroupDM
 from datamodules.gsm8k import GSM8KDM
 from datamodules.nash import NashPreferenceDM
 from datamodules.preference import PreferenceDM
-from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
 from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
-from datamodules.reading.answers import read_answers
-from datamodules.reading.battles import read_battle
-from datamodules.reading.dialogues import drop_if_marked_bad, read_dialogue
-from datamodules.reading.messages import read_messages
-from datamodules.reading.pairs import read_pair
-from datamodules.reading.prm800k import read_prm800k
-from datamodules.reading.prompts import Prompt, context_as_text, with_context
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
-from datamodules.reading.thumbs import read_feedback
-from datamodules.reading.unanswered import read_prompt
+from datamodules.sources.row import Row
+from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.supervised import SupervisedDM
 
 __all__ = [

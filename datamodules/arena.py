@@ -11,10 +11,10 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator
 from datamodules.core.errors import BadRow, PacklightError, TooLong
 from datamodules.core.example import Example, Tokens
-from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.battles import read_battle
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
+from datamodules.formats.battles import read_battle
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import Row
+from datamodules.store.dataset import TaskDataset
 
 CLASSES = ("model_a", "model_b", "tie")
 SWAPPED = [1, 0, 2]

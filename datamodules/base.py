@@ -10,18 +10,24 @@ from torch.utils.data import DataLoader
 
 from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.layouts import LAYOUTS
-from datamodules.batching.loader import Loop, Position, restore_floats
+from datamodules.batching.loaders import Pipeline
 from datamodules.batching.needs import Needs
-from datamodules.batching.pipeline import Pipeline
+from datamodules.batching.sampler import Loop, Position, restore_floats
+from datamodules.core.arguments import RecordsArguments, accepted_arguments, is_own_argument, record_options
 from datamodules.core.errors import PacklightError, check_at_least, check_choice
 from datamodules.core.example import Example
 from datamodules.core.ranks import gathered, together
-from datamodules.lightning.checks import check_trainer
-from datamodules.lightning.hyperparameters import RecordsArguments, accepted_arguments, is_own_argument, record_options
-from datamodules.lightning.resume import Resumption, corrections_in, identity_of, keep_stored_commits, keep_stored_order
-from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.rules import Rules
 from datamodules.report.summary import summarize
+from datamodules.resume.checks import check_trainer
+from datamodules.resume.resumption import (
+    Resumption,
+    corrections_in,
+    identity_of,
+    keep_stored_commits,
+    keep_stored_order,
+)
+from datamodules.sources.rules import Rules
+from datamodules.store.dataset import TaskDataset
 from datamodules.text.template import template_text
 
 _LATER_OPTIONS = {

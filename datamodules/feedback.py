@@ -9,12 +9,12 @@ import numpy as np
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.example import Example, Tokens
-from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.prompts import Prompt
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
-from datamodules.reading.thumbs import read_feedback
-from datamodules.reading.unanswered import read_prompt
+from datamodules.formats.answers import read_feedback
+from datamodules.formats.context import Prompt
+from datamodules.formats.spellings import Spellings
+from datamodules.formats.unanswered import read_prompt
+from datamodules.sources.row import Row
+from datamodules.store.dataset import TaskDataset
 
 
 class FeedbackDataset(TaskDataset):

@@ -12,13 +12,13 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least
 from datamodules.core.example import Example, Tokens
+from datamodules.formats.answers import read_answers
+from datamodules.formats.context import Prompt
+from datamodules.formats.spellings import Spellings
+from datamodules.formats.unanswered import read_prompt
 from datamodules.preference import comparison
-from datamodules.prepared.dataset import MultiRowDataset
-from datamodules.reading.answers import read_answers
-from datamodules.reading.prompts import Prompt
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
-from datamodules.reading.unanswered import read_prompt
+from datamodules.sources.row import Row
+from datamodules.store.dataset import MultiRowDataset
 
 TOO_LARGE = "That usually means a wrong column or group_by. If the size is right, raise --data.max_group_size."
 ALL_TIED = (

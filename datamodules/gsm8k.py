@@ -9,10 +9,10 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
 from datamodules.core.errors import BadRow, PacklightError, check_choice
 from datamodules.core.example import Example
-from datamodules.reading.dialogues import drop_if_marked_bad
-from datamodules.reading.prompts import with_context
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
+from datamodules.formats.context import with_context
+from datamodules.formats.dialogues import drop_if_marked_bad
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
 
 DIGITS = r"(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"

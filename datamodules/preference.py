@@ -10,12 +10,12 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Example, Tokens
-from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.pairs import read_pair
-from datamodules.reading.prompts import Prompt
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
-from datamodules.reading.unanswered import read_prompt
+from datamodules.formats.context import Prompt
+from datamodules.formats.pairs import read_pair
+from datamodules.formats.spellings import Spellings
+from datamodules.formats.unanswered import read_prompt
+from datamodules.sources.row import Row
+from datamodules.store.dataset import TaskDataset
 
 
 class PreferenceDataset(TaskDataset):

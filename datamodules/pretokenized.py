@@ -9,9 +9,9 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Example, Tokens
-from datamodules.reading.prompts import Prompt
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
+from datamodules.formats.context import Prompt
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
 
 IGNORE = -100

@@ -12,11 +12,11 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator, target_mask
 from datamodules.core.errors import BadRow, DropRow, PacklightError
 from datamodules.core.example import Example
-from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.prm800k import read_prm800k
-from datamodules.reading.prompts import context_as_text
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
+from datamodules.formats.context import context_as_text
+from datamodules.formats.prm800k import read_prm800k
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import Row
+from datamodules.store.dataset import TaskDataset
 
 SOFT = -1
 """The class of a step whose label is a probability."""

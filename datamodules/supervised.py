@@ -6,10 +6,10 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, TokenCollator
 from datamodules.core.errors import DropRow, check_choice
 from datamodules.core.example import Example
-from datamodules.prepared.dataset import TaskDataset
-from datamodules.reading.dialogues import read_dialogue
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import Spellings
+from datamodules.formats.dialogues import read_dialogue
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import Row
+from datamodules.store.dataset import TaskDataset
 
 
 class TokenDataset(TaskDataset):

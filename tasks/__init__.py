@@ -4,21 +4,21 @@ from tasks.backbone.model import Backbone
 from tasks.backbone.sequences import sequence_sums, target_counts
 from tasks.base import BaseTask
 from tasks.classifier import Classifier
+from tasks.contract import check_contract
 from tasks.critic import Critic
 from tasks.dpo import DPO
+from tasks.groups import Groups
 from tasks.grpo import GRPO
 from tasks.inpo import INPO
 from tasks.kto import KTO
+from tasks.metrics import Outcome
 from tasks.process_reward import ProcessRewardModel
+from tasks.reference.logprobs import add_reference
 from tasks.reward import RewardModel
 from tasks.sft import SFT
-from tasks.suite.contract import check_contract
 from tasks.training.best import SaveBest
-from tasks.training.groups import Groups
-from tasks.training.metrics import Outcome
-from tasks.training.reference import add_reference
-from tasks.training.sharding import ShardedStrategy
 from tasks.training.signals import SaveOnSigterm
+from tasks.weights.sharding import ShardedStrategy
 
 __all__ = [
     "DPO",

@@ -13,25 +13,25 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from datamodules import BaseDM, Batch, Needs, PacklightError, check_at_least, check_choice
 from datamodules.base import pipeline_of
-from datamodules.lightning.hyperparameters import record_options
-from tasks.backbone.quantization import QUANTIZATIONS
+from datamodules.core.arguments import record_options
+from datamodules.core.format_version import KEY
 from tasks.backbone.sampling import Sampling
 from tasks.backbone.sequences import on_host, to_device
-from tasks.backbone.stock import Stock
-from tasks.checkpoints.format import KEY
-from tasks.checkpoints.provenance import warn_of_other_options
+from tasks.backbone.view import ModelView
+from tasks.checkpoints.card import warn_of_other_options
+from tasks.metrics import Outcome, Tally, log_options
 from tasks.training.failures import ExplainFailures, diverged, has_only_skipped, overflowed
 from tasks.training.fixed_models import ModuleWithReferences
-from tasks.training.frozen_parts import report_frozen_parts
 from tasks.training.generation import replies_to
 from tasks.training.layout import layout_for_run
-from tasks.training.memory_budget import default_limit, part_size
-from tasks.training.metrics import Outcome, Tally, log_options
+from tasks.training.memory import default_limit, part_size
 from tasks.training.optimizer import SCHEDULES, Optimization
 from tasks.training.pairing import check_pairing
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
 from tasks.training.tf32 import reconcile_tf32
 from tasks.training.turns import is_declared_a_sum, loss_in_turns
+from tasks.weights.frozen_parts import report_frozen_parts
+from tasks.weights.quantization import QUANTIZATIONS
 
 _LORA_LR_FACTOR = 10
 _LATER_OPTIONS = {
@@ -279,11 +279,11 @@ class BaseTask(ModuleWithReferences):
 
     def _set_limits(self) -> None:
         """An unknown loss gets no default limit, as it may use hooks that expect one pass over the whole batch."""
-        stock, is_sum = Stock(self.backbone), is_declared_a_sum(self)
+        view, is_sum = ModelView(self.backbone), is_declared_a_sum(self)
         limit = size = self._given_slot_limit or 0
         if self._given_slot_limit is None and is_sum:
-            limit = default_limit(stock, self.trainer)
-            size = part_size(stock, self.trainer, limit)
+            limit = default_limit(view, self.trainer)
+            size = part_size(view, self.trainer, limit)
         self.backbone.forward_tokens, self.backbone.compiles = limit, self._compiles_layers
         # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
         self._part_size = size if is_sum and not isinstance(self.trainer.strategy, DeepSpeedStrategy) else 0

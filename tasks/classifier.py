@@ -6,7 +6,7 @@ from torch import Tensor
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from tasks.base import BaseTask
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 
 class Classifier(BaseTask):

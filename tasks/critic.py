@@ -12,7 +12,7 @@ from torchmetrics.functional import spearman_corrcoef
 from datamodules import BaseDM, Batch, Needs, PacklightError, check_choice
 from tasks.backbone.sequences import sequence_sums, target_counts
 from tasks.base import BaseTask
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 MAX_CLASSES = 101
 LABELLED_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}

@@ -8,8 +8,8 @@ from datamodules import Batch, Needs, PacklightError, check_at_least, check_choi
 from tasks import losses
 from tasks.backbone.sequences import target_counts
 from tasks.base import BaseTask
-from tasks.training.groups import Groups
-from tasks.training.metrics import Outcome
+from tasks.groups import Groups
+from tasks.metrics import Outcome
 
 Loss = Literal[
     "sigmoid",

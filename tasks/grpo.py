@@ -6,8 +6,8 @@ import torch
 
 from datamodules import Batch, Needs, check_at_least
 from tasks.base import BaseTask
-from tasks.training.groups import Groups
-from tasks.training.metrics import Outcome
+from tasks.groups import Groups
+from tasks.metrics import Outcome
 
 
 class GRPO(BaseTask):

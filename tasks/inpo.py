@@ -4,9 +4,9 @@ from typing import Any
 
 from datamodules import Batch, Needs, PacklightError
 from tasks.base import BaseTask
+from tasks.groups import Groups
 from tasks.losses import inpo_loss
-from tasks.training.groups import Groups
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 
 class INPO(BaseTask):

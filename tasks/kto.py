@@ -10,7 +10,7 @@ from torch import Tensor
 
 from datamodules import BaseDM, Batch, Example, Needs, PacklightError
 from tasks.base import BaseTask
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 IMBALANCE = 4 / 3
 """The greatest ratio between the weighted numbers of good and bad replies that gets no warning."""

@@ -8,7 +8,7 @@ from torchmetrics.functional.classification import binary_auroc
 
 from datamodules import BaseDM, Batch, PacklightError, ProcessRewardDM
 from tasks.base import BaseTask
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 
 class ProcessRewardModel(BaseTask):

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from datamodules import Batch, Needs, check_choice
 from tasks.base import BaseTask
+from tasks.groups import Groups
 from tasks.losses import sigmoid_loss
-from tasks.training.groups import Groups
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 
 class RewardModel(BaseTask):

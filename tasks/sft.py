@@ -8,8 +8,8 @@ from torch import Tensor
 
 from datamodules import BaseDM, Batch, FeedbackDM, GroupDM, Needs, check_at_least
 from tasks.base import BaseTask
-from tasks.training.groups import Groups
-from tasks.training.metrics import Outcome
+from tasks.groups import Groups
+from tasks.metrics import Outcome
 
 
 class SFT(BaseTask):

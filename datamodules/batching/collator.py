@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from datamodules.batching import layouts
-from datamodules.batching.needs import Needs
-from datamodules.batching.selection import loss_terms, selected
+from datamodules.batching.needs import Needs, loss_terms, selected
 from datamodules.core.example import Example
-from datamodules.prepared.dataset import TaskDataset, units_of
+from datamodules.store.dataset import TaskDataset, units_of
 
 Batch = dict[str, Any]
 _IGNORED_LABEL = -100

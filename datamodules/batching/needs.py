@@ -1,12 +1,20 @@
-"""What a model can ask of its batches. The model states this, and the data never has to call the model."""
+"""What a model can ask of its batches, and the examples, sequences and loss terms that it then gets."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from datamodules.batching.layouts import LAYOUTS
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from datamodules.batching.layouts import LAYOUTS, Sequences
 from datamodules.core.errors import PacklightError, check_choice
-from datamodules.core.example import Example
+from datamodules.core.example import Example, Unit, count_targets
+from datamodules.store.dataset import TaskDataset, units_of
+from datamodules.store.split import Split
+from datamodules.store.storage import MEASURES, bounds_of, measure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +44,93 @@ class Needs:
         check_choice("loss_term", self.loss_term or "example", ("example", "target"))
         if isinstance(self.keys, str) or not (self.select is None or callable(self.select)):
             raise PacklightError("In Needs, `keys` is a tuple of names, and `select` is a function of an example.")
+
+
+class Selection:
+    """The examples of a split that a model uses. They are numbered from 0, and `indices` leads back to the split."""
+
+    def __init__(self, split: Split, dataset: TaskDataset, needs: Needs) -> None:
+        self.split, self.needs = split, needs
+        self.indices = np.arange(len(split))
+        self.sizes = split.sizes
+        """The split's `sizes`, as this model's batches have them."""
+        self.digest = ""
+        """Identifies the chosen sequences. It is empty if the model does not choose."""
+        if needs.select is not None:
+            self._measure_again(dataset)
+        elif needs.loss_term is not None:
+            self.sizes = split.sizes.copy()
+            self.sizes["terms"] = self.sizes["targets"] if needs.loss_term == "target" else 1
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def within(self, indices: NDArray[np.int64]) -> "Selection":
+        """Those of the selected examples that have one of these indices in the split."""
+        part, is_kept = copy.copy(self), np.isin(self.indices, indices)
+        part.indices, part.sizes = self.indices[is_kept], self.sizes[is_kept]
+        return part
+
+    def ids(self, number: int) -> Sequences:
+        example = self.split.example(self.indices[number])
+        return [example.sequences[kept].ids for kept in _kept(example, self.needs)]
+
+    def places(self, index: int, unit: Unit) -> NDArray[np.int64]:
+        """Where a column of the split has the numbers for the chosen sequences, or targets, of one of its examples."""
+        example = self.split.example(index)
+        return self.split.bounds(unit)[index] + _places(example, _kept(example, self.needs), unit)
+
+    def _measure_again(self, dataset: TaskDataset) -> None:
+        sizes, digest = self.split.sizes.copy(), xxhash.xxh3_128()
+        measured = sizes[list(MEASURES)]
+        for index in range(len(sizes)):
+            whole = self.split.example(index)
+            kept = _kept(whole, self.needs)
+            digest.update(str(kept).encode())
+            if kept:
+                example = _reduced(whole, dataset, kept)
+                measured[index] = measure(example, loss_terms(example, dataset, self.needs))
+            else:
+                sizes["sequences"][index] = 0
+        self.indices, self.digest = np.flatnonzero(sizes["sequences"]), digest.hexdigest()
+        self.sizes = sizes[self.indices]
+
+
+def selected(example: Example, dataset: TaskDataset, needs: Needs) -> Example:
+    """The example with only the sequences that the model uses, and with only their share of its values."""
+    return example if needs.select is None else _reduced(example, dataset, _kept(example, needs))
+
+
+def loss_terms(example: Example, dataset: TaskDataset, needs: Needs) -> int:
+    """How many terms a selected example adds to the loss."""
+    if needs.loss_term is None:
+        return dataset.weight(example)
+    return count_targets(example) if needs.loss_term == "target" else 1
+
+
+def _kept(example: Example, needs: Needs) -> list[int]:
+    count = len(example.sequences)
+    if needs.select is None:
+        return list(range(count))
+    kept = np.asarray(needs.select(example))
+    if kept.ndim != 1 or (len(kept) and (kept.dtype.kind != "i" or kept.max() >= count or kept.min() < -count)):
+        raise PacklightError(
+            f"Needs.select gave {kept.tolist()} for an example with {count} sequences. It must list the numbers of "
+            "sequences, such as [0]."
+        )
+    return [number % count for number in kept.tolist()]
+
+
+def _reduced(example: Example, dataset: TaskDataset, kept: list[int]) -> Example:
+    units = units_of(example, dataset)
+    values = {name: np.ravel(example.values[name])[_places(example, kept, unit)] for name, unit in units.items()}
+    sequences = [example.sequences[number] for number in kept]
+    return replace(example, sequences=sequences, values={**example.values, **values})
+
+
+def _places(example: Example, kept: list[int], unit: Unit) -> NDArray[np.int64]:
+    """The places of the kept sequences, or of their targets, among those of the whole example."""
+    if unit == "sequence" or not kept:
+        return np.array(kept, np.int64)
+    bounds = bounds_of(np.array([np.count_nonzero(tokens.supervised) for tokens in example.sequences]))
+    return np.concatenate([np.arange(bounds[number], bounds[number + 1]) for number in kept])

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from datamodules.batching import dealing, packs
+from datamodules.batching import packs
 from datamodules.batching.packs import Ints, Packs
 
 _BUCKET_STEPS = 50
@@ -123,7 +123,7 @@ class CountPlan(Plan):
         (examples,) = epoch.runs(step)
         if self.micro_batches == 1 or self.pool.fixed_order is not None:
             return np.array_split(examples, self.micro_batches)
-        deal = dealing.by_total_cost if self.pool.sequences is None else dealing.by_length
+        deal = packs.by_total_cost if self.pool.sequences is None else packs.by_length
         return deal(examples, self.pool.costs, self.micro_batches)
 
 

@@ -6,11 +6,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.batching.layouts import FLAT_LAYOUTS, round_up
+from datamodules.batching.layouts import FLAT_LAYOUTS, fitting_bounds, round_up
+from datamodules.batching.needs import Selection
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Pool
-from datamodules.batching.selection import Selection
-from datamodules.batching.slots import fitting_bounds
 from datamodules.core.example import common_prefix
 
 _SORT_WINDOW = {True: 100_000, False: 8192}

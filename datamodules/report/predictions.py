@@ -9,11 +9,11 @@ from typing import IO, Any
 
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.core.writing import replacing
-from datamodules.prepared.dataset import MultiRowDataset, TaskDataset
-from datamodules.prepared.split import Split
-from datamodules.reading.arrow import ARROW_SUFFIXES
-from datamodules.reading.cells import column_key
-from datamodules.reading.row import Row
+from datamodules.sources.arrow import ARROW_SUFFIXES
+from datamodules.sources.cells import column_key
+from datamodules.sources.row import Row
+from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.store.split import Split
 
 _OURS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")

@@ -1,18 +1,20 @@
 """The facts that `inspect` reports, as plain data. The terminal, the page and `--json` all show this."""
 
+from array import array
 from collections import Counter, defaultdict
 from itertools import groupby
 from typing import Any
 
 import numpy as np
+import xxhash
 from tqdm import tqdm
 
 from datamodules.batching import layouts
+from datamodules.batching.loaders import Pipeline
 from datamodules.batching.needs import Needs
-from datamodules.batching.pipeline import Pipeline
 from datamodules.core.example import Tokens
-from datamodules.prepared.split import Split
-from datamodules.report.contradictions import contradictions
+from datamodules.store.dataset import TaskDataset
+from datamodules.store.split import Split
 
 _PLACES_LISTED = 20
 _HISTOGRAM_BINS = 32
@@ -165,3 +167,21 @@ def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
             f"Length bias: the longer reply wins {wins:.0%} of the time, so length alone predicts the label."
         )
     return warnings
+
+
+def contradictions(split: Split, dataset: TaskDataset) -> str:
+    """A warning that counts the rows whose verdict on something differs from an earlier row's, or else ""."""
+    found = array("Q")
+    for index in range(len(split)) if split.name != "predict" else ():
+        for subject, verdict in dataset.inspect_verdicts(split.example(index)):
+            hashes = xxhash.xxh3_64_intdigest(subject), xxhash.xxh3_64_intdigest(str(verdict).encode())
+            found.extend((*hashes, int(split.sizes["row"][index])))
+    subjects, verdicts, rows = np.array(found, np.uint64).reshape(-1, 3).T
+    _, firsts, kinds = np.unique(subjects, return_index=True, return_inverse=True)
+    if not len(later := np.flatnonzero(verdicts != verdicts[firsts[kinds]])):
+        return ""
+    first, second = (split.locate(int(rows[at])) for at in (firsts[kinds[later[0]]], later[0]))
+    return (
+        f"{len(np.unique(rows[later]))} rows contradict another label on the same text (first: {second} against "
+        f"{first})."
+    )

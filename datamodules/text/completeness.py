@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from datamodules.core.errors import BadRow
-from datamodules.reading.messages import Message, Tools
+from datamodules.formats.messages import Message, Tools
 from datamodules.text.template import Template, split_reasoning
 
 _WORD = re.compile(r"(?<![/<|\w])\w+")

@@ -8,14 +8,13 @@ import numpy as np
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Tokens
-from datamodules.reading.messages import Message, Tools, as_turns, plain_text
-from datamodules.reading.row import CORRECTED
+from datamodules.formats.messages import Message, Tools, as_turns, plain_text
+from datamodules.sources.row import CORRECTED
 from datamodules.text.codec import Codec, Encoded
 from datamodules.text.completeness import check_printed
-from datamodules.text.fitting import Fitter, trained_turns
+from datamodules.text.fitting import LOST_REPLIES, Fitter, fit_replies, prompt_limit, trained_turns
 from datamodules.text.rewriting import Rewritten, printable_form
 from datamodules.text.template import Template, is_open, turn
-from datamodules.text.truncation import LOST_REPLIES, fit_replies, prompt_limit
 
 _THINK_TAGS = ("<think>", "</think>")
 _PLACEHOLDER = "\ufdd2"

@@ -1,4 +1,4 @@
-"""Makes a conversation that is above `max_length` fit: by cutting it, or by splitting it into several sequences."""
+"""Makes a sequence that is above `max_length` fit, by cutting or splitting it. Masks are cut with their ids."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
+
 from datamodules.core.errors import TooLong
 from datamodules.core.example import Tokens, common_prefix
-from datamodules.reading.messages import Message, Tools
-from datamodules.reading.row import CORRECTED
+from datamodules.formats.messages import Message, Tools
+from datamodules.sources.row import CORRECTED
 from datamodules.text.codec import Codec
 from datamodules.text.template import Rendered, Template, turn
-from datamodules.text.truncation import NO_ROOM, clip_replies, prompt_budget
 
 _FEW_TOKENS = 16
+NO_ROOM = "no_room_for_a_target"
+LOST_REPLIES = "replies_lost_to_truncation"
+"""A note, which is followed by a space and the row's number of such replies."""
 
 
 @dataclass
@@ -220,3 +224,35 @@ def _exchanges(messages: list[Message]) -> tuple[list[Message], list[int]]:
 
 def _emptied(messages: list[Message]) -> list[Message]:
     return [{**message, "content": ""} for message in messages]
+
+
+def prompt_budget(prompt: int, reply: int, frame: int, limit: int) -> int:
+    """How many of the prompt's tokens stay. `frame` of them belong to the template and cannot be cut.
+
+    The prompt is cut before the reply is, but it keeps a quarter of the free room, since a reply to no prompt at
+    all teaches nothing.
+    """
+    if frame + 2 > limit and prompt >= limit:
+        raise TooLong(NO_ROOM)
+    return min(prompt, max(limit - reply, frame + max(1, (limit - frame) // 4)))
+
+
+def prompt_limit(max_length: int, model_limit: int) -> int:
+    """The longest prompt to generate from. It leaves a quarter of the model's positions for the reply."""
+    return min(max_length, model_limit * 3 // 4)
+
+
+def clip_replies(sequences: list[Tokens], limit: int, closing: int = 0) -> list[Tokens]:
+    clipped = [tokens.clipped(limit, closing) for tokens in sequences]
+    if not all(tokens.supervised.any() for tokens in clipped):
+        raise TooLong(NO_ROOM)
+    return clipped
+
+
+def fit_replies(sequences: list[Tokens], opening: int, limit: int, closing: int = 0) -> list[Tokens]:
+    """For sequences whose only frame is their first `opening` tokens: cuts their common prompt, then their ends."""
+    start = min(int(tokens.supervised.argmax()) for tokens in sequences)
+    budget = prompt_budget(start, max(map(len, sequences)) - start, opening, limit)
+    if budget < start:
+        sequences = [tokens.without(np.arange(opening, opening + start - budget)) for tokens in sequences]
+    return clip_replies(sequences, limit, closing)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
-from datamodules.reading.messages import Message, Tools
-from datamodules.reading.row import CORRECTED
+from datamodules.formats.messages import Message, Tools
+from datamodules.sources.row import CORRECTED
 from datamodules.text.completeness import first_unprinted
 from datamodules.text.template import Template, split_reasoning, turn
 

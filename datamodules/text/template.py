@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.errors import BadRow, PacklightError, first_line
-from datamodules.reading.messages import Message, Tools
+from datamodules.formats.messages import Message, Tools
 from datamodules.text.chatml import CHATML
 from datamodules.text.codec import Codec, Span
 

@@ -9,9 +9,9 @@ import transformers
 
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow, PacklightError
-from datamodules.reading.row import Row
-from datamodules.reading.spellings import ROLES
-from datamodules.reading.tools import as_tools
+from datamodules.formats.spellings import ROLES
+from datamodules.formats.tools import as_tools
+from datamodules.sources.row import Row
 from datamodules.text.chatml import CHATML, CHATML_MARKERS, chatml_source
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import Templates, TextEncoder

@@ -22,8 +22,8 @@ from transformers import AttentionInterface
 
 from datamodules.batching.layouts import round_up
 from datamodules.batching.packs import in_order
-from tasks.backbone.cudnn import without_cudnn
 from tasks.backbone.nodes import Node, NodeAttention, nodes_of
+from tasks.backbone.passes import without_cudnn
 
 TREE_ATTENTION = "packlight_tree"
 

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tasks.backbone.passes import changeable, checkpoint_function, replaced
+from datamodules.core.patching import replaced
+from tasks.backbone.passes import changeable, checkpoint_function
 from tasks.backbone.tokenwise import is_tokenwise
 
 _SETTINGS = {

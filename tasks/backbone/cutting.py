@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch
-from datamodules.batching.layouts import arrange
-from datamodules.batching.slots import Sequences, SlotCount, fitting_parts
+from datamodules.batching.layouts import Sequences, SlotCount, arrange, fitting_parts
 from tasks.backbone.heads import Read
 from tasks.backbone.sequences import on_host, repadded, to_device
 

@@ -6,7 +6,7 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 
 _INERT_SETTINGS = ("_name_or_path", "_token_id", "use_cache", "transformers_version", "dtype")
 """Config keys with these endings do not change a model's outputs, and trainers change some of them."""
@@ -14,9 +14,9 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 """These attributes of a PEFT layer change its output although its weights stay the same."""
 
 
-def weights_fingerprint(stock: Stock) -> str:
+def weights_fingerprint(view: ModelView) -> str:
     """A digest of the weights in memory. If the model is sharded, all ranks must call this."""
-    return state_fingerprint(stock.model)
+    return state_fingerprint(view.model)
 
 
 def state_fingerprint(module: torch.nn.Module) -> str:
@@ -29,9 +29,9 @@ def state_fingerprint(module: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def settings_fingerprint(stock: Stock) -> str:
+def settings_fingerprint(view: ModelView) -> str:
     """A digest of what else decides the outputs: the config, the state of any adapters, and the precision."""
-    config = {name: value for name, value in stock.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)}
-    layers = [module for module in stock.model.modules() if hasattr(module, "adapter_layer_names")]
+    config = {name: value for name, value in view.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)}
+    layers = [module for module in view.model.modules() if hasattr(module, "adapter_layer_names")]
     adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
-    return xxhash.xxh3_128_hexdigest(json.dumps([config, adapters, stock.activation_dtype], default=str).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps([config, adapters, view.activation_dtype], default=str).encode())

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tasks.backbone.stock import Stock
-from tasks.backbone.vocabulary import matrix_of
+from tasks.backbone.view import ModelView, matrix_of
 
 _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 
@@ -41,23 +40,23 @@ def most_logits(device: torch.device) -> int:
     return _CHUNK_LOGITS.get(device.type, _CHUNK_LOGITS["cpu"])
 
 
-def from_hidden(stock: Stock, hidden: Tensor, read: Read) -> Tensor:
+def from_hidden(view: ModelView, hidden: Tensor, read: Read) -> Tensor:
     """The result in float32, from the body's last hidden states at the slots that are read, [n, hidden]."""
-    if stock.is_classifier:
-        return stock.base.score(hidden).float()
-    head = stock.base.get_output_embeddings()
+    if view.is_classifier:
+        return view.base.score(hidden).float()
+    head = view.base.get_output_embeddings()
     if hidden.dtype == torch.float32 and matrix_of(head).is_floating_point():  # Mamba's stays float32 in a bf16 model.
         hidden = hidden.to(matrix_of(head).dtype)
     if read.targets is None:
         if type(head) is not nn.Linear:  # A head with an adapter has no single matrix to take rows from.
-            return _scaled(stock.config, head(hidden)[:, read.vocabulary]).float()
+            return _scaled(view.config, head(hidden)[:, read.vocabulary]).float()
         bias = None if head.bias is None else head.bias[read.vocabulary]
-        return _scaled(stock.config, F.linear(hidden, head.weight[read.vocabulary], bias)).float()
+        return _scaled(view.config, F.linear(hidden, head.weight[read.vocabulary], bias)).float()
 
     def project(hidden: Tensor, targets: Tensor) -> Tensor:
-        return score_targets(_scaled(stock.config, head(hidden)), targets, read.hits)
+        return score_targets(_scaled(view.config, head(hidden)), targets, read.hits)
 
-    size = max(1, most_logits(hidden.device) // stock.config.vocab_size)
+    size = max(1, most_logits(hidden.device) // view.config.vocab_size)
     full, rest = divmod(len(hidden), size)
     sizes = ([rest] if rest or not full else []) + [size] * full
     *earlier, last = zip(hidden.split(sizes), read.targets.split(sizes), strict=True)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tasks.backbone.passes import replaced
-from tasks.backbone.stock import is_out_of_memory
+from datamodules.core.patching import replaced
+from tasks.backbone.view import is_out_of_memory
 
 _TOLERANCE = 0.05
 """The greatest relative error of a gradient. It allows for half precision."""

@@ -1,17 +1,22 @@
-"""The public face of the engine: a stock model that takes Packlight's batches in any layout."""
+"""The public face of the engine. It sends each batch down the fastest route that has been proven for the model."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from datamodules import Batch, PacklightError, check_at_least
-from tasks.backbone.dispatch import read_outputs
+from tasks.backbone import routes
+from tasks.backbone.attention import Paths
 from tasks.backbone.heads import Read
-from tasks.backbone.sequences import move_batch, sequence_sums, to_device
-from tasks.backbone.stock import Stock, Wrapper
+from tasks.backbone.parts import Route, in_parts
+from tasks.backbone.proof import Proof
+from tasks.backbone.sequences import move_batch, on_host, repadded, sequence_sums, to_device
+from tasks.backbone.view import ModelView, Wrapper
 
 
 class Backbone(Wrapper):
@@ -36,13 +41,13 @@ class Backbone(Wrapper):
         super().__init__()
         check_at_least(0, forward_tokens=forward_tokens)
         self.forward_tokens, self.compiles = forward_tokens, compile
-        Stock(model)  # This refuses anything that is not a transformers model.
+        ModelView(model)  # This refuses anything that is not a transformers model.
         self.model = model
         """The model that was given. Outside the Backbone's own passes it works as it did before."""
 
     def forward(self, batch: Batch) -> Tensor:
         """A classifier's `scores`, or a language model's `logprobs`. Call this if DDP wraps the Backbone itself."""
-        return self.scores(batch) if Stock(self).is_classifier else self.logprobs(batch)
+        return self.scores(batch) if ModelView(self).is_classifier else self.logprobs(batch)
 
     def logprobs(self, batch: Batch) -> Tensor:
         """The summed log-prob of each sequence's targets, [sequences]."""
@@ -59,37 +64,37 @@ class Backbone(Wrapper):
 
     def scores(self, batch: Batch) -> Tensor:
         """A sequence classifier's outputs, [sequences, outputs]. A decoder's head reads each sequence's last token."""
-        stock = Stock(self)
-        stock.require_classifier()
-        move_batch(batch, stock.device)
+        view = ModelView(self)
+        view.require_classifier()
+        move_batch(batch, view.device)
         last = batch["last_index"]
-        return _outputs(stock, batch, Read(last, to_device(torch.arange(len(last), device="cpu"), last.device)))
+        return _outputs(view, batch, Read(last, to_device(torch.arange(len(last), device="cpu"), last.device)))
 
     def token_scores(self, batch: Batch, token_ids: Tensor | None = None) -> Tensor:
         """The head's outputs at each `target_index`, [targets, outputs].
 
         These are a decoder classifier's outputs or, given `token_ids`, a language model's logits for those tokens.
         """
-        stock = Stock(self)
-        if token_ids is None and stock.is_language_model:
+        view = ModelView(self)
+        if token_ids is None and view.is_language_model:
             raise PacklightError("A language model has a logit for every token. Say which you want with `token_ids`.")
         if token_ids is None:
-            stock.require_classifier()
+            view.require_classifier()
         else:
-            stock.require_language_model()
-        if stock.pools:
+            view.require_language_model()
+        if view.pools:
             raise PacklightError("An encoder's head reads only its first token, so it has no score for each target.")
-        move_batch(batch, stock.device)
-        vocabulary = None if token_ids is None else to_device(torch.as_tensor(token_ids), stock.device)
-        return _outputs(stock, batch, replace(_targets(batch), vocabulary=vocabulary))
+        move_batch(batch, view.device)
+        vocabulary = None if token_ids is None else to_device(torch.as_tensor(token_ids), view.device)
+        return _outputs(view, batch, replace(_targets(batch), vocabulary=vocabulary))
 
     def _predict_targets(self, batch: Batch, hits: bool) -> Tensor:
-        stock = Stock(self)
-        stock.require_language_model()
-        move_batch(batch, stock.device)
+        view = ModelView(self)
+        view.require_language_model()
+        move_batch(batch, view.device)
         if "target_ids" not in batch:
             raise PacklightError("This batch has no tokens to predict. Its DataModule must use a TokenCollator.")
-        return _outputs(stock, batch, replace(_targets(batch), targets=batch["target_ids"], hits=hits))
+        return _outputs(view, batch, replace(_targets(batch), targets=batch["target_ids"], hits=hits))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """When `.to()` casts the model, as `bf16-true` does, the rotary frequencies keep their own precision."""
@@ -109,6 +114,47 @@ def _targets(batch: Batch) -> Read:
     return Read(batch["target_index"], batch["target_sequence"])
 
 
-def _outputs(stock: Stock, batch: Batch, read: Read) -> Tensor:
-    with stock.own_autocast():
-        return read_outputs(stock, batch, read)
+def _outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
+    with view.own_autocast():
+        return _read_outputs(view, batch, read)
+
+
+def _read_outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
+    """The outputs that `read` names, in float32. The batch must be on the model's device."""
+    if view.bypasses_ddp:
+        warnings.warn(
+            "This Backbone is training on one of several ranks, but not through DDP, so its gradients will not be "
+            "synchronised unless you do that yourself. Give Backbone the wrapped model, such as the one that "
+            "transformers.Trainer passes to compute_loss.",
+            stacklevel=1,
+        )
+    if torch.is_grad_enabled():
+        Proof(view).remove_untrainable_kernels()
+    route, pads = _choose_route(view, batch)
+    return view.as_one_step(lambda: in_parts(view, batch, read, route, pads))
+
+
+def _choose_route(view: ModelView, batch: Batch) -> tuple[Route, bool]:
+    """The route for this batch and for any part of it, and whether that route pads."""
+    proof = Proof(view)
+    if "paths" in batch:
+        form, longest = "shared" if "shared_ids" in batch else "packed", batch["paths"]["longest"]
+        verdict = proof.verdict(form, longest)
+        if not verdict.fault:
+            return lambda own, read: routes.tree(view, own, read, Paths(**own["paths"], fused=verdict.fused)), False
+        if not (fault := proof.verdict("tokenwise", longest).fault):
+            return partial(routes.tokenwise, view), True
+        proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {fault}.")
+    else:
+        mask = on_host(batch["attention_mask"])
+        is_right, longest = torch.stack([mask[:, 0].min(), mask.sum(1).max()]).tolist()
+        if not proof.verdict("right" if is_right else "left", longest).fault:
+            return partial(routes.padded, view), True
+    if fault := proof.verdict("right", longest).fault:
+        proof.allow_running_alone(fault)
+    return partial(_padded_on_the_right, routes.alone if fault else routes.padded, view), True
+
+
+def _padded_on_the_right(route: Callable[..., Tensor], view: ModelView, batch: Batch, read: Read) -> Tensor:
+    positions, padded = batch["position_ids"].flatten()[read.index], repadded(batch, view.pad_id)
+    return route(view, padded, replace(read, index=read.sequence * padded["input_ids"].shape[1] + positions))

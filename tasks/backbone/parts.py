@@ -6,21 +6,24 @@ give up their activations in two ways. If the caller takes `Turns`, each has its
 nothing. Otherwise the backward pass runs them again, which is right for any loss.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import Cache
 
 from datamodules import Batch, PacklightError
+from datamodules.core.patching import replaced
 from tasks.backbone.cutting import Cutter, Part
 from tasks.backbone.heads import Read
-from tasks.backbone.passes import replaced
-from tasks.backbone.recomputation import keeping_share
+from tasks.backbone.passes import OUR_CHECKPOINT, changeable, checkpoint_function
 from tasks.backbone.sequences import computed_slots
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 
 Route = Callable[[Batch, Read], Tensor]
 
@@ -28,6 +31,8 @@ _NOT_A_SUM = (
     "A batch is above forward_tokens, and its loss is declared to be a sum over its examples, but {}. Set "
     "`sums_over_examples = False` in a subclass of the model."
 )
+_INPUT_SHARE = 1 / 16
+"""A layer that is computed again still keeps its input, which is about this share of its activations."""
 
 
 class Turns:
@@ -58,13 +63,13 @@ class Turns:
         self._unfinished.backward(self._gradients[-1])
         self._unfinished = None
 
-    def run_next(self, stock: Stock, route: Route) -> Tensor:
+    def run_next(self, view: ModelView, route: Route) -> Tensor:
         if self._unfinished is not None:
             raise PacklightError(_NOT_A_SUM.format("it runs the model more than once"))
         part = self.parts[len(self._results)]
         is_last = part is self.parts[-1]
-        with nullcontext() if is_last else _sparse_embedding_gradient(stock):
-            self._unfinished = _within_limit(stock, route, part)
+        with nullcontext() if is_last else _sparse_embedding_gradient(view):
+            self._unfinished = _within_limit(view, route, part)
         self._results.append(self._unfinished if is_last else self._unfinished.detach().requires_grad_())
         results = _joined(self.parts, self._results)
         if is_last and self._gradients:
@@ -74,41 +79,41 @@ class Turns:
         return results
 
 
-def in_parts(stock: Stock, batch: Batch, read: Read, route: Route, pads: bool) -> Tensor:
+def in_parts(view: ModelView, batch: Batch, read: Read, route: Route, pads: bool) -> Tensor:
     """What `route` gives for the whole batch. `pads` says whether it pads a flat batch again."""
-    limit, turns = stock.forward_tokens, stock.turns if torch.is_grad_enabled() else None
+    limit, turns = view.forward_tokens, view.turns if torch.is_grad_enabled() else None
     if not limit:
         return route(batch, read)
     if turns and turns.parts:
-        return turns.run_next(stock, route)
+        return turns.run_next(view, route)
     size = min(turns.size, limit) if turns else limit
-    if not stock.most_on_any_rank(int(computed_slots(batch, pads) > size)):  # Each rank may have its own limit.
+    if not view.most_on_any_rank(int(computed_slots(batch, pads) > size)):  # Each rank may have its own limit.
         return route(batch, read)
 
-    cutter = Cutter(batch, read, pads, stock.pad_id)
-    if turns and cutter.needs_cuts_in_examples(limit) and not stock.is_sharded:
+    cutter = Cutter(batch, read, pads, view.pad_id)
+    if turns and cutter.needs_cuts_in_examples(limit) and not view.is_sharded:
         turns, size = None, limit  # An example's loss is known only once all its parts have run.
     parts = cutter.parts(limit, size, in_turns=bool(turns))
     # The ranks of a sharded model must run it equally often.
-    parts[:0] = [cutter.filler() for _ in range(stock.most_on_any_rank(len(parts)) - len(parts))]
+    parts[:0] = [cutter.filler() for _ in range(view.most_on_any_rank(len(parts)) - len(parts))]
     if turns:
         turns.parts = parts
-        return turns.run_next(stock, route)
-    results = [_keeping_nothing(stock, route, part) for part in parts[:-1]]
-    return _joined(parts, [*results, _within_limit(stock, route, parts[-1])])
+        return turns.run_next(view, route)
+    results = [_keeping_nothing(view, route, part) for part in parts[:-1]]
+    return _joined(parts, [*results, _within_limit(view, route, parts[-1])])
 
 
-def _within_limit(stock: Stock, route: Route, part: Part) -> Tensor:
-    with keeping_share(stock, (stock.forward_tokens or part.slots) / part.slots):
+def _within_limit(view: ModelView, route: Route, part: Part) -> Tensor:
+    with keeping_share(view, (view.forward_tokens or part.slots) / part.slots):
         return route(part.batch, part.read)
 
 
-def _keeping_nothing(stock: Stock, route: Route, part: Part) -> Tensor:
+def _keeping_nothing(view: ModelView, route: Route, part: Part) -> Tensor:
     """Runs a part whose activations the backward pass has to make again."""
-    if torch.is_grad_enabled() and part.slots <= (stock.forward_tokens or 0) and not stock.is_sharded:
+    if torch.is_grad_enabled() and part.slots <= (view.forward_tokens or 0) and not view.is_sharded:
         return checkpoint(route, part.batch, part.read, use_reentrant=False)
     # In one piece, this part would exceed the limit, or gather a sharded model's weights when other ranks do not.
-    with keeping_share(stock, 0):
+    with keeping_share(view, 0):
         return route(part.batch, replace(part.read, keeps_logits=False))
 
 
@@ -123,8 +128,37 @@ def _check_gradient(real: Tensor, used: Tensor) -> None:
         raise PacklightError(_NOT_A_SUM.format("one example's gradient depends on another example"))
 
 
-def _sparse_embedding_gradient(stock: Stock) -> AbstractContextManager[None]:
+def _sparse_embedding_gradient(view: ModelView) -> AbstractContextManager[None]:
     """A CPU's parts are small, and would each write a gradient as large as the embeddings. The last part's is dense."""
     # torch cannot add sparse tensors of float16 on a CPU.
-    is_worthwhile = stock.device.type == "cpu" and not stock.is_sharded and stock.activation_dtype != torch.float16
-    return replaced(stock.base.get_input_embeddings(), "sparse", True) if is_worthwhile else nullcontext()
+    is_worthwhile = view.device.type == "cpu" and not view.is_sharded and view.activation_dtype != torch.float16
+    return replaced(view.base.get_input_embeddings(), "sparse", True) if is_worthwhile else nullcontext()
+
+
+@contextmanager
+def keeping_share(view: ModelView, share: float) -> Iterator[None]:
+    """Passes in this block keep about this share of their activations, or as few as they can.
+
+    The last layers keep theirs, because the backward pass has freed those by the time it computes another layer again.
+    """
+    with ExitStack() as stack:
+        if share < 1 and torch.is_grad_enabled():
+            layers = _layers(view)
+            kept = int(len(layers) * max(0, share - _INPUT_SHARE) / (1 - _INPUT_SHARE))
+            for layer in layers[: len(layers) - kept]:
+                stack.enter_context(replaced(layer, OUR_CHECKPOINT, partial(checkpoint, use_reentrant=False)))
+                stack.enter_context(replaced(layer, "forward", partial(_checkpointed, layer, layer.forward)))
+        yield
+
+
+def _layers(view: ModelView) -> list[nn.Module]:
+    """The text model's layers that gradient checkpointing does not cover. A layer is an item of a ModuleList."""
+    body = view.base.base_model if view.config is view.base.config else view.base.get_decoder()
+    listed = {layer for module in body.modules() if isinstance(module, nn.ModuleList) for layer in module}
+    return [layer for layer in changeable(body, listed.__contains__) if not checkpoint_function(layer)]
+
+
+def _checkpointed(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+        return forward(*args, **kwargs)  # Prefix tuning gives layers a cache, which a second run would fill twice.
+    return vars(layer)[OUR_CHECKPOINT](partial(forward, **kwargs), *args)

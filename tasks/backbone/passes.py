@@ -4,12 +4,14 @@ Nothing stays on the model. The change travels in the function that each checkpo
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from datamodules.core.patching import replaced
 
 Change = Callable[[nn.Module], AbstractContextManager[Any]]
 """Takes a part of the model, and alters the modules in it for as long as the context lasts."""
@@ -82,13 +84,16 @@ def with_own_gradients() -> Iterator[None]:
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Gives an object an attribute of its own for the length of the block."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+def without_cudnn() -> Iterator[None]:
+    """Keeps SDPA from choosing cuDNN, which it prefers on recent GPUs, and which plans anew for every shape."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        attributes.pop(name, None)
-        attributes.update(before)
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def stock_attention_without_cudnn(root: nn.Module) -> AbstractContextManager[None]:
+    """A `Change`. It cannot follow torch's composable checkpointing, whose two runs must choose the same kernel."""
+    return nullcontext() if any(map(has_composable_checkpoint, root.modules())) else without_cudnn()

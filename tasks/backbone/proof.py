@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules import Batch
+from datamodules import Batch, PacklightError
 from datamodules.batching.layouts import FLAT_LAYOUTS, arrange
 from datamodules.core.errors import first_line
 from datamodules.core.log import Log
@@ -25,7 +25,7 @@ from tasks.backbone.heads import Read
 from tasks.backbone.kernel_check import kernel_fault
 from tasks.backbone.passes import with_own_gradients
 from tasks.backbone.sequences import to_device
-from tasks.backbone.stock import Stock, is_encoder, is_out_of_memory
+from tasks.backbone.view import ModelView, is_encoder, is_out_of_memory
 
 FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
 """The forms in which a batch can reach a model: a flat layout on the tree route, either of those on the token-wise
@@ -62,34 +62,40 @@ _PROVEN: WeakKeyDictionary[Any, dict[Any, Proven]] = WeakKeyDictionary()
 class Proof:
     """Gives a model's verdicts. They are remembered for as long as the model lives, so each probe runs once."""
 
-    def __init__(self, stock: Stock) -> None:
-        self._stock = Stock(stock.model)  # Without the Backbone around it, the probe is not compiled.
-        setting = stock.device, stock.activation_dtype, stock.rounding_step
-        self._proven = _PROVEN.setdefault(stock.model, {}).setdefault(setting, Proven())
+    def __init__(self, view: ModelView) -> None:
+        self._view = ModelView(view.model)  # Without the Backbone around it, the probe is not compiled.
+        setting = view.device, view.activation_dtype, view.rounding_step
+        self._proven = _PROVEN.setdefault(view.model, {}).setdefault(setting, Proven())
         self.log = self._proven.log
 
     def verdict(self, form: str, longest: int) -> Verdict:
         """The verdict on a batch of this form whose longest sequence has this many tokens."""
-        stock, verdicts = self._stock, self._proven.verdicts
+        view, verdicts = self._view, self._proven.verdicts
         if form not in verdicts:
-            probe = _Probe(stock, self.log)
+            probe = _Probe(view, self.log)
             # The ranks of a sharded model can only run it together, and their batches may need different forms.
-            for own in FORMS if stock.is_sharded else [form]:
-                fault = _known_fault(stock, own)
+            for own in FORMS if view.is_sharded else [form]:
+                fault = _known_fault(view, own)
                 verdicts[own] = Verdict(fault) if fault else probe.verdict(own)
         verdict = verdicts[form]
-        fault = verdict.fault or _length_fault(stock.config, form, longest, verdict.has_window)
+        fault = verdict.fault or _length_fault(view.config, form, longest, verdict.has_window)
         return Verdict(fault) if fault else verdict
+
+    def allow_running_alone(self, fault: str) -> None:
+        """Says why sequences will run one at a time. FSDP cannot, as its ranks have different numbers of them."""
+        if self._view.is_sharded:
+            raise PacklightError(f"This model runs one sequence at a time, which FSDP cannot do: {fault}. Use DDP.")
+        self.log.once(f"Sequences run one at a time, as batches would not be exact with this model: {fault}.")
 
     def remove_untrainable_kernels(self) -> None:
         """Call this before each pass with gradients, as transformers swaps kernels in at every change of mode."""
-        stock, known = self._stock, self._proven.trainable_kernels
-        kernels = hub_kernels.kernels_in(stock.base)
-        if not kernels or not any(weight.requires_grad for weight in stock.model.parameters()):
+        view, known = self._view, self._proven.trainable_kernels
+        kernels = hub_kernels.kernels_in(view.base)
+        if not kernels or not any(weight.requires_grad for weight in view.model.parameters()):
             return
         if any(kernel.function not in known for kernel in kernels):
             with hub_kernels.checking(kernels) as found:
-                _Probe(stock, self.log).run_with_gradients()
+                _Probe(view, self.log).run_with_gradients()
             known.update(found)
         for kernel in kernels:
             if not known[kernel.function]:
@@ -100,20 +106,20 @@ class Proof:
                 kernel.remove()
 
 
-def _known_fault(stock: Stock, form: str) -> str:
+def _known_fault(view: ModelView, form: str) -> str:
     """A fault that shows without running the model."""
     if form not in ("right", "left"):
-        if stock.pools or is_encoder(stock.base.config):
+        if view.pools or is_encoder(view.base.config):
             return "it is an encoder, in which every token sees the whole sequence"
-        if getattr(stock.config, "use_bidirectional_attention", None) in (True, "all"):
+        if getattr(view.config, "use_bidirectional_attention", None) in (True, "all"):
             return "its attention lets every token see the whole sequence"
-    if stock.pools:
+    if view.pools:
         return "its head reads a fixed position" if form == "left" else ""
     # What a user or PEFT has added often changes nothing yet, so the probe could not show that it was bypassed.
-    author = next(cls for cls in type(stock.base).__mro__ if "forward" in vars(cls)).__module__
+    author = next(cls for cls in type(view.base).__mro__ if "forward" in vars(cls)).__module__
     if not author.startswith("transformers"):
         return "its class has a forward method of its own"
-    for adapter in getattr(stock.model, "peft_config", {}).values():
+    for adapter in getattr(view.model, "peft_config", {}).values():
         has_own_forward = adapter.peft_type in _PEFT_WITH_OWN_FORWARD or adapter.is_prompt_learning
         if has_own_forward or getattr(adapter, "alora_invocation_tokens", None):
             return "its PEFT method works on whole sequences"
@@ -151,12 +157,12 @@ def _is_the_machines(error: BaseException | None) -> bool:
 class _Probe:
     """Four short sequences: one that the others must not see, two that share a prefix, and a prefix of those two."""
 
-    def __init__(self, stock: Stock, log: Log) -> None:
-        self._stock, self._log = stock, log
-        is_exact = stock.rounding_step <= torch.finfo(torch.float32).eps
-        is_tf32 = stock.precision == torch.float32 and stock.rounding_step == torch.finfo(torch.float16).eps
+    def __init__(self, view: ModelView, log: Log) -> None:
+        self._view, self._log = view, log
+        is_exact = view.rounding_step <= torch.finfo(torch.float32).eps
+        is_tf32 = view.precision == torch.float32 and view.rounding_step == torch.finfo(torch.float16).eps
         self._precision = "full" if is_exact else "tf32" if is_tf32 else "half"
-        size, limit = stock.config.vocab_size, getattr(stock.config, "max_position_embeddings", None) or 0
+        size, limit = view.config.vocab_size, getattr(view.config, "max_position_embeddings", None) or 0
         ids = np.random.default_rng(0).integers(size // 8, size // 2, 24).astype(np.int32)
         sequences = (ids[:4], ids[4:16], np.r_[ids[4:10], ids[16:20]], ids[4:7])
         self._sequences = [own[: limit if limit > 0 else None] for own in sequences]
@@ -164,8 +170,8 @@ class _Probe:
         self._has_window = False
 
     def verdict(self, form: str) -> Verdict:
-        stock = self._stock
-        fused = form in FLAT_LAYOUTS and stock.activation_dtype.itemsize == 2 and stock.device.type in _FUSED_DEVICES
+        view = self._view
+        fused = form in FLAT_LAYOUTS and view.activation_dtype.itemsize == 2 and view.device.type in _FUSED_DEVICES
         fault = self._fault(form, fused)
         if fault and fused:
             fused_fault, fault, fused = fault, self._fault(form, fused=False), False
@@ -175,20 +181,20 @@ class _Probe:
 
     def run_with_gradients(self) -> None:
         """One stock forward pass, in which everything that follows from the tokens needs a gradient."""
-        stock = self._stock
-        embeddings = stock.base.get_input_embeddings()
+        view = self._view
+        embeddings = view.base.get_input_embeddings()
         traced = embeddings.register_forward_hook(lambda _, inputs, output: output.detach().requires_grad_().clone())
-        with traced, stock.evaluating(), with_own_gradients():
-            routes.alone(stock, *self._batch(self._sequences[1:2], "right"))
+        with traced, view.evaluating(), with_own_gradients():
+            routes.alone(view, *self._batch(self._sequences[1:2], "right"))
 
     def _fault(self, form: str, fused: bool) -> str:
-        stock = self._stock
+        view = self._view
         # A new head may be all zeros, which would hide any error. So a classifier is judged by what its head is given.
-        score = stock.base.score if stock.is_classifier and not stock.pools else None
+        score = view.base.score if view.is_classifier and not view.pools else None
         unscored = nullcontext() if score is None else score.register_forward_hook(lambda _, inputs, out: inputs[0])
-        with unscored, stock.evaluating():
+        with unscored, view.evaluating():
             if self._expected is None:  # If the stock model fails too, that is not the route's fault, so it is raised.
-                self._expected = routes.alone(stock, *self._batch(self._sequences, "right"))
+                self._expected = routes.alone(view, *self._batch(self._sequences, "right"))
             try:
                 return self._compare(form, fused, self._expected)
             except (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError) as error:
@@ -199,28 +205,28 @@ class _Probe:
                 return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
 
     def _compare(self, form: str, fused: bool, expected: Tensor) -> str:
-        stock = self._stock
+        view = self._view
         if not expected.isfinite().all():
             return "its outputs are not finite"
         batch, read = self._batch(self._sequences, form)
         if form in FLAT_LAYOUTS:
             paths = Paths(**batch["paths"], fused=fused)
-            got = routes.tree(stock, batch, read, paths)
+            got = routes.tree(view, batch, read, paths)
             self._has_window = any(call.window for call in paths.calls)
             if not paths.calls:
                 return "it does not use the attention interface of transformers"
             if self._leaks(fused):
                 return "layers besides attention, such as convolutions or recurrence, mix neighbouring sequences"
             for shape in sorted({call.shape for call in paths.calls}) if fused else ():
-                if fault := kernel_fault(shape, stock.activation_dtype, stock.device):
+                if fault := kernel_fault(shape, view.activation_dtype, view.device):
                     return fault
         elif form == "tokenwise":
-            got = routes.tokenwise(stock, batch, read)
+            got = routes.tokenwise(view, batch, read)
         else:
-            got = routes.padded(stock, batch, read)
+            got = routes.padded(view, batch, read)
         spread = (expected - expected.mean(0)).norm()
-        is_rounded = self._precision != "full" and stock.is_classifier
-        rounding = expected.norm() * (stock.rounding_step / 2 if is_rounded else 1e-6)
+        is_rounded = self._precision != "full" and view.is_classifier
+        rounding = expected.norm() * (view.rounding_step / 2 if is_rounded else 1e-6)
         error = (got - expected).norm()
         if not error <= _TOLERANCE[self._precision] * spread + 4 * rounding:
             return f"its outputs differ from those of separate sequences by {error / spread:.1%}"
@@ -234,17 +240,17 @@ class _Probe:
             return embedded.index_fill(1, torch.arange(first, device=embedded.device), torch.nan)
 
         batch, read = self._batch(self._sequences[:2], "packed")
-        with self._stock.base.get_input_embeddings().register_forward_hook(poison):
-            outputs = routes.tree(self._stock, batch, read, Paths(**batch["paths"], fused=fused))
+        with self._view.base.get_input_embeddings().register_forward_hook(poison):
+            outputs = routes.tree(self._view, batch, read, Paths(**batch["paths"], fused=fused))
         return bool(outputs[first:].isnan().any())
 
     def _batch(self, sequences: list[Any], form: str) -> tuple[Batch, Read]:
         """A batch of these sequences, and a `Read` of the output at every token of each."""
-        stock = self._stock
+        view = self._view
         layout = {"tokenwise": "shared", "right": "padded", "left": "padded"}.get(form, form)
-        arranged, lengths = arrange(sequences, layout, stock.pad_id, left=form == "left"), list(map(len, sequences))
+        arranged, lengths = arrange(sequences, layout, view.pad_id, left=form == "left"), list(map(len, sequences))
         arrays = arranged.slots, np.repeat(np.arange(len(sequences)), lengths), arranged.slots[np.cumsum(lengths) - 1]
-        index, sequence, last = (torch.from_numpy(array).to(stock.device) for array in arrays)
-        targets = torch.arange(len(index), device=stock.device) * 7 % stock.config.vocab_size
-        batch = {**to_device(arranged.inputs, stock.device), "last_index": last}
-        return batch, Read(index, sequence, None if stock.is_classifier else targets)
+        index, sequence, last = (torch.from_numpy(array).to(view.device) for array in arrays)
+        targets = torch.arange(len(index), device=view.device) * 7 % view.config.vocab_size
+        batch = {**to_device(arranged.inputs, view.device), "last_index": last}
+        return batch, Read(index, sequence, None if view.is_classifier else targets)

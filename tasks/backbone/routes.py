@@ -9,31 +9,30 @@ from datamodules import Batch
 from tasks.backbone import heads
 from tasks.backbone.attention import Paths
 from tasks.backbone.compiling import compiled_layers, compiled_mlps
-from tasks.backbone.cudnn import stock_attention_without_cudnn
 from tasks.backbone.heads import Read
-from tasks.backbone.passes import changed
+from tasks.backbone.passes import changed, stock_attention_without_cudnn
 from tasks.backbone.sequences import on_host, padded_slots, to_device, token_ids
-from tasks.backbone.stock import Stock
 from tasks.backbone.switch import follow_recomputation, using_tree_attention
 from tasks.backbone.tokenwise import DistinctTokens, LastMlpWhereRead
+from tasks.backbone.view import ModelView
 
 
-def tree(stock: Stock, batch: Batch, read: Read, paths: Paths) -> Tensor:
+def tree(view: ModelView, batch: Batch, read: Read, paths: Paths) -> Tensor:
     """Runs a flat batch as it is, with attention that follows each sequence's path."""
-    ids, body = token_ids(batch), stock.base.base_model
-    shortcut = compiled_layers if stock.compiles else LastMlpWhereRead(body, read.index, ids.shape[1])
+    ids, body = token_ids(batch), view.base.base_model
+    shortcut = compiled_layers if view.compiles else LastMlpWhereRead(body, read.index, ids.shape[1])
 
     def run() -> Tensor:
-        with changed(body, lambda _: using_tree_attention(stock.base.config), shortcut):
+        with changed(body, lambda _: using_tree_attention(view.base.config), shortcut):
             output = body(ids, position_ids=batch["position_ids"], use_cache=False, paths=paths)
-        if torch.is_grad_enabled() and not stock.compiles:
+        if torch.is_grad_enabled() and not view.compiles:
             follow_recomputation(paths)
-        return _read(stock, output, read.index, read)
+        return _read(view, output, read.index, read)
 
-    return stock.with_gathered_weights(run)
+    return view.with_gathered_weights(run)
 
 
-def tokenwise(stock: Stock, batch: Batch, read: Read) -> Tensor:
+def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
     """Pads a flat batch for the layers that mix tokens, whereas all other modules see each distinct token once.
 
     The padding is on the right, where a causal model cannot see it. So it is not masked, which lets attention use
@@ -42,37 +41,37 @@ def tokenwise(stock: Stock, batch: Batch, read: Read) -> Tensor:
     slots, _ = padded_slots({key: on_host(batch[key]) for key in ("paths", "position_ids", "last_index")})
     if slots.shape[0] == slots.shape[1]:  # One more column tells a tensor's sequences from its tokens.
         slots = torch.cat([slots, slots[:, :1]], 1)
-    ids, body = token_ids(batch).flatten()[to_device(slots, stock.device)], stock.base.base_model
+    ids, body = token_ids(batch).flatten()[to_device(slots, view.device)], view.base.base_model
     index = read.sequence * slots.shape[1] + batch["position_ids"].flatten()[read.index]
 
     def run() -> Tensor:
-        distinct = DistinctTokens(slots, stock.device)
-        with changed(body, distinct, stock_attention_without_cudnn, *[compiled_mlps] * stock.compiles):
+        distinct = DistinctTokens(slots, view.device)
+        with changed(body, distinct, stock_attention_without_cudnn, *[compiled_mlps] * view.compiles):
             output = body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return _read(stock, output, index, read)
+        return _read(view, output, index, read)
 
-    return stock.with_gathered_weights(run)
+    return view.with_gathered_weights(run)
 
 
-def padded(stock: Stock, batch: Batch, read: Read) -> Tensor:
+def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
     """Runs a padded batch through the stock body, and applies the head only where it is read."""
-    inputs, body = {name: batch[name] for name in ("input_ids", "attention_mask")}, stock.base.base_model
+    inputs, body = {name: batch[name] for name in ("input_ids", "attention_mask")}, view.base.base_model
 
     def run() -> Tensor:
-        return _read(stock, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
+        return _read(view, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
 
-    with changed(body, stock_attention_without_cudnn, *[compiled_layers] * stock.compiles):
-        return stock.model(**inputs).logits.float()[read.sequence] if stock.pools else stock.with_gathered_weights(run)
+    with changed(body, stock_attention_without_cudnn, *[compiled_layers] * view.compiles):
+        return view.model(**inputs).logits.float()[read.sequence] if view.pools else view.with_gathered_weights(run)
 
 
-def alone(stock: Stock, batch: Batch, read: Read) -> Tensor:
+def alone(view: ModelView, batch: Batch, read: Read) -> Tensor:
     """Runs each sequence of a padded batch through the whole stock model. The other routes are held to this one."""
     positions = batch["position_ids"].flatten()[read.index]
     results, places = [], []
     for number, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
         own = torch.nonzero(read.sequence == number)[:, 0]
-        with changed(stock.base, stock_attention_without_cudnn):
-            outputs = _outputs_at_every_token(stock, ids[mask][None])[positions[own]]
+        with changed(view.base, stock_attention_without_cudnn):
+            outputs = _outputs_at_every_token(view, ids[mask][None])[positions[own]]
         if read.targets is not None:
             outputs = heads.score_targets(outputs, read.targets[own], read.hits)
         elif read.vocabulary is not None:
@@ -88,27 +87,27 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]
 
 
-def forget_earlier_lengths(stock: Stock, ids: Tensor) -> None:
+def forget_earlier_lengths(view: ModelView, ids: Tensor) -> None:
     """Dynamic RoPE keeps the frequencies of the longest sequence so far, until it sees a short one."""
-    if any(rope.get("rope_type") == "dynamic" for rope in rope_settings(stock.config)):
-        with stock.evaluating():
-            stock.model(ids[:, :1], use_cache=False)
+    if any(rope.get("rope_type") == "dynamic" for rope in rope_settings(view.config)):
+        with view.evaluating():
+            view.model(ids[:, :1], use_cache=False)
 
 
-def _outputs_at_every_token(stock: Stock, ids: Tensor) -> Tensor:
+def _outputs_at_every_token(view: ModelView, ids: Tensor) -> Tensor:
     """[length, outputs] for one sequence. Any virtual tokens of prompt tuning come first, and are left out."""
     length = ids.shape[1]
-    if stock.pools:
-        return stock.model(ids).logits.expand(length, -1)
-    forget_earlier_lengths(stock, ids)
-    if not stock.is_classifier:
-        return stock.model(ids, use_cache=False).logits[0, -length:]
+    if view.pools:
+        return view.model(ids).logits.expand(length, -1)
+    forget_earlier_lengths(view, ids)
+    if not view.is_classifier:
+        return view.model(ids, use_cache=False).logits[0, -length:]
     # The stock classifier would return only the last token that is not the pad token, which may be EOS.
     scores: list[Tensor] = []
-    with stock.base.score.register_forward_hook(lambda module, inputs, output: scores.append(output)):
-        stock.model(ids, use_cache=False)
+    with view.base.score.register_forward_hook(lambda module, inputs, output: scores.append(output)):
+        view.model(ids, use_cache=False)
     return scores[0][0, -length:]
 
 
-def _read(stock: Stock, output: Any, index: Tensor, read: Read) -> Tensor:
-    return heads.from_hidden(stock, output.last_hidden_state.flatten(0, 1).index_select(0, index), read)
+def _read(view: ModelView, output: Any, index: Tensor, read: Read) -> Tensor:
+    return heads.from_hidden(view, output.last_hidden_state.flatten(0, 1).index_select(0, index), read)

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from datamodules import Batch, PacklightError, check_at_least
-from tasks.backbone.cudnn import without_cudnn
-from tasks.backbone.dispatch import check_can_run_alone
+from tasks.backbone.passes import without_cudnn
 from tasks.backbone.proof import Proof
 from tasks.backbone.sequences import repadded
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 
 _PER_SEQUENCE_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -37,29 +36,29 @@ class Sampling:
             raise PacklightError(f"top_p is {self.top_p}; it must be above 0, and at most 1.")
 
 
-def generate(stock: Stock, batch: Batch, config: Any, sampling: Sampling) -> Tensor:
+def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> Tensor:
     """The new tokens after each sequence of a batch in any layout, [sequences * samples, new], padded at the end."""
-    prompts = repadded(batch, stock.pad_id, left=True)
+    prompts = repadded(batch, view.pad_id, left=True)
     ids, mask, rows = prompts["input_ids"], prompts["attention_mask"], batch["row"][batch["sequence_example"]].tolist()
     groups = [(ids, mask, rows)]
     # The ranks of a sharded model must make the same number of calls, so only there is the new text not counted.
-    longest = ids.shape[1] + (0 if stock.is_sharded else config.max_new_tokens)
-    proof = Proof(stock)
+    longest = ids.shape[1] + (0 if view.is_sharded else config.max_new_tokens)
+    proof = Proof(view)
     if fault := proof.verdict("left", longest).fault:
-        check_can_run_alone(stock, proof, fault)
+        proof.allow_running_alone(fault)
         groups = [(ids[at, real][None], mask[at, real][None], [rows[at]]) for at, real in enumerate(mask.bool())]
 
     drawn = sampling.samples if sampling.temperature else 1
     replies = []
     for ids, mask, rows in groups:
-        sampler = [_Sampler(sampling, rows, stock.device)] if sampling.temperature else []
-        with _prompts_computed_once(stock.base, drawn), without_cudnn(), _weights_cast_once(stock.device.type):
-            whole = stock.model.generate(
+        sampler = [_Sampler(sampling, rows, view.device)] if sampling.temperature else []
+        with _prompts_computed_once(view.base, drawn), without_cudnn(), _weights_cast_once(view.device.type):
+            whole = view.model.generate(
                 ids.repeat_interleave(drawn, 0),
                 attention_mask=mask.repeat_interleave(drawn, 0),
                 generation_config=config,
                 logits_processor=LogitsProcessorList(sampler),
-                synced_gpus=stock.is_sharded,
+                synced_gpus=view.is_sharded,
             )
         replies += whole[:, ids.shape[1] :].repeat_interleave(sampling.samples // drawn, 0)
     return nn.utils.rnn.pad_sequence(replies, batch_first=True, padding_value=config.pad_token_id)

@@ -1,1 +1,1 @@
-"""What a run stores: the checkpoint format, its migrations, and exports for stock transformers."""
+"""Reads and writes checkpoint files, and exports a model for stock transformers and PEFT."""

@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import save_file
 
 from datamodules.text.pretrained import Pretrained
-from tasks.backbone.dtypes import Dtypes, cast_weights
-from tasks.backbone.loading import weights_digest
-from tasks.backbone.lora import ADAPTER, plain_name
-from tasks.backbone.stock import Stock
-from tasks.backbone.stored_adapter import NOTES, PREFIX
-from tasks.backbone.vocabulary import matrix_of, row_count, token_layers
+from tasks.backbone.view import ModelView, matrix_of
 from tasks.checkpoints.probe import Probe
+from tasks.weights.dtypes import Dtypes, cast_weights
+from tasks.weights.loading import weights_digest
+from tasks.weights.lora import ADAPTER, plain_name
+from tasks.weights.stored_adapter import NOTES, PREFIX
+from tasks.weights.vocabulary import row_count, token_layers
 
 
 class Adapter:
@@ -55,7 +55,7 @@ class Adapter:
         base = source.base
         self._peft = peft = copy.deepcopy(model.peft_config[ADAPTER])
         peft.modules_to_save = modules or None
-        peft.task_type = "SEQ_CLS" if Stock(model).is_classifier else "CAUSAL_LM"
+        peft.task_type = "SEQ_CLS" if ModelView(model).is_classifier else "CAUSAL_LM"
         peft.base_model_name_or_path = str(Path(base.name).resolve()) if base.is_folder else base.name
         peft.revision, peft.inference_mode = base.commit, True
         if isinstance(peft.target_modules, set):

@@ -1,18 +1,22 @@
-"""The model card of an export: its base model, task, data and options, and how to load it."""
+"""What an export says of its run: the model card, and the options that decide what its outputs mean."""
 
 import inspect
 import json
+import shlex
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 
 import yaml
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import BaseDM
-from datamodules.lightning.hyperparameters import arguments_to_rebuild
-from datamodules.prepared.catalog import DATA_OPTIONS
+from datamodules.base import pipeline_of
+from datamodules.core.arguments import arguments_to_rebuild
+from datamodules.store.splits import DATA_OPTIONS
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.template import JINJA
+from tasks.checkpoints.format import class_path
 
 _LEFT_OUT = ("model_name", "cache_dir", "num_workers", "trust_remote_code", "test_data", "predict_data")
 _ADAPTER_USE = """\
@@ -22,6 +26,7 @@ if len(tokenizer) > base.get_input_embeddings().num_embeddings:
     base.resize_token_embeddings(len(tokenizer))
 model = PeftModel.from_pretrained(base, folder)
 """
+CONFIG_KEY = "packlight"
 
 
 def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool, note: str) -> str:
@@ -85,3 +90,29 @@ def _short(value: Any) -> Any:
 
 def _yaml(value: Any) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+
+
+def describe_scoring(module: Any, data: BaseDM) -> dict[str, Any]:
+    """The classes, and the flags that decide what the model's outputs mean."""
+    pipeline = pipeline_of(data)
+    text = pipeline.tokenization.encoder
+    flags = {f"model.{name}": module.hparams[name] for name in module.scoring_options}
+    flags |= {f"data.{k}": value for k, value in pipeline.task_options.items() if k not in data.non_scoring_options}
+    flags |= {"data.max_length": text.max_length, "data.chat_template": "none" if text.verbatim else None}
+    classes = [class_path(type(part)) for part in (module, data)]
+    return {"classes": classes, "flags": json.loads(json.dumps(flags, default=str))}
+
+
+def warn_of_other_options(module: Any, data: BaseDM) -> None:
+    then, now = getattr(module.backbone.model.config, CONFIG_KEY, None), describe_scoring(module, data)
+    if then and then["classes"] == now["classes"]:
+        others = {flag: value for flag, value in then["flags"].items() if now["flags"].get(flag) != value}
+        if others:
+            rank_zero_warn(
+                f"{module.hparams['model_name']} was trained with other options, and scores as it did only with them: "
+                + " ".join(f"--{flag} {_spelled(value)}" for flag, value in others.items())
+            )
+
+
+def _spelled(value: Any) -> str:
+    return shlex.quote(value if isinstance(value, str) else json.dumps(value))

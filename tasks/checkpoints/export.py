@@ -14,12 +14,11 @@ from datamodules import BaseDM
 from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.writing import check_writable, replacing_folder
-from tasks.backbone.loading import FILE_ERRORS
 from tasks.checkpoints.adapter import Adapter
-from tasks.checkpoints.card import model_card
+from tasks.checkpoints.card import CONFIG_KEY, describe_scoring, model_card
 from tasks.checkpoints.merged import Merged
 from tasks.checkpoints.probe import mismatch
-from tasks.checkpoints.provenance import CONFIG_KEY, describe_scoring
+from tasks.weights.loading import FILE_ERRORS
 
 DTYPES = ("float32", "bfloat16", "float16")
 _NEW_PAD = "<|pad|>"

@@ -12,11 +12,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
+from datamodules.core.arguments import arguments_to_rebuild, plain, without_trust
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.format_version import FORMAT_VERSION, KEY
 from datamodules.core.ranks import global_seed
 from datamodules.core.writing import replacing
-from datamodules.lightning.hyperparameters import arguments_to_rebuild, plain, without_trust
 from tasks.checkpoints.migration import migrate
 
 BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from datamodules.core.patching import replaced
 from datamodules.text.pretrained import Pretrained
-from tasks.backbone.dtypes import Dtypes, cast_weights
-from tasks.backbone.loading import load_model
-from tasks.backbone.lora import merge_lora
-from tasks.backbone.passes import replaced
-from tasks.backbone.quantization import forget_quantization, plain_layers
-from tasks.backbone.stock import Stock
-from tasks.backbone.vocabulary import row_count
+from tasks.backbone.view import ModelView
 from tasks.checkpoints.probe import Probe, is_coarse
+from tasks.weights.dtypes import Dtypes, cast_weights
+from tasks.weights.loading import load_model
+from tasks.weights.lora import merge_lora
+from tasks.weights.quantization import forget_quantization, plain_layers
+from tasks.weights.vocabulary import row_count
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -45,7 +45,7 @@ class Merged:
         self.probe = Probe(self._model if is_coarse(model) else model, tokens)
         self.config = self._model.config
         self.generation_config: Any = getattr(self._model, "generation_config", None)
-        self._outputs = self.config.num_labels if Stock(model).is_classifier else None
+        self._outputs = self.config.num_labels if ModelView(model).is_classifier else None
 
     def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
         """Writes the weights, with at least this many embeddings, and lets go of them."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from datamodules.core.errors import PacklightError
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 
 EXACT, ROUNDED = 1e-3, 0.25
 """The greatest error in float32, and the greatest root mean square error if weights or arithmetic are coarser. Both
@@ -21,9 +21,9 @@ class Probe:
 
     def __init__(self, model: Any, tokens: Collection[int]) -> None:
         """The sequences are random ids, with the `tokens` whose rows were trained among them."""
-        stock = Stock(model)
-        size, limit = stock.config.vocab_size, getattr(stock.config, "max_position_embeddings", None) or 0
-        ordinary = np.setdiff1d(np.arange(size // 8, size // 2), [stock.pad_id])
+        view = ModelView(model)
+        size, limit = view.config.vocab_size, getattr(view.config, "max_position_embeddings", None) or 0
+        ordinary = np.setdiff1d(np.arange(size // 8, size // 2), [view.pad_id])
         ids = np.random.default_rng(0).choice(ordinary, (_SEQUENCES, min(_TOKENS, limit) if limit > 0 else _TOKENS))
         for at, token in enumerate(sorted(tokens)[: ids[:, 1:-1].size]):
             ids[at % _SEQUENCES, 1 + at // _SEQUENCES] = token
@@ -44,16 +44,16 @@ class Probe:
         return errors
 
     def _outputs(self, model: Any) -> Tensor:
-        stock = Stock(model)
-        with stock.evaluating(), torch.autocast(stock.device.type, enabled=False):
-            logits = torch.cat([model(input_ids=ids[None].to(stock.device)).logits.float().cpu() for ids in self._ids])
-        return logits if stock.is_classifier else logits.log_softmax(-1)
+        view = ModelView(model)
+        with view.evaluating(), torch.autocast(view.device.type, enabled=False):
+            logits = torch.cat([model(input_ids=ids[None].to(view.device)).logits.float().cpu() for ids in self._ids])
+        return logits if view.is_classifier else logits.log_softmax(-1)
 
 
 def is_coarse(model: Any) -> bool:
     """Whether the model computes in less than float32. A GPU may do so with float32 weights, and so may 8-bit ones."""
     has_halves = any(weight.dtype in (torch.bfloat16, torch.float16, torch.int8) for weight in model.parameters())
-    return has_halves or Stock(model).device.type != "cpu"
+    return has_halves or ModelView(model).device.type != "cpu"
 
 
 def mismatch(sign: str, remedy: str = "") -> PacklightError:

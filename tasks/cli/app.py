@@ -24,13 +24,20 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from datamodules import PacklightError
 from datamodules.core.errors import printable
 from datamodules.core.writing import check_writable
-from tasks.backbone.stock import is_out_of_memory
+from tasks.backbone.view import is_out_of_memory
 from tasks.checkpoints.format import AtomicCheckpointIO, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.precision import default_precision
-from tasks.cli.results import ClosingWords, MetricsFile, SaveConfig, SaveLast, is_missing_metric
-from tasks.cli.run_folder import is_requeued, new_folder
+from tasks.cli.run_folder import (
+    ClosingWords,
+    MetricsFile,
+    SaveConfig,
+    SaveLast,
+    is_missing_metric,
+    is_requeued,
+    new_folder,
+)
 from tasks.training.best import SaveBest
 from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm

@@ -12,20 +12,20 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, check_at_least
+from datamodules.core.format_version import KEY
+from datamodules.core.patching import replaced
 from datamodules.core.writing import check_writable
-from datamodules.prepared.catalog import DATA_OPTIONS
-from datamodules.reading.sources import named_files
-from datamodules.report.page import write_page
+from datamodules.report.display import print_report, write_page
 from datamodules.report.predictions import check_suffix
-from datamodules.report.terminal import print_report
-from tasks.backbone.passes import replaced
+from datamodules.sources.source import named_files
+from datamodules.store.splits import DATA_OPTIONS
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
 from tasks.checkpoints.export import check_destination
-from tasks.checkpoints.format import KEY, read_checkpoint
+from tasks.checkpoints.format import read_checkpoint
 from tasks.cli.evaluation import print_metrics
+from tasks.cli.generate import prompts_of, sampling_step
 from tasks.cli.outputs import WriteResults
-from tasks.cli.prompts import prompts_of, sampling_step
 
 
 class Commands(Trainer):

@@ -10,15 +10,14 @@ import yaml
 from lightning.pytorch import LightningModule
 
 from datamodules import BaseDM
+from datamodules.core.arguments import without_trust
 from datamodules.core.errors import PacklightError
-from datamodules.lightning.hyperparameters import without_trust
 from datamodules.text.template import JINJA
 from tasks.base import BaseTask
 from tasks.checkpoints import format as checkpoints
 from tasks.cli.help_text import SHORT
-from tasks.cli.results import CALLBACKS_KEY, is_restored
-from tasks.suite.classes import MODEL_CLASSES, models_for
-from tasks.training.pairing import check_pairing, data_classes, find_class
+from tasks.cli.run_folder import CALLBACKS_KEY, is_restored
+from tasks.training.pairing import check_pairing, data_classes, find_class, model_classes, models_for
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 # A checkpoint's weights make sense only with these, whichever DataModule feeds them.
@@ -65,7 +64,7 @@ def complete(command: str, flags: list[str]) -> tuple[list[str], dict[str, Any]]
     model_name = given.get("model") or saved.get("model", {}).get("class_path")
     if not model_name and not data.models and command != "inspect":
         raise PacklightError(f"{data.__name__} has no default model. Choose one with --model.")
-    model = find_class(model_name, MODEL_CLASSES) if model_name else (*models_for(data), BaseTask)[0]
+    model = find_class(model_name, model_classes()) if model_name else (*models_for(data), BaseTask)[0]
     if not (isinstance(model, type) and issubclass(model, LightningModule)):
         raise PacklightError(f"--model must be a LightningModule, and {model_name} is not.")
     if command == "generate":  # Any language model can answer any prompts, and the seed is the command's own.

@@ -12,8 +12,7 @@ from jsonargparse import DefaultHelpFormatter
 
 from datamodules import BaseDM
 from tasks.base import BaseTask
-from tasks.suite.classes import MODEL_CLASSES
-from tasks.training.pairing import data_classes
+from tasks.training.pairing import data_classes, model_classes
 
 DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
 SHORT = "--help-short"
@@ -57,7 +56,7 @@ def classes() -> str:
     for name, data in data_classes().items():
         lines.append(f"  {name:20}{_summary(data)} [{', '.join(data.models)}]")
     lines += ["", "Models (--model):"]
-    lines += [f"  {name:20}{_summary(model)}" for name, model in MODEL_CLASSES.items()]
+    lines += [f"  {name:20}{_summary(model)}" for name, model in model_classes().items()]
     return "\n".join([*lines, "", "To see the options of a DataModule and its model: fit --data PreferenceDM --help"])
 
 

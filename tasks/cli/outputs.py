@@ -16,13 +16,13 @@ from datamodules.base import pipeline_of
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import together
-from datamodules.prepared.journal import Journal, Result
 from datamodules.report.predictions import write_predictions
+from datamodules.store.journal import Journal, Result
 from tasks.backbone.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.backbone.sequences import to_device
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 
 class WriteResults(Callback):
@@ -98,7 +98,7 @@ class WriteResults(Callback):
         with suppress(TypeError, OSError, PacklightError):  # A class from a notebook has no file.
             parts.append(file_digest(Path(inspect.getfile(type(module)))))
         if isinstance(module, BaseTask):
-            parts.append(settings_fingerprint(Stock(module.backbone)))
+            parts.append(settings_fingerprint(ModelView(module.backbone)))
         return digest_of(parts)
 
 

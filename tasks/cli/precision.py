@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 
-from tasks.checkpoints.format import KEY, read_checkpoint
+from datamodules.core.format_version import KEY
+from tasks.checkpoints.format import read_checkpoint
 
 _IN_FLOAT32 = ("export", "inspect")
 

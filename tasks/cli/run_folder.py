@@ -1,15 +1,32 @@
-"""Chooses a run's folder, and finds out before any work whether it can be written."""
+"""A run's folder: choosing it, and the `config.yaml`, `metrics.csv` and `last.ckpt` that the run leaves there."""
 
+import csv
+import os
+import re
+import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+import yaml
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint
+from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from datamodules.core.writing import check_writable, explained
+from datamodules.base import pipeline_of
+from datamodules.core.writing import check_writable, explained, replacing
+from tasks.base import BaseTask
+from tasks.checkpoints import format as checkpoints
+from tasks.cli.help_text import program
+
+CALLBACKS_KEY = "packlight_callbacks"
+_RESTORED = re.compile(r"tasks\.SaveBest|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)")
 
 
 @contextmanager
@@ -36,3 +53,138 @@ def new_folder(name: str) -> Iterator[str]:
 def is_requeued(folder: str) -> bool:
     """Whether Lightning will resume by itself, from the checkpoint that it saved when SLURM requeued the job."""
     return SLURMEnvironment.detect() and any(Path(folder).expanduser().glob("hpc_ckpt_*.ckpt"))
+
+
+def is_restored(callback: Any) -> bool:
+    """Whether a callback's entry in the config is one that a checkpoint may bring back. No other class is trusted."""
+    return isinstance(callback, dict) and bool(_RESTORED.fullmatch(str(callback.get("class_path"))))
+
+
+class SaveConfig(SaveConfigCallback):
+    """Writes `config.yaml` only when training starts, so that a run which is refused leaves the folder as it was."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        pass
+
+    @rank_zero_only
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        config = self.config.clone()
+        # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
+        del config["ckpt_path"], config["weights_only"]
+        with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
+            file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Records the callbacks that decide when the run ends and which checkpoints it keeps."""
+        if trainer.interrupted:  # One of them asked for a metric that does not exist.
+            return
+        given = self.config.trainer.callbacks and yaml.safe_load(self.parser.dump(self.config, skip_validation=True))
+        callbacks = given["trainer"]["callbacks"] if given else []
+        callbacks = list(filter(is_restored, callbacks if isinstance(callbacks, list) else [callbacks]))
+        checkpoint[CALLBACKS_KEY] = [own for at, own in enumerate(callbacks) if own not in callbacks[at + 1 :]]
+
+
+def is_missing_metric(error: BaseException) -> bool:
+    return str(error).startswith(("Early stopping conditioned on", "`ModelCheckpoint(monitor="))
+
+
+class SaveLast(Checkpoint):
+    """Writes `last.ckpt` at the end of each epoch."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
+        if is_missing_metric(exception):
+            self.on_train_epoch_end(trainer, pl_module)
+            rank_zero_info(f"\nThe run so far is in {checkpoints.last_checkpoint(trainer.default_root_dir)}")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Describes the run for a user's own module. A BaseTask then replaces this with a fuller description."""
+        checkpoint[checkpoints.KEY] = checkpoints.describe_run(pl_module)
+
+
+class ClosingWords(Callback):
+    """Says how the run ended, where its results are, and what to type next."""
+
+    _validated_at: int | None = None
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validated_at = trainer.global_step
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        folder, steps = _shortest(trainer.default_root_dir), trainer.global_step
+        ending = f"\nFinished after {steps} step{'s' * (steps != 1)}."
+        overall = {k: v for k, v in trainer.callback_metrics.items() if "val" in k and k.count("/") < 2}
+        if metrics := [f"{name} {value:.4g}" for name, value in overall.items()]:
+            is_earlier = self._validated_at not in (None, steps)
+            ending += f" After step {self._validated_at}:" * is_earlier + f" {', '.join(metrics)}"
+        lines = [ending, f"Results are in {folder}"]
+        is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
+        path = checkpoints.last_checkpoint(folder) if is_saved else ""
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.best_model_score is not None:
+                path = _shortest(saver.best_model_path)
+                lines.append(f"The best checkpoint is {path}, with {saver.monitor} {saver.best_model_score:.4g}")
+            elif isinstance(saver, ModelCheckpoint) and saver.monitor:
+                lines.append(f"There is no best checkpoint, as the run ended before it had a {saver.monitor}")
+        if os.path.exists(path) and isinstance(pl_module, BaseTask):
+            checkpoint = f"--ckpt_path {shlex.quote(path)}"
+            rows = " --data.predict_data FILE" if pipeline_of(pl_module.attached_data()).given else ""
+            lines += [
+                "Next:",
+                f"  {program()} predict {checkpoint}{rows} --output predictions.jsonl",
+                f"  {program()} export {checkpoint} --output {shlex.quote(f'{folder}/model')}",
+            ]
+        rank_zero_info("\n".join(lines))
+
+
+def _shortest(path: str) -> str:
+    return path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
+
+
+class MetricsFile(Logger):
+    """Writes `metrics.csv`. It continues an existing file, which Lightning's CSVLogger would delete."""
+
+    name, version = "", ""
+
+    def __init__(self, folder: str, is_fit: bool, is_new: bool) -> None:
+        self._path = Path(folder, "metrics.csv")
+        self._is_fit, self._keeps_rows = is_fit, not (is_fit and is_new)
+        self._columns: list[str] = []
+        self._has_trained = False
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, because the options are in `config.yaml`."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {**metrics, "step": step}
+        starts_training = not self._has_trained and any(name.startswith("train") for name in metrics)
+        if starts_training or not row.keys() <= set(self._columns):
+            self._rewrite(row, before=step if starts_training else None)
+            self._has_trained |= starts_training
+        with explained(self._path), self._path.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+
+    def _rewrite(self, new_row: Mapping[str, Any], before: int | None) -> None:
+        """Widens the header, and removes the steps that a resumed run is about to take again."""
+        rows: list[dict[str, str]] = []
+        if self._keeps_rows and self._path.exists():
+            with self._path.open(newline="", encoding="utf-8") as file:
+                rows = [
+                    r for r in csv.DictReader(file) if r.get("step") and (before is None or int(r["step"]) < before)
+                ]
+        if self._is_fit and not self._columns:  # A resumed run may begin with a validation that is in the file.
+            names = new_row.keys() - {"step", "epoch"}
+            rows = [r for r in rows if not (int(r["step"]) == new_row["step"] and any(map(r.get, names)))]
+        self._columns, self._keeps_rows = sorted({*new_row, *(rows[0] if rows else ())}), True
+        with replacing(self._path, "w", newline="", encoding="utf-8") as out:
+            writer = csv.DictWriter(out, self._columns)
+            writer.writeheader()
+            writer.writerows(rows)

@@ -1,1 +1,1 @@
-"""The parts of a training run that all models share: weights, optimizer, metrics, the reference pass and signals."""
+"""What the runs of all models share: the optimizer, the layout, memory limits, signals and failures."""

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.core.errors import PacklightError, first_line
-from tasks.backbone.stock import is_out_of_memory
+from tasks.backbone.view import is_out_of_memory
 from tasks.training.signals import ends_step
 
 _MOST_SKIPPED_STEPS = 24

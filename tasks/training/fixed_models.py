@@ -11,14 +11,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules import PacklightError
 from datamodules.base import pipeline_of
 from datamodules.core.digests import digest_of
+from datamodules.core.format_version import KEY
 from datamodules.core.ranks import gathered, rank_and_count
-from tasks.backbone import loading
 from tasks.backbone.fingerprint import weights_fingerprint
 from tasks.backbone.model import Backbone
-from tasks.backbone.stock import Stock
-from tasks.checkpoints.format import KEY
-from tasks.training.reference import Scorer, labelled_splits
+from tasks.backbone.view import ModelView
+from tasks.reference.logprobs import ReferencePass, labelled_splits
 from tasks.training.saving import SavedModule
+from tasks.weights import loading
 
 
 class _WeightsGone(PacklightError):
@@ -76,7 +76,7 @@ class ModuleWithReferences(SavedModule):
             self._file_keys[self._fingerprint()] = digest
 
     def _fingerprint(self) -> str:
-        return weights_fingerprint(Stock(self.backbone.model))
+        return weights_fingerprint(ModelView(self.backbone.model))
 
     def _start(self, which: str) -> str:
         return self._starts.get(which, self._origin["digest"])
@@ -123,12 +123,12 @@ class ModuleWithReferences(SavedModule):
                         rank_zero_warn(f"{gone} Those of {self.hparams.model_name} are used in their place.")
                         split.added_for_run |= from_files.columns(pipeline, split)
 
-    def _scorer(self, role: str, name: str | None, start: str, is_present: bool, checks_stored: bool) -> Scorer:
+    def _scorer(self, role: str, name: str | None, start: str, is_present: bool, checks_stored: bool) -> ReferencePass:
         """The named model or, with no name, the weights with the key `start`, which may be those in memory now."""
         key = cache(partial(self._cache_key, name, start))
         backbone = (lambda: self.backbone) if is_present else cache(partial(self._load_again, role, name, start))
         select, each_token = pipeline_of(self.attached_data()).needs.select, self.references_each_token
-        return Scorer(role, name or "the starting model", key, backbone, checks_stored, each_token, select)
+        return ReferencePass(role, name or "the starting model", key, backbone, checks_stored, each_token, select)
 
     def _note_start(self) -> str | None:
         """If this run starts from the weights in memory, records their key and returns it."""
@@ -144,7 +144,7 @@ class ModuleWithReferences(SavedModule):
         arithmetic = [self.trainer.precision, str(self._dtypes), self._is_base_quantized]
         arithmetic += sorted((self._trained_tokens or {}).values())
         if self.device_mesh is not None:  # FSDP may gather weights in half precision, which changes the rounding.
-            arithmetic.append(str(Stock(self.backbone.model).gathered_dtype))
+            arithmetic.append(str(ModelView(self.backbone.model).gathered_dtype))
         return digest_of([loading.weights_digest(self._source(name)) if name else start, *arithmetic])
 
     def _load_again(self, role: str, name: str | None, start: str) -> Backbone:

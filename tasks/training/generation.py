@@ -10,7 +10,7 @@ from datamodules.base import pipeline_of
 from tasks.backbone.model import Backbone
 from tasks.backbone.sampling import Sampling, generate
 from tasks.backbone.sequences import move_batch
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 
 
 class Reply(NamedTuple):
@@ -21,8 +21,8 @@ class Reply(NamedTuple):
 
 def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: int, sampling: Sampling) -> list[Reply]:
     """All samples for the batch's first sequence, then those for its second, and so on."""
-    stock, pipeline = Stock(backbone.model), pipeline_of(data)
-    stock.require_language_model()
+    view, pipeline = ModelView(backbone.model), pipeline_of(data)
+    view.require_language_model()
     stops, room = pipeline.tokenization.stop_ids, pipeline.tokenization.generation_room
     if room < max_new_tokens:
         pipeline.log.once(f"Replies are limited to {room} new tokens, which is all the room that the model has.")
@@ -35,9 +35,9 @@ def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: i
         pad_token_id=stops[0],
         use_cache=True,
     )
-    move_batch(batch, stock.device)
+    move_batch(batch, view.device)
     replies = []
-    for ids in generate(stock, batch, config, sampling).cpu().numpy():
+    for ids in generate(view, batch, config, sampling).cpu().numpy():
         is_text = np.isin(ids, stops).cumsum() == 0
         replies.append(Reply(data.tokenizer.decode(ids[is_text]), bool(is_text.all())))
     return replies

@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 from datamodules import Needs, PacklightError
 from datamodules.batching.layouts import FLAT_LAYOUTS
-from datamodules.batching.pipeline import Pipeline
+from datamodules.batching.loaders import Pipeline
 from datamodules.core.ranks import gathered
-from tasks.backbone.dispatch import check_can_run_alone
 from tasks.backbone.model import Backbone
 from tasks.backbone.proof import Proof
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 
 
 def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None, tokenwise: bool) -> Needs:
@@ -18,8 +17,8 @@ def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None, to
     Without `tokenwise`, `auto` takes a flat layout only if the tree route can run it.
     """
     packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
-    stock, say = Stock(backbone.model), pipeline.log.once
-    proof = Proof(stock)
+    view, say = ModelView(backbone.model), pipeline.log.once
+    proof = Proof(view)
     if packing != "padded" and all(pipeline.holds_prompts(split.name) for split in pipeline.catalog.for_stage(stage)):
         needs = Needs(layout="bucketed")  # Prompts to generate from are always padded.
     else:
@@ -35,7 +34,7 @@ def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None, to
         return needs
     verdict = proof.verdict(layout if layout in FLAT_LAYOUTS else "right", max_length)
     if verdict.fault:
-        check_can_run_alone(stock, proof, verdict.fault)
+        proof.allow_running_alone(verdict.fault)
     say(f"Using the {layout} layout" + (" with fused attention." if verdict.fused else "."))
     return needs
 
@@ -45,7 +44,7 @@ def fastest_layout(
 ) -> Needs:
     """The first allowed layout that saves this model work and is exact. A padded layout always qualifies."""
     packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
-    proof, reported = Proof(Stock(backbone.model)), ""
+    proof, reported = Proof(ModelView(backbone.model)), ""
     for layout in pipeline.task.layouts if packing == "auto" else [packing]:
         if layout not in FLAT_LAYOUTS or not (fault := _fault(proof, layout, max_length)):
             return Needs(layout=layout)

@@ -9,7 +9,7 @@ from transformers import get_scheduler
 
 from datamodules import BaseDM, PacklightError
 from datamodules.base import pipeline_of
-from datamodules.batching.loader import Loop
+from datamodules.batching.sampler import Loop
 from tasks.training.adamw_bf16 import AdamWForBf16
 
 SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}

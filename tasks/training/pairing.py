@@ -1,19 +1,26 @@
-"""Says which of the reference models can train on which DataModule."""
+"""Finds DataModules and models by name, and says which of the reference models can train on which DataModule."""
 
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
-
-import datamodules
-from datamodules import BaseDM, GroupDM, PacklightError
+from datamodules import BaseDM, PacklightError
 
 
 def data_classes() -> dict[str, type[BaseDM]]:
     """The suite's DataModules, by name."""
-    public = {name: getattr(datamodules, name) for name in datamodules.__all__}
-    return {name: cls for name, cls in public.items() if getattr(cls, "models", None)}
+    return {name: cls for name, cls in _public("datamodules").items() if getattr(cls, "models", None)}
+
+
+def model_classes() -> dict[str, type]:
+    """The reference models, by the names that `--model` and a DataModule's `models` give them."""
+    public = _public("tasks")
+    return {name: public[name] for data in data_classes().values() for name in data.models}
+
+
+def models_for(data: type[BaseDM]) -> list[type]:
+    """The models that can train on this DataModule. The first is its default."""
+    return [find_class(name, model_classes()) for name in data.models]
 
 
 def find_class(name: str, choices: Mapping[str, type]) -> Any:
@@ -30,15 +37,11 @@ def find_class(name: str, choices: Mapping[str, type]) -> Any:
 
 def check_pairing(data: type[BaseDM], model: type) -> None:
     """Refuses a reference model, or a subclass of one, that the DataModule does not list. Other modules may try."""
-    outcome = getattr(getattr(model, "outcome", None), "__code__", None)
-    if issubclass(data, GroupDM) and outcome and "chunk" in outcome.co_names:
-        rank_zero_warn(
-            f"{model.__name__}.outcome uses `chunk`. That gives a pair's chosen and rejected replies, but a group's "
-            "answers are in input order. Read the batch with tasks.Groups."
-        )
-    listed_anywhere = {name for cls in data_classes().values() for name in cls.models}
-    ours = {cls.__name__: cls for cls in model.__mro__ if cls.__module__.startswith("tasks.")}
-    if not data.models or not ours.keys() & listed_anywhere:
-        return
-    if not any(issubclass(model, find_class(name, ours)) for name in data.models if "." in name or name in ours):
+    if data.models and issubclass(model, (*model_classes().values(),)) and not issubclass(model, (*models_for(data),)):
         raise PacklightError(f"{model.__name__} cannot train on {data.__name__}. Use one of: {', '.join(data.models)}.")
+
+
+def _public(package: str) -> dict[str, Any]:
+    """The package is looked up late, because it imports this file."""
+    module = import_module(package)
+    return {name: getattr(module, name) for name in module.__all__}

@@ -14,17 +14,17 @@ from datamodules import BaseDM
 from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.ranks import rank_and_count
-from datamodules.lightning.resume import cannot_resume
-from tasks.backbone.loading import weights_digest
-from tasks.backbone.stock import Stock
+from datamodules.resume.resumption import cannot_resume
+from tasks.backbone.view import ModelView
 from tasks.checkpoints import format as checkpoints
 from tasks.checkpoints.adapter import Adapter
 from tasks.checkpoints.export import DTYPES, Export, check_destination
 from tasks.checkpoints.merged import Merged
 from tasks.checkpoints.migration import migrate
-from tasks.training.blueprint import STORED
 from tasks.training.failures import diverged
 from tasks.training.weights import WeightedModule
+from tasks.weights.blueprint import STORED
+from tasks.weights.loading import weights_digest
 
 
 class SavedModule(WeightedModule):
@@ -82,7 +82,7 @@ class SavedModule(WeightedModule):
         """The transformers model or, if it is sharded, a new one. All ranks call this, and only the first gets it."""
         self._load()
         model, is_first = self.backbone.model, rank_and_count()[0] == 0
-        if not Stock(model).is_sharded:
+        if not ModelView(model).is_sharded:
             return model if is_first else None
         state = {}
         for name, value in model.state_dict().items():

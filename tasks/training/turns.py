@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch
+from datamodules.core.patching import replaced
 from tasks.backbone.parts import Turns
-from tasks.backbone.passes import replaced
-from tasks.training.metrics import Outcome
+from tasks.metrics import Outcome
 
 _SHAPE_THE_LOSS = ("outcome", "logprobs", "scores", "training_step", "backward")
 

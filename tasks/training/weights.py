@@ -14,22 +14,21 @@ from torch.distributed.fsdp import FSDPModule
 
 from datamodules import BaseDM
 from datamodules.base import pipeline_of
-from datamodules.batching.pipeline import Pipeline
+from datamodules.batching.loaders import Pipeline
+from datamodules.core.arguments import RecordsArguments
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import global_seed
-from datamodules.lightning.hyperparameters import RecordsArguments
-from datamodules.lightning.loop_state import avoid_inference_mode, checkpoint_being_loaded, peek_at_checkpoint
+from datamodules.resume.loop_state import avoid_inference_mode, checkpoint_being_loaded, peek_at_checkpoint
 from datamodules.text.pretrained import Pretrained
-from tasks.backbone import loading
-from tasks.backbone.dtypes import Dtypes, cast_weights, unrounded_weights
 from tasks.backbone.model import Backbone
-from tasks.backbone.quantization import is_stored_quantized
 from tasks.checkpoints import format as checkpoints
 from tasks.checkpoints.migration import Conventions, migrate
-from tasks.training.blueprint import AUTOCAST, STORED, Blueprint, Provenance, dtypes_for
-from tasks.training.host_memory import release_large_blocks_at_once
-from tasks.training.sharding import on_first_rank_only, shard
+from tasks.weights import loading
+from tasks.weights.blueprint import AUTOCAST, STORED, Blueprint, Provenance, dtypes_for
+from tasks.weights.dtypes import Dtypes, cast_weights, release_large_blocks_at_once, unrounded_weights
+from tasks.weights.quantization import is_stored_quantized
+from tasks.weights.sharding import on_first_rank_only, shard
 
 _PREFIX = "backbone."
 

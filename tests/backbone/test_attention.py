@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules.batching import layouts
 from tasks.backbone import attention, proof
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tests.meters import Calls
 
 
@@ -137,5 +137,5 @@ def test_a_fused_kernel_is_used_only_if_it_is_right_on_long_runs_in_both_directi
     monkeypatch.setattr(proof, "_FUSED_DEVICES", ("cpu",))
     model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16)
     with torch.inference_mode():
-        verdict = proof.Proof(Stock(model)).verdict("shared", 128)
+        verdict = proof.Proof(ModelView(model)).verdict("shared", 128)
     assert not verdict.fault and verdict.fused == (not fault) and fault in log.text, log.text

@@ -26,9 +26,9 @@ from transformers import (
 from datamodules import Collator, CriticDM, Example, PacklightError, PreferenceDM, TaskDataset, Tokens
 from tasks import Backbone
 from tasks.backbone import compiling, proof, routes
-from tasks.backbone.loading import remove_dropout
 from tasks.backbone.sequences import move_batch, repadded
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
+from tasks.weights.loading import remove_dropout
 from tests.families import FAMILIES
 from tests.helpers import (
     BERT,
@@ -312,7 +312,7 @@ def test_a_head_of_zeros_does_not_blind_the_proof(tiny, monkeypatch):
     model.score.weight.data.zero_()
     tree = routes.tree
     monkeypatch.setattr(routes, "tree", lambda *args: tree(*args).flip(1))
-    assert "its outputs differ" in proof.Proof(Stock(model)).verdict("shared", 64).fault
+    assert "its outputs differ" in proof.Proof(ModelView(model)).verdict("shared", 64).fault
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -326,7 +326,7 @@ def test_running_out_of_memory_is_no_verdict_on_the_model(tiny, monkeypatch, dev
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(routes, "tree", fail)
         backbone.logprobs(batch)
-    assert backbone.logprobs(batch).shape == (8,) and not proof.Proof(Stock(backbone)).verdict("shared", 64).fault
+    assert backbone.logprobs(batch).shape == (8,) and not proof.Proof(ModelView(backbone)).verdict("shared", 64).fault
 
 
 def test_the_other_readings_equal_stock_ones(tiny):

@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 from datamodules import PreferenceDM
 from tasks import Backbone
 from tasks.backbone import proof, routes
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tests.helpers import distance, gradients, pairs, sequences_of, stock_logprobs
 
 kernels = pytest.importorskip("kernels")
@@ -102,7 +102,7 @@ def test_the_proof_asks_the_hub_for_nothing_and_restores_modes_through_train(tin
     model.train().model.layers[0].eval()
     modes = [module.training for module in model.modules()]
     hub("SiLU", ConnectionError("the hub is out of reach"))
-    assert not proof.Proof(Stock(model)).verdict("shared", 64).fault
+    assert not proof.Proof(ModelView(model)).verdict("shared", 64).fault
     assert [module.training for module in model.modules()] == modes and model.model.watchful.told and model.use_kernels
 
 
@@ -114,5 +114,5 @@ def test_an_error_from_the_network_or_the_stock_model_is_no_verdict(tiny, monkey
     model = AutoModelForCausalLM.from_pretrained(tiny).train()
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="could not be loaded"):
         patch.setattr(routes, where, fail)
-        proof.Proof(Stock(model)).verdict("shared", 64)
-    assert model.training and not proof.Proof(Stock(model)).verdict("shared", 64).fault
+        proof.Proof(ModelView(model)).verdict("shared", 64)
+    assert model.training and not proof.Proof(ModelView(model)).verdict("shared", 64).fault

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from datamodules import GSM8KDM, CriticDM, NashPreferenceDM, PacklightError, PreferenceDM, SupervisedDM
 from tasks import DPO, INPO, Backbone, add_reference
-from tasks.training.reference import Scorer
+from tasks.reference.logprobs import ReferencePass
 from tests.helpers import (
     LAYOUTS,
     TEMPLATES,
@@ -52,13 +52,13 @@ def model(tiny):
 @pytest.fixture
 def passes(monkeypatch):
     """The splits over which a model has really been run."""
-    found, run = [], Scorer._run_pass
+    found, run = [], ReferencePass._run_pass
 
     def recording(scorer, pipeline, selection, *rest):
         found.append(selection.split.name)
         return run(scorer, pipeline, selection, *rest)
 
-    monkeypatch.setattr(Scorer, "_run_pass", recording)
+    monkeypatch.setattr(ReferencePass, "_run_pass", recording)
     return found
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from datamodules import Example, GroupDM, PreferenceDM, SupervisedDM
 from tasks.backbone.sampling import Sampling, generate
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tests.cli.flags import LAST, RUN
 from tests.families import FAMILIES
 from tests.helpers import (
@@ -72,7 +72,7 @@ def test_samples_follow_the_models_distribution_at_the_temperature_within_top_p(
     probabilities, order = (model(batch["input_ids"]).logits[0, -1] / 0.15).softmax(0).sort(descending=True)
     kept = probabilities[probabilities.cumsum(0) - probabilities < 0.6]
     config = GenerationConfig(max_new_tokens=1, pad_token_id=0)
-    counts = Counter(generate(Stock(model), batch, config, Sampling(3000, 0.15, 0.6))[:, 0].tolist())
+    counts = Counter(generate(ModelView(model), batch, config, Sampling(3000, 0.15, 0.6))[:, 0].tolist())
     assert 2 < len(kept) < 60 and counts.keys() == set(order[: len(kept)].tolist())
     for token, share in zip(order.tolist(), (kept / kept.sum()).tolist(), strict=False):
         assert abs(counts[token] - 3000 * share) < 4.5 * math.sqrt(3000 * share)
@@ -84,13 +84,13 @@ def test_a_prompt_is_computed_once_for_all_its_samples(tokenizer, family):
     model, batch = AutoModelForCausalLM.from_pretrained(name), prompt_batch(name, PROMPTS[:2])
     shapes, logits = [], []
     config = GenerationConfig(max_new_tokens=5, pad_token_id=0, use_cache=True)
-    generate(Stock(model), batch, config, Sampling())  # The proof runs here.
+    generate(ModelView(model), batch, config, Sampling())  # The proof runs here.
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: shapes.append(inputs[0].shape))
     model.register_forward_hook(lambda module, inputs, output: logits.append(output.logits[:, -1].detach()))
-    got = generate(Stock(model), batch, config, Sampling(3, 2.0))
+    got = generate(ModelView(model), batch, config, Sampling(3, 2.0))
     assert sum(height for height, width in shapes if width > 1) == 2
     config.use_cache = False
-    assert torch.equal(got, generate(Stock(model), batch, config, Sampling(3, 2.0))) and len(got.unique(dim=0)) == 6
+    assert torch.equal(got, generate(ModelView(model), batch, config, Sampling(3, 2.0))) and len(got.unique(dim=0)) == 6
     assert len(logits) == 10 and torch.allclose(logits[4], logits[9], atol=1e-4)
 
 

@@ -5,9 +5,9 @@ import pytest
 
 from datamodules import PacklightError, PreferenceDM
 from datamodules.preference import PreferenceDataset
-from datamodules.prepared import cache
+from datamodules.store import cache
 from tasks import DPO
-from tasks.training.reference import Scorer
+from tasks.reference.logprobs import ReferencePass
 from tests.helpers import TEMPLATES, examples, fit, pairs, plain, predict, save_tiny, write_jsonl
 
 
@@ -53,7 +53,7 @@ def test_workers_give_the_same_examples_and_the_first_error(tiny, monkeypatch):
 
 
 def test_reference_logprobs_are_cached_by_weights_and_precision(tmp_path, tokenizer, monkeypatch):
-    calls = counted(monkeypatch, Scorer, "_run_pass")
+    calls = counted(monkeypatch, ReferencePass, "_run_pass")
 
     def is_miss(**options):
         calls.clear()

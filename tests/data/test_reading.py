@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
 from datamodules.base import pipeline_of
-from datamodules.reading import files
-from datamodules.reading.parsing import MAX_ROW_CHARS
+from datamodules.sources import files
+from datamodules.sources.parsing import MAX_ROW_CHARS
 from tests.distributed.processes import run
 from tests.helpers import assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
 from tests.tasks_table import TASKS
@@ -193,7 +193,7 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(opening.encode()) + megabyte * 1000)
     script = """if True:
         import pathlib, resource, psutil
-        from datamodules.reading import files
+        from datamodules.sources import files
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300_000_000,) * 2)
         for path in pathlib.Path().glob("*.gz"):
             try:

@@ -12,7 +12,7 @@ import pytest
 
 from datamodules import ArenaDM, CriticDM, GroupDM, PacklightError, PreferenceDM, ProcessRewardDM, SupervisedDM
 from datamodules.preference import PreferenceDataset
-from datamodules.reading import files
+from datamodules.sources import files
 from tasks import DPO
 from tests.cli.flags import LAST, RUN
 from tests.data.test_reading import table

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 from datamodules import GroupDM, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
 from tasks import DPO, SFT, Backbone, RewardModel, ShardedStrategy
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tasks.cli.commands import Commands
 from tasks.training import weights as weights_module
-from tasks.training.sharding import shard
+from tasks.weights.sharding import shard
 from tests.helpers import LAYOUTS, fit, pairs, read_jsonl, sample, trainer, wide_group
 from tests.meters import cost
 from tests.tasks_table import OTHER_PAIRINGS, TASKS, Undeclared
@@ -176,7 +176,7 @@ def sharded_after_validation(name):
         data = PreferenceDM(name, pairs(16), pairs(3), batch_size=4)
         run.validate(module, data, verbose=False)
         run.fit(module, data)
-    return run.global_step, gathered(devices[0]), Stock(module.backbone).gathered_dtype
+    return run.global_step, gathered(devices[0]), ModelView(module.backbone).gathered_dtype
 
 
 def sharded_generation(name):

@@ -13,7 +13,7 @@ from tasks import DPO, Backbone, RewardModel, add_reference
 from tasks.backbone.kernel_check import kernel_fault
 from tasks.backbone.proof import Proof
 from tasks.backbone.routes import tree
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tests.gpu.devices import DEVICE, model, needs_gpu, needs_real_gpu
 from tests.helpers import distance, fit, pairs
 from tests.meters import Calls
@@ -143,7 +143,7 @@ def test_a_run_allows_for_tf32(tf32, recwarn):
 @needs_gpu
 def test_the_proof_allows_for_the_rounding_of_tf32_and_only_then(request, monkeypatch):
     monkeypatch.setattr("tasks.backbone.routes.tree", lambda *args: tree(*args) * (1 + 2**-11))
-    stock = Stock(AutoModelForCausalLM.from_pretrained(model(), use_kernels=False).cuda())
+    stock = ModelView(AutoModelForCausalLM.from_pretrained(model(), use_kernels=False).cuda())
     assert "its outputs differ" in Proof(stock).verdict("shared", 64).fault
     request.getfixturevalue("tf32")
     assert not Proof(stock).verdict("shared", 64).fault
@@ -156,7 +156,7 @@ def test_the_default_limit_follows_the_devices_memory_and_lora_and_checkpointing
         model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4),
         torch.cuda.get_device_properties(0),
     )
-    monkeypatch.setattr("tasks.training.memory_budget.most_logits", lambda device: 0)
+    monkeypatch.setattr("tasks.training.memory.most_logits", lambda device: 0)
 
     def limit(megabytes, **options):
         properties = SimpleNamespace(major=real.major, minor=real.minor, total_memory=megabytes << 20)

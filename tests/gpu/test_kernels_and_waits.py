@@ -9,7 +9,7 @@ from datamodules import CriticDM, PreferenceDM
 from tasks import DPO, Backbone, Critic
 from tasks.backbone.sampling import Sampling, generate
 from tasks.backbone.sequences import move_batch
-from tasks.backbone.stock import Stock
+from tasks.backbone.view import ModelView
 from tasks.training.adamw_bf16 import AdamWForBf16
 from tests.gpu.devices import DEVICE, ONE_TASK_FOR_EACH_MODEL, model, needs_gpu, needs_real_gpu
 from tests.helpers import fit, pairs, sample, trainer
@@ -90,7 +90,7 @@ def test_the_bf16_optimizer_takes_as_many_kernels_for_many_weights_as_for_one():
 
 def sampled(device, samples):
     name = model()
-    stock = Stock(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).to(device))
+    stock = ModelView(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).to(device))
     (batch,) = PreferenceDM(name, pairs(1), val_fraction=0).train_dataloader()
     move_batch(batch, stock.device)
     config = GenerationConfig(max_new_tokens=5, min_new_tokens=5, pad_token_id=0)
@@ -109,7 +109,7 @@ def test_generation_in_mixed_precision_casts_each_weight_once():
             self.calls["weights"] += name in ("to", "_to_copy") and isinstance(args[0], torch.nn.Parameter)
 
     name = model()
-    stock = Stock(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).cuda())
+    stock = ModelView(AutoModelForCausalLM.from_pretrained(name, use_kernels=False).cuda())
     (batch,) = PreferenceDM(name, pairs(1), val_fraction=0).train_dataloader()
     move_batch(batch, stock.device)
 
@@ -135,5 +135,5 @@ def test_sdpa_may_not_choose_cudnn_in_any_pass_and_the_setting_comes_back(monkey
     stock.gradient_checkpointing_enable({"use_reentrant": False})
     (batch,) = PreferenceDM(name, pairs(2), val_fraction=0, packing=packing).train_dataloader()
     Backbone(stock).logprobs(batch).sum().backward()
-    generate(Stock(stock), batch, GenerationConfig(max_new_tokens=2, pad_token_id=0), Sampling())
+    generate(ModelView(stock), batch, GenerationConfig(max_new_tokens=2, pad_token_id=0), Sampling())
     assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()

@@ -8,8 +8,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from datamodules import GroupDM, PacklightError, PreferenceDM
 from tasks import DPO, Outcome, RewardModel
 from tasks.backbone import routes
-from tasks.backbone.stock import Stock
-from tasks.training import memory_budget
+from tasks.backbone.view import ModelView
+from tasks.training import memory as memory_budget
 from tests.families import FAMILIES
 from tests.helpers import LAYOUTS, distance, fit, pair_flags, pairs, save_tiny, trainer, wide_group
 from tests.meters import cost
@@ -181,7 +181,7 @@ def test_the_default_knows_what_a_slot_takes(tokenizer, precision, options):
     def peak(words):
         module = RewardModel(forward_tokens=0, **options)
         data = PreferenceDM(name, [{**pairs(1)[0], "prompt": " the" * words}], val_fraction=0)
-        return cost(module, data, precision=precision)[1].peak, Stock(module.backbone)
+        return cost(module, data, precision=precision)[1].peak, ModelView(module.backbone)
 
     (small, _), (large, stock) = peak(500), peak(1000)
     assert 1 <= memory_budget.bytes_for_a_slot(stock, precision) / ((large - small) / 500) < 1.8

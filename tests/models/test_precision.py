@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
 from tasks import DPO, SFT, RewardModel
-from tasks.backbone import attention, proof, quantization
+from tasks.backbone import attention, proof
 from tasks.training import adamw_bf16
 from tasks.training.adamw_bf16 import AdamWForBf16
+from tasks.weights import quantization
 from tests.backbone.test_attention import plain_varlen
 from tests.families import FAMILIES
 from tests.helpers import distance, fit, metric, pair_flags, pairs, predict, read_jsonl, sample, save_tiny, trainer

@@ -1,0 +1,176 @@
+"""Serves a plan through a `DataLoader`, in the one form that Lightning neither rejects nor shards a second time."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from datamodules.batching.collator import Batch, CollateFn
+from datamodules.batching.packs import Ints
+from datamodules.batching.plan import Plan
+from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import rank_and_count
+from datamodules.store.split import Split
+
+_FLOAT_BITS = "_float32_bits"
+
+
+class MicroBatch(NamedTuple):
+    examples: list[int]
+    loss_scale: float
+    """It is 0 for a filler, which stands in for an empty micro-batch so that all ranks run the model equally often."""
+    subset: str | None = None
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What a loader has to know about the loop that uses it. The defaults are those of a plain PyTorch loop."""
+
+    accumulation: int = 1
+    start: Callable[[], Position] = Position
+    """Gives the step at which a resumed run continues. It is asked late, once a checkpoint has been read."""
+    limit: Callable[[], float] | None = None
+    """Gives the number of batches after which the loop ends an epoch."""
+    casts_floats: bool = False
+    """Whether the loop rounds the floats of a batch, as Lightning does under `bf16-true`."""
+    pin_memory: bool = False
+
+
+class PlanSampler(DistributedSampler[MicroBatch]):
+    """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
+
+    def __init__(
+        self, plan: Plan, indices: Ints, terms: Ints, loop: Loop, done: Callable[[], Any] = lambda: None
+    ) -> None:
+        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms.
+
+        `done` is asked when iteration starts. It may give a mask of the split's examples that need no batch.
+        """
+        self.plan, self._indices, self._terms, self._loop, self._done = plan, indices, terms, loop, done
+        self.rank, self.num_replicas = rank_and_count()
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return self.plan.steps * self._loop.accumulation
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        if rank_and_count() != (self.rank, self.num_replicas):
+            raise PacklightError("This loader was made before the ranks started. Give the Trainer `datamodule=`.")
+        plan, ranks, loop, start = self.plan, self.num_replicas, self._loop, self._loop.start()
+        number = max(self.epoch, start.epoch)
+        if not plan.steps:
+            return
+        epoch, done = plan.epoch(number), self._done()
+        filler = MicroBatch([int(self._indices[plan.pool.costs.argmin()])], 0.0)
+        for step in range(start.step if number == start.epoch else 0, plan.steps):
+            dealt, limit = plan.deal(epoch, step), loop.limit() if loop.limit else len(self)
+            if done is not None and done[self._indices[np.concatenate(dealt)]].all():
+                continue  # Only whole steps are skipped, so that the others have the batches of an unbroken pass.
+            reached = int(min(loop.accumulation, max(1, limit - step * loop.accumulation)))
+            # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
+            scale = plan.micro_batches / max(1, int(self._terms[np.concatenate(dealt[: reached * ranks])].sum()))
+            for examples in dealt[self.rank :: ranks]:
+                yield MicroBatch(self._indices[examples].tolist(), scale) if len(examples) else filler
+        self.epoch = number + 1  # This gives a plain loop a new order. Lightning sets the epoch itself.
+
+
+class SubsetSampler(DistributedSampler[MicroBatch]):
+    """Gives each subset the batches that it would have alone. They are mixed evenly, so a limit reaches all subsets."""
+
+    def __init__(self, samplers: dict[str, PlanSampler]) -> None:
+        self._samplers, self.epoch = samplers, 0
+        self.rank, self.num_replicas = rank_and_count()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._samplers.values()))
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        batches = {name: iter(sampler) for name, sampler in self._samplers.items()}
+        turns = sorted((step / len(own), name) for name, own in self._samplers.items() for step in range(len(own)))
+        for _, name in turns:
+            if batch := next(batches[name], None):
+                yield batch._replace(subset=name)
+
+
+@dataclass
+class Batches(Dataset[Batch]):
+    """A dataset whose items are whole batches, which it looks up by the sampler's micro-batches."""
+
+    split: Split
+    collate: CollateFn
+    protect_floats: bool
+
+    def __getitem__(self, wanted: MicroBatch) -> Batch:
+        batch = self.collate([self.split.example(index) for index in wanted.examples], wanted.loss_scale)
+        if wanted.subset is not None:
+            batch["subset"] = wanted.subset
+        if self.protect_floats:
+            floats = [k for k, v in batch.items() if isinstance(v, torch.Tensor) and v.dtype == torch.float32]
+            batch[_FLOAT_BITS] = {name: batch[name].view(torch.int32) for name in floats}
+        return batch
+
+
+def restore_floats(batch: Batch) -> Batch:
+    """Undoes the rounding that `bf16-true` gives a batch, from exact copies that were disguised as integers."""
+    for name, bits in batch.pop(_FLOAT_BITS, {}).items():
+        batch[name] = bits.view(torch.float32)
+    return batch
+
+
+class Loader(DataLoader[Batch]):
+    """Starts its workers only when the first batch is asked for.
+
+    Lightning makes the iterator before it calls `on_train_start` or `on_validation_start`. Workers that started then
+    would hold a copy of the split without the reference log-probs that a model adds in those hooks.
+    """
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        yield from super().__iter__()
+
+
+def make_loader(batches: Batches, sampler: PlanSampler | SubsetSampler, workers: int, pin_memory: bool) -> Loader:
+    return Loader(
+        batches,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=pin_memory,
+        worker_init_fn=_obey_only_parent,
+        generator=torch.Generator(),  # Without one, each new iterator would draw from the model's random numbers.
+    )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _obey_only_parent(worker: int) -> None:
+    """Makes a worker ignore Ctrl-C, and SIGTERM from anyone but its parent.
+
+    A terminal or a job scheduler signals the whole process group, and the trainer needs its workers until it has saved.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "linux":
+        return
+    parent = os.getppid()
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,300 @@
+"""The shapes in which judged answers are published: groups, single answers and trajectories, with scores or thumbs."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+from datamodules.core.errors import BadRow
+from datamodules.formats import messages
+from datamodules.formats.context import with_context
+from datamodules.formats.dialogues import read_conversation
+from datamodules.formats.messages import Message, Tools
+from datamodules.formats.pairs import Reply, Side, prompt_before, split_sides, up_to_last_reply
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.cells import as_boolean, brief
+from datamodules.sources.row import Row
+
+_LISTS, _SINGLE, _CONVERSATION = Spellings.LISTS, Spellings.COMPLETION, Spellings.CONVERSATION
+_NESTED_TEXT = (*_SINGLE, "text", "answer", "content", *_CONVERSATION)
+_NO_SCORE = "the score is missing, or is not a finite number. Give it one, or remove the answer."
+
+
+class Answer(NamedTuple):
+    prompt: str | list[Message]
+    """It is a list of messages whenever the reply is a trajectory."""
+    reply: Reply
+    tools: Tools
+    score: float
+    """Higher is better, so a rank is negated. It is NaN if the row has no scores."""
+    prompt_text: str
+    """The answer's group as one string, for `Example.prompt`."""
+
+
+class Answers(NamedTuple):
+    """The answers in one row."""
+
+    answers: list[Answer]
+    is_list: bool
+    """Whether the row lists its answers, even if it has only one."""
+    group: str | None
+    """Rows with the same value are one group. It is None if this row is a whole group."""
+
+
+def read_answers(
+    row: Row, labelled: bool = True, verbatim: bool = False, group_by: str | None = None, ordered: bool = False
+) -> Answers:
+    """A row of any shape that `GroupDM` takes. If it is `labelled`, it needs scores unless it is `ordered`."""
+    _check_against_own_output(row)
+    is_list = _is_list(row)
+    items = _items(row) if is_list else {}
+    given, replies = _prompt_and_replies(row, items, verbatim)
+    prompt, tools, name = with_context(row, given)
+    scores = (_scores(row, items, may_lack=ordered) if labelled else None) or [math.nan] * len(replies)
+
+    # A trajectory may open with the assistant's greeting, and then its first user turn is what sets it apart.
+    turns = messages.as_turns(prompt, "user")
+    opening = through_first_user_turn(turns, replies[0])
+    name += messages.plain_text(opening[len(turns) :])
+    group = None if is_list else json.dumps([opening, tools], sort_keys=True)
+    if group_by is not None:
+        name = group = f"{group_by} {_group_name(row, group_by)}"
+    replies = list(map(_marked, replies, _unfinished(row, is_list, len(replies))))
+    answers = [Answer(prompt, reply, tools, score, name) for reply, score in zip(replies, scores, strict=True)]
+    return Answers(answers, is_list, group)
+
+
+def prompt_of_answers(row: Row, verbatim: bool) -> str | list[Message] | None:
+    """The prompt of a row that has completions, or None if it has none."""
+    items = _items(row) if _is_list(row) and row._peek(*_LISTS) not in ([], "[]") else {}
+    return _prompt_and_replies(row, items, verbatim)[0] if items or has_completion(row) else None
+
+
+def has_completion(row: Row) -> bool:
+    """Whether the row's one answer is in a field of its own, and not at the end of its conversation.
+
+    Beside a conversation that ends in a reply, such a field is more likely a copy of that reply, or the gold answer.
+    """
+    if not row.has(*_CONVERSATION):
+        return row._peek(*_SINGLE) is not None
+    if not row.has(*_SINGLE) or row._columns.keys() & _SINGLE:
+        return row.has(*_SINGLE)
+    last = _closing_reply(row)
+    return last is None or (row.has("completion") and str(row._peek("completion")).strip() != last["content"].strip())
+
+
+def _closing_reply(row: Row) -> Message | None:
+    """This only finds out the row's shape, so it does not count as reading the conversation."""
+    read = set(row._read)
+    turns = messages.read_messages(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
+    row._read = read
+    return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
+
+
+def _check_against_own_output(row: Row) -> None:
+    """A checkpoint or a config may bring `columns` that were meant for the file before `generate` or `predict`."""
+    mapped = row._columns
+    for field in (*_LISTS, *_SINGLE) if isinstance(row._lookup("unfinished"), list) else ():
+        if (
+            mapped.get(field, "completions") != "completions"
+            and "unfinished" not in mapped
+            and row._lookup("completions")
+        ):
+            raise BadRow(
+                field,
+                f"the row has sampled `completions`, but columns takes its answers from '{mapped[field]}'. Give "
+                "--data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep to those.",
+            )
+    renamed = [f for f in Spellings.SCORES if f in mapped and not row.has(f) and row._has_column(f"input_{mapped[f]}")]
+    row._columns = {field: column for field, column in mapped.items() if field not in renamed}
+
+
+def _is_list(row: Row) -> bool:
+    """Beside a single completion or a trajectory, a column such as `answers` is more likely the gold answers."""
+    mapped = [field for field in (*_LISTS, *_SINGLE, *_CONVERSATION) if field in row._columns and row.has(field)]
+    if any(field in _LISTS for field in mapped):
+        return True
+    if any(field in _SINGLE for field in mapped):
+        return False
+    return row.has("completions") or (row.has(*_LISTS) and not row.has(*_SINGLE) and not _closing_reply(row))
+
+
+def _items(row: Row) -> dict[str, Row]:
+    """Each item of the list of answers as a row of its own, by its name in a message."""
+    field = row._require(_LISTS)[0]
+    items = row.items(field)
+    if not items:
+        raise BadRow(field, "the list is empty. Give it an answer, or remove the row.")
+    return {
+        f"{field}[{at}]": row._within(field, item if isinstance(item, dict) else {"completion": item})
+        for at, item in enumerate(items)
+    }
+
+
+def _prompt_and_replies(row: Row, items: dict[str, Row], verbatim: bool) -> tuple[str | list[Message], list[Reply]]:
+    if items:
+        sides = {name: _nested_side(name, item) for name, item in items.items()}
+    elif has_completion(row):
+        sides = {"completion": messages.read_text_or_messages(row, *_SINGLE)}
+    elif row.has(*_CONVERSATION, *Spellings.OTHER_CONVERSATION):
+        return _trajectory(row)
+    else:
+        raise BadRow(
+            "completions",
+            f"the row has no answers. Columns found: {row._column_names()}. Name their column with --data.columns: "
+            "'{completions: COLUMN}' for a list, '{completion: COLUMN}' for one answer, or '{messages: COLUMN}' for a "
+            "trajectory.",
+        )
+    turns = {name: messages.as_turns(side, "assistant") for name, side in sides.items()}
+    are_continuations = all(own and own[0]["role"] == "assistant" for own in turns.values())
+    if are_continuations and any(len(own) > 1 for own in turns.values()):
+        return prompt_before(row, [up_to_last_reply(name, own) for name, own in turns.items()], verbatim)
+    return split_sides(row, sides, verbatim)
+
+
+def _nested_side(name: str, item: Row) -> Side:
+    try:
+        if item.has("role") or item.has("from"):
+            scores = {item._own_name(item._columns.get(field, field)) for field in Spellings.SCORES}
+            item._read |= item._data.keys() - scores
+            return messages.as_messages(item, "", [{k: v for k, v in item._data.items() if k not in scores}])
+        return messages.read_text_or_messages(item, *_NESTED_TEXT)
+    except BadRow as error:
+        raise BadRow(name, error.args[1]) from None
+
+
+def _trajectory(row: Row) -> tuple[list[Message], list[Reply]]:
+    turns = up_to_last_reply("messages", read_conversation(row))
+    first = next(at for at, turn in enumerate(turns) if turn["role"] == "assistant")
+    prompt, rest = turns[:first], turns[first:]
+    if row.has("prompt") and not any(turn["role"] == "user" for turn in prompt):
+        prompt = prompt + messages.as_turns(messages.read_text_or_messages(row, "prompt"), "user")
+    return prompt, [rest[0] if len(rest) == 1 and "weight" not in rest[0] else rest]
+
+
+def through_first_user_turn(prompt: list[Message], reply: Reply) -> list[Message]:
+    """The prompt or, if it has no user turn, the conversation up to the reply that follows the first one."""
+    opening = list(prompt)
+    for turn in reply if isinstance(reply, list) else ():
+        if turn["role"] == "assistant" and any(earlier["role"] == "user" for earlier in opening):
+            break
+        opening.append(turn)
+    return opening
+
+
+def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | None:
+    own, nested = Spellings.LIST_SCORES if items else Spellings.SCORE, list(items.values())
+    found = [(field, False) for field in Spellings.SCORES if (field in own or field in row._columns) and row.has(field)]
+    found += [
+        (field, True)
+        for field in Spellings.SCORES
+        if (field in Spellings.SCORE or field in row._columns) and any(item.has(field) for item in nested)
+    ]
+    if mapped := [field for field in Spellings.SCORES if field in row._columns]:
+        chosen = [(field, is_nested) for field, is_nested in found if field in mapped]
+        if not chosen and any(row._has_column(row._columns[field]) for field in mapped):
+            raise BadRow(mapped[0], "its value is missing. Give every answer a score, or remove the row.")
+        found = chosen or found
+    if len(found) > 1:
+        names = list(dict.fromkeys(field for field, _ in found))
+        raise BadRow(
+            names[0],
+            f"the row has several score fields ({', '.join(names)}). "
+            f"Choose one, as in --data.columns '{{{names[0]}: {row._columns.get(names[0], names[0])}}}'.",
+        )
+    if not found:
+        blank = [field for field in own if row._own_name(field)]
+        blank += [field for field in Spellings.SCORE for item in nested if item._own_name(field)]
+        if blank:
+            raise BadRow(blank[0], _NO_SCORE)
+        if may_lack:
+            return None
+        raise BadRow(
+            own[0],
+            f"the score is missing. Columns found: {row._column_names()}. If another column "
+            f"holds it, give --data.columns '{{{own[0]}: COLUMN}}'. If the answers are listed best first, give "
+            "--data.ordered true.",
+        )
+
+    ((field, is_nested),) = found
+    if is_nested:
+        cells = {f"{name}.{field}": item.get(field) for name, item in items.items()}
+    elif items:
+        cells = {f"{field}[{at}]": cell for at, cell in enumerate(_one_for_each(row, field, len(items)))}
+    else:
+        cells = {field: row.get(field)}
+    sign = -1 if field in ("rank", "ranks") else 1
+    return [sign * _score(row, name, cell) for name, cell in cells.items()]
+
+
+def _score(row: Row, name: str, cell: Any) -> float:
+    if cell is None:
+        raise BadRow(name, _NO_SCORE)
+    return row.as_number(name, cell)
+
+
+def _unfinished(row: Row, is_list: bool, count: int) -> list[bool]:
+    if not row.has("unfinished"):
+        return [False] * count
+    flags = _one_for_each(row, "unfinished", count) if is_list else [row.get("unfinished")]
+    return [as_boolean("unfinished", flag) for flag in flags]
+
+
+def _marked(reply: Reply, is_unfinished: bool) -> Reply:
+    if not is_unfinished:
+        return reply
+    if isinstance(reply, list):
+        return [*reply[:-1], {**reply[-1], "unfinished": True}]
+    return {**(messages.as_turns(reply, "assistant")[0] if isinstance(reply, str) else reply), "unfinished": True}
+
+
+def _one_for_each(row: Row, field: str, count: int) -> list[Any]:
+    cells = row.items(field)
+    if len(cells) != count:
+        raise BadRow(field, f"the lists differ in length: it has {len(cells)} entries for {count} answers.")
+    return cells
+
+
+def _group_name(row: Row, column: str) -> str:
+    """The row's value in the `group_by` column. A table's `7` and a JSON file's 7 or 7.0 name the same group."""
+    value = row._read_column(column)
+    if value is None or value == "":
+        problem = "its value is missing" if row._has_column(column) else f"there is no column {brief(column)}"
+        raise BadRow(
+            "group_by",
+            f"{problem}. Columns found: {row._column_names()}. Name the one that tells the groups apart with "
+            "--data.group_by, or give null to group by prompt.",
+        )
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+class Feedback(NamedTuple):
+    prompt: str | list[Message]
+    """Everything before the last reply."""
+    reply: str | Message
+    is_good: bool | None
+    """None if the label was not asked for."""
+    tools: Tools
+    prompt_text: str
+    """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
+
+
+def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False) -> Feedback:
+    """A row of any shape that `FeedbackDM` takes."""
+    field, side = _side(row)
+    given, (reply,) = split_sides(row, {field: side}, verbatim)
+    assert not isinstance(reply, list)
+    prompt, tools, prompt_text = with_context(row, given)
+    is_good = as_boolean(row._require(Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
+    return Feedback(prompt, reply, is_good, tools, prompt_text)
+
+
+def _side(row: Row) -> tuple[str, Side]:
+    """The field that holds the reply, and its value."""
+    if has_completion(row) or not row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION):
+        return "completion", messages.read_text_or_messages(row, *Spellings.COMPLETION)
+    turns = read_conversation(row)
+    if not any(turn["role"] == "user" for turn in turns) and not row.has("prompt"):
+        raise BadRow("messages", "the conversation has no user turn, so its reply answers nothing.")
+    return "messages", turns

@@ -1,0 +1,101 @@
+"""The shapes in which arena battles are published."""
+
+import math
+import re
+from typing import NamedTuple
+
+from datamodules.core.errors import BadRow
+from datamodules.formats.context import as_text, context_as_text
+from datamodules.formats.messages import read_messages
+from datamodules.formats.spellings import WINNERS, Spellings
+from datamodules.sources.cells import brief
+from datamodules.sources.parsing import parse
+from datamodules.sources.row import CORRECTED, Row
+
+_LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
+
+
+class Turn(NamedTuple):
+    prompt: str
+    a: str
+    b: str
+
+
+class Battle(NamedTuple):
+    turns: list[Turn]
+    winner: list[float]
+    """The probabilities that A wins, that B wins, and of a tie. They are NaN if the row was not read as labelled."""
+
+
+def read_battle(row: Row, labelled: bool = True) -> Battle:
+    """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
+    first, *later = read_turns(row)
+    context = context_as_text(row, "\n".join(turn.prompt for turn in (first, *later)))
+    turns = [first._replace(prompt=context + first.prompt), *later]
+    return Battle(turns, read_winner(row) if labelled else [math.nan] * 3)
+
+
+def read_turns(row: Row) -> list[Turn]:
+    if row.has("conversation_a", "conversation_b"):
+        (prompts, a), (other_prompts, b) = _exchanges(row, "conversation_a"), _exchanges(row, "conversation_b")
+        if prompts != other_prompts:
+            raise BadRow("conversation_b", "its user turns differ from conversation_a's. Give both the same prompts.")
+    else:
+        # A plain prompt or response may well look like a JSON list, so the prompt and a response must agree.
+        cells = [str(row.get(field)).lstrip() for field in ("prompt", "response_a", "response_b")]
+        is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
+        seems_lists = is_list[0] or all(is_list[1:])
+        in_lists = seems_lists and cells[0].startswith("[") and any(cell.startswith("[") for cell in cells[1:])
+        if seems_lists and not in_lists:
+            row.note("list_like_cells_kept_as_text")
+        prompts, a, b = (
+            _texts(row, field) if in_lists or isinstance(row.get(field), list) else [row.text(field)]
+            for field in ("prompt", "response_a", "response_b")
+        )
+    for field, responses in (("response_a", a), ("response_b", b)):
+        if len(responses) != len(prompts) or not prompts:
+            raise BadRow(field, f"it has {len(responses)} turns for {len(prompts)} prompts. Give each prompt one.")
+    return [Turn(*texts) for texts in zip(prompts, a, b, strict=True)]
+
+
+def read_winner(row: Row) -> list[float]:
+    if not row.has("winner") and any(row.get(column) is not None for column in Spellings.WINNER_SHARES):
+        shares = [row.number(column, default=0.0) for column in Spellings.WINNER_SHARES]
+        if min(shares) < 0 or abs(sum(shares) - 1) > 0.02:
+            raise BadRow(
+                ", ".join(Spellings.WINNER_SHARES), f"found {shares}. Mark one winner, or give shares that add up to 1."
+            )
+        return [share / sum(shares) for share in shares]
+    given = row.label("winner")
+    winner = WINNERS.get(re.sub(r"[\s_()\[\]-]", "", str(given).lower()))
+    if winner is None:
+        raise BadRow(
+            "winner",
+            f"found {brief(given)}. Use model_a, model_b or tie, or translate it as in "
+            "--data.relabel '{winner: {1: model_a, 2: model_b}}'.",
+        )
+    return [float(index == winner) for index in range(3)]
+
+
+def _texts(row: Row, field: str) -> list[str]:
+    if isinstance(cell := row.get(field), str):  # A text may look like Python's list of strings, so only JSON will do.
+        parse(cell, field, row.note)
+    return ["" if text is None else row.as_text(field, text) for text in row.items(field)]
+
+
+def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
+    prompts: list[str] = []
+    responses: list[str] = []
+    for given in read_messages(row, field):
+        message = {"role": given["role"], "content": as_text(given)}
+        if message["content"] != given["content"]:
+            row.note(CORRECTED)
+        if message["role"] != "assistant" and prompts and len(responses) < len(prompts):
+            prompts[-1] += "\n\n" + message["content"]
+        elif message["role"] != "assistant":
+            prompts.append(message["content"])
+        elif len(responses) < len(prompts):
+            responses.append(message["content"])
+        else:
+            raise BadRow(field, "an assistant turn has no user turn before it.")
+    return prompts, responses + [""] * (len(prompts) - len(responses))

@@ -1,0 +1,296 @@
+"""A row's prompt, and all that belongs to it in other columns: passages, earlier turns, a system turn and tools."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from datamodules.core.errors import BadRow
+from datamodules.formats import messages
+from datamodules.formats.message_parts import TEXT_ONLY, Keys, read_content
+from datamodules.formats.messages import Message, Tools, as_turns, plain_text
+from datamodules.formats.spellings import Spellings
+from datamodules.formats.tools import as_tools
+from datamodules.sources.cells import brief, column_key, holds_value
+from datamodules.sources.row import CORRECTED, Row
+
+Content = str | list[Message]
+_PARTS_AS_TEXT = re.compile(r"""\[\{["'](text|type)["']:|\{["']parts["']:""")
+
+
+class Prompt(NamedTuple):
+    """What a language model is asked to answer."""
+
+    content: Content
+    tools: Tools = None
+    ids: list[int] | None = None
+    """The prompt's tokens, if the row brings them. `content` is then only for people to read."""
+
+
+class InContext(NamedTuple):
+    prompt: Content
+    tools: Tools
+    prompt_text: str
+    """The prompt as one string, whichever way it was spelled and less any `system` column, for `Example.prompt`."""
+
+
+def has_prompt(row: Row) -> bool:
+    return row.has(*Spellings.PROMPT, "instruction", *Spellings.OTHER_PROMPT) or _is_conversation(row, "context")
+
+
+def read_prompt_field(row: Row, *fields: str) -> Content:
+    """The first of the fields, or Alpaca's `instruction` with its optional `input`, or a rarer spelling."""
+    if row._peek("instruction") is not None and not row.has(*(field for field in fields if field != "input")):
+        return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
+    if not row.has(*fields):
+        others = (*Spellings.OTHER_PROMPT, *["context"] * _is_conversation(row, "context"))
+        fields = others if row.has(*others) else fields
+    return messages.read_text_or_messages(row, *fields)
+
+
+def with_context(row: Row, prompt: Content) -> InContext:
+    """The prompt with whatever else the row says of it, unless it holds that already. Media make a bad row."""
+    tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
+    text = None
+    if not row._fields.isdisjoint(Spellings.CONTEXT):
+        _refuse_media(row)
+        for passage in _passages(row, asked_text(prompt)):
+            prompt = _with_passage(prompt, passage)
+        prompt = _with_history(row, prompt)
+        text, prompt, variables = plain_text(prompt), _with_system(row, prompt), _template_variables(row)
+        tools = tools or _tools(row) or as_tools(row, "chat_template_kwargs", variables.pop("tools", None) or [])
+        if variables:
+            prompt = [{**turn, "template_kwargs": variables} for turn in as_turns(prompt, "user")]
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in as_turns(prompt, "user")):
+        row.note("empty_prompt")
+    return InContext(prompt, tools, plain_text(prompt) if text is None else text)
+
+
+def context_as_text(row: Row, text: str) -> str:
+    """What `with_context` would add to a prompt, as text to put before it, for a task that uses no chat template.
+
+    Call this once the row's own fields have been read. `text` is what they hold.
+    """
+    if not text.strip():
+        row.note("empty_prompt")
+    if row._fields.isdisjoint(Spellings.CONTEXT):
+        return ""
+    _refuse_media(row)
+    turns = _history(row)
+    turns = [] if _in_order([turn["content"].strip() for turn in turns], text) else turns
+    history = [f"{turn['role'].capitalize()}: {as_text(turn)}" for turn in turns]
+    tools = [json.dumps(tool, ensure_ascii=False) for tool in _tools(row) or ()]
+    system = _system(row)[0]
+    if parts := [*[system] * (not holds(text, system)), *tools, *history, *_passages(row, text)]:
+        row.note(CORRECTED)
+    return "".join(f"{part}\n\n" for part in parts)
+
+
+def asked_text(prompt: Content) -> str:
+    """The text of all turns but the assistant's. A reply that quotes a passage does not give it to the model."""
+    return plain_text([turn for turn in as_turns(prompt, "user") if turn["role"] != "assistant"])
+
+
+def holds(whole: str, part: str) -> bool:
+    """Whether the part stands in the whole as words of its own, and not inside a longer word or number."""
+    part, at = part.strip(), -1
+    while part and (at := whole.find(part, at + 1)) >= 0:
+        edges = whole[at - 1 : at] + part[0], part[-1] + whole[at + len(part) : at + len(part) + 1]
+        if not any(len(edge) == 2 and edge.isalnum() and edge.isascii() for edge in edges):
+            return True
+    return not part
+
+
+def as_text(message: Message) -> str:
+    """All that a message says, its reasoning and its calls included."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+
+
+def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content:
+    """A prompt from a field of its own. If it ends in the start of a reply, that is marked, and the reply goes on.
+
+    If it ends in a copy of one of the `replies`, it is a whole conversation, and loses that turn.
+    """
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+        return prompt
+    if prompt[-1]["content"].strip() in map(str.strip, replies):
+        row.note(CORRECTED)
+        return prompt[:-1]
+    if not row.has("prompt", "input") and row.has(*Spellings.CONVERSATION):
+        raise BadRow(
+            row._locate(Spellings.CONVERSATION)[0],
+            "the conversation ends in a reply, and the row has another beside it. If that one goes on from it, give "
+            "the conversation's column as the prompt, with --data.columns '{prompt: COLUMN}'.",
+        )
+    row.note("reply_continues_the_prompt")
+    return [*prompt[:-1], {**prompt[-1], "continued": True}]
+
+
+def _beside(row: Row, fields: tuple[str, ...]) -> tuple[str, Any]:
+    """The first of the fields that holds a value and serves as no other field. Ignoring the first ignores them all."""
+    taken = {column_key(column) for field, column in row._columns.items() if field not in fields}
+    ignores_all = fields[0] in row._rules.ignored
+    free = [f for f in fields if f in row._fields and (f in row._columns or (f not in taken and not ignores_all))]
+    filled = tuple(field for field in free if holds_value(row._relabelled(field, row._peek(field))))
+    if ignores_all and fields[0] in row._rules.defaults:
+        filled = fields[:1]
+    if not filled:
+        for field in (field for field in free if field in row._rules.relabel):
+            row.get(field)  # A cell that `relabel` has emptied has been read.
+        return fields[0], None
+    field = row._locate(filled)[0]
+    return field, row._relabelled(field, row._peek(*filled))
+
+
+def _refuse_media(row: Row) -> None:
+    for field in Spellings.MEDIA:
+        if isinstance(_beside(row, (field,))[1], str | list | dict):
+            raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
+
+
+def _has_nested_tools(row: Row) -> bool:
+    return isinstance(row._peek("input"), dict) and row.has("input.tools")
+
+
+def _is_conversation(row: Row, field: str) -> bool:
+    value = row._peek(field)
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool({"role", "from"} & first.keys())
+
+
+def _is_read(row: Row, field: str) -> bool:
+    column = row._locate((field,))[1]
+    return bool(column) and row._own_name(column) in row._read
+
+
+def _passages(row: Row, prompt: str) -> list[str]:
+    """Alpaca's `input` and Dolly's `context`, where they are text that the prompt lacks."""
+    passages = []
+    for field in Spellings.PASSAGES:
+        value = _beside(row, (field,))[1]
+        if value is None or _is_read(row, field) or _is_conversation(row, field):
+            continue
+        if isinstance(value, dict) and "messages" in value:
+            continue
+        row.get(field)
+        for item in value if isinstance(value, list) else [value]:
+            text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+            if item is not None and not holds(prompt, text):
+                row.note(f"{field}_added_to_the_prompt")
+                row.note(CORRECTED)
+                passages.append(text)
+    return passages
+
+
+def _with_passage(prompt: Content, passage: str) -> Content:
+    """Adds it to the first user turn, since every reply may rest on it."""
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{passage}" if prompt.strip() else passage
+    for at, turn in enumerate(prompt):
+        if turn["role"] == "user":
+            return [*prompt[:at], {**turn, "content": _with_passage(turn["content"], passage)}, *prompt[at + 1 :]]
+    system = _system_turns(prompt)
+    return [*system, {"role": "user", "content": passage}, *prompt[len(system) :]]
+
+
+def _system_turns(turns: list[Message]) -> list[Message]:
+    return [turn for turn in turns[:1] if turn["role"] == "system"]
+
+
+def _with_history(row: Row, prompt: Content) -> Content:
+    turns = as_turns(prompt, "user")
+    system, history = _system_turns(turns), _history(row)
+    if system and _system_turns(history) == system:
+        history = history[1:]
+    said = [[turn["content"].strip() for turn in own] for own in (history, turns[len(system) :])]
+    if said[0] == said[1][: len(history)] or (
+        isinstance(prompt, str) and len(history) > 1 and _in_order(said[0], prompt)
+    ):
+        return prompt
+    row.note("history_added_to_the_prompt")
+    row.note(CORRECTED)
+    return [
+        *system,
+        *({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in history),
+        *turns[len(system) :],
+    ]
+
+
+def _in_order(texts: list[str], whole: str) -> bool:
+    at = 0
+    return all((at := whole.find(text, at)) >= 0 for text in texts)
+
+
+def _history(row: Row) -> list[Message]:
+    """Alpaca's list of [user, assistant] exchanges, a list of messages, or a `context` that is one."""
+    if _is_conversation(row, "context") and _beside(row, ("context",))[1] and "context" not in row._read:
+        return messages.read_messages(row, "context")
+    value = _beside(row, ("history",))[1]
+    if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):
+        return messages.parse_transcript(row.text("history")) or [{"role": "user", "content": value}]
+    if isinstance(value, list) and len(value) % 2 and all(isinstance(item, str) for item in value):
+        return []  # These are no exchanges, so the column is named as unread.
+    exchanges = row.items("history") if isinstance(value, list | str) else []
+    if exchanges and isinstance(exchanges[0], dict):
+        return messages.read_messages(row, "history")
+    if len(exchanges) % 2 == 0 and all(isinstance(item, str) for item in exchanges):
+        exchanges = [exchanges[at : at + 2] for at in range(0, len(exchanges), 2)]
+    turns = []
+    for exchange in exchanges:
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise BadRow("history", f'expected exchanges like ["question", "answer"], found {brief(exchange)}.')
+        for role, said in zip(("user", "assistant"), exchange, strict=True):
+            turns.append({"role": role, "content": row.as_text("history", said)})
+    return turns
+
+
+def _system(row: Row) -> tuple[str, bool]:
+    """The system column's text, and whether that is only a default."""
+    field, value = _beside(row, Spellings.SYSTEM)
+    if value is None or (field == "instructions" and not isinstance(value, str)):
+        return "", False
+    is_default = not row._locate((field,))[1]
+    value = row.get(field)
+    if isinstance(value, str) and row._from_table and _PARTS_AS_TEXT.match(value):
+        value = row._parse(value, field)
+    if isinstance(value, dict) and value.keys() & {"parts", "content"}:
+        wrapper = Keys(row, field, value)
+        value = wrapper.take("parts", "content")
+        wrapper.finish("role")
+    if field == "instructions":  # In some files these are for the people who labelled the rows.
+        row.note("instructions_used_as_the_system_turn")
+    if field != "system":
+        row.note(CORRECTED)
+    return read_content(row, field, value).text, is_default
+
+
+def _with_system(row: Row, prompt: Content) -> Content:
+    (text, is_default), turns = _system(row), as_turns(prompt, "user")
+    if not text.strip():
+        return prompt
+    if not _system_turns(turns):
+        return [{"role": "system", "content": text}, *turns]
+    if is_default or holds(turns[0]["content"], text):
+        return prompt
+    row.note("system_column_joined_to_system_turn")
+    row.note(CORRECTED)
+    return [{**turns[0], "content": "\n\n".join(filter(None, [text, turns[0]["content"]]))}, *turns[1:]]
+
+
+def _tools(row: Row) -> Tools:
+    field, value = _beside(row, Spellings.TOOLS)
+    are_names = isinstance(value, list) and all(isinstance(item, str) and "{" not in item for item in value)
+    if value is None or (are_names and field != "tools"):
+        return None
+    if field != "tools":
+        row.note(CORRECTED)
+    return as_tools(row, field, row.get(field))
+
+
+def _template_variables(row: Row) -> dict[str, Any]:
+    field, value = _beside(row, ("chat_template_kwargs",))
+    if value is None:
+        return {}
+    row.note(CORRECTED)
+    return {name: item for name, item in Keys(row, field, row.get(field)).given.items() if item is not None}

@@ -1,0 +1,133 @@
+"""What stands inside a message: the parts of its content, its tool calls, and their results."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from datamodules.core.errors import BadRow
+from datamodules.formats import spellings
+from datamodules.sources.cells import brief, column_key, holds_value
+from datamodules.sources.row import CORRECTED, Row
+
+TEXT_ONLY = "Packlight trains on text only."
+
+
+class Keys:
+    """An object inside a field. Keys are taken out as they are read, and `finish` reports those that are left."""
+
+    def __init__(self, row: Row, name: str, value: Any) -> None:
+        value = row._parse(value, name) if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            raise BadRow(name, f"expected a JSON object, found {brief(value)}.")
+        self.row, self.name, self.given = row, name, value
+        self.left = {column_key(key): item for key, item in value.items()}
+
+    def take(self, *keys: str) -> Any:
+        """The first of the keys that holds a value, or else the first that is not null."""
+        present = [key for key in dict.fromkeys(keys) if self.left.get(key) is not None]
+        filled = [key for key in present if holds_value(self.left[key])]
+        if not present:
+            return None
+        value = self.left.pop((filled or present)[0])
+        for copy in (key for key in filled[1:] if self.left[key] == value):
+            del self.left[copy]
+        return value
+
+    def finish(self, *meaningless: str) -> None:
+        for key in self.given:
+            if column_key(key) not in meaningless and holds_value(self.left.get(column_key(key))):
+                self.row._leave_unread(self.name, key)
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
+    """Tool results, as messages. Anthropic, Gemini and Bedrock keep them inside a user turn."""
+
+
+def read_content(row: Row, name: str, value: Any) -> Content:
+    if not isinstance(value, list | dict):
+        return Content("" if value is None else row.as_text(name, value))
+    content = Content()
+    for part in value if isinstance(value, list) else [value]:
+        if isinstance(part, dict):
+            _add_part(content, Keys(row, name, part))
+        else:
+            content.text += row.as_text(name, part)
+    return content
+
+
+def read_call(row: Row, name: str, value: Any) -> dict[str, Any]:
+    call = Keys(row, name, value)
+    function = Keys(row, name, inner) if (inner := call.take("function")) and inner != call.left.get("name") else call
+    called = function.take("name", "tool_name")
+    if not isinstance(called, str):
+        raise BadRow(name, f"a tool call needs a 'name', found {brief(function.given)}.")
+    if not function.given.get("arguments") and function.left.keys() & spellings.ARGUMENT_KEYS[1:]:
+        row.note(CORRECTED)
+    arguments = function.take(*spellings.ARGUMENT_KEYS) or (function is not call and call.take("arguments"))
+    identity = call.take(*spellings.CALL_ID_KEYS)
+    for keys in (call, function):
+        keys.finish("type", "index")
+    function_call = {"name": called, "arguments": Keys(row, name, arguments or {}).given}
+    return {**({"id": identity} if identity else {}), "type": "function", "function": function_call}
+
+
+def result_text(row: Row, name: str, value: Any) -> str:
+    """A tool's result, which may be text, parts of text, or any JSON."""
+    items = value if isinstance(value, list) else []
+    if items and all(isinstance(item, dict) and item.keys() == {"json"} for item in items):
+        return "\n".join(json.dumps(item["json"], ensure_ascii=False) for item in items)
+    is_parts = all(isinstance(item, str) or (isinstance(item, dict) and _is_part(item)) for item in items)
+    if isinstance(value, dict) or not is_parts:
+        return json.dumps(value, ensure_ascii=False)
+    return read_content(row, name, value).text
+
+
+def _is_part(item: dict[str, Any]) -> bool:
+    words = [item.get("type"), *item]
+    is_text = isinstance(item.get("text", item.get("value") if item.get("type") == "text" else None), str)
+    return is_text or any(str(word).startswith(spellings.Spellings.MEDIA) for word in words)
+
+
+def _add_part(content: Content, part: Keys) -> None:
+    row, name = part.row, part.name
+    spelled = column_key(str(part.take("type") or next(filter(spellings.PART_KINDS.get, part.left), "")))
+    kind = spellings.PART_KINDS.get(spelled, "text" if isinstance(part.left.get("text"), str) else None)
+    if kind is None:
+        raise BadRow(name, f"only text parts are supported, found {brief(part.given)}. {TEXT_ONLY} Remove that part.")
+    if kind == "text" and part.take("thought"):
+        kind = "reasoning"
+    if kind != "text":
+        row.note(CORRECTED)
+    if kind in ("call", "result") and (inner := part.take(spelled, *["value"] * (kind == "call"))) is not None:
+        part.finish()
+        part = Keys(row, name, inner)
+
+    if kind == "call":
+        content.calls.append(read_call(row, name, part.given))
+        return
+    if kind == "result":
+        result = {"role": "tool", "content": result_text(row, name, part.take(*spellings.RESULT_KEYS))}
+        links = {"name": part.take("name"), "tool_call_id": part.take(*spellings.RESULT_ID_KEYS)}
+        content.results.append(result | {key: row.as_text(name, link) for key, link in links.items() if link})
+    else:
+        text = part.take(*spellings.TEXT_KEYS, spelled)
+        while isinstance(text, dict):  # Bedrock nests its reasoning twice, and OpenAI's assistants their text once.
+            nested = Keys(row, name, text)
+            text = nested.take("reasoningtext", *spellings.TEXT_KEYS)
+            nested.finish()
+        if text is None:
+            raise BadRow(name, f"the part {brief(part.given)} has no 'text'.")
+        setattr(content, kind, getattr(content, kind) + row.as_text(name, text))
+    _refuse_partial_flags(part)
+    part.finish()
+
+
+def _refuse_partial_flags(part: Keys) -> None:
+    for key in part.left.keys() & spellings.TRAINED_KEYS:
+        if part.left[key] in (0, "false"):
+            raise BadRow(part.name, f"'{key}' marks a part of a message as not trained. Only a whole turn can be.")

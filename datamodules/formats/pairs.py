@@ -1,0 +1,201 @@
+"""The shapes in which a prompt and several replies to it are published, such as a chosen and a rejected one."""
+
+from os.path import commonprefix
+from typing import NamedTuple
+
+from datamodules.core.errors import BadRow, DropRow
+from datamodules.formats import messages
+from datamodules.formats.battles import read_turns, read_winner
+from datamodules.formats.context import asked_text, continued, read_prompt_field, with_context
+from datamodules.formats.dialogues import read_conversation
+from datamodules.formats.messages import Message, Tools
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import CORRECTED, Row
+
+Reply = str | Message | list[Message]
+"""One reply, as a string or a message. A list is a trajectory: several turns, from a reply to the last reply."""
+Side = str | list[Message]
+"""A reply as a row has it, which may be a whole conversation or transcript."""
+
+_REPLY_MARK = "\n\nAssistant:"
+_DIFFERENT_PROMPTS = (
+    "its conversation differs from the other before the last turn, and they do not part at an assistant turn. "
+    "Give them the same prompt."
+)
+_PromptAndReplies = tuple[str | list[Message], list[Reply]]
+
+
+class Pair(NamedTuple):
+    prompt: str | list[Message]
+    replies: list[Reply]
+    """The chosen reply, then the rejected one. If one is a trajectory, both are, and the prompt is a list too."""
+    tools: Tools
+    prompt_text: str
+    """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
+
+
+def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
+    """A row of any shape that `PreferenceDM` takes. With `verbatim`, a transcript stays text and is not parsed.
+
+    Two responses and a winner make a pair too. If the row is `labelled`, a tie raises `DropRow`.
+    """
+    given, replies = split_sides(row, _sides(row, labelled), verbatim)
+    if isinstance(replies[0], list):
+        row.note("trajectories")
+    prompt, tools, prompt_text = with_context(row, given)
+    return Pair(prompt, replies, tools, prompt_text)
+
+
+def present_sides(row: Row) -> dict[str, Side]:
+    if row.has(*Spellings.REJECTED, "response_b", "conversation_b"):
+        return _sides(row, labelled=False)
+    return {"chosen": messages.read_text_or_messages(row, *Spellings.CHOSEN)} if row.has(*Spellings.CHOSEN) else {}
+
+
+def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> _PromptAndReplies:
+    """The prompt and what each side goes on with. The prompt is in the sides, in the row, or partly in both.
+
+    `sides` has each side under the name by which a message should call it.
+    """
+    texts = [side for side in sides.values() if isinstance(side, str) and side.lstrip().startswith("Human:")]
+    if 0 < len(texts) == len(sides) and all(map(messages.parse_transcript, texts)) and _holds_prompt(row, texts[0]):
+        if split := _split_transcripts(texts, verbatim):
+            return split
+        if verbatim:
+            raise BadRow([*sides][-1], "the transcripts differ before the last turn, which needs a chat template.")
+        sides = dict(zip(sides, map(messages.parse_transcript, texts), strict=True))
+    history, replies = _split_conversations(sides)
+    if any(message["role"] == "user" for message in history):
+        return _behind_prompt(row, history, sides), replies
+    prompt, replies = prompt_before(row, replies, verbatim)
+    return (messages.as_turns(prompt, "user") + history if history else prompt), replies
+
+
+def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> _PromptAndReplies:
+    """The prompt that stands in a field of its own, and the replies as they follow it."""
+    prompt = read_prompt_field(row, *Spellings.PROMPT)
+    said = [reply if isinstance(reply, str) else reply["content"] for reply in replies if not isinstance(reply, list)]
+    prompt = continued(row, prompt, said) if replies else prompt
+    is_transcript = isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not verbatim
+    if is_transcript and (turns := messages.parse_transcript(str(prompt))[:-1]):
+        return turns, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
+    return messages.as_turns(prompt, "user") if any(isinstance(r, list) for r in replies) else prompt, replies
+
+
+def up_to_last_reply(field: str, turns: list[Message]) -> list[Message]:
+    """The turns without any that follow the assistant's last, since nothing that is trained depends on those."""
+    replies = [at for at, message in enumerate(turns) if message["role"] == "assistant"]
+    if not replies:
+        raise BadRow(field, "the last turn must be the assistant's reply.")
+    return turns[: replies[-1] + 1]
+
+
+def _sides(row: Row, labelled: bool) -> dict[str, Side]:
+    if row._peek(*Spellings.CHOSEN) is None or (
+        row._columns.keys() & Spellings.BATTLE and not row._columns.keys() & Spellings.CHOSEN
+    ):
+        if row.has(*Spellings.BATTLE):
+            return _sides_of_battle(row, labelled)
+        if row.has(*Spellings.REJECTED[2:]):  # ms-swift has only the rejected reply beside an ordinary row.
+            return _sides_beside_rejected(row)
+    return {names[0]: messages.read_text_or_messages(row, *names) for names in (Spellings.CHOSEN, Spellings.REJECTED)}
+
+
+def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
+    """The winner and the loser. A row to predict on that has no winner keeps its order."""
+    sides: list[Side]
+    if row.has("conversation_a", "conversation_b"):
+        sides = [messages.read_messages(row, field) for field in ("conversation_a", "conversation_b")]
+    elif isinstance(row._peek("prompt"), str | None) and not str(row._peek("response_a")).lstrip().startswith("["):
+        sides = [messages.read_text_or_messages(row, field) for field in ("response_a", "response_b")]
+    else:
+        turns = read_turns(row)
+        sides = [
+            [
+                {"role": role, "content": text}
+                for turn in turns
+                for role, text in (("user", turn.prompt), ("assistant", turn[side]))
+            ]
+            for side in (1, 2)
+        ]
+    a, b, tie = read_winner(row) if labelled or row.has("winner", *Spellings.WINNER_SHARES) else (0, 0, 1)
+    if labelled and (a == b or tie > max(a, b)):
+        raise DropRow("tie")
+    return dict(zip(("chosen", "rejected"), sides[::-1] if b > a else sides, strict=True))
+
+
+def _sides_beside_rejected(row: Row) -> dict[str, Side]:
+    rejected = messages.read_text_or_messages(row, *Spellings.REJECTED)
+    if row.has(*Spellings.COMPLETION) or not row.has(*Spellings.CONVERSATION):
+        return {"chosen": messages.read_text_or_messages(row, *Spellings.COMPLETION, "chosen"), "rejected": rejected}
+    chosen, turns = read_conversation(row), messages.as_turns(rejected, "assistant")
+    if turns and turns[0]["role"] == "assistant":  # It takes the place of all that follows the last user turn.
+        asked = max((at for at, turn in enumerate(chosen) if turn["role"] == "user"), default=-1)
+        turns = chosen[: asked + 1] + turns
+    return {"messages": chosen, "rejected": turns}
+
+
+def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> list[Message]:
+    """The sides' common turns, behind those turns of the row's own prompt that the sides do not hold."""
+    if not row.has(*Spellings.PROMPT, "instruction"):
+        return history
+    if row._locate(Spellings.PROMPT)[1] and row._own_name(row._locate(Spellings.PROMPT)[1]) in row._read:
+        return history  # The sides were made from it.
+    prompt = read_prompt_field(row, *Spellings.PROMPT)
+    turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or messages.as_turns(
+        prompt, "user"
+    )
+    asked, said = asked_text(history), " ".join(map(messages.plain_text, sides.values()))
+    held = {is_reply: "".join(text.split()) for is_reply, text in ((False, asked), (True, said))}
+    lacking = [turn for turn in turns if "".join(turn["content"].split()) not in held[turn["role"] == "assistant"]]
+    if not lacking:
+        return history
+    row.note("prompt_put_before_the_sides")
+    row.note(CORRECTED)
+    is_all_new = not any(turn["role"] == "user" and turn not in lacking for turn in turns)
+    lacking = turns if is_all_new else lacking
+    system = [turn for turn in history[:1] if turn["role"] == "system"]
+    lacking, rest = [turn for turn in lacking if turn not in system], history[len(system) :]
+    if lacking[-1]["role"] == rest[0]["role"] == "user":
+        rest = [{**rest[0], "content": f"{lacking.pop()['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [*system, *lacking, *rest]
+
+
+def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Reply]]:
+    """The turns with which all sides begin, and the rest of each."""
+    whole = {field: messages.as_turns(side, "assistant") for field, side in sides.items()}
+    conversations = [up_to_last_reply(field, turns) for field, turns in whole.items()]
+    common, most = 0, min(map(len, conversations), default=1) - 1
+    while common < most and all(turns[common] == conversations[0][common] for turns in conversations):
+        common += 1
+    tails = [turns[common:] for turns in conversations]
+    have_parted = any(tail[0] != tails[0][0] for tail in tails)
+    for (field, turns), tail in reversed(list(zip(whole.items(), tails, strict=True))):
+        if not have_parted and turns[-1]["role"] != "assistant":
+            raise BadRow(field, "the last turn must be the assistant's reply.")
+        if tail[0]["role"] != "assistant" or (not have_parted and len(tail) > 1):
+            raise BadRow(field, _DIFFERENT_PROMPTS)
+    history = conversations[0][:common] if conversations else []
+    if any(len(tail) > 1 for tail in tails):
+        return history, [*tails]
+    return history, [
+        side if isinstance(side, str) else tail[0] for side, tail in zip(sides.values(), tails, strict=True)
+    ]
+
+
+def _split_transcripts(sides: list[str], verbatim: bool) -> _PromptAndReplies | None:
+    """None unless the transcripts differ in their last reply alone."""
+    # A reply may itself contain "Assistant:", so the replies begin at the last such turn that all sides reach.
+    head = "".join(commonprefix(sides).rpartition(_REPLY_MARK)[:2])
+    tails = [side[len(head) :] for side in sides]
+    if not head or any("\n\nHuman:" in tail for tail in tails):
+        return None
+    if verbatim:
+        return head, [*tails]
+    return messages.parse_transcript(head)[:-1], [tail.removeprefix(" ") for tail in tails]
+
+
+def _holds_prompt(row: Row, transcript: str) -> bool:
+    """Whether the transcript contains the row's prompt. If not, it is only a reply that looks like a dialogue."""
+    prompt = read_prompt_field(row, *Spellings.PROMPT) if row.has(*Spellings.PROMPT, "instruction") else []
+    return all(turn["content"].strip() in transcript for turn in messages.as_turns(prompt, "user"))

@@ -1,0 +1,96 @@
+"""Every name under which data sets keep a field, in one place. In each tuple the first name that a row has is read."""
+
+from datamodules.sources.cells import BOOLEANS
+
+
+class Spellings:
+    """The columns of Packlight's tasks. A tuple's first name is the usual one."""
+
+    # A prompt, and what else belongs to it.
+    CONVERSATION = ("messages", "conversations")
+    OTHER_CONVERSATION = ("conversation", "contents", "dialog", "chat")
+    """These, and `OTHER_PROMPT`, are read only if the row has no prompt under a more usual name."""
+    PROMPT = ("prompt", "conversations", "messages", "input")
+    OTHER_PROMPT = ("query", *OTHER_CONVERSATION)
+    PASSAGES = ("input", "context")
+    SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
+    TOOLS = ("tools", "functions", "toolconfig", "tool_config")
+    MEDIA = ("images", "image", "audios", "audio", "videos", "video")
+    CONTEXT = (*PASSAGES, "history", *SYSTEM, *TOOLS, "chat_template_kwargs", *MEDIA)
+
+    # Replies and their labels.
+    COMPLETION = ("completion", "output", "response")
+    CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
+    REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages")
+    THUMB = ("label", "kto_tag")
+    LISTS = ("completions", "responses", "answers")
+    LIST_SCORES = ("scores", "rewards", "ranks")
+    SCORE = ("score", "reward", "overall_score", "rank")
+    SCORES = (*LIST_SCORES, *SCORE)
+    WINNER_SHARES = ("winner_model_a", "winner_model_b", "winner_tie")
+    BATTLE = ("response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_SHARES)
+
+    # Maths, steps and token ids.
+    QUESTION = ("question", "problem")
+    STEP_PROBLEM = ("prompt", *QUESTION)
+    STEP_TEXT = ("input", "process")
+    STEPS = ("completions", "steps")
+    STEP_LABELS = ("labels", "value", "label", "first_error", "first_wrong_step", "error_step", "mistake_index")
+    TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+
+    BOOLEANS = BOOLEANS
+    """What each usual word for yes or no means."""
+
+    PROMPT_FIELDS = tuple(dict.fromkeys((*PROMPT, "instruction", *OTHER_PROMPT, *CONTEXT)))
+    """All that a task which takes its prompt from one of our readers has to list in its `fields`."""
+
+
+# The keys of a message.
+ROLE_KEYS = ("role", "from", "speaker", "author", "type")
+CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
+CALL_KEYS = ("tool_calls", "function_call", "toolcalls", "function_calls")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TRAINED_KEYS = (
+    *("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"),
+    *("train", "training", "trainable", "train_on_turn", "do_loss"),
+)
+UNTRAINED_KEYS = ("masked",)
+UNCLEAR_KEYS = ("mask", "train_detail")
+"""These also say what is trained, but trainers give one opposite meanings, and the other marks characters."""
+
+CALL_ROLES = ("function_call", "tool_call")
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "function_response", "function_call_output"), "tool"),
+}
+EXCHANGE_KEYS = {
+    "system": ("system",),
+    "user": ("input", "human", "user", "query", "question"),
+    "assistant": ("output", "assistant", "response", "answer"),
+}
+"""An object with no role that holds a question and its answer, as xtuner writes them."""
+
+# The parts of a message's content. A part's kind is its `type` or, for Gemini and Bedrock, its one key.
+TEXT_KEYS = ("text", "value", "content", "refusal")
+PART_KINDS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("thinking", "reasoning", "reasoningcontent"), "reasoning"),
+    **dict.fromkeys(("tool_use", "tooluse", "tool_call", "function_call", "functioncall"), "call"),
+    **dict.fromkeys(("tool_result", "toolresult", "function_response", "functionresponse"), "result"),
+}
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs")
+CALL_ID_KEYS = ("id", "call_id", "tooluseid")
+RESULT_ID_KEYS = ("tool_use_id", "tooluseid", "tool_call_id", "call_id", "id")
+RESULT_KEYS = ("content", "response", "output", "value")
+DECLARATION_KEYS = ("functiondeclarations", "function_declarations")
+SCHEMA_KEYS = ("input_schema", "inputSchema")
+
+WINNERS = {
+    **dict.fromkeys(("a", "modela", "responsea", "a>b", "a>>b", "b<a", "b<<a"), 0),
+    **dict.fromkeys(("b", "modelb", "responseb", "b>a", "b>>a", "a<b", "a<<b"), 1),
+    **dict.fromkeys(("tie", "tiebothbad", "bothbad", "bothgood", "draw", "equal", "a=b", "b=a"), 2),
+}
+"""0 for A, 1 for B and 2 for a tie. Spaces, underscores and brackets do not count."""

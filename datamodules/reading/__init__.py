@@ -1,1 +1,0 @@
-"""Reads files as rows, and the many spellings in a row as typed fields, messages and pairs."""

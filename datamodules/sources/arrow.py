@@ -1,0 +1,110 @@
+"""Reads Parquet, Arrow, DataFrames and `datasets` objects as plain rows. Their libraries load only on demand."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from datamodules.core.errors import PacklightError, first_line
+from datamodules.sources.cells import column_key
+
+ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
+_BATCH_ROWS = 256
+
+
+def is_dataset(value: object) -> bool:
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
+
+
+def is_frame(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def frame_rows(frame: Any) -> list[dict[str, Any]]:
+    """An index that has a name is a column too."""
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+    if not frame.columns.is_unique:
+        raise PacklightError("Two columns of the DataFrame have the same name. Rename or remove one.")
+    return frame.rename(columns=str).to_dict("records")
+
+
+def class_names(data: Any) -> dict[str, list[str]]:
+    """The names of each `ClassLabel` column of a Dataset or a file, whose cells are only their indices."""
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if isinstance(data, Path):
+        with pa.memory_map(str(data)) as file:
+            opener = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+            schema = pq.read_schema(file) if data.suffix.lower() == ".parquet" else opener(file).schema
+    features = datasets.Features.from_arrow_schema(schema) if isinstance(data, Path) else data.features
+    inner = {column_key(name): getattr(feature, "feature", feature) for name, feature in features.items()}
+    return {name: feature.names for name, feature in inner.items() if isinstance(feature, datasets.ClassLabel)}
+
+
+def load_saved(folder: Path) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_from_disk(str(folder))
+    except (OSError, ValueError) as error:
+        raise PacklightError(f"{folder} cannot be read as a saved data set: {first_line(error)}") from None
+
+
+def load_from_hub(name: str, config: str | None, split: str | None, revision: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, config, split=split, revision=revision)
+    except Exception as error:  # The hub client raises many unrelated types.
+        raise PacklightError(
+            f"'{name}' is not a file or folder, and did not load as a hub data set: {first_line(error)}"
+        ) from None
+
+
+def dataset_digest(dataset: Any) -> str:
+    if dataset.format["type"] == "custom":
+        raise PacklightError("A Dataset's transform runs on each read, so it cannot be cached. Apply it with `map`.")
+    digest = xxhash.xxh3_128(str(dataset.features).encode())
+    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+        for batch in table.to_batches():
+            digest.update(batch.serialize())
+    return digest.hexdigest()
+
+
+def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    for row in dataset.with_format(None):
+        yield {column: without_added_keys(value) for column, value in row.items()}
+
+
+def file_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pa.memory_map(str(path)) as file:
+            if path.suffix.lower() == ".parquet":
+                batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
+            elif file.read_at(6, 0) == b"ARROW1":
+                batches = pa.ipc.open_file(file).read_all().to_batches()
+            else:
+                batches = pa.ipc.open_stream(file)
+            for batch in batches:
+                yield from dataset_rows(datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused"))
+    except (OSError, pa.ArrowException) as error:
+        raise PacklightError(f"{path} cannot be read: {first_line(error)}") from None
+
+
+def without_added_keys(value: Any, real: tuple[str, ...] = ()) -> Any:
+    """Removes the null keys that Arrow adds to make nested objects alike. Nulls under a `real` key are kept."""
+    if isinstance(value, dict):
+        kept = (*real, "content") if isinstance(value.get("role"), str) else real
+        return {key: without_added_keys(item, real) for key, item in value.items() if item is not None or key in kept}
+    return [without_added_keys(item, real) for item in value] if isinstance(value, list) else value

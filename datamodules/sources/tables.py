@@ -1,0 +1,127 @@
+"""Reads the rows of a CSV, TSV or Excel table as records, below a header that may have a title above it."""
+
+import csv
+import json
+from collections.abc import Collection, Iterable, Iterator
+from importlib.util import find_spec
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from datamodules.core.errors import PacklightError, first_line
+from datamodules.sources.cells import NUMBER, column_key
+from datamodules.sources.parsing import MAX_ROW_CHARS, TOO_LARGE, Record, Unreadable
+
+_HEADER_SEARCH_LINES = 30
+TOTALS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean")
+"""What a spreadsheet calls a row that sums up the others."""
+
+Cells = Iterator[tuple[int, list[str]]]
+"""The rows that are not empty, each with its line."""
+
+
+def text_table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    top = list(islice(lines, _HEADER_SEARCH_LINES))
+    if not top:
+        return
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+        index, separator = candidate
+        return _merit(
+            next(csv.reader([top[index]], delimiter=separator, skipinitialspace=True), []), index, known_columns
+        )
+
+    skipped, separator = max(((index, separator) for index in range(len(top)) for separator in ",;\t|"), key=merit)
+    # A cell's leading space is part of its text, unless the header shows that one follows every separator.
+    is_spaced = top[skipped].count(separator) == top[skipped].count(f"{separator} ") > 0
+    remedy = f"Give each column a cell, and put cells that contain {separator!r} in double quotes."
+    yield from _records(_cells(chain(top[skipped:], lines), separator, is_spaced, skipped), known_columns, remedy)
+
+
+def excel_table(path: Path, sheet: str | None, known_columns: Collection[str]) -> Iterator[Record]:
+    if find_spec("python_calamine") is None:
+        raise PacklightError(
+            f'{path}: reading Excel files needs an extra. Install it with: pip install "packlight[excel]"'
+        )
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_path(path)
+        filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+        if (sheet is None and len(filled) > 1) or (sheet is not None and str(sheet) not in book.sheet_names):
+            raise PacklightError(
+                f"{path} has the sheets {', '.join(filled)}. Choose one with '{{path: {path}, sheet: {filled[0]}}}'."
+            )
+        names = filled if sheet is None else [str(sheet)]
+        table = book.get_sheet_by_name(names[0]).to_python(skip_empty_area=False) if names else []
+    except (CalamineError, OSError) as error:
+        raise PacklightError(f"{path} cannot be read as an Excel file: {first_line(error)}") from None
+    rows = [(line, list(map(_as_typed, cells))) for line, cells in enumerate(table, 1) if any(c != "" for c in cells)]
+    top = range(min(len(rows), _HEADER_SEARCH_LINES))
+    skipped = max(top, key=lambda index: _merit(rows[index][1], index, known_columns), default=0)
+    yield from _records(iter(rows[skipped:]), known_columns, "Give each column a heading.")
+
+
+def _as_typed(cell: Any) -> str:
+    """Excel keeps every number as a float."""
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def _merit(cells: list[str], index: int, known_columns: Collection[str]) -> tuple[int, bool, int, int]:
+    """The header is the line that has the most known names, then several cells, and then the first."""
+    keys = {column_key(cell) for cell in cells} - {""}
+    return len(keys.intersection(known_columns)), len(keys) > 1, -index, len(keys)
+
+
+def _records(rows: Cells, known_columns: Collection[str], remedy: str) -> Iterator[Record]:
+    line, header = next(rows, (0, []))
+    names = [name.strip() for name in header]
+    keys = [column_key(name) for name in names]
+    for key in known_columns:
+        if keys.count(key) > 1:
+            raise Unreadable(line, f"two columns are named '{key}'. Rename or remove one.")
+    # Columns with no name, or with that of an earlier one, get names by which they can be reported as unread.
+    names = [
+        name if name and name not in names[:at] else f"{name} (column {at + 1})".strip()
+        for at, name in enumerate(names)
+    ]
+    for line, cells in rows:
+        problem = ""
+        if any(keys[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
+            problem = f"the row has {len(cells)} cells and the header has {len(header)}. {remedy}"
+        elif cells == header:
+            problem = "the header is repeated here. Remove this line."
+        elif _is_total(cells):
+            problem = "this looks like a spreadsheet's row of totals. Remove it."
+        named = {name: cell for name, key, cell in zip(names, keys, cells, strict=False) if key or cell.strip()}
+        yield Record(line, json.dumps(named), problem)
+
+
+def _is_total(cells: list[str]) -> bool:
+    """Whether a row has a word such as "Total", then only numbers, and an empty cell where other rows have text."""
+    word, *rest = [cell.strip() for cell in cells if cell.strip()] or [""]
+    is_named = column_key(word[:20].rstrip(":")) in TOTALS
+    return is_named and 0 < len(rest) < len(cells) - 1 and all(map(NUMBER.fullmatch, rest))
+
+
+def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) -> Cells:
+    line, held = skipped + 1, 0
+
+    def within_limit() -> Iterator[str]:
+        """csv's own limit is for one cell, and other libraries raise it for the whole process."""
+        nonlocal held
+        for text in lines:
+            if (held := held + len(text)) > MAX_ROW_CHARS:
+                raise Unreadable(line, TOO_LARGE)
+            yield text
+
+    reader = csv.reader(within_limit(), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line, held = skipped + reader.line_num + 1, 0
+    except csv.Error:
+        remedy = 'Put the cell in double quotes, and write a quote inside it as "".'
+        raise Unreadable(line, f"a cell's quotes are not balanced. {remedy}") from None

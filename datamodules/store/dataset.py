@@ -1,0 +1,142 @@
+"""The base of each task's dataset class."""
+
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from torch.utils.data import Dataset
+
+from datamodules.core.example import Example, PreparedExample, Unit
+from datamodules.formats.context import Prompt
+from datamodules.sources.row import Row
+from datamodules.store.split import Split
+from datamodules.text.encoder import TextEncoder
+
+
+class TaskDataset(Dataset[Example]):
+    """Turns a task's rows into examples and, once they are cached, serves them by index.
+
+    A subclass lists its `fields` and writes `examples`. The result is cached under the source's content, the
+    tokenizer, the options and the subclass's source file, so `examples` must depend on nothing else.
+    """
+
+    fields: ClassVar[tuple[str, ...]] = ()
+    """The names that `examples` reads; the `columns` option may rename any of them."""
+    token_values: ClassVar[tuple[str, ...]] = ()
+    """The names of those `values` that have one number for each target, in one flat list that goes through the
+    example's sequences in turn. Batches align them with `target_index`."""
+    sequence_values: ClassVar[tuple[str, ...]] = ()
+    """The names of those `values` that have one number for each sequence. Batches align them with `last_index`."""
+    with_other_example: Callable[[Example, Example], Example] | None = None
+    """A method that gives a training example's final form, from it and the next training example that has another
+    prompt. It runs once validation rows have been held out."""
+
+    _prepared: Split
+
+    def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
+        self.text = text
+        self.options = options
+        """The constructor options that this task's DataModule adds to BaseDM's."""
+        self.split = split
+        """`train`, `val`, `test` or `predict`. Rows to predict on need no labels."""
+
+    def examples(self, row: Row) -> list[Example]:
+        """The row's examples, usually one. Raises `BadRow` or `DropRow` for a row that has none."""
+        raise NotImplementedError
+
+    def weight(self, example: Example) -> int:
+        """How many terms the example adds to the loss. A step's loss is the mean over all its terms."""
+        return 1
+
+    def labels(self, example: Example) -> Iterable[str]:
+        """The example's labels by name, from which `inspect` reports an imbalance."""
+        return ()
+
+    def longer_wins(self, example: Example) -> bool | list[bool] | None:
+        """Whether the longer of two replies is the preferred one, from which `inspect` reports a length bias.
+
+        An example that compares several pairs of replies gives a list.
+        """
+        return None
+
+    def inspect_counts(self, example: Example) -> Mapping[str, Iterable[str]]:
+        """More things for `inspect` to count: under each heading, the names of those that this example has."""
+        return {}
+
+    def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
+        """What the example judges, each with its label. `inspect` warns if the same thing has different labels."""
+        return ()
+
+    def generation_prompt(self, row: Row) -> Prompt | None:
+        """The prompt that the `generate` command answers, read from a row that may have no replies.
+
+        With None, it is the one that `examples` gives to `self.text.prompt` or `self.text.replies`.
+        """
+        return None
+
+    def generation_rewards(self, row: Row, completions: list[str]) -> list[float] | None:
+        """A reward for each completion that `generate` has sampled, if the row holds what it takes to score them."""
+        return None
+
+    def source_row(self, row: int) -> Row:
+        """The input row with this number, which a batch has under `row`."""
+        return self._prepared.source_row(row)
+
+    def __len__(self) -> int:
+        return len(self._prepared)
+
+    def __getitem__(self, index: int) -> PreparedExample:
+        return self._prepared.example(index)
+
+
+class MultiRowDataset(TaskDataset):
+    """The base for a task that makes one example of several rows, wherever they stand in the split's sources.
+
+    A subclass writes `group_key`, `read_member` and `combine`. A row that `read_member` turns down is left out by
+    itself, whereas `combine` turns down all of a group's rows.
+    """
+
+    superseded_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that `predict` writes as `input_NAME`, because its results take their place. `a.b` is the key `b` of
+    each object in the list `a`."""
+
+    def group_key(self, row: Row) -> str | None:
+        """Rows with the same key are a group. A row whose key is None is a group by itself."""
+        raise NotImplementedError
+
+    def check_group_size(self, row: Row, rows: int) -> None:
+        """May raise `PacklightError` for the largest group, given its first row, before any of it is tokenized."""
+
+    def read_member(self, row: Row) -> Any:
+        """What `combine` needs of this row."""
+        raise NotImplementedError
+
+    def combine(self, members: list[Any]) -> tuple[Example, list[int]]:
+        """The group's example, and how many of its sequences came from each member in turn."""
+        raise NotImplementedError
+
+    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        """The part of a group's predicted `result` that belongs in the line of the row which gave these sequences."""
+        return result
+
+    def examples(self, row: Row) -> list[Example]:
+        return [self.combine([self.read_member(row)])[0]]
+
+
+def declared_units(dataset: TaskDataset) -> dict[str, Unit]:
+    """The names in the dataset's `sequence_values` and `token_values`, and what each has one number for."""
+    units: dict[str, Unit] = dict.fromkeys(_names(dataset, "sequence_values"), "sequence")
+    return units | dict.fromkeys(_names(dataset, "token_values"), "target")
+
+
+def units_of(example: Example, dataset: TaskDataset) -> dict[str, Unit]:
+    """Those of an example's values that have a number for each sequence or each target."""
+    units = declared_units(dataset) | getattr(example, "added", {})
+    return {name: unit for name, unit in units.items() if name in example.values and unit != "example"}
+
+
+def _names(dataset: TaskDataset, attribute: str) -> list[str]:
+    """A subclass that uses the attribute for something else has no such values."""
+    names = getattr(dataset, attribute, ())
+    names = (names,) if isinstance(names, str) else names
+    return [n for n in names if isinstance(n, str)] if isinstance(names, tuple | list | set | frozenset) else []

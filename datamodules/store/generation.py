@@ -1,0 +1,85 @@
+"""Reads any task's rows as prompts to generate from, and turns the samples into lines that `GroupDM` takes."""
+
+import copy
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from datamodules.core.errors import DropRow, PacklightError
+from datamodules.core.example import Example, Tokens
+from datamodules.formats.context import Prompt
+from datamodules.formats.messages import MARKS
+from datamodules.formats.spellings import Spellings
+from datamodules.sources.row import Row
+from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.text.encoder import TextEncoder
+
+
+class _Heard(Exception):
+    """Carries a prompt out of a task's `examples`."""
+
+
+class PromptDataset(MultiRowDataset):
+    """Gives one prompt for each row. Its options are the `task`'s dataset class, and the `options` of that."""
+
+    superseded_fields = ("completions", "unfinished", "logprobs", "best", *Spellings.SCORES)
+
+    def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
+        super().__init__(text, options, split)
+        listener = copy.copy(text)
+        vars(listener).update(prompt=_hear_prompt, replies=_hear_replies, continuations=_hear_replies)
+        self._task: TaskDataset = options.task(text, SimpleNamespace(**options.options), split)
+        self._overheard: TaskDataset = options.task(listener, SimpleNamespace(**options.options), split)
+        self.fields = self._task.fields  # type: ignore[misc]
+        # A subclass with its own `examples` may word its prompts in a way that an inherited reader knows nothing of.
+        nearest = next(cls for cls in options.task.__mro__ if vars(cls).keys() & {"examples", "generation_prompt"})
+        self._has_own_reader = "generation_prompt" in vars(nearest)
+
+    def group_key(self, row: Row) -> None:
+        return None
+
+    def read_member(self, row: Row) -> Tokens:
+        content, tools, ids = self._prompt(row)
+        self._task.generation_rewards(row, [])  # A row that cannot be scored is turned down before any sampling.
+        if content == [] or ids == []:
+            raise DropRow("no_prompt")
+        if ids is None:
+            return self.text.prompt(content, tools)
+        return Tokens(np.array(ids), np.zeros(len(ids), np.bool_)).without(range(len(ids) - self.text.prompt_limit))
+
+    def combine(self, members: list[Tokens]) -> tuple[Example, list[int]]:
+        return Example(members), [1]
+
+    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        prompt, own = self._prompt(row), row._lookup("prompt")
+        if isinstance(prompt.content, list):
+            ours = (*MARKS, "weight")  # No turn of a prompt is trained.
+            prompt = prompt._replace(content=[{k: v for k, v in m.items() if k not in ours} for m in prompt.content])
+        rewards = self._task.generation_rewards(row, result["completions"])
+        optional = {
+            "input_prompt": own if own != prompt.content else None,
+            "tools": prompt.tools if not row._lookup("tools") else None,
+            "rewards": rewards,
+        }
+        return {"prompt": prompt.content, **result} | {k: value for k, value in optional.items() if value is not None}
+
+    def _prompt(self, row: Row) -> Prompt:
+        if self._has_own_reader and (prompt := self._task.generation_prompt(row)):
+            return prompt
+        try:
+            self._overheard.examples(row)
+        except _Heard as heard:
+            return heard.args[0]
+        raise PacklightError(
+            f"The rows of {type(self._task).__name__} are not prompts for a language model. Read the file with another "
+            "DataModule, such as --data SupervisedDM, or give the dataset class a generation_prompt method."
+        )
+
+
+def _hear_prompt(prompt: Any, tools: Any = None) -> NoReturn:
+    raise _Heard(Prompt(prompt, tools))
+
+
+def _hear_replies(prompt: Any, replies: Any, tools: Any = None) -> NoReturn:
+    raise _Heard(Prompt(prompt, tools))

@@ -1,0 +1,59 @@
+"""Brings together the rows that belong to one group, wherever they stand in the sources.
+
+The rows' text waits in a temporary file, so memory holds only a few numbers for each row.
+"""
+
+import pickle
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from datamodules.core.errors import BadRow, DropRow
+from datamodules.sources.row import Row
+from datamodules.store.cache import Bundle
+from datamodules.store.dataset import MultiRowDataset
+from datamodules.store.storage import Entry
+
+_ALONE = 0
+"""The key of a row that has no group."""
+
+
+def grouped(
+    entries: Iterable[Entry], dataset: MultiRowDataset, row_of: Callable[[Entry], Row], folder: Path
+) -> Iterator[Bundle]:
+    """The groups in the order of their first rows, each with its rows in input order."""
+    keys, offsets = array("Q"), array("Q")
+    with tempfile.TemporaryFile(dir=folder) as file:
+
+        def load(place: int) -> Entry:
+            file.seek(offsets[place])
+            return pickle.load(file)
+
+        for entry in entries:
+            key = None
+            with suppress(BadRow, DropRow):  # Such a row stands alone, and is turned down when it is read again.
+                key = dataset.group_key(row_of(entry))
+            keys.append(_ALONE if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="replace")))
+            offsets.append(file.tell())
+            pickle.dump(entry, file)
+
+        order, bounds = _groups(np.array(keys, np.uint64))
+        if len(sizes := np.diff(bounds)) and sizes.max() > 1:
+            dataset.check_group_size(row_of(load(order[bounds[sizes.argmax()]])), int(sizes.max()))
+        for start, end in pairwise(bounds):
+            yield [load(place) for place in order[start:end]]
+
+
+def _groups(keys: NDArray[np.uint64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """An order in which rows with the same key are neighbours, and the bounds of the groups in it."""
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    leaders = np.where(keys == _ALONE, np.arange(len(keys)), firsts[kinds])
+    order = np.argsort(leaders, kind="stable")
+    return order, np.append(np.flatnonzero(leaders[order] == order), len(keys))

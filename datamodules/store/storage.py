@@ -1,0 +1,265 @@
+"""The cache's format: a folder with one flat, memory-mapped file for each column, and `meta.json`.
+
+Reading an example is a few slices of those arrays, with no decoding.
+"""
+
+import json
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from datamodules.core.digests import digest_of
+from datamodules.core.example import Example, Tokens, common_prefix, count_targets
+from datamodules.sources.parsing import Record
+
+MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
+"""What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
+layouts, and the length of its longest sequence."""
+
+_READS_BETWEEN_RELEASES = 256
+_DTYPES: dict[str, Any] = {
+    "rows": np.dtype(
+        [
+            *((name, "i8") for name in ("number", "line", "example")),
+            *((name, "i4") for name in ("source", "bytes", "remark", "first_sequence", "sequences")),
+            ("prompt", "u8"),
+            ("is_cut", "?"),
+        ]
+    ),
+    "examples": np.dtype(
+        [
+            ("row", "i8"),
+            ("digest", "u8"),
+            *((name, "i4") for name in (*MEASURES, "uncut", "cut", "prompt_bytes")),
+        ]
+    ),
+    "text": np.uint8,
+    "prompts": np.uint8,
+    "ids": np.int32,
+    "supervised": np.bool_,
+    "lengths": np.int32,
+    "cuts": np.int32,
+    "values": np.float32,
+    "sizes": np.int32,
+}
+
+
+class Entry(NamedTuple):
+    """A record, with its number among the rows of its split and the number of its source."""
+
+    number: int
+    source: int
+    record: Record
+
+
+class Contribution(NamedTuple):
+    """A row's part in an example. The default is that of a row which has none."""
+
+    example: int = -1
+    sequences: range = range(0)
+    is_cut: bool = False
+    prompt: str | None = None
+
+
+class Remark(NamedTuple):
+    """What happened to a row: why it was dropped, or what was noted about it. It is empty for an ordinary row."""
+
+    dropped: str = ""
+    message: str = ""
+    notes: tuple[str, ...] = ()
+    advice: str = ""
+    unread: tuple[str, ...] = ()
+    """The columns that hold values and were not read."""
+
+
+def measure(example: Example, terms: int) -> tuple[int, ...]:
+    """The example's `MEASURES`."""
+    ids = [tokens.ids for tokens in example.sequences]
+    total = sum(map(len, ids))
+    shared = total - sum(map(common_prefix, ids, ids[1:]))
+    return len(ids), count_targets(example), terms, total, shared, max(map(len, ids))
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows on their way to disk. Row, example and remark numbers count from the chunk's start."""
+
+    parts: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    remarks: list[Remark] = field(default_factory=list)
+
+    def add_example(self, example: Example, terms: int, rows_ahead: int = 0) -> int:
+        """Adds an example whose first row is added next, or after `rows_ahead` others. Returns its number."""
+        sequences = example.sequences
+        digest = xxhash.xxh3_64()
+        for tokens in sequences:
+            self.parts["ids"].append(tokens.ids)
+            self.parts["supervised"].append(tokens.supervised)
+            digest.update(tokens.ids.tobytes())
+        self.parts["lengths"] += [len(tokens) for tokens in sequences]
+        self.parts["cuts"] += [tokens.cut for tokens in sequences]
+        for name, value in example.values.items():
+            numbers = np.asarray(value, np.float32).ravel()
+            self.parts[f"values.{name}"].append(numbers)
+            self.parts[f"sizes.{name}"].append(len(numbers))
+        prompt = (example.prompt or "").encode(errors="replace")
+        self.parts["prompts"].append(np.frombuffer(prompt, np.uint8))
+        uncut = max(len(tokens) + tokens.cut for tokens in sequences)
+        cut = sum(tokens.cut for tokens in sequences)
+        sizes = (*measure(example, terms), uncut, cut, len(prompt))
+        self.parts["examples"].append((len(self.remarks) + rows_ahead, digest.intdigest(), *sizes))
+        return len(self.parts["examples"]) - 1
+
+    def add_row(self, entry: Entry, remark: Remark, contribution: Contribution) -> None:
+        data, (example, sequences, is_cut, prompt) = entry.record.text.encode(errors="replace"), contribution
+        key = 0 if prompt is None else xxhash.xxh3_64_intdigest(prompt.encode(errors="replace") or data)
+        self.parts["text"].append(np.frombuffer(data, np.uint8))
+        place = entry.number, entry.record.line, example, entry.source
+        self.parts["rows"].append((*place, len(data), 0, sequences.start, len(sequences), key, is_cut))
+        self.remarks.append(remark)
+
+    def sealed(self) -> tuple[dict[str, NDArray[Any]], list[Remark]]:
+        """The chunk as one array for each column, which is cheap to send from a worker."""
+
+        def column(name: str, parts: list[Any]) -> NDArray[Any]:
+            return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else np.array(parts, _dtype(name))
+
+        return {name: column(name, parts) for name, parts in self.parts.items()}, self.remarks
+
+
+def write_store(folder: Path, chunks: Iterable[tuple[dict[str, NDArray[Any]], list[Remark]]]) -> None:
+    remarks = {Remark(): 0}
+    digests: dict[str, Any] = defaultdict(xxhash.xxh3_128)
+    counts: dict[str, int] = defaultdict(int)
+    with ExitStack() as stack:
+        files: dict[str, Any] = {}
+        for columns, row_remarks in chunks:
+            columns["rows"]["remark"] = [remarks.setdefault(remark, len(remarks)) for remark in row_remarks]
+            if "examples" in columns:
+                columns["examples"]["row"] += counts["rows"]
+                columns["rows"]["example"][columns["rows"]["example"] >= 0] += counts["examples"]
+            for name, column in columns.items():
+                if name not in files:
+                    files[name] = stack.enter_context((folder / name).open("wb"))
+                files[name].write(column.data)
+                digests[name].update(column.data)
+                counts[name] += len(column)
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    for name, count in counts.items():
+        if name.startswith("sizes.") and count != counts["examples"]:
+            raise ValueError(f"Only some examples have the value '{name[6:]}'; give NaN where it is missing.")
+    trained_on = sorted(name for name in digests if name.startswith(("ids", "supervised", "lengths", "values.")))
+    digest = digest_of(digests[name].hexdigest() for name in trained_on)
+    (folder / "meta.json").write_text(json.dumps({"counts": counts, "digest": digest, "remarks": list(remarks)}))
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether the folder holds a store, and every file of it has its full length."""
+    try:
+        counts = json.loads((folder / "meta.json").read_text())["counts"]
+        return all(n == 0 or (folder / name).stat().st_size == n * _dtype(name).itemsize for name, n in counts.items())
+    except (OSError, ValueError):
+        return False
+
+
+class Store:
+    """Prepared rows and their examples. Rows that make one example together are neighbours, wherever they stood."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        meta = json.loads((folder / "meta.json").read_text())
+        self.digest: str = meta["digest"]
+        """Identifies what a model would be fed, whatever file or code version it came from."""
+        self.remarks = [Remark._make(tuple(p) if isinstance(p, list) else p for p in own) for own in meta["remarks"]]
+        self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
+        self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
+        for name in meta["counts"]:
+            self._columns[name] = np.frombuffer(self._maps.get(name, b""), _dtype(name))
+        self._unreleased = 0
+        self.rows, self.examples = self._columns["rows"], self._columns["examples"]
+        self._sequence_bounds = bounds_of(self.examples["sequences"])
+        self._token_bounds = bounds_of(self._columns["lengths"])
+        self._prompt_bounds = bounds_of(self.examples["prompt_bytes"])
+        names = [name.removeprefix("sizes.") for name in meta["counts"] if name.startswith("sizes.")]
+        self._values = {n: (self._columns[f"values.{n}"], bounds_of(self._columns[f"sizes.{n}"])) for n in names}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A store is pickled as its path, so that a loader's workers map the files and do not get copies."""
+        return Store, (self.folder,)
+
+    @cached_property
+    def has_targets(self) -> bool:
+        return bool(self._columns["supervised"].any())
+
+    def example(self, index: int) -> tuple[list[Tokens], dict[str, Any], str]:
+        """An example's sequences, values and prompt."""
+        first, last = self._sequence_bounds[index : index + 2].tolist()
+        bounds = self._token_bounds[first : last + 1].tolist()
+        ids, supervised = self._columns["ids"], self._columns["supervised"]
+        cuts = self._columns["cuts"][first:last].tolist()
+        sequences = [Tokens(ids[a:b], supervised[a:b], cut) for (a, b), cut in zip(pairwise(bounds), cuts, strict=True)]
+        values = {name: flat[at[index] : at[index + 1]] for name, (flat, at) in self._values.items()}
+        prompt = self._columns["prompts"][self._prompt_bounds[index] : self._prompt_bounds[index + 1]]
+        self._release_now_and_then()
+        return sequences, values, prompt.tobytes().decode()
+
+    def values(self, name: str) -> NDArray[np.float32]:
+        """One value of all examples, end to end. One that the task does not give is NaN."""
+        return self._values[name][0] if name in self._values else np.full(len(self.examples), np.nan, np.float32)
+
+    def tokens_on(self, prefix: NDArray[np.int32]) -> NDArray[np.int64]:
+        """For each example, how many of these ids all its sequences begin with."""
+        ids, starts, lengths = self._columns["ids"], self._token_bounds[:-1], self._columns["lengths"]
+        counts, matching = np.zeros(len(starts), np.int64), np.arange(len(starts))
+        for position, token in enumerate(prefix):
+            matching = matching[lengths[matching] > position]
+            matching = matching[ids[starts[matching] + position] == token]
+            counts[matching] += 1
+        return np.minimum.reduceat(counts, self._sequence_bounds[:-1])
+
+    def text(self, row: int) -> str:
+        """The row as it was read, as JSON."""
+        self._release_now_and_then()
+        return self._columns["text"][self._text_bounds[row] : self._text_bounds[row + 1]].tobytes().decode()
+
+    def entry(self, row: int) -> Entry:
+        own = self.rows[row]
+        return Entry(int(own["number"]), int(own["source"]), Record(int(own["line"]), self.text(row)))
+
+    def _release_now_and_then(self) -> None:
+        """Pages that have been read count as the process's memory until it lets go of them. The system keeps them."""
+        self._unreleased += 1
+        if self._unreleased >= _READS_BETWEEN_RELEASES and hasattr(mmap, "MADV_DONTNEED"):
+            self._unreleased = 0
+            for mapped in self._maps.values():
+                mapped.madvise(mmap.MADV_DONTNEED)
+
+    @cached_property
+    def _text_bounds(self) -> NDArray[np.int64]:
+        return bounds_of(self.rows["bytes"])
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _dtype(column: str) -> np.dtype[Any]:
+    return np.dtype(_DTYPES[column.partition(".")[0]])
+
+
+def bounds_of(sizes: NDArray[Any]) -> NDArray[np.int64]:
+    """Where each part starts if parts of these sizes lie end to end, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

@@ -1,0 +1,59 @@
+"""Divides a split by the values of a column, for `metrics_by`."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.core.errors import PacklightError, printable
+from datamodules.sources.cells import brief, comparable, is_blank
+from datamodules.store.split import Split
+
+MOST_SUBSETS = 100
+_SOURCE, _BLANK = "source", "(none)"
+
+
+def subsets_of(split: Split, column: str) -> dict[str, NDArray[np.int64]]:
+    """The indices of the examples with each value. Values are alike if `where` would take them for the same."""
+    members: dict[Any, list[int]] = defaultdict(list)
+    names: dict[Any, str] = {}
+    has_column = any(split.source_row(number)._has_column(column) for number in split.row_numbers)
+    if not has_column and column != _SOURCE:
+        raise PacklightError(
+            f"metrics_by names the column {brief(column)}, which the {split.name} data does not have. Its columns are: "
+            f"{split.source_row(split.row_numbers[0])._column_names()}. Name one of those, `source` or null."
+        )
+    sources = _source_names(split)
+    for index, number in enumerate(split.row_numbers.tolist()):
+        if has_column:
+            row = split.source_row(number)
+            name = _name(row._named(column, row._lookup(column)))
+        else:
+            name = sources[split.store.rows["source"][split.sizes["row"][index]]]
+        key = comparable(name) if has_column else name
+        members[key].append(index)
+        names.setdefault(key, printable(name))
+        if len(names) > MOST_SUBSETS:
+            raise PacklightError(
+                f"metrics_by takes at most {MOST_SUBSETS} different values, and {brief(column)} has more in the "
+                f"{split.name} data. Choose a coarser column, or write each row's results with --output."
+            )
+    return {names[key]: np.array(members[key]) for key in sorted(names, key=lambda key: (isinstance(key, str), key))}
+
+
+def _name(value: Any) -> str:
+    if is_blank(value):
+        return _BLANK
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return " ".join(value.split()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _source_names(split: Split) -> list[str]:
+    """The files' own names, or else their paths, or else those with their numbers: whichever tells them apart."""
+    paths = [source.name for source in split.sources]
+    numbered = [f"{path} {number}" for number, path in enumerate(paths, 1)]
+    return next(names for names in ([Path(p).name for p in paths], paths, numbered) if len({*names}) == len(names))

@@ -1,0 +1,96 @@
+"""The check that a task keeps the suite's promises. It is run on ours, and is meant for yours."""
+
+import tempfile
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from datamodules import BaseDM
+from datamodules.base import pipeline_of
+from datamodules.batching.layouts import LAYOUTS
+from tasks.base import BaseTask
+from tasks.training.pairing import models_for
+
+_TOLERANCE = 1e-4
+
+
+class _Recorder(Callback):
+    def __init__(self) -> None:
+        self.seen: list[int] = []
+        self.results: dict[str, torch.Tensor] = {}
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.seen += [] if batch["filler"] else batch["index"].tolist()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self.results["loss"] = self.results.get("loss", 0) + loss.detach()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        self.results["gradient"] = torch.cat([p.grad.flatten() for p in pl_module.parameters() if p.grad is not None])
+
+
+def check_contract(
+    data_class: type[BaseDM],
+    model_class: type | None = None,
+    model_options: dict[str, Any] | None = None,
+    **options: Any,
+) -> None:
+    """Raises AssertionError unless every layout and split into micro-batches trains as one padded batch does.
+
+    Each run is one optimizer step over all the training data, on CPU, so give it a few rows and a tiny model.
+
+    Args:
+        data_class: The DataModule under test.
+        model_class: The model to train; by default the DataModule's first.
+        model_options: Passed to the model.
+        **options: Passed to the DataModule, such as `model_name` and `train_data`.
+    """
+    model_class = model_class or models_for(data_class)[0]
+
+    def make(**fixed: Any) -> BaseDM:
+        return data_class(**options | fixed)
+
+    def step(count: int, layout: Any, accumulation: int, cache: str) -> dict[str, torch.Tensor]:
+        data = make(packing=layout, batch_size=-(-count // accumulation), cache_dir=cache)
+        recorder = _Recorder()
+        trainer = Trainer(
+            accelerator="cpu",
+            devices=1,
+            max_epochs=1,
+            limit_val_batches=0,
+            accumulate_grad_batches=accumulation,
+            callbacks=[recorder],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(model_class(**model_options or {}), datamodule=data)
+        used = pipeline_of(data).selection("train", pipeline_of(data).needs).indices.tolist()
+        _require(sorted(recorder.seen) == used, f"{layout}: an epoch must hold each example that the model uses once")
+        if isinstance(trainer.lightning_module, BaseTask):
+            is_mean = torch.allclose(recorder.results["loss"], trainer.callback_metrics["train/loss"], _TOLERANCE)
+            _require(is_mean, "the loss must be the mean of its terms: make `weight` an example's number of terms")
+        return recorder.results
+
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:
+        first, second = (pipeline_of(make(cache_dir=folder)).catalog.split("train") for folder in (cache, other_cache))
+        _require(first.digest == second.digest, "the same rows must give the same examples every time")
+        count = len(first)
+        for index in range(count):
+            has_targets = all(tokens.supervised.any() for tokens in first.example(index).sequences)
+            _require(has_targets, f"{first.locate(first.sizes['row'][index])} gives a sequence with nothing supervised")
+        expected = step(count, "padded", 1, cache)
+        _require(bool(expected["gradient"].any()), "the gradient must not be zero")
+        for layout in ("padded", *(layout for layout in LAYOUTS[1:] if layout in data_class.layouts)):
+            for name, value in step(count, layout, 3, cache).items():
+                error = (value - expected[name]).norm() / expected[name].norm()
+                _require(
+                    bool(error <= _TOLERANCE), f"{layout}: the {name} differs from one padded batch's by {error:.1e}"
+                )
+
+
+def _require(holds: bool, promise: str) -> None:
+    if not holds:
+        raise AssertionError(promise)

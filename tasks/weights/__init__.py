@@ -1,0 +1,1 @@
+"""Loads a model's weights, with any adapters, new tokens, quantization and sharding."""

@@ -1,0 +1,137 @@
+"""Loads a stock model with all its weights or not at all, identifies its files, and prepares it for training."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+from torch import nn
+from transformers import AutoConfig
+from transformers.utils import logging as transformers_logging
+
+from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.errors import PacklightError
+from datamodules.core.ranks import rank_and_count
+from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
+from tasks.backbone.view import is_encoder, is_out_of_memory
+from tasks.weights.classes import model_class
+from tasks.weights.vocabulary import row_count
+
+MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
+"""Mamba's layers multiply by the weights of these without calling them, so the modules must stay plain."""
+FILE_ERRORS = (OSError, ValueError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError)
+"""What the libraries raise for a file of weights that is missing or damaged."""
+_SAME_TOKENIZER = 0.9
+"""Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
+
+
+def load_config(source: Pretrained) -> Any:
+    try:
+        return AutoConfig.from_pretrained(source.name, **source.options)
+    except (OSError, ValueError) as error:
+        raise source.not_loaded(f"The model '{source.name}' could not be loaded.", error) from None
+
+
+def load_model(
+    source: Pretrained, outputs: int | None, dtype: torch.dtype | str, **options: Any
+) -> tuple[Any, set[str]]:
+    """Loads a language model or, given a number of `outputs`, a classifier. Also names the weights that are new.
+
+    Only a classifier's head and pooler may be new. The `options` are passed to `from_pretrained`.
+    """
+    config, verbosity = load_config(source), transformers_logging.get_verbosity()
+    if outputs is None and (is_encoder(config) or config.is_encoder_decoder):
+        raise PacklightError(
+            f"'{source.name}' could not be loaded: this task predicts tokens, so it needs a decoder-only model."
+        )
+    options |= {} if outputs is None or "config" in options else {"num_labels": outputs}
+    try:
+        transformers_logging.set_verbosity_error()  # It would report a new head at length.
+        model, found = model_class(config, outputs is not None).from_pretrained(
+            source.name,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            use_kernels=False,  # They are fetched from the hub at each change of mode, and some cannot be trained.
+            **source.options,
+            **options,
+        )
+    except (*FILE_ERRORS, ImportError) as error:
+        if is_out_of_memory(error):
+            raise
+        if "Unrecognized configuration class" in str(error):
+            kind = "language model" if outputs is None else "sequence classifier"
+            raise PacklightError(f"Neither transformers nor '{source.name}' has a {kind} for this family.") from None
+        hint = "" if isinstance(error, ImportError) else " Is a file of its weights missing, misnamed or incomplete?"
+        raise source.not_loaded(f"The model '{source.name}' could not be loaded.{hint}", error) from None
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+    new = {*found["missing_keys"], *(key[0] for key in found["mismatched_keys"])}
+    body = f"{model.base_model_prefix}."
+    if lacking := sorted(key for key in new if outputs is None or (key.startswith(body) and "pooler" not in key)):
+        others = f" They hold names such as {min(found['unexpected_keys'])}." if found["unexpected_keys"] else ""
+        raise PacklightError(
+            f"The files of '{source.name}' lack {len(lacking)} of the model's weights, or have them in another shape, "
+            f"such as {lacking[0]}. Those would be random.{others} Save the model again with save_pretrained, without "
+            "any wrapper, or restore its missing files."
+        )
+    if model.config.get_text_config() is not model.config:
+        # A vision or audio tower gets no gradient from text, and DDP would wait for one.
+        model.base_model.requires_grad_(False)
+        for weight in model.get_decoder().parameters():
+            weight.requires_grad = weight.is_floating_point()
+    return model, new
+
+
+def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str) -> None:
+    """Refuses a tokenizer that can give ids for which the model has no embedding."""
+    if max(tokenizer.get_vocab().values()) >= (size := row_count(model)):
+        raise PacklightError(
+            f"The tokenizer of {tokenizer_name} has more tokens than the {size} embeddings of {name}. Use the model's "
+            "own tokenizer, or list the others in special_tokens. For a model that you load yourself, call "
+            "resize_token_embeddings(len(data.tokenizer))."
+        )
+
+
+def warn_of_other_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str) -> None:
+    """The ids that a DataModule makes must mean to the model what they meant in its own training."""
+    if source.name != tokenizer_name and rank_and_count()[0] == 0 and (file := source.file("tokenizer.json")):
+        own, used = Tokenizer.from_file(str(file)).get_vocab(), tokenizer.get_vocab()
+        if len(own.items() & used.items()) < _SAME_TOKENIZER * min(len(own), len(used)):
+            message = f"{source.name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it."
+            warnings.warn(message, stacklevel=1)
+
+
+def weights_digest(source: Pretrained) -> str:
+    """Identifies a folder's weights by the content of their files, and a hub model's by its commit."""
+    if source.is_folder:
+        folder = Path(source.name)
+        files = [file for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin")]
+        own = digest_of(
+            map(file_digest, [*files, folder / (ADAPTER_CONFIG if source.adapter_config else "config.json")])
+        )
+    elif not (own := source.commit or ""):
+        raise PacklightError(
+            f"The model '{source.name}' could not be found. Give a hub id or a model's folder. {LOG_IN}"
+        )
+    return digest_of([own, weights_digest(source.base)]) if source.adapter_config else own
+
+
+def remove_dropout(model: nn.Module) -> None:
+    """Switches dropout off in the modules. The config stays as it is, because an export saves it."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
+                setattr(module, name, 0.0)
+        if any(name.endswith("jitter_noise") for name in vars(module)):
+            # A router's noise level may also be used in evaluation, so it stays. Only training mode draws noise.
+            module.register_forward_pre_hook(_leave_training_mode)
+
+
+def _leave_training_mode(module: nn.Module, inputs: Any) -> None:
+    module.training = False

@@ -1,0 +1,121 @@
+"""Holds a frozen model's linear layers in four bits, through bitsandbytes, and turns them back into plain weights."""
+
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, modeling_utils
+from transformers.pytorch_utils import Conv1D
+
+from datamodules.core.errors import PacklightError
+from datamodules.core.patching import replaced
+from datamodules.text.pretrained import Pretrained
+from tasks.weights.loading import MAMBA_PROJECTIONS, load_config, load_model
+
+QUANTIZATIONS = ("nf4",)
+_HEADS = ("score", "classifier", "pre_classifier", "head", "pooler")
+"""What transformers calls the layers of a classifier's head. They are trained, so they stay unquantized."""
+
+
+def is_stored_quantized(source: Pretrained) -> bool:
+    return bool(source.base.read_json("config.json").get("quantization_config"))
+
+
+def load_quantized(source: Pretrained, outputs: int | None, device: torch.device) -> tuple[Any, set[str]]:
+    """Does what `load_model` does, but quantizes the body's linear layers one by one as they reach the device.
+
+    They are quantized from the dtype of the files, so that every precision gets the same four bits. A model that is
+    stored quantized stays as it is.
+    """
+    is_stored = is_stored_quantized(source)
+    if not is_stored and find_spec("bitsandbytes") is None:
+        raise PacklightError('quantize needs bitsandbytes. Install it with: pip install "packlight[quantize]"')
+    kept = [] if outputs is None else [*_HEADS]  # Given no list, transformers finds a language model's head by itself.
+    settings = load_config(source).to_dict()
+    if any("mamba" in word for word in (settings["model_type"], *settings)):
+        kept += ["lm_head", *MAMBA_PROJECTIONS]
+    options: dict[str, Any] = {"device_map": {"": device}}
+    if not is_stored:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            llm_int8_skip_modules=kept or None,
+        )
+    elif outputs is not None and (stored := settings["quantization_config"]).get("quant_method") == "bitsandbytes":
+        options["config"] = config = load_config(source)
+        skipped = [*(stored.get("llm_int8_skip_modules") or ()), *kept]
+        config.quantization_config = {**stored, "llm_int8_skip_modules": skipped}
+        config.num_labels = outputs
+    mapped = modeling_utils.safe_open
+
+    def unmapped(*args: Any, **kwargs: Any) -> Any:
+        """On a CPU, the embeddings would keep a mapped file in memory, with all the unquantized weights in it."""
+        return mapped(*args, **kwargs | {"backend": "pread"})
+
+    with replaced(modeling_utils, "safe_open", unmapped) if device.type == "cpu" else nullcontext():
+        model, new = load_model(source, outputs, "auto", **options)
+    for layer in _quantized_layers(model).values():
+        layer.support_avx512bf16_for_cpu = False  # Evaluation would repack the weights in a form that cannot train.
+    return model, new
+
+
+def set_compute_dtype(model: Any, dtype: torch.dtype) -> None:
+    for layer in filter(_has_four_bits, _quantized_layers(model).values()):
+        layer.compute_dtype = layer.weight.quant_state.dtype = dtype
+
+
+def plain_layers(model: Any) -> dict[int, nn.Linear]:
+    """By the `id` of each quantized layer, a float32 layer on the CPU with the values that it stands for."""
+    layers = _quantized_layers(model).values()
+    if getattr(model, "is_quantized", False) and not layers:
+        raise PacklightError("Only bitsandbytes' quantization can be undone, so export with --adapter true.")
+    plain = {}
+    for layer in layers:
+        own = plain[id(layer)] = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta")
+        own.weight = nn.Parameter(_dequantized(layer).cpu(), requires_grad=False)
+        if layer.bias is not None:
+            own.bias = nn.Parameter(layer.bias.detach().to("cpu", torch.float32), requires_grad=False)
+        vars(own)["source_cls"] = getattr(layer, "source_cls", nn.Linear)
+    return plain
+
+
+def forget_quantization(model: Any) -> None:
+    """Makes a model whose layers are `plain_layers`, with no adapters left, one that is saved as any other is."""
+    for name, layer in list(model.named_modules()):
+        if vars(layer).get("source_cls") is Conv1D:  # GPT-2's layers hold their weights the other way round.
+            with torch.device("meta"):
+                turned = Conv1D(layer.out_features, layer.in_features)
+            turned.weight, turned.bias = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False), layer.bias
+            model.set_submodule(name, turned)
+    if vars(model).pop("hf_quantizer", None):
+        conversions = getattr(model, "_weight_conversions", None) or ()
+        model._weight_conversions = [own for own in conversions if not _is_quantizers(own)]
+        for name in ("is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"):
+            vars(model).pop(name, None)
+        del model.config.quantization_config
+
+
+def _is_quantizers(conversion: Any) -> bool:
+    return any("bitsandbytes" in type(step).__module__ for step in getattr(conversion, "operations", ()))
+
+
+def _has_four_bits(layer: Any) -> bool:
+    return hasattr(layer.weight, "quant_state")
+
+
+def _dequantized(layer: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
+
+    if not _has_four_bits(layer):
+        return int8_vectorwise_dequant(
+            layer.weight.data, layer.weight.SCB if layer.state.SCB is None else layer.state.SCB
+        )
+    with replaced(layer.weight.quant_state, "dtype", torch.float32):
+        return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+
+
+def _quantized_layers(model: Any) -> dict[str, Any]:
+    return {name: m for name, m in model.named_modules() if type(m).__module__.startswith("bitsandbytes.")}

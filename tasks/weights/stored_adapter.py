@@ -1,0 +1,163 @@
+"""Applies a PEFT adapter's files to its base: merged into the weights, or as the start of a run's own adapters."""
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from datamodules.core.errors import PacklightError, first_line
+from datamodules.text.pretrained import Pretrained
+from tasks.backbone.view import matrix_of
+from tasks.weights.loading import FILE_ERRORS, weights_digest
+from tasks.weights.lora import ADAPTER, plain_name, untie_if_adapted
+from tasks.weights.vocabulary import add_rows, row_count, token_layers, untie
+
+PREFIX = "base_model.model."
+"""What PEFT puts before every name in an adapter's file."""
+NOTES = "packlight.json"
+"""Our own file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
+_ROWS = ".token_adapter.trainable_tokens_delta"
+_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""PEFT's other ways to start an adapter, such as PiSSA, change the base model's weights too."""
+_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "target_parameters", "alora_invocation_tokens")
+
+
+class StoredAdapter:
+    def __init__(self, source: Pretrained) -> None:
+        from peft import PeftConfig, load_peft_weights  # Slow to import.
+
+        self._source, self._notes = source, source.read_json(NOTES)
+        if not (source.file("adapter_model.safetensors") or source.file("adapter_model.bin")):
+            raise PacklightError(f"The adapter {source.name} has no adapter_model.safetensors. Copy it again.")
+        try:
+            self._config = PeftConfig.from_pretrained(source.name, revision=source.commit)
+            state = load_peft_weights(source.name, "cpu", revision=source.commit)
+        except (*FILE_ERRORS, TypeError) as error:
+            raise source.not_loaded(f"The adapter {source.name} could not be read. Is a file damaged?", error) from None
+        self._state: dict[str, Tensor] = {name.removeprefix(PREFIX): value for name, value in state.items()}
+        if self._config.is_prompt_learning:
+            raise PacklightError(f"{source.name} is a learned prompt, which cannot be merged into a model's weights.")
+        if source.base.is_folder and self._notes.get("base_digest") not in (None, weights_digest(source.base)):
+            raise self._other_base(f"its files differ from those that {NOTES} records")
+        self.tokens: set[int] = set()
+        """The tokens whose rows the adapter has trained."""
+        self.replaced: set[str] = set()
+        """The weights that the adapter holds whole, such as a classifier's head."""
+
+    @torch.no_grad()
+    def put_whole_weights(self, model: Any) -> None:
+        """Call this first. A head that the model lacks is left out, so a policy can start a reward model."""
+        layers, body = token_layers(model), f"{model.base_model_prefix}."
+        embedding = self._state.get(
+            next((k for k in self._state if plain_name(k) == f"{next(iter(layers))}.weight"), "")
+        )
+        if embedding is not None and len(embedding) != row_count(model):
+            model.resize_token_embeddings(len(embedding), mean_resizing=False)
+        add_rows(model, [token for _, ids, _ in self._rows() for token in ids])
+        saves_a_layer = any(name.endswith(tuple(self._config.modules_to_save or ())) for name in layers)
+        if saves_a_layer and not getattr(self._config, "ensure_weight_tying", False):
+            untie(model)
+
+        weights, modules = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_modules())
+        for key, value in list(self._state.items()):
+            weight, is_head = weights.get(plain_name(key)), not key.startswith(body)
+            if weight is not None and weight.shape == value.shape:
+                weight.copy_(self._state.pop(key))
+                self.replaced.add(plain_name(key))
+            elif is_head and (weight is not None or key.partition(".")[0] in {"lm_head", *self._heads} - {*modules}):
+                del self._state[key]
+        for name, ids, rows in list(self._rows()):
+            if name not in modules or matrix_of(modules[name]).shape[1] != rows.shape[1]:
+                raise self._other_base(f"it has no {name} of width {rows.shape[1]}")
+            matrix_of(modules[name])[ids] = self._state.pop(name + _ROWS).to(matrix_of(modules[name]))
+            self.tokens.update(ids)
+
+    def describe(self, model: Any) -> None:
+        """Gives the model the settings that the adapter's run would have exported with it."""
+        for name, value in self._notes.get("config", {}).items():
+            setattr(model.config, name, {int(k): v for k, v in value.items()} if name == "id2label" else value)
+        if model.can_generate() and self._source.file("generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(self._source.name, revision=self._source.commit)
+
+    def layers_to_continue(self, model: Any, rank: int) -> list[str] | None:
+        """The layers that the adapter changes, if it is plain LoRA that adapters of this rank can take over."""
+        config, factors = self._config, list(map(_FACTOR.fullmatch, self._state))
+        if config.peft_type != "LORA" or config.r > rank or any(getattr(config, name, None) for name in _VARIANTS):
+            return None
+        layers = sorted({match[1] for match in factors if match})
+        is_plain = all(factors) and config.init_lora_weights in _HARMLESS_STARTS
+        if not (is_plain and layers and {*layers} <= dict(model.named_modules()).keys()):
+            return None
+        targets = config.target_modules if isinstance(config.target_modules, set | list) else ()
+        has_subset = config.layers_to_transform is not None or config.exclude_modules
+        for name, _ in () if has_subset else model.named_modules():
+            if name not in layers and any(f".{name}".endswith(f".{target}") for target in targets):
+                raise self._other_base(f"the adapter has nothing for its {name}")
+        return layers
+
+    @torch.no_grad()
+    def continue_in(self, model: Any) -> None:
+        """Makes the model's new adapters compute what this one does. Any further ranks start with no effect."""
+        config = self._config
+        scale = config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
+        for key, value in self._state.items():
+            name, side = _FACTOR.fullmatch(key).groups()  # type: ignore[union-attr]
+            factor = model.get_parameter(
+                f"{key[:-7]}.{ADAPTER}.weight" if key[-7:] == ".weight" else f"{key}.{ADAPTER}"
+            )
+            factor.data = factor.data.float()  # PEFT gave it the dtype of the frozen weights.
+            part = factor[: config.r] if side == "A" else factor[:, : config.r]
+            if name in token_layers(model) and (side == "A") == ("embedding" in key.rpartition(".lora_")[2]):
+                part.zero_()  # This factor has an entry for each token, and the run may have added some.
+                part = part[:, : value.shape[1]] if side == "A" else part[: len(value)]
+            if part.shape != value.shape:
+                raise self._other_base(f"its {name} has another shape")
+            part.copy_(value if side == "A" else value * (scale / model.get_submodule(name).scaling[ADAPTER]))
+
+    def merge_into(self, model: Any) -> None:
+        from peft import PeftModel, set_peft_model_state_dict
+
+        if not self._state:
+            return
+        trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+        config = copy.copy(self._config)
+        config.task_type = config.modules_to_save = config.trainable_token_indices = None
+        config.base_model_name_or_path, config.bias = model.name_or_path, "none"
+        try:
+            wrapped = PeftModel(model, config)
+            found = set_peft_model_state_dict(wrapped, {PREFIX + name: value for name, value in self._state.items()})
+        except (ValueError, RuntimeError) as error:
+            raise self._other_base(first_line(error) if isinstance(error, ValueError) else "shapes differ") from None
+        if found.unexpected_keys:
+            raise self._other_base(f"it has no place for {found.unexpected_keys[0].removeprefix(PREFIX)}")
+        if lacking := [name for name in found.missing_keys if f".{ADAPTER}" in name]:
+            raise self._other_base(f"the adapter has no {lacking[0].removeprefix(PREFIX)}")
+        untie_if_adapted(model)
+        wrapped.merge_and_unload()
+        vars(model).pop("peft_config", None)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name in trained or not name.startswith(f"{model.base_model_prefix}."))
+
+    @property
+    def _heads(self) -> list[str]:
+        return [name.partition(".")[0] for name in self._config.modules_to_save or ()]
+
+    def _rows(self) -> Iterator[tuple[str, list[int], Tensor]]:
+        """For each layer with trained rows: its name, their ids and their values."""
+        indices: Any = getattr(self._config, "trainable_token_indices", None)
+        for key, rows in self._state.items():
+            if (name := key.removesuffix(_ROWS)) != key:
+                is_shared = not isinstance(indices, dict)
+                yield name, indices if is_shared else next(v for k, v in indices.items() if name.endswith(k)), rows
+
+    def _other_base(self, sign: str) -> PacklightError:
+        return PacklightError(
+            f"The adapter {self._source.name} was trained on another base model than {self._source.base.name}: {sign}. "
+            "Set base_model_name_or_path in its adapter_config.json to the right one."
+        )
