@@ -14,8 +14,7 @@ from benchmarks import common
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
 from tasks.backbone.view import ModelView
 from tasks.training.memory import slots_that_fit
-from tasks.weights.blueprint import dtypes_for
-from tasks.weights.dtypes import cast_weights
+from tasks.weights.dtypes import cast_weights, dtypes_for
 from tasks.weights.lora import add_lora
 
 _PROMPT, _ANSWERS, _ANSWER = 2000, 16, 250
@@ -48,7 +47,7 @@ def _default(shape: dict[str, Any], lora: bool, checkpointing: bool) -> list[str
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape))
         if lora:
             add_lora(model, 16, 32, None, ())
-    cast_weights(model, dtypes_for("bf16-mixed", is_lean=lora), {})
+    cast_weights(model, dtypes_for("bf16-mixed", has_lora=lora), {})
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     slots = (slots_that_fit(ModelView(model), "bf16-mixed", torch.device("cuda"), size << 30) for size in (24, 80))

@@ -10,7 +10,6 @@ from torch.utils.data import DistributedSampler
 
 from benchmarks import common
 from datamodules import PreferenceDM
-from datamodules.base import pipeline_of
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
 
@@ -58,7 +57,7 @@ def _scale(lengths: Ints, count: int) -> Iterator[list[str]]:
 
 
 def _shared_lengths(file: str) -> Ints:
-    split = pipeline_of(PreferenceDM(train_data=file, val_fraction=0)).catalog.split("train")
+    split = PreferenceDM(train_data=file, val_fraction=0).prepared_splits["train"]
     return split.sizes["shared"].astype(np.int64)
 
 

@@ -13,7 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import common
-from datamodules import Batch, Example, GroupDM, TaskDataset, TokenCollator, Tokens
+from datamodules import Batch, Example, GroupDM, Needs, TaskDataset, TokenCollator, Tokens
+from datamodules.batching.collator import Padding
 from tasks import Backbone
 
 
@@ -36,7 +37,8 @@ def made_up_group(prompt: int, answers: int, answer: int, layout: str, at_a_time
     opening, is_target = rng.integers(10, 256, prompt), np.arange(prompt + answer) >= prompt
     sequences = [Tokens(np.r_[opening, rng.integers(10, 256, answer)], is_target) for _ in range(answers)]
     nothing: Any = None
-    collate, size = TokenCollator(TaskDataset(nothing, nothing, "train"), layout, 0), at_a_time or answers
+    collate = TokenCollator(TaskDataset(nothing, nothing, "train"), Needs(), layout, Padding(), is_prompts=False)
+    size = at_a_time or answers
     return [collate([Example(sequences[first : first + size])]) for first in range(0, answers, size)]
 
 

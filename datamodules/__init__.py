@@ -5,10 +5,10 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator, TokenCollator, target_mask
 from datamodules.batching.needs import Needs
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least, check_choice
-from datamodules.core.example import Example, Tokens
+from datamodules.core.example import Column, Example, Tokens
 from datamodules.critic import CriticDM
 from datamodules.feedback import FeedbackDM
-from datamodules.formats.answers import read_answers, read_feedback
+from datamodules.formats.answers import read_answers, read_feedback, read_prompt
 from datamodules.formats.battles import read_battle
 from datamodules.formats.context import Prompt, context_as_text, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
@@ -16,7 +16,6 @@ from datamodules.formats.messages import read_messages
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.prm800k import read_prm800k
 from datamodules.formats.spellings import Spellings
-from datamodules.formats.unanswered import read_prompt
 from datamodules.group import GroupDM
 from datamodules.gsm8k import GSM8KDM
 from datamodules.nash import NashPreferenceDM
@@ -34,6 +33,7 @@ __all__ = [
     "BaseDM",
     "Batch",
     "Collator",
+    "Column",
     "CriticDM",
     "DropRow",
     "Example",

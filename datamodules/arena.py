@@ -139,7 +139,6 @@ class ArenaDM(BaseDM):
 
     dataset_class = ArenaDataset
     collator_class = ArenaCollator
-    layouts = ("shared", "packed", "bucketed")
     models = ("Classifier",)
     classes = CLASSES
     bundled_sample = "arena"

@@ -1,48 +1,43 @@
-"""The DataModule that every task extends. It takes the options, and connects its pipeline to Lightning."""
+"""The DataModule that every task extends. It owns the options, the tokenizer, the splits and their loaders."""
 
 from collections.abc import Callable
-from inspect import signature
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
 
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
 from torch.utils.data import DataLoader
 
 from datamodules.batching.collator import Batch, Collator
-from datamodules.batching.layouts import LAYOUTS
-from datamodules.batching.loaders import Pipeline
+from datamodules.batching.loaders import Loaders
 from datamodules.batching.needs import Needs
-from datamodules.batching.sampler import Loop, Position, restore_floats
-from datamodules.core.arguments import RecordsArguments, accepted_arguments, is_own_argument, record_options
-from datamodules.core.errors import PacklightError, check_at_least, check_choice
+from datamodules.batching.sampler import Loader, Loop, restore_floats
+from datamodules.core.declaring import plain, takes
+from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.example import Example
-from datamodules.core.ranks import gathered, together
+from datamodules.core.ranks import Log, gathered, global_seed, together
+from datamodules.options import DATA_OPTIONS, DataOptions
 from datamodules.report.summary import summarize
-from datamodules.resume.checks import check_trainer
-from datamodules.resume.resumption import (
-    Resumption,
-    corrections_in,
-    identity_of,
-    keep_stored_commits,
-    keep_stored_order,
-)
+from datamodules.resume import lightning_internals
+from datamodules.resume.arguments import Arguments, RecordsArguments
+from datamodules.resume.record import RunRecord
+from datamodules.resume.resumption import Resumption, check_trainer, identity_of
 from datamodules.sources.rules import Rules
+from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
-from datamodules.text.template import template_text
-
-_LATER_OPTIONS = {
-    **dict.fromkeys(("where", "relabel", "defaults", "special_tokens", "revision", "metrics_by", "folds", "fold")),
-    "trust_remote_code": False,
-    "answer_format": "number",
-}
-"""Options that were added to released classes, with their defaults."""
+from datamodules.store.splits import Splits, sample_specs
+from datamodules.text.pretrained import Pretrained
+from datamodules.text.tokenization import Tokenization
 
 
-class BaseDM(RecordsArguments, LightningDataModule):
+class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDataModule):
     """Reads, tokenizes, caches, plans and batches. A task names its dataset class, collator and layouts."""
 
     dataset_class: ClassVar[type[TaskDataset]]
+    """Turns the task's rows into examples."""
     collator_class: ClassVar[type[Collator]] = Collator
+    """Turns examples into a batch. It is a `TokenCollator` if a language model is to predict the targets."""
     layouts: ClassVar[tuple[str, ...]] = ("shared", "packed", "bucketed")
     """The packing strategy: under `auto`, a `BaseTask` takes the first of these that its model runs exactly."""
     models: ClassVar[tuple[str, ...]] = ()
@@ -56,135 +51,51 @@ class BaseDM(RecordsArguments, LightningDataModule):
 
     hparams: Any
 
-    def __init__(
-        self,
-        model_name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-        train_data: Any = None,
-        val_data: Any = None,
-        test_data: Any = None,
-        predict_data: Any = None,
-        *,
-        val_fraction: float = 0.05,
-        folds: int | None = None,
-        fold: int | None = None,
-        metrics_by: str | None = None,
-        columns: dict[str, str | None] | None = None,
-        where: dict[str, Any] | None = None,
-        relabel: dict[str, Any] | None = None,
-        defaults: dict[str, Any] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        special_tokens: list[str] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
-        max_length: int | None = None,
-        overlong: Literal["truncate", "split", "drop", "error"] = "truncate",
-        bad_rows: Literal["error", "skip"] = "error",
-        batch_size: int = 8,
-        max_tokens: int | None = None,
-        packing: Literal["auto", "padded", "bucketed", "packed", "shared"] = "auto",
-        group_prompts: bool = False,
-        padding_side: Literal["right", "left"] = "right",
-        pad_to_multiple_of: int | None = None,
-        pad_to_max_length: bool = False,
-        seed: int | None = None,
-        num_workers: int = 0,
-        cache_dir: str | None = None,
-    ) -> None:
-        """
-        Args:
-            model_name: Hub id or folder of the tokenizer, and of the model unless that names its own.
-            train_data: A file, glob, folder, hub data set, `{path, config, split, revision, sheet, weight}` with any
-                of columns, where, relabel and defaults, or a list of these; with no data at all, the bundled sample.
-            val_data: Data to validate on, in the same forms.
-            test_data: Data to test on, in the same forms.
-            predict_data: Data to predict on, in the same forms; it needs no labels.
-            val_fraction: The share of train_data that is held out, by prompt, when there is no val_data.
-            folds: Divide train_data by prompt into this many parts, and hold one out in place of val_fraction.
-            fold: Which of the folds is held out, counted from 0; by default the first.
-            metrics_by: A column, or `source`; evaluation also gives each metric for each of its values.
-            columns: The column that holds each field, such as `{prompt: question}`; dots reach into nested values,
-                and null ignores a column.
-            where: Keep only matching rows, such as `{subset: [Natural, Manual], rating: {min: 4}}`.
-            relabel: Translate a field's cells, such as `{winner: {1: model_a, 2: model_b}}`.
-            defaults: A field's value where a row has none, such as `{system: Be brief.}`.
-            chat_template: In place of the tokenizer's: Jinja as a file or text, `chatml`, or `none` for verbatim text.
-            chat_template_kwargs: Variables for the template, such as `{enable_thinking: false}`.
-            special_tokens: Tokens to add to the tokenizer; the model gets rows for them, which LoRA trains too.
-            revision: The branch, tag or commit of model_name on the hub.
-            trust_remote_code: Run the Python code that model_name comes with.
-            max_length: The most tokens in one sequence; by default 2048, or the model's limit if that is lower.
-            overlong: What happens to a row that does not fit max_length; `split` trains every reply of a conversation.
-            bad_rows: Whether a malformed row stops the run, or is skipped and counted.
-            batch_size: Examples in each batch on each device, on average; a pair is one example.
-            max_tokens: A token budget for each batch, in place of batch_size.
-            packing: The layout of batches; `auto` takes the best one that the model is proven to run exactly.
-            group_prompts: Train on rows that begin alike in the same step, which shares more and shuffles less.
-            padding_side: The side on which the padded layouts pad.
-            pad_to_multiple_of: Pad each batch's width to a multiple of this.
-            pad_to_max_length: Pad sequences to max_length, and flat batches to max_tokens or multiples of max_length.
-            seed: Decides the order of examples; by default the one given to `seed_everything`, or 0.
-            num_workers: Loader processes for each device.
-            cache_dir: Where prepared data is kept; by default `~/.cache/packlight`.
-        """
+    @takes(DataOptions)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        self.hparams.update(record_options(self, yielding=_LATER_OPTIONS))
-        # A checkpoint holds the template's text, so that it does not depend on a file.
-        self.hparams["chat_template"] = template_text(self.hparams["chat_template"])
-        _check_options(self.hparams)
-        rules = {"where": where, "relabel": relabel, "defaults": defaults}
-        Rules().updated({"columns": columns, **rules}, self.dataset_class.fields)
-        # A subclass may be older than one of these options, and have its own of that name, which it does not pass on.
-        later: dict[str, Any] = {
-            **rules,
-            "special_tokens": special_tokens,
-            "revision": revision,
-            "trust_remote_code": trust_remote_code,
-        }
-        later |= {"metrics_by": metrics_by, "folds": folds, "fold": fold}
-        check_at_least(2, folds=folds)
-        if fold is not None and fold not in range(folds or 0):
-            raise PacklightError(f"fold is {fold}; it counts from 0, and must be less than folds, which is {folds}.")
-        unset = (name for name, value in later.items() if value is _LATER_OPTIONS[name])
-        theirs = {name for name in unset if is_own_argument(type(self), BaseDM, name)}
-        if isinstance(special_tokens, str) or not all(isinstance(t, str) and t.strip() for t in special_tokens or ()):
-            raise PacklightError(f"special_tokens is {special_tokens!r}; it must be a list like ['<|end|>'].")
-        specs = {"train": train_data, "val": val_data, "test": test_data, "predict": predict_data}
-        given = {name: spec for name, spec in specs.items() if spec is not None}
-        self._data_pipeline = Pipeline(self, given, base_options=signature(BaseDM.__init__).parameters.keys() - theirs)
-        self._failure: PacklightError | None = None
+        self.base_options = options = DataOptions(*args, **kwargs)
+        """The options that every DataModule takes, frozen. `hparams` lists them together with the task's."""
+        Rules().updated(vars(options), self.dataset_class.fields)  # This checks them before any work is done.
+        self._arguments = Arguments(self, DataOptions.names("is_not_stored"))
+        sources = {name: plain(portable(getattr(options, name))) for name in DATA_OPTIONS}
+        lightning_internals.set_hparams(self, _Hparams(self._arguments.subclass_options | vars(options) | sources))
+        self.notices = Log()
+        self.hub_commits: dict[str, str] = {}
+        """The commit of each hub model that has been used."""
+        self.run_needs: Needs | None = None
+        """What the model of the latest run has declared. The next run starts without it."""
+        self.served_splits: set[str] = set()
+        """The splits for which a loader has been made since the latest run began."""
+        self._program_needs = Needs()
         self._resumption = Resumption()
+        self._failure: PacklightError | None = None
         self._plain_sampler: Any = None
         self._has_run = False
 
-    @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
-        """Lightning's method, except that remote code is trusted only if this call says so."""
-        if not is_own_argument(cls, BaseDM, "trust_remote_code") and "trust_remote_code" in accepted_arguments(cls):
-            kwargs.setdefault("trust_remote_code", False)
-        return super().load_from_checkpoint(*args, **kwargs)
+    # What a program uses.
 
     @property
     def tokenizer(self) -> Any:
         """The `transformers` tokenizer, with any `special_tokens` and ChatML's markers added."""
-        return self._data_pipeline.tokenization.codec.tokenizer
+        return self.tokenization.codec.tokenizer
 
     def dataset(self, split: str) -> TaskDataset:
         """The examples of `train`, `val`, `test` or `predict`."""
-        return self._data_pipeline.catalog.dataset(split)
+        return self.prepared_splits.dataset(split)
 
     def has_split(self, split: str) -> bool:
         """Whether there is data for this split, given or held out."""
-        return self._data_pipeline.catalog.has(split)
+        return self.prepared_splits.has(split)
 
     def collator(self, split: str) -> Callable[[list[Example]], Batch]:
         """A picklable `collate_fn` for the items of `dataset(split)`. Its `loss_scale` gives the batch's own mean."""
-        return self._data_pipeline.collate_fn(split, self._data_pipeline.needs)
+        return self.batch_loaders.collate_fn(split)
 
     def inspect(self, show: int = 0) -> dict[str, Any]:
         """The report that `inspect --json` prints, with the first `show` examples of each split."""
         check_at_least(0, show=show)
-        return summarize(self._data_pipeline, show)
+        return summarize(type(self).__name__, self.batch_loaders.for_needs(Needs()), show)
 
     def declare_needs(self, needs: Needs) -> None:
         """Makes all later loaders and collators follow a model's needs.
@@ -193,9 +104,9 @@ class BaseDM(RecordsArguments, LightningDataModule):
         declared outside a run hold for every run whose model declares none.
         """
         if self.trainer is not None and self.trainer.state.status == "running":
-            self._data_pipeline.run_needs = needs
+            self.run_needs = needs
         else:
-            self._data_pipeline.program_needs, self._data_pipeline.run_needs = needs, None
+            self._program_needs, self.run_needs = needs, None
 
     def generation_metrics(self, batch: Batch, generations: list[str]) -> dict[str, list[float]]:
         """Scores the replies that a model generated for a batch of prompts, with one number for each example."""
@@ -203,6 +114,71 @@ class BaseDM(RecordsArguments, LightningDataModule):
             f"This split has no targets, so there is no loss, and {type(self).__name__} cannot score generated "
             "replies. Give its examples replies to train on, or override generation_metrics."
         )
+
+    # Its parts. Each is made when it is first needed, so that mistakes in the options are found first.
+
+    @cached_property
+    def tokenization(self) -> Tokenization:
+        """The tokenizer and the chat template."""
+        return Tokenization(self.base_options, self.model_files(self.base_options.model_name))
+
+    @cached_property
+    def prepared_splits(self) -> Splits:
+        """The examples of each split, which are read and cached when they are first asked for."""
+        specs = self.base_options.given_data
+        if not specs and self.bundled_sample:
+            self.notices.once(f"No data was given, so {type(self).__name__} uses its bundled sample.")
+            specs = sample_specs(self.bundled_sample)
+        return Splits(specs, self.base_options, self.tokenization, self.dataset_class, self.task_options, self.notices)
+
+    @property
+    def batch_loaders(self) -> Loaders:
+        """Plans and batches the splits for the needs that are in force."""
+        if self.base_options.seed is None:
+            self._settle_seed(global_seed())
+        model = type(self.trainer.lightning_module).__name__ if self.trainer else "the model"
+        needs = self.run_needs or self._program_needs
+        return Loaders(self.base_options, self.prepared_splits, self.collator_class, self.layouts, needs, model)
+
+    @property
+    def task_options(self) -> dict[str, Any]:
+        """The options that this task adds to the base's. Its dataset has them as `options`."""
+        return {name: value for name, value in self.hparams.items() if name not in DataOptions.names()}
+
+    def model_files(self, name: str) -> Pretrained:
+        """Where a model's files are. `revision` and `trust_remote_code` hold only for this DataModule's model_name."""
+        if name != self.base_options.model_name:
+            return Pretrained(name, commits=self.hub_commits)
+        return Pretrained(name, self.base_options.revision, self.base_options.trust_remote_code, self.hub_commits)
+
+    def follow_run(self, record: RunRecord) -> None:
+        """Takes hub models from the commits that a stored run used, unless the user now names another revision."""
+        commits, name = dict(record.commits), self.base_options.model_name
+        if self.base_options.revision not in (None, record.data and record.data.init_args.get("revision")):
+            commits.pop(name, None)
+        if name in self.hub_commits.keys() & commits.keys() and self.hub_commits[name] != commits[name]:
+            for part in ("tokenization", "prepared_splits"):
+                vars(self).pop(part, None)
+        self.hub_commits.update(commits)
+
+    def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
+        """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
+        batches, limit = len(self._training_loader(Loop(trainer.accumulate_grad_batches))), trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        steps, (epoch, step) = -(-batches // trainer.accumulate_grad_batches), self._resumption.start()
+        return steps, epoch * steps + step
+
+    # Lightning's hooks, in the order in which it calls them.
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._attached_trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        self._attached_trainer = trainer
+        if isinstance(trainer, Trainer):
+            lightning_internals.watch(trainer)
 
     def prepare_data(self) -> None:
         # Lightning calls this on one rank of each node. An error is kept for `setup`, where all ranks can raise it.
@@ -221,23 +197,22 @@ class BaseDM(RecordsArguments, LightningDataModule):
         with together():
             self._open_stage(stage)
         if self.trainer is not None and stage == self.trainer.state.fn:  # A callback may set up another stage mid-run.
-            self._data_pipeline.run_needs, self._data_pipeline.served = None, set()
+            self.run_needs, self.served_splits = None, set()
         if stage == "fit":
-            self._resumption = Resumption()
-            self.hparams.seed = gathered(self._data_pipeline.seed)[0]  # A program may seed each rank differently.
-            if self.trainer is not None:
-                keep_stored_order(self._data_pipeline, self.trainer)
+            record = lightning_internals.stored_run(self.trainer) or RunRecord()
+            self._resumption = Resumption(record.progress.get(type(self).__qualname__))
+            self._settle_seed(gathered(self.batch_loaders.options.seed)[0])  # A program may seed each rank differently.
 
-    def teardown(self, stage: str) -> None:
-        self._has_run = True
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is not None and self.trainer.state.fn == "fit":
+            self._resumption.restore(self.trainer, type(self).__qualname__)
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        loader, pipeline = self._loader("train"), self._data_pipeline
-        may_generate = pipeline.run_needs.predicts_tokens if pipeline.run_needs else self.collator_class.predicts_tokens
-        if may_generate and (problem := pipeline.tokenization.stop_problem):
+        loader = self._training_loader(self._loop("train"))
+        may_generate = (self.run_needs or self.collator_class).predicts_tokens
+        if may_generate and (problem := self.tokenization.stop_problem):
             rank_zero_warn(problem)
         sampler: Any = loader.sampler
-        self._resumption.begin(identity_of(self._data_pipeline, sampler.plan), corrections_in(self._data_pipeline))
         if self.trainer is not None:
             check_trainer(self.trainer, len(sampler))
         else:  # A plain loop may ask for a new loader in each epoch, and should still get a new order.
@@ -247,13 +222,13 @@ class BaseDM(RecordsArguments, LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
         is_optional = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if is_optional and not self._data_pipeline.catalog.has("val") else self._loader("val")
+        return [] if is_optional and not self.has_split("val") else self._evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("test")
+        return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("predict")
+        return self._evaluation_loader("predict")
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         return restore_floats(batch)
@@ -261,45 +236,49 @@ class BaseDM(RecordsArguments, LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         return self._resumption.state_dict(self.trainer)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is not None and self.trainer.state.fn == "fit":
-            self._resumption.load_state_dict(self.trainer, state_dict)
+    def teardown(self, stage: str) -> None:
+        self._has_run = True
 
     def _open_stage(self, stage: str | None) -> None:
         if self._has_run:
-            self._data_pipeline.catalog.close()
+            self.prepared_splits.close()
             self._has_run = False
-        if self.trainer is not None:
-            keep_stored_commits(self._data_pipeline, self.trainer)
-        self._data_pipeline.catalog.for_stage(stage)
+        if record := lightning_internals.stored_run(self.trainer):
+            self.follow_run(record)
+        self.prepared_splits.for_stage(stage)
 
-    def _loader(self, split: str) -> DataLoader[Batch]:
-        trainer, training, loop = self.trainer, split == "train", Loop()
-        if trainer is not None:
-            loop = Loop(
-                accumulation=trainer.accumulate_grad_batches if training else 1,
-                start=self._resumption.start if training else Position,
-                limit=(lambda: trainer.num_training_batches) if training else None,
-                casts_floats=trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"),
-                pin_memory=trainer.strategy.root_device.type == "cuda",
-            )
-        return self._data_pipeline.loader(split, self._data_pipeline.needs, loop, training)
+    def _settle_seed(self, seed: int | None) -> None:
+        """A seed that was left unset becomes an option like any other, so that checkpoints record it."""
+        self.base_options = replace(self.base_options, seed=seed)
+        self.hparams.update(seed=seed)
+
+    def _training_loader(self, loop: Loop) -> Loader:
+        loaders = self.batch_loaders
+        loader = loaders.loader("train", loop, training=True)
+        self._resumption.begin(identity_of(loaders, loader.sampler.plan))  # type: ignore[union-attr]
+        self.served_splits.add("train")
+        return loader
+
+    def _evaluation_loader(self, split: str) -> Loader:
+        loader = self.batch_loaders.loader(split, self._loop(split), training=False)
+        self.served_splits.add(split)
+        return loader
+
+    def _loop(self, split: str) -> Loop:
+        if (trainer := self.trainer) is None:
+            return Loop()
+        casts_floats = trainer.precision not in ("32-true", "bf16-mixed", "16-mixed")
+        loop = Loop(casts_floats=casts_floats, pin_memory=trainer.strategy.root_device.type == "cuda")
+        if split != "train":
+            return loop
+        accumulation, start = trainer.accumulate_grad_batches, self._resumption.start
+        return replace(loop, accumulation=accumulation, start=start, limit=lambda: trainer.num_training_batches)
 
 
-def pipeline_of(data: BaseDM) -> Pipeline:
-    """A DataModule's working parts, for the reference pass, export and the commands. This is not public."""
-    if not isinstance(data, BaseDM):
-        raise PacklightError(f"A Packlight DataModule is needed here, and this is a {type(data).__name__}.")
-    return data._data_pipeline
+class _Hparams(AttributeDict):
+    """Refuses a change to one of the base's options, which would have no effect."""
 
-
-def _check_options(options: Any) -> None:
-    check_choice("overlong", options.overlong, ("truncate", "split", "drop", "error"))
-    check_choice("bad_rows", options.bad_rows, ("error", "skip"))
-    check_choice("packing", options.packing, ("auto", *LAYOUTS))
-    check_choice("padding_side", options.padding_side, ("right", "left"))
-    check_at_least(0, seed=options.seed, num_workers=options.num_workers, val_fraction=options.val_fraction)
-    check_at_least(1, **{name: options[name] for name in ("batch_size", "max_tokens", "pad_to_multiple_of")})
-    check_at_least(2, max_length=options.max_length)
-    if options.val_fraction >= 1:
-        raise PacklightError(f"val_fraction is {options.val_fraction}; it is a share, so it must be below 1.")
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self and name in DataOptions.names():
+            raise PacklightError(f"{name} is fixed once the DataModule exists. Give it to the constructor.")
+        super().__setitem__(name, value)

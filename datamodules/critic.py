@@ -82,7 +82,6 @@ class CriticDM(BaseDM):
 
     dataset_class = CriticDataset
     collator_class = CriticCollator
-    layouts = ("shared", "packed", "bucketed")
     models = ("Critic",)
     bundled_sample = "critic"
 

@@ -9,10 +9,9 @@ import numpy as np
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.answers import read_feedback
+from datamodules.formats.answers import read_feedback, read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.spellings import Spellings
-from datamodules.formats.unanswered import read_prompt
 from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
 
@@ -28,11 +27,11 @@ class FeedbackDataset(TaskDataset):
 
     def with_other_example(self, example: Example, other: Example) -> Example:
         """Adds a second sequence: this example's prompt, and as much of the other one's reply as fits behind it."""
-        (own,), (theirs,) = example.sequences, other.sequences
-        prompt, reply = slice(int(own.supervised.argmax())), slice(int(theirs.supervised.argmax()), None)
-        ids = np.r_[own.ids[prompt], theirs.ids[reply]][: self.text.max_length]
-        mismatched = Tokens(ids, np.r_[own.supervised[prompt], theirs.supervised[reply]][: len(ids)])
-        return Example([own, mismatched], {**example.values, "mismatched": [0, 1]}, example.prompt)
+        (first,), (theirs,) = example.sequences, other.sequences
+        prompt, reply = slice(int(first.supervised.argmax())), slice(int(theirs.supervised.argmax()), None)
+        ids = np.r_[first.ids[prompt], theirs.ids[reply]][: self.text.max_length]
+        mismatched = Tokens(ids, np.r_[first.supervised[prompt], theirs.supervised[reply]][: len(ids)])
+        return Example([first, mismatched], {**example.values, "mismatched": [0, 1]}, example.prompt)
 
     def generation_prompt(self, row: Row) -> Prompt:
         return read_prompt(row, self.text.verbatim)
@@ -53,7 +52,6 @@ class FeedbackDM(BaseDM):
 
     dataset_class = FeedbackDataset
     collator_class = FeedbackCollator
-    layouts = ("shared", "packed", "bucketed")
     models: ClassVar[tuple[str, ...]] = ("KTO", "SFT")
     bundled_sample = "feedback"
 

@@ -12,10 +12,9 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.answers import read_answers
+from datamodules.formats.answers import read_answers, read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.spellings import Spellings
-from datamodules.formats.unanswered import read_prompt
 from datamodules.preference import comparison
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset
@@ -61,12 +60,15 @@ class GroupDataset(MultiRowDataset):
     def combine(self, members: list[list[Any]]) -> tuple[Example, list[int]]:
         answers = [answer for member in members for answer in member]
         scores, by_answer = self.scores([answer.score for answer in answers]), self.sequences(answers)
-        if self.split != "predict" and len({b"".join(t.ids.tobytes() for t in own) for own in by_answer}) == 1:
+        if (
+            self.split != "predict"
+            and len({b"".join(t.ids.tobytes() for t in sequences) for sequences in by_answer}) == 1
+        ):
             differed = by_answer[0][-1].cut and any(answer.reply != answers[0].reply for answer in answers)
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
-        numbers = np.repeat(np.arange(len(answers)), [len(own) for own in by_answer])
+        numbers = np.repeat(np.arange(len(answers)), [len(sequences) for sequences in by_answer])
         values: dict[str, Any] = {"answer": numbers, "score": scores[numbers]}
-        example = Example([tokens for own in by_answer for tokens in own], values, answers[0].prompt_text)
+        example = Example([tokens for sequences in by_answer for tokens in sequences], values, answers[0].prompt_text)
         owners = np.repeat(np.arange(len(members)), [len(member) for member in members])
         return example, np.bincount(owners[numbers]).tolist()
 
@@ -99,16 +101,16 @@ class GroupDataset(MultiRowDataset):
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         first, last = np.asarray(example.values["answer"], np.int64)[[sequences[0], sequences[-1]]].tolist()
         is_list = self.read(row).is_list
-        own: dict[str, Any] = {}
+        line: dict[str, Any] = {}
         for name, value in result.items():
             if name in ("rewards", "logprobs"):
-                own |= {name: value[first : last + 1]} if is_list else {name.removesuffix("s"): value[first]}
+                line |= {name: value[first : last + 1]} if is_list else {name.removesuffix("s"): value[first]}
             elif name == "best":
                 is_here = first <= value <= last
-                own[name] = (value - first if is_here else None) if is_list else is_here
+                line[name] = (value - first if is_here else None) if is_list else is_here
             else:
-                own[name] = value
-        return own
+                line[name] = value
+        return line
 
     def generation_prompt(self, row: Row) -> Prompt:
         return read_prompt(row, self.text.verbatim, trajectories=True)
@@ -146,16 +148,18 @@ class GroupCollator(TokenCollator):
 
     def extend(self, batch: Batch, examples: list[Example]) -> None:
         numbers, scores = zip(*map(answers_of, examples), strict=True)
-        sizes = [len(own) for own in scores]
+        sizes = [len(group) for group in scores]
         starts = np.cumsum(sizes) - sizes
         sequence_answer = np.empty(len(batch["sequence_example"]), np.int64)
         by_example = batch["sequence_example"].numpy().argsort(kind="stable")
-        sequence_answer[by_example] = np.concatenate([own + at for own, at in zip(numbers, starts, strict=True)])
+        sequence_answer[by_example] = np.concatenate([group + at for group, at in zip(numbers, starts, strict=True)])
         arrays = {
             "sequence_answer": sequence_answer,
             "answer_example": np.repeat(np.arange(len(examples)), sizes),
             "answer_scores": np.concatenate(scores),
-            "ordered_pairs": np.concatenate([ordered_pairs(own) + at for own, at in zip(scores, starts, strict=True)]),
+            "ordered_pairs": np.concatenate(
+                [ordered_pairs(group) + at for group, at in zip(scores, starts, strict=True)]
+            ),
         }
         del batch["answer"], batch["score"]
         batch.update({name: torch.from_numpy(array) for name, array in arrays.items()})
@@ -166,7 +170,6 @@ class GroupDM(BaseDM):
 
     dataset_class = GroupDataset
     collator_class = GroupCollator
-    layouts = ("shared", "packed", "bucketed")
     models: ClassVar[tuple[str, ...]] = ("DPO", "RewardModel", "GRPO", "INPO", "SFT")
     bundled_sample = "group"
     non_scoring_options = ("group_by", "ordered", "max_group_size")

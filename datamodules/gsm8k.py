@@ -9,7 +9,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
 from datamodules.core.errors import BadRow, PacklightError, check_choice
 from datamodules.core.example import Example
-from datamodules.formats.context import with_context
+from datamodules.formats.context import Prompt, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
@@ -108,20 +108,19 @@ class GSM8KDataset(TokenDataset):
             Example(self.text.replies(prompt, [row.text("solution" if is_math else "answer")], tools), prompt=question)
         ]
 
-    @property
-    def answer_format(self) -> str:
-        return getattr(self.options, "answer_format", "number")
+    def generation_prompt(self, row: Row) -> Prompt:
+        return Prompt(*with_context(row, row.text(*Spellings.QUESTION))[:2])
 
     def gold_answer(self, row: Row) -> str:
         answer = row.text("answer", "solution")
-        if self.answer_format != "latex" and final_number(answer, is_gold=True) is None:
+        if self.options.answer_format != "latex" and final_number(answer, is_gold=True) is None:
             raise BadRow(
                 "answer",
                 "it has no final number to score against. End it like '#### 42' or, for answers that are formulas, "
                 "give --data.answer_format latex.",
             )
         if (
-            self.answer_format == "latex"
+            self.options.answer_format == "latex"
             and self.split in ("test", "predict")
             and not parsed_latex(answer, is_gold=True)
         ):
@@ -132,7 +131,7 @@ class GSM8KDataset(TokenDataset):
         if not row.has("answer", "solution"):
             return None
         answer = self.gold_answer(row)
-        return [int(is_right(completion, answer, self.answer_format)) for completion in completions]
+        return [int(is_right(completion, answer, self.options.answer_format)) for completion in completions]
 
 
 class GSM8KCollator(TokenCollator):
@@ -148,7 +147,6 @@ class GSM8KDM(BaseDM):
 
     dataset_class = GSM8KDataset
     collator_class = GSM8KCollator
-    layouts = ("shared", "packed", "bucketed")
     models = ("SFT",)
     bundled_sample = "gsm8k"
     non_scoring_options = ("answer_format",)

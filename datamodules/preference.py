@@ -10,10 +10,10 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Example, Tokens
+from datamodules.formats.answers import read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.spellings import Spellings
-from datamodules.formats.unanswered import read_prompt
 from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
 
@@ -72,6 +72,5 @@ class PreferenceDM(BaseDM):
 
     dataset_class: ClassVar[type[TaskDataset]] = PreferenceDataset
     collator_class = PreferenceCollator
-    layouts = ("shared", "packed", "bucketed")
     models: ClassVar[tuple[str, ...]] = ("DPO", "RewardModel")
     bundled_sample = "preference"

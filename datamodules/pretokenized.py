@@ -87,6 +87,5 @@ class PretokenizedDM(BaseDM):
 
     dataset_class = PretokenizedDataset
     collator_class = TokenCollator
-    layouts = ("shared", "packed", "bucketed")
     models = ("SFT",)
     bundled_sample = "pretokenized"

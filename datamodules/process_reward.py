@@ -74,37 +74,45 @@ class ProcessRewardDataset(TaskDataset):
         return ["good" if good >= 0.5 else "bad" for good in np.ravel(example.values["step_labels"]) if good >= 0]
 
 
-def read_steps(row: Row, placeholder: str, labelled: bool) -> tuple[str, list[str], list[Any] | None]:
-    """The problem, the text before each placeholder, and the labels if the row's shape has them among its steps."""
-    labels: list[Any] | None = None
+Steps = tuple[str, list[str], list[Any] | None]
+"""The problem, the text before each placeholder, and the labels if the row's shape has them among its steps."""
+
+
+def read_steps(row: Row, placeholder: str, labelled: bool) -> Steps:
+    """Tries the shapes in this order: raw PRM800K, a list of steps, and one text with a placeholder after each."""
     if prm800k := read_prm800k(row):
         problem, raw = prm800k
         # A solution that was stopped ends with the mistake that stopped it.
         path = [step.taken or next((c for c in step.candidates if c.rating == -1), None) for step in raw]
         rated = [step for step in path if step and (step.rating is not None or not labelled)]
-        steps, labels = [step.text for step in rated], [step.rating != -1 for step in rated]
-    elif row.has("completions") or (
-        row.has(*Spellings.STEPS) and placeholder not in str(row.get(*Spellings.STEP_TEXT))
-    ):
-        problem = row.text(*Spellings.STEP_PROBLEM, "input")
-        if not row.has("completions") and row.has("input") and (passage := row.text("input")) not in problem:
-            problem = f"{passage}\n\n{problem}"  # Looking for placeholders in it has counted as reading it.
-        steps = [row.as_text("completions", step) for step in row.items(*Spellings.STEPS)]
-    else:
-        *pieces, tail = row.text(*Spellings.STEP_TEXT).split(placeholder)
-        if tail.strip():
-            row.note("text_after_last_step_left_out")
-        if not pieces:
-            raise BadRow("input", f"no step ends in '{placeholder}'. Set placeholder_token.")
-        problem = (
-            row.text(*Spellings.STEP_PROBLEM)
-            if row.has(*Spellings.STEP_PROBLEM)
-            else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]
-        )
-        if problem not in pieces[0]:
-            pieces[0] = f"{problem}\n{pieces[0]}"
-        return problem, pieces, None
-    return problem, [f"{'' if index else problem}\n{step} " for index, step in enumerate(steps)], labels
+        return problem, pieces_of(problem, [step.text for step in rated]), [step.rating != -1 for step in rated]
+    if row.has("completions") or (row.has(*Spellings.STEPS) and placeholder not in str(row.get(*Spellings.STEP_TEXT))):
+        return listed_steps(row)
+    return steps_in_text(row, placeholder)
+
+
+def listed_steps(row: Row) -> Steps:
+    problem = row.text(*Spellings.STEP_PROBLEM, "input")
+    if not row.has("completions") and row.has("input") and (passage := row.text("input")) not in problem:
+        problem = f"{passage}\n\n{problem}"  # Looking for placeholders in it has counted as reading it.
+    return problem, pieces_of(problem, [row.as_text("completions", step) for step in row.items(*Spellings.STEPS)]), None
+
+
+def steps_in_text(row: Row, placeholder: str) -> Steps:
+    *pieces, tail = row.text(*Spellings.STEP_TEXT).split(placeholder)
+    if tail.strip():
+        row.note("text_after_last_step_left_out")
+    if not pieces:
+        raise BadRow("input", f"no step ends in '{placeholder}'. Set placeholder_token.")
+    has_problem = row.has(*Spellings.STEP_PROBLEM)
+    problem = row.text(*Spellings.STEP_PROBLEM) if has_problem else re.split(r"\s*Step:? 1\b|\n", pieces[0])[0]
+    if problem not in pieces[0]:
+        pieces[0] = f"{problem}\n{pieces[0]}"
+    return problem, pieces, None
+
+
+def pieces_of(problem: str, steps: list[str]) -> list[str]:
+    return [f"{'' if index else problem}\n{step} " for index, step in enumerate(steps)]
 
 
 def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> Any:
@@ -168,7 +176,6 @@ class ProcessRewardDM(BaseDM):
 
     dataset_class = ProcessRewardDataset
     collator_class = ProcessRewardCollator
-    layouts = ("shared", "packed", "bucketed")
     models = ("ProcessRewardModel",)
     bundled_sample = "process_reward"
 
@@ -190,7 +197,10 @@ class ProcessRewardDM(BaseDM):
         encoded = {
             token: self.tokenizer.encode(token, add_special_tokens=False) for token in self.hparams.reward_tokens
         }
-        ids = [own[0] if len(own) == 1 else self.tokenizer.get_vocab().get(token) for token, own in encoded.items()]
+        ids = [
+            tokens[0] if len(tokens) == 1 else self.tokenizer.get_vocab().get(token)
+            for token, tokens in encoded.items()
+        ]
         if None in ids or len(set(ids)) < len(ids):
             raise PacklightError(f"Each of reward_tokens {list(encoded)} must be one token of its own. Choose others.")
         return ids

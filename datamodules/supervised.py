@@ -44,7 +44,6 @@ class SupervisedDM(BaseDM):
 
     dataset_class = SupervisedDataset
     collator_class: ClassVar[type[Collator]] = TokenCollator
-    layouts = ("shared", "packed", "bucketed")
     models = ("SFT",)
     bundled_sample = "supervised"
 

@@ -3,6 +3,7 @@
 from tasks.backbone.model import Backbone
 from tasks.backbone.sequences import sequence_sums, target_counts
 from tasks.base import BaseTask
+from tasks.checkpoints.files import SaveBest
 from tasks.classifier import Classifier
 from tasks.contract import check_contract
 from tasks.critic import Critic
@@ -16,7 +17,6 @@ from tasks.process_reward import ProcessRewardModel
 from tasks.reference.logprobs import add_reference
 from tasks.reward import RewardModel
 from tasks.sft import SFT
-from tasks.training.best import SaveBest
 from tasks.training.signals import SaveOnSigterm
 from tasks.weights.sharding import ShardedStrategy
 

@@ -1,53 +1,55 @@
 """The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
 
 import os
+from collections import defaultdict
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules import BaseDM, Batch, Needs, PacklightError, check_at_least, check_choice
-from datamodules.base import pipeline_of
-from datamodules.core.arguments import record_options
-from datamodules.core.format_version import KEY
-from tasks.backbone.sampling import Sampling
-from tasks.backbone.sequences import on_host, to_device
-from tasks.backbone.view import ModelView
+from datamodules import BaseDM, Batch, Needs, PacklightError
+from datamodules.core.declaring import takes
+from datamodules.core.patching import replaced
+from datamodules.resume import lightning_internals
+from datamodules.resume.arguments import Arguments, RecordsArguments
+from datamodules.resume.migrations import KEY
+from datamodules.resume.record import RunRecord
+from datamodules.resume.resumption import cannot_resume
+from tasks.backbone.layout import layout_for_run
+from tasks.backbone.model import Backbone
+from tasks.backbone.sampling import Sampling, replies_to
+from tasks.backbone.sequences import to_device
 from tasks.checkpoints.card import warn_of_other_options
+from tasks.checkpoints.export import export_model
+from tasks.checkpoints.files import describe_run, rebuild_datamodule
 from tasks.metrics import Outcome, Tally, log_options
-from tasks.training.failures import ExplainFailures, diverged, has_only_skipped, overflowed
-from tasks.training.fixed_models import ModuleWithReferences
-from tasks.training.generation import replies_to
-from tasks.training.layout import layout_for_run
-from tasks.training.memory import default_limit, part_size
-from tasks.training.optimizer import SCHEDULES, Optimization
+from tasks.options import TaskOptions
+from tasks.reference.models import ReferenceModels
+from tasks.training.cautions import report_frozen_parts, warn_of_other_term_count, watching_groups
+from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
+from tasks.training.memory import is_declared_a_sum, loss_in_turns, set_limits
+from tasks.training.optimizer import Optimization
 from tasks.training.pairing import check_pairing
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
-from tasks.training.tf32 import reconcile_tf32
-from tasks.training.turns import is_declared_a_sum, loss_in_turns
-from tasks.weights.frozen_parts import report_frozen_parts
-from tasks.weights.quantization import QUANTIZATIONS
-
-_LORA_LR_FACTOR = 10
-_LATER_OPTIONS = {
-    "forward_tokens": None,
-    "quantize": None,
-    "compile": False,
-    "ranking": "pairwise",
-    "discopop_tau": 0.05,
-}
-"""Options that were added to released classes, with their defaults. A user's subclass may have its own of that name."""
+from tasks.weights.dtypes import AUTOCAST
+from tasks.weights.model_weights import ModelWeights, has_more_tokens
+from tasks.weights.sharding import shard
 
 
-class BaseTask(ModuleWithReferences):
-    """Loads the model, chooses the layout, averages the loss, tallies the metrics and sets up the optimizer."""
+class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningModule):
+    """Loads the model, chooses the layout, averages the loss, tallies the metrics and sets up the optimizer.
+
+    It loads nothing until Lightning sets it up, so that mistakes in the options are found first.
+    """
 
     default_lr: ClassVar[float] = 2e-5
+    """The learning rate if none is given, without LoRA."""
     batch_needs: ClassVar[Needs] = Needs()
     """What this model asks of its batches. `layout` and `repads` are replaced by what the proof finds best."""
     scoring_options: ClassVar[tuple[str, ...]] = ()
@@ -55,63 +57,33 @@ class BaseTask(ModuleWithReferences):
     sums_over_examples: ClassVar[bool] = False
     """Whether `outcome` runs the model once, and each loss term depends on one example. A batch above `forward_tokens`
     then needs no second forward pass, and that limit has a default. A subclass that changes the loss declares anew."""
+    references_each_token: ClassVar[bool] = False
+    """Whether batches get `ROLE_token_logprobs`, with a number for each target, in place of `ROLE_logprobs`."""
 
-    def __init__(
-        self,
-        model_name: str | None = None,
-        *,
-        lr: float | None = None,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        warmup: float = 0.0,
-        weight_decay: float = 0.0,
-        lora_rank: int = 0,
-        lora_alpha: float | None = None,
-        lora_modules: list[str] | None = None,
-        gradient_checkpointing: bool = False,
-        dropout: bool = False,
-        init_from: str | None = None,
-        forward_tokens: int | None = None,
-        quantize: Literal["nf4"] | None = None,
-        compile: bool = False,
-    ) -> None:
-        """
-        Args:
-            model_name: Hub id or folder of the model; by default the DataModule's model_name.
-            lr: AdamW's peak learning rate; by default one that suits the task, and ten times that with LoRA.
-            schedule: How the learning rate falls after the warm-up.
-            warmup: The length of the warm-up, in steps or, if below 1, as a share of the run.
-            weight_decay: AdamW's weight decay, on all trained weights.
-            lora_rank: Train LoRA adapters of this rank in place of the weights; 0 trains the weights.
-            lora_alpha: The adapters' scale; by default twice the rank.
-            lora_modules: The layers that get adapters, by name; by default the body's linear layers that can take one.
-            gradient_checkpointing: Compute layers again in the backward pass, to save memory.
-            dropout: Keep the model's dropout, which makes results depend on the layout and the devices.
-            init_from: A checkpoint whose weights start a new run.
-            forward_tokens: The most token slots whose activations exist at once, or 0 for no limit; by default as
-                many as fit in the device's memory, if the model declares `sums_over_examples`.
-            quantize: Hold the frozen weights in four bits; this needs lora_rank.
-            compile: Run each layer through `torch.compile`, once for all batch shapes.
-        """
-        super().__init__(init_from, quantize)
-        check_choice("schedule", schedule, SCHEDULES)
-        check_at_least(0, lr=lr, warmup=warmup, weight_decay=weight_decay, lora_rank=lora_rank)
-        check_at_least(0, forward_tokens=forward_tokens)
-        if quantize is not None:
-            check_choice("quantize", quantize, QUANTIZATIONS)
-            if not lora_rank:
-                raise PacklightError("Quantized weights cannot be trained. Add adapters, with --model.lora_rank 16.")
-        options = record_options(self, yielding=_LATER_OPTIONS)
-        self.hparams.update({name: value for name, value in options.items() if name != "init_from"})
-        self._given_slot_limit, self._compiles_layers = forward_tokens, compile
-        self._part_size = 0
-        """The token slots of a part that has a backward pass of its own, or 0 if this run's parts cannot have one."""
-        self.strict_loading = not lora_rank
-        self._saved_optimization: dict[str, Any] | None = None
-        self._has_begun = False
-        self._tallies: dict[str, dict[str, Tally]] = {stage: {} for stage in ("train", "val", "test")}
-        """For each stage, the tally of everything under "", and that of each subset under "/SUBSET"."""
-        self._last_outcome: Outcome | None = None
+    hparams: Any
+    backbone: Backbone
+    model_weights: ModelWeights
+    reference_models: ReferenceModels
+
+    @takes(TaskOptions)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        options = TaskOptions(*args, **kwargs)
+        self._arguments = Arguments(self, TaskOptions.names("is_not_stored"))
+        self.hparams.update(self._arguments.subclass_options | vars(options))
+        self.strict_loading = not options.lora
+        self.last_outcome: Outcome | None = None
         """That of the latest batch of `validate` or `test`, from which `--output` takes each row's loss."""
+        self._restored = RunRecord()
+        """The record of the checkpoint that was last loaded."""
+        self._waiting_state: dict[str, Any] = {}
+        self._lent_data: BaseDM | None = None
+        """Stands in for a Trainer's DataModule during an export."""
+        self._has_begun = False
+        self._tallies: dict[str, dict[str, Tally]] = defaultdict(dict)
+        """For each stage, the tally of everything under "", and that of each subset under "/SUBSET"."""
+
+    # What a subclass writes.
 
     def outcome(self, batch: Batch) -> Outcome:
         """The batch's losses and metrics."""
@@ -121,9 +93,45 @@ class BaseTask(ModuleWithReferences):
         """For each result's name, a tensor or list with one entry for each example."""
         raise NotImplementedError
 
+    def head_size(self) -> int | None:
+        """The size of a new head, or None to keep the language model's."""
+        return None
+
+    def reference_roles(self) -> dict[str, str | None]:
+        """The fixed models that the loss needs, by role. Batches get `ROLE_logprobs` from each of them.
+
+        A model is a hub id or a folder, or None for this module's own weights. For the role `reference`, those are
+        the weights before any training. For any other role, they are the weights with which the last `fit` began.
+        """
+        return {}
+
     def batch_needs_for(self, data: BaseDM) -> Needs:
         """The `batch_needs` for one run. Override it if they depend on the model's options or on the data."""
         return self.batch_needs
+
+    def prepare_run(self, stage: str) -> None:
+        """Checks the data, or notes what the loss needs of it, at the end of `setup`. It must not read any weight."""
+
+    def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Takes the metrics of a step or a split, and returns them with any that follow from them."""
+        return metrics
+
+    def exported_config(self, data: BaseDM) -> dict[str, Any]:
+        """What an exported model's config needs to say about its outputs, such as the names of its classes."""
+        return {}
+
+    # What a subclass or a program uses.
+
+    @property
+    def base_options(self) -> TaskOptions:
+        """The options that every model takes, as `hparams` has them now."""
+        return TaskOptions(**{name: self.hparams[name] for name in TaskOptions.names()})
+
+    def attached_data(self) -> BaseDM:
+        """The DataModule of the run that this module is in."""
+        if (data := self._data_if_any) is None:
+            raise PacklightError(f"{type(self).__name__} needs a Packlight DataModule: pass it as `datamodule=`.")
+        return data
 
     def logprobs(self, batch: Batch) -> Tensor:
         """The summed log-prob of each sequence's targets, [sequences], in float32."""
@@ -135,24 +143,14 @@ class BaseTask(ModuleWithReferences):
 
     def generate_replies(self, batch: Batch, max_new_tokens: int) -> list[str]:
         """The model's greedy reply to each sequence of a batch of prompts, up to its stop token."""
-        key, is_evaluating = (
-            f"_replies_{max_new_tokens}",
-            self._attached and self.trainer.state.fn in ("validate", "test"),
-        )
+        key = f"_replies_{max_new_tokens}"
+        is_evaluating = self._trainer_if_any is not None and self.trainer.state.fn in ("validate", "test")
         if is_evaluating and key in batch:  # `--output` asks a second time, for the file.
             return batch[key]
         found = replies_to(self.backbone, self.attached_data(), batch, max_new_tokens, Sampling())
         replies = [reply.text for reply in found]
         batch.update({key: replies} if is_evaluating else {})
         return replies
-
-    def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Takes the metrics of a step or a split, and returns them with any that follow from them."""
-        return metrics
-
-    def exported_config(self, data: BaseDM) -> dict[str, Any]:
-        """What an exported model's config needs to say about its outputs, such as the names of its classes."""
-        return {}
 
     def export(
         self,
@@ -167,53 +165,101 @@ class BaseTask(ModuleWithReferences):
         The tokenizer and template are those of the last run's DataModule, or of the one that the checkpoint names,
         unless you give `datamodule`. Only the first rank writes. Under FSDP, every rank must call this.
         """
-        with self._using_data(datamodule):
-            self._export(folder, adapter, dtype)
+        if datamodule is None and self._data_if_any is None and self._restored.data:
+            datamodule = rebuild_datamodule(self._restored.data)
+            datamodule.follow_run(self._restored)
+        with replaced(self, "_lent_data", datamodule):
+            data = self.attached_data()
+            self._load()
+            export_model(self, data, folder, adapter, dtype, is_last_use=False)
 
-    def setup(self, stage: str) -> None:
-        check_pairing(type(self.attached_data()), type(self))
-        super().setup(stage)
-        self._check_tokenizer(self.backbone, self.hparams.model_name)
-        if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
-            pipeline = pipeline_of(self.attached_data())
-            report_frozen_parts(self.backbone.model, pipeline, self.batch_needs, self._provenance.has_merged_adapter)
-        if self.device_mesh is None:
-            self._declare_needs()
-
-    def configure_model(self) -> None:
-        super().configure_model()
-        self._declare_needs()
+    # Setting up a run.
 
     def configure_callbacks(self) -> list[Callback]:
         reconcile_tf32()
         is_there = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         return [] if is_there else [SaveOnSigterm()]
 
+    def setup(self, stage: str) -> None:
+        data = self.attached_data()
+        check_pairing(type(data), type(self))
+        self._load()
+        weights = self.model_weights
+        weights.check_tokenizer(self.backbone, weights.name, data, is_training=stage == "fit")
+        if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
+            report_frozen_parts(self.backbone.model, data, self.batch_needs, weights.provenance.has_merged_adapter)
+        if self.device_mesh is None:  # A sharded model can run only after `configure_model`.
+            self._join_run()
+        self.prepare_run(stage)
+
+    def configure_model(self) -> None:
+        self._load()
+        if self.device_mesh is not None:
+            # FSDP keeps the tensors that evaluation makes, and cannot train on those of inference mode.
+            lightning_internals.avoid_inference_mode(self.trainer)
+            if not isinstance(self.backbone.model, FSDPModule):
+                device, gathered_as = self.trainer.strategy.root_device, AUTOCAST.get(self.trainer.precision)
+                shard(self.backbone.model, self.device_mesh, device, gathered_as)
+        self._join_run()
+
     def configure_optimizers(self) -> Any:
         self._settle_dtypes()
-        return self._optimization.configure(self, self.attached_data(), self._conventions.dithered_rounding)
+        return self._optimization.configure(self, self.attached_data())
 
-    def on_train_start(self) -> None:
-        self._begin_run()
-        is_ours = type(self).configure_optimizers is BaseTask.configure_optimizers
-        if is_ours and self._saved_optimization not in (None, asdict(self._optimization)):
-            self._optimization.impose(self.trainer)
+    # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY]["optimization"] = asdict(self._optimization)
+        """With LoRA, a checkpoint holds only the trained weights."""
+        run, weights, state = describe_run(self), self.model_weights, checkpoint["state_dict"]
+        run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
+        run = replace(run, starts=self.reference_models.starts, optimization=asdict(self._optimization))
+        checkpoint[KEY] = run.as_dict()
+        for recipe, owner in ((run.model, LightningModule), (run.data, BaseDM)):
+            if recipe:  # `load_from_checkpoint` passes these to the constructor.
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = recipe.init_args
+        trained = {name: state[name] for name, p in self.named_parameters() if p.requires_grad and name in state}
+        if not all(weight.isfinite().all() for weight in trained.values()):
+            raise diverged(f"The weights are not finite after {self.global_step} steps")
+        if self.hparams.lora_rank:
+            checkpoint["state_dict"] = trained
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._saved_optimization = checkpoint[KEY]["optimization"]
+        run = RunRecord.read(checkpoint)
+        if run.weights is None:
+            raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
+        self._restored = run
+        self._load()
+        if self._trainer_if_any is not None and self.trainer.state.fn == "fit":
+            if run.data and run.data.class_path.rpartition(".")[2] != type(self.attached_data()).__name__:
+                raise cannot_resume(f"the data was a {run.data.class_path}")
+            if run.weights.is_quantized != self.model_weights.is_quantized:
+                raise cannot_resume(f"its base model was {'' if run.weights.is_quantized else 'not '}quantized")
+        self.model_weights.restore(self.backbone, run.weights, checkpoint.get("state_dict"))
+        self.reference_models.restore(run.starts)
 
-    def configure_gradient_clipping(
-        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
-    ) -> None:
-        """Clips gradients with torch's own functions, because Lightning's clipping refuses fused optimizers."""
-        if gradient_clip_val:
-            clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
-            clip(self.parameters(), gradient_clip_val)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads the model first if need be, as under `ddp_spawn`, whose main process never sets the module up.
+
+        That process has no DataModule. If the model depends on one, the weights wait for the next run.
+        """
+        if not hasattr(self, "backbone") and self._trainer_if_any is None:
+            with suppress(PacklightError):
+                self._load()
+            if not hasattr(self, "backbone") or has_more_tokens(state_dict, self.state_dict()):
+                self._modules.pop("backbone", None)
+                self._waiting_state = state_dict
+                return None
+        elif not hasattr(self, "backbone"):
+            self._load()
+        self.model_weights.is_untrained = False
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    # Steps.
+
+    def on_train_start(self) -> None:
+        self._begin_run()  # Lightning's learning-rate finder removes all callbacks, and so `_AheadOfOthers`.
+
+    on_validation_start = on_train_start
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Moves the batch so that the backbone can still read it on the host, and need not wait for the device."""
@@ -222,31 +268,30 @@ class BaseTask(ModuleWithReferences):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
+            self._tallies.pop("train", None)  # The learning-rate finder's steps are never logged.
         if self.hparams.dropout:  # The seed follows from the position, so a resumed run draws the same masks.
-            seed = pipeline_of(self.attached_data()).seed
+            seed = self.attached_data().base_options.seed
             torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if self._part_size and self.trainer.training and torch.is_grad_enabled():
-            loss, outcome = loss_in_turns(self, batch, batch_idx, self._part_size, self._loss)
-        else:
-            loss, outcome = self._loss(batch)
-        if self.global_step == 0 and not batch["filler"] and outcome.losses is not None:
-            self._check_terms(batch, outcome.losses)
+        is_first = self.global_step == 0 and not batch["filler"]
+        with watching_groups(batch, self.attached_data()) if is_first else nullcontext(batch) as batch:
+            if self.backbone.part_size and self.trainer.training and torch.is_grad_enabled():
+                loss, outcome = loss_in_turns(self, batch, batch_idx, self._loss)
+            else:
+                loss, outcome = self._loss(batch)
+        if is_first and outcome.losses is not None:
+            warn_of_other_term_count(batch, self.attached_data(), outcome.losses)
         self._tally("train", batch, Outcome(outcome.losses, outcome.means))
         return loss
 
-    def on_validation_start(self) -> None:
-        self._begin_run()
-        self._warn_if_unsuited()
-
-    def on_test_start(self) -> None:
-        self._begin_run()
-        self._warn_if_unsuited()
-
-    def on_predict_start(self) -> None:
-        self._begin_run()
-        self._warn_if_unsuited()
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """Clips gradients with torch's own functions, because Lightning's clipping refuses fused optimizers."""
+        if gradient_clip_val:
+            clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
+            clip(self.parameters(), gradient_clip_val)
 
     def validation_step(self, batch: Batch) -> None:
         self._tally("val", batch, self.outcome(batch))
@@ -264,116 +309,130 @@ class BaseTask(ModuleWithReferences):
         """Gives a dict for each example, with its `row`, its `index` in the split, and its results."""
         columns = {"row": batch["row"], "index": batch["index"], **self.predictions(batch)}
         lists = [column.tolist() if isinstance(column, Tensor) else column for column in columns.values()]
-        return [] if batch["filler"] else [dict(zip(columns, own, strict=True)) for own in zip(*lists, strict=True)]
+        return (
+            [] if batch["filler"] else [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
+        )
+
+    # The workings.
+
+    @property
+    def _trainer_if_any(self) -> Trainer | None:
+        with suppress(RuntimeError):
+            return self.trainer
+        return None
+
+    @property
+    def _is_running(self) -> bool:
+        return self._trainer_if_any is not None and self.trainer.state.status == "running"
+
+    @property
+    def _data_if_any(self) -> BaseDM | None:
+        data = self._lent_data or getattr(self._trainer_if_any, "datamodule", None)
+        return data if isinstance(data, BaseDM) else None
 
     @property
     def _optimization(self) -> Optimization:
-        options = self.hparams
-        lr = self.default_lr * (_LORA_LR_FACTOR if options.lora_rank else 1) if options.lr is None else options.lr
-        return Optimization(lr, options.weight_decay, options.schedule, options.warmup)
+        return Optimization.of(self.base_options, self.default_lr)
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
-        outcome = self.outcome(batch)
-        assert outcome.losses is not None
-        return outcome.losses.sum() * batch["loss_scale"], outcome
+    def _load(self) -> None:
+        """Loads the model unless that has been done, and gives it the dtypes of any run that is under way."""
+        trainer, is_new = self._trainer_if_any, not hasattr(self, "backbone")
+        if is_new:
+            self.hparams.model_name = self.hparams.model_name or self.attached_data().base_options.model_name
+            stored = lightning_internals.stored_run(trainer) or self._restored
+            self.model_weights = ModelWeights(self.base_options, self.head_size(), self._data_if_any, stored)
+            self.reference_models = ReferenceModels(self.model_weights)
+        if is_new or self._is_running:
+            self.model_weights.adapt_to(trainer)
+        if self._is_running:
+            self.model_weights.prepare_run(self.trainer, is_sharded=self.device_mesh is not None)
+        if is_new:
+            # A subclass's own hooks may read the weights before they are sharded, and then every rank needs them.
+            is_plain = (type(self).setup, type(self).configure_model) == (BaseTask.setup, BaseTask.configure_model)
+            is_shared_out = self._is_running and self.device_mesh is not None and is_plain and not self._waiting_state
+            self.backbone = self.model_weights.load(is_shared_out)
+            if None in self.reference_roles().values():
+                self.reference_models.note_files(self.backbone, is_shared_out)
+            if state := self._waiting_state:
+                self._waiting_state = {}
+                self.load_state_dict(state, strict=False)
+        if self._is_running:
+            self._settle_dtypes()
 
-    def _set_limits(self) -> None:
-        """An unknown loss gets no default limit, as it may use hooks that expect one pass over the whole batch."""
-        view, is_sum = ModelView(self.backbone), is_declared_a_sum(self)
-        limit = size = self._given_slot_limit or 0
-        if self._given_slot_limit is None and is_sum:
-            limit = default_limit(view, self.trainer)
-            size = part_size(view, self.trainer, limit)
-        self.backbone.forward_tokens, self.backbone.compiles = limit, self._compiles_layers
-        # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
-        self._part_size = size if is_sum and not isinstance(self.trainer.strategy, DeepSpeedStrategy) else 0
+    def _settle_dtypes(self) -> None:
+        if self.model_weights.needs_cast(self.backbone):
+            with self.reference_models.keeping_identity(self.backbone):
+                self.model_weights.cast(self.backbone)
 
-    def _declare_needs(self) -> None:
-        """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run.
-
-        `setup` calls this, unless the model has yet to be sharded. So does `configure_model`, which also serves a
-        subclass that replaces `setup`. The second call finds nothing left to do.
-        """
-        trainer = self._attached
-        if trainer is None or trainer.state.status != "running":
+    def _join_run(self) -> None:
+        """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run."""
+        if not self._is_running:
             return
-        data = self.attached_data()
-        self._has_begun = False
+        trainer, data, self._has_begun = self.trainer, self.attached_data(), False
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, _RunHooks) for callback in callbacks):
-            callbacks[:0] = [_RunHooks(), ExplainFailures()]
-        self._set_limits()
-        if pipeline_of(data).run_needs is None:
+        if not any(isinstance(callback, _AheadOfOthers) for callback in callbacks):
+            callbacks[:0] = [_AheadOfOthers(), ExplainFailures()]
+        set_limits(self.backbone, trainer, self.hparams.forward_tokens, is_declared_a_sum(self))
+        self.backbone.compiles = self.hparams.compile
+        if data.run_needs is None:
             self.backbone.to(trainer.strategy.root_device)
             with trainer.precision_plugin.forward_context():
-                best = layout_for_run(
-                    self.backbone, pipeline_of(data), trainer.state.fn, self._conventions.tokenwise_route
-                )
+                best = layout_for_run(self.backbone, data.batch_loaders, trainer.state.fn)
             data.declare_needs(replace(self.batch_needs_for(data), layout=best.layout, repads=best.repads))
 
     def _begin_run(self) -> None:
         """Runs the reference pass, at the first moment at which any checkpoint has been restored."""
         if self._has_begun:
             return
-        self._has_begun = True
+        trainer, data, weights, self._has_begun = self.trainer, self.attached_data(), self.model_weights, True
         stop_at_once_on_sigterm()
-        self._tallies = {stage: {} for stage in self._tallies}  # A run that was stopped may have left some.
-        log_options(self.trainer, {**self.hparams, "lr": self._optimization.lr}, self.attached_data().hparams)
+        self._tallies.clear()  # A run that was stopped may have left some.
+        log_options(trainer, {**self.hparams, "lr": self._optimization.lr}, data.hparams)
         self._settle_dtypes()
-        self._add_references()
-        self._is_at_origin &= self.trainer.state.fn != "fit"
+        self.reference_models.add_to_run(
+            trainer, data, self.backbone, self.reference_roles(), self.references_each_token
+        )
+        if trainer.state.fn == "fit":
+            weights.is_untrained = False
+            has_our_optimizer = type(self).configure_optimizers is BaseTask.configure_optimizers
+            if has_our_optimizer and self._restored.optimization not in (None, asdict(self._optimization)):
+                self._optimization.impose(trainer)
+        elif weights.is_untrained and not weights.origin.init_from:
+            if weights.provenance.has_new_head:
+                rank_zero_warn(
+                    f"{weights.name} has no trained head of size {self.head_size()}, so the scores are random. "
+                    "Give --ckpt_path, or an exported model."
+                )
+            warn_of_other_options(self, data)
 
-    def _warn_if_unsuited(self) -> None:
-        """Warns if weights are evaluated as they were loaded, but with a new head or other options than their own."""
-        if self.trainer.state.fn == "fit" or not self._is_at_origin or self._init_from:
-            return
-        if self._provenance.has_new_head:
-            rank_zero_warn(
-                f"{self.hparams.model_name} has no trained head of size {self.head_size()}, so the scores are random. "
-                "Give --ckpt_path, or an exported model."
-            )
-        warn_of_other_options(self, self.attached_data())
-
-    def _check_terms(self, batch: Batch, losses: Tensor) -> None:
-        """Warns of losses that `loss_scale` does not fit, because the logged mean would still look right."""
-        pipeline = pipeline_of(self.attached_data())
-        if "train" not in pipeline.served:
-            return
-        examples = map(pipeline.catalog.split("train").example, on_host(batch["index"]).tolist())
-        if (terms := pipeline.collate_fn("train", pipeline.needs).count_terms(examples)) != losses.numel():
-            rank_zero_warn(
-                f"outcome gave {losses.numel()} losses for a batch of {terms} loss terms, so the gradient is not that "
-                "of their mean. Give Outcome one loss for each term. For a loss on each target, set batch_needs to "
-                "Needs(loss_term='target'), or make the dataset's `weight` its number of targets."
-            )
+    def _loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        outcome = self.outcome(batch)
+        assert outcome.losses is not None
+        return outcome.losses.sum() * batch["loss_scale"], outcome
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
-        self._last_outcome = None if self.trainer.state.fn == "fit" else outcome
+        self.last_outcome = None if self.trainer.state.fn == "fit" else outcome
+        tallies = self._tallies[stage]
         for suffix in ("", f"/{batch['subset']}") if isinstance(batch.get("subset"), str) else ("",):
-            self._tallies[stage].setdefault(suffix, Tally()).add(outcome, 0 if batch["filler"] else len(batch["row"]))
-
-    def _log_step(self) -> None:
-        """Logs an optimizer step's metrics. That waits for the device, so it comes after the backward pass."""
-        if self._tallies["train"]:
-            self._log_tally("train")
-            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
+            if suffix not in tallies:
+                tallies[suffix] = Tally(self.device)
+            tallies[suffix].update(outcome, 0 if batch["filler"] else len(batch["row"]))
 
     def _log_tally(self, stage: str) -> None:
-        subsets, self._tallies[stage] = self._tallies[stage], {}
-        metrics = self.with_derived_metrics(subsets.pop("", Tally()).compute(self.device))
-        is_skipped = stage == "train" and self.trainer.precision == "16-mixed"  # The scaler skips such steps.
-        if self.trainer.state.fn == "fit" and not is_skipped and not metrics["loss"].isfinite():
-            explain = overflowed if has_only_skipped(self.trainer) else diverged
-            raise explain(f"{stage}/loss is {metrics['loss']} at step {self.global_step}")
-        for suffix, tally in subsets.items():
-            own = self.with_derived_metrics(tally.compute(self.device))
-            metrics |= {name + suffix: value for name, value in own.items()}
-        for name, value in metrics.items():
-            self.log(f"{stage}/{name}", value, prog_bar=name == "loss", batch_size=1)
+        """This waits for the device, so in training it comes after the backward pass."""
+        trainer = self.trainer
+        for suffix, tally in self._tallies.pop(stage, {}).items():
+            metrics = self.with_derived_metrics(tally.compute())
+            if not suffix and trainer.state.fn == "fit" and "loss" in metrics:
+                check_loss_is_finite(trainer, stage, metrics["loss"])
+            for name, value in metrics.items():
+                self.log(f"{stage}/{name}{suffix}", value, prog_bar=name + suffix == "loss", batch_size=1)
+            if stage == "train":
+                self.log("train/lr", trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
 
 
-class _RunHooks(Callback):
-    """Begins a BaseTask's run and logs its steps ahead of other callbacks, even if a subclass replaces the hooks."""
+class _AheadOfOthers(Callback):
+    """Begins a run and logs its steps. Lightning calls a module's own hooks only after those of all callbacks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, BaseTask):
@@ -383,4 +442,4 @@ class _RunHooks(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if isinstance(pl_module, BaseTask):
-            pl_module._log_step()
+            pl_module._log_tally("train")

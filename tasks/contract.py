@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules import BaseDM
-from datamodules.base import pipeline_of
 from datamodules.batching.layouts import LAYOUTS
 from tasks.base import BaseTask
 from tasks.training.pairing import models_for
@@ -67,7 +66,7 @@ def check_contract(
             enable_model_summary=False,
         )
         trainer.fit(model_class(**model_options or {}), datamodule=data)
-        used = pipeline_of(data).selection("train", pipeline_of(data).needs).indices.tolist()
+        used = data.batch_loaders.selection("train").indices.tolist()
         _require(sorted(recorder.seen) == used, f"{layout}: an epoch must hold each example that the model uses once")
         if isinstance(trainer.lightning_module, BaseTask):
             is_mean = torch.allclose(recorder.results["loss"], trainer.callback_metrics["train/loss"], _TOLERANCE)
@@ -75,7 +74,7 @@ def check_contract(
         return recorder.results
 
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:
-        first, second = (pipeline_of(make(cache_dir=folder)).catalog.split("train") for folder in (cache, other_cache))
+        first, second = (make(cache_dir=folder).prepared_splits["train"] for folder in (cache, other_cache))
         _require(first.digest == second.digest, "the same rows must give the same examples every time")
         count = len(first)
         for index in range(count):

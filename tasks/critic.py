@@ -70,8 +70,7 @@ class Critic(BaseTask):
     def predictions(self, batch: Batch) -> dict[str, Any]:
         return {"predicted_rating": rate(self, batch)[1]}
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
+    def prepare_run(self, stage: str) -> None:
         data, options = self.attached_data(), self.hparams
         if options.pooling == "mean" and not hasattr(self.backbone.model, "score"):
             raise PacklightError("An encoder's head reads its first token, so pooling must be 'last'.")

@@ -72,7 +72,6 @@ class DPO(BaseTask):
         if ranking == "listwise" and (loss != "sigmoid" or label_smoothing):
             raise PacklightError("ranking listwise needs the sigmoid loss, with no label_smoothing.")
         super().__init__(*args, **kwargs)
-        self.ranks_listwise = ranking == "listwise"
 
     def reference_roles(self) -> dict[str, str | None]:
         return {} if self.hparams.loss in REFERENCE_FREE else {"reference": self.hparams.reference_name}
@@ -82,7 +81,7 @@ class DPO(BaseTask):
         logprobs, lengths = groups.sums(per_sequence), groups.sums(target_counts(batch))
         is_free = options.loss in REFERENCE_FREE
         rewards = logprobs / lengths if is_free else logprobs - groups.fixed_logprobs("reference")
-        if self.ranks_listwise:
+        if self.hparams.ranking == "listwise":
             loss = groups.listwise_loss(options.beta * groups.gaps(rewards))
         else:
             values = rewards / lengths if options.loss in ("ipo", "sigmoid_norm") else rewards

@@ -89,7 +89,7 @@ class Groups:
         if self._are_pairs:
             return dict(zip((f"chosen_{name}", f"rejected_{name}"), self.sides(values), strict=True))
         by_group = values.cpu().split(self._groups.bincount().tolist())
-        return {f"{name}s": [own.tolist() for own in by_group], "best": [int(own.argmax()) for own in by_group]}
+        return {f"{name}s": [group.tolist() for group in by_group], "best": [int(group.argmax()) for group in by_group]}
 
     @property
     def _scores(self) -> Tensor:

@@ -57,11 +57,11 @@ class KTO(BaseTask):
     def outcome(self, batch: Batch) -> Outcome:
         options, log_ratios = self.hparams, self.logprobs(batch) - batch["reference_logprobs"]
         is_good = batch["desirable"] > 0
-        own, mismatched = log_ratios[: len(is_good)], log_ratios[len(is_good) :]
+        answered, mismatched = log_ratios[: len(is_good)], log_ratios[len(is_good) :]
         baseline = self.baseline if self.trainer.training else 0.0
-        good_loss = options.desirable_weight * (1 - torch.sigmoid(options.beta * (own - baseline)))
-        bad_loss = options.undesirable_weight * (1 - torch.sigmoid(options.beta * (baseline - own)))
-        rewards = options.beta * own
+        good_loss = options.desirable_weight * (1 - torch.sigmoid(options.beta * (answered - baseline)))
+        bad_loss = options.undesirable_weight * (1 - torch.sigmoid(options.beta * (baseline - answered)))
+        rewards = options.beta * answered
         means = {
             "desirable_reward": rewards.where(is_good, 0),
             "undesirable_reward": rewards.where(~is_good, 0),
@@ -83,8 +83,7 @@ class KTO(BaseTask):
     def predictions(self, batch: Batch) -> dict[str, Any]:
         return {"logprob": self.logprobs(batch)}
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
+    def prepare_run(self, stage: str) -> None:
         if stage == "fit":  # Lightning restores a checkpoint after this.
             self.baseline = 0.0
             self.warn_of_imbalance()

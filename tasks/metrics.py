@@ -1,6 +1,5 @@
 """Metrics in which every example counts once, on any number of ranks."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torchmetrics import Metric
 
-from datamodules.core.ranks import gathered, rank_and_count
+from datamodules.core.ranks import gathered
 
 
 @dataclass
@@ -24,51 +24,55 @@ class Outcome:
     """Metrics that need the whole split at once, as (function, predictions, targets)."""
 
 
-class Tally:
-    """Accumulates outcomes over an optimizer step or an evaluation.
+class Tally(Metric):
+    """Accumulates outcomes over an optimizer step or an evaluation. `compute` gives the metrics on the host.
 
-    It keeps plain sums, so that all means cross the ranks in one operation. A torchmetrics `Metric` would take three
-    for each of its states, at every step.
+    All means share one state, which crosses the ranks in one reduction. Only `ranked` metrics need more than that.
     """
 
-    def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}
-        self._counts: dict[str, int] = defaultdict(int)
-        self._examples = 0
+    full_state_update = False
+    totals: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(dist_sync_fn=_summed_over_ranks)
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        self.add_state("totals", torch.zeros(0, 2, dtype=dtype, device=device), dist_reduce_fx="sum")
+        self._names: list[str] = []
+        """In the order in which they came. `totals` has a sum and a count for each, in sorted order."""
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 
-    def add(self, outcome: Outcome, examples: int) -> None:
+    def update(self, outcome: Outcome, examples: int) -> None:
         """Adds one batch. A filler has 0 `examples`, and adds only its metrics' names, which all ranks must share."""
-        self._examples += examples
         means = {**outcome.means, **({} if outcome.losses is None else {"loss": outcome.losses})}
-        for name, values in means.items():
-            values = values.detach().float().flatten()[: None if examples else 0]
-            self._sums[name] = self._sums.get(name, 0) + values.sum()
-            self._counts[name] += len(values)
+        values = {name: tensor.detach().flatten()[: None if examples else 0] for name, tensor in means.items()}
+        for name in (name for name in (*values, "examples") if name not in self._names):
+            self._names.append(name)
+            at = sorted(self._names).index(name)
+            self.totals = torch.cat([self.totals[:at], self.totals.new_zeros(1, 2), self.totals[at:]])
+        names, nothing = sorted(self._names), self.totals.new_zeros(0)
+        sums = torch.stack([values.get(name, nothing).to(nothing).sum() for name in names])
+        counts = [examples if name == "examples" else len(values.get(name, ())) for name in names]
+        on_host = torch.tensor(counts, dtype=sums.dtype, device="cpu")
+        self.totals += torch.stack([sums, on_host.to(sums.device, non_blocking=sums.is_cuda)], 1)
         for name, (function, *columns) in outcome.ranked.items():
             pairs = torch.stack([column.detach().float() for column in columns], 1)
             self._ranked.setdefault(name, (function, []))[1].append(pairs if examples else pairs[:0])
 
-    def compute(self, device: torch.device) -> dict[str, Tensor]:
-        """The metrics over all ranks' batches, on the host. Every rank must call it."""
-        names = sorted(self._sums)
-        counts = torch.tensor(
-            [self._examples, *(self._counts[name] for name in names)], dtype=torch.float32, device="cpu"
-        )
-        totals = torch.cat(
-            [
-                counts.to(device, non_blocking=device.type == "cuda"),
-                *(self._sums[name].to(device)[None] for name in names),
-            ]
-        )
-        if rank_and_count()[1] > 1:
-            torch.distributed.all_reduce(totals)
-        examples, counts, sums = totals.cpu().split([1, len(names), len(names)])
-        means = dict(zip(names, sums / counts, strict=True))
-        results = {**{name: means[name] for name in self._sums}, "examples": examples[0]}
+    def compute(self) -> dict[str, Tensor]:
+        """The metrics over all ranks' batches. Every rank must call it."""
+        totals = dict(zip(sorted(self._names), self.totals.cpu(), strict=True))
+        results = {name: (totals[name][0] / totals[name][1]).float() for name in self._names}
+        results["examples"] = totals["examples"][1].float()
         for name, (function, pairs) in self._ranked.items():
             results[name] = function(*torch.cat(gathered(torch.cat(pairs).cpu())).unbind(1))
         return results
+
+
+def _summed_over_ranks(state: Tensor, group: Any = None) -> list[Tensor]:
+    """One reduction, where torchmetrics would wait for the ranks, gather the shapes, and then gather the values."""
+    total = state.clone()
+    torch.distributed.all_reduce(total, group=group)
+    return [total]
 
 
 def log_options(trainer: Trainer, model: Mapping[str, Any], data: Mapping[str, Any]) -> None:

@@ -34,11 +34,10 @@ class ProcessRewardModel(BaseTask):
         examples = batch["sequence_example"][batch["target_sequence"]].cpu()
         return {"step_scores": [scores[examples == number].tolist() for number in range(len(batch["row"]))]}
 
-    def setup(self, stage: str) -> None:
+    def prepare_run(self, stage: str) -> None:
         data = self.attached_data()
         if not isinstance(data, ProcessRewardDM):
             raise PacklightError("ProcessRewardModel needs a ProcessRewardDM, or a subclass of it.")
-        super().setup(stage)
         self.register_buffer("reward_token_ids", torch.tensor(data.reward_token_ids), persistent=False)
 
     def exported_config(self, data: BaseDM) -> dict[str, Any]:

@@ -29,7 +29,6 @@ class RewardModel(BaseTask):
         """
         check_choice("ranking", ranking, ("pairwise", "listwise"))
         super().__init__(*args, **kwargs)
-        self.ranks_listwise = ranking == "listwise"
 
     def head_size(self) -> int:
         return 1
@@ -39,7 +38,7 @@ class RewardModel(BaseTask):
         rewards = groups.last(scores)
         chosen, rejected = groups.sides(rewards)
         margin = chosen - rejected - (groups.for_pairs(batch["margin"]) if "margin" in batch else 0)
-        loss = groups.listwise_loss(margin) if self.ranks_listwise else groups.mean(sigmoid_loss(margin))
+        loss = groups.listwise_loss(margin) if self.hparams.ranking == "listwise" else groups.mean(sigmoid_loss(margin))
         return Outcome(
             loss + self.hparams.center_weight * groups.mean((chosen + rejected) ** 2), groups.metrics(rewards)
         )

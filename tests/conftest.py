@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,14 +12,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Unless ALL_CASES is set, a test that is marked `sampled(n)` runs only every n-th of its cases."""
-    seen, kept, left_out = Counter(), [], []
+    """Unless ALL_CASES is set, a test that is marked `sampled(...)` runs only the cases whose ids the mark lists."""
+    kept, left_out, unmatched = [], [], {}
     for item in items:
-        mark, test = item.get_closest_marker("sampled"), item.nodeid.partition("[")[0]
-        is_left_out = mark and seen[test] % mark.args[0] and not os.environ.get("ALL_CASES")
+        mark, case = item.get_closest_marker("sampled"), item.name.partition("[")[2].removesuffix("]")
+        if mark:
+            unmatched.setdefault(item.originalname, set(mark.args)).discard(case)
+        is_left_out = mark and case not in mark.args and not os.environ.get("ALL_CASES")
         (left_out if is_left_out else kept).append(item)
-        seen[test] += 1
+    if any(unmatched.values()) and not any("[" in word for word in config.args):
+        raise pytest.UsageError(f"These sampled cases do not exist: { ({k: v for k, v in unmatched.items() if v}) }")
     items[:] = kept
     config.hook.pytest_deselected(items=left_out)
 

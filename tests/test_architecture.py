@@ -1,8 +1,11 @@
 """The shape of the code: what is public, which way imports run, and what stands at the top of each package."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
+from pathlib import Path
 
+import lightning
 import pytest
 
 import datamodules
@@ -14,14 +17,16 @@ PUBLIC = {
     "BaseDM TaskDataset Collator TokenCollator Example Tokens Row Batch Needs target_mask read_messages read_pair "
     "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least "
     "GroupDM FeedbackDM MultiRowDataset Prompt read_answers read_feedback read_prompt "
-    "Spellings with_context context_as_text drop_if_marked_bad",
+    "Spellings with_context context_as_text drop_if_marked_bad Column",
     "tasks": "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
     "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups SaveBest",
 }
+DATA_PARTS = "core options sources formats text store batching resume report base TASK"
+MODEL_PARTS = "options backbone groups losses metrics weights reference checkpoints training base TASK contract"
 LAYERS = [
-    *(f"datamodules.{name}" for name in "core reading text prepared batching report lightning base TASK".split()),
+    *(f"datamodules.{name}" for name in DATA_PARTS.split()),
     "datamodules",
-    *(f"tasks.{name}" for name in "backbone checkpoints training base losses TASK suite".split()),
+    *(f"tasks.{name}" for name in MODEL_PARTS.split()),
     "tasks",
     "tasks.cli",
 ]
@@ -68,8 +73,8 @@ def names_in(module):
     }
 
 
-def defined_in(package):
-    nodes = [node for name, tree in MODULES.items() if name.split(".")[0] == package for node in ast.walk(tree)]
+def defined_in(module):
+    nodes = list(ast.walk(MODULES[module]))
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     definitions = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     return definitions | {getattr(node, "attr", None) or getattr(node, "id", "") for node in stored}
@@ -88,7 +93,8 @@ def test_the_public_names_are_the_deliberate_ones(package):
 
 def test_the_top_of_each_package_holds_only_its_base_and_its_tasks():
     top = {f"{package}.{file.stem}" for package in PUBLIC for file in ROOT.glob(f"{package}/[!_]*.py")}
-    assert top == {*TASK_FILES, "datamodules.base", "tasks.base", "tasks.losses"} and len(TASK_FILES) == 19
+    common = {f"{package}.{name}" for package in PUBLIC for name in ("base", "options")}
+    assert top == {*TASK_FILES, *common, *(f"tasks.{name}" for name in ("losses", "groups", "metrics", "contract"))}
 
 
 def test_there_is_no_import_cycle():
@@ -106,7 +112,8 @@ def test_imports_run_one_way_through_the_folders():
     [
         ("datamodules", ("train", "benchmarks", "tests", "trl")),
         ("tasks", ("train", "benchmarks", "tests", "trl")),
-        ("datamodules.reading", ("torch", "lightning")),
+        ("datamodules.sources", ("torch", "lightning")),
+        ("datamodules.formats", ("torch", "lightning")),
         ("datamodules.batching", ("lightning",)),
         ("datamodules.batching.plan", ("torch",)),
         ("tasks.backbone", ("lightning",)),
@@ -117,14 +124,33 @@ def test_a_part_does_not_import_what_it_must_not_know(part, forbidden):
     assert found and [(module, source) for module, source in found if source.split(".")[0] in forbidden] == []
 
 
-@pytest.mark.parametrize("package, other", [("tasks", "datamodules"), ("datamodules", "tasks")])
-def test_neither_package_uses_an_underscore_name_of_the_other(package, other):
-    foreign = set(filter(is_private, defined_in(other) - defined_in(package)))
-    own = [module for module in MODULES if module.split(".")[0] == package]
-    assert foreign and [(module, name) for module in own for name in names_in(module) & foreign] == []
-    assert [
-        (module, name) for module in own for source, name in imports(module) if source in MODULES and is_private(name)
-    ] == []
+def private_attributes(module):
+    """The private attributes that a module reads from other objects than `self`."""
+    nodes = (node for node in ast.walk(MODULES[module]) if isinstance(node, ast.Attribute) and is_private(node.attr))
+    return {node.attr for node in nodes if getattr(node.value, "id", "") != "self"}
+
+
+def test_no_file_uses_a_private_name_that_another_file_defines():
+    ours = set().union(*map(defined_in, MODULES)) - {"_attn_implementation"}
+    assert [(m, name) for m in MODULES for name in private_attributes(m) & ours - defined_in(m)] == []
+    assert [(m, name) for m in MODULES for source, name in imports(m) if source in MODULES and is_private(name)] == []
+
+
+def test_only_one_file_uses_private_names_of_lightning():
+    source = "".join(file.read_text() for file in Path(lightning.__file__).parent.glob("pytorch/**/*.py"))
+    theirs = set(re.findall(r"(?:def |self\.)(_[a-z]\w+)", source)) - {"_version"}  # A tensor has that one too.
+    users = {m for m in MODULES if private_attributes(m) & theirs - defined_in(m)}
+    users |= {m for m in MODULES for source, name in imports(m) if source.startswith("lightning") and is_private(name)}
+    assert users == {"datamodules.resume.lightning_internals"}
+
+
+def test_nothing_is_decided_by_stack_frames_bytecode_or_the_module_of_a_class():
+    """A record names a class by its module, and one class tells transformers its own. Neither is a decision."""
+    signs = {"currentframe", "_getframe", "f_locals", "f_back", "__code__", "__module__"}
+    assert {module: found for module in MODULES if (found := names_in(module) & signs)} == {
+        "datamodules.resume.record": {"__module__"},
+        "tasks.weights.loading": {"__module__"},
+    }
 
 
 @pytest.mark.parametrize("module", [*TASK_FILES, "tasks.losses"])

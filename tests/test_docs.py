@@ -67,7 +67,7 @@ def test_two_rounds_from_sampling_to_training(cli, shallow):
     assert all(line["best"] == line["rewards"].index(max(line["rewards"])) for line in read_jsonl("runs/best.jsonl"))
     first, second = (torch.load(f"runs/round{number}/last.ckpt") for number in (1, 2))
     assert distance(second["state_dict"], first["state_dict"]) > 0
-    assert second["packlight"]["origin"]["init_from"].endswith("round1/last.ckpt")
+    assert second["packlight"]["weights"]["origin"]["init_from"].endswith("round1/last.ckpt")
     files = [read_jsonl(f"runs/samples{number}.jsonl") for number in (1, 2, 3)]
     assert len({text for lines in files for line in lines for text in line["completions"]}) == 3 * 8 * 4
 

@@ -1,19 +1,24 @@
 """Turns examples into a batch that says where to read and what the target is, so no head has to know the layout."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from datamodules.batching import layouts
 from datamodules.batching.needs import Needs, loss_terms, selected
-from datamodules.core.example import Example
-from datamodules.store.dataset import TaskDataset, units_of
+from datamodules.core.example import PLAIN_COLUMN, Example
+from datamodules.store.dataset import TaskDataset, columns_of
 
 Batch = dict[str, Any]
 _IGNORED_LABEL = -100
+
+
+class Padding(NamedTuple):
+    pad_id: int = 0
+    multiple: int = 1
+    left: bool = False
 
 
 class Collator:
@@ -22,26 +27,52 @@ class Collator:
     predicts_tokens: ClassVar[bool] = False
     """Whether each target is predicted from the position before it. If not, a head reads at the target itself."""
 
-    def __init__(self, dataset: TaskDataset, layout: str, pad_id: int, multiple: int = 1, left: bool = False) -> None:
-        self.dataset = dataset
-        self._layout, self._pad_id, self._multiple, self._left = layout, pad_id, multiple, left
+    def __init__(self, dataset: TaskDataset, needs: Needs, layout: str, padding: Padding, is_prompts: bool) -> None:
+        """`is_prompts` says that the split is for generation. One batch cannot tell, as it may just lack targets."""
+        self.dataset, self._needs, self._is_prompts = dataset, needs, is_prompts
+        self._layout, self._padding = layout, padding
 
     def extend(self, batch: Batch, examples: list[Example]) -> None:
         """Adds or reshapes the task's own keys, in place."""
 
-    def __call__(self, examples: list[Example], rows: list[int] | None = None) -> Batch:
-        """The batch of these examples. Called without their `rows`, it is a complete `collate_fn`."""
-        if rows is None:
-            return CollateFn(self)(examples)
+    def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
+        """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
+        if loss_scale is None:
+            loss_scale = 1 / max(1, self.count_terms(examples))
+        if used := self._selected(examples):
+            examples = used
+        else:  # A loader of the user's own can bring together examples of which the model uses none.
+            examples, loss_scale = examples[:1], 0.0
+        batch = self._laid_out(examples)
+        self.extend(batch, examples)
+        batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
+        batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
+        batch["filler"] = not loss_scale
+        if self._is_prompts:
+            batch["prompts_only"] = True
+        if batch["filler"]:
+            batch["row"].fill_(-1)
+        return batch
+
+    def count_terms(self, examples: Iterable[Example]) -> int:
+        """The number of loss terms that `loss_scale` expects of these examples."""
+        return sum(loss_terms(example, self.dataset, self._needs) for example in self._selected(examples))
+
+    def _selected(self, examples: Iterable[Example]) -> list[Example]:
+        """The examples that the model uses, with only the sequences that it uses."""
+        reduced = (selected(example, self.dataset, self._needs) for example in examples)
+        return [example for example in reduced if example.sequences]
+
+    def _laid_out(self, examples: list[Example]) -> Batch:
         order = sorted((k, i) for i, example in enumerate(examples) for k in range(len(example.sequences)))
         sequences = [examples[i].sequences[k] for k, i in order]
         ids = [tokens.ids for tokens in sequences]
-        arranged = layouts.arrange(ids, self._layout, self._pad_id, self._multiple, self._left)
+        arranged = layouts.arrange(ids, self._layout, *self._padding)
 
         ends = np.cumsum([len(tokens) for tokens in sequences])
         targets = np.flatnonzero(np.concatenate([tokens.supervised for tokens in sequences]))
         arrays = {
-            "row": np.array(rows),
+            "row": np.array([getattr(example, "row", -1) for example in examples]),
             "sequence_example": np.array([i for _, i in order]),
             "last_index": arranged.slots[ends - 1],
             # This is the only place where labels are shifted.
@@ -58,58 +89,21 @@ class Collator:
             "target": arrays["sequence_example"][arrays["target_sequence"]],
         }
 
+        columns = columns_of(self.dataset, examples[0])
         for name in examples[0].values:
-            arrays[name] = np.concatenate([np.asarray(e.values[name], np.float32).ravel() for e in examples])
-        for name, unit in units_of(examples[0], self.dataset).items():
-            # The values are joined example by example, whereas sequences and targets follow the batch's order.
-            arrays[name][np.argsort(owners[unit], kind="stable")] = arrays[name].copy()
+            column = columns.get(name, PLAIN_COLUMN)
+            arrays[name] = np.concatenate([column.entries(example.values[name]) for example in examples])
+            if column.unit != "example":
+                # The values are joined example by example, whereas sequences and targets follow the batch's order.
+                arrays[name][np.argsort(owners[column.unit], kind="stable")] = arrays[name].copy()
 
-        batch = arranged.inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
-        self.extend(batch, examples)
-        return batch
+        return arranged.inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 class TokenCollator(Collator):
     """The collator for tasks that train a language model to predict the targets."""
 
     predicts_tokens = True
-
-
-@dataclass
-class CollateFn:
-    """A task's collator together with a model's needs. It adds the keys that weigh the batch in an optimizer step."""
-
-    collator: Collator
-    needs: Needs = field(default_factory=Needs)
-    prompts_only: bool = False
-    """Whether the split holds prompts to generate from. One batch cannot tell, as it may lack targets by chance."""
-
-    def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
-        """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
-        if loss_scale is None:
-            loss_scale = 1 / max(1, self.count_terms(examples))
-        if used := self.select(examples):
-            examples = used
-        else:  # A loader of the user's own can bring together examples of which the model uses none.
-            examples, loss_scale = examples[:1], 0.0
-        batch = self.collator(examples, [getattr(example, "row", -1) for example in examples])
-        batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
-        batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
-        batch["filler"] = not loss_scale
-        if self.prompts_only:
-            batch["prompts_only"] = True
-        if batch["filler"]:
-            batch["row"].fill_(-1)
-        return batch
-
-    def select(self, examples: Iterable[Example]) -> list[Example]:
-        """The examples that the model uses, with only the sequences that it uses."""
-        reduced = (selected(example, self.collator.dataset, self.needs) for example in examples)
-        return [example for example in reduced if example.sequences]
-
-    def count_terms(self, examples: Iterable[Example]) -> int:
-        """The number of loss terms that `loss_scale` expects of these examples."""
-        return sum(loss_terms(example, self.collator.dataset, self.needs) for example in self.select(examples))
 
 
 def target_mask(batch: Batch) -> torch.Tensor:

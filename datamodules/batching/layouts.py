@@ -111,7 +111,10 @@ class SlotCount:
             place, known = len(self._sorted), 0
             if self._layout == "shared":  # In sorted order, a sequence's neighbours share the most with it.
                 place = bisect(self._sorted, ids.tobytes(), key=np.ndarray.tobytes)
-                known = max((common_prefix(ids, own) for own in self._sorted[max(0, place - 1) : place + 1]), default=0)
+                known = max(
+                    (common_prefix(ids, neighbour) for neighbour in self._sorted[max(0, place - 1) : place + 1]),
+                    default=0,
+                )
             self._sorted.insert(place, ids)
             self._tokens, self._longest = self._tokens + len(ids) - known, max(self._longest, len(ids))
         if self._layout in ("packed", "shared"):

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from datamodules.batching.layouts import LAYOUTS, Sequences
 from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.example import Example, Unit, count_targets
-from datamodules.store.dataset import TaskDataset, units_of
+from datamodules.store.dataset import TaskDataset, columns_of
 from datamodules.store.split import Split
 from datamodules.store.storage import MEASURES, bounds_of, measure
+
+Select = Callable[[Example], Sequence[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,7 @@ class Needs:
     """Whether the model pads a flat batch again for some of its layers. Steps are then planned as padded ones are."""
     loss_term: Literal["example", "target"] | None = None
     """What `loss_scale` averages over. By default the dataset's `weight` decides."""
-    select: Callable[[Example], Sequence[int]] | None = None
+    select: Select | None = None
     """Gives the numbers of the sequences that the model uses in an example. The others are left out of batches, and so
     is an example of which it uses none."""
     sequences: int | None = None
@@ -78,7 +80,7 @@ class Selection:
     def places(self, index: int, unit: Unit) -> NDArray[np.int64]:
         """Where a column of the split has the numbers for the chosen sequences, or targets, of one of its examples."""
         example = self.split.example(index)
-        return self.split.bounds(unit)[index] + _places(example, _kept(example, self.needs), unit)
+        return self.split.added.bounds(unit)[index] + _places(example, _kept(example, self.needs), unit)
 
     def _measure_again(self, dataset: TaskDataset) -> None:
         sizes, digest = self.split.sizes.copy(), xxhash.xxh3_128()
@@ -122,10 +124,11 @@ def _kept(example: Example, needs: Needs) -> list[int]:
 
 
 def _reduced(example: Example, dataset: TaskDataset, kept: list[int]) -> Example:
-    units = units_of(example, dataset)
-    values = {name: np.ravel(example.values[name])[_places(example, kept, unit)] for name, unit in units.items()}
-    sequences = [example.sequences[number] for number in kept]
-    return replace(example, sequences=sequences, values={**example.values, **values})
+    values = dict(example.values)
+    for name, column in columns_of(dataset, example).items():
+        if name in values and column.unit != "example":
+            values[name] = column.entries(values[name])[_places(example, kept, column.unit)]
+    return replace(example, sequences=[example.sequences[number] for number in kept], values=values)
 
 
 def _places(example: Example, kept: list[int], unit: Unit) -> NDArray[np.int64]:

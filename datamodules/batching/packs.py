@@ -95,7 +95,7 @@ def _costliest_first(examples: Ints, costs: Ints) -> Ints:
 def _evened(dealt: list[list[int]], costs: Ints) -> list[Ints]:
     """Pairs heavy batches with light ones, and in each pair makes the exchange or move that best closes their gap."""
     width, pairs = max(map(len, dealt)) + 1, len(dealt) // 2
-    table = np.array([own + [-1] * (width - len(own)) for own in dealt])
+    table = np.array([members + [-1] * (width - len(members)) for members in dealt])
     for _ in range(_EVENING_ROUNDS):
         sizes = np.where(table < 0, 0, costs[table])
         loads = sizes.sum(1)
@@ -107,4 +107,4 @@ def _evened(dealt: list[list[int]], costs: Ints) -> list[Ints]:
         given, taken = np.divmod(after.argmin(1)[helps], width)
         ours, theirs = (heavy[helps], given), (light[helps], taken)
         table[ours], table[theirs] = table[theirs], table[ours]
-    return [own[own >= 0] for own in table]
+    return [members[members >= 0] for members in table]

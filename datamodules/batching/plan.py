@@ -54,7 +54,9 @@ class Pool:
         """One epoch's examples in order: each one once, or as often as its source is repeated."""
         drawn = np.arange(len(self.costs))
         if self.mix:
-            drawn = np.concatenate([np.resize(rng.permutation(own), _quota(own, times)) for own, times in self.mix])
+            drawn = np.concatenate(
+                [np.resize(rng.permutation(members), _quota(members, times)) for members, times in self.mix]
+            )
         if self.fixed_order is not None:
             return drawn[np.argsort(np.argsort(self.fixed_order)[drawn])]
         return drawn if self.seed is None else rng.permutation(drawn)

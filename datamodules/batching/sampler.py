@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from datamodules.batching.collator import Batch, CollateFn
+from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Plan
 from datamodules.core.errors import PacklightError
@@ -29,18 +30,13 @@ class MicroBatch(NamedTuple):
     subset: str | None = None
 
 
-class Position(NamedTuple):
-    epoch: int = 0
-    step: int = 0
-
-
 @dataclass(frozen=True)
 class Loop:
     """What a loader has to know about the loop that uses it. The defaults are those of a plain PyTorch loop."""
 
     accumulation: int = 1
-    start: Callable[[], Position] = Position
-    """Gives the step at which a resumed run continues. It is asked late, once a checkpoint has been read."""
+    start: Callable[[], tuple[int, int]] | None = None
+    """Gives the epoch and the step at which a resumed run goes on. It is asked when iteration starts."""
     limit: Callable[[], float] | None = None
     """Gives the number of batches after which the loop ends an epoch."""
     casts_floats: bool = False
@@ -51,30 +47,31 @@ class Loop:
 class PlanSampler(DistributedSampler[MicroBatch]):
     """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
 
-    def __init__(
-        self, plan: Plan, indices: Ints, terms: Ints, loop: Loop, done: Callable[[], Any] = lambda: None
-    ) -> None:
-        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms.
-
-        `done` is asked when iteration starts. It may give a mask of the split's examples that need no batch.
-        """
-        self.plan, self._indices, self._terms, self._loop, self._done = plan, indices, terms, loop, done
+    def __init__(self, plan: Plan, indices: Ints, terms: Ints, loop: Loop) -> None:
+        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms."""
+        self.plan, self._indices, self._terms, self._loop = plan, indices, terms, loop
+        self._done: NDArray[np.bool_] | None = None
         self.rank, self.num_replicas = rank_and_count()
         self.epoch = 0
 
     def __len__(self) -> int:
         return self.plan.steps * self._loop.accumulation
 
+    def skip(self, done: NDArray[np.bool_]) -> None:
+        """For a pass that goes on from an earlier attempt. `done` marks the split's examples that need no batch."""
+        self._done = done
+
     def __iter__(self) -> Iterator[MicroBatch]:
         if rank_and_count() != (self.rank, self.num_replicas):
             raise PacklightError("This loader was made before the ranks started. Give the Trainer `datamodule=`.")
-        plan, ranks, loop, start = self.plan, self.num_replicas, self._loop, self._loop.start()
-        number = max(self.epoch, start.epoch)
+        plan, ranks, loop = self.plan, self.num_replicas, self._loop
+        first_epoch, first_step = loop.start() if loop.start else (0, 0)
+        number = max(self.epoch, first_epoch)
         if not plan.steps:
             return
-        epoch, done = plan.epoch(number), self._done()
+        epoch, done = plan.epoch(number), self._done
         filler = MicroBatch([int(self._indices[plan.pool.costs.argmin()])], 0.0)
-        for step in range(start.step if number == start.epoch else 0, plan.steps):
+        for step in range(first_step if number == first_epoch else 0, plan.steps):
             dealt, limit = plan.deal(epoch, step), loop.limit() if loop.limit else len(self)
             if done is not None and done[self._indices[np.concatenate(dealt)]].all():
                 continue  # Only whole steps are skipped, so that the others have the batches of an unbroken pass.
@@ -96,9 +93,15 @@ class SubsetSampler(DistributedSampler[MicroBatch]):
     def __len__(self) -> int:
         return sum(map(len, self._samplers.values()))
 
+    def skip(self, done: NDArray[np.bool_]) -> None:
+        for sampler in self._samplers.values():
+            sampler.skip(done)
+
     def __iter__(self) -> Iterator[MicroBatch]:
         batches = {name: iter(sampler) for name, sampler in self._samplers.items()}
-        turns = sorted((step / len(own), name) for name, own in self._samplers.items() for step in range(len(own)))
+        turns = sorted(
+            (step / len(sampler), name) for name, sampler in self._samplers.items() for step in range(len(sampler))
+        )
         for _, name in turns:
             if batch := next(batches[name], None):
                 yield batch._replace(subset=name)
@@ -109,7 +112,7 @@ class Batches(Dataset[Batch]):
     """A dataset whose items are whole batches, which it looks up by the sampler's micro-batches."""
 
     split: Split
-    collate: CollateFn
+    collate: Collator
     protect_floats: bool
 
     def __getitem__(self, wanted: MicroBatch) -> Batch:
@@ -135,6 +138,8 @@ class Loader(DataLoader[Batch]):
     Lightning makes the iterator before it calls `on_train_start` or `on_validation_start`. Workers that started then
     would hold a copy of the split without the reference log-probs that a model adds in those hooks.
     """
+
+    sampler: PlanSampler | SubsetSampler
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         yield from super().__iter__()

@@ -1,5 +1,6 @@
 """Fingerprints of content, for cache keys and for knowing that a resumed run has the same data."""
 
+import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,14 +10,11 @@ from datamodules.core.errors import PacklightError
 
 
 def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise PacklightError(f"{path} cannot be read: {error.strerror}.") from None
-    return digest.hexdigest()
 
 
 def digest_of(parts: Iterable[object]) -> str:

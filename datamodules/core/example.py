@@ -2,13 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Unit = Literal["example", "sequence", "target"]
-"""What a value has one number for."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """Describes one of the `values` of examples, whether a task or a model gives it, so that batches can align it."""
+
+    unit: Unit = "example"
+    """What there is one entry for. Entries for sequences and for targets follow the batch's order of those."""
+    dtype: str = "float32"
+    shape: tuple[int, ...] = ()
+    """The shape of one entry, such as `(k,)` for the k likeliest tokens at each target."""
+
+    def entries(self, value: ArrayLike) -> NDArray[Any]:
+        """The value as an array of [entries, *shape]."""
+        return np.asarray(value, self.dtype).reshape(-1, *self.shape)
+
+
+PLAIN_COLUMN = Column()
+"""That of a value which nothing describes: any number of floats, which batches join end to end."""
 
 
 @dataclass(slots=True)
@@ -45,7 +63,7 @@ class Example:
 
     sequences: list[Tokens]
     values: Mapping[str, ArrayLike] = field(default_factory=dict)
-    """Numbers or lists of numbers; each name becomes a float32 batch key. NaN stands for a missing number."""
+    """Numbers or lists of numbers; each name becomes a batch key. NaN stands for a missing number."""
     prompt: str = ""
     """Rows with the same prompt fall on the same side of the validation split."""
 
@@ -58,8 +76,8 @@ class PreparedExample(Example):
     """The number of the input row that gave this example."""
     index: int = -1
     """The example's number in its split."""
-    added: Mapping[str, Unit] = field(default_factory=dict)
-    """The values that a model has added, such as a reference's log-probs, and what each has one number for."""
+    added: Mapping[str, Column] = field(default_factory=dict)
+    """The columns of the values that a model has added, such as a reference's log-probs."""
 
 
 def count_targets(example: Example) -> int:

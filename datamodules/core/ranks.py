@@ -1,5 +1,6 @@
-"""What the processes of a distributed run, its ranks, have to agree on. Everything works with one process too."""
+"""What the ranks of a distributed run have to agree on, and the log in which the first speaks for all of them."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +8,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from datamodules.core.errors import PacklightError
+from datamodules.core.errors import PacklightError, printable
 
 T = TypeVar("T")
+_LOGGER = logging.getLogger("lightning.pytorch.packlight")
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -47,3 +49,16 @@ def together() -> Iterator[None]:
         message = str(error)
     if first := next(filter(None, gathered(message)), ""):
         raise PacklightError(first)
+
+
+class Log:
+    """Remembers its messages, because Lightning asks for the same loader or split many times in a run."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def once(self, message: str) -> None:
+        """Logs the message on the first rank, unless it has been logged before."""
+        if message not in self._seen and rank_and_count()[0] == 0:
+            _LOGGER.info(printable(message))
+        self._seen.add(message)

@@ -1,20 +1,17 @@
 """Writes files so that a crash or a full disk never leaves a partial file that looks complete."""
 
 import os
-import re
-import sys
 import tempfile
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from shutil import rmtree
 from typing import IO, Any
 
-from datamodules.core.errors import PacklightError
+from filelock import FileLock, Timeout
 
-_PARTIAL = re.compile(r"\..+\.\w{8}\.partial")
+from datamodules.core.errors import PacklightError
 
 
 @contextmanager
@@ -42,25 +39,25 @@ def check_writable(name: str | Path) -> None:
     path = Path(name).expanduser().absolute()
     try:
         tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
-        _partial_name(path).exists()  # This fails for a name that is too long.
+        Path(f"{_partial_name(path)}.lock").exists()  # This fails for a name that is too long.
     except OSError as error:
         raise PacklightError(f"Cannot write {name}: {error.strerror}. Choose another place.") from None
 
 
-def try_lock(descriptor: int) -> bool | None:
-    """Marks an open file as in use until it is closed, which a kill does too.
-
-    The result is False if another process has done so, and None if the system or the file system has no locks.
-    """
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
+@contextmanager
+def claiming(path: Path) -> Iterator[bool]:
+    """Marks a path as in use until the block or the process ends, and says whether no other process had done so."""
+    lock = FileLock(f"{path}.lock", timeout=0)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
+        lock.acquire()
+    except Timeout:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        lock.release()
+        _remove(Path(lock.lock_file))
 
 
 @contextmanager
@@ -84,44 +81,24 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _partial_for(path: Path, is_folder: bool) -> Iterator[Path]:
+    """A hidden file or folder beside `path`. What killed writers have left in that place is removed first."""
     partial = _partial_name(path)
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for leftover in filter(_is_abandoned, path.parent.glob(".*.partial")):
-            _remove(leftover)
-        partial.mkdir() if is_folder else partial.touch()
-        try:
-            with _held(partial):
+        for leftover in path.parent.glob(".*.????????.partial"):
+            with suppress(OSError), claiming(leftover) as is_abandoned:
+                if is_abandoned:
+                    _remove(leftover)
+        with claiming(partial):
+            partial.mkdir() if is_folder else partial.touch()
+            try:
                 yield partial
-        finally:
-            _remove(partial)
+            finally:
+                _remove(partial)
 
 
 def _partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-
-
-@contextmanager
-def _held(path: Path) -> Iterator[bool]:
-    """Holds a file or folder as in use, and says whether it is known that no other process does."""
-    with ExitStack() as stack:
-        is_ours = False
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-            stack.callback(os.close, descriptor)
-            if not (is_ours := bool(try_lock(descriptor))):
-                stack.close()
-        yield is_ours
-
-
-def _is_abandoned(path: Path) -> bool:
-    """Whether this is a temporary file of ours whose writer was killed. An empty one may not have been locked yet."""
-    with suppress(OSError):
-        has_content = any(path.iterdir()) if path.is_dir() else path.stat().st_size > 0
-        if _PARTIAL.fullmatch(path.name) and (has_content or time.time() > path.stat().st_mtime + 1):
-            with _held(path) as is_free:
-                return is_free
-    return False
 
 
 def _remove(path: Path) -> None:

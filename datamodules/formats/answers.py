@@ -1,4 +1,4 @@
-"""The shapes in which judged answers are published: groups, single answers and trajectories, with scores or thumbs."""
+"""The shapes in which judged answers are published: with scores or thumbs, or still to be written by `generate`."""
 
 import json
 import math
@@ -6,11 +6,20 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
-from datamodules.formats.context import with_context
+from datamodules.formats.context import Prompt, continued, with_context
 from datamodules.formats.dialogues import read_conversation
-from datamodules.formats.messages import Message, Tools
-from datamodules.formats.pairs import Reply, Side, prompt_before, split_sides, up_to_last_reply
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.messages import Message
+from datamodules.formats.pairs import (
+    PromptAndReplies,
+    Reply,
+    Side,
+    present_sides,
+    prompt_before,
+    split_sides,
+    up_to_last_reply,
+)
+from datamodules.formats.spellings import Shape, Spellings, read_first_fit
 from datamodules.sources.cells import as_boolean, brief
 from datamodules.sources.row import Row
 
@@ -47,7 +56,7 @@ def read_answers(
     _check_against_own_output(row)
     is_list = _is_list(row)
     items = _items(row) if is_list else {}
-    given, replies = _prompt_and_replies(row, items, verbatim)
+    given, replies = read_first_fit(_SHAPES, row, items, verbatim)
     prompt, tools, name = with_context(row, given)
     scores = (_scores(row, items, may_lack=ordered) if labelled else None) or [math.nan] * len(replies)
 
@@ -65,8 +74,9 @@ def read_answers(
 
 def prompt_of_answers(row: Row, verbatim: bool) -> str | list[Message] | None:
     """The prompt of a row that has completions, or None if it has none."""
-    items = _items(row) if _is_list(row) and row._peek(*_LISTS) not in ([], "[]") else {}
-    return _prompt_and_replies(row, items, verbatim)[0] if items or has_completion(row) else None
+    if _is_list(row) and row.peek(*_LISTS) not in ([], "[]"):
+        return _listed_answers(row, _items(row), verbatim)[0]
+    return _single_answer(row, {}, verbatim)[0] if has_completion(row) else None
 
 
 def has_completion(row: Row) -> bool:
@@ -75,42 +85,37 @@ def has_completion(row: Row) -> bool:
     Beside a conversation that ends in a reply, such a field is more likely a copy of that reply, or the gold answer.
     """
     if not row.has(*_CONVERSATION):
-        return row._peek(*_SINGLE) is not None
-    if not row.has(*_SINGLE) or row._columns.keys() & _SINGLE:
+        return row.peek(*_SINGLE) is not None
+    if not row.has(*_SINGLE) or row.maps(*_SINGLE):
         return row.has(*_SINGLE)
     last = _closing_reply(row)
-    return last is None or (row.has("completion") and str(row._peek("completion")).strip() != last["content"].strip())
+    return last is None or (row.has("completion") and str(row.peek("completion")).strip() != last["content"].strip())
 
 
 def _closing_reply(row: Row) -> Message | None:
-    """This only finds out the row's shape, so it does not count as reading the conversation."""
-    read = set(row._read)
-    turns = messages.read_messages(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
-    row._read = read
+    with row.peeking():
+        turns = messages.read_messages(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
     return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
 
 
 def _check_against_own_output(row: Row) -> None:
     """A checkpoint or a config may bring `columns` that were meant for the file before `generate` or `predict`."""
-    mapped = row._columns
-    for field in (*_LISTS, *_SINGLE) if isinstance(row._lookup("unfinished"), list) else ():
-        if (
-            mapped.get(field, "completions") != "completions"
-            and "unfinished" not in mapped
-            and row._lookup("completions")
-        ):
+    has_samples = isinstance(row.peek_cell("unfinished"), list) and row.peek_cell("completions")
+    for field in filter(row.maps, (*_LISTS, *_SINGLE)) if has_samples and not row.maps("unfinished") else ():
+        if row.column_of(field) != "completions":
             raise BadRow(
                 field,
-                f"the row has sampled `completions`, but columns takes its answers from '{mapped[field]}'. Give "
-                "--data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep to those.",
+                f"the row has sampled `completions`, but columns takes its answers from '{row.column_of(field)}'. "
+                "Give --data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep to "
+                "those.",
             )
-    renamed = [f for f in Spellings.SCORES if f in mapped and not row.has(f) and row._has_column(f"input_{mapped[f]}")]
-    row._columns = {field: column for field, column in mapped.items() if field not in renamed}
+    mapped = filter(row.maps, Spellings.SCORES)
+    row.unmap(*[field for field in mapped if not row.has(field) and row.has_column(f"input_{row.column_of(field)}")])
 
 
 def _is_list(row: Row) -> bool:
     """Beside a single completion or a trajectory, a column such as `answers` is more likely the gold answers."""
-    mapped = [field for field in (*_LISTS, *_SINGLE, *_CONVERSATION) if field in row._columns and row.has(field)]
+    mapped = [field for field in (*_LISTS, *_SINGLE, *_CONVERSATION) if row.maps(field) and row.has(field)]
     if any(field in _LISTS for field in mapped):
         return True
     if any(field in _SINGLE for field in mapped):
@@ -120,55 +125,59 @@ def _is_list(row: Row) -> bool:
 
 def _items(row: Row) -> dict[str, Row]:
     """Each item of the list of answers as a row of its own, by its name in a message."""
-    field = row._require(_LISTS)[0]
+    field = row.require(*_LISTS)[0]
     items = row.items(field)
     if not items:
         raise BadRow(field, "the list is empty. Give it an answer, or remove the row.")
     return {
-        f"{field}[{at}]": row._within(field, item if isinstance(item, dict) else {"completion": item})
+        f"{field}[{at}]": row.within(field, item if isinstance(item, dict) else {"completion": item})
         for at, item in enumerate(items)
     }
 
 
-def _prompt_and_replies(row: Row, items: dict[str, Row], verbatim: bool) -> tuple[str | list[Message], list[Reply]]:
-    if items:
-        sides = {name: _nested_side(name, item) for name, item in items.items()}
-    elif has_completion(row):
-        sides = {"completion": messages.read_text_or_messages(row, *_SINGLE)}
-    elif row.has(*_CONVERSATION, *Spellings.OTHER_CONVERSATION):
-        return _trajectory(row)
-    else:
+def _listed_answers(row: Row, items: dict[str, Row], verbatim: bool) -> PromptAndReplies:
+    return _prompt_and_replies(row, {name: _nested_side(name, item) for name, item in items.items()}, verbatim)
+
+
+def _single_answer(row: Row, items: dict[str, Row], verbatim: bool) -> PromptAndReplies:
+    return _prompt_and_replies(row, {"completion": messages.read_text_or_messages(row, *_SINGLE)}, verbatim)
+
+
+def _trajectory(row: Row, items: dict[str, Row], verbatim: bool) -> PromptAndReplies:
+    if not row.has(*_CONVERSATION, *Spellings.OTHER_CONVERSATION):
         raise BadRow(
             "completions",
-            f"the row has no answers. Columns found: {row._column_names()}. Name their column with --data.columns: "
+            f"the row has no answers. Columns found: {row.column_names()}. Name their column with --data.columns: "
             "'{completions: COLUMN}' for a list, '{completion: COLUMN}' for one answer, or '{messages: COLUMN}' for a "
             "trajectory.",
         )
-    turns = {name: messages.as_turns(side, "assistant") for name, side in sides.items()}
-    are_continuations = all(own and own[0]["role"] == "assistant" for own in turns.values())
-    if are_continuations and any(len(own) > 1 for own in turns.values()):
-        return prompt_before(row, [up_to_last_reply(name, own) for name, own in turns.items()], verbatim)
-    return split_sides(row, sides, verbatim)
-
-
-def _nested_side(name: str, item: Row) -> Side:
-    try:
-        if item.has("role") or item.has("from"):
-            scores = {item._own_name(item._columns.get(field, field)) for field in Spellings.SCORES}
-            item._read |= item._data.keys() - scores
-            return messages.as_messages(item, "", [{k: v for k, v in item._data.items() if k not in scores}])
-        return messages.read_text_or_messages(item, *_NESTED_TEXT)
-    except BadRow as error:
-        raise BadRow(name, error.args[1]) from None
-
-
-def _trajectory(row: Row) -> tuple[list[Message], list[Reply]]:
     turns = up_to_last_reply("messages", read_conversation(row))
     first = next(at for at, turn in enumerate(turns) if turn["role"] == "assistant")
     prompt, rest = turns[:first], turns[first:]
     if row.has("prompt") and not any(turn["role"] == "user" for turn in prompt):
         prompt = prompt + messages.as_turns(messages.read_text_or_messages(row, "prompt"), "user")
     return prompt, [rest[0] if len(rest) == 1 and "weight" not in rest[0] else rest]
+
+
+_SHAPES = (Shape(_listed_answers, _is_list), Shape(_single_answer, has_completion), Shape(_trajectory))
+
+
+def _prompt_and_replies(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndReplies:
+    turns = {name: messages.as_turns(side, "assistant") for name, side in sides.items()}
+    are_continuations = all(side and side[0]["role"] == "assistant" for side in turns.values())
+    if are_continuations and any(len(side) > 1 for side in turns.values()):
+        return prompt_before(row, [up_to_last_reply(name, side) for name, side in turns.items()], verbatim)
+    return split_sides(row, sides, verbatim)
+
+
+def _nested_side(name: str, item: Row) -> Side:
+    try:
+        if item.has("role") or item.has("from"):
+            scores = {item.spelling(item.column_of(field)) for field in Spellings.SCORES}
+            return messages.as_messages(item, "", [{key: item.cell(key) for key in item.cells if key not in scores}])
+        return messages.read_text_or_messages(item, *_NESTED_TEXT)
+    except BadRow as error:
+        raise BadRow(name, error.args[1]) from None
 
 
 def through_first_user_turn(prompt: list[Message], reply: Reply) -> list[Message]:
@@ -182,16 +191,16 @@ def through_first_user_turn(prompt: list[Message], reply: Reply) -> list[Message
 
 
 def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | None:
-    own, nested = Spellings.LIST_SCORES if items else Spellings.SCORE, list(items.values())
-    found = [(field, False) for field in Spellings.SCORES if (field in own or field in row._columns) and row.has(field)]
+    direct, nested = Spellings.LIST_SCORES if items else Spellings.SCORE, list(items.values())
+    found = [(field, False) for field in Spellings.SCORES if (field in direct or row.maps(field)) and row.has(field)]
     found += [
         (field, True)
         for field in Spellings.SCORES
-        if (field in Spellings.SCORE or field in row._columns) and any(item.has(field) for item in nested)
+        if (field in Spellings.SCORE or row.maps(field)) and any(item.has(field) for item in nested)
     ]
-    if mapped := [field for field in Spellings.SCORES if field in row._columns]:
+    if mapped := [field for field in Spellings.SCORES if row.maps(field)]:
         chosen = [(field, is_nested) for field, is_nested in found if field in mapped]
-        if not chosen and any(row._has_column(row._columns[field]) for field in mapped):
+        if not chosen and any(row.has_column(row.column_of(field)) for field in mapped):
             raise BadRow(mapped[0], "its value is missing. Give every answer a score, or remove the row.")
         found = chosen or found
     if len(found) > 1:
@@ -199,19 +208,19 @@ def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | No
         raise BadRow(
             names[0],
             f"the row has several score fields ({', '.join(names)}). "
-            f"Choose one, as in --data.columns '{{{names[0]}: {row._columns.get(names[0], names[0])}}}'.",
+            f"Choose one, as in --data.columns '{{{names[0]}: {row.column_of(names[0])}}}'.",
         )
     if not found:
-        blank = [field for field in own if row._own_name(field)]
-        blank += [field for field in Spellings.SCORE for item in nested if item._own_name(field)]
+        blank = [field for field in direct if row.spelling(field)]
+        blank += [field for field in Spellings.SCORE for item in nested if item.spelling(field)]
         if blank:
             raise BadRow(blank[0], _NO_SCORE)
         if may_lack:
             return None
         raise BadRow(
-            own[0],
-            f"the score is missing. Columns found: {row._column_names()}. If another column "
-            f"holds it, give --data.columns '{{{own[0]}: COLUMN}}'. If the answers are listed best first, give "
+            direct[0],
+            f"the score is missing. Columns found: {row.column_names()}. If another column "
+            f"holds it, give --data.columns '{{{direct[0]}: COLUMN}}'. If the answers are listed best first, give "
             "--data.ordered true.",
         )
 
@@ -256,12 +265,12 @@ def _one_for_each(row: Row, field: str, count: int) -> list[Any]:
 
 def _group_name(row: Row, column: str) -> str:
     """The row's value in the `group_by` column. A table's `7` and a JSON file's 7 or 7.0 name the same group."""
-    value = row._read_column(column)
+    value = row.cell(column)
     if value is None or value == "":
-        problem = "its value is missing" if row._has_column(column) else f"there is no column {brief(column)}"
+        problem = "its value is missing" if row.has_column(column) else f"there is no column {brief(column)}"
         raise BadRow(
             "group_by",
-            f"{problem}. Columns found: {row._column_names()}. Name the one that tells the groups apart with "
+            f"{problem}. Columns found: {row.column_names()}. Name the one that tells the groups apart with "
             "--data.group_by, or give null to group by prompt.",
         )
     if isinstance(value, float) and value.is_integer():
@@ -286,7 +295,7 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False) -> Fe
     given, (reply,) = split_sides(row, {field: side}, verbatim)
     assert not isinstance(reply, list)
     prompt, tools, prompt_text = with_context(row, given)
-    is_good = as_boolean(row._require(Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
+    is_good = as_boolean(row.require(*Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
     return Feedback(prompt, reply, is_good, tools, prompt_text)
 
 
@@ -298,3 +307,21 @@ def _side(row: Row) -> tuple[str, Side]:
     if not any(turn["role"] == "user" for turn in turns) and not row.has("prompt"):
         raise BadRow("messages", "the conversation has no user turn, so its reply answers nothing.")
     return "messages", turns
+
+
+def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) -> Prompt:
+    """The prompt of a pair, a group or a reply with a thumb. Any replies serve only to find where it ends.
+
+    A conversation loses its last reply. With `trajectories`, one that has ended or been scored loses all its replies.
+    """
+    sides = present_sides(row)
+    prompt = split_sides(row, sides, verbatim)[0] if sides else prompt_of_answers(row, verbatim)
+    if prompt is None:
+        prompt = split_sides(row, {}, verbatim)[0]
+        if isinstance(prompt, list) and prompt and trajectories and not row.has("prompt"):
+            has_ended = prompt[-1]["role"] == "assistant" or row.has(*Spellings.SCORES)
+            prompt = through_first_user_turn([], prompt) if has_ended else prompt
+        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and not row.has("prompt"):
+            prompt = prompt[:-1]
+        prompt = continued(row, prompt)
+    return Prompt(*with_context(row, prompt)[:2])

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from datamodules.core.errors import BadRow
 from datamodules.formats.context import as_text, context_as_text
 from datamodules.formats.messages import read_messages
-from datamodules.formats.spellings import WINNERS, Spellings
-from datamodules.sources.cells import brief
-from datamodules.sources.parsing import parse
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.formats.spellings import WINNERS, Shape, Spellings, read_first_fit
+from datamodules.sources.cells import brief, parse
+from datamodules.sources.row import Row
 
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
 
@@ -36,22 +35,7 @@ def read_battle(row: Row, labelled: bool = True) -> Battle:
 
 
 def read_turns(row: Row) -> list[Turn]:
-    if row.has("conversation_a", "conversation_b"):
-        (prompts, a), (other_prompts, b) = _exchanges(row, "conversation_a"), _exchanges(row, "conversation_b")
-        if prompts != other_prompts:
-            raise BadRow("conversation_b", "its user turns differ from conversation_a's. Give both the same prompts.")
-    else:
-        # A plain prompt or response may well look like a JSON list, so the prompt and a response must agree.
-        cells = [str(row.get(field)).lstrip() for field in ("prompt", "response_a", "response_b")]
-        is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
-        seems_lists = is_list[0] or all(is_list[1:])
-        in_lists = seems_lists and cells[0].startswith("[") and any(cell.startswith("[") for cell in cells[1:])
-        if seems_lists and not in_lists:
-            row.note("list_like_cells_kept_as_text")
-        prompts, a, b = (
-            _texts(row, field) if in_lists or isinstance(row.get(field), list) else [row.text(field)]
-            for field in ("prompt", "response_a", "response_b")
-        )
+    prompts, a, b = read_first_fit(_SHAPES, row)
     for field, responses in (("response_a", a), ("response_b", b)):
         if len(responses) != len(prompts) or not prompts:
             raise BadRow(field, f"it has {len(responses)} turns for {len(prompts)} prompts. Give each prompt one.")
@@ -77,6 +61,28 @@ def read_winner(row: Row) -> list[float]:
     return [float(index == winner) for index in range(3)]
 
 
+def _in_conversations(row: Row) -> list[list[str]]:
+    (prompts, a), (other_prompts, b) = _exchanges(row, "conversation_a"), _exchanges(row, "conversation_b")
+    if prompts != other_prompts:
+        raise BadRow("conversation_b", "its user turns differ from conversation_a's. Give both the same prompts.")
+    return [prompts, a, b]
+
+
+def _in_cells(row: Row) -> list[list[str]]:
+    """A plain prompt or response may well look like a JSON list, so the prompt and a response must agree on that."""
+    fields = ("prompt", "response_a", "response_b")
+    cells = [str(row.get(field)).lstrip() for field in fields]
+    is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
+    seems_lists = is_list[0] or all(is_list[1:])
+    in_lists = seems_lists and cells[0].startswith("[") and any(cell.startswith("[") for cell in cells[1:])
+    if seems_lists and not in_lists:
+        row.note("list_like_cells_kept_as_text")
+    return [_texts(row, f) if in_lists or isinstance(row.get(f), list) else [row.text(f)] for f in fields]
+
+
+_SHAPES = (Shape(_in_conversations, lambda row: row.has("conversation_a", "conversation_b")), Shape(_in_cells))
+
+
 def _texts(row: Row, field: str) -> list[str]:
     if isinstance(cell := row.get(field), str):  # A text may look like Python's list of strings, so only JSON will do.
         parse(cell, field, row.note)
@@ -88,8 +94,6 @@ def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
     responses: list[str] = []
     for given in read_messages(row, field):
         message = {"role": given["role"], "content": as_text(given)}
-        if message["content"] != given["content"]:
-            row.note(CORRECTED)
         if message["role"] != "assistant" and prompts and len(responses) < len(prompts):
             prompts[-1] += "\n\n" + message["content"]
         elif message["role"] != "assistant":

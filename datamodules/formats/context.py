@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
-from datamodules.formats.message_parts import TEXT_ONLY, Keys, read_content
-from datamodules.formats.messages import Message, Tools, as_turns, plain_text
+from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
+from datamodules.formats.messages import Message, as_turns, plain_text
 from datamodules.formats.spellings import Spellings
-from datamodules.formats.tools import as_tools
-from datamodules.sources.cells import brief, column_key, holds_value
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.sources.cells import brief
+from datamodules.sources.row import Row
 
 Content = str | list[Message]
 _PARTS_AS_TEXT = re.compile(r"""\[\{["'](text|type)["']:|\{["']parts["']:""")
@@ -40,7 +39,7 @@ def has_prompt(row: Row) -> bool:
 
 def read_prompt_field(row: Row, *fields: str) -> Content:
     """The first of the fields, or Alpaca's `instruction` with its optional `input`, or a rarer spelling."""
-    if row._peek("instruction") is not None and not row.has(*(field for field in fields if field != "input")):
+    if row.peek("instruction") is not None and not row.has(*(field for field in fields if field != "input")):
         return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
     if not row.has(*fields):
         others = (*Spellings.OTHER_PROMPT, *["context"] * _is_conversation(row, "context"))
@@ -52,7 +51,7 @@ def with_context(row: Row, prompt: Content) -> InContext:
     """The prompt with whatever else the row says of it, unless it holds that already. Media make a bad row."""
     tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
     text = None
-    if not row._fields.isdisjoint(Spellings.CONTEXT):
+    if row.mentions(*Spellings.CONTEXT):
         _refuse_media(row)
         for passage in _passages(row, asked_text(prompt)):
             prompt = _with_passage(prompt, passage)
@@ -73,7 +72,7 @@ def context_as_text(row: Row, text: str) -> str:
     """
     if not text.strip():
         row.note("empty_prompt")
-    if row._fields.isdisjoint(Spellings.CONTEXT):
+    if not row.mentions(*Spellings.CONTEXT):
         return ""
     _refuse_media(row)
     turns = _history(row)
@@ -81,8 +80,7 @@ def context_as_text(row: Row, text: str) -> str:
     history = [f"{turn['role'].capitalize()}: {as_text(turn)}" for turn in turns]
     tools = [json.dumps(tool, ensure_ascii=False) for tool in _tools(row) or ()]
     system = _system(row)[0]
-    if parts := [*[system] * (not holds(text, system)), *tools, *history, *_passages(row, text)]:
-        row.note(CORRECTED)
+    parts = [*[system] * (not holds(text, system)), *tools, *history, *_passages(row, text)]
     return "".join(f"{part}\n\n" for part in parts)
 
 
@@ -115,11 +113,10 @@ def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content
     if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
         return prompt
     if prompt[-1]["content"].strip() in map(str.strip, replies):
-        row.note(CORRECTED)
         return prompt[:-1]
     if not row.has("prompt", "input") and row.has(*Spellings.CONVERSATION):
         raise BadRow(
-            row._locate(Spellings.CONVERSATION)[0],
+            row.locate(*Spellings.CONVERSATION)[0],
             "the conversation ends in a reply, and the row has another beside it. If that one goes on from it, give "
             "the conversation's column as the prompt, with --data.columns '{prompt: COLUMN}'.",
         )
@@ -127,49 +124,28 @@ def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content
     return [*prompt[:-1], {**prompt[-1], "continued": True}]
 
 
-def _beside(row: Row, fields: tuple[str, ...]) -> tuple[str, Any]:
-    """The first of the fields that holds a value and serves as no other field. Ignoring the first ignores them all."""
-    taken = {column_key(column) for field, column in row._columns.items() if field not in fields}
-    ignores_all = fields[0] in row._rules.ignored
-    free = [f for f in fields if f in row._fields and (f in row._columns or (f not in taken and not ignores_all))]
-    filled = tuple(field for field in free if holds_value(row._relabelled(field, row._peek(field))))
-    if ignores_all and fields[0] in row._rules.defaults:
-        filled = fields[:1]
-    if not filled:
-        for field in (field for field in free if field in row._rules.relabel):
-            row.get(field)  # A cell that `relabel` has emptied has been read.
-        return fields[0], None
-    field = row._locate(filled)[0]
-    return field, row._relabelled(field, row._peek(*filled))
-
-
 def _refuse_media(row: Row) -> None:
     for field in Spellings.MEDIA:
-        if isinstance(_beside(row, (field,))[1], str | list | dict):
+        if isinstance(row.optional(field)[1], str | list | dict):
             raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
 
 
 def _has_nested_tools(row: Row) -> bool:
-    return isinstance(row._peek("input"), dict) and row.has("input.tools")
+    return isinstance(row.peek("input"), dict) and row.has("input.tools")
 
 
 def _is_conversation(row: Row, field: str) -> bool:
-    value = row._peek(field)
+    value = row.peek(field)
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and bool({"role", "from"} & first.keys())
-
-
-def _is_read(row: Row, field: str) -> bool:
-    column = row._locate((field,))[1]
-    return bool(column) and row._own_name(column) in row._read
 
 
 def _passages(row: Row, prompt: str) -> list[str]:
     """Alpaca's `input` and Dolly's `context`, where they are text that the prompt lacks."""
     passages = []
     for field in Spellings.PASSAGES:
-        value = _beside(row, (field,))[1]
-        if value is None or _is_read(row, field) or _is_conversation(row, field):
+        value = row.optional(field)[1]
+        if value is None or row.was_read(field) or _is_conversation(row, field):
             continue
         if isinstance(value, dict) and "messages" in value:
             continue
@@ -178,7 +154,6 @@ def _passages(row: Row, prompt: str) -> list[str]:
             text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
             if item is not None and not holds(prompt, text):
                 row.note(f"{field}_added_to_the_prompt")
-                row.note(CORRECTED)
                 passages.append(text)
     return passages
 
@@ -203,13 +178,12 @@ def _with_history(row: Row, prompt: Content) -> Content:
     system, history = _system_turns(turns), _history(row)
     if system and _system_turns(history) == system:
         history = history[1:]
-    said = [[turn["content"].strip() for turn in own] for own in (history, turns[len(system) :])]
+    said = [[turn["content"].strip() for turn in conversation] for conversation in (history, turns[len(system) :])]
     if said[0] == said[1][: len(history)] or (
         isinstance(prompt, str) and len(history) > 1 and _in_order(said[0], prompt)
     ):
         return prompt
     row.note("history_added_to_the_prompt")
-    row.note(CORRECTED)
     return [
         *system,
         *({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in history),
@@ -224,9 +198,9 @@ def _in_order(texts: list[str], whole: str) -> bool:
 
 def _history(row: Row) -> list[Message]:
     """Alpaca's list of [user, assistant] exchanges, a list of messages, or a `context` that is one."""
-    if _is_conversation(row, "context") and _beside(row, ("context",))[1] and "context" not in row._read:
+    if _is_conversation(row, "context") and row.optional("context")[1] and not row.was_read("context"):
         return messages.read_messages(row, "context")
-    value = _beside(row, ("history",))[1]
+    value = row.optional("history")[1]
     if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):
         return messages.parse_transcript(row.text("history")) or [{"role": "user", "content": value}]
     if isinstance(value, list) and len(value) % 2 and all(isinstance(item, str) for item in value):
@@ -247,21 +221,19 @@ def _history(row: Row) -> list[Message]:
 
 def _system(row: Row) -> tuple[str, bool]:
     """The system column's text, and whether that is only a default."""
-    field, value = _beside(row, Spellings.SYSTEM)
+    field, value = row.optional(*Spellings.SYSTEM)
     if value is None or (field == "instructions" and not isinstance(value, str)):
         return "", False
-    is_default = not row._locate((field,))[1]
+    is_default = not row.locate(field)[1]
     value = row.get(field)
-    if isinstance(value, str) and row._from_table and _PARTS_AS_TEXT.match(value):
-        value = row._parse(value, field)
+    if isinstance(value, str) and row.is_from_table and _PARTS_AS_TEXT.match(value):
+        value = row.parse(value, field)
     if isinstance(value, dict) and value.keys() & {"parts", "content"}:
         wrapper = Keys(row, field, value)
         value = wrapper.take("parts", "content")
         wrapper.finish("role")
     if field == "instructions":  # In some files these are for the people who labelled the rows.
         row.note("instructions_used_as_the_system_turn")
-    if field != "system":
-        row.note(CORRECTED)
     return read_content(row, field, value).text, is_default
 
 
@@ -274,23 +246,19 @@ def _with_system(row: Row, prompt: Content) -> Content:
     if is_default or holds(turns[0]["content"], text):
         return prompt
     row.note("system_column_joined_to_system_turn")
-    row.note(CORRECTED)
     return [{**turns[0], "content": "\n\n".join(filter(None, [text, turns[0]["content"]]))}, *turns[1:]]
 
 
 def _tools(row: Row) -> Tools:
-    field, value = _beside(row, Spellings.TOOLS)
+    field, value = row.optional(*Spellings.TOOLS)
     are_names = isinstance(value, list) and all(isinstance(item, str) and "{" not in item for item in value)
     if value is None or (are_names and field != "tools"):
         return None
-    if field != "tools":
-        row.note(CORRECTED)
     return as_tools(row, field, row.get(field))
 
 
 def _template_variables(row: Row) -> dict[str, Any]:
-    field, value = _beside(row, ("chat_template_kwargs",))
+    field, value = row.optional("chat_template_kwargs")
     if value is None:
         return {}
-    row.note(CORRECTED)
     return {name: item for name, item in Keys(row, field, row.get(field)).given.items() if item is not None}

@@ -5,10 +5,11 @@ from typing import NamedTuple
 from datamodules.core.errors import DropRow
 from datamodules.formats import messages
 from datamodules.formats.context import continued, has_prompt, read_prompt_field, with_context
-from datamodules.formats.messages import Message, Tools
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.messages import Message
+from datamodules.formats.spellings import Shape, Spellings, read_first_fit
 from datamodules.sources.cells import BOOLEANS, TRUTH, as_boolean
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.sources.row import Row
 
 _PARTS = ("prompt", "instruction", *Spellings.COMPLETION)
 
@@ -31,37 +32,55 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
     """
     if labelled:
         drop_if_marked_bad(row)
-    if row.has("text") and ("text" in row._columns or not (has_prompt(row) or row.has(*Spellings.COMPLETION))):
-        return Dialogue(None, row.text("text"), None, "")
-    has_parts = row._peek(*_PARTS) is not None or (row.has("query", "input") and not row.has(*Spellings.CONVERSATION))
-    is_conversation = not has_parts or (row.has(*Spellings.CONVERSATION) and not row._columns.keys() & _PARTS)
-    if is_conversation:
-        given: str | list[Message] = read_conversation(row)
-    else:
-        given = read_prompt_field(row, "prompt" if row._peek("prompt") is not None else _fallback(row))
-        if isinstance(given, list):
-            reply = messages.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
-            given = continued(row, given, [turn["content"] for turn in messages.as_turns(reply, "assistant")[:1]])
-    prompt, tools, _ = with_context(row, given)
+    return read_first_fit(_SHAPES, row, labelled)
 
-    completion: str | list[Message] = []
+
+def _is_plain_text(row: Row) -> bool:
+    return row.has("text") and (row.maps("text") or not (has_prompt(row) or row.has(*Spellings.COMPLETION)))
+
+
+def _is_conversation(row: Row) -> bool:
+    if row.has(*Spellings.CONVERSATION):
+        return row.peek(*_PARTS) is None or not row.maps(*_PARTS)
+    return row.peek(*_PARTS) is None and not row.has("query", "input")
+
+
+def _conversation(row: Row, labelled: bool) -> Dialogue:
+    whole, tools, _ = with_context(row, read_conversation(row))
+    prompt = turns = messages.as_turns(whole, "user")
+    completion: list[Message] = []
     if not labelled:
-        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and is_conversation:
+        while prompt and prompt[-1]["role"] == "assistant":
             prompt = prompt[:-1]
-    elif is_conversation:
-        turns = messages.as_turns(prompt, "user")
+    else:
         if replies := [index for index, message in enumerate(turns) if message["role"] == "assistant"]:
             prompt, completion = turns[: replies[0]], turns[replies[0] : replies[-1] + 1]
         if turns and turns[-1]["role"] == "user" and row.has(*Spellings.COMPLETION):
-            row.note(CORRECTED)
             reply = messages.as_turns(messages.read_text_or_messages(row, *Spellings.COMPLETION), "assistant")
-            prompt, completion = prompt, [*turns[len(prompt) :], *reply]
+            completion = [*turns[len(prompt) :], *reply]
         elif replies and turns[-1]["role"] == "user":
             row.note("unanswered_last_turn_left_out")
-    else:
-        completion = messages.read_text_or_messages(row, *Spellings.COMPLETION)
-        prompt = prompt if isinstance(completion, str) else messages.as_turns(prompt, "user")
     return Dialogue(prompt, completion, tools, messages.plain_text(prompt))
+
+
+def _prompt_and_completion(row: Row, labelled: bool) -> Dialogue:
+    is_in_input = row.peek("prompt") is None and row.has("input") and not row.has("query")
+    given = read_prompt_field(row, "input" if is_in_input else "prompt")
+    if isinstance(given, list):
+        reply = messages.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
+        given = continued(row, given, [turn["content"] for turn in messages.as_turns(reply, "assistant")[:1]])
+    prompt, tools, _ = with_context(row, given)
+    completion = messages.read_text_or_messages(row, *Spellings.COMPLETION) if labelled else []
+    if labelled and not isinstance(completion, str):
+        prompt = messages.as_turns(prompt, "user")
+    return Dialogue(prompt, completion, tools, messages.plain_text(prompt))
+
+
+_SHAPES = (
+    Shape(lambda row, labelled: Dialogue(None, row.text("text"), None, ""), _is_plain_text),
+    Shape(_conversation, _is_conversation),
+    Shape(_prompt_and_completion),
+)
 
 
 def read_conversation(row: Row) -> list[Message]:
@@ -72,16 +91,9 @@ def read_conversation(row: Row) -> list[Message]:
 def drop_if_marked_bad(row: Row) -> None:
     """For a task that imitates its replies: raises `DropRow` if a thumb is down. A numeric `label` is not a thumb."""
     for field in Spellings.THUMB if row.has(*Spellings.THUMB) else ():
-        value = row._relabelled(field, row._named(row._locate((field,))[1], row._peek(field)))
-        spelled = str(value).strip().lower()
+        spelled = str(row.peek_label(field)).strip().lower()
         is_thumb = spelled in TRUTH or (field == "kto_tag" and spelled in BOOLEANS)
         if is_thumb and not as_boolean(field, row.label(field)):
-            row.note(CORRECTED)
             raise DropRow(
                 "marked_bad", advice="Replies that are marked bad are not imitated. FeedbackDM learns from them."
             )
-
-
-def _fallback(row: Row) -> str:
-    """With no `prompt` or `instruction`, an `input` is the whole prompt."""
-    return "input" if row.has("input") and not row.has("query") else "prompt"

@@ -1,4 +1,4 @@
-"""What stands inside a message: the parts of its content, its tool calls, and their results."""
+"""What stands inside a conversation besides plain text: parts of content, tool calls, their results, and tools."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,9 +6,11 @@ from typing import Any
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import spellings
+from datamodules.sources.arrow import without_added_keys
 from datamodules.sources.cells import brief, column_key, holds_value
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.sources.row import Row
 
+Tools = list[dict[str, Any]] | None
 TEXT_ONLY = "Packlight trains on text only."
 
 
@@ -16,7 +18,7 @@ class Keys:
     """An object inside a field. Keys are taken out as they are read, and `finish` reports those that are left."""
 
     def __init__(self, row: Row, name: str, value: Any) -> None:
-        value = row._parse(value, name) if isinstance(value, str) else value
+        value = row.parse(value, name) if isinstance(value, str) else value
         if not isinstance(value, dict):
             raise BadRow(name, f"expected a JSON object, found {brief(value)}.")
         self.row, self.name, self.given = row, name, value
@@ -36,7 +38,7 @@ class Keys:
     def finish(self, *meaningless: str) -> None:
         for key in self.given:
             if column_key(key) not in meaningless and holds_value(self.left.get(column_key(key))):
-                self.row._leave_unread(self.name, key)
+                self.row.leave_unread(self.name, key)
 
 
 @dataclass
@@ -66,8 +68,6 @@ def read_call(row: Row, name: str, value: Any) -> dict[str, Any]:
     called = function.take("name", "tool_name")
     if not isinstance(called, str):
         raise BadRow(name, f"a tool call needs a 'name', found {brief(function.given)}.")
-    if not function.given.get("arguments") and function.left.keys() & spellings.ARGUMENT_KEYS[1:]:
-        row.note(CORRECTED)
     arguments = function.take(*spellings.ARGUMENT_KEYS) or (function is not call and call.take("arguments"))
     identity = call.take(*spellings.CALL_ID_KEYS)
     for keys in (call, function):
@@ -101,8 +101,6 @@ def _add_part(content: Content, part: Keys) -> None:
         raise BadRow(name, f"only text parts are supported, found {brief(part.given)}. {TEXT_ONLY} Remove that part.")
     if kind == "text" and part.take("thought"):
         kind = "reasoning"
-    if kind != "text":
-        row.note(CORRECTED)
     if kind in ("call", "result") and (inner := part.take(spelled, *["value"] * (kind == "call"))) is not None:
         part.finish()
         part = Keys(row, name, inner)
@@ -131,3 +129,33 @@ def _refuse_partial_flags(part: Keys) -> None:
     for key in part.left.keys() & spellings.TRAINED_KEYS:
         if part.left[key] in (0, "false"):
             raise BadRow(part.name, f"'{key}' marks a part of a message as not trained. Only a whole turn can be.")
+
+
+def as_tools(row: Row, field: str, value: Any) -> Tools:
+    value = row.parse(value, field) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    if isinstance(value, dict) and "tools" in value:  # Bedrock's `toolConfig`.
+        config = Keys(row, field, value)
+        value = config.take("tools")
+        config.finish()
+    if not isinstance(value, list | dict):
+        raise BadRow(field, f"expected a list, found {brief(value)}. In a cell, write it as JSON: [...].")
+    tools = []
+    for item in value if isinstance(value, list) else [value]:
+        # Arrow adds null keys to make all objects alike, and a JSON file may have been exported from Arrow.
+        tool = without_added_keys(Keys(row, field, item).given, real=("default",))
+        declared = [functions for key, functions in tool.items() if column_key(key) in spellings.DECLARATION_KEYS]
+        if declared:
+            others = Keys(row, field, tool)
+            others.finish(*spellings.DECLARATION_KEYS)
+            tools += as_tools(row, field, declared[0]) or []
+        else:
+            tools.append(tool if "function" in tool else {"type": "function", "function": _function(row, field, tool)})
+    return tools or None
+
+
+def _function(row: Row, field: str, tool: dict[str, Any]) -> dict[str, Any]:
+    function = dict(Keys(row, field, tool.get("toolSpec", tool)).given)
+    for key in (key for key in spellings.SCHEMA_KEYS if isinstance(function.get(key), dict)):
+        schema = function.pop(key)
+        function["parameters"] = schema["json"] if schema.keys() == {"json"} else schema
+    return function

@@ -10,12 +10,11 @@ from datamodules.formats import spellings
 from datamodules.formats.message_parts import TEXT_ONLY, Content, Keys, read_call, read_content, result_text
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.cells import as_boolean, brief, column_key, comparable, holds_value
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.sources.row import Row
 
 Message = dict[str, Any]
 """`role` and `content`, and perhaps `tool_calls`, `reasoning_content`, `name` and `tool_call_id`. Packlight's own
 marks are `weight: 0` for a reply that is only context, and those in `MARKS`."""
-Tools = list[dict[str, Any]] | None
 
 MARKS = ("continued", "template_kwargs")
 """`continued` is on a prompt's last turn if the reply goes on from it. `template_kwargs` holds a row's own."""
@@ -29,21 +28,21 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 def read_messages(row: Row, *fields: str) -> list[Message]:
     """Reads a field that must hold a conversation, in any of the usual spellings."""
-    field = row._require(fields)[0]
+    field = row.require(*fields)[0]
     return as_messages(row, field, row.items(field))
 
 
 def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
     """A field that holds a string, one message or a conversation."""
-    field, value = row._require(fields)
+    field, value = row.require(*fields)
     if isinstance(value, str) and (match := _MESSAGES_AS_TEXT.match(value)):
         # A reply may itself be JSON. So, outside a table, only a valid list of messages counts as a conversation.
         is_printed = match[2] == "'" and _MESSAGE_BODY.search(value) and _MESSAGE_ROLE.search(value)
         is_meant = is_printed or (
-            row._from_table and match[3] in _FIRST_KEYS and (match[1] or _MESSAGE_BODY.search(value))
+            row.is_from_table and match[3] in _FIRST_KEYS and (match[1] or _MESSAGE_BODY.search(value))
         )
         with suppress(*() if is_meant else (BadRow,)):
-            parsed = row._parse(value, field)
+            parsed = row.parse(value, field)
             is_conversation = is_meant or (
                 match[1] and _MESSAGE_ROLE.search(value.lower()) and as_messages(row, field, parsed)
             )
@@ -162,7 +161,7 @@ def _content(keys: Keys, speaker: str) -> Content:
         Content(result_text(row, name, value)) if is_result and not holds_results else read_content(row, name, value)
     )
     if calls:
-        calls = row._parse(calls, name) if isinstance(calls, str) else calls
+        calls = row.parse(calls, name) if isinstance(calls, str) else calls
         content.calls += [read_call(row, name, call) for call in (calls if isinstance(calls, list) else [calls])]
     return content
 
@@ -179,6 +178,4 @@ def _is_trained(keys: Keys) -> bool:
         flag = keys.left.get(key)
         if holds_value(flag) and not (isinstance(number := comparable(flag), Decimal) and number not in (0, 1)):
             is_trained &= as_boolean(f"{keys.name}.{key}", keys.take(key)) != (key in spellings.UNTRAINED_KEYS)
-    if not is_trained and keys.given.get("weight") != 0:
-        keys.row.note(CORRECTED)
     return is_trained

@@ -8,9 +8,10 @@ from datamodules.formats import messages
 from datamodules.formats.battles import read_turns, read_winner
 from datamodules.formats.context import asked_text, continued, read_prompt_field, with_context
 from datamodules.formats.dialogues import read_conversation
-from datamodules.formats.messages import Message, Tools
-from datamodules.formats.spellings import Spellings
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.messages import Message
+from datamodules.formats.spellings import Shape, Spellings, read_first_fit
+from datamodules.sources.row import Row
 
 Reply = str | Message | list[Message]
 """One reply, as a string or a message. A list is a trajectory: several turns, from a reply to the last reply."""
@@ -22,7 +23,7 @@ _DIFFERENT_PROMPTS = (
     "its conversation differs from the other before the last turn, and they do not part at an assistant turn. "
     "Give them the same prompt."
 )
-_PromptAndReplies = tuple[str | list[Message], list[Reply]]
+PromptAndReplies = tuple[str | list[Message], list[Reply]]
 
 
 class Pair(NamedTuple):
@@ -39,7 +40,7 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
 
     Two responses and a winner make a pair too. If the row is `labelled`, a tie raises `DropRow`.
     """
-    given, replies = split_sides(row, _sides(row, labelled), verbatim)
+    given, replies = split_sides(row, read_first_fit(_SHAPES, row, labelled), verbatim)
     if isinstance(replies[0], list):
         row.note("trajectories")
     prompt, tools, prompt_text = with_context(row, given)
@@ -48,11 +49,11 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
 
 def present_sides(row: Row) -> dict[str, Side]:
     if row.has(*Spellings.REJECTED, "response_b", "conversation_b"):
-        return _sides(row, labelled=False)
+        return read_first_fit(_SHAPES, row, False)
     return {"chosen": messages.read_text_or_messages(row, *Spellings.CHOSEN)} if row.has(*Spellings.CHOSEN) else {}
 
 
-def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> _PromptAndReplies:
+def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndReplies:
     """The prompt and what each side goes on with. The prompt is in the sides, in the row, or partly in both.
 
     `sides` has each side under the name by which a message should call it.
@@ -71,7 +72,7 @@ def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> _PromptAndR
     return (messages.as_turns(prompt, "user") + history if history else prompt), replies
 
 
-def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> _PromptAndReplies:
+def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> PromptAndReplies:
     """The prompt that stands in a field of its own, and the replies as they follow it."""
     prompt = read_prompt_field(row, *Spellings.PROMPT)
     said = [reply if isinstance(reply, str) else reply["content"] for reply in replies if not isinstance(reply, list)]
@@ -90,14 +91,12 @@ def up_to_last_reply(field: str, turns: list[Message]) -> list[Message]:
     return turns[: replies[-1] + 1]
 
 
-def _sides(row: Row, labelled: bool) -> dict[str, Side]:
-    if row._peek(*Spellings.CHOSEN) is None or (
-        row._columns.keys() & Spellings.BATTLE and not row._columns.keys() & Spellings.CHOSEN
-    ):
-        if row.has(*Spellings.BATTLE):
-            return _sides_of_battle(row, labelled)
-        if row.has(*Spellings.REJECTED[2:]):  # ms-swift has only the rejected reply beside an ordinary row.
-            return _sides_beside_rejected(row)
+def _lacks_chosen(row: Row) -> bool:
+    """A `chosen` column gives way to the columns of a battle if `columns` names only those."""
+    return row.peek(*Spellings.CHOSEN) is None or (row.maps(*Spellings.BATTLE) and not row.maps(*Spellings.CHOSEN))
+
+
+def _chosen_and_rejected(row: Row, labelled: bool) -> dict[str, Side]:
     return {names[0]: messages.read_text_or_messages(row, *names) for names in (Spellings.CHOSEN, Spellings.REJECTED)}
 
 
@@ -106,7 +105,7 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     sides: list[Side]
     if row.has("conversation_a", "conversation_b"):
         sides = [messages.read_messages(row, field) for field in ("conversation_a", "conversation_b")]
-    elif isinstance(row._peek("prompt"), str | None) and not str(row._peek("response_a")).lstrip().startswith("["):
+    elif isinstance(row.peek("prompt"), str | None) and not str(row.peek("response_a")).lstrip().startswith("["):
         sides = [messages.read_text_or_messages(row, field) for field in ("response_a", "response_b")]
     else:
         turns = read_turns(row)
@@ -124,7 +123,8 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     return dict(zip(("chosen", "rejected"), sides[::-1] if b > a else sides, strict=True))
 
 
-def _sides_beside_rejected(row: Row) -> dict[str, Side]:
+def _sides_beside_rejected(row: Row, labelled: bool) -> dict[str, Side]:
+    """ms-swift has only the rejected reply beside an ordinary row."""
     rejected = messages.read_text_or_messages(row, *Spellings.REJECTED)
     if row.has(*Spellings.COMPLETION) or not row.has(*Spellings.CONVERSATION):
         return {"chosen": messages.read_text_or_messages(row, *Spellings.COMPLETION, "chosen"), "rejected": rejected}
@@ -135,11 +135,18 @@ def _sides_beside_rejected(row: Row) -> dict[str, Side]:
     return {"messages": chosen, "rejected": turns}
 
 
+_SHAPES = (
+    Shape(_sides_of_battle, lambda row: _lacks_chosen(row) and row.has(*Spellings.BATTLE)),
+    Shape(_sides_beside_rejected, lambda row: _lacks_chosen(row) and row.has(*Spellings.REJECTED[2:])),
+    Shape(_chosen_and_rejected),
+)
+
+
 def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> list[Message]:
     """The sides' common turns, behind those turns of the row's own prompt that the sides do not hold."""
     if not row.has(*Spellings.PROMPT, "instruction"):
         return history
-    if row._locate(Spellings.PROMPT)[1] and row._own_name(row._locate(Spellings.PROMPT)[1]) in row._read:
+    if row.was_read(*Spellings.PROMPT):
         return history  # The sides were made from it.
     prompt = read_prompt_field(row, *Spellings.PROMPT)
     turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or messages.as_turns(
@@ -151,7 +158,6 @@ def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> 
     if not lacking:
         return history
     row.note("prompt_put_before_the_sides")
-    row.note(CORRECTED)
     is_all_new = not any(turn["role"] == "user" and turn not in lacking for turn in turns)
     lacking = turns if is_all_new else lacking
     system = [turn for turn in history[:1] if turn["role"] == "system"]
@@ -183,7 +189,7 @@ def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Re
     ]
 
 
-def _split_transcripts(sides: list[str], verbatim: bool) -> _PromptAndReplies | None:
+def _split_transcripts(sides: list[str], verbatim: bool) -> PromptAndReplies | None:
     """None unless the transcripts differ in their last reply alone."""
     # A reply may itself contain "Assistant:", so the replies begin at the last such turn that all sides reach.
     head = "".join(commonprefix(sides).rpartition(_REPLY_MARK)[:2])

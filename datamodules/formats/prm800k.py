@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
 def read_prm800k(row: Row) -> tuple[str, list[Step]] | None:
     """The problem and its steps, or None for a row of another shape. A step that a labeller wrote in is rated 1."""
-    if not isinstance(row._peek("label"), dict):
+    if not isinstance(row.peek("label"), dict):
         return None
     steps = []
     for index in range(len(row.items("label.steps"))):

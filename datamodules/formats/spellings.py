@@ -1,6 +1,13 @@
-"""Every name under which data sets keep a field, in one place. In each tuple the first name that a row has is read."""
+"""Every name under which data sets keep a field, and the tables of shapes in which readers look for them.
+
+In a tuple of names the first that a row has is read, and in a table of shapes the first that fits.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from datamodules.sources.cells import BOOLEANS
+from datamodules.sources.row import Row
 
 
 class Spellings:
@@ -94,3 +101,14 @@ WINNERS = {
     **dict.fromkeys(("tie", "tiebothbad", "bothbad", "bothgood", "draw", "equal", "a=b", "b=a"), 2),
 }
 """0 for A, 1 for B and 2 for a tie. Spaces, underscores and brackets do not count."""
+
+
+class Shape(NamedTuple):
+    read: Callable[..., Any]
+    fits: Callable[[Row], object] = lambda row: True
+    """The last shape of a table fits every row, and its reader says what a row of no known shape lacks."""
+
+
+def read_first_fit(shapes: Sequence[Shape], row: Row, *options: Any) -> Any:
+    """What the reader of the first shape that fits makes of the row and the `options`."""
+    return next(shape for shape in shapes if shape.fits(row)).read(row, *options)

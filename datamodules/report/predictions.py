@@ -46,7 +46,7 @@ def write_predictions(
 
 def _results_of(split: Split, position: int, results: Results) -> list[Line]:
     """The results of a row's examples, which are neighbours in the split."""
-    first = last = int(split.store.rows["example"][position])
+    first = last = split.stored_row(position).example
     while 0 <= last < len(split) and split.sizes["row"][last] == split.sizes["row"][first]:
         last += 1
     return list(filter(None, map(results, range(first, last))))
@@ -56,25 +56,23 @@ def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Lin
     usual = next(filter(None, map(results, range(len(split)))), {}).keys() - {"index"}
     unreached = "limit_predict_batches" if split.name == "predict" else "not_evaluated"
     for position in split.rows:
-        stored, remark = split.store.rows[position], split.remark(position)
-        number = int(stored["number"])
-        own = [
+        stored, remark = split.stored_row(position), split.account.remark(position)
+        found = [
             {k: v for k, v in one.items() if k not in ("row", "index")} for one in _results_of(split, position, results)
         ]
         try:
-            row = split.source_row(number)
+            row = split.source_row(stored.number)
         except BadRow:
-            row = Row(json.dumps({"unreadable": split.store.text(position)}), {})
+            row = Row(json.dumps({"unreadable": split.entry(position).record.text}))
         result: Line
-        if not own:
+        if not found:
             result = {"skipped": ": ".join(filter(None, [remark.dropped, remark.message])) or unreached}
         elif isinstance(dataset, MultiRowDataset):
-            sequences = range(stored["first_sequence"], stored["first_sequence"] + stored["sequences"])
-            result = dataset.row_result(row, split.example(stored["example"]), sequences, own[0])
+            result = dataset.row_result(row, split.example(stored.example), stored.sequences, found[0])
         else:  # A row that gave several examples gets a list for each result.
-            result = own[0] if len(own) == 1 else {name: [one[name] for one in own] for name in own[0]}
-        added = {"row": number, **result, **({"truncated": True} if stored["is_cut"] else {})}
-        replaced = {column_key(name) for name in (result if own else usual) if name not in _OURS}
+            result = found[0] if len(found) == 1 else {name: [one[name] for one in found] for name in found[0]}
+        added = {"row": stored.number, **result, **({"truncated": True} if stored.is_cut else {})}
+        replaced = {column_key(name) for name in (result if found else usual) if name not in _OURS}
         given = _without_superseded(row, dataset.superseded_fields if isinstance(dataset, MultiRowDataset) else ())
         given = {name: value for name, value in given.items() if column_key(name) not in replaced}
         for name in _OURS:
@@ -85,7 +83,7 @@ def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Lin
 
 def _without_superseded(row: Row, fields: tuple[str, ...]) -> Line:
     """The row's columns, with these fields renamed. Left as they are, they would be read again as if they were new."""
-    given = dict(row._data)
+    given = dict(row.cells)
     for field in fields:
         outer, _, inner = field.partition(".")
         for name in _columns_of(row, outer, given):
@@ -93,21 +91,21 @@ def _without_superseded(row: Row, fields: tuple[str, ...]) -> Line:
                 _set_aside(given, name)
             elif isinstance(items := _as_list(row, given[name]), list):
                 for item in (item for item in items if isinstance(item, dict)):
-                    for key in _columns_of(row._within(outer, item), inner, item):
+                    for key in _columns_of(row.within(outer, item), inner, item):
                         _set_aside(item, key)
                         given[name] = items
     return given
 
 
 def _columns_of(row: Row, field: str, fields: Line) -> list[str]:
-    keys = column_key(field), column_key(row._columns.get(field, field))
+    keys = column_key(field), column_key(row.column_of(field))
     return [name for name in fields if column_key(name) in keys]
 
 
 def _as_list(row: Row, value: Any) -> Any:
     """A table's cell holds a list as JSON."""
     with suppress(BadRow):
-        return row._parse(value, "") if isinstance(value, str) else value
+        return row.parse(value, "") if isinstance(value, str) else value
 
 
 def _set_aside(fields: dict[str, Any], name: str) -> None:

@@ -10,8 +10,7 @@ import xxhash
 from tqdm import tqdm
 
 from datamodules.batching import layouts
-from datamodules.batching.loaders import Pipeline
-from datamodules.batching.needs import Needs
+from datamodules.batching.loaders import Loaders
 from datamodules.core.example import Tokens
 from datamodules.store.dataset import TaskDataset
 from datamodules.store.split import Split
@@ -31,29 +30,29 @@ _ADVICE = {
 }
 
 
-def summarize(pipeline: Pipeline, show: int) -> dict[str, Any]:
-    splits = {split.name: split for split in pipeline.catalog.for_stage(None)}
-    report = {name: _split_report(pipeline, split, show) for name, split in splits.items()}
+def summarize(task: str, loaders: Loaders, show: int) -> dict[str, Any]:
+    splits = {split.name: split for split in loaders.splits.for_stage(None)}
+    report = {name: _split_report(loaders, split, show) for name, split in splits.items()}
     for name in ("val", "test"):
         if "train" in splits and name in splits:
-            prompts, trained = (splits[key].store.rows["prompt"] for key in (name, "train"))
+            prompts, trained = (splits[key].row_prompts for key in (name, "train"))
             if len(both := np.flatnonzero((prompts != 0) & np.isin(prompts, trained[splits["train"].rows]))):
                 report[name]["warnings"].append(
                     f"{len(both)} rows have a prompt that is also in train, which flatters the {name} metrics "
                     f"(first: {splits[name].locate(both[0])})."
                 )
     header = {
-        "task": type(pipeline.task).__name__,
-        "model_name": pipeline.options.model_name,
-        "max_length": pipeline.tokenization.encoder.max_length,
+        "task": task,
+        "model_name": loaders.options.model_name,
+        "max_length": loaders.splits.tokenization.encoder.max_length,
     }
     return {**header, "splits": report}
 
 
-def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]:
-    dataset = pipeline.catalog.dataset(split.name)
-    dropped, noted = split.remarked()
-    truncated = {"truncated": split.truncated.tolist()} if len(split.truncated) else {}
+def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
+    dataset = loaders.splits.dataset(split.name)
+    dropped, noted = split.account.remarked()
+    truncated = {"truncated": split.account.truncated.tolist()} if len(split.account.truncated) else {}
     labels: Counter[str] = Counter()
     longer_wins: Counter[bool | None] = Counter()
     counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -68,21 +67,28 @@ def _split_report(pipeline: Pipeline, split: Split, show: int) -> dict[str, Any]
     report = {
         "rows": len(split.rows),
         "examples": len(split),
-        "truncated": len(split.truncated),
+        "truncated": len(split.account.truncated),
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
-        "unread_columns": pipeline.catalog.unread_columns(split),
+        "unread_columns": loaders.splits.unread_columns(split),
         "noted": {note: len(rows) for note, rows in noted.items()},
         "places": {
-            reason: [", ".join(filter(None, [split.locate(r), split.remark(r).message])) for r in rows[:_PLACES_LISTED]]
+            reason: [
+                ", ".join(filter(None, [split.locate(r), split.account.remark(r).message]))
+                for r in rows[:_PLACES_LISTED]
+            ]
             for reason, rows in {**truncated, **dropped, **noted}.items()
         },
-        "lengths": _lengths(split.sizes["uncut"], pipeline.tokenization.encoder.max_length),
-        "computed_tokens": _computed_tokens(pipeline, split),
+        "lengths": _lengths(split.sizes["uncut"], loaders.splits.tokenization.encoder.max_length),
+        "computed_tokens": _computed_tokens(loaders, split),
         "labels": dict(sorted(labels.items())),
-        "counts": {heading: dict(sorted(own.items(), key=_numbers_in_order)) for heading, own in counts.items() if own},
+        "counts": {
+            heading: dict(sorted(counter.items(), key=_numbers_in_order))
+            for heading, counter in counts.items()
+            if counter
+        },
         "longer_wins": longer_wins[True] / decided if decided else None,
         "shown": [
-            {"row": int(split.row_numbers[i]), "sequences": [_shown(pipeline, t) for t in split.example(i).sequences]}
+            {"row": int(split.row_numbers[i]), "sequences": [_shown(loaders, t) for t in split.example(i).sequences]}
             for i in range(min(show, len(split)))
         ],
     }
@@ -116,13 +122,13 @@ def _lengths(lengths: Any, max_length: int) -> dict[str, Any]:
     }
 
 
-def _computed_tokens(pipeline: Pipeline, split: Split) -> dict[str, int]:
+def _computed_tokens(loaders: Loaders, split: Split) -> dict[str, int]:
     """The token slots of the first epoch on one device, in each layout."""
-    counts, selection = dict.fromkeys(layouts.LAYOUTS, 0), pipeline.selection(split.name, Needs())
+    counts, selection = dict.fromkeys(layouts.LAYOUTS, 0), loaders.selection(split.name)
     for name in counts if len(split) else ():
-        layout = pipeline.layout(split.name, Needs(), packing=name)
-        plan = pipeline.plan(selection, layout, micro_batches=1, training=split.name == "train")
-        pool, epoch, multiple = plan.pool, plan.epoch(0), pipeline.multiple(layout)
+        layout = loaders.layout(split.name, packing=name)
+        plan = loaders.plan(selection, layout, micro_batches=1, training=split.name == "train")
+        pool, epoch, multiple = plan.pool, plan.epoch(0), loaders.multiple(layout)
         for step in tqdm(range(plan.steps), f"Counting {name} ({split.name})", delay=1, leave=False):
             (examples,) = plan.deal(epoch, step)
             if layout == "shared":
@@ -135,14 +141,14 @@ def _computed_tokens(pipeline: Pipeline, split: Split) -> dict[str, int]:
     return counts
 
 
-def _shown(pipeline: Pipeline, tokens: Tokens) -> dict[str, Any]:
+def _shown(loaders: Loaders, tokens: Tokens) -> dict[str, Any]:
     """The ids, and their text in runs of [supervised, text]."""
     ids, flags = tokens.ids.tolist(), tokens.supervised.astype(int).tolist()
     runs, end, before = [], 0, ""
     for flag, run in groupby(flags):
         end += len(list(run))
         # Each run is decoded from the sequence's start, because a token's text depends on what precedes it.
-        text = pipeline.tokenization.codec.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        text = loaders.splits.tokenization.codec.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
         if end < len(ids):  # A character that is split over tokens goes with the last of them.
             text = text.rstrip("\ufffd")
         runs.append([flag, text[len(before) :]])
@@ -152,7 +158,7 @@ def _shown(pipeline: Pipeline, tokens: Tokens) -> dict[str, Any]:
 
 def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
     warnings = [f"In {count} rows, {_ADVICE[note]}" for note, count in report["noted"].items() if note in _ADVICE]
-    warnings += split.advice()
+    warnings += split.account.advice()
     _, firsts = np.unique(split.sizes["digest"], return_index=True)
     if len(repeats := np.setdiff1d(np.arange(len(split)), firsts)):
         first = split.locate(split.sizes["row"][repeats[0]])

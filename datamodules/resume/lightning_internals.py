@@ -1,53 +1,177 @@
-"""Saves where a run is, and makes Lightning's loops go on from exactly there. This touches their private state.
+"""Every use of Lightning's private state is in this file, which is why Lightning is pinned to one minor version.
 
-Lightning's own restart logic depends on the hook in which a checkpoint was saved, counts micro-batches where a
-change of ranks needs optimizer steps, and drifts over repeated resumptions. So it is bypassed: the run starts as a
-fresh one would, with the counters set to the saved position, and does what was still to be done there.
+Most of it serves two ends. Lightning shows a checkpoint only after `setup`, which is too late to load a tokenizer and
+weights as the stored run had them. And its own way to resume depends on the hook in which a checkpoint was saved,
+counts micro-batches where a change of ranks needs optimizer steps, and drifts over repeated resumptions.
 """
 
+import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
+from lightning.pytorch.core import saving
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.call import _call_callback_hooks
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
-from datamodules.resume.loop_state import running_call
+from datamodules.core.patching import replaced
+from datamodules.options import DataOptions
+from datamodules.resume.record import Position, RunRecord
 
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
+_CALLBACK = "[Callback]"
+_BEING_LOADED: ContextVar[RunRecord | None] = ContextVar("being_loaded", default=None)
 
 
-def save_position(trainer: Trainer) -> dict[str, Any]:
+# Seeing a checkpoint before `setup`.
+
+
+def watch(trainer: Trainer) -> None:
+    """Makes each later `fit`, `validate`, `test` or `predict` of this Trainer known to `stored_run`."""
+    vars(trainer)["_run"] = partial(_run_watched, trainer)
+
+
+def stored_run(trainer: Trainer | None) -> RunRecord | None:
+    """The record of the checkpoint that is being restored, by the running Trainer or in a `restoring` block."""
+    call = getattr(trainer, "_packlight_call", None)
+    return call.record if call else _BEING_LOADED.get()
+
+
+@contextmanager
+def restoring(checkpoint: dict[str, Any]) -> Iterator[None]:
+    """Makes a checkpoint known to `stored_run` while it is restored outside a Trainer's run."""
+    before = _BEING_LOADED.set(RunRecord.read(checkpoint))
+    try:
+        yield
+    finally:
+        _BEING_LOADED.reset(before)
+
+
+def _run_watched(trainer: Any, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+    call = _RunningCall(trainer, ckpt_path, weights_only)
+    with (
+        replaced(trainer, "_packlight_call", call),
+        replaced(trainer.strategy, "load_checkpoint", call.load_checkpoint),
+        replaced(trainer.profiler, "profile", call.profile),
+    ):
+        return type(trainer)._run(trainer, model, ckpt_path=ckpt_path, weights_only=weights_only)
+
+
+class _RunningCall:
+    """Knows the checkpoint of one call of a Trainer, and the hooks that are running."""
+
+    def __init__(self, trainer: Any, path: Any, weights_only: bool | None) -> None:
+        self._strategy, self._path, self._weights_only = trainer.strategy, path, weights_only
+        self._profile = partial(type(trainer.profiler).profile, trainer.profiler)
+        self._loaded: dict[str, Any] = {}
+        self.actions: list[str] = []
+
+    @cached_property
+    def record(self) -> RunRecord | None:
+        """Reads the checkpoint early, and keeps it for Lightning. A strategy that shards reads its own tensors."""
+        if not self._path:
+            return None
+        if type(self._strategy).load_checkpoint is Strategy.load_checkpoint:
+            self._loaded = self.load_checkpoint(self._path, self._weights_only)
+            return RunRecord.read(self._loaded)
+        file = Path(self._path, "meta.pt") if Path(self._path).is_dir() else Path(self._path)
+        with suppress(OSError, RuntimeError, pickle.UnpicklingError):  # The strategy will report what is wrong.
+            return RunRecord.read(torch.load(file, "cpu", weights_only=self._weights_only, mmap=True))
+        return None
+
+    def load_checkpoint(self, path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        loaded, self._loaded = self._loaded, {}
+        return loaded or type(self._strategy).load_checkpoint(self._strategy, path, weights_only=weights_only)
+
+    @contextmanager
+    def profile(self, action: str) -> Iterator[Any]:
+        """Lightning tells its profiler of each hook that it calls, and of the callback that has it."""
+        self.actions.append(action)
+        try:
+            with self._profile(action) as profiled:
+                yield profiled
+        finally:
+            self.actions.pop()
+
+
+class LoadsWithRecord:
+    """A base class whose `load_from_checkpoint` makes the checkpoint known to `stored_run` from the start."""
+
+    @_restricted_classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's method. A DataModule trusts remote code only if this call says so."""
+        load_state = saving._load_state
+
+        def load_with_record(cls: Any, checkpoint: dict[str, Any], **options: Any) -> Any:
+            for name in DataOptions.names("is_not_stored") if issubclass(cls, LightningDataModule) else ():
+                checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].pop(name, None)
+            with restoring(checkpoint):
+                return load_state(cls, checkpoint, **options)
+
+        with replaced(saving, "_load_state", load_with_record):
+            return super().load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
+
+
+# Saving and restoring the position of the loops.
+
+
+def position_of(trainer: Trainer) -> Position:
     """Where the run would go on. A checkpoint from the middle of an optimizer step repeats that step."""
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress.total
     epoch, batch = divmod(batches.processed, max(1, int(min(trainer.num_training_batches, 2**62))))
-    call = running_call(_call_callback_hooks, "trainer", trainer)
-    hook, callbacks = call.get("hook_name", ""), call.get("callbacks", [])
+    hook, saver, later = _running_callback(trainer)
     is_after_batch = batches.completed < batches.processed or (trainer.validating and batches.processed > 0)
     repeated = batch % trainer.accumulate_grad_batches
     is_past_step = is_after_batch and not repeated
-    later = callbacks[callbacks.index(call["callback"]) + 1 :] if call else []
     # EarlyStopping and the savers come last at an epoch's end. If an earlier callback saves, all of it runs again.
+    is_last_round = hook == _EPOCH_END and isinstance(saver, EarlyStopping | Checkpoint)
+    if is_last_round:
+        later = [callback for callback in later if isinstance(callback, EarlyStopping | Checkpoint)]
     epochs: Any = trainer.fit_loop.epoch_progress.current
-    has_ended = epochs.processed > epochs.completed and (not call or call["monitoring_callbacks"])
-    return {
-        "epoch": epoch,
-        "step": batch // trainer.accumulate_grad_batches,
-        "epoch_end_pending": trainer.current_epoch < epoch,
-        "validation_pending": is_past_step and hook != _VALIDATION_END,
-        "plateau_pending": is_past_step,
-        "repeated": [repeated - (is_after_batch and hook != _VALIDATION_END), trainer.accumulate_grad_batches],
-        "hook": _EPOCH_END if has_ended else hook * (hook == _VALIDATION_END),
-        "waiting": [callback.state_key for callback in later],
-        "metrics": {k: v.detach().cpu() for k, v in trainer.callback_metrics.items() if isinstance(v, torch.Tensor)},
-    }
+    has_ended = epochs.processed > epochs.completed and (is_last_round or not hook)
+    return Position(
+        epoch=epoch,
+        step=batch // trainer.accumulate_grad_batches,
+        epoch_end_pending=trainer.current_epoch < epoch,
+        validation_pending=is_past_step and hook != _VALIDATION_END,
+        plateau_pending=is_past_step,
+        repeated=(repeated - (is_after_batch and hook != _VALIDATION_END), trainer.accumulate_grad_batches),
+        hook=_EPOCH_END if has_ended else hook * (hook == _VALIDATION_END),
+        waiting=[callback.state_key for callback in later],
+        metrics={k: v.detach().cpu() for k, v in trainer.callback_metrics.items() if isinstance(v, torch.Tensor)},
+    )
 
 
-def restore_position(trainer: Trainer, position: dict[str, Any], on_start: Callable[[], None]) -> None:
-    """Makes training continue at `position`, and calls `on_start` then. Call it while the checkpoint is restored."""
+def _running_callback(trainer: Any) -> tuple[str, Any, list[Any]]:
+    """The hook that a callback is running, that callback, and those that come after it. All are empty if none is."""
+    call = getattr(trainer, "_packlight_call", None)
+    for action in reversed(call.actions if call else []):
+        for at, callback in enumerate(trainer.callbacks):
+            if action.rpartition(".")[0] == _CALLBACK + callback.state_key:
+                return action.rpartition(".")[2], callback, trainer.callbacks[at + 1 :]
+    return "", None, []
+
+
+def record_in_restoration(trainer: Trainer) -> RunRecord:
+    return RunRecord.read(trainer._checkpoint_connector._loaded_checkpoint)
+
+
+def restore_position(trainer: Trainer, stored: Position, on_start: Callable[[], Position]) -> None:
+    """Makes the run start as a fresh one would, with its counters at the position, and do what was left to do there.
+
+    Call this while the checkpoint is restored. `on_start` is called when training begins, and gives the final position,
+    which is in the same epoch as the `stored` one.
+    """
     fit_loop: Any = trainer.fit_loop
     loop = fit_loop.epoch_loop
     saved = trainer._checkpoint_connector._loaded_checkpoint.pop("loops")["fit_loop"]
@@ -57,60 +181,55 @@ def restore_position(trainer: Trainer, position: dict[str, Any], on_start: Calla
     loop.manual_optimization.optim_step_progress.load_state_dict(
         saved["epoch_loop.manual_optimization.optim_step_progress"]
     )
-    position = _with_later_keys(position, saved["epoch_progress"]["current"])
-    closing = position["epoch_end_pending"]
+    closing = stored.epoch_end_pending
     fit_loop.epoch_progress.reset()
-    fit_loop.epoch_progress.increment_by(position["epoch"] - closing)
+    fit_loop.epoch_progress.increment_by(stored.epoch - closing)
 
     def reset_to_position() -> None:
         del loop.reset
         loop.reset()
-        on_start()
+        position = on_start()
         batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
-        done = position["step"] * accumulation
+        done = position.step * accumulation
         loop.batch_progress.reset()
-        loop.batch_progress.total.increment_by(position["epoch"] * batches + done)
+        loop.batch_progress.total.increment_by(position.epoch * batches + done)
         loop.batch_progress.current.increment_by(batches if closing else done)
-        loop._batches_that_stepped = position["epoch"] * -(-batches // accumulation) + position["step"]
+        loop._batches_that_stepped = position.epoch * -(-batches // accumulation) + position.step
+        if trainer.lightning_module.automatic_optimization:  # That differs only if an epoch has been begun anew.
+            loop._batches_that_stepped = trainer.global_step
         if trainer.current_epoch == 0:
             iter(fit_loop._data_fetcher)  # A loader of the user's may have started before the position was known.
         loop.batch_progress.is_last_batch = closing
         _finish_step(trainer, position)
-        _validate_only_once(trainer, *position.get("repeated", (0, 0)))
+        _validate_only_once(trainer, *position.repeated)
         _stay_stopped(trainer)
-        if position["hook"] == _EPOCH_END and loop.done:
-            _end_epoch_for_only(trainer, position["waiting"])
+        if position.hook == _EPOCH_END and loop.done:
+            _end_epoch_for_only(trainer, position.waiting)
 
     loop.reset = reset_to_position
 
 
-def _with_later_keys(position: dict[str, Any], epochs: dict[str, int]) -> dict[str, Any]:
-    """The first release saved no metrics and no hook. Lightning's own counters show if the epoch was being ended."""
-    hook = _EPOCH_END * (epochs["processed"] > epochs["completed"])
-    return {"hook": hook, "waiting": [], "plateau_pending": position["validation_pending"], "metrics": None} | position
-
-
-def _finish_step(trainer: Trainer, position: dict[str, Any]) -> None:
+def _finish_step(trainer: Trainer, position: Position) -> None:
     """Does what follows an optimizer step and had not been done: validation, its callbacks, and plateau schedules."""
     loop: Any = trainer.fit_loop.epoch_loop
     device, is_due = trainer.strategy.root_device, loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
-    trainer.callback_metrics.update({name: value.to(device) for name, value in (position["metrics"] or {}).items()})
+    trainer.callback_metrics.update({name: value.to(device) for name, value in (position.metrics or {}).items()})
     is_monitored = trainer.early_stopping_callbacks or any(
-        own.reduce_on_plateau for own in trainer.lr_scheduler_configs
+        config.reduce_on_plateau for config in trainer.lr_scheduler_configs
     )
     loop._batches_that_stepped -= 1
     trainer.validating = True
-    if position["validation_pending"] and is_due:
+    if position.validation_pending and is_due:
         loop.val_loop.run()
-    elif position["hook"] == _VALIDATION_END:
-        with _only(trainer, position["waiting"]):
+    elif position.hook == _VALIDATION_END:
+        with _only(trainer, position.waiting):
             _call_callback_hooks(trainer, _VALIDATION_END)
-    elif position["metrics"] is None and position["epoch_end_pending"] and is_due and is_monitored:
+    elif position.metrics is None and position.epoch_end_pending and is_due and is_monitored:
         with _only(trainer, []):
             loop.val_loop.run()
     trainer.training = True
     loop._batches_that_stepped += 1
-    if position["plateau_pending"]:
+    if position.plateau_pending:
         loop.update_lr_schedulers("step", update_plateau_schedulers=True)
 
 
@@ -130,7 +249,9 @@ def _validate_only_once(trainer: Trainer, batches: int, accumulation: int) -> No
 
 def _stay_stopped(trainer: Trainer) -> None:
     stoppers: list[EarlyStopping] = trainer.early_stopping_callbacks
-    if not trainer.should_stop and any(own.stopping_reason != EarlyStoppingReason.NOT_STOPPED for own in stoppers):
+    if not trainer.should_stop and any(
+        stopper.stopping_reason != EarlyStoppingReason.NOT_STOPPED for stopper in stoppers
+    ):
         trainer.should_stop = True
         rank_zero_info("This run had stopped early, and stays stopped. To train on, resume it without EarlyStopping.")
 
@@ -138,32 +259,51 @@ def _stay_stopped(trainer: Trainer) -> None:
 def _end_epoch_for_only(trainer: Trainer, waiting: list[str]) -> None:
     """Ends the epoch once more, for the schedulers and for those callbacks that had not had their turn."""
     fit_loop: Any = trainer.fit_loop
-    module = trainer.lightning_module
 
     def on_advance_end() -> None:
         del fit_loop.on_advance_end
-        vars(module)[_EPOCH_END] = lambda: None
-        try:
-            with _only(trainer, waiting):
-                fit_loop.on_advance_end()
-        finally:
-            del vars(module)[_EPOCH_END]
+        with replaced(trainer.lightning_module, _EPOCH_END, lambda: None), _only(trainer, waiting):
+            fit_loop.on_advance_end()
 
     fit_loop.on_advance_end = on_advance_end
 
 
 @contextmanager
-def _only(trainer: Trainer, keys: list[str]) -> Iterator[None]:
+def _only(trainer: Any, keys: list[str]) -> Iterator[None]:
     """Keeps the other callbacks from the hooks that end a validation or an epoch. Their state is still saved."""
-    callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-    others = [callback for callback in callbacks if callback.state_key not in keys]
-    before = [dict(vars(callback)) for callback in others]
-    for callback in others:
-        vars(callback).update(dict.fromkeys((_VALIDATION_END, _EPOCH_END), lambda *args: None))
-    try:
+    with ExitStack() as stack:
+        for callback in trainer.callbacks:
+            for hook in () if callback.state_key in keys else (_VALIDATION_END, _EPOCH_END):
+                stack.enter_context(replaced(callback, hook, lambda *args: None))
         yield
-    finally:
-        for callback, own in zip(others, before, strict=True):
-            for hook in (_VALIDATION_END, _EPOCH_END):
-                del vars(callback)[hook]
-                vars(callback).update({hook: own[hook]} if hook in own else {})
+
+
+# Smaller matters.
+
+
+def set_hparams(data: LightningDataModule, hparams: dict[str, Any]) -> None:
+    data._hparams = hparams
+
+
+def avoid_inference_mode(trainer: Trainer) -> None:
+    """Makes evaluation run under `no_grad`, as `Trainer(inference_mode=False)` does."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
+
+
+def shard_over_all_devices(strategy: Any) -> None:
+    """A `ModelParallelStrategy` is made before the number of devices is known, and would shard only over the nodes."""
+    strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
+
+
+def others_signal_handlers(installed: Any) -> list[Any]:
+    """The handlers in the one that is installed, less Lightning's own. Lightning keeps the earlier one in a list."""
+    handlers = getattr(installed, "signal_handlers", [installed])
+    return [handler for handler in handlers if not isinstance(getattr(handler, "__self__", None), _SignalConnector)]
+
+
+class FlagsBeatCheckpoint:
+    """A base class for a `LightningCLI`, which would otherwise let a checkpoint's options beat the user's flags."""
+
+    def _parse_ckpt_path(self) -> None:
+        pass

@@ -1,50 +1,19 @@
-"""What a checkpoint records about the data, so that a run continues exactly or not at all."""
+"""Goes on with a stored run exactly, or refuses with what has changed."""
 
 import warnings
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.batching.loaders import Pipeline
-from datamodules.batching.plan import BudgetPlan, Plan
-from datamodules.batching.sampler import Position
+from datamodules.batching.loaders import Loaders
+from datamodules.batching.plan import Plan
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
-from datamodules.core.format_version import FORMAT_VERSION, KEY, check_format
-from datamodules.resume import loop_state
-from datamodules.resume.lightning_internals import restore_position, save_position
-from datamodules.sources.row import CORRECTED
-
-_CHANGES = {
-    "data": "the training data changed (its content, the tokenizer, the template or an option that shapes examples)",
-    "seed": "the seed was {saved} and is now {now}",
-    "global_batch": "the global batch (batch_size x devices x accumulate_grad_batches) was {saved} and is now {now}",
-    "order": "the order of examples was {saved} and is now {now}",
-}
-_SHARED_COSTS = ", with shared tokens counted once"
-
-
-def keep_stored_order(pipeline: Pipeline, trainer: Trainer) -> None:
-    """If the Trainer is about to resume a run, keeps the rules by which that run's batches were planned."""
-    is_mixed = any(source.repeats != 1 for source in pipeline.catalog.split("train").sources)
-    checkpoint = loop_state.peek_at_checkpoint(trainer) if is_mixed or pipeline.options.max_tokens else {}
-    identity = checkpoint.get(type(pipeline.task).__qualname__, {}).get("identity", {})
-    order = identity.get("order", "")
-    pipeline.shares_costs = "(shared, " not in order or order.endswith(_SHARED_COSTS)
-    pipeline.weighs_files = bool(identity) and identity.get("weights") != "by source"
-
-
-def keep_stored_commits(pipeline: Pipeline, trainer: Trainer) -> None:
-    """If the Trainer is about to restore a checkpoint, takes the tokenizer from the hub commit that its run used."""
-    if not Path(pipeline.options.model_name).is_dir():
-        pipeline.keep_commits(loop_state.peek_at_checkpoint(trainer).get(KEY, {}))
-
-
-def corrections_in(pipeline: Pipeline) -> bool:
-    """Whether the first release may have made other examples of the training rows, or have skipped other rows."""
-    remarks = pipeline.catalog.split("train").store.remarks
-    return pipeline.options.bad_rows == "skip" or any(CORRECTED in remark.notes for remark in remarks)
+from datamodules.resume import lightning_internals
+from datamodules.resume.record import Identity, Position, Progress
 
 
 def cannot_resume(reason: str) -> PacklightError:
@@ -54,66 +23,108 @@ def cannot_resume(reason: str) -> PacklightError:
     )
 
 
-def identity_of(pipeline: Pipeline, plan: Plan) -> dict[str, Any]:
-    """All that decides a run's sequence of steps. Checkpoints hold these very words, so they must not change."""
-    pool, layout = plan.pool, pipeline.layout("train", pipeline.needs)
+def identity_of(loaders: Loaders, plan: Plan) -> Identity:
+    pool, options = plan.pool, loaders.options
+    data = digest_of([loaders.splits["train"].digest, *(repeats for _, repeats in pool.mix)])
     order = "bucketed" if pool.bucketed else "random" if pool.fixed_order is None else "grouped by prompt"
-    global_batch = f"{pipeline.options.batch_size * plan.micro_batches} examples"
-    if isinstance(plan, BudgetPlan):
-        global_batch = f"{plan.micro_batches} batches of {pipeline.options.max_tokens} tokens"
-        order += f" ({layout}, in multiples of {pipeline.multiple(layout)})"
-        order += _SHARED_COSTS if pool.on_trunk is not None or pool.tree_bounds is not None else ""
-    data = digest_of([pipeline.catalog.split("train").digest, *(repeats for _, repeats in pool.mix)])
-    weights = "by file" if pipeline.weighs_files else "by source"
-    return {"data": data, "seed": pool.seed, "global_batch": global_batch, "order": order, "weights": weights}
+    if not options.max_tokens:
+        return Identity(data, pool.seed, order, options.batch_size * plan.micro_batches)
+    layout, shares = loaders.layout("train"), pool.on_trunk is not None or pool.tree_bounds is not None
+    packs = options.max_tokens, "bucketed" if pool.bucketed else layout, loaders.multiple(layout), shares
+    return Identity(data, pool.seed, order, plan.micro_batches, *packs)
 
 
 class Resumption:
-    """A DataModule's part of a checkpoint: the run's identity and its position."""
+    """One `fit` as its DataModule sees it: what decides its steps, and the stored run that it continues, if any."""
 
-    def __init__(self) -> None:
-        self._identity: dict[str, Any] = {}
-        self._saved: dict[str, Any] = {}
-        self._has_corrections = False
+    def __init__(self, stored: Progress | None = None) -> None:
+        self._stored = stored
+        self._identity: Identity | None = None
+        self._has_gone_on = False
         self._is_waiting = False
-        """Whether a checkpoint has been loaded and training has not yet continued from it."""
+        """Whether Lightning has restored the checkpoint, and training has not yet gone on from it."""
 
-    def start(self) -> Position:
-        position = self._saved.get("position")
-        return Position(position["epoch"], position["step"]) if position else Position()
+    def start(self) -> tuple[int, int]:
+        """The epoch and the step at which the run begins or goes on. They are final once `begin` has been called."""
+        return (self._stored.position.epoch, self._stored.position.step) if self._stored else (0, 0)
 
-    def begin(self, identity: dict[str, Any], has_corrections: bool) -> None:
-        """Records this run's identity, and refuses to resume a checkpoint that has another."""
-        self._identity, self._has_corrections = identity, has_corrections
-        self._check()
+    def begin(self, identity: Identity) -> None:
+        """Records this run's identity, and refuses to continue a stored run that has another."""
+        self._identity, stored = identity, self._stored
+        if stored is None or stored.identity == identity:
+            return
+        excused = replace(stored.identity, data=identity.data, shares_tokens=identity.shares_tokens)
+        if stored.is_verifiable or excused != identity:
+            raise cannot_resume(_changes(stored.identity if stored.is_verifiable else excused, identity))
+        warnings.warn(
+            "The release that began this run read or packed its rows differently, or the data has changed. The run "
+            "keeps its weights, optimizer and step, and begins this epoch anew.",
+            stacklevel=1,
+        )
+        position = stored.position
+        self._stored = Progress(identity, Position(position.epoch) if position.step else position)
 
     def state_dict(self, trainer: Trainer | None) -> dict[str, Any]:
-        if self._is_waiting:
-            return self._saved
-        if trainer is None or not self._identity:
+        if self._is_waiting and self._stored:
+            return self._stored.as_dict()
+        if trainer is None or self._identity is None:
             return {}
-        position = save_position(trainer)
-        return {"format_version": FORMAT_VERSION, "identity": self._identity, "position": position}
+        return Progress(self._identity, lightning_internals.position_of(trainer)).as_dict()
 
-    def load_state_dict(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        check_format(state["format_version"])
-        self._saved, self._is_waiting = state, True
-        self._check()
-        restore_position(trainer, state["position"], lambda: setattr(self, "_is_waiting", False))
+    def restore(self, trainer: Trainer, name: str) -> None:
+        """Call this while Lightning restores the state of the DataModule class with this name."""
+        if self._stored is None or self._has_gone_on:  # The learning-rate finder restores a checkpoint in mid-run.
+            self._stored = lightning_internals.record_in_restoration(trainer).progress[name]
+        self._is_waiting = True
+        lightning_internals.restore_position(trainer, self._stored.position, self._go_on)
 
-    def _check(self) -> None:
-        if not self._saved or not self._identity:
-            return
-        saved, now = self._saved["identity"], self._identity
-        if self._has_corrections and self._saved["format_version"] == 1 and saved["data"] != now["data"]:
-            warnings.warn(
-                "The release that began this run misread or left out some of its rows. The run goes on from its step "
-                "with the corrected rows, and cannot check that the data is otherwise the same.",
-                stacklevel=1,
-            )
-            saved["data"] = now["data"]
-        changes = [
-            text.format(saved=saved[key], now=now[key]) for key, text in _CHANGES.items() if saved[key] != now[key]
-        ]
-        if changes:
-            raise cannot_resume("; ".join(changes))
+    def _go_on(self) -> Position:
+        assert self._stored is not None
+        self._is_waiting, self._has_gone_on = False, True
+        return self._stored.position
+
+
+def _changes(then: Identity, now: Identity) -> str:
+    changes = []
+    if then.data != now.data:
+        changes.append(
+            "the training data changed (its content, the tokenizer, the template or an option that shapes examples)"
+        )
+    for before, (subject, after) in zip(_described(then).values(), _described(now).items(), strict=True):
+        if before != after:
+            changes.append(f"{subject} was {before} and is now {after}")
+    return "; ".join(changes)
+
+
+def _described(identity: Identity) -> dict[str, object]:
+    batch, order = f"{identity.per_step} examples", str(identity.order)
+    if identity.max_tokens:
+        batch = f"{identity.per_step} batches of {identity.max_tokens} tokens"
+        order += f" ({identity.layout}, in multiples of {identity.multiple})"
+        order += ", with shared tokens counted once" * identity.shares_tokens
+    return {
+        "the seed": identity.seed,
+        "the global batch (batch_size x devices x accumulate_grad_batches)": batch,
+        "the order of examples": order,
+    }
+
+
+def check_trainer(trainer: Any, batches: int) -> None:
+    """Refuses the settings that cannot work with a planned epoch, which has this many `batches` on one rank."""
+    if trainer.overfit_batches:
+        raise PacklightError("overfit_batches would replace the sampler. Give a few rows as train_data and val_data.")
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
+        raise PacklightError("The global batch cannot change in a run. Use accumulate_grad_batches, not a schedule.")
+    interval = trainer.val_check_interval
+    if (
+        isinstance(interval, int)
+        and interval > batches
+        and trainer.check_val_every_n_epoch
+        and trainer.limit_val_batches
+    ):
+        raise PacklightError(f"val_check_interval is {interval}, and an epoch has {batches} batches. Lower it.")
+    if trainer.reload_dataloaders_every_n_epochs:
+        rank_zero_warn(
+            "reload_dataloaders_every_n_epochs does not read the files again: the data is fixed for a run, so that it "
+            "can be resumed. To train on new data, call fit again."
+        )

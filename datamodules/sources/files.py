@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from datamodules.core.errors import PacklightError
-from datamodules.sources.cells import column_key
-from datamodules.sources.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Record, Unreadable
+from datamodules.sources.cells import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Record, Unreadable, column_key
 from datamodules.sources.tables import excel_table, text_table
 
 EXCEL_SUFFIX = ".xlsx"

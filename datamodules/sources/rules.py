@@ -37,7 +37,7 @@ class Rules:
         return Rules(**{name: {**getattr(self, name), **option} for name, option in given.items()})
 
     def __str__(self) -> str:
-        return repr([sorted(getattr(self, own.name).items()) for own in fields(self)])
+        return repr([sorted(getattr(self, rule.name).items()) for rule in fields(self)])
 
     @cached_property
     def mapped(self) -> dict[str, str]:
@@ -49,7 +49,7 @@ class Rules:
 
     @cached_property
     def translations(self) -> dict[str, dict[Decimal | str, Any]]:
-        return {name: {comparable(old): new for old, new in own.items()} for name, own in self.relabel.items()}
+        return {name: {comparable(old): new for old, new in table.items()} for name, table in self.relabel.items()}
 
 
 def matches(column: str, condition: Any, cell: Any) -> bool:

@@ -13,9 +13,8 @@ from typing import Any
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.sources import arrow
-from datamodules.sources.cells import brief, column_key
+from datamodules.sources.cells import Record, brief, column_key
 from datamodules.sources.files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
-from datamodules.sources.parsing import Record
 from datamodules.sources.row import Row
 from datamodules.sources.rules import RULE_OPTIONS, Rules
 
@@ -61,8 +60,7 @@ class Source:
         return f"{self.name}, {'line' if has_lines else 'row'} {line}"
 
     def row(self, text: str, line: int) -> Row:
-        rules = self.rules
-        return Row(text, rules.mapped, self._is_table, self.locate(line), rules=rules, class_names=self._class_names)
+        return Row(text, self.rules, self._is_table, self.locate(line), self._class_names)
 
     def digest(self) -> str:
         """A digest that changes with the content and the rules, but not with a file's name or age."""
@@ -95,9 +93,10 @@ def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> lis
         weight = options.get("weight", 1)
         if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
             raise PacklightError(f"{split}_data: a source's weight must be a number above 0, not {weight!r}.")
-        own = rules.updated(options, fields)
+        entry_rules = rules.updated(options, fields)
         sources += [
-            Source(name, data, own, number, options.get("sheet"), weight) for name, data in _open(options, split)
+            Source(name, data, entry_rules, number, options.get("sheet"), weight)
+            for name, data in _open(options, split)
         ]
     return sources
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import PacklightError, first_line
-from datamodules.sources.cells import NUMBER, column_key
-from datamodules.sources.parsing import MAX_ROW_CHARS, TOO_LARGE, Record, Unreadable
+from datamodules.sources.cells import MAX_ROW_CHARS, NUMBER, TOO_LARGE, Record, Unreadable, column_key
 
 _HEADER_SEARCH_LINES = 30
 TOTALS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean")

@@ -1,12 +1,12 @@
 """The base of each task's dataset class."""
 
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, ClassVar
 
 from torch.utils.data import Dataset
 
-from datamodules.core.example import Example, PreparedExample, Unit
+from datamodules.core.example import Column, Example, PreparedExample
 from datamodules.formats.context import Prompt
 from datamodules.sources.row import Row
 from datamodules.store.split import Split
@@ -27,11 +27,14 @@ class TaskDataset(Dataset[Example]):
     example's sequences in turn. Batches align them with `target_index`."""
     sequence_values: ClassVar[tuple[str, ...]] = ()
     """The names of those `values` that have one number for each sequence. Batches align them with `last_index`."""
+    value_columns: Mapping[str, Column] = MappingProxyType({})
+    """The same for values that need another dtype than float32, or several numbers in each entry."""
     with_other_example: Callable[[Example, Example], Example] | None = None
     """A method that gives a training example's final form, from it and the next training example that has another
     prompt. It runs once validation rows have been held out."""
 
-    _prepared: Split
+    prepared_split: Split
+    """The cached examples. It is set once all rows have been through `examples`."""
 
     def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
         self.text = text
@@ -80,13 +83,13 @@ class TaskDataset(Dataset[Example]):
 
     def source_row(self, row: int) -> Row:
         """The input row with this number, which a batch has under `row`."""
-        return self._prepared.source_row(row)
+        return self.prepared_split.source_row(row)
 
     def __len__(self) -> int:
-        return len(self._prepared)
+        return len(self.prepared_split)
 
     def __getitem__(self, index: int) -> PreparedExample:
-        return self._prepared.example(index)
+        return self.prepared_split.example(index)
 
 
 class MultiRowDataset(TaskDataset):
@@ -123,20 +126,9 @@ class MultiRowDataset(TaskDataset):
         return [self.combine([self.read_member(row)])[0]]
 
 
-def declared_units(dataset: TaskDataset) -> dict[str, Unit]:
-    """The names in the dataset's `sequence_values` and `token_values`, and what each has one number for."""
-    units: dict[str, Unit] = dict.fromkeys(_names(dataset, "sequence_values"), "sequence")
-    return units | dict.fromkeys(_names(dataset, "token_values"), "target")
-
-
-def units_of(example: Example, dataset: TaskDataset) -> dict[str, Unit]:
-    """Those of an example's values that have a number for each sequence or each target."""
-    units = declared_units(dataset) | getattr(example, "added", {})
-    return {name: unit for name, unit in units.items() if name in example.values and unit != "example"}
-
-
-def _names(dataset: TaskDataset, attribute: str) -> list[str]:
-    """A subclass that uses the attribute for something else has no such values."""
-    names = getattr(dataset, attribute, ())
-    names = (names,) if isinstance(names, str) else names
-    return [n for n in names if isinstance(n, str)] if isinstance(names, tuple | list | set | frozenset) else []
+def columns_of(dataset: TaskDataset, example: Example | None = None) -> dict[str, Column]:
+    """The columns that the dataset declares, and any that a model has added to the example."""
+    columns = dict(dataset.value_columns)
+    for names, column in ((dataset.sequence_values, Column("sequence")), (dataset.token_values, Column("target"))):
+        columns |= dict.fromkeys([names] if isinstance(names, str) else names, column)
+    return columns | getattr(example, "added", {})

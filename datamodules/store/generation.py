@@ -1,12 +1,11 @@
 """Reads any task's rows as prompts to generate from, and turns the samples into lines that `GroupDM` takes."""
 
-import copy
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from datamodules.core.errors import DropRow, PacklightError
+from datamodules.core.errors import BadRow, DropRow, PacklightError
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.context import Prompt
 from datamodules.formats.messages import MARKS
@@ -16,21 +15,14 @@ from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.text.encoder import TextEncoder
 
 
-class _Heard(Exception):
-    """Carries a prompt out of a task's `examples`."""
-
-
 class PromptDataset(MultiRowDataset):
-    """Gives one prompt for each row. Its options are the `task`'s dataset class, and the `options` of that."""
+    """Gives one prompt for each row. Its options are the `task`'s dataset class, and that one's `task_options`."""
 
     superseded_fields = ("completions", "unfinished", "logprobs", "best", *Spellings.SCORES)
 
     def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
         super().__init__(text, options, split)
-        listener = copy.copy(text)
-        vars(listener).update(prompt=_hear_prompt, replies=_hear_replies, continuations=_hear_replies)
-        self._task: TaskDataset = options.task(text, SimpleNamespace(**options.options), split)
-        self._overheard: TaskDataset = options.task(listener, SimpleNamespace(**options.options), split)
+        self._task: TaskDataset = options.task(text, SimpleNamespace(**options.task_options), split)
         self.fields = self._task.fields  # type: ignore[misc]
         # A subclass with its own `examples` may word its prompts in a way that an inherited reader knows nothing of.
         nearest = next(cls for cls in options.task.__mro__ if vars(cls).keys() & {"examples", "generation_prompt"})
@@ -52,14 +44,14 @@ class PromptDataset(MultiRowDataset):
         return Example(members), [1]
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
-        prompt, own = self._prompt(row), row._lookup("prompt")
+        prompt, written = self._prompt(row), row.peek_cell("prompt")
         if isinstance(prompt.content, list):
             ours = (*MARKS, "weight")  # No turn of a prompt is trained.
             prompt = prompt._replace(content=[{k: v for k, v in m.items() if k not in ours} for m in prompt.content])
         rewards = self._task.generation_rewards(row, result["completions"])
         optional = {
-            "input_prompt": own if own != prompt.content else None,
-            "tools": prompt.tools if not row._lookup("tools") else None,
+            "input_prompt": written if written != prompt.content else None,
+            "tools": prompt.tools if not row.peek_cell("tools") else None,
             "rewards": rewards,
         }
         return {"prompt": prompt.content, **result} | {k: value for k, value in optional.items() if value is not None}
@@ -67,19 +59,15 @@ class PromptDataset(MultiRowDataset):
     def _prompt(self, row: Row) -> Prompt:
         if self._has_own_reader and (prompt := self._task.generation_prompt(row)):
             return prompt
-        try:
-            self._overheard.examples(row)
-        except _Heard as heard:
-            return heard.args[0]
+        with self.text.noting_prompts() as asked:
+            try:
+                self._task.examples(row)
+            except (BadRow, DropRow):  # What is wrong with the replies does not matter here.
+                if not asked:
+                    raise
+        if asked:
+            return asked[0]
         raise PacklightError(
             f"The rows of {type(self._task).__name__} are not prompts for a language model. Read the file with another "
             "DataModule, such as --data SupervisedDM, or give the dataset class a generation_prompt method."
         )
-
-
-def _hear_prompt(prompt: Any, tools: Any = None) -> NoReturn:
-    raise _Heard(Prompt(prompt, tools))
-
-
-def _hear_replies(prompt: Any, replies: Any, tools: Any = None) -> NoReturn:
-    raise _Heard(Prompt(prompt, tools))

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.sources.row import Row
-from datamodules.store.cache import Bundle
 from datamodules.store.dataset import MultiRowDataset
-from datamodules.store.storage import Entry
+from datamodules.store.storage import Bundle, Entry
 
 _ALONE = 0
 """The key of a row that has no group."""

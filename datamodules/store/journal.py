@@ -4,14 +4,14 @@ import json
 import os
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from datamodules.core.ranks import from_first_rank, gathered, rank_and_count, together
-from datamodules.core.writing import explained, try_lock
+from datamodules.core.writing import claiming, explained
 
 Result = dict[str, Any]
 """Plain data about one example, with its `index` in the split."""
@@ -28,7 +28,7 @@ class Journal:
         """Takes over the results in an existing file, if that has the same key."""
         self._path, self._offsets = path, np.full(examples, -1, np.int64)
         self._file: IO[bytes] | None = None
-        self._is_named, self._synced = False, time.monotonic()
+        self._claim, self._is_named, self._synced = ExitStack(), False, time.monotonic()
         with together(), explained(path):
             if rank_and_count()[0] == 0:
                 self._open(f"{key}\n".encode())
@@ -40,7 +40,7 @@ class Journal:
         everyones = gathered(lines)
         with together(), explained(self._path):
             if file := self._file:
-                for index, line in (entry for own in everyones for entry in own):
+                for index, line in (entry for from_rank in everyones for entry in from_rank):
                     self._offsets[index] = file.tell()
                     file.write(line)
                 file.flush()
@@ -62,15 +62,15 @@ class Journal:
             with suppress(OSError):  # After a full disk, closing tries the last write again.
                 self._file.close()
             self._file = None
+        self._claim.close()
 
     def _open(self, header: bytes) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.touch()
-        file: IO[bytes] = self._path.open("r+b")
-        self._is_named = try_lock(file.fileno()) is not False
-        if not self._is_named:  # Another job is doing the same work, and the file is that job's.
-            file.close()
-            file = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+        self._is_named = self._claim.enter_context(claiming(self._path))
+        if self._is_named:
+            self._path.touch()
+        # If another job is doing the same work, the named file is that job's.
+        file = self._path.open("r+b") if self._is_named else tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
         self._file, end = file, 0
         if file.readline() == header:
             end = len(header)

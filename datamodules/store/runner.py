@@ -1,5 +1,6 @@
 """Runs a task on its rows, checks the examples that it makes, and records what happened to each row."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
-from datamodules.core.example import Example, count_targets
-from datamodules.sources.row import CORRECTED, Row
+from datamodules.core.example import Column, Example, count_targets
+from datamodules.options import DataOptions
+from datamodules.sources.row import Row
 from datamodules.sources.source import Source
-from datamodules.store.cache import Bundle
-from datamodules.store.dataset import MultiRowDataset, TaskDataset, units_of
-from datamodules.store.split import BAD_ROW, FILTERED, Split
-from datamodules.store.storage import Chunk, Contribution, Entry, Remark
+from datamodules.store.account import BAD_ROW, FILTERED
+from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
+from datamodules.store.split import Split
+from datamodules.store.storage import Bundle, Chunk, Contribution, Entry, Remark, Sealed
 from datamodules.text.tokenization import Tokenization
 
 T = TypeVar("T")
@@ -29,12 +31,11 @@ class TaskRunner:
     dataset: TaskDataset
     sources: list[Source]
     tokenization: Tokenization
-    overlong: str
-    bad_rows: str
+    options: DataOptions
 
-    def chunk(self, bundles: list[Bundle]) -> Any:
-        """The rows and their examples, as a sealed `Chunk`."""
-        chunk = Chunk()
+    def chunk(self, bundles: list[Bundle]) -> Sealed:
+        """The rows and their examples."""
+        chunk = Chunk(columns_of(self.dataset))
         for bundle in bundles:
             self.tokenization.codec.trim_memo()
             if isinstance(self.dataset, MultiRowDataset):
@@ -47,7 +48,7 @@ class TaskRunner:
         if entry.record.problem:
             raise BadRow("", entry.record.problem)
         row = self.sources[entry.source].row(entry.record.text, entry.record.line)
-        if not row._is_wanted():
+        if not row.is_wanted():
             raise DropRow(FILTERED)
         return row
 
@@ -102,28 +103,26 @@ class TaskRunner:
         """What the action makes of a row, or None if it turns the row down and the options let the run go on."""
         text_notes, source = self.tokenization.notes, self.sources[entry.source]
         text_notes.clear()
-        row = None
         try:
             row = self.row(entry)
-            result, unread = action(row), sorted({name[:_NAME_CHARS] for name in row._unread()})
-            return result, Remark(notes=tuple(sorted(row._notes | text_notes)), unread=tuple(unread[:_MOST_UNREAD]))
+            result, unread = action(row), sorted({name[:_NAME_CHARS] for name in row.unread()})
+            return result, Remark(notes=tuple(sorted(row.notes | text_notes)), unread=tuple(unread[:_MOST_UNREAD]))
         except DropRow as drop:
-            if isinstance(drop, TooLong) and self.overlong == "error":
+            if isinstance(drop, TooLong) and self.options.overlong == "error":
                 raise PacklightError(
                     f"{source.locate(entry.record.line)}: the row is longer than the limit allows. Raise max_length "
                     f"(now {self.dataset.text.max_length}), or set --data.overlong to truncate or drop."
                 ) from None
-            is_corrected = CORRECTED in text_notes or (row is not None and CORRECTED in row._notes)
-            return None, Remark(str(drop), notes=(CORRECTED,) * is_corrected, advice=drop.advice)
+            return None, Remark(str(drop), advice=drop.advice)
         except BadRow as error:
-            if self.bad_rows == "error":
+            if self.options.bad_rows == "error":
                 where = source.locate(entry.record.line)
                 raise PacklightError(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
             return None, Remark(BAD_ROW, str(error))
 
     def _check_columns(self, row: Row) -> None:
         if len(self.sources) == 1 and self.dataset.split != "predict":  # A column may be meant for another source.
-            row._check_columns()
+            row.check_columns()
 
     def _checked(self, examples: list[Example]) -> list[Example]:
         if not examples:
@@ -133,28 +132,37 @@ class TaskRunner:
             for tokens in example.sequences:
                 if not 0 < len(tokens) <= limit:
                     raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {limit}.")
-                if tokens.cut and self.overlong in ("drop", "error"):
+                if tokens.cut and self.options.overlong in ("drop", "error"):
                     raise TooLong("overlong")
-            for name, unit in units_of(example, self.dataset).items():
-                count, kind = (count_targets(example), "token") if unit == "target" else (len(example.sequences), unit)
-                if (size := np.size(example.values[name])) != count:
-                    raise BadRow("", f"the {kind} value '{name}' has {size} numbers for {count} {unit}s.")
+            for name, column in columns_of(self.dataset).items():
+                if name in example.values:
+                    _check_size(name, column, example)
         return examples
+
+
+def _check_size(name: str, column: Column, example: Example) -> None:
+    count = {"example": 1, "sequence": len(example.sequences), "target": count_targets(example)}[column.unit]
+    if (size := np.size(example.values[name])) != count * math.prod(column.shape):
+        kind, shape = column.unit.replace("target", "token"), f" of shape {column.shape}" * bool(column.shape)
+        raise BadRow("", f"the {kind} value '{name}' has {size} numbers for {count} {column.unit}s{shape}.")
+
+
+# The second pass, for a task whose training examples each borrow from another one, as KTO's mismatched replies do.
 
 
 def next_with_other_prompt(split: Split) -> NDArray[np.int64] | None:
     """For each example, the next that has another prompt, going round from the last to the first. None if none has."""
-    prompts = split.store.rows["prompt"][split.sizes["row"]]
+    prompts = split.row_prompts[split.sizes["row"]]
     changes = np.flatnonzero(prompts != np.roll(prompts, 1))
     if not len(changes):
         return None
     return changes[np.searchsorted(changes, np.arange(len(prompts)), "right") % len(changes)]
 
 
-def revised_chunk(split: Split, dataset: TaskDataset, others: NDArray[np.int64], bundles: list[Bundle]) -> Any:
-    """The rows as they were, with the examples that the task's `with_other_example` gives, as a sealed `Chunk`."""
+def revised_chunk(split: Split, dataset: TaskDataset, others: NDArray[np.int64], bundles: list[Bundle]) -> Sealed:
+    """The rows as they were, with the examples that the task's `with_other_example` gives."""
     assert dataset.with_other_example is not None
-    chunk, first_rows = Chunk(), split.sizes["row"]
+    chunk, first_rows = Chunk(columns_of(dataset)), split.sizes["row"]
     for (entry,) in bundles:
         row, contribution = split.position(entry.number), Contribution()
         for index in range(bisect_left(first_rows, row), bisect_left(first_rows, row + 1)):
@@ -162,7 +170,7 @@ def revised_chunk(split: Split, dataset: TaskDataset, others: NDArray[np.int64],
             number = chunk.add_example(example, dataset.weight(example))
             if contribution.prompt is None:
                 contribution = Contribution(
-                    number, range(len(example.sequences)), split.store.rows["is_cut"][row], example.prompt
+                    number, range(len(example.sequences)), split.stored_row(row).is_cut, example.prompt
                 )
-        chunk.add_row(entry, split.remark(row), contribution)
+        chunk.add_row(entry, split.account.remark(row), contribution)
     return chunk.sealed()

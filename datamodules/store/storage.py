@@ -9,7 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -20,8 +20,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of
-from datamodules.core.example import Example, Tokens, common_prefix, count_targets
-from datamodules.sources.parsing import Record
+from datamodules.core.example import PLAIN_COLUMN, Column, Example, Tokens, common_prefix, count_targets
+from datamodules.sources.cells import Record
 
 MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
 """What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
@@ -50,7 +50,6 @@ _DTYPES: dict[str, Any] = {
     "supervised": np.bool_,
     "lengths": np.int32,
     "cuts": np.int32,
-    "values": np.float32,
     "sizes": np.int32,
 }
 
@@ -61,6 +60,10 @@ class Entry(NamedTuple):
     number: int
     source: int
     record: Record
+
+
+Bundle = list[Entry]
+"""Rows that are converted together. For most tasks that is a single row."""
 
 
 class Contribution(NamedTuple):
@@ -83,6 +86,9 @@ class Remark(NamedTuple):
     """The columns that hold values and were not read."""
 
 
+Sealed = tuple[dict[str, NDArray[Any]], list[Remark]]
+
+
 def measure(example: Example, terms: int) -> tuple[int, ...]:
     """The example's `MEASURES`."""
     ids = [tokens.ids for tokens in example.sequences]
@@ -95,6 +101,7 @@ def measure(example: Example, terms: int) -> tuple[int, ...]:
 class Chunk:
     """Consecutive rows on their way to disk. Row, example and remark numbers count from the chunk's start."""
 
+    columns: dict[str, Column]
     parts: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     remarks: list[Remark] = field(default_factory=list)
 
@@ -109,7 +116,7 @@ class Chunk:
         self.parts["lengths"] += [len(tokens) for tokens in sequences]
         self.parts["cuts"] += [tokens.cut for tokens in sequences]
         for name, value in example.values.items():
-            numbers = np.asarray(value, np.float32).ravel()
+            numbers = np.asarray(value, self.columns.get(name, PLAIN_COLUMN).dtype).ravel()
             self.parts[f"values.{name}"].append(numbers)
             self.parts[f"sizes.{name}"].append(len(numbers))
         prompt = (example.prompt or "").encode(errors="replace")
@@ -128,16 +135,20 @@ class Chunk:
         self.parts["rows"].append((*place, len(data), 0, sequences.start, len(sequences), key, is_cut))
         self.remarks.append(remark)
 
-    def sealed(self) -> tuple[dict[str, NDArray[Any]], list[Remark]]:
+    def sealed(self) -> Sealed:
         """The chunk as one array for each column, which is cheap to send from a worker."""
 
         def column(name: str, parts: list[Any]) -> NDArray[Any]:
-            return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else np.array(parts, _dtype(name))
+            return (
+                np.concatenate(parts)
+                if isinstance(parts[0], np.ndarray)
+                else np.array(parts, _DTYPES[name.partition(".")[0]])
+            )
 
         return {name: column(name, parts) for name, parts in self.parts.items()}, self.remarks
 
 
-def write_store(folder: Path, chunks: Iterable[tuple[dict[str, NDArray[Any]], list[Remark]]]) -> None:
+def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str, Column]) -> None:
     remarks = {Remark(): 0}
     digests: dict[str, Any] = defaultdict(xxhash.xxh3_128)
     counts: dict[str, int] = defaultdict(int)
@@ -162,14 +173,17 @@ def write_store(folder: Path, chunks: Iterable[tuple[dict[str, NDArray[Any]], li
             raise ValueError(f"Only some examples have the value '{name[6:]}'; give NaN where it is missing.")
     trained_on = sorted(name for name in digests if name.startswith(("ids", "supervised", "lengths", "values.")))
     digest = digest_of(digests[name].hexdigest() for name in trained_on)
-    (folder / "meta.json").write_text(json.dumps({"counts": counts, "digest": digest, "remarks": list(remarks)}))
+    described = {name: astuple(column) for name, column in value_columns.items()}
+    meta = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
+    (folder / "meta.json").write_text(json.dumps(meta))
 
 
 def is_whole(folder: Path) -> bool:
     """Whether the folder holds a store, and every file of it has its full length."""
     try:
-        counts = json.loads((folder / "meta.json").read_text())["counts"]
-        return all(n == 0 or (folder / name).stat().st_size == n * _dtype(name).itemsize for name, n in counts.items())
+        meta = json.loads((folder / "meta.json").read_text())
+        sizes = {name: count * _dtype(name, meta).itemsize for name, count in meta["counts"].items() if count}
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
 
@@ -182,11 +196,14 @@ class Store:
         meta = json.loads((folder / "meta.json").read_text())
         self.digest: str = meta["digest"]
         """Identifies what a model would be fed, whatever file or code version it came from."""
-        self.remarks = [Remark._make(tuple(p) if isinstance(p, list) else p for p in own) for own in meta["remarks"]]
+        self.remarks = [
+            Remark._make(tuple(p) if isinstance(p, list) else p for p in parts) for parts in meta["remarks"]
+        ]
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
         self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
         for name in meta["counts"]:
-            self._columns[name] = np.frombuffer(self._maps.get(name, b""), _dtype(name))
+            self._columns[name] = np.frombuffer(self._maps.get(name, b""), _dtype(name, meta))
+        self._shapes = {name: shape for name, (_, _, shape) in meta["columns"].items() if shape}
         self._unreleased = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
         self._sequence_bounds = bounds_of(self.examples["sequences"])
@@ -211,6 +228,7 @@ class Store:
         cuts = self._columns["cuts"][first:last].tolist()
         sequences = [Tokens(ids[a:b], supervised[a:b], cut) for (a, b), cut in zip(pairwise(bounds), cuts, strict=True)]
         values = {name: flat[at[index] : at[index + 1]] for name, (flat, at) in self._values.items()}
+        values |= {name: values[name].reshape(-1, *shape) for name, shape in self._shapes.items() if name in values}
         prompt = self._columns["prompts"][self._prompt_bounds[index] : self._prompt_bounds[index + 1]]
         self._release_now_and_then()
         return sequences, values, prompt.tobytes().decode()
@@ -229,14 +247,12 @@ class Store:
             counts[matching] += 1
         return np.minimum.reduceat(counts, self._sequence_bounds[:-1])
 
-    def text(self, row: int) -> str:
-        """The row as it was read, as JSON."""
+    def entry(self, position: int) -> Entry:
+        """A row as it was read."""
+        row, (start, end) = self.rows[position], self._text_bounds[position : position + 2]
         self._release_now_and_then()
-        return self._columns["text"][self._text_bounds[row] : self._text_bounds[row + 1]].tobytes().decode()
-
-    def entry(self, row: int) -> Entry:
-        own = self.rows[row]
-        return Entry(int(own["number"]), int(own["source"]), Record(int(own["line"]), self.text(row)))
+        record = Record(int(row["line"]), self._columns["text"][start:end].tobytes().decode())
+        return Entry(int(row["number"]), int(row["source"]), record)
 
     def _release_now_and_then(self) -> None:
         """Pages that have been read count as the process's memory until it lets go of them. The system keeps them."""
@@ -256,8 +272,9 @@ def _mapped(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _dtype(column: str) -> np.dtype[Any]:
-    return np.dtype(_DTYPES[column.partition(".")[0]])
+def _dtype(file: str, meta: dict[str, Any]) -> np.dtype[Any]:
+    kind, _, name = file.partition(".")
+    return np.dtype(Column(*meta["columns"].get(name, ())).dtype if kind == "values" else _DTYPES[kind])
 
 
 def bounds_of(sizes: NDArray[Any]) -> NDArray[np.int64]:

@@ -33,7 +33,7 @@ class Encoded:
 
     def __init__(self, pieces: list[Piece], starts: list[int], control_ids: frozenset[int]) -> None:
         self._pieces, self._starts, self._control_ids = pieces, starts, control_ids
-        ids = [own for own, _ in pieces]
+        ids = [piece_ids for piece_ids, _ in pieces]
         self._firsts = [0, *accumulate(map(len, ids))]
         self.ids = np.concatenate(ids)
 

@@ -1,6 +1,8 @@
 """Turns prompts, replies and conversations into sequences that fit `max_length`."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +10,13 @@ import numpy as np
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Tokens
-from datamodules.formats.messages import Message, Tools, as_turns, plain_text
-from datamodules.sources.row import CORRECTED
+from datamodules.core.patching import replaced
+from datamodules.formats.context import Prompt
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.messages import Message, as_turns, plain_text
 from datamodules.text.codec import Codec, Encoded
-from datamodules.text.completeness import check_printed
+from datamodules.text.completeness import Rewritten, check_printed, printable_form
 from datamodules.text.fitting import LOST_REPLIES, Fitter, fit_replies, prompt_limit, trained_turns
-from datamodules.text.rewriting import Rewritten, printable_form
 from datamodules.text.template import Template, is_open, turn
 
 _THINK_TAGS = ("<think>", "</think>")
@@ -50,6 +53,7 @@ class TextEncoder:
         self._joins_strings = verbatim or (templates.usual.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)
         self._splits = splits
+        self._asked: deque[Prompt] = deque(maxlen=0)
 
     @property
     def prompt_limit(self) -> int:
@@ -79,6 +83,7 @@ class TextEncoder:
 
         A message with `unfinished: True` was cut off while it was generated, and so gets no end-of-turn token.
         """
+        self._asked.append(Prompt(prompt, tools))
         last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
         are_strings = all(isinstance(reply, str) or reply.get("unfinished") for reply in replies)
         if self._joins_strings and isinstance(prompt, str) and are_strings:
@@ -86,14 +91,13 @@ class TextEncoder:
             opening = int(bool(self._codec.bos) or whole[0].ids[0] == self._codec.tokenizer.bos_token_id)
             return fit_replies(whole, opening, self.max_length)
         if any(reply.get("weight") == 0 for reply in last):
-            self._template.notes.add(CORRECTED)
             raise DropRow("nothing_to_train")
         sides, fitter = self._adapted([[*as_turns(prompt, "user"), reply] for reply in last], tools, _last_turn)
         history, last = sides[0][:-1], [messages[-1] for messages in sides]
         rendered = fitter.template.replies(history, last, fitter.tools)
         for number, (messages, (_, text, _)) in enumerate(zip(sides, rendered, strict=True)):
-            own = messages[-1:] if number else messages  # The history has to be checked only once.
-            check_printed(fitter.template, own, fitter.tools, text, _last_turn(own))
+            unchecked = messages[-1:] if number else messages  # The history has to be checked only once.
+            check_printed(fitter.template, unchecked, fitter.tools, text, _last_turn(unchecked))
         whole = [fitter.tokens(text) for text in rendered]
         return whole if max(map(len, whole)) <= self.max_length else fitter.replies(history, last, whole)
 
@@ -118,6 +122,7 @@ class TextEncoder:
         """
         if not any(isinstance(reply, list) for reply in replies):
             return [[tokens] for tokens in self.replies(prompt, replies, tools)]
+        self._asked.append(Prompt(prompt, tools))
         opening = as_turns(prompt, "user")
         rests = [[reply] if isinstance(reply, dict) else as_turns(reply, "assistant") for reply in replies]
         sides = [_up_to_last_target(opening + rest, len(opening)) for rest in rests]
@@ -126,14 +131,17 @@ class TextEncoder:
         if self._splits and may_split and max(lengths) > self.max_length:
             return [self._split(messages, fitter) for messages in sides]
         whole = [list(map(fitter.tokens, fitter.texts(messages))) for messages in sides]
-        if max(len(tokens) for own in whole for tokens in own) <= self.max_length:
+        if max(len(tokens) for sequences in whole for tokens in sequences) <= self.max_length:
             return whole
         fitted = fitter.trajectories(sides, whole)
-        self._counting_losses([m for messages in sides for m in messages], [t for own in fitted for t in own])
+        self._counting_losses(
+            [m for messages in sides for m in messages], [t for sequences in fitted for t in sequences]
+        )
         return fitted
 
     def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Tokens:
         """A prompt to generate from, with nothing supervised."""
+        self._asked.append(Prompt(prompt, tools))
         limit = self.prompt_limit
         if self._joins_strings and isinstance(prompt, str):
             tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
@@ -174,6 +182,12 @@ class TextEncoder:
             self._template.notes.add("control_token_kept_as_text")
         return escaped
 
+    @contextmanager
+    def noting_prompts(self) -> Iterator[Sequence[Prompt]]:
+        """Gives the prompts that `replies`, `continuations` and `prompt` are asked to encode in this block."""
+        with replaced(self, "_asked", deque()):
+            yield self._asked
+
     def _opened(self, text: str) -> str:
         return text if text.startswith(self._codec.bos) else self._codec.bos + text
 
@@ -190,16 +204,13 @@ class TextEncoder:
     ) -> tuple[list[list[Message]], Fitter]:
         """The conversations in a form that their template prints in full, with control tokens escaped."""
         self._refuse_templated(next((m["content"] for m in conversations[0] if m["role"] == "user"), ""))
-        templates, given = self._templates, tools
-        tools = tools or templates.tools
-        template = templates.for_tools if tools else templates.usual
-        if template is not templates.usual or (tools and not given):
-            template.notes.add(CORRECTED)
-        if any(len(message) > 2 for own in conversations for message in own):
+        tools = tools or self._templates.tools
+        template = self._templates.for_tools if tools else self._templates.usual
+        if any(len(message) > 2 for turns in conversations for message in turns):
             variables = (name for message in conversations[0] for name in message.get("template_kwargs", ()))
             if any(name not in template.source for name in variables):
                 template.notes.add("template_kwarg_not_used_by_template")
-            conversations = [self._with_own_marks(own) for own in conversations]
+            conversations = [self._with_own_marks(turns) for turns in conversations]
         conversations, tools, notes = printable_form(template, conversations, tools, self._escaped, trained_in)
         template.notes.update(notes)
         return conversations, Fitter(self._codec, template, tools, self.max_length, keeps_system=self._splits)
@@ -211,12 +222,12 @@ class TextEncoder:
         return [{key: value for key, value in m.items() if key != unwanted} | variables for m in messages]
 
     def _escaped(self, form: Rewritten) -> Rewritten:
-        is_plain = not form.tools and all(len(message) == 2 for own in form.conversations for message in own)
-        if is_plain and not any(self._codec.has_control_token(plain_text(own)) for own in form.conversations):
+        is_plain = not form.tools and all(len(message) == 2 for turns in form.conversations for message in turns)
+        if is_plain and not any(self._codec.has_control_token(plain_text(turns)) for turns in form.conversations):
             return form
         escaped = self.escape(form.conversations)
-        for own, originals in zip(escaped, form.conversations, strict=True):
-            for message, given in zip(own, originals, strict=True):
+        for turns, originals in zip(escaped, form.conversations, strict=True):
+            for message, given in zip(turns, originals, strict=True):
                 # Templates look for these tags in a reply, and some tokenizers count them as control tokens.
                 if message["role"] == "assistant" and message["content"] != given["content"]:
                     for tag in _THINK_TAGS:

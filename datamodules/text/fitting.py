@@ -10,8 +10,8 @@ import numpy as np
 
 from datamodules.core.errors import TooLong
 from datamodules.core.example import Tokens, common_prefix
-from datamodules.formats.messages import Message, Tools
-from datamodules.sources.row import CORRECTED
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.messages import Message
 from datamodules.text.codec import Codec
 from datamodules.text.template import Rendered, Template, turn
 
@@ -61,17 +61,17 @@ class Fitter:
         common = min(trained_turns(messages)[0] for messages in sides)
         while any(messages[:common] != sides[0][:common] for messages in sides):
             common -= 1
-        history = self._recent(sides[0][:common], [tokens for own in whole for tokens in own])
+        history = self._recent(sides[0][:common], [tokens for side in whole for tokens in side])
         sides = [history + messages[common:] for messages in sides]
         texts = [self.texts(messages) for messages in sides]
-        uncut = [list(map(self.tokens, own)) for own in texts]
-        sequences, first = [tokens for own in uncut for tokens in own], sides[0][: texts[0][0].turns]
+        uncut = [list(map(self.tokens, side)) for side in texts]
+        sequences, first = [tokens for side in uncut for tokens in side], sides[0][: texts[0][0].turns]
         start = min(min(int(t.supervised.argmax()), common_prefix(t.ids, sequences[0].ids)) for t in sequences)
         count = start - self._budget(start, max(map(len, sequences)))
         gone = self._cut_order(first, start, count, generate=False)[:count] if count else []
         fitted = []
-        for own, before in zip(uncut, whole, strict=True):
-            clipped = (tokens.without(gone).clipped(self.max_length, self._closing) for tokens in own)
+        for side, before in zip(uncut, whole, strict=True):
+            clipped = (tokens.without(gone).clipped(self.max_length, self._closing) for tokens in side)
             if not (kept := [tokens for tokens in clipped if tokens.supervised.any()]):
                 raise TooLong(NO_ROOM)
             kept[-1].cut = sum(map(len, before)) - sum(map(len, kept))
@@ -143,10 +143,7 @@ class Fitter:
         def has_room(exchange: int) -> bool:
             start, end = starts[exchange : exchange + 2]
             room = budget - self._prompt_length(system + _emptied(history[start:end]) + history[end:])
-            needed = max(1, sum(bool(message["content"].strip()) for message in history[start:end]))
-            if 0 < room < needed:
-                self.template.notes.add(CORRECTED)
-            return room >= needed
+            return room >= max(1, sum(bool(message["content"].strip()) for message in history[start:end]))
 
         first = bisect_left(range(len(starts) - 1), True, key=has_room)
         kept = history[starts[first] :]
@@ -159,7 +156,6 @@ class Fitter:
         least = request if self.keeps_system else _emptied(request)
         if not request or self._prompt_length(system + least + exchange[steps[0] :]) < budget:
             return exchange
-        self.template.notes.add(CORRECTED)
         fits = bisect_left(
             steps[:-1], True, key=lambda at: self._prompt_length(system + request + exchange[at:]) <= budget
         )
@@ -200,10 +196,9 @@ class Fitter:
         if len(turns) > 2 - self.keeps_system and messages[0]["role"] == "system":
             turns.insert(len(turns) - 2 + self.keeps_system, turns.pop(0))
         if len(turns) > 1 and count >= len(turns[0]):
-            self.template.notes.add(CORRECTED)
             reached = bisect_left(list(accumulate(map(len, turns))), count) + 1
-            most = [own[:-_FEW_TOKENS] for own in turns[:reached]] + [own[:-1] for own in turns]
-            turns = most + [own[-1:] for own in turns]
+            most = [positions[:-_FEW_TOKENS] for positions in turns[:reached]] + [positions[:-1] for positions in turns]
+            turns = most + [positions[-1:] for positions in turns]
         own_text = list(dict.fromkeys(position for positions in turns for position in positions))
         return list(dict.fromkeys([*own_text[:-1], *everything]))
 

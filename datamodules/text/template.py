@@ -7,19 +7,16 @@ import json
 import re
 from contextlib import suppress
 from os.path import commonprefix
-from pathlib import Path
 from typing import Any, NamedTuple
 
 # This is private, but the public function copies every message on each call. Tests compare the results of the two.
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.errors import BadRow, PacklightError, first_line
-from datamodules.formats.messages import Message, Tools
-from datamodules.text.chatml import CHATML
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.messages import Message
 from datamodules.text.codec import Codec, Span
 
-VERBATIM = "none"
-JINJA = re.compile(r"\{[{%]")
 _PLAIN = (
     "{{- OPENING }}{% for message in messages %}{{ '' if loop.first else '\\n\\n' }}"
     "{{ message.role | capitalize }}: {{ message.content }}{{ CLOSING if message.role == 'assistant' else '' }}"
@@ -72,25 +69,10 @@ def split_reasoning(reply: Message) -> tuple[str, str]:
 
 def own_templates(codec: Codec) -> tuple[str, str]:
     """The tokenizer's template, and the one for conversations with tools if it has a separate one."""
-    own = codec.tokenizer.chat_template
-    return (own.get("default") or "", own.get("tool_use") or "") if isinstance(own, dict) else (own or "", "")
-
-
-def template_text(option: str | None) -> str | None:
-    """The `chat_template` option, with a file's text in place of its name."""
-    if option is None or JINJA.search(option):
-        return option
-    if option.lower() == VERBATIM:
-        return VERBATIM
-    if option.lower() == CHATML and not Path(option).is_file():
-        return CHATML
-    try:
-        text = Path(option).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise PacklightError(f"chat_template must be a Jinja file, 'chatml' or 'none': {first_line(error)}") from None
-    if not JINJA.search(text):
-        raise PacklightError(f"The chat_template {option} holds no Jinja, so it does not print the messages.")
-    return text
+    stored = codec.tokenizer.chat_template
+    return (
+        (stored.get("default") or "", stored.get("tool_use") or "") if isinstance(stored, dict) else (stored or "", "")
+    )
 
 
 class Template:
@@ -144,7 +126,7 @@ class Template:
         text = text.lstrip()
         if not text.startswith(("<", "[")) or not (first := _MARKER.match(text)):
             return False
-        is_opened = any(own.startswith(self._openings) for own in (text, text[first.end() :].lstrip()))
+        is_opened = any(start.startswith(self._openings) for start in (text, text[first.end() :].lstrip()))
         return is_opened and _MARKER.search(text, first.end()) is not None
 
     def replies(self, history: list[Message], replies: list[Message], tools: Tools) -> list[Rendered]:
@@ -204,22 +186,24 @@ class Template:
         for at in range(0, len(later), _SEGMENT_REPLIES):
             replies = later[at : at + _SEGMENT_REPLIES]
             window = messages[: first + 1] + messages[done + 1 : replies[-1] + 1]
-            (_, text, own), *others = self._turn_by_turn(window, [first, *(r - done + first for r in replies)], tools)
-            piece, shift = text[len(opening) : own[-1][1]], cursor - len(opening)
+            (_, text, found), *others = self._turn_by_turn(window, [first, *(r - done + first for r in replies)], tools)
+            piece, shift = text[len(opening) : found[-1][1]], cursor - len(opening)
             if others or not whole.text.startswith(piece, cursor):
                 return None
-            spans |= {reply: (start + shift, end + shift) for reply, (start, end) in zip(replies, own[1:], strict=True)}
+            spans |= {
+                reply: (start + shift, end + shift) for reply, (start, end) in zip(replies, found[1:], strict=True)
+            }
             cursor, done = cursor + len(piece), replies[-1]
         return whole._replace(replies=[spans[at] for at in trained]) if whole.text.startswith(opening) else None
 
     def _turn_by_turn(self, messages: list[Message], trained: list[int], tools: Tools) -> list[Rendered]:
         texts: list[Rendered] = []
         for index in reversed(trained):
-            (own,) = self.replies(messages[:index], [messages[index]], tools)
-            if texts and texts[-1].text.startswith(own.text[: own.replies[0][1]]):
-                texts[-1].replies.insert(0, own.replies[0])
+            (rendered,) = self.replies(messages[:index], [messages[index]], tools)
+            if texts and texts[-1].text.startswith(rendered.text[: rendered.replies[0][1]]):
+                texts[-1].replies.insert(0, rendered.replies[0])
             else:
-                texts.append(own)
+                texts.append(rendered)
         return texts[::-1]
 
     def _as_begun(self, text: str) -> str:

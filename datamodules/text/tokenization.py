@@ -1,33 +1,52 @@
 """Sets up the tokenizer, the chat template and the text encoder from a DataModule's options."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
 
 import tokenizers
 import transformers
 
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow, PacklightError
+from datamodules.formats.message_parts import as_tools
 from datamodules.formats.spellings import ROLES
-from datamodules.formats.tools import as_tools
+from datamodules.options import CHATML, VERBATIM, DataOptions
 from datamodules.sources.row import Row
-from datamodules.text.chatml import CHATML, CHATML_MARKERS, chatml_source
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import Templates, TextEncoder
 from datamodules.text.pretrained import Pretrained
-from datamodules.text.template import VERBATIM, Template, own_templates
+from datamodules.text.template import Template, own_templates
 
 _DEFAULT_MAX_LENGTH = 2048
 _LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
+CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
+
+_CHATML_SOURCE = r"""
+{%- set has_system = messages and messages[0].role == 'system' %}
+{%- if tools %}
+    {{- '<|im_start|>system\n' + (messages[0].content + '\n\n' if has_system else '') + 'You may call these tools:' }}
+    {%- for tool in tools %}{{ '\n' + tool | tojson }}{% endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages[1 if tools and has_system else 0:] %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- if message.reasoning_content %}{{ '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}{% endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '\n' if message.content or not loop.first else '' }}
+        {{- '<tool_call>\n' + call.function | tojson + '\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }}
+"""
 
 
 class Tokenization:
     """Everything that turns text into tokens. Tasks see only `encoder`; generation and export need the rest."""
 
-    def __init__(self, options: Any, model: Pretrained, special_tokens: Sequence[str]) -> None:
+    def __init__(self, options: DataOptions, model: Pretrained) -> None:
         is_chatml = options.chat_template == CHATML
-        tokens = tuple(dict.fromkeys([*CHATML_MARKERS * is_chatml, *special_tokens]))
+        tokens = tuple(dict.fromkeys([*CHATML_MARKERS * is_chatml, *(options.special_tokens or ())]))
         markers = _markers(tokens, chatml_source("") if is_chatml else options.chat_template, model)
         self.codec = codec = Codec(model, markers, tuple(token for token in tokens if token not in markers))
         self.trained_tokens = {token: codec.tokenizer.convert_tokens_to_ids(token) for token in tokens}
@@ -50,7 +69,7 @@ class Tokenization:
             Template(codec, for_tools, kwargs, self.notes, needs_tools=True) if for_tools else self.template
         )
         try:
-            tools = as_tools(Row("{}", {}), "tools", kwargs.get("tools") or [])
+            tools = as_tools(Row("{}"), "tools", kwargs.get("tools") or [])
         except BadRow as error:
             raise PacklightError(f"chat_template_kwargs, {error}") from None
         templates = Templates(self.template, self.tool_template, tools)
@@ -93,3 +112,8 @@ def _markers(tokens: tuple[str, ...], template: str | None, model: Pretrained) -
         template = "".join(own_templates(Codec(model)))
     marks = (token for token in tokens if not token.replace("_", "").isalnum())  # A plain word is never a marker.
     return tuple(token for token in marks if token in (template or "") or token.strip("<|>[]").lower() in ROLES)
+
+
+def chatml_source(bos: str) -> str:
+    """The built-in ChatML template, for a tokenizer that begins every text with `bos`."""
+    return (f"{{{{- {json.dumps(bos, ensure_ascii=False)} }}}}" if bos else "") + _CHATML_SOURCE.strip()

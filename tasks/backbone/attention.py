@@ -8,6 +8,7 @@ however many of them share a prefix.
 
 import inspect
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
@@ -87,7 +88,7 @@ class Paths:
         groups = []
         for first, end in pairwise(in_order(key_lengths, _KEYS_PER_SLOT * int(query_lengths.sum())).bounds.tolist()):
             keys = self.keys[int(key_lengths[:first].sum()) : int(key_lengths[:end].sum())]
-            offsets = (own[first : end + 1] - own[first] for own in (self.query_offsets, self.key_offsets))
+            offsets = (bounds[first : end + 1] - bounds[first] for bounds in (self.query_offsets, self.key_offsets))
             groups.append(Runs(keys, next(offsets), next(offsets), self.lengths[:, first:end]))
         return groups
 
@@ -146,8 +147,8 @@ def tree_attention(
     # So many sequences share a prefix that its copies are not kept. The backward pass gathers them again.
     queries = query.split([int(runs.lengths[0].sum()) for runs in paths.groups])
     outputs = [
-        checkpoint(attend, runs, own, key, value, use_reentrant=False, preserve_rng_state=bool(dropout))
-        for runs, own in zip(paths.groups, queries, strict=True)
+        checkpoint(attend, runs, block, key, value, use_reentrant=False, preserve_rng_state=bool(dropout))
+        for runs, block in zip(paths.groups, queries, strict=True)
     ]
     return torch.cat(outputs)[None], None
 
@@ -245,3 +246,44 @@ def _mask(paths: Paths, block: Tensor, keys: int, window: int | None, size: int)
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)
+
+
+@contextmanager
+def using_tree_attention(config: Any) -> Iterator[None]:
+    """transformers picks the attention function by a name in the config, which has no public setter for one call."""
+    configs = [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]
+    before = [part._attn_implementation for part in configs]
+    config._attn_implementation = TREE_ATTENTION
+    try:
+        yield
+    finally:
+        for part, name in zip(configs, before, strict=True):
+            part._attn_implementation = name
+
+
+def follow_recomputation(paths: Paths) -> None:
+    """Call this after a forward pass. It covers kinds of gradient checkpointing that `passes.changed` cannot reach."""
+    for module, _, _ in paths.calls:
+        if _switch_on not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_switch_on, with_kwargs=True)
+            module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True)
+    paths.is_recomputing = True
+
+
+# These two hooks stay on the attention layers. They do nothing unless a layer is being run again with our `paths`.
+
+
+def _switch_on(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if _is_recomputed(kwargs):
+        config: Any = module.config
+        kwargs["paths"].stock_attention, config._attn_implementation = config._attn_implementation, TREE_ATTENTION
+
+
+def _switch_back(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    if _is_recomputed(kwargs):
+        config: Any = module.config
+        config._attn_implementation = kwargs["paths"].stock_attention
+
+
+def _is_recomputed(kwargs: dict[str, Any]) -> bool:
+    return isinstance(kwargs.get("paths"), Paths) and kwargs["paths"].is_recomputing

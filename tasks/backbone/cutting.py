@@ -53,7 +53,9 @@ class Cutter:
 
     def needs_cuts_in_examples(self, limit: int) -> bool:
         """Whether an example is above the limit, and could be cut between its sequences with nothing repeated."""
-        return self._layout != "shared" and any(len(own) > 1 and self._held(own) > limit for own in self._examples)
+        return self._layout != "shared" and any(
+            len(numbers) > 1 and self._held(numbers) > limit for numbers in self._examples
+        )
 
     def parts(self, limit: int, size: int, in_turns: bool) -> list[Part]:
         """Parts of `size` slots if that wastes little, and otherwise of `limit` slots or more. The largest is last.

@@ -27,7 +27,7 @@ class Backbone(Wrapper):
     wrapped by PEFT or DDP. Making a Backbone costs nothing, because the proof is remembered with the model.
     """
 
-    _keeps_trained_dtype = False
+    keeps_trained_dtype = False
     """Whether `.to()` also leaves the trained weights in their own precision, for float32 adapters on a bf16 base."""
 
     def __init__(self, model: Any, *, forward_tokens: int | None = None, compile: bool = False) -> None:
@@ -99,8 +99,8 @@ class Backbone(Wrapper):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """When `.to()` casts the model, as `bf16-true` does, the rotary frequencies keep their own precision."""
         kept: list[Any] = [buffer for name, buffer in self.named_buffers(remove_duplicate=False) if "inv_freq" in name]
-        if self._keeps_trained_dtype:
-            kept += [own for weight in self.parameters() if weight.requires_grad for own in (weight, weight.grad)]
+        if self.keeps_trained_dtype:
+            kept += [tensor for weight in self.parameters() if weight.requires_grad for tensor in (weight, weight.grad)]
         ids = set(map(id, kept))
 
         def convert(tensor: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ def _choose_route(view: ModelView, batch: Batch) -> tuple[Route, bool]:
         form, longest = "shared" if "shared_ids" in batch else "packed", batch["paths"]["longest"]
         verdict = proof.verdict(form, longest)
         if not verdict.fault:
-            return lambda own, read: routes.tree(view, own, read, Paths(**own["paths"], fused=verdict.fused)), False
+            return lambda part, read: routes.tree(view, part, read, Paths(**part["paths"], fused=verdict.fused)), False
         if not (fault := proof.verdict("tokenwise", longest).fault):
             return partial(routes.tokenwise, view), True
         proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {fault}.")

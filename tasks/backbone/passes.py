@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._composable import _get_registry
 
 from datamodules.core.patching import replaced
 
@@ -55,7 +56,7 @@ def checkpoint_function(layer: nn.Module) -> Any:
 
 
 def has_composable_checkpoint(module: nn.Module) -> bool:
-    return any("checkpoint" in getattr(hook, "__module__", "") for hook in module._forward_pre_hooks.values())
+    return "checkpoint" in (_get_registry(module) or ())
 
 
 def changeable(root: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:

@@ -18,11 +18,11 @@ from torch import Tensor
 from datamodules import Batch, PacklightError
 from datamodules.batching.layouts import FLAT_LAYOUTS, arrange
 from datamodules.core.errors import first_line
-from datamodules.core.log import Log
-from tasks.backbone import hub_kernels, routes
+from datamodules.core.ranks import Log
+from tasks.backbone import kernel_checks, routes
 from tasks.backbone.attention import Paths
 from tasks.backbone.heads import Read
-from tasks.backbone.kernel_check import kernel_fault
+from tasks.backbone.kernel_checks import kernel_fault
 from tasks.backbone.passes import with_own_gradients
 from tasks.backbone.sequences import to_device
 from tasks.backbone.view import ModelView, is_encoder, is_out_of_memory
@@ -74,9 +74,9 @@ class Proof:
         if form not in verdicts:
             probe = _Probe(view, self.log)
             # The ranks of a sharded model can only run it together, and their batches may need different forms.
-            for own in FORMS if view.is_sharded else [form]:
-                fault = _known_fault(view, own)
-                verdicts[own] = Verdict(fault) if fault else probe.verdict(own)
+            for tried in FORMS if view.is_sharded else [form]:
+                fault = _known_fault(view, tried)
+                verdicts[tried] = Verdict(fault) if fault else probe.verdict(tried)
         verdict = verdicts[form]
         fault = verdict.fault or _length_fault(view.config, form, longest, verdict.has_window)
         return Verdict(fault) if fault else verdict
@@ -90,11 +90,11 @@ class Proof:
     def remove_untrainable_kernels(self) -> None:
         """Call this before each pass with gradients, as transformers swaps kernels in at every change of mode."""
         view, known = self._view, self._proven.trainable_kernels
-        kernels = hub_kernels.kernels_in(view.base)
+        kernels = kernel_checks.kernels_in(view.base)
         if not kernels or not any(weight.requires_grad for weight in view.model.parameters()):
             return
         if any(kernel.function not in known for kernel in kernels):
-            with hub_kernels.checking(kernels) as found:
+            with kernel_checks.checking(kernels) as found:
                 _Probe(view, self.log).run_with_gradients()
             known.update(found)
         for kernel in kernels:
@@ -116,8 +116,7 @@ def _known_fault(view: ModelView, form: str) -> str:
     if view.pools:
         return "its head reads a fixed position" if form == "left" else ""
     # What a user or PEFT has added often changes nothing yet, so the probe could not show that it was bypassed.
-    author = next(cls for cls in type(view.base).__mro__ if "forward" in vars(cls)).__module__
-    if not author.startswith("transformers"):
+    if view.has_overridden_forward:
         return "its class has a forward method of its own"
     for adapter in getattr(view.model, "peft_config", {}).values():
         has_own_forward = adapter.peft_type in _PEFT_WITH_OWN_FORWARD or adapter.is_prompt_learning
@@ -165,7 +164,7 @@ class _Probe:
         size, limit = view.config.vocab_size, getattr(view.config, "max_position_embeddings", None) or 0
         ids = np.random.default_rng(0).integers(size // 8, size // 2, 24).astype(np.int32)
         sequences = (ids[:4], ids[4:16], np.r_[ids[4:10], ids[16:20]], ids[4:7])
-        self._sequences = [own[: limit if limit > 0 else None] for own in sequences]
+        self._sequences = [sequence[: limit if limit > 0 else None] for sequence in sequences]
         self._expected: Tensor | None = None
         self._has_window = False
 

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from datamodules import Batch
 from tasks.backbone import heads
-from tasks.backbone.attention import Paths
+from tasks.backbone.attention import Paths, follow_recomputation, using_tree_attention
 from tasks.backbone.compiling import compiled_layers, compiled_mlps
 from tasks.backbone.heads import Read
 from tasks.backbone.passes import changed, stock_attention_without_cudnn
 from tasks.backbone.sequences import on_host, padded_slots, to_device, token_ids
-from tasks.backbone.switch import follow_recomputation, using_tree_attention
 from tasks.backbone.tokenwise import DistinctTokens, LastMlpWhereRead
 from tasks.backbone.view import ModelView
 
@@ -69,15 +68,15 @@ def alone(view: ModelView, batch: Batch, read: Read) -> Tensor:
     positions = batch["position_ids"].flatten()[read.index]
     results, places = [], []
     for number, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
-        own = torch.nonzero(read.sequence == number)[:, 0]
+        reads = torch.nonzero(read.sequence == number)[:, 0]
         with changed(view.base, stock_attention_without_cudnn):
-            outputs = _outputs_at_every_token(view, ids[mask][None])[positions[own]]
+            outputs = _outputs_at_every_token(view, ids[mask][None])[positions[reads]]
         if read.targets is not None:
-            outputs = heads.score_targets(outputs, read.targets[own], read.hits)
+            outputs = heads.score_targets(outputs, read.targets[reads], read.hits)
         elif read.vocabulary is not None:
             outputs = outputs[:, read.vocabulary]
         results.append(outputs.float())
-        places.append(own)
+        places.append(reads)
     return torch.cat(results)[torch.cat(places).argsort()]
 
 

@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+from transformers import DynamicCache, GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
-from datamodules import Batch, PacklightError, check_at_least
+from datamodules import BaseDM, Batch, PacklightError, check_at_least
+from tasks.backbone.model import Backbone
 from tasks.backbone.passes import without_cudnn
 from tasks.backbone.proof import Proof
-from tasks.backbone.sequences import repadded
+from tasks.backbone.sequences import move_batch, repadded
 from tasks.backbone.view import ModelView
 
 _PER_SEQUENCE_INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -139,3 +140,33 @@ def _prompts_computed_once(model: nn.Module, copies: int) -> Iterator[None]:
 
     with model.register_forward_pre_hook(narrow, with_kwargs=True), model.register_forward_hook(widen):
         yield
+
+
+class Reply(NamedTuple):
+    text: str
+    is_unfinished: bool
+    """Whether the reply hit the token limit before it came to a stop token."""
+
+
+def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: int, sampling: Sampling) -> list[Reply]:
+    """All samples for the batch's first sequence, then those for its second, and so on."""
+    view = ModelView(backbone.model)
+    view.require_language_model()
+    stops, room = data.tokenization.stop_ids, data.tokenization.generation_room
+    if room < max_new_tokens:
+        data.notices.once(f"Replies are limited to {room} new tokens, which is all the room that the model has.")
+    config = GenerationConfig(
+        max_new_tokens=min(max_new_tokens, room),
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,  # A model's own default would count the padding as repeats.
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        use_cache=True,
+    )
+    move_batch(batch, view.device)
+    replies = []
+    for ids in generate(view, batch, config, sampling).cpu().numpy():
+        is_text = np.isin(ids, stops).cumsum() == 0
+        replies.append(Reply(data.tokenizer.decode(ids[is_text]), bool(is_text.all())))
+    return replies

@@ -1,10 +1,12 @@
 """Finds the parts of a user's model beneath its wrappers, and says in which precision it runs."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 from torch.distributed.fsdp import FSDPModule
@@ -16,6 +18,8 @@ from datamodules.core.errors import PacklightError
 from datamodules.core.patching import replaced
 from datamodules.core.ranks import rank_and_count
 
+IS_STOCK = "is_stock"
+"""The attribute by which a class of ours declares that it is a stock body with a plain head."""
 _ACCELERATE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,6 +39,8 @@ class Wrapper(nn.Module):
 
     forward_tokens: int | None = None
     compiles = False
+    part_size = 0
+    """The token slots of a part that has a backward pass of its own, or 0 if this run's parts cannot have one."""
     turns: Any = None
     """The `Turns` of a training step that is running."""
 
@@ -66,6 +72,14 @@ class ModelView:
         """The transformers model itself, with its body and its head."""
         self.config = self.base.config.get_text_config()
         self.is_sharded = isinstance(model, FSDPModule)
+
+    @property
+    def has_overridden_forward(self) -> bool:
+        """Whether a class of the user's gives the model its `forward`, in place of transformers or remote code."""
+        for cls in type(self.base).__mro__:
+            if getattr(transformers, cls.__name__, None) is cls or vars(cls).keys() & {"_auto_class", IS_STOCK}:
+                return cls is PreTrainedModel or getattr(cls, "forward", None) is not type(self.base).forward
+        return True
 
     @property
     def is_classifier(self) -> bool:
@@ -199,8 +213,10 @@ class ModelView:
 
 
 def _is_peft(model: object) -> bool:
-    """Looks at the class's name, because importing PEFT is slow."""
-    return isinstance(model, nn.Module) and any(cls.__module__.startswith("peft.") for cls in type(model).__mro__)
+    peft = sys.modules.get("peft")  # Importing it is slow, and no model is one of its wrappers unless it has been.
+    return peft is not None and isinstance(
+        model, peft.PeftModel | peft.PeftMixedModel | peft.tuners.tuners_utils.BaseTuner
+    )
 
 
 def _in_place_of_forward(outer: nn.Module, inner: nn.Module, run: Callable[[], Tensor]) -> Tensor:

@@ -1,6 +1,5 @@
 """What an export says of its run: the model card, and the options that decide what its outputs mean."""
 
-import inspect
 import json
 import shlex
 from pathlib import Path
@@ -11,14 +10,12 @@ import yaml
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import BaseDM
-from datamodules.base import pipeline_of
-from datamodules.core.arguments import arguments_to_rebuild
-from datamodules.store.splits import DATA_OPTIONS
+from datamodules.options import DATA_OPTIONS, JINJA, VERBATIM
+from datamodules.resume.arguments import parameters_of, stored_arguments
+from datamodules.resume.record import Recipe, RunRecord, class_path
 from datamodules.text.pretrained import Pretrained
-from datamodules.text.template import JINJA
-from tasks.checkpoints.format import class_path
 
-_LEFT_OUT = ("model_name", "cache_dir", "num_workers", "trust_remote_code", "test_data", "predict_data")
+_LEFT_OUT = ("model_name", "cache_dir", "num_workers", "test_data", "predict_data")
 _ADAPTER_USE = """\
 tokenizer = AutoTokenizer.from_pretrained(folder)
 base = {auto}.from_pretrained(BASE_MODEL{options})
@@ -26,7 +23,6 @@ if len(tokenizer) > base.get_input_embeddings().num_embeddings:
     base.resize_token_embeddings(len(tokenizer))
 model = PeftModel.from_pretrained(base, folder)
 """
-CONFIG_KEY = "packlight"
 
 
 def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool, note: str) -> str:
@@ -66,13 +62,8 @@ def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool, 
 
 
 def _options(part: Any) -> dict[str, Any]:
-    constructors = [vars(cls)["__init__"] for cls in reversed(type(part).__mro__) if "__init__" in vars(cls)]
-    defaults = {
-        name: own.default
-        for constructor in filter(inspect.isfunction, constructors)
-        for name, own in inspect.signature(constructor).parameters.items()
-    }
-    given, defaults = (json.loads(json.dumps(own, default=repr)) for own in (arguments_to_rebuild(part), defaults))
+    defaults = {name: parameter.default for name, parameter in parameters_of(type(part)).items()}
+    given, defaults = (json.loads(json.dumps(options, default=repr)) for options in (stored_arguments(part), defaults))
     options = {k: v for k, v in sorted(given.items()) if k not in _LEFT_OUT and v != defaults.get(k)}
     if JINJA.search(str(options.get("chat_template"))):
         options["chat_template"] = "the one in this folder"
@@ -92,26 +83,28 @@ def _yaml(value: Any) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
 
 
-def describe_scoring(module: Any, data: BaseDM) -> dict[str, Any]:
-    """The classes, and the flags that decide what the model's outputs mean."""
-    pipeline = pipeline_of(data)
-    text = pipeline.tokenization.encoder
-    flags = {f"model.{name}": module.hparams[name] for name in module.scoring_options}
-    flags |= {f"data.{k}": value for k, value in pipeline.task_options.items() if k not in data.non_scoring_options}
-    flags |= {"data.max_length": text.max_length, "data.chat_template": "none" if text.verbatim else None}
-    classes = [class_path(type(part)) for part in (module, data)]
-    return {"classes": classes, "flags": json.loads(json.dumps(flags, default=str))}
+def scoring_record(module: Any, data: BaseDM) -> RunRecord:
+    """The classes, and the options that decide what the model's outputs mean."""
+    text = data.tokenization.encoder
+    of_model = {name: module.hparams[name] for name in module.scoring_options}
+    of_data = {name: value for name, value in data.task_options.items() if name not in data.non_scoring_options}
+    of_data |= {"max_length": text.max_length, "chat_template": VERBATIM if text.verbatim else None}
+    of_model, of_data = json.loads(json.dumps([of_model, of_data], default=str))
+    return RunRecord(Recipe(class_path(type(module)), of_model), Recipe(class_path(type(data)), of_data))
 
 
 def warn_of_other_options(module: Any, data: BaseDM) -> None:
-    then, now = getattr(module.backbone.model.config, CONFIG_KEY, None), describe_scoring(module, data)
-    if then and then["classes"] == now["classes"]:
-        others = {flag: value for flag, value in then["flags"].items() if now["flags"].get(flag) != value}
-        if others:
-            rank_zero_warn(
-                f"{module.hparams['model_name']} was trained with other options, and scores as it did only with them: "
-                + " ".join(f"--{flag} {_spelled(value)}" for flag, value in others.items())
-            )
+    """For a module that has loaded an export, whose weights would score differently under other options."""
+    then, now = RunRecord.read_export(module.backbone.model.config), scoring_record(module, data)
+    flags = []
+    for part, before, after in (("model", then.model, now.model), ("data", then.data, now.data)):
+        if not (before and after and before.class_path == after.class_path):
+            return
+        changed = {name: value for name, value in before.init_args.items() if after.init_args.get(name) != value}
+        flags += [f"--{part}.{name} {_spelled(value)}" for name, value in changed.items()]
+    if flags:
+        name = module.hparams["model_name"]
+        rank_zero_warn(f"{name} was trained with other options, and scores as it did only with them: {' '.join(flags)}")
 
 
 def _spelled(value: Any) -> str:

@@ -10,31 +10,69 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from transformers import AutoTokenizer
 
-from datamodules import BaseDM
-from datamodules.base import pipeline_of
+from datamodules import BaseDM, check_choice
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.writing import check_writable, replacing_folder
-from tasks.checkpoints.adapter import Adapter
-from tasks.checkpoints.card import CONFIG_KEY, describe_scoring, model_card
-from tasks.checkpoints.merged import Merged
+from datamodules.resume.migrations import KEY
+from tasks.checkpoints.card import model_card, scoring_record
+from tasks.checkpoints.forms import Adapter, Merged
 from tasks.checkpoints.probe import mismatch
-from tasks.weights.loading import FILE_ERRORS
+from tasks.weights.dtypes import STORED, unrounded_weights
+from tasks.weights.loading import FILE_ERRORS, weights_digest
+from tasks.weights.model_weights import ModelWeights
 
 DTYPES = ("float32", "bfloat16", "float16")
 _NEW_PAD = "<|pad|>"
 
 
-class Export:
+def export_model(
+    module: Any, data: BaseDM, folder: str | os.PathLike[str], adapter: bool, dtype: str | None, is_last_use: bool
+) -> None:
+    """If this `is_last_use`, the module gives up its weights, so that the process holds one copy at a time."""
+    weights: ModelWeights = module.model_weights
+    blueprint, provenance = weights.blueprint, weights.provenance
+    if dtype is not None:
+        check_choice("dtype", dtype, DTYPES)
+    if adapter and not blueprint.lora:
+        raise PacklightError("This run trained all weights, so it has no adapter. Export it without --adapter.")
+    if (model := weights.whole_model(module.backbone)) is None:
+        return
+    output = check_destination(folder)
+    if adapter and provenance.has_merged_adapter:
+        raise PacklightError(
+            f"This run began by merging the adapter {weights.name} into its base, so its own adapter "
+            "does not fit that base. Export it without --adapter."
+        )
+    if adapter and weights.origin.model != weights_digest(blueprint.source):
+        raise PacklightError(
+            f"The files of {weights.name} are not those that this adapter was trained on. Restore them."
+        )
+    variant: Adapter | Merged
+    if adapter:
+        variant = Adapter(model, blueprint.source, provenance.tokens, provenance.own_weights, blueprint.load_base)
+    else:
+        held = STORED.get(module.trainer.precision, torch.float32) if is_last_use else torch.float32
+        exact = unrounded_weights(model, blueprint.unrounded) if blueprint.lora else {}
+        variant = Merged(model, blueprint.source, provenance.tokens, held, exact)
+        del exact
+    export = _Export(module, data, variant, getattr(torch, dtype) if dtype else None)
+    del model
+    if is_last_use:
+        del module.backbone
+    export.write(output, frees_weights=is_last_use)
+
+
+class _Export:
     """Gathers all that the folder needs from a module, which can then give up its weights before `write` is called."""
 
     def __init__(self, module: Any, data: BaseDM, weights: Merged | Adapter, dtype: torch.dtype | None) -> None:
-        text, is_policy = pipeline_of(data).tokenization, module.head_size() is None
+        text, is_policy = data.tokenization, module.head_size() is None
         self._weights, self._dtype, self._original_tokenizer = weights, dtype, data.tokenizer
         self._tokenizer = tokenizer = copy.deepcopy(data.tokenizer)
         self._card = model_card(module, data, weights.source, weights.is_adapter, weights.serving_note)
         self._sample = f"A probe: {' '.join(text.trained_tokens)}\n{text.template.stop}"
 
-        settings = {**module.exported_config(data), CONFIG_KEY: describe_scoring(module, data)}
+        settings = {**module.exported_config(data), KEY: scoring_record(module, data).as_dict()}
         template, for_tools = (t.original if is_policy else t.source for t in (text.template, text.tool_template))
         if is_policy:
             known = weights.generation_config.eos_token_id
@@ -49,7 +87,7 @@ class Export:
             weights.config.label2id = {name: index for index, name in weights.config.id2label.items()}
             weights.config.get_text_config().pad_token_id = getattr(weights.config, "pad_token_id", None)
         if not text.encoder.verbatim:
-            defaults = _defaults(data.hparams["chat_template_kwargs"] or {})
+            defaults = _defaults(data.base_options.chat_template_kwargs or {})
             tokenizer.chat_template = defaults + template
             if text.tool_template is not text.template:
                 tokenizer.chat_template = {"default": defaults + template, "tool_use": defaults + for_tools}

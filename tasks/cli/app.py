@@ -11,7 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -24,11 +26,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from datamodules import PacklightError
 from datamodules.core.errors import printable
 from datamodules.core.writing import check_writable
+from datamodules.resume import lightning_internals
+from datamodules.resume.record import RunRecord
 from tasks.backbone.view import is_out_of_memory
-from tasks.checkpoints.format import AtomicCheckpointIO, last_checkpoint
+from tasks.base import BaseTask
+from tasks.checkpoints.files import AtomicCheckpointIO, SaveBest, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
-from tasks.cli.precision import default_precision
 from tasks.cli.run_folder import (
     ClosingWords,
     MetricsFile,
@@ -38,7 +42,6 @@ from tasks.cli.run_folder import (
     is_requeued,
     new_folder,
 )
-from tasks.training.best import SaveBest
 from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm
 
@@ -56,12 +59,21 @@ _OUR_COMMANDS = ("validate", "test", "predict", "generate", "inspect", "export")
 _COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in _OUR_COMMANDS}
 
 
-class _CLI(LightningCLI):
-    def __init__(self, args: list[str], **kwargs: Any) -> None:
+class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
+    def __init__(self, args: list[str], stored: RunRecord, **kwargs: Any) -> None:
         # Each subcommand's parser takes a while to build, so only the one that is named gets one.
         self._commands = {args[0]: _COMMANDS[args[0]]} if args[0] in _COMMANDS else _COMMANDS
-        with ExitStack() as self._cleanup:
-            super().__init__(args=args, **kwargs)
+        self._stored = stored
+        try:
+            with ExitStack() as self._cleanup:
+                super().__init__(args=args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # Any one rank may run out of memory, so each speaks for itself.
+            advice = memory_advice(error, getattr(self, "model", None), getattr(self, "trainer", None))
+            print(f"Error: {printable(advice)}", file=sys.stderr, flush=True)
+            sys.exit(1)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         return self._commands
@@ -69,17 +81,17 @@ class _CLI(LightningCLI):
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         return super().init_parser(formatter_class=help_text.Formatter, exit_on_error=False, **kwargs)
 
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        self._command_parser = parser
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if args[1:] == [help_text.SHORT]:
-            help_text.print_short(args[0], self._subcommand_parsers[args[0]])
+            help_text.print_short(args[0], self._command_parser)
             sys.exit(0)
         try:
             super().parse_arguments(parser, args)
         except ArgumentError as error:
             raise PacklightError(help_text.plain_error(str(error))) from None
-
-    def _parse_ckpt_path(self) -> None:
-        """Does nothing. Lightning would let a checkpoint's options beat the flags, so `flags.complete` adds them."""
 
     def instantiate_classes(self) -> None:
         """Reports a constructor's complaint about an option without the text that jsonargparse wraps it in."""
@@ -102,7 +114,7 @@ class _CLI(LightningCLI):
         is_new = is_new and not (is_fit and is_requeued(folder))
         saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
         if is_fit and is_new and not config.fast_dev_run and (last := Path(last_checkpoint(folder))).exists():
-            start = getattr(self.model, "_init_from", None)
+            start = self.model.hparams.init_from if isinstance(self.model, BaseTask) else None
             written = [
                 last,
                 *[last.with_name("best.ckpt")] * any(isinstance(c, SaveBest) for c in _as_list(config.callbacks)),
@@ -129,21 +141,16 @@ class _CLI(LightningCLI):
             plugins.append(AtomicCheckpointIO())
         if config.precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
             given = self.config[self.subcommand]  # `config.yaml` is written from this.
-            precision = default_precision(str(self.subcommand), given.ckpt_path, config.accelerator, config.strategy)
+            precision = _default_precision(str(self.subcommand), self._stored, config.accelerator, config.strategy)
             kwargs["precision"] = given.trainer.precision = precision
         return super().instantiate_trainer(
             default_root_dir=folder, logger=loggers or False, callbacks=callbacks, plugins=plugins, **kwargs
         )
 
-    def _run_subcommand(self, subcommand: str) -> None:
-        try:
-            super()._run_subcommand(subcommand)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            # Any one rank may run out of memory, so each speaks for itself.
-            print(f"Error: {printable(memory_advice(error, self.model))}", file=sys.stderr, flush=True)
-            sys.exit(1)
+    def before_inspect(self) -> None:
+        self.datamodule.follow_run(self._stored)
+
+    before_export = before_inspect
 
     def before_predict(self) -> None:
         """A user's module need not record its options, and a journal must know them."""
@@ -171,11 +178,11 @@ def main(args: list[str] | None = None) -> None:
         warnings.filterwarnings("ignore", f".*{message}")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
     try:
-        classes = flags.ANY_CLASSES
-        if args and args[0] in _COMMANDS:
-            args[1:], classes = flags.complete(args[0], args[1:])
+        is_command = bool(args) and args[0] in _COMMANDS
+        args[1:], classes, stored = flags.complete(args[0], args[1:]) if is_command else flags.Completed(args[1:])
         _CLI(
             **classes,
+            stored=stored,
             trainer_class=Commands,
             trainer_defaults={
                 "log_every_n_steps": 1,
@@ -214,3 +221,15 @@ def _without_repeats(callbacks: list[Any]) -> list[Any]:
 
 def _is_not_chatter(record: logging.LogRecord) -> bool:
     return not any(word in record.getMessage() for word in ("Tip:", "TPU available"))
+
+
+def _default_precision(command: str, stored: RunRecord, accelerator: Any, strategy: Any) -> str:
+    """That of the command's checkpoint, or else the fastest that the device has."""
+    if command in ("export", "inspect"):
+        return "32-true"
+    if precision := stored.trainer.get("precision"):
+        return precision
+    wants_gpu = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
+    # Asking the GPU starts CUDA, after which a process cannot fork.
+    can_ask = wants_gpu and CUDAAccelerator.is_available() and strategy not in ("ddp_fork", "ddp_notebook")
+    return "bf16-mixed" if can_ask and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"

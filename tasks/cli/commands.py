@@ -10,22 +10,20 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM
-from datamodules.base import pipeline_of
 from datamodules.core.errors import PacklightError, check_at_least
-from datamodules.core.format_version import KEY
 from datamodules.core.patching import replaced
 from datamodules.core.writing import check_writable
+from datamodules.options import DATA_OPTIONS
 from datamodules.report.display import print_report, write_page
 from datamodules.report.predictions import check_suffix
+from datamodules.resume import lightning_internals
+from datamodules.resume.record import read_checkpoint
 from datamodules.sources.source import named_files
-from datamodules.store.splits import DATA_OPTIONS
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
-from tasks.checkpoints.export import check_destination
-from tasks.checkpoints.format import read_checkpoint
-from tasks.cli.evaluation import print_metrics
+from tasks.checkpoints.export import check_destination, export_model
 from tasks.cli.generate import prompts_of, sampling_step
-from tasks.cli.outputs import WriteResults
+from tasks.cli.outputs import WriteResults, print_metrics
 
 
 class Commands(Trainer):
@@ -108,7 +106,7 @@ class Commands(Trainer):
         if not isinstance(model, BaseTask) or type(model).head_size is not BaseTask.head_size:
             raise PacklightError(f"generate needs a language model such as DPO or SFT, not a {type(model).__name__}.")
         check_at_least(1, max_new_tokens=max_new_tokens)
-        sampling = Sampling(samples, temperature, top_p, pipeline_of(datamodule).seed)
+        sampling = Sampling(samples, temperature, top_p, datamodule.batch_loaders.options.seed or 0)
         path, prompts = _output_file(output, datamodule, ckpt_path), prompts_of(datamodule)
         check_suffix(path, None)
         if samples > 1 and not temperature:
@@ -134,10 +132,8 @@ class Commands(Trainer):
             html: Also write the report to this file, as one self-contained page.
             json: Print the report as JSON, and nothing else on standard output.
         """
-        if ckpt_path:
-            pipeline_of(datamodule).keep_commits(read_checkpoint(ckpt_path).get(KEY, {}))
         page = _output_file(html, datamodule, ckpt_path) if html else None
-        report = BaseDM.inspect(datamodule, show)  # A released subclass may have an `inspect` of its own.
+        report = datamodule.inspect(show)
         if page:
             write_page(report, page)
             rank_zero_info(f"The page is in {html}")
@@ -168,7 +164,7 @@ class Commands(Trainer):
         path = check_destination(output)
         model.trainer, self.datamodule = self, datamodule
         _restore(model, ckpt_path)
-        model._export(path, adapter, dtype, is_last_use=True)
+        export_model(model, datamodule, path, adapter, dtype, is_last_use=True)
         rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {path}")
 
     def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None, settings: Any = None) -> None:
@@ -213,9 +209,8 @@ class Commands(Trainer):
 def _restore(model: BaseTask, ckpt_path: str) -> None:
     """Sets a model up with a checkpoint's weights. They stay in the mapped file, so memory holds no second copy."""
     checkpoint = read_checkpoint(ckpt_path)
-    if "origin" in checkpoint.get(KEY, {}):
-        model._follow_stored_run(checkpoint[KEY])
-    model.setup("predict")
+    with lightning_internals.restoring(checkpoint):
+        model.setup("predict")
     model.on_load_checkpoint(checkpoint)
     state = checkpoint["state_dict"]
     for name, weight in model.named_parameters():

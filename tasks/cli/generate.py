@@ -4,13 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from datamodules import BaseDM, Batch, Needs, TokenCollator
-from datamodules.base import pipeline_of
-from datamodules.store.conversion import code_digest
+from datamodules.options import DATA_OPTIONS
+from datamodules.store.cache import code_digest
 from datamodules.store.generation import PromptDataset
-from datamodules.store.splits import DATA_OPTIONS
-from tasks.backbone.sampling import Sampling
+from tasks.backbone.sampling import Sampling, replies_to
 from tasks.base import BaseTask
-from tasks.training.generation import replies_to
 
 
 class PromptDM(BaseDM):
@@ -19,18 +17,18 @@ class PromptDM(BaseDM):
     dataset_class = PromptDataset
     collator_class = TokenCollator
 
+    def __init__(self, *args: Any, task: type, task_options: dict[str, Any], code: str, **kwargs: Any) -> None:
+        """The dataset gets these as its options, which also puts them in the cache's key."""
+        super().__init__(*args, **kwargs)
+
     def declare_needs(self, needs: Needs) -> None:
         super().declare_needs(Needs())
 
 
 def prompts_of(data: BaseDM) -> PromptDM:
-    pipeline = pipeline_of(data)
-    own = pipeline.task_options
-    options = {name: value for name, value in pipeline.options.items() if name not in (*own, *DATA_OPTIONS)}
-    prompts = PromptDM(predict_data=pipeline.catalog.specs.get("predict"), **options)
-    # The dataset gets these as its options, which also puts them in the cache's key.
-    prompts.hparams.update(task=data.dataset_class, options=own, code=code_digest(data.dataset_class))
-    return prompts
+    sources = dict.fromkeys(DATA_OPTIONS) | {"predict_data": data.prepared_splits.specs.get("predict")}
+    task, options = data.dataset_class, vars(data.base_options) | sources
+    return PromptDM(task=task, task_options=data.task_options, code=code_digest(task), **options)
 
 
 def sampling_step(model: BaseTask, data: PromptDM, max_new_tokens: int, sampling: Sampling) -> Callable[..., Any]:

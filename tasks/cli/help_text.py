@@ -10,8 +10,8 @@ from typing import get_args
 
 from jsonargparse import DefaultHelpFormatter
 
-from datamodules import BaseDM
-from tasks.base import BaseTask
+from datamodules.options import DataOptions
+from tasks.options import TaskOptions
 from tasks.training.pairing import data_classes, model_classes
 
 DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
@@ -33,7 +33,7 @@ _OWN_WORDS = {
     "--trainer.accumulate_grad_batches": "The batches in each optimizer step. (default: 1)",
     "--trainer.default_root_dir": "The run's folder; by default a new one under runs/.",
     "--trainer.devices": "How many devices to use; by default all GPUs.",
-    "--trainer.precision": "32-true, bf16-mixed, bf16-true or 16-mixed. (default: 32-true)",
+    "--trainer.precision": "32-true, bf16-mixed, bf16-true or 16-mixed; by default bf16-mixed on a GPU that has it.",
 }
 """Lightning's own descriptions of these run to many lines, or give other defaults than ours."""
 _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value type|NestedArg|given class_path")
@@ -62,14 +62,14 @@ def classes() -> str:
 
 def print_short(command: str, parser: argparse.ArgumentParser) -> None:
     """The command's own flags, those that this task adds, and the most used of the others."""
-    common = {f"--data.{name}" for name in inspect.signature(BaseDM.__init__).parameters}
-    common |= {f"--model.{name}" for name in inspect.signature(BaseTask.__init__).parameters}
+    common = {f"--data.{name}" for name in DataOptions.names()}
+    common |= {f"--model.{name}" for name in TaskOptions.names()}
     actions = {flag: action for action in parser._actions for flag in action.option_strings if flag[-1] != "+"}
     is_fit, split = command == "fit", _SPLITS.get(command, "train")
-    own = [flag for flag in actions if re.fullmatch(r"--\w+", flag) and flag not in _LEFT_OUT]
+    of_command = [flag for flag in actions if re.fullmatch(r"--\w+", flag) and flag not in _LEFT_OUT]
     data, model = ([f for f in actions if f.startswith(p) and f not in common] for p in ("--data.", "--model."))
     shown = [
-        *own,
+        *of_command,
         f"--data.{split}_data",
         *_DATA,
         *_TRAINING_DATA * is_fit,

@@ -1,28 +1,38 @@
-"""Writes a command's results for each row. They go to a journal as they come, and become the output when all are in."""
+"""A command's results: the table that `validate` and `test` print, and the file that has a line for each row."""
 
-import inspect
 import json
+import math
 import uuid
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from datamodules import BaseDM, Batch
-from datamodules.base import pipeline_of
-from datamodules.core.digests import digest_of, file_digest
+from datamodules.batching.sampler import PlanSampler
+from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import together
 from datamodules.report.predictions import write_predictions
+from datamodules.store.cache import source_digest
 from datamodules.store.journal import Journal, Result
-from tasks.backbone.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.backbone.sequences import to_device
 from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
 from tasks.metrics import Outcome
+from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
+
+_Z = 1.959964
+_ACCURACIES = ("accuracy", "exact_match")
+_WIDEST = 400
 
 
 class WriteResults(Callback):
@@ -37,18 +47,18 @@ class WriteResults(Callback):
         # A limit counts from the first batch that is run, and an evaluation's metrics need every batch.
         is_whole = self._split == "predict" and isinstance(trainer.limit_predict_batches, float)
         key = self._key(trainer, pl_module) if is_whole and trainer.limit_predict_batches == 1 else uuid.uuid4().hex
-        pipeline = pipeline_of(self._data)
-        split = pipeline.catalog.split(self._split)
+        split = self._data.prepared_splits[self._split]
         self._journal = Journal(self._path.with_name(f".{self._path.name}.progress"), key, len(split))
-        if done := int(self._journal.done.sum()):
-            pipeline.done[self._split] = self._journal.done
-            pipeline.log.once(f"Going on from an earlier attempt, which did {done} of {len(split)} examples.")
+        sampler = getattr(trainer.predict_dataloaders, "sampler", None)
+        if isinstance(sampler, PlanSampler) and (done := int(self._journal.done.sum())):
+            sampler.skip(self._journal.done)
+            self._data.notices.once(f"Going on from an earlier attempt, which did {done} of {len(split)} examples.")
 
     on_validation_start = on_test_start = on_predict_start
 
     def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
         assert self._journal is not None
-        split = pipeline_of(self._data).catalog.split(self._split)
+        split = self._data.prepared_splits[self._split]
         with together():
             for result in outputs or ():
                 if not (isinstance(result, dict) and "row" in result and result.get("index") in range(len(split))):
@@ -75,28 +85,26 @@ class WriteResults(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning calls this after a run that has succeeded, even one that had no batch and so no other hook."""
-        catalog, submission_row = pipeline_of(self._data).catalog, self._data.submission_row
+        splits, submission_row = self._data.prepared_splits, self._data.submission_row
         results = self._journal.get if self._journal else lambda index: None
         with together():
             if trainer.is_global_zero:
-                dataset = catalog.dataset(self._split)
-                write_predictions(self._path, catalog.split(self._split), dataset, results, submission_row)
+                dataset = splits.dataset(self._split)
+                write_predictions(self._path, splits[self._split], dataset, results, submission_row)
         self._close(keep=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(keep=self._split == "predict" and "is not finite" not in str(exception))
 
     def _close(self, keep: bool) -> None:
-        pipeline_of(self._data).done.pop(self._split, None)
         if self._journal is not None:
             self._journal.close(keep)
 
     def _key(self, trainer: Trainer, module: LightningModule) -> str:
-        parts = [pipeline_of(self._data).catalog.split(self._split).store.folder.name, state_fingerprint(module)]
+        parts = [self._data.prepared_splits[self._split].folder.name, state_fingerprint(module)]
         options = {name: value for name, value in module.hparams.items() if name != "forward_tokens"}
         parts += [type(module).__qualname__, repr(options), trainer.precision, repr(self._settings)]
-        with suppress(TypeError, OSError, PacklightError):  # A class from a notebook has no file.
-            parts.append(file_digest(Path(inspect.getfile(type(module)))))
+        parts.append(source_digest(type(module)))
         if isinstance(module, BaseTask):
             parts.append(settings_fingerprint(ModelView(module.backbone)))
         return digest_of(parts)
@@ -104,17 +112,17 @@ class WriteResults(Callback):
 
 def _evaluated(module: BaseTask, batch: Batch, split: str) -> list[Result]:
     """What `predict` gives for the batch that has just been evaluated, with each example's loss."""
-    pipeline, outcome = pipeline_of(module.attached_data()), module._last_outcome
+    loaders, outcome = module.attached_data().batch_loaders, module.last_outcome
     if outcome is None:
         raise PacklightError("--output needs the losses that BaseTask's own validation_step and test_step find.")
     whole = batch
-    if pipeline.needs.select is not None:  # The loss left some sequences out, and a prediction has them all.
-        examples: list[Any] = list(map(pipeline.catalog.split(split).example, batch["index"].tolist()))
-        collate = pipeline.collate_fn(split, replace(pipeline.needs, select=None))
+    if loaders.needs.select is not None:  # The loss left some sequences out, and a prediction has them all.
+        examples: list[Any] = list(map(loaders.splits[split].example, batch["index"].tolist()))
+        collate = loaders.for_needs(replace(loaders.needs, select=None)).collate_fn(split)
         whole = to_device(collate(examples, float(batch["loss_scale"])), module.device)
-    values = {name: _by_example(batch, own) for name, own in _numbers(outcome).items()}
+    values = {name: _by_example(batch, numbers) for name, numbers in _numbers(outcome).items()}
     results = module.predict_step(whole)
-    return [result | {name: own[at] for name, own in values.items()} for at, result in enumerate(results)]
+    return [result | {name: numbers[at] for name, numbers in values.items()} for at, result in enumerate(results)]
 
 
 def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
@@ -132,3 +140,38 @@ def _by_example(batch: Batch, values: torch.Tensor) -> list[float | None]:
     raise PacklightError(
         "--output needs one loss for each example, sequence or target, and `outcome` gives another number."
     )
+
+
+def wilson_interval(share: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a proportion. Unlike the normal one, it holds for few examples and for shares near 0 or 1."""
+    centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
+    spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+
+
+def print_metrics(results: Mapping[str, float], stage: str) -> None:
+    """Takes the logged metrics, which are named `STAGE/METRIC` or `STAGE/METRIC/SUBSET`."""
+    subsets: dict[str, dict[str, float]] = defaultdict(dict)
+    prefix = f"{stage}/examples/"
+    names = [key.removeprefix(prefix) for key in results if key.startswith(prefix)]
+    for key, value in results.items():
+        metric, _, subset = key.removeprefix(f"{stage}/").partition("/")
+        if subset in names:
+            subsets[subset][f"{stage}/{metric}"] = value
+        else:
+            subsets[""][key] = value
+    size, accuracy = f"{stage}/examples", next((k for n in _ACCURACIES if (k := f"{stage}/{n}") in results), None)
+    others = [key for key in subsets[""] if key not in (size, accuracy)]
+
+    table = Table("subset", box=box.SIMPLE_HEAD)
+    for heading in (size, *((accuracy, "95% interval") if accuracy else ()), *others):
+        table.add_column(Text(heading), justify="right")
+    for name in ("", *names):
+        metrics = subsets[name]
+        count, cells = metrics.get(size, 0), [f"{metrics[key]:.4f}" if key in metrics else "" for key in others]
+        if accuracy:
+            share = metrics.get(accuracy, math.nan)
+            interval = "{:.3f} to {:.3f}".format(*wilson_interval(share, count)) if count and 0 <= share <= 1 else ""
+            cells = [f"{share:.4f}", interval, *cells]
+        table.add_row(*map(Text, (name or "(all)", f"{count:,.0f}", *cells)))
+    Console(highlight=False, width=_WIDEST).print(table)  # A narrower console would shorten the numbers.

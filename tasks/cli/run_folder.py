@@ -19,13 +19,13 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from datamodules.base import pipeline_of
 from datamodules.core.writing import check_writable, explained, replacing
+from datamodules.resume.migrations import KEY
+from datamodules.resume.record import CALLBACKS_KEY
 from tasks.base import BaseTask
-from tasks.checkpoints import format as checkpoints
+from tasks.checkpoints.files import describe_run, last_checkpoint
 from tasks.cli.help_text import program
 
-CALLBACKS_KEY = "packlight_callbacks"
 _RESTORED = re.compile(r"tasks\.SaveBest|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)")
 
 
@@ -72,7 +72,7 @@ class SaveConfig(SaveConfigCallback):
         # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
         del config["ckpt_path"], config["weights_only"]
         with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
-            file.write(self.parser.dump(config, skip_none=False, skip_validation=True))
+            file.write(self.parser.dump(config, skip_unset=False, skip_validation=True))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Records the callbacks that decide when the run ends and which checkpoints it keeps."""
@@ -81,7 +81,7 @@ class SaveConfig(SaveConfigCallback):
         given = self.config.trainer.callbacks and yaml.safe_load(self.parser.dump(self.config, skip_validation=True))
         callbacks = given["trainer"]["callbacks"] if given else []
         callbacks = list(filter(is_restored, callbacks if isinstance(callbacks, list) else [callbacks]))
-        checkpoint[CALLBACKS_KEY] = [own for at, own in enumerate(callbacks) if own not in callbacks[at + 1 :]]
+        checkpoint[CALLBACKS_KEY] = [entry for at, entry in enumerate(callbacks) if entry not in callbacks[at + 1 :]]
 
 
 def is_missing_metric(error: BaseException) -> bool:
@@ -92,17 +92,17 @@ class SaveLast(Checkpoint):
     """Writes `last.ckpt` at the end of each epoch."""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(checkpoints.last_checkpoint(trainer.default_root_dir), weights_only=False)
+        trainer.save_checkpoint(last_checkpoint(trainer.default_root_dir), weights_only=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
         if is_missing_metric(exception):
             self.on_train_epoch_end(trainer, pl_module)
-            rank_zero_info(f"\nThe run so far is in {checkpoints.last_checkpoint(trainer.default_root_dir)}")
+            rank_zero_info(f"\nThe run so far is in {last_checkpoint(trainer.default_root_dir)}")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Describes the run for a user's own module. A BaseTask then replaces this with a fuller description."""
-        checkpoint[checkpoints.KEY] = checkpoints.describe_run(pl_module)
+        checkpoint[KEY] = describe_run(pl_module).as_dict()
 
 
 class ClosingWords(Callback):
@@ -122,7 +122,7 @@ class ClosingWords(Callback):
             ending += f" After step {self._validated_at}:" * is_earlier + f" {', '.join(metrics)}"
         lines = [ending, f"Results are in {folder}"]
         is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
-        path = checkpoints.last_checkpoint(folder) if is_saved else ""
+        path = last_checkpoint(folder) if is_saved else ""
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.best_model_score is not None:
                 path = _shortest(saver.best_model_path)
@@ -131,7 +131,7 @@ class ClosingWords(Callback):
                 lines.append(f"There is no best checkpoint, as the run ended before it had a {saver.monitor}")
         if os.path.exists(path) and isinstance(pl_module, BaseTask):
             checkpoint = f"--ckpt_path {shlex.quote(path)}"
-            rows = " --data.predict_data FILE" if pipeline_of(pl_module.attached_data()).given else ""
+            rows = " --data.predict_data FILE" if pl_module.attached_data().base_options.given_data else ""
             lines += [
                 "Next:",
                 f"  {program()} predict {checkpoint}{rows} --output predictions.jsonl",

@@ -5,7 +5,7 @@ float32 weights for two more bytes each. It draws no random number after its fir
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -35,14 +35,11 @@ class Slice(NamedTuple):
 
 
 class AdamWForBf16(torch.optim.AdamW):
-    """Its state is AdamW's, with a `remainder` for each bf16 weight. One that a checkpoint lacks starts at zero."""
+    """Its state is AdamW's, with a `remainder` for each bf16 weight.
 
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float, dithered: bool) -> None:
-        """If `dithered`, remainders start at random. A weight then moves with a probability in proportion to its
-        updates from the first step on. From zero, no weight would move until its updates added up to half a step.
-        """
-        super().__init__(params, lr, weight_decay=weight_decay)
-        self._dithered = dithered
+    Remainders start at random. A weight then moves with a probability in proportion to its updates from the first step
+    on. From zero, no weight would move until its updates added up to half a step.
+    """
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -81,8 +78,8 @@ class AdamWForBf16(torch.optim.AdamW):
         if weight.dtype == torch.bfloat16 and "remainder" not in state:
             # It is stored as pairs of bytes, because ranks cannot exchange 16-bit integers.
             remainder = torch.zeros(*weight.shape, 2, dtype=torch.uint8, device=weight.device)
-            if self._dithered:  # The whole tensor is drawn, so that its shards do not depend on the number of ranks.
-                remainder.random_(generator=torch.Generator(weight.device).manual_seed(seed))
+            # The whole tensor is drawn, so that its shards do not depend on the number of ranks.
+            remainder.random_(generator=torch.Generator(weight.device).manual_seed(seed))
             if isinstance(weight, DTensor):
                 remainder = distribute_tensor(remainder, weight.device_mesh, weight.placements, src_data_rank=None)
             state["remainder"] = remainder

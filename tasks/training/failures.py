@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.core.errors import PacklightError, first_line
@@ -27,19 +28,25 @@ def overflowed(symptom: str) -> PacklightError:
     )
 
 
+def check_loss_is_finite(trainer: Trainer, stage: str, loss: torch.Tensor) -> None:
+    is_skipped = stage == "train" and trainer.precision == "16-mixed"  # The scaler skips such steps.
+    if not is_skipped and not loss.isfinite():
+        explain = overflowed if has_only_skipped(trainer) else diverged
+        raise explain(f"{stage}/loss is {loss} at step {trainer.global_step}")
+
+
 def has_only_skipped(trainer: Trainer) -> bool:
     """Whether the run has a gradient scaler, and that has not let one step through."""
     has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
     return has_scaler and not any(optimizer.state for optimizer in trainer.optimizers)
 
 
-def memory_advice(error: BaseException, module: Any) -> str:
+def memory_advice(error: BaseException, module: Any, trainer: Trainer | None) -> str:
     """The flags that would save memory, from those that leave the result unchanged to those that change it most."""
     if str(error).startswith(_OUT_OF_MEMORY):
         return str(error)
     options = getattr(module, "hparams", {})
-    limit = getattr(module, "_part_size", None) or getattr(module, "_given_slot_limit", None)
-    trainer = getattr(module, "_attached", None)
+    limit = getattr(getattr(module, "backbone", None), "part_size", 0) or options.get("forward_tokens")
     is_ours, is_float32 = "lora_rank" in options, trainer is None or trainer.precision in ("32-true", "64-true")
     smaller = max(1, limit // 2) if limit else 2048
     steps = {
@@ -83,4 +90,12 @@ class ExplainFailures(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if is_out_of_memory(exception):  # The error keeps its class, because programs catch it to try again.
-            exception.args = (memory_advice(exception, pl_module),)
+            exception.args = (memory_advice(exception, pl_module, trainer),)
+
+
+def reconcile_tf32() -> None:
+    """Lightning reads the older setting as it sets up the device, and that raises an error unless the two agree."""
+    try:
+        torch.get_float32_matmul_precision()
+    except RuntimeError:
+        torch.set_float32_matmul_precision("high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest")

@@ -1,14 +1,22 @@
-"""The default of `forward_tokens`: the token slots whose activations fit in what the weights leave of the device."""
+"""`forward_tokens` in a run: its default, and fitting the parts' backward passes into Lightning's training step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from datamodules import Batch
+from datamodules.core.patching import replaced
 from tasks.backbone.heads import most_logits
+from tasks.backbone.model import Backbone
+from tasks.backbone.parts import Turns
 from tasks.backbone.view import ModelView
+from tasks.metrics import Outcome
 
 _USABLE = {"cuda": 0.85, "host": 0.4}
 """The share of memory that is planned for. The rest is for the allocator's gaps and, on the host, other programs."""
@@ -19,9 +27,22 @@ _BYTES_FOR_A_LOGIT = 12
 """A logit's log-prob and gradient are float32, and each has a copy in half precision."""
 _SMALL_PART = 1 << 23
 """Token slots times layers times hidden size, from which a larger part is hardly faster on a CPU."""
+_SHAPE_THE_LOSS = ("outcome", "logprobs", "scores", "training_step", "backward")
+
+
+def set_limits(backbone: Backbone, trainer: Trainer, given: int | None, is_sum: bool) -> None:
+    """An unknown loss gets no default limit, as it may use hooks that expect one pass over the whole batch."""
+    view, limit, size = ModelView(backbone), given or 0, given or 0
+    if given is None and is_sum:
+        limit = default_limit(view, trainer)
+        size = part_size(view, trainer, limit)
+    # DeepSpeed runs the backward pass itself, so it cannot be given a batch's gradients in parts.
+    takes_turns = is_sum and not isinstance(trainer.strategy, DeepSpeedStrategy)
+    backbone.forward_tokens, backbone.part_size = limit, size if takes_turns else 0
 
 
 def default_limit(view: ModelView, trainer: Trainer) -> int:
+    """The token slots whose activations fit in what the weights leave of the device."""
     device = trainer.strategy.root_device
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
@@ -78,3 +99,44 @@ def bytes_for_a_slot(view: ModelView, precision: str) -> int:
 def _setting(view: ModelView, name: str, default: int = 1) -> int:
     value: Any = getattr(view.config, name, None)
     return max(value) if isinstance(value, list | tuple) else value or default
+
+
+def is_declared_a_sum(module: Any) -> bool:
+    """Whether the module's loss is declared to be a sum over examples, by the class that also shapes that loss."""
+    declarer = next(cls for cls in type(module).__mro__ if "sums_over_examples" in vars(cls))
+    is_unchanged = all(getattr(type(module), name) is getattr(declarer, name, None) for name in _SHAPE_THE_LOSS)
+    return module.sums_over_examples and is_unchanged
+
+
+def loss_in_turns(
+    module: Any, batch: Batch, batch_idx: int, loss_of: Callable[[Batch], tuple[Tensor, Outcome]]
+) -> tuple[Tensor, Outcome]:
+    """What `loss_of` gives for the whole batch. All parts but the last have had their backward pass.
+
+    DDP waits for gradients only once `training_step` has returned, so it synchronises them all at once, at the end.
+    """
+    trainer, turns = module.trainer, Turns(module.backbone.part_size)
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    with replaced(module.backbone, "turns", turns):
+        loss, outcome = loss_of(batch)
+        if turns.is_last:
+            return loss, outcome
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            module.zero_grad()
+        while not turns.is_last:
+            share = loss / trainer.accumulate_grad_batches
+            with torch.autocast(module.device.type, enabled=False):
+                turns.backward(scaler.scale(share) if scaler else share)
+            loss, outcome = loss_of(batch)
+
+    # Lightning clears the gradients between `training_step` and its backward pass, so they are hidden until then.
+    hidden = [(weight, weight.grad) for weight in module.parameters() if weight.grad is not None]
+    module.zero_grad()
+
+    def put_back(_: Tensor) -> None:
+        while hidden:
+            weight, grad = hidden.pop()
+            weight.grad = grad
+
+    loss.register_hook(put_back)
+    return loss, outcome

@@ -8,11 +8,12 @@ from lightning.pytorch import LightningModule, Trainer
 from transformers import get_scheduler
 
 from datamodules import BaseDM, PacklightError
-from datamodules.base import pipeline_of
-from datamodules.batching.sampler import Loop
+from datamodules.resume import lightning_internals
+from tasks.options import TaskOptions
 from tasks.training.adamw_bf16 import AdamWForBf16
 
 SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
+_LORA_LR_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,17 @@ class Optimization:
     schedule: str
     warmup: float
 
-    def configure(self, module: LightningModule, data: BaseDM, dithered: bool) -> Any:
+    @classmethod
+    def of(cls, options: TaskOptions, default_lr: float) -> "Optimization":
+        lr = default_lr * (_LORA_LR_FACTOR if options.lora else 1) if options.lr is None else options.lr
+        return cls(lr, options.weight_decay, options.schedule, options.warmup)
+
+    def configure(self, module: LightningModule, data: BaseDM) -> Any:
         # Lightning numbers a sharded optimizer's state as one group of all weights, so frozen ones are included.
         weights = list(module.parameters())
         optimizer: torch.optim.Optimizer
         if any(weight.requires_grad and weight.dtype == torch.bfloat16 for weight in weights):
-            optimizer = AdamWForBf16(weights, self.lr, self.weight_decay, dithered)
+            optimizer = AdamWForBf16(weights, self.lr, weight_decay=self.weight_decay)
         else:
             # With a gradient scaler, a fused optimizer would unscale the gradients only after they are clipped.
             fused = module.trainer.precision != "16-mixed" and module.device.type in ("cpu", "cuda")
@@ -48,11 +54,10 @@ class Optimization:
 
 def _total_steps(trainer: Trainer, data: BaseDM) -> int:
     """The run's number of optimizer steps. Lightning's estimate would start the loader before a checkpoint is read."""
-    pipeline = pipeline_of(data)
-    loader = pipeline.loader("train", pipeline.needs, Loop(trainer.accumulate_grad_batches), training=True)
-    batches, limit = len(loader), trainer.limit_train_batches
-    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-    by_epochs = (trainer.max_epochs or -1) * -(-batches // trainer.accumulate_grad_batches)
+    per_epoch, behind = data.planned_steps(trainer)
+    taken = stored.global_step if (stored := lightning_internals.stored_run(trainer)) else 0
+    epochs = trainer.max_epochs or -1
+    by_epochs = taken + epochs * per_epoch - behind if epochs > 0 else -1
     limits = [steps for steps in (by_epochs, trainer.max_steps) if steps > 0]
     if not limits:
         raise PacklightError("This schedule needs the run's length. Set the Trainer's max_epochs or max_steps.")

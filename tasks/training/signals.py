@@ -12,7 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
-from tasks.checkpoints.format import last_checkpoint
+from datamodules.resume import lightning_internals
+from tasks.checkpoints.files import last_checkpoint
 
 Handler = Callable[[int, Any], Any]
 
@@ -54,8 +55,8 @@ class SaveOnSigterm(Callback):
             return
         received = self._received
         if trainer.world_size > 1:
-            own = torch.tensor(received, device=trainer.strategy.root_device)
-            received = int(trainer.strategy.reduce(own, reduce_op="max"))
+            on_device = torch.tensor(received, device=trainer.strategy.root_device)
+            received = int(trainer.strategy.reduce(on_device, reduce_op="max"))
         if received:
             path, name = last_checkpoint(trainer.default_root_dir), "Ctrl-C" if received == signal.SIGINT else "SIGTERM"
             trainer.save_checkpoint(path, weights_only=False)
@@ -99,14 +100,10 @@ def _replace_lightnings_handler(ours: Handler | None) -> None:
     if isinstance(current, partial) and current.func is _call_all:
         found = current.args[0]
     else:
-        found = getattr(current, "signal_handlers", [current])  # Lightning keeps the earlier handler in this list.
-    handlers = [handler for handler in (ours, *found) if callable(handler) and not _is_lightnings(handler)]
+        found = lightning_internals.others_signal_handlers(current)
+    handlers = [handler for handler in (ours, *found) if callable(handler)]
     otherwise = signal.SIG_IGN if signal.SIG_IGN in found else signal.SIG_DFL
     signal.signal(signal.SIGTERM, partial(_call_all, handlers) if handlers else otherwise)
-
-
-def _is_lightnings(handler: Handler) -> bool:
-    return (getattr(handler, "__module__", None) or "").startswith("lightning.")
 
 
 def _call_all(handlers: list[Handler], signum: int, frame: Any) -> None:

@@ -14,17 +14,6 @@ from tasks.weights.quantization import load_quantized
 from tasks.weights.stored_adapter import StoredAdapter
 from tasks.weights.vocabulary import add_rows, row_count
 
-STORED = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
-AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-
-
-def dtypes_for(precision: str, is_lean: bool) -> Dtypes:
-    """The weights' dtypes under a Trainer's precision. In a lean model only the trained weights need to be exact."""
-    stored = STORED.get(precision, torch.float32)
-    if not is_lean:
-        return Dtypes(stored, stored)
-    return Dtypes(AUTOCAST.get(precision, stored), torch.promote_types(stored, torch.float32))
-
 
 class Provenance(NamedTuple):
     """How a model that has just been built differs from the files of its base."""
@@ -80,10 +69,10 @@ class Blueprint:
         return loading.load_model(self.source, self.outputs, "auto")[0]
 
     def _extend(self, model: Any, new: set[str], adapter: StoredAdapter | None) -> Provenance:
-        tokens, own, continued = self.tokens, new, None
+        tokens, not_in_files, continued = self.tokens, new, None
         if adapter:
             adapter.put_whole_weights(model)
-            tokens, own, new = tokens | adapter.tokens, new | adapter.replaced, new - adapter.replaced
+            tokens, not_in_files, new = tokens | adapter.tokens, new | adapter.replaced, new - adapter.replaced
             continued = adapter.layers_to_continue(model, self.lora["rank"]) if self.lora else None
         has_new_head = any("pooler" not in name for name in new)
         if adapter and not has_new_head:
@@ -103,5 +92,5 @@ class Blueprint:
         if adapter and continued:
             adapter.continue_in(model)
         return Provenance(
-            has_new_head, frozenset(own), has_merged_adapter=bool(adapter and not continued), tokens=tokens
+            has_new_head, frozenset(not_in_files), has_merged_adapter=bool(adapter and not continued), tokens=tokens
         )

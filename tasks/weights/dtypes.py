@@ -1,4 +1,4 @@
-"""Gives a model's frozen and trained weights each their own dtype, and gets back what rounding took from the files."""
+"""The dtypes of a model's frozen and trained weights, and getting back what rounding took from the files."""
 
 import ctypes
 import platform
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from datamodules.core.errors import PacklightError
+from datamodules import PacklightError
 from tasks.weights.lora import plain_name
 from tasks.weights.quantization import set_compute_dtype
 
+STORED = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _HALF = (torch.bfloat16, torch.float16)
 _M_MMAP_THRESHOLD = -3
 _LARGE_BLOCK = 1 << 22
@@ -21,6 +23,14 @@ _LARGE_BLOCK = 1 << 22
 class Dtypes(NamedTuple):
     frozen: torch.dtype
     trained: torch.dtype
+
+
+def dtypes_for(precision: str, has_lora: bool) -> Dtypes:
+    """The weights' dtypes under a Trainer's precision. Under LoRA only the trained weights need to be exact."""
+    stored = STORED.get(precision, torch.float32)
+    if not has_lora:
+        return Dtypes(stored, stored)
+    return Dtypes(AUTOCAST.get(precision, stored), torch.promote_types(stored, torch.float32))
 
 
 def cast_weights(model: Any, dtypes: Dtypes, exact: dict[nn.Parameter, Tensor]) -> None:

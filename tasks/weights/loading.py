@@ -2,22 +2,30 @@
 
 import pickle
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
-from torch import nn
-from transformers import AutoConfig
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import logging as transformers_logging
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import rank_and_count
 from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
-from tasks.backbone.view import is_encoder, is_out_of_memory
-from tasks.weights.classes import model_class
+from tasks.backbone.view import IS_STOCK, is_encoder, is_out_of_memory
 from tasks.weights.vocabulary import row_count
 
 MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
@@ -99,8 +107,8 @@ def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str)
 def warn_of_other_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str) -> None:
     """The ids that a DataModule makes must mean to the model what they meant in its own training."""
     if source.name != tokenizer_name and rank_and_count()[0] == 0 and (file := source.file("tokenizer.json")):
-        own, used = Tokenizer.from_file(str(file)).get_vocab(), tokenizer.get_vocab()
-        if len(own.items() & used.items()) < _SAME_TOKENIZER * min(len(own), len(used)):
+        stored, used = Tokenizer.from_file(str(file)).get_vocab(), tokenizer.get_vocab()
+        if len(stored.items() & used.items()) < _SAME_TOKENIZER * min(len(stored), len(used)):
             message = f"{source.name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it."
             warnings.warn(message, stacklevel=1)
 
@@ -110,14 +118,14 @@ def weights_digest(source: Pretrained) -> str:
     if source.is_folder:
         folder = Path(source.name)
         files = [file for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin")]
-        own = digest_of(
+        digest = digest_of(
             map(file_digest, [*files, folder / (ADAPTER_CONFIG if source.adapter_config else "config.json")])
         )
-    elif not (own := source.commit or ""):
+    elif not (digest := source.commit or ""):
         raise PacklightError(
             f"The model '{source.name}' could not be found. Give a hub id or a model's folder. {LOG_IN}"
         )
-    return digest_of([own, weights_digest(source.base)]) if source.adapter_config else own
+    return digest_of([digest, weights_digest(source.base)]) if source.adapter_config else digest
 
 
 def remove_dropout(model: nn.Module) -> None:
@@ -135,3 +143,47 @@ def remove_dropout(model: nn.Module) -> None:
 
 def _leave_training_mode(module: nn.Module, inputs: Any) -> None:
     module.training = False
+
+
+def model_class(config: Any, is_classifier: bool) -> Any:
+    kind, remote = type(config), getattr(config, "auto_map", None) or {}
+    if not is_classifier:
+        is_wrapper = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        is_known = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or AutoModelForCausalLM.__name__ in remote
+        return AutoModelForImageTextToText if is_wrapper and not is_known else AutoModelForCausalLM
+    is_known = (
+        kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        or AutoModelForSequenceClassification.__name__ in remote
+    )
+    if is_known or kind not in transformers.MODEL_MAPPING:
+        return AutoModelForSequenceClassification
+    return _linear_classifier(transformers.MODEL_MAPPING[kind])
+
+
+@cache
+def _linear_classifier(body: Any) -> type:
+    """The family's body with a linear head named `score`, as transformers builds it for Llama and most others."""
+    family = next(cls for cls in body.__mro__ if cls.__name__.endswith("PreTrainedModel"))
+    members = {
+        "__module__": body.__module__,  # transformers reads this module to see which kinds of attention it supports.
+        "__reduce_ex__": lambda self, protocol: (_empty_classifier, (body,), self.__getstate__()),
+        "forward": _last_token_scores,
+        IS_STOCK: True,
+        "base_model_prefix": body.base_model_prefix or "model",
+        "config_class": body.config_class,
+    }
+    name = f"{body.__name__.removesuffix('Model')}ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, family), members)
+
+
+def _last_token_scores(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    """transformers' own `forward` expects outputs that a body with no attention lacks."""
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    scores = self.score(self.base_model(input_ids=input_ids, attention_mask=attention_mask, **given).last_hidden_state)
+    mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+    return SequenceClassifierOutput(logits=scores[torch.arange(len(scores)), mask.cumsum(1).argmax(1)])
+
+
+def _empty_classifier(body: Any) -> Any:
+    """Lets pickle make an object of a class that no module holds."""
+    return object.__new__(_linear_classifier(body))

@@ -1,5 +1,6 @@
 """Holds a frozen model's linear layers in four bits, through bitsandbytes, and turns them back into plain weights."""
 
+import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
@@ -14,7 +15,6 @@ from datamodules.core.patching import replaced
 from datamodules.text.pretrained import Pretrained
 from tasks.weights.loading import MAMBA_PROJECTIONS, load_config, load_model
 
-QUANTIZATIONS = ("nf4",)
 _HEADS = ("score", "classifier", "pre_classifier", "head", "pooler")
 """What transformers calls the layers of a classifier's head. They are trained, so they stay unquantized."""
 
@@ -74,11 +74,11 @@ def plain_layers(model: Any) -> dict[int, nn.Linear]:
         raise PacklightError("Only bitsandbytes' quantization can be undone, so export with --adapter true.")
     plain = {}
     for layer in layers:
-        own = plain[id(layer)] = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta")
-        own.weight = nn.Parameter(_dequantized(layer).cpu(), requires_grad=False)
+        linear = plain[id(layer)] = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta")
+        linear.weight = nn.Parameter(_dequantized(layer).cpu(), requires_grad=False)
         if layer.bias is not None:
-            own.bias = nn.Parameter(layer.bias.detach().to("cpu", torch.float32), requires_grad=False)
-        vars(own)["source_cls"] = getattr(layer, "source_cls", nn.Linear)
+            linear.bias = nn.Parameter(layer.bias.detach().to("cpu", torch.float32), requires_grad=False)
+        vars(linear)["source_cls"] = getattr(layer, "source_cls", nn.Linear)
     return plain
 
 
@@ -90,16 +90,9 @@ def forget_quantization(model: Any) -> None:
                 turned = Conv1D(layer.out_features, layer.in_features)
             turned.weight, turned.bias = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False), layer.bias
             model.set_submodule(name, turned)
-    if vars(model).pop("hf_quantizer", None):
-        conversions = getattr(model, "_weight_conversions", None) or ()
-        model._weight_conversions = [own for own in conversions if not _is_quantizers(own)]
-        for name in ("is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"):
-            vars(model).pop(name, None)
-        del model.config.quantization_config
-
-
-def _is_quantizers(conversion: Any) -> bool:
-    return any("bitsandbytes" in type(step).__module__ for step in getattr(conversion, "operations", ()))
+    if quantizer := getattr(model, "hf_quantizer", None):
+        quantizer.remove_quantization_config(model)
+        vars(model).pop("_weight_conversions", None)  # They would quantize the weights again as they are saved.
 
 
 def _has_four_bits(layer: Any) -> bool:
@@ -118,4 +111,6 @@ def _dequantized(layer: Any) -> Tensor:
 
 
 def _quantized_layers(model: Any) -> dict[str, Any]:
-    return {name: m for name, m in model.named_modules() if type(m).__module__.startswith("bitsandbytes.")}
+    library = sys.modules.get("bitsandbytes")  # No model has its layers unless it has been imported.
+    kinds = (library.nn.Linear4bit, library.nn.Linear8bitLt) if library else ()
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}

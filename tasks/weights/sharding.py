@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import gathered, rank_and_count, together
+from datamodules.resume import lightning_internals
 
 
 def on_first_rank_only(load: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -24,7 +25,7 @@ def on_first_rank_only(load: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
             loaded = load()
     weights = loaded[0].parameters() if loaded else ()
     hollow = copy.deepcopy(
-        loaded, {id(own): nn.Parameter(own.detach().to("meta"), own.requires_grad) for own in weights}
+        loaded, {id(weight): nn.Parameter(weight.detach().to("meta"), weight.requires_grad) for weight in weights}
     )
     received = gathered(hollow)[0]
     return loaded or received
@@ -46,7 +47,7 @@ def shard(model: Any, device_mesh: Any, device: torch.device, gathered_as: torch
     filled: set[nn.Module] = set()
     for module in (*layers, model):
         if is_hollow:
-            _fill([own for own in module.modules() if own not in filled], device)
+            _fill([child for child in module.modules() if child not in filled], device)
             filled.update(module.modules())
         # By default the root stays gathered after a pass with no backward, and no checkpoint could be loaded into it.
         fully_shard(module, mesh=device_mesh["data_parallel"], mp_policy=policy, reshard_after_forward=True)
@@ -77,5 +78,5 @@ class ShardedStrategy(ModelParallelStrategy):
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False, timeout=timeout)
 
     def setup_environment(self) -> None:
-        self._data_parallel_size = self.num_nodes * self.num_processes
+        lightning_internals.shard_over_all_devices(self)
         super().setup_environment()

@@ -18,6 +18,7 @@ from tasks.reference.logprobs import ReferencePass
 from tests.helpers import (
     LAYOUTS,
     TEMPLATES,
+    Watch,
     assistant,
     distance,
     fit,
@@ -54,9 +55,9 @@ def passes(monkeypatch):
     """The splits over which a model has really been run."""
     found, run = [], ReferencePass._run_pass
 
-    def recording(scorer, pipeline, selection, *rest):
+    def recording(reference, selection, *rest):
         found.append(selection.split.name)
-        return run(scorer, pipeline, selection, *rest)
+        return run(reference, selection, *rest)
 
     monkeypatch.setattr(ReferencePass, "_run_pass", recording)
     return found
@@ -194,10 +195,13 @@ def test_loaders_that_a_program_borrows_from_another_split_have_their_reference(
     assert fit(DPO(), PreferenceDM(tiny, pairs(3), test_data="not yet written.jsonl")).losses == [LOG_2]
 
 
-def test_the_learning_rate_finder_has_a_reference(tiny):
-    module, data = DPO(), PreferenceDM(tiny, pairs(32))
-    finder = Tuner(trainer()).lr_find(module, datamodule=data, num_training=3, max_lr=1e-6, update_attr=False)
+@pytest.mark.parametrize("schedule", ["constant", "linear"])
+def test_the_learning_rate_finder_has_a_reference_and_leaves_the_run_as_it_was(tiny, schedule):
+    module, data, run = DPO(schedule=schedule), PreferenceDM(tiny, pairs(32)), trainer(callbacks=[watch := Watch()])
+    finder = Tuner(run).lr_find(module, datamodule=data, num_training=3, max_lr=1e-6, update_attr=False)
     assert finder.results["loss"] and all(0 < loss < 0.7 for loss in finder.results["loss"])  # They are smoothed.
+    run.fit(module, data)
+    assert watch.losses[0] == pytest.approx(0.6931, abs=1e-4) and run.global_step >= 1
 
 
 def test_making_a_loader_runs_no_model(tiny, monkeypatch):

@@ -32,7 +32,6 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.sampled(2)
 def test_every_command_works_for_every_task(cli, shallow, task):
     path = write_jsonl("rows.jsonl", TASKS[task][2]()[:11])
     cli("fit", *task_flags(task, shallow), "--data.train_data", path, "--data.val_data", path, *RUN)
@@ -92,7 +91,14 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
         ("gsm8k", "gsm8k/test.jsonl"),
     ],
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(
+    "arena-arena/pandalm.csv",
+    "reward-preference/hh_helpful.jsonl",
+    "dpo-preference/sharegpt_pairs.json",
+    "process-process_reward/math_shepherd.jsonl",
+    "critic-process_reward/prm800k_raw.jsonl",
+    "supervised-chat/sharegpt_tools.json",
+)
 def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
     path = shared(f"data/{file}")
     short = ["--data.max_length=128", "--trainer.max_steps=2"]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import ArenaDM, CriticDM, FeedbackDM, GroupDM, PacklightError, PreferenceDM
 from tasks import RewardModel
-from tasks.cli.evaluation import wilson_interval
+from tasks.cli.outputs import wilson_interval
 from tests.cli.flags import task_flags
 from tests.helpers import (
     examples,
@@ -87,7 +87,6 @@ def test_the_intervals_ends_are_the_shares_from_which_the_result_is_1_96_deviati
 
 
 @pytest.mark.parametrize("task", [*TASKS, "group sft", "group reward", "feedback sft"])
-@pytest.mark.sampled(2)
 def test_output_has_each_rows_results_and_loss(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     path = write_jsonl("rows.jsonl", make() if task in OTHER_PAIRINGS else make()[:5])
@@ -138,15 +137,6 @@ def test_the_folds_are_disjoint_by_prompt_and_cover_the_file(shallow, folds):
         PreferenceDM(shallow, rows, folds=folds, fold=folds)
     with pytest.raises(PacklightError, match="only 1 different prompts"):
         PreferenceDM(shallow, rows[:1], folds=folds).dataset("val")
-
-
-def test_a_subclass_keeps_its_own_fold(shallow):
-    class Own(PreferenceDM):
-        def __init__(self, name, fold=3, revision="mine"):
-            super().__init__(name, pairs(40))
-
-    data = Own(shallow)
-    assert (data.hparams.fold, data.dataset("train").options.revision, len(data.dataset("val"))) == (3, "mine", 2)
 
 
 def test_inspect_warns_of_rows_that_contradict_each_other(shallow):

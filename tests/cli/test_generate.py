@@ -241,7 +241,6 @@ def test_a_reward_models_output_is_a_training_file_with_its_own_scores(cli, shal
     ],
     ids=str,
 )
-@pytest.mark.sampled(3)
 def test_the_real_files_train_predict_and_export(cli, shallow, file, models, flags, lines):
     data = ["--data", "FeedbackDM" if "thumbs" in file else "GroupDM", "--data.model_name", shallow, *flags]
     data += ["--data.max_length=512", "--data.train_data", shared(file), "--data.predict_data", shared(file)]
@@ -250,3 +249,16 @@ def test_the_real_files_train_predict_and_export(cli, shallow, file, models, fla
         cli("export", *LAST, "--output", model)
     cli("predict", *LAST)
     assert ["skipped" in line for line in read_jsonl("predictions.jsonl")] == [False] * lines
+
+
+class RelayingPairs(PreferenceDM.dataset_class):
+    def examples(self, row):
+        return super().examples(row)
+
+
+class RelayingDM(PreferenceDM):
+    dataset_class = RelayingPairs
+
+
+def test_a_dataset_that_calls_its_parents_examples_gets_the_same_prompts(cli, shallow):
+    assert sampled(cli, shallow, pairs(2), data=f"{__name__}.RelayingDM") == sampled(cli, shallow, pairs(2))

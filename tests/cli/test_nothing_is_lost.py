@@ -102,14 +102,14 @@ def test_what_a_killed_writer_left_is_removed_but_not_what_is_being_written(cli,
     for leftover in (
         "run/.last.ckpt.0a1b2c3d.partial",
         "run/.model.0a1b2c3d.partial/config.json",
-        "cache/ab.partial/ids",
+        "cache/.ab.0a1b2c3d.partial/ids",
     ):
         Path(leftover).parent.mkdir(parents=True, exist_ok=True)
         Path(leftover).write_text("half")
     with replacing(Path("run/notes")) as file:
         file.write(b"a" * 99_999)
         cli("fit", *pair_flags(shallow, 2), "--data.cache_dir=cache", "--trainer.default_root_dir=run")
-    assert Path("run/notes").stat().st_size == 99_999 and not list(Path().rglob("*.partial"))
+    assert Path("run/notes").stat().st_size == 99_999 and not list(Path().rglob("*.partial*"))
 
 
 def test_a_run_says_what_it_decides_and_gives_loggers_its_options(cli, shallow, log):

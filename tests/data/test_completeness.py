@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from datamodules import GroupDM, PacklightError, PreferenceDM, SupervisedDM
-from datamodules.base import pipeline_of
 from datamodules.text.template import Template
 from tasks import SFT
 from tests.data.test_templates import ORIGINALS, conversation
@@ -105,14 +104,13 @@ def planted_rows():
 
 
 @pytest.mark.parametrize("template", ORIGINALS)
-@pytest.mark.sampled(2)
 def test_each_planted_word_reaches_the_tokens_or_is_reported(tiny, template):
     rows = [row for row, _ in planted_rows()]
     options = {"chat_template": str(TEMPLATES / f"{template}.jinja"), "max_length": 20_000}
     found, data = examples(SupervisedDM, rows, model_name=tiny, **options)
-    split = pipeline_of(data).catalog.split("train")
+    split = data.prepared_splits["train"]
     for example, (_, words) in zip(found, planted_rows(), strict=True):
-        text, remark = "".join(text_of(data, tokens) for tokens in example.sequences), split.remark(example.row)
+        text, remark = "".join(text_of(data, tokens) for tokens in example.sequences), split.account.remark(example.row)
         for word in (word for word in words if word not in text):
             assert {*remark.notes, *remark.unread} & {*REPORTS.get(re.sub(r"\d+z", "", word), ())}, (word, text)
 
@@ -203,7 +201,7 @@ def test_the_turns_that_are_rendered_grow_linearly(tiny, monkeypatch, options):
 @cache
 def splitting_encoder(template):
     data = SupervisedDM(SMOL, chat_template=template and str(TEMPLATES / f"{template}.jinja"), overlong="split")
-    return pipeline_of(data).tokenization.encoder, data
+    return data.tokenization.encoder, data
 
 
 @given(st.integers(1, 9), st.integers(0, 60), st.integers(40, 150), st.sampled_from([None, "qwen3"]))

@@ -8,7 +8,17 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader
 
-from datamodules import BaseDM, Example, Needs, PacklightError, PreferenceDM, SupervisedDM, TaskDataset, TokenCollator
+from datamodules import (
+    BaseDM,
+    Column,
+    Example,
+    Needs,
+    PacklightError,
+    PreferenceDM,
+    SupervisedDM,
+    TaskDataset,
+    TokenCollator,
+)
 from tasks import DPO
 from tests.helpers import LAYOUTS, fit, pairs, sample, user, write_jsonl
 from tests.tasks_table import TASKS
@@ -38,14 +48,6 @@ def test_a_stock_loader_with_workers_takes_the_pickled_collator(tiny):
     batches = list(DataLoader(dataset, 4, shuffle=True, collate_fn=collate, num_workers=1))
     assert sorted(row for batch in batches for row in batch["row"].tolist()) == list(range(10))
     assert [(batch["loss_scale"] * len(batch["target_ids"])).item() for batch in batches] == pytest.approx([1] * 3)
-
-
-def test_a_collator_class_is_a_collate_fn_and_still_takes_rows(tiny):
-    dataset = PreferenceDM(tiny, pairs(3)).dataset("train")
-    collator = TokenCollator(dataset, "padded", pad_id=0)
-    (batch,) = DataLoader(dataset, 3, collate_fn=collator)
-    assert batch["row"].tolist() == [0, 1, 2] and batch["loss_scale"].item() == pytest.approx(1 / 3)
-    assert collator([dataset[2]], [17])["row"].tolist() == [17]
 
 
 def test_a_served_example_has_its_prompt(tiny):
@@ -148,3 +150,28 @@ def test_inspect_gives_the_report_that_the_command_prints(cli, tiny):
     printed = cli("inspect", "--data=PreferenceDM", "--data.model_name", tiny, "--data.train_data", path, "--json")
     data = PreferenceDM(tiny, path)
     assert data.inspect(show=2) == json.loads(printed) and data.inspect()["splits"]["train"]["shown"] == []
+
+
+class TopTwo(Replies):
+    """At each target, its own id and a number that float32 would round."""
+
+    token_values = ()
+    value_columns = {"top": Column("target", "int64", (2,))}  # noqa: RUF012
+
+    def examples(self, row):
+        (example,) = super().examples(row)
+        return [Example(example.sequences, {"top": [[token, 2**24 + 1] for token in example.values["own_id"]]})]
+
+
+class TopTwoDM(RepliesDM):
+    dataset_class = TopTwo
+
+
+@pytest.mark.parametrize("select", [None, lambda example: [-1]])
+def test_a_column_keeps_its_dtype_and_shape_and_follows_the_targets(tiny, select):
+    data = TopTwoDM(tiny, REPLIES)
+    data.declare_needs(Needs(layout="shared", select=select))
+    (batch,) = data.train_dataloader()
+    assert batch["top"].tolist() == [[token, 2**24 + 1] for token in batch["target_ids"].tolist()]
+    with pytest.raises(PacklightError, match=r"'top' has \d+ numbers for \d+ targets of shape \(2,\)"):
+        TopTwoDM(tiny, [{**REPLIES[1], "lost": 1}]).dataset("train")

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import PreferenceDM
-from datamodules.base import pipeline_of
 from datamodules.batching import layouts
 from datamodules.batching.layouts import fitting_bounds
 from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
@@ -116,11 +115,9 @@ def test_packs_are_full_where_rows_share(tiny, kind):
 
 def test_a_long_prefix_that_many_rows_lack_never_makes_more_packs(tiny):
     rows = [{**row, "system": "stone " * 150 if i % 5 < 3 else "no"} for i, row in enumerate(pairs(100))]
-    data = PreferenceDM(tiny, rows, packing="shared", val_fraction=0)
-    longest = max(len(tokens) for example in data.dataset("train") for tokens in example.sequences)
+    split = PreferenceDM(tiny, rows, val_fraction=0).prepared_splits["train"]
+    longest = int(split.sizes["longest"].max())
     for budget in (longest + 20, longest + 300):
-        data.hparams.max_tokens, counts = budget, []
-        for shares_costs in (True, False):
-            pipeline_of(data).shares_costs = shares_costs
-            counts.append(len(data.train_dataloader()))
-        assert counts[0] <= counts[1] and (counts[0] < counts[1] / 2 or budget < longest + 300)
+        packs = len(PreferenceDM(tiny, rows, packing="shared", val_fraction=0, max_tokens=budget).train_dataloader())
+        counted_in_full = BudgetPlan(Pool(split.sizes["shared"].astype(np.int64), seed=0), 1, budget).steps
+        assert packs <= counted_in_full and (packs < counted_in_full / 2 or budget < longest + 300)

@@ -13,9 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
-from datamodules.base import pipeline_of
 from datamodules.sources import files
-from datamodules.sources.parsing import MAX_ROW_CHARS
+from datamodules.sources.cells import MAX_ROW_CHARS
 from tests.distributed.processes import run
 from tests.helpers import assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
 from tests.tasks_table import TASKS
@@ -240,7 +239,18 @@ def mangled(draw, value, fields=()):
 
 @pytest.mark.parametrize("split", ["train", "predict"])
 @pytest.mark.parametrize("task", ONE_OF_EACH)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(
+    "arena-train",
+    "critic-train",
+    "dpo-train",
+    "group-train",
+    "gsm8k-train",
+    "kto-train",
+    "pretokenized-train",
+    "process-train",
+    "supervised-train",
+    "group-predict",
+)
 def test_a_mangled_row_is_used_or_reported(tiny, task, split):
     data_class, _, make = TASKS[task]
     original, rows = make()[0], []
@@ -253,8 +263,8 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
 
     collect()
     _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, bad_rows="skip")
-    prepared = pipeline_of(data).catalog.split(split)
-    dropped = [row for own in prepared.remarked()[0].values() for row in own]
+    prepared = data.prepared_splits[split]
+    dropped = [row for own in prepared.account.remarked()[0].values() for row in own]
     used = {row for batch in getattr(data, f"{split}_dataloader")() for row in batch["row"].tolist()}
     assert dropped and sorted([*used, *dropped]) == list(range(len(rows) + 1))
 

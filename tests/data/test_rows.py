@@ -201,7 +201,7 @@ def test_other_shapes_of_a_conversation(tiny):
     swift = {"system": "s", "query": "c", "response": "d", "history": [["a", "b"]]}
     assert same(tiny, d.SupervisedDM, [swift], [{"prompt": chat[:4], "completion": "d"}])
     thought = [{"type": "thinking", "thinking": "hm"}, {"text": "so", "thought": True}, {"type": "text", "text": "b"}]
-    assert d.read_messages(d.Row(json.dumps({"m": [assistant(thought)]}), {}), "m")[0]["reasoning_content"] == "hmso"
+    assert d.read_messages(d.Row(json.dumps({"m": [assistant(thought)]})), "m")[0]["reasoning_content"] == "hmso"
 
 
 def test_a_system_column_joins_a_system_turn_and_a_default_gives_way_to_it(tiny):

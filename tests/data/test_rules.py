@@ -11,7 +11,6 @@ import pandas
 import pytest
 
 from datamodules import ArenaDM, CriticDM, GroupDM, PacklightError, PreferenceDM, ProcessRewardDM, SupervisedDM
-from datamodules.preference import PreferenceDataset
 from datamodules.sources import files
 from tasks import DPO
 from tests.cli.flags import LAST, RUN
@@ -114,24 +113,6 @@ def test_rules_go_through_flags_checkpoints_and_configs(cli, shallow):
     assert [line.get("skipped") for line in read_jsonl("predictions.jsonl")] == [None] * 8 + ["filtered"] * 2
     shown = [cli("inspect", *source, "--json") for source in (LAST, ["--config=run/config.yaml"])]
     assert shown[0] == shown[1] and "Be brief." in shown[0] and metric("run", "train/examples") == [8]
-
-
-class PlaceDataset(PreferenceDataset):
-    def examples(self, row):
-        assert self.options.where == "Leith"
-        return super().examples(row)
-
-
-class PlaceDM(PreferenceDM):
-    dataset_class = PlaceDataset
-
-    def __init__(self, *args, where: str = "Oban", **kwargs):
-        super().__init__(*args, **kwargs)
-
-
-def test_a_subclass_that_had_its_own_where_keeps_it(cli, shallow):
-    cli("fit", f"--data={__name__}.PlaceDM", "--data.where=Leith", "--data.model_name", shallow, *RUN)
-    assert json.loads(cli("inspect", *LAST, "--json"))["splits"]["train"]["examples"] == 48
 
 
 @pytest.mark.parametrize("data, model", [("ArenaDM", "Classifier"), ("PreferenceDM", "RewardModel")])

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from datamodules import DropRow, PacklightError, PreferenceDM, SupervisedDM
 from datamodules.arena import share_room
-from datamodules.base import pipeline_of
 from tests.helpers import SMOL, TEMPLATES, assistant, examples, text_of, trained_text, user
 
 
@@ -15,7 +14,7 @@ from tests.helpers import SMOL, TEMPLATES, assistant, examples, text_of, trained
 def encoder_for(template):
     source = {"own": None, "none": "none"}.get(template, str(TEMPLATES / f"{template}.jinja"))
     data = SupervisedDM(SMOL, chat_template=source)
-    return pipeline_of(data).tokenization.encoder, data
+    return data.tokenization.encoder, data
 
 
 def words(word, count):

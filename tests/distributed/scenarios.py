@@ -16,7 +16,6 @@ from datamodules.core.ranks import gathered
 from tasks import DPO, SFT, Backbone, RewardModel, ShardedStrategy
 from tasks.backbone.view import ModelView
 from tasks.cli.commands import Commands
-from tasks.training import weights as weights_module
 from tasks.weights.sharding import shard
 from tests.helpers import LAYOUTS, fit, pairs, read_jsonl, sample, trainer, wide_group
 from tests.meters import cost
@@ -168,9 +167,7 @@ def sharded_after_validation(name):
     module, devices = DPO(lr=1e-3), []
     with (
         mock.patch("lightning.pytorch.loops.utilities._distributed_is_initialized", lambda: False),
-        mock.patch.object(
-            weights_module, "shard", lambda model, *a: devices.append(model.device.type) or shard(model, *a)
-        ),
+        mock.patch("tasks.base.shard", lambda model, *a: devices.append(model.device.type) or shard(model, *a)),
     ):
         run = trainer(**hardware(2, ShardedStrategy(timedelta(minutes=5))), precision="bf16-mixed")
         data = PreferenceDM(name, pairs(16), pairs(3), batch_size=4)

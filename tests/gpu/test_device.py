@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM
 from tasks import DPO, Backbone, RewardModel, add_reference
-from tasks.backbone.kernel_check import kernel_fault
+from tasks.backbone.kernel_checks import kernel_fault
 from tasks.backbone.proof import Proof
 from tasks.backbone.routes import tree
 from tasks.backbone.view import ModelView

@@ -76,7 +76,7 @@ def test_batches_are_pinned():
 def test_the_bf16_optimizer_takes_as_many_kernels_for_many_weights_as_for_one():
     def kernels(count):
         weights = [torch.ones(8, 8, dtype=torch.bfloat16, device=DEVICE, requires_grad=True) for _ in range(count)]
-        optimizer = AdamWForBf16(weights, 0.5, 0.0, dithered=False)
+        optimizer = AdamWForBf16(weights, 0.5, weight_decay=0.0)
         for weight in weights:
             weight.grad = torch.ones_like(weight)
         optimizer.step()

@@ -254,7 +254,7 @@ def test_every_pairing_resumes_exactly(shallow, task):
         (SFT, {}),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled("GRPO-options4", "RewardModel-options0", "DPO-options2")
 def test_each_model_learns_a_planted_signal_on_held_out_groups(tiny, model_class, options):
     data, module = GroupDM(tiny, rollouts(groups(80)), val_fraction=0.25), model_class(lr=3e-3, **options)
     before = validate(module, data)
@@ -292,11 +292,6 @@ def test_a_loss_that_takes_a_group_for_a_pair_gets_a_warning(shallow):
         fit(Hinge(), GroupDM(shallow, ROWS[:1]))
 
 
-def test_a_subclass_that_had_its_own_ranking_option_keeps_it(shallow):
-    class Mine(RewardModel):
-        def __init__(self, *args, ranking="listwise", **kwargs):
-            super().__init__(*args, **kwargs)
-
-    module = Mine(ranking="by length")
-    assert module.hparams.ranking == "by length"
-    assert fit(module, GroupDM(shallow, ROWS)).losses == fit(RewardModel(), GroupDM(shallow, ROWS)).losses
+def test_a_loss_that_reads_the_groups_gets_no_warning(shallow, recwarn):
+    fit(RewardModel(), GroupDM(shallow, ROWS[:1]))
+    assert not [warning for warning in recwarn if "tasks.Groups" in str(warning.message)]

@@ -54,12 +54,19 @@ def test_a_module_that_has_only_evaluated_in_bf16_is_the_named_model_again_in_fl
 def test_a_module_that_was_loaded_in_float32_trains_as_a_fresh_one_does(shallow):
     def train(module):
         watch = fit(module, PreferenceDM(shallow, pairs(16), val_fraction=0), precision="bf16-mixed")
-        return watch.losses, module._starts, dtypes(module)
+        return watch.losses, module.reference_models.starts, dtypes(module)
 
     used = DPO(lora_rank=2, lr=1e-2)
     predict(used, PreferenceDM(shallow, predict_data=pairs(1)))
     (losses, *rest), (expected, *expected_rest) = train(used), train(DPO(lora_rank=2, lr=1e-2))
     assert losses == pytest.approx(expected, abs=1e-2) and rest == expected_rest
+
+
+def with_remainders_at_zero(optimizer):
+    """They start at random, and with a seed for each place in the optimizer, which would hide small differences."""
+    for weight in optimizer.param_groups[0]["params"]:
+        optimizer._state_of(weight, 0).get("remainder", torch.zeros(0)).zero_()
+    return optimizer
 
 
 @pytest.mark.parametrize("dithered", [False, True])
@@ -70,7 +77,9 @@ def test_the_bf16_optimizer_follows_adamw_in_float32(dithered):
         [torch.randn(2000, generator=generator) * 0.1, torch.full([2000], 1.5), torch.zeros(96)]
     ).bfloat16()
     half, full = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
-    ours, exact = AdamWForBf16([half], 5e-6, 0.1, dithered), torch.optim.AdamW([full], 5e-6, weight_decay=0.1)
+    ours, exact = AdamWForBf16([half], 5e-6, weight_decay=0.1), torch.optim.AdamW([full], 5e-6, weight_decay=0.1)
+    if not dithered:
+        with_remainders_at_zero(ours)
     for step in range(2000):
         half.grad = ((1 + torch.randn(4096, generator=generator)) * (1 if step < 500 else 0.1)).bfloat16()
         full.grad = half.grad.float()
@@ -91,7 +100,8 @@ def test_the_bf16_optimizer_updates_each_weight_as_it_would_alone_and_hides_no_n
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(size, generator=generator).bfloat16() for size in (3, 150, 40, 64, 7)]
         weights = [torch.nn.Parameter(weight.float() if len(weight) == 40 else weight) for weight in weights]
-        optimizers = [AdamWForBf16(own, 1e-2, 0.1, False) for own in ([weights] if together else zip(weights))]
+        optimizers = [AdamWForBf16(own, 1e-2, weight_decay=0.1) for own in ([weights] if together else zip(weights))]
+        optimizers = list(map(with_remainders_at_zero, optimizers))
         for step in range(3):
             for weight in weights[not step :]:
                 weight.grad = torch.randn(weight.shape, generator=generator).to(weight.dtype)

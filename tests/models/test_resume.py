@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from datamodules import PacklightError, PreferenceDM
 from tasks import DPO
@@ -27,7 +28,7 @@ def run(name, folder, resume=None, data=None, model=None, saving=None, **options
 
 
 @pytest.mark.parametrize("data", [{}, {"num_workers": 2}, {"packing": "bucketed"}, {"max_tokens": 120}], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled("{}", "{'max_tokens': 120}")
 def test_resuming_from_any_step_and_again(shallow, data):
     whole, weights = run(shallow, "whole", data=data)
     total = len(whole.rows)
@@ -132,3 +133,18 @@ def test_what_a_subclass_passes_on_counts_and_its_checkpoint_opens(cli, shallow)
     cli("validate", "--ckpt_path", "run/last.ckpt", "--trainer.default_root_dir", "run")
     first, again = metric("run", "val/loss")
     assert again == pytest.approx(first) and 0.8 < first < 1.01
+
+
+def test_a_checkpoint_at_a_url_is_read_once(shallow):
+    class Counting(TorchCheckpointIO):
+        def load_checkpoint(self, *args, **kwargs):
+            reads.append(args[0])
+            return super().load_checkpoint(*args, **kwargs)
+
+    def run():
+        return DPO(lr=1e-2, lora_rank=2), PreferenceDM(shallow, pairs(24), max_tokens=300)
+
+    reads, url = [], "memory://run/step=1.ckpt"
+    saver = ModelCheckpoint("memory://run", "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = fit(*run(), [saver], enable_checkpointing=True)
+    assert fit(*run(), ckpt_path=url, plugins=[Counting()]).losses == whole.losses[1:] and reads == [url]

@@ -115,7 +115,7 @@ def test_a_checkpoint_with_new_tokens_loads_from_python_and_starts_another_run(c
     SFT.load_from_checkpoint("a.ckpt").export("out")
     assert agree(module, data, stock_load("out"))
     cli("fit", "--data=PreferenceDM", "--model.init_from=a.ckpt", "--model.lora_rank=2", "--trainer.max_steps=1", *RUN)
-    assert torch.load("run/last.ckpt")["packlight"]["tokens"] == {"<|im_start|>": 2000, STOP: 2001}
+    assert torch.load("run/last.ckpt")["packlight"]["weights"]["tokens"] == {"<|im_start|>": 2000, STOP: 2001}
     again = SFT(base, lora_rank=2)
     again.load_state_dict(module.state_dict())  # As the main process of `ddp_spawn` does.
     assert agree(set_up(again, data), data, stock_load("out"))
@@ -183,7 +183,6 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("kind", ADAPTERS)
-@pytest.mark.sampled(3)
 def test_an_adapter_that_peft_saved_is_a_model_name(base, kind, lora_rank):
     theirs = peft_adapter(base, copy.deepcopy(ADAPTERS[kind]))
     data = PreferenceDM("adapter", pairs(4), val_fraction=0)
@@ -224,7 +223,6 @@ def test_our_adapter_knows_its_base_and_a_damaged_one_is_refused(cli, tokenizer)
 @pytest.mark.parametrize(
     "model_class, kind, bits", [(DPO, "llama", 4), (RewardModel, "llama", 4), (DPO, "gpt2", 4), (DPO, "llama", 8)]
 )
-@pytest.mark.sampled(2)
 def test_a_model_that_is_stored_quantized_trains_adapters_only(tokenizer, model_class, kind, bits):
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
     name = save_tiny("plain", tokenizer, kind, hidden_size=64)

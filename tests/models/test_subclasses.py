@@ -1,8 +1,10 @@
-"""Users' subclasses: tasks that do what ours do, and classes that were written before a name existed."""
+"""Users' subclasses: tasks that do what ours do, and classes that add, fix or change options."""
 
 import enum
 import os
 import signal
+from dataclasses import FrozenInstanceError
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import BaseDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, TokenCollator
 from tasks import DPO, SFT, BaseTask, Classifier, Outcome, check_contract
-from tests.helpers import fit, metric, pair_flags, pairs, predict, read_jsonl, trainer, user, write_jsonl
+from tests.helpers import fit, pair_flags, pairs, predict, trainer, user, write_jsonl
 
 
 class Questions(TaskDataset):
@@ -151,50 +153,53 @@ def test_a_checkpoint_holds_what_a_subclass_made_of_an_object_or_an_unset_seed(t
     assert (saved["overlong"], saved["seed"]) == ("drop", os.getpid())
 
 
-class OldPairs(PreferenceDM.dataset_class):
-    def token_values(self):
-        raise AssertionError
+class MyDM(PreferenceDM):
+    pass
 
 
-class OldDM(PreferenceDM):
-    dataset_class = OldPairs
+class MyDPO(DPO):
+    pass
 
-    def __init__(self, *args, fold: int = 0, **kwargs):
+
+def test_an_empty_subclass_trains_and_is_stored_as_its_parent_is(cli, shallow):
+    flags = [*pair_flags(shallow, 20)[1:], "--model.lr=1e-2", "--model.forward_tokens=100"]
+    cli("fit", f"--data={__name__}.MyDM", f"--model={__name__}.MyDPO", *flags, "--trainer.default_root_dir=mine")
+    cli("fit", "--data=PreferenceDM", *flags, "--trainer.default_root_dir=ours")
+    assert Path("mine/metrics.csv").read_text() == Path("ours/metrics.csv").read_text()
+
+    records = []
+    for model, data in ((MyDPO, MyDM), (DPO, PreferenceDM)):
+        module, run = model(beta=0.2), trainer()
+        run.fit(module, data(shallow, "a.jsonl"))
+        run.save_checkpoint("a.ckpt")
+        saved = torch.load("a.ckpt")["packlight"]
+        records.append([saved["model"]["init_args"], saved["data"]["init_args"], module.backbone.forward_tokens])
+    assert records[0] == records[1] and records[0][1]["overlong"] == "truncate" and records[0][2]
+
+
+class WithHeading:
+    def __init__(self, *args, heading="Q:", **kwargs):
         super().__init__(*args, **kwargs)
-        self.text = self.collator = self.inspect = self.options = self.needs = self.pipeline = "mine"
 
 
-class OldDPO(DPO):
-    """It replaces hooks without calling ours, which did no harm in the first release."""
+def test_options_are_recorded_from_a_mixin_and_beside_save_hyperparameters(shallow):
+    class Mixed(WithHeading, PreferenceDM):
+        def __init__(self, *args, weight=1, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.save_hyperparameters()
+            self.text = self.options = self.splits = self.loaders = self.seed = "mine"
 
-    def __init__(self, *args, quantize: bool = False, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.export = self.generate = self.data = self.datamodule = self.options = self.needs = "mine"
-
-    def setup(self, stage):
-        pass
-
-    def on_train_start(self):
-        pass
-
-    def on_validation_start(self):
-        pass
-
-    def configure_callbacks(self):
-        return []
+    data = Mixed(shallow, pairs(4), heading="Question:")
+    assert (data.dataset("train").options.heading, data.dataset("train").options.weight) == ("Question:", 1)
+    assert len(fit(DPO(), data).rows) == 1
 
 
-def test_a_subclass_keeps_names_and_hooks_of_its_own(cli, tiny, log):
-    flags = [*pair_flags(tiny, 20), "--model.lr=1e-2"]
-    own = [f"--data={__name__}.OldDM", f"--model={__name__}.OldDPO", "--data.fold=3", "--model.quantize=true"]
-    cli("fit", *own, *flags[1:], "--trainer.default_root_dir=old")
-    assert "Using the shared layout" in log.text
-    cli("fit", *flags, "--trainer.default_root_dir=ours")
-    for name in ("train/loss", "val/loss"):
-        assert metric("old", name) == metric("ours", name)
-    cli("predict", "--ckpt_path=old/last.ckpt", "--data.predict_data=a.jsonl")
-    cli("export", "--ckpt_path=old/last.ckpt", "--output=out")
-    assert len(read_jsonl("predictions.jsonl")) == 20 and "19 rows" in cli("inspect", "--ckpt_path=old/last.ckpt")
+def test_a_base_option_cannot_be_changed_unnoticed(shallow):
+    data = PreferenceDM(shallow)
+    with pytest.raises(PacklightError, match="batch_size is fixed"):
+        data.hparams.batch_size = 2
+    with pytest.raises(FrozenInstanceError):
+        data.base_options.batch_size = 2
 
 
 def test_a_callback_can_sample_from_the_model_between_shared_steps(tiny):
@@ -242,15 +247,11 @@ def test_the_programs_sigterm_handler_is_called_and_kept(tiny):
         signal.signal(signal.SIGTERM, before)
 
 
-class OlderThanTheOptions(DPO):
-    def __init__(self, quantize="gguf", compile=True, forward_tokens="all", **kwargs):
-        super().__init__(**kwargs)
+@pytest.mark.parametrize("base", [DPO, PreferenceDM])
+def test_a_subclass_cannot_take_the_name_of_a_base_option_for_its_own(base):
+    class Clashing(base):
+        def __init__(self, *args, model_name="mine", **kwargs):
+            super().__init__(*args, **kwargs)
 
-
-def test_a_subclass_keeps_its_own_options_whose_names_the_base_class_took_later(shallow):
-    module, run = OlderThanTheOptions(quantize="awq"), trainer()
-    run.fit(module, PreferenceDM(shallow, pairs(4)))
-    run.save_checkpoint("a.ckpt")
-    for own in (module, OlderThanTheOptions.load_from_checkpoint("a.ckpt")):
-        assert [own.hparams[name] for name in ("quantize", "compile", "forward_tokens")] == ["awq", True, "all"]
-        assert not own.backbone.compiles and {weight.dtype for weight in own.parameters()} == {torch.float32}
+    with pytest.raises(PacklightError, match=r"Clashing takes `model_name` .* give yours another name"):
+        Clashing()

@@ -7,15 +7,16 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PreferenceDM
+from datamodules.resume.record import Identity, RunRecord
 from tasks import DPO
-from tests.helpers import ROOT, fit, metric, pairs, read_jsonl, write_jsonl
+from tests.helpers import ROOT, distance, fit, metric, read_jsonl, write_jsonl
 
 
 def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
@@ -87,11 +88,9 @@ def test_an_export_of_the_second_release_scores_as_its_checkpoint_did(cli):
     assert_stored_predictions("again.jsonl")
 
 
-@pytest.mark.parametrize(
-    "run, tolerance", [("bucketed", 1e-5), ("max_tokens", 1e-5), ("lora_bf16_mixed", 3e-3), ("bf16_true", 2e-2)]
-)
-def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(cli, log, run, tolerance):
-    """Each was stored after its second step. It is resumed twice, so that its new checkpoint has to remember them too.
+@pytest.mark.parametrize("run, tolerance", [("bucketed", 1e-5), ("lora_bf16_mixed", 3e-3), ("bf16_true", 2e-2)])
+def test_a_run_of_the_first_release_keeps_its_curve(cli, log, run, tolerance):
+    """Each was stored after its second step. It is resumed twice, so that its new checkpoint is tried too.
 
     bf16 rounds differently on different processors, and the release also rounded its logged loss under `bf16-true`.
     """
@@ -114,44 +113,80 @@ def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(cli, l
     assert ("Using the shared layout" in log.text) == (run != "bucketed")
 
 
-@pytest.mark.parametrize("run", ["lora_bf16_mixed", "bf16_true"])
-def test_a_run_of_the_first_release_keeps_its_dtypes_and_starts_new_state_at_zero(run):
+def test_a_run_whose_packs_cannot_be_made_again_keeps_its_state_and_begins_its_epoch_anew(cli):
+    """The first release counted shared tokens in full. The schedule must still end where the run does."""
     shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
-    module, is_lora = DPO(lr=0.0, lora_rank=2 * (run != "bf16_true")), run != "bf16_true"
-    data = PreferenceDM("model", "pairs.jsonl", val_fraction=0, batch_size=4)
-    path = ROOT / "tests/release/0.1.0/stored" / run / "step=2.ckpt"
-    fit(module, data, ckpt_path=path, precision="bf16-mixed" if is_lora else "bf16-true")
-    assert {weight.dtype for weight in module.parameters()} == {torch.float32 if is_lora else torch.bfloat16}
-    assert is_lora or not any(state["remainder"].any() for state in module.trainer.optimizers[0].state.values())
+    path = ROOT / "tests/release/0.1.0/stored/max_tokens/step=2.ckpt"
+    stored = torch.load(path)
+    options = stored["packlight"]["data"]["init_args"] | {"packing": "shared"}
+
+    def resume(checkpoint, *callbacks):
+        module = DPO(**stored["packlight"]["model"]["init_args"] | {"schedule": "linear"})
+        watch = fit(module, PreferenceDM(**options), callbacks, checkpoint, enable_checkpointing=bool(callbacks))
+        return module, watch
+
+    class AtTheStart(Callback):
+        def on_train_start(self, trainer, module):
+            adapters = {name: module.state_dict()[name] for name in stored["state_dict"]}
+            assert distance(adapters, stored["state_dict"]) == 0 and trainer.global_step == 2
+            assert {int(state["step"]) for state in trainer.optimizers[0].state.values()} == {2}
+
+    with pytest.warns(UserWarning, match="begins this epoch anew"):
+        module, watch = resume(
+            path, AtTheStart(), ModelCheckpoint("anew", "{step}", every_n_train_steps=1, save_top_k=-1)
+        )
+    assert sorted(row for step in watch.rows for row in step) == list(range(16))
+    assert module.global_step == 2 + len(watch.rows) and module.trainer.optimizers[0].param_groups[0]["lr"] == 0
+    again, rest = resume("anew/step=3.ckpt")
+    assert rest.rows == watch.rows[1:] and distance(again.state_dict(), module.state_dict()) == 0
 
 
-def test_a_run_whose_rows_are_now_read_correctly_goes_on_with_a_warning(cli):
+def test_a_run_whose_rows_are_now_read_differently_goes_on_once(cli):
     """The first release ignored a `history` column, so with one it would have stored this very checkpoint."""
     shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
     rows = read_jsonl("pairs.jsonl")
     write_jsonl("pairs.jsonl", [{**row, "history": [["Hi", "Hello"]]} for row in rows])
-    with pytest.warns(UserWarning, match="goes on from its step with the corrected rows"):
+    assert "the seed was 0" in cli("fit", "--ckpt_path=run/last.ckpt", "--data.seed=1", fails=True)
+    with pytest.warns(UserWarning, match="begins this epoch anew"):
         cli("fit", "--ckpt_path", "run/last.ckpt")
-    assert len(metric("run", "train/loss")) == 4
+    assert metric("run", "step") == list(range(2 + 4))
     write_jsonl("pairs.jsonl", [{**row, "history": [["Hi", "Go"]]} for row in rows])
     assert "the training data changed" in cli("fit", "--ckpt_path", "run/last.ckpt", fails=True)
 
 
-def test_a_run_of_the_first_release_keeps_rounding_a_globs_weight_for_each_file(shallow):
-    """Its checkpoint does not say how weights were applied. With a file for each row, every row is then drawn."""
-    for at, row in enumerate(pairs(8)):
-        write_jsonl(f"part{at}.jsonl", [row])
+def test_a_run_of_the_second_release_is_refused_on_other_data(cli):
+    unpack_from_second_release("holdout")
+    write_jsonl("rows.jsonl", read_jsonl("rows.jsonl")[1:])
+    assert "the training data changed" in cli("fit", "--ckpt_path=run/last.ckpt", fails=True)
 
-    def data():
-        return PreferenceDM(shallow, {"path": "part*.jsonl", "weight": 0.5}, val_fraction=0, batch_size=2)
 
-    saver = ModelCheckpoint("whole", "{step}", every_n_train_steps=1, save_top_k=-1)
-    with mock.patch("datamodules.base.keep_stored_order", lambda pipeline, _: setattr(pipeline, "weighs_files", True)):
-        whole = fit(DPO(), data(), [saver], enable_checkpointing=True)
-    checkpoint = torch.load("whole/step=1.ckpt")
-    del checkpoint["PreferenceDM"]["identity"]["weights"]
-    torch.save(checkpoint, "old.ckpt")
-    assert len(whole.rows) == 4 and fit(DPO(), data(), ckpt_path="old.ckpt").rows == whole.rows[1:]
+def test_an_export_of_the_second_release_still_knows_its_options(cli):
+    unpack_from_second_release("lora")
+    flags = ["--data=PreferenceDM", "--model=RewardModel", "--data.model_name=export", "--data.predict_data=rows.jsonl"]
+    with pytest.warns(UserWarning, match="only with them: --data.max_length"):
+        cli("predict", *flags, "--data.max_length=200")
+
+
+@pytest.mark.parametrize(
+    "order, global_batch, options",
+    [
+        (
+            "bucketed (shared, in multiples of 1)",
+            "2 batches of 300 tokens",
+            {"order": "bucketed", "layout": "bucketed"},
+        ),
+        (
+            "grouped by prompt (shared, in multiples of 1), with shared tokens counted once",
+            "2 batches of 300 tokens",
+            {"order": "grouped by prompt", "layout": "shared", "shares_tokens": True},
+        ),
+    ],
+)
+def test_the_sentences_of_the_second_format_become_fields(order, global_batch, options):
+    checkpoint = torch.load(ROOT / "tests/fixtures/format-2/run/last.ckpt")
+    checkpoint["PreferenceDM"]["identity"].update(order=order, global_batch=global_batch, data="digest")
+    expected = Identity("digest", seed=0, per_step=2, max_tokens=300, multiple=1, **options)
+    assert RunRecord.read(checkpoint).progress["PreferenceDM"].identity == expected
 
 
 def test_a_checkpoint_from_a_later_format_is_refused(cli):

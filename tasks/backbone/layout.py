@@ -4,25 +4,22 @@ from collections.abc import Callable
 
 from datamodules import Needs, PacklightError
 from datamodules.batching.layouts import FLAT_LAYOUTS
-from datamodules.batching.loaders import Pipeline
+from datamodules.batching.loaders import Loaders
 from datamodules.core.ranks import gathered
 from tasks.backbone.model import Backbone
 from tasks.backbone.proof import Proof
 from tasks.backbone.view import ModelView
 
 
-def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None, tokenwise: bool) -> Needs:
-    """The DataModule's `packing` or, under `auto`, the best of its layouts. The log says which, and why.
-
-    Without `tokenwise`, `auto` takes a flat layout only if the tree route can run it.
-    """
-    packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
-    view, say = ModelView(backbone.model), pipeline.log.once
+def layout_for_run(backbone: Backbone, loaders: Loaders, stage: str | None) -> Needs:
+    """The DataModule's `packing` or, under `auto`, the best of its layouts. The log says which, and why."""
+    packing, max_length = loaders.options.packing, loaders.splits.tokenization.encoder.max_length
+    view, say = ModelView(backbone.model), loaders.splits.log.once
     proof = Proof(view)
-    if packing != "padded" and all(pipeline.holds_prompts(split.name) for split in pipeline.catalog.for_stage(stage)):
+    if packing != "padded" and all(loaders.holds_prompts(split.name) for split in loaders.splits.for_stage(stage)):
         needs = Needs(layout="bucketed")  # Prompts to generate from are always padded.
     else:
-        needs = fastest_layout(backbone, pipeline, tokenwise or packing != "auto", say)
+        needs = fastest_layout(backbone, loaders, say)
         if packing not in ("auto", needs.layout):
             fault = _fault(proof, "tokenwise", max_length)
             raise PacklightError(f"packing '{packing}' is not exact with this model: {fault}. Use --data.packing auto.")
@@ -39,16 +36,14 @@ def layout_for_run(backbone: Backbone, pipeline: Pipeline, stage: str | None, to
     return needs
 
 
-def fastest_layout(
-    backbone: Backbone, pipeline: Pipeline, tokenwise: bool = True, say: Callable[[str], None] = lambda message: None
-) -> Needs:
+def fastest_layout(backbone: Backbone, loaders: Loaders, say: Callable[[str], None] = lambda message: None) -> Needs:
     """The first allowed layout that saves this model work and is exact. A padded layout always qualifies."""
-    packing, max_length = pipeline.options.packing, pipeline.tokenization.encoder.max_length
+    packing, max_length = loaders.options.packing, loaders.splits.tokenization.encoder.max_length
     proof, reported = Proof(ModelView(backbone.model)), ""
-    for layout in pipeline.task.layouts if packing == "auto" else [packing]:
+    for layout in loaders.layouts if packing == "auto" else [packing]:
         if layout not in FLAT_LAYOUTS or not (fault := _fault(proof, layout, max_length)):
             return Needs(layout=layout)
-        if tokenwise and not (fault := _fault(proof, "tokenwise", max_length)):
+        if not (fault := _fault(proof, "tokenwise", max_length)):
             return Needs(layout=layout, repads=True)
         if fault != reported and packing == "auto":
             say(f"Not using the {layout} layout: {fault}.")

@@ -14,12 +14,8 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 """These attributes of a PEFT layer change its output although its weights stay the same."""
 
 
-def weights_fingerprint(view: ModelView) -> str:
-    """A digest of the weights in memory. If the model is sharded, all ranks must call this."""
-    return state_fingerprint(view.model)
-
-
 def state_fingerprint(module: torch.nn.Module) -> str:
+    """A digest of the weights in memory. If the model is sharded, all ranks must call this."""
     digest = xxhash.xxh3_128()
     for name, tensor in module.state_dict().items():
         if isinstance(tensor, torch.Tensor):

@@ -1,7 +1,8 @@
-"""Divides a split by the values of a column, for `metrics_by`."""
+"""Divides a split: into rows to train and to validate on, and into the subsets of `metrics_by`."""
 
 import json
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,48 @@ MOST_SUBSETS = 100
 _SOURCE, _BLANK = "source", "(none)"
 
 
+@dataclass(frozen=True)
+class Holdout:
+    """Holds out whole prompts, by their hashes, whatever the seed and the order of the rows."""
+
+    fraction: float
+    folds: int | None
+    fold: int
+
+    def __bool__(self) -> bool:
+        return bool(self.folds or self.fraction)
+
+    def rows(self, prompts: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """Takes each row's hash of its prompt, which is 0 if the row gave no example."""
+        keys, counts = np.unique(prompts[prompts != 0], return_counts=True)
+        if self.folds:
+            if len(keys) < self.folds:
+                raise PacklightError(f"folds is {self.folds}, and train_data has only {len(keys)} different prompts.")
+            # Dealing the prompts in turn, those with the most rows first, gives folds of nearly equal size.
+            return np.isin(prompts, keys[np.argsort(-counts, kind="stable")][self.fold :: self.folds])
+        wanted = round(self.fraction * counts.sum())
+        eligible = counts <= max(2 * wanted, counts.min(initial=len(prompts)))
+        taken = int(np.searchsorted(np.cumsum(counts[eligible]), wanted)) + 1 if wanted else 0
+        return np.isin(prompts, keys[eligible][: max(0, min(taken, len(keys) - 1))])
+
+
 def subsets_of(split: Split, column: str) -> dict[str, NDArray[np.int64]]:
     """The indices of the examples with each value. Values are alike if `where` would take them for the same."""
     members: dict[Any, list[int]] = defaultdict(list)
     names: dict[Any, str] = {}
-    has_column = any(split.source_row(number)._has_column(column) for number in split.row_numbers)
+    has_column = any(split.source_row(number).has_column(column) for number in split.row_numbers)
     if not has_column and column != _SOURCE:
         raise PacklightError(
             f"metrics_by names the column {brief(column)}, which the {split.name} data does not have. Its columns are: "
-            f"{split.source_row(split.row_numbers[0])._column_names()}. Name one of those, `source` or null."
+            f"{split.source_row(split.row_numbers[0]).column_names()}. Name one of those, `source` or null."
         )
     sources = _source_names(split)
     for index, number in enumerate(split.row_numbers.tolist()):
         if has_column:
             row = split.source_row(number)
-            name = _name(row._named(column, row._lookup(column)))
+            name = _name(row.peek_cell(column, named=True))
         else:
-            name = sources[split.store.rows["source"][split.sizes["row"][index]]]
+            name = sources[split.row_sources[split.sizes["row"][index]]]
         key = comparable(name) if has_column else name
         members[key].append(index)
         names.setdefault(key, printable(name))

@@ -1,0 +1,98 @@
+"""Brings what earlier releases stored up to the present format. A migration changes data, and never behaviour.
+
+Where a default has changed, a migration writes the old value as an ordinary option, so the run keeps its curve.
+"""
+
+import copy
+import re
+from typing import Any
+
+from datamodules.core.errors import PacklightError
+
+FORMAT_VERSION = 3
+KEY = "packlight"
+"""Where a checkpoint, or an export's config, has the record of its run."""
+
+_COMMIT_DIGITS = 40
+"""Format 1 identified a hub model by its commit, and a folder by a shorter digest."""
+_GLOBAL_BATCH = re.compile(r"(\d+) (?:examples|batches of (\d+) tokens)")
+_ORDER = re.compile(r"([a-z ]+?)(?: \((\w+), in multiples of (\d+)\)(, with shared tokens counted once)?)?")
+
+Saved = dict[str, Any]
+
+
+def migrated(checkpoint: dict[str, Any]) -> tuple[Saved, dict[str, Saved]]:
+    """Copies of a checkpoint's record, and of each DataModule's state by its class, in the present format."""
+    ours = {name: part for name, part in checkpoint.items() if isinstance(part, dict) and "format_version" in part}
+    states = copy.deepcopy({name: part for name, part in ours.items() if "identity" in part})
+    saved = copy.deepcopy(ours.get(KEY, {}))
+    version = max((part["format_version"] for part in (saved, *states.values()) if part), default=FORMAT_VERSION)
+    _check_format(version)
+    if version < 2:
+        _to_format_2(saved, states, checkpoint)
+    if version < 3:
+        _to_format_3(saved, states)
+    return saved, states
+
+
+def migrated_export(saved: Saved) -> Saved:
+    """Before format 3, an export had the paths of its two classes, and its options as flags."""
+    if "format_version" in saved:
+        _check_format(saved["format_version"])
+        return saved
+    parts = {
+        part: {"class_path": path, "init_args": {}}
+        for part, path in zip(("model", "data"), saved["classes"], strict=True)
+    }
+    for flag, value in saved["flags"].items():
+        part, _, name = flag.partition(".")
+        parts[part]["init_args"][name] = value
+    return parts
+
+
+def _check_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise PacklightError(
+            f"This was stored in format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade packlight."
+        )
+
+
+def _to_format_2(saved: Saved, states: dict[str, Saved], checkpoint: dict[str, Any]) -> None:
+    if "origin" in saved:  # Format 1 took every fixed model from the files that the run was loaded from.
+        saved["starts"], saved["quantized"] = dict.fromkeys(("first", "latest"), saved["origin"]["digest"]), False
+        name, digest = saved["model"]["init_args"].get("model_name"), saved["origin"]["model"]
+        saved["commits"] = {name: digest} if name and len(digest) == _COMMIT_DIGITS else {}
+    for state in states.values():
+        # No hook was saved, but Lightning's own counters show whether the epoch was being ended.
+        epochs, position = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"], state["position"]
+        position["hook"] = "on_train_epoch_end" if epochs["processed"] > epochs["completed"] else ""
+        position["plateau_pending"] = position["validation_pending"]
+        options = saved.get("data", {}).get("init_args", {})
+        if options.get("packing") == "auto" and state["identity"]["order"].startswith("bucketed"):
+            options["packing"] = "bucketed"  # `auto` now shares on some models for which it did not.
+
+
+def _to_format_3(saved: Saved, states: dict[str, Saved]) -> None:
+    """Format 2 had the facts about the weights at the top, and a run's identity as sentences."""
+    if "origin" in saved:
+        saved["weights"] = {
+            "origin": saved.pop("origin"),
+            "lora": saved.pop("lora"),
+            "tokens": saved.pop("tokens", {}),
+            "seed": saved.pop("weight_seed", saved["seed"]),
+            "is_quantized": saved.pop("quantized"),
+        }
+    saved.pop("conventions", None)
+    for state in states.values():
+        identity = state["identity"]
+        per_step, max_tokens = _GLOBAL_BATCH.fullmatch(identity.pop("global_batch")).groups()  # type: ignore[union-attr]
+        order, layout, multiple, shares = _ORDER.fullmatch(identity["order"]).groups()  # type: ignore[union-attr]
+        identity.update(order=order, per_step=int(per_step))
+        if max_tokens:
+            layout = "bucketed" if order == "bucketed" else layout
+            identity.update(
+                max_tokens=int(max_tokens), layout=layout, multiple=int(multiple), shares_tokens=bool(shares)
+            )
+        # The first release misread some rows, weighed each file of a glob, and counted shared tokens in full.
+        state["is_verifiable"] = identity.pop("weights", "by file") == "by source"

@@ -1,0 +1,183 @@
+"""The record of a run: all that Packlight keeps in a checkpoint or an export, in the present format."""
+
+import pickle
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules.core.errors import PacklightError, first_line
+from datamodules.options import DataOptions
+from datamodules.resume.arguments import stored_arguments
+from datamodules.resume.migrations import FORMAT_VERSION, KEY, migrated, migrated_export
+
+CALLBACKS_KEY = "packlight_callbacks"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A class, and the arguments that build the run's DataModule or model again."""
+
+    class_path: str
+    init_args: dict[str, Any]
+
+    @classmethod
+    def of(cls, instance: Any) -> "Recipe":
+        return cls(class_path(type(instance)), stored_arguments(instance))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Identifies the files that a run's weights were loaded from."""
+
+    model: str
+    """The digest of the model's files, or its commit on the hub."""
+    digest: str
+    """The same, together with the checkpoint `init_from` if there is one."""
+    init_from: str | None
+
+
+@dataclass(frozen=True)
+class WeightsRecord:
+    """How a `BaseTask` built the model that it began with."""
+
+    origin: Origin
+    lora: dict[str, Any] | None
+    tokens: dict[str, int]
+    """The tokens whose rows the model was given and trains, with their ids."""
+    seed: int
+    """The seed of a new head and of new adapters."""
+    is_quantized: bool
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides a run's sequence of steps. The last four fields count only with `max_tokens`."""
+
+    data: str
+    """A digest of the training examples and the weights of their sources."""
+    seed: int | None
+    order: str
+    """`random`, `bucketed` or `grouped by prompt`."""
+    per_step: int
+    """The examples of an optimizer step or, with `max_tokens`, its batches."""
+    max_tokens: int | None = None
+    layout: str | None = None
+    multiple: int | None = None
+    shares_tokens: bool = False
+    """Whether a pack counts once the tokens that its examples have in common."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a run goes on: the next optimizer step, and what was still to be done after the last one."""
+
+    epoch: int = 0
+    step: int = 0
+    """The number of the step in its epoch."""
+    epoch_end_pending: bool = False
+    validation_pending: bool = False
+    plateau_pending: bool = False
+    repeated: tuple[int, int] = (0, 0)
+    """How many batches of the next step have had their validation already, and the accumulation that they had."""
+    hook: str = ""
+    """The hook that was running, if that ends a validation or an epoch."""
+    waiting: list[str] = field(default_factory=list)
+    """The `state_key` of each callback that had not had its turn in that hook."""
+    metrics: dict[str, Any] | None = None
+    """The metrics that callbacks and schedules may monitor, if they are known."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A DataModule's state. Lightning stores it under the name of its class, also beside a user's own module."""
+
+    identity: Identity
+    position: Position
+    is_verifiable: bool = True
+    """Whether this release reads rows and plans steps as that run did, so that another identity means other data."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """A field is empty where the file does not have it, as in an export or the checkpoint of a user's own module."""
+
+    model: Recipe | None = None
+    data: Recipe | None = None
+    seed: int = 0
+    trainer: dict[str, Any] = field(default_factory=dict)
+    """The Trainer's settings that a resumed run keeps."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commit of each hub model that the run used."""
+    weights: WeightsRecord | None = None
+    starts: dict[str, str] = field(default_factory=dict)
+    """The keys of the weights before any training (`first`), and at the start of the last `fit` (`latest`)."""
+    optimization: dict[str, Any] | None = None
+
+    # These stand elsewhere in the checkpoint.
+    callbacks: list[Any] = field(default_factory=list)
+    """The entries of the command's config for the callbacks that a resumed run gets back."""
+    progress: dict[str, Progress] = field(default_factory=dict)
+    global_step: int = 0
+    has_optimizer: bool = False
+
+    @classmethod
+    def read(cls, checkpoint: dict[str, Any]) -> "RunRecord":
+        """The record of a loaded checkpoint of any released format. One from a later release is refused."""
+        saved, states = migrated(checkpoint)
+        if weights := saved.get("weights"):
+            saved["weights"] = WeightsRecord(**weights | {"origin": Origin(**weights["origin"])})
+        for name in DataOptions.names("is_not_stored") if saved.get("data") else ():
+            saved["data"]["init_args"].pop(name, None)  # A file must not be able to switch on remote code.
+        progress = {
+            name: Progress(Identity(**state["identity"]), Position(**state["position"]), state["is_verifiable"])
+            for name, state in states.items()
+        }
+        return cls(
+            **_with_recipes(saved),
+            callbacks=checkpoint.get(CALLBACKS_KEY, []),
+            progress=progress,
+            global_step=checkpoint.get("global_step", 0),
+            has_optimizer="optimizer_states" in checkpoint,
+        )
+
+    @classmethod
+    def read_export(cls, config: Any) -> "RunRecord":
+        """The record in the config of an exported model. It is empty for any other model."""
+        saved = getattr(config, KEY, None)
+        return cls(**_with_recipes(migrated_export(saved))) if saved else cls()
+
+    def as_dict(self) -> dict[str, Any]:
+        """What a checkpoint or an export's config has under `KEY`."""
+        elsewhere = ("callbacks", "progress", "global_step", "has_optimizer")
+        saved = {name: value for name, value in asdict(self).items() if value and name not in elsewhere}
+        return {"format_version": FORMAT_VERSION, **saved}
+
+
+def class_path(cls: type) -> str:
+    """The path by which a record names a class. For ours it is the public name, which survives a file's move."""
+    is_ours = (name for name in ("datamodules", "tasks") if getattr(sys.modules.get(name), cls.__name__, None) is cls)
+    return f"{next(is_ours, cls.__module__)}.{cls.__qualname__}"
+
+
+def _with_recipes(saved: dict[str, Any]) -> dict[str, Any]:
+    saved = {name: value for name, value in saved.items() if name != "format_version"}
+    return saved | {name: Recipe(**saved[name]) for name in ("model", "data") if name in saved}
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Opens a checkpoint. It is memory-mapped, so weights are read only if they are used."""
+    try:
+        checkpoint = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise PacklightError(f"{path} cannot be read as a checkpoint: it is not only tensors and plain data.") from None
+    except (OSError, RuntimeError) as error:
+        raise PacklightError(f"{path} cannot be read as a checkpoint: {first_line(error)}") from None
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise PacklightError(f"{path} is not a Lightning checkpoint.")
+    return checkpoint

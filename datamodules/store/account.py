@@ -1,0 +1,76 @@
+"""What happened to each row of a split: whether it was used, cut or dropped, and what the log says of that."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.store.storage import Remark, Store
+from datamodules.text.fitting import LOST_REPLIES
+
+BAD_ROW, FILTERED = "bad_row", "filtered"
+
+
+class Account:
+    """Rows are given by their positions in the split's store."""
+
+    def __init__(self, name: str, store: Store, rows: NDArray[np.int64], locate: Callable[[int], str]) -> None:
+        self._name, self._store, self._rows, self._locate = name, store, rows, locate
+        self.truncated = rows[store.rows["is_cut"][rows]]
+        """The rows from which something was cut."""
+
+    def remark(self, row: int) -> Remark:
+        return self._store.remarks[self._store.rows["remark"][row]]
+
+    def is_dropped_as(self, reason: str) -> NDArray[np.bool_]:
+        """For each row of the store, whether it was dropped for this reason."""
+        return np.array([remark.dropped == reason for remark in self._store.remarks])[self._store.rows["remark"]]
+
+    def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        """The dropped rows by their reason, and the used rows by what was noted about them."""
+        dropped, noted = defaultdict(list), defaultdict(list)
+        is_shown = np.array([bool(remark.dropped or remark.notes) for remark in self._store.remarks])
+        for row in self._rows[is_shown[self._store.rows["remark"][self._rows]]].tolist():
+            remark = self.remark(row)
+            if remark.dropped:
+                dropped[remark.dropped].append(row)
+            for note in remark.notes:
+                noted[LOST_REPLIES if note.startswith(LOST_REPLIES) else note].append(row)
+        return dict(dropped), dict(sorted(noted.items()))
+
+    def summary(self, examples: int) -> str:
+        """One line for the log, which counts the rows and what happened to them."""
+        dropped, noted = self.remarked()
+        counts = [f"{len(self.truncated)} truncated"] if len(self.truncated) else []
+        counts += [f"{len(rows)} dropped ({reason})" for reason, rows in dropped.items()]
+        counts += [f"{len(rows)} with {note}" for note, rows in noted.items()]
+        used = len(self._rows) - sum(map(len, dropped.values()))
+        text = f"{self._name}: {len(self._rows)} rows, {examples} examples" + f" from {used} of them" * (
+            used > examples
+        )
+        text += "".join(f"; {count}" for count in counts)
+        if BAD_ROW in dropped:
+            first = dropped[BAD_ROW][0]
+            text += f". First bad row: {self._locate(first)}, {self.remark(first).message}"
+        return text
+
+    def advice(self) -> list[str]:
+        """What the user could do about rows that were dropped, or that lost replies to truncation."""
+        counts = self._remark_counts()
+        lines = list(dict.fromkeys(remark.advice for remark in counts if remark.advice))
+        notes = [(note, rows) for remark, rows in counts.items() for note in remark.notes]
+        if lost := sum(int(note.split()[1]) * rows for note, rows in notes if note.startswith(f"{LOST_REPLIES} ")):
+            lines.append(
+                f"{self._name}: truncation leaves {lost} replies untrained. Raise max_length or, to train every "
+                "reply of a conversation, give --data.overlong split (overlong: split)."
+            )
+        return lines
+
+    def unread_columns(self) -> list[str]:
+        """The columns, and keys inside them, that hold a value in some used row and were not read there."""
+        return sorted({name for remark in self._remark_counts() for name in remark.unread})
+
+    def _remark_counts(self) -> dict[Remark, int]:
+        numbers, counts = np.unique(self._store.rows["remark"][self._rows], return_counts=True)
+        return {self._store.remarks[number]: count for number, count in zip(numbers, counts.tolist(), strict=True)}

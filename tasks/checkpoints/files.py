@@ -1,0 +1,96 @@
+"""Writes checkpoint files: the record of a Trainer's run in them, whole files only, and the best of a run."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from datamodules import BaseDM, PacklightError
+from datamodules.core.declaring import plain
+from datamodules.core.ranks import global_seed
+from datamodules.core.writing import replacing
+from datamodules.resume.record import Recipe, RunRecord
+
+BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
+"""Trainer settings that count batches, and so hold only for the same devices and batch size."""
+_TRAINER_SETTINGS = (
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "check_val_every_n_epoch", "limit_val_batches"),
+    *("gradient_clip_val", "precision", *BATCH_SETTINGS),
+)
+
+
+def describe_run(module: LightningModule) -> RunRecord:
+    """The classes, options and Trainer settings from which a command can set the run up again."""
+    trainer, data = module.trainer, getattr(module.trainer, "datamodule", None)
+    settings = {name: plain(getattr(trainer, name)) for name in _TRAINER_SETTINGS}
+    if not isinstance(trainer.val_check_interval, int | float):
+        del settings["val_check_interval"]
+    if trainer.gradient_clip_algorithm:
+        settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
+    commits = dict(data.hub_commits) if isinstance(data, BaseDM) else {}
+    return RunRecord(Recipe.of(module), None if data is None else Recipe.of(data), global_seed(), settings, commits)
+
+
+def rebuild_datamodule(recipe: Recipe) -> BaseDM:
+    """The DataModule of a stored run. It reads no data until a split is asked for."""
+    module, _, name = recipe.class_path.rpartition(".")
+    try:
+        cls = getattr(import_module(module), name)
+    except (ImportError, AttributeError):
+        cls = None
+    if not (isinstance(cls, type) and issubclass(cls, BaseDM)):
+        raise PacklightError(f"The checkpoint's {recipe.class_path} cannot be imported. Pass one as `datamodule=`.")
+    return cls(**recipe.init_args)
+
+
+def last_checkpoint(folder: str) -> str:
+    """The folder may be a URL, which `Path` would change."""
+    return os.path.join(folder, "last.ckpt")
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target and renames, so that a crash or a full disk leaves the previous checkpoint whole."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with replacing(Path(path)) as file:
+            torch.save(checkpoint, file)
+
+
+class SaveBest(ModelCheckpoint):
+    """After each validation that is the best so far, writes `best.ckpt` in the Trainer's `default_root_dir`."""
+
+    def __init__(self, monitor: str = "val/loss", mode: str = "min") -> None:
+        """
+        Args:
+            monitor: The metric that decides.
+            mode: Whether its `min` or its `max` is best.
+        """
+        super().__init__(None, "best", monitor, mode=mode, save_on_train_epoch_end=False, enable_version_counter=False)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.dirpath = ModelCheckpoint(trainer.default_root_dir).dirpath  # This gives the form that Lightning compares.
+        super().setup(trainer, pl_module, stage)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning would forget the best score of a run whose folder has been moved, and overwrite its checkpoint."""
+        path = self.format_checkpoint_name({})
+        if state_dict["dirpath"] != self.dirpath and state_dict["best_k_models"] and os.path.exists(path):
+            moved = {"dirpath": self.dirpath, "best_model_path": path, "kth_best_model_path": path}
+            state_dict = state_dict | moved | {"best_k_models": {path: state_dict["best_model_score"]}}
+        super().load_state_dict(state_dict)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data = getattr(trainer, "datamodule", None)
+        if not trainer.enable_validation or (isinstance(data, BaseDM) and not data.has_split("val")):
+            raise PacklightError(
+                "The best checkpoint is chosen by validation, and there is none. Give --data.val_data."
+            )
+        super().on_train_start(trainer, pl_module)

@@ -1,0 +1,223 @@
+"""Builds a module's model as each run needs it, and knows where its weights came from."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from datamodules import BaseDM, PacklightError
+from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.ranks import global_seed, rank_and_count
+from datamodules.resume.record import Origin, RunRecord, WeightsRecord, read_checkpoint
+from datamodules.text.pretrained import Pretrained
+from tasks.backbone.model import Backbone
+from tasks.backbone.view import ModelView
+from tasks.options import TaskOptions
+from tasks.weights import loading
+from tasks.weights.blueprint import Blueprint, Provenance
+from tasks.weights.dtypes import (
+    AUTOCAST,
+    STORED,
+    cast_weights,
+    dtypes_for,
+    release_large_blocks_at_once,
+    unrounded_weights,
+)
+from tasks.weights.quantization import is_stored_quantized
+from tasks.weights.sharding import on_first_rank_only
+
+_PREFIX = "backbone."
+
+
+class ModelWeights:
+    """The model itself is the module's `backbone`, where torch and the user can reach it. This knows all else of it."""
+
+    def __init__(
+        self, options: TaskOptions, outputs: int | None, data: BaseDM | None, stored: RunRecord | None
+    ) -> None:
+        """Settles which model it is, and loads nothing. That of a `stored` run is built as that run built it."""
+        assert options.model_name is not None
+        self.name, self._options = options.model_name, options
+        saved = stored.weights if stored else None
+        self.commits = dict(stored.commits) if stored and saved and data is None else {}
+        """The commit of each hub model that the module has used."""
+        self.tokens = saved.tokens if saved else data.tokenization.trained_tokens if data else {}
+        """The tokens whose rows the model is given and trains, with their ids."""
+        source, seed = self.files_of(self.name, data), saved.seed if saved else global_seed()
+        self.is_quantized = options.quantize is not None or is_stored_quantized(source)
+        self.blueprint = Blueprint(
+            source, outputs, dtypes_for("32-true", False), options.lora, frozenset(self.tokens.values()), seed
+        )
+        """How to build the model for the latest run."""
+        self.is_untrained = True
+        """Whether the weights have been neither trained nor replaced by a checkpoint or a state dict."""
+        self.adapt_to(None)
+
+    def adapt_to(self, trainer: Trainer | None) -> None:
+        """Takes the precision and the device from a Trainer. Without one, they are float32 and the CPU."""
+        self._precision = trainer.precision if trainer else "32-true"
+        self._device = trainer.strategy.root_device if trainer else torch.device("cpu")
+        dtypes = dtypes_for(self._precision, has_lora=bool(self._options.lora))
+        self.blueprint = replace(
+            self.blueprint, dtypes=dtypes, quantized_on=self._device if self.is_quantized else None
+        )
+
+    def prepare_run(self, trainer: Trainer, is_sharded: bool) -> None:
+        """Refuses a run that these weights cannot serve, and readies the host for one that is meant to save memory."""
+        if self.is_quantized and not self._options.lora and trainer.state.fn == "fit":
+            raise PacklightError(
+                f"{self.name} is quantized, so its weights cannot be trained. Add adapters, with --model.lora_rank 16."
+            )
+        if self.is_quantized and is_sharded:
+            raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
+        if self.is_quantized and trainer.precision == "64-true":
+            raise PacklightError("A quantized model cannot run in 64-true. Choose another --trainer.precision.")
+        dtypes = self.blueprint.dtypes
+        if (self.is_quantized or dtypes.frozen != dtypes.trained) and self._device.type == "cpu":
+            release_large_blocks_at_once()
+
+    def load(self, is_shared_out: bool) -> Backbone:
+        """If the model `is_shared_out`, all ranks call this, and only the first reads the weights."""
+        init_from = self._options.init_from
+
+        def load() -> tuple[Backbone, Provenance, Origin]:
+            return *self._build(self.blueprint, init_from), self.origin_now(init_from)
+
+        backbone, self.provenance, self.origin = on_first_rank_only(load) if is_shared_out else load()
+        self._dtypes = self.blueprint.dtypes
+        if self._options.gradient_checkpointing:
+            backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
+        return backbone
+
+    def load_another(self, name: str, init_from: str | None, data: BaseDM) -> Backbone:
+        """The named model, built as this one is, on the run's device."""
+        source = self.files_of(name, data)
+        # An earlier stage may have added tokens to the policy, and its base can still be the reference.
+        added = frozenset(data.tokenizer.get_added_vocab().values())
+        device = self._device if self.is_quantized or is_stored_quantized(source) else None
+        backbone, _ = self._build(replace(self.blueprint, source=source, added=added, quantized_on=device), init_from)
+        return backbone.to(self._device)
+
+    def files_of(self, name: str, data: BaseDM | None) -> Pretrained:
+        """Where a model's files are. A hub model stays at the commit at which this module or its data first used it."""
+        source = data.model_files(name) if data else Pretrained(name)
+        self.commits.update(source.commits | self.commits)
+        return replace(source, commits=self.commits)
+
+    def origin_now(self, init_from: str | None) -> Origin:
+        """The origin of weights that were loaded at this moment."""
+        model = loading.weights_digest(self.blueprint.source)
+        return Origin(model, digest_of([model, file_digest(Path(init_from))]) if init_from else model, init_from)
+
+    def needs_cast(self, backbone: Backbone) -> bool:
+        """Whether the precision is new to the model, or the user has unfrozen weights that are rounded."""
+        dtypes, model = self.blueprint.dtypes, backbone.model
+        has_unfrozen = any(weight.requires_grad and weight.dtype != dtypes.trained for weight in model.parameters())
+        is_rounded = has_unfrozen and bool(self._options.lora) and self._precision in AUTOCAST
+        return not isinstance(model, FSDPModule) and (dtypes != self._dtypes or is_rounded)
+
+    def cast(self, backbone: Backbone) -> None:
+        self._dtypes = dtypes = self.blueprint.dtypes
+        cast_weights(backbone.model, dtypes, unrounded_weights(backbone.model, self.blueprint.unrounded))
+        backbone.keeps_trained_dtype = dtypes.trained != dtypes.frozen
+
+    @property
+    def arithmetic(self) -> list[object]:
+        """All that decides what the same files compute."""
+        return [self._precision, self._dtypes, self.is_quantized, *sorted(self.tokens.values())]
+
+    @property
+    def record(self) -> WeightsRecord:
+        return WeightsRecord(self.origin, self._options.lora, self.tokens, self.blueprint.seed, self.is_quantized)
+
+    def restore(self, backbone: Backbone, saved: WeightsRecord, state: dict[str, Any] | None) -> None:
+        """Call this before a checkpoint's weights are put in. There is no `state` if a sharding strategy has it."""
+        self._check_lora(saved)
+        if state is not None:
+            _check_fits(backbone, state)
+        self.origin, self.is_untrained = saved.origin, False
+
+    def check_tokenizer(self, backbone: Backbone, name: str, data: BaseDM, is_training: bool) -> None:
+        """The data's ids must mean to the named model what they meant in its own training."""
+        wanted = data.tokenization.trained_tokens if is_training and self._options.lora else {}
+        if not (self.tokens.items() <= data.tokenizer.get_vocab().items() and wanted.keys() <= self.tokens.keys()):
+            raise PacklightError(
+                f"This model was set up to train the tokens {list(self.tokens)}, and the data has other ones. Give the "
+                "special_tokens and chat_template of that run or, to change them, start from its export."
+            )
+        loading.check_embeddings(backbone.model, name, data.tokenizer, data.base_options.model_name)
+        loading.warn_of_other_tokenizer(self.files_of(name, data), data.tokenizer, data.base_options.model_name)
+
+    def whole_model(self, backbone: Backbone) -> Any:
+        """The transformers model or, if it is sharded, a new one. All ranks call this, and only the first gets it."""
+        model, is_first = backbone.model, rank_and_count()[0] == 0
+        if not ModelView(model).is_sharded:
+            return model if is_first else None
+        state = {}
+        for name, value in model.state_dict().items():
+            whole = value.full_tensor() if isinstance(value, DTensor) else value
+            if is_first:
+                state[name] = whole.cpu()
+        if not is_first:
+            return None
+        unsharded, _ = self.blueprint.build()
+        for name, tensor in unsharded.state_dict(keep_vars=True).items():
+            tensor.data = state[name]
+        return unsharded
+
+    def _build(self, blueprint: Blueprint, init_from: str | None) -> tuple[Backbone, Provenance]:
+        """The blueprint's model with the weights of any `init_from`."""
+        start = read_checkpoint(init_from) if init_from else {}
+        if saved := RunRecord.read(start).weights:
+            self._check_lora(saved)
+        model, provenance = blueprint.build()
+        backbone, (frozen, trained) = Backbone(model), blueprint.dtypes
+        backbone.keeps_trained_dtype = trained != frozen
+        if self._precision in STORED:
+            # Lightning would cast the buffers later, and the model would then look as if the user had changed it.
+            backbone.to(frozen)
+        if state := start.get("state_dict"):
+            _check_fits(backbone, state)
+            backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)
+        if not self._options.dropout:
+            loading.remove_dropout(backbone)
+        return backbone.train(), provenance
+
+    def _check_lora(self, saved: WeightsRecord) -> None:
+        """Checks that saved adapters meet the settings and the base model that they were trained with."""
+        if saved.lora != self._options.lora:
+            raise PacklightError(
+                f"The checkpoint's LoRA settings are {saved.lora}, and this run's are {self._options.lora}. Use the "
+                "same, or export the checkpoint and give the folder as model_name."
+            )
+        if saved.lora and saved.tokens != self.tokens:
+            raise PacklightError(
+                f"The checkpoint has trained the tokens {list(saved.tokens)}, and this run trains {list(self.tokens)}. "
+                "Give the special_tokens and chat_template of its run."
+            )
+        if saved.lora and saved.origin.model != loading.weights_digest(self.blueprint.source):
+            rank_zero_warn(f"These adapters were trained on other weights than those of {self.name}.")
+
+
+def has_more_tokens(state: dict[str, Any], present: dict[str, Any]) -> bool:
+    """Whether the state has trained rows that the model lacks, or larger embeddings."""
+    return any(
+        value.numel() > present[name].numel() if name in present else "trainable_tokens" in name
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    )
+
+
+def _check_fits(backbone: Backbone, state: dict[str, Any]) -> None:
+    for name, parameter in backbone.named_parameters(_PREFIX[:-1]):
+        if parameter.requires_grad and (name not in state or state[name].shape != parameter.shape):
+            raise PacklightError(
+                f"The checkpoint does not fit this model: it has no {name} of shape {list(parameter.shape)}. "
+                "Use the model_name and head that it was trained with, or export it and give the "
+                "folder as model_name."
+            )
