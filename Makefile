@@ -4,7 +4,7 @@ BIN := .venv/bin
 # uv compiles no bytecode when it installs. Python does that for the modules that are used, if it is allowed to.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint gpu-check
+.PHONY: demo test test-all lint docs gpu-check
 
 demo: .venv/installed
 	$(BIN)/python train.py fit --data PreferenceDM
@@ -19,6 +19,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/python -m tests.signatures
 
 # This installs nothing, so that it also runs on a machine with no network. It uses .venv if there is one.
 gpu-check:

@@ -1,5 +1,6 @@
 """Runs the guides' own code and commands, with a tiny model in place of the one that they name."""
 
+import ast
 import json
 import re
 import sys
@@ -11,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 
 import datamodules
 from datamodules import PreferenceDM
+from tests import signatures
 from tests.guides import blocks, run_commands, save_named_files
 from tests.helpers import BERT, GPT2, ROOT, SMOL, distance, metric, read_jsonl, save_tiny, user
 
@@ -104,7 +106,34 @@ def test_the_inspect_command(cli, tiny):
     assert "<mark>" in Path("report.html").read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{file.name}" for file in sorted(ROOT.glob("docs/*.md")))])
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
-    assert [target for target in targets if not (ROOT / page).parent.joinpath(target).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+    paths = re.findall(r"`((?:datamodules|tasks|tests)/[a-z_/]+(?:\.py)?)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_page_of_signatures_is_up_to_date():
+    assert signatures.PAGE.read_text() == signatures.page(), "Run `make docs`."
+
+
+def test_each_refusal_is_explained_and_each_explanation_has_its_refusal():
+    def text(node):
+        parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+        return "".join(part.value if isinstance(getattr(part, "value", None), str) else "…" for part in parts)
+
+    files = [*ROOT.glob("datamodules/**/*.py"), *ROOT.glob("tasks/**/*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "PacklightError"]
+    messages = [message for call in calls if re.search(r"[a-z]", message := text(call.args[0]))]
+    quoted = re.findall("“(.*?)”", (ROOT / "docs/refusals.md").read_text())
+    assert [message for message in messages if not any(words in message for words in quoted)] == []
+    strings = "\n".join(text(node) for node in nodes if isinstance(node, ast.Constant))
+    assert [words for words in quoted if words not in strings] == []

@@ -384,7 +384,7 @@ def test_a_batch_is_moved_in_place_with_the_callers_own_keys(tiny):
 )
 def test_a_batch_of_any_layout_holds_enough_to_rebuild_its_sequences(sequences, layout, multiple, was_left, left):
     examples = [Example([Tokens(ids, [True] * len(ids))]) for ids in sequences]
-    batch = Collator(TaskDataset(None, None, "train"), layout, 9, multiple, was_left)(examples)
+    batch = Collator(TaskDataset(None, None, "train"), Needs(), layout, Padding(9, multiple, was_left), False)(examples)
     rebuilt, width = repadded(batch, 0, left), max(map(len, sequences))
     padding = [[0] * (width - len(ids)) for ids in sequences]
     expected = [pad + ids if left else ids + pad for pad, ids in zip(padding, sequences, strict=True)]
