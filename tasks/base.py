@@ -45,7 +45,7 @@ from tasks.weights.sharding import shard
 class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningModule):
     """Loads the model, chooses the layout, averages the loss, tallies the metrics and sets up the optimizer.
 
-    It loads nothing until Lightning sets it up, so that mistakes in the options are found first.
+    `hparams` has all the constructor's options. Nothing is loaded before `setup`, so mistakes in those are found first.
     """
 
     default_lr: ClassVar[float] = 2e-5
@@ -62,6 +62,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     hparams: Any
     backbone: Backbone
+    """The model. It exists once `setup` has run."""
     model_weights: ModelWeights
     reference_models: ReferenceModels
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from itertools import pairwise
 from pathlib import Path
 
 from docstring_parser import parse
@@ -22,12 +23,16 @@ option of a DataModule is `--data.NAME`, and one of a model is `--model.NAME`. A
 base class too. The page is made from the docstrings.
 """
 NOT_FOR_USERS = {
-    "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer",
+    "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer "
+    "hub_commits run_needs served_splits",
+    "BaseTask": "last_outcome",
+    "KTO": "warn_of_imbalance",
     "Row": "check_columns is_wanted unread",
     "Collator": "count_terms",
     "TaskDataset": "prepared_split",
     "TextEncoder": "noting_prompts",
 }
+PUBLIC = (*datamodules.__all__, *tasks.__all__)
 NOT_BUILT_BY_USERS = ("Row", "Collator", "TaskDataset", "TextEncoder", "Encoded")
 ALSO_MET = [datamodules.text.encoder.TextEncoder, datamodules.text.codec.Encoded]
 
@@ -59,12 +64,17 @@ def options(cls):
 def members(cls):
     """The attributes and methods that the class documents. Those that only fill in a parent's are left out."""
     (tree,) = ast.parse(inspect.getsource(cls)).body
-    for node, following in zip(tree.body, [*tree.body[1:], None], strict=True):
+    inside = [line for node in tree.body if getattr(node, "name", "") == "__init__" for line in node.body]
+    for node, following in pairwise([*inside, None, *tree.body, None]):
         if isinstance(node, ast.FunctionDef):
             name, text = node.name, ast.get_docstring(node)
         elif isinstance(node, ast.AnnAssign | ast.Assign):
-            name = (node.target if isinstance(node, ast.AnnAssign) else node.targets[0]).id
-            text = following.value.value if isinstance(following, ast.Expr) else ""
+            name = ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0]).removeprefix(
+                "self."
+            )
+            text = getattr(following.value, "value", "") if isinstance(following, ast.Expr) else ""
+            if node in inside and not text:
+                continue
         else:
             continue
         is_inherited = any(hasattr(parent, name) for parent in cls.__bases__) and name != "forward"
@@ -87,9 +97,7 @@ def section(name, value):
         names = {key: words for key, words in vars(value).items() if key.isupper() and isinstance(words, tuple)}
         return ["### Spellings", prose(value.__doc__), "\n".join(f"- `{k}`: {', '.join(v)}" for k, v in names.items())]
     has_constructor = "__init__" in vars(value) and name not in NOT_BUILT_BY_USERS
-    parents = [
-        f"Extends `{p.__name__}`." for p in value.__bases__ if p.__name__ in (*datamodules.__all__, *tasks.__all__)
-    ]
+    parents = [f"Extends `{p.__name__}`." for p in value.__bases__ if p.__name__ in PUBLIC]
     found = "\n".join(members(value))
     opening = " ".join([prose(value.__doc__), *parents])
     return [f"### {name}", opening, *(options(value) if has_constructor else ()), *["Members:", found] * bool(found)]

@@ -29,7 +29,9 @@ class Collator:
 
     def __init__(self, dataset: TaskDataset, needs: Needs, layout: str, padding: Padding, is_prompts: bool) -> None:
         """`is_prompts` says that the split is for generation. One batch cannot tell, as it may just lack targets."""
-        self.dataset, self._needs, self._is_prompts = dataset, needs, is_prompts
+        self.dataset = dataset
+        """The dataset whose examples are batched. It has the `split`, the `options` and each `source_row`."""
+        self._needs, self._is_prompts = needs, is_prompts
         self._layout, self._padding = layout, padding
 
     def extend(self, batch: Batch, examples: list[Example]) -> None:

@@ -26,7 +26,8 @@ class Needs:
     layout: str = "bucketed"
     """The layout that `packing="auto"` gives."""
     repads: bool = False
-    """Whether the model pads a flat batch again for some of its layers. Steps are then planned as padded ones are."""
+    """Whether the model pads a flat batch again for some of its layers. Steps are then planned as `bucketed` ones
+    under `packing="auto"`, and otherwise as `padded` ones."""
     loss_term: Literal["example", "target"] | None = None
     """What `loss_scale` averages over. By default the dataset's `weight` decides."""
     select: Select | None = None

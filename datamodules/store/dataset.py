@@ -38,6 +38,7 @@ class TaskDataset(Dataset[Example]):
 
     def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
         self.text = text
+        """The `TextEncoder`, which turns text and messages into sequences."""
         self.options = options
         """The constructor options that this task's DataModule adds to BaseDM's."""
         self.split = split

@@ -41,12 +41,15 @@ class TextEncoder:
 
     def __init__(self, codec: Codec, templates: Templates, max_length: int, verbatim: bool, splits: bool) -> None:
         self.max_length = max_length
+        """The most tokens in one sequence."""
         self.tokenizer: Any = codec.tokenizer
+        """The `transformers` tokenizer."""
         self.bos = codec.bos
         """What the tokenizer itself puts before a text. For many tokenizers that is nothing."""
         self.eos = codec.eos
         """The token that closes a text: EOS or, for an encoder, SEP."""
         self.is_encoder = codec.is_encoder
+        """Whether the tokenizer is an encoder's, which puts every text between CLS and SEP."""
         self.verbatim = verbatim
         """Whether `chat_template` is `none`, so that strings are taken as they are, control tokens included."""
         self._codec, self._templates, self._template = codec, templates, templates.usual

@@ -23,7 +23,8 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from datamodules import Collator, CriticDM, Example, PacklightError, PreferenceDM, TaskDataset, Tokens
+from datamodules import Collator, CriticDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, Tokens
+from datamodules.batching.collator import Padding
 from tasks import Backbone
 from tasks.backbone import compiling, proof, routes
 from tasks.backbone.sequences import move_batch, repadded
