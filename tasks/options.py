@@ -1,6 +1,6 @@
 """The options that every model takes. To add one, add a field to `TaskOptions`, and read it where it is needed.
 
-That field alone makes it an argument of every model, a flag, a line of `--help` and a part of checkpoints.
+That field alone makes it an argument of every model, a flag, a line of `--help-all` and a part of checkpoints.
 Its docstring is its help. Give it a plain default or, for a check or a trait, `option(default, ...)`.
 """
 
