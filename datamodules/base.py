@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
+from lightning.pytorch.utilities import AttributeDict
 from torch.utils.data import DataLoader
 
 from datamodules.batching.collator import Batch, Collator
@@ -21,12 +21,13 @@ from datamodules.options import DATA_OPTIONS, DataOptions
 from datamodules.report.summary import summarize
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
+from datamodules.resume.inheritance import check_sample_fits, inherited_options, passes_on
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
 from datamodules.sources.rules import Rules
 from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
-from datamodules.store.splits import Splits, sample_specs
+from datamodules.store.splits import STAGE_SPLITS, Splits, sample_specs
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
 
@@ -45,7 +46,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     bundled_sample: ClassVar[str] = ""
     """The data to use when none is given: the path of two files, less their `.train.jsonl` and `.eval.jsonl`."""
     non_scoring_options: ClassVar[tuple[str, ...]] = ()
-    """The task's options that have no effect on a model's outputs. An export warns if any other one is changed."""
+    """The task's options that have no effect on a model's outputs. An export passes on all the others."""
     submission_row: Callable[[int, dict[str, Any] | None], dict[str, Any]] | None = None
     """A method that lets `predict` write CSV. It gets a row's number and its result, and gives the cells by column."""
 
@@ -71,7 +72,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self._resumption = Resumption()
         self._failure: PacklightError | None = None
         self._plain_sampler: Any = None
-        self._has_run = False
+        self._has_run = self._is_for_training = False
+        self._of_checkpoint: dict[str, Any] = {}
 
     # What a program uses.
 
@@ -120,16 +122,19 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     @cached_property
     def tokenization(self) -> Tokenization:
         """The tokenizer and the chat template."""
+        if self._arguments.inherited is None:  # Outside a Trainer, only the sources say what the data is for.
+            given = self.base_options.given_data
+            self._inherit_options(None, is_training="train" in given or not given)
         return Tokenization(self.base_options, self.model_files(self.base_options.model_name))
 
     @cached_property
     def prepared_splits(self) -> Splits:
         """The examples of each split, which are read and cached when they are first asked for."""
-        specs = self.base_options.given_data
+        tokenization, specs = self.tokenization, self.base_options.given_data
         if not specs and self.bundled_sample:
             self.notices.once(f"No data was given, so {type(self).__name__} uses its bundled sample.")
             specs = sample_specs(self.bundled_sample)
-        return Splits(specs, self.base_options, self.tokenization, self.dataset_class, self.task_options, self.notices)
+        return Splits(specs, self.base_options, tokenization, self.dataset_class, self.task_options, self.notices)
 
     @property
     def batch_loaders(self) -> Loaders:
@@ -137,8 +142,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if self.base_options.seed is None:
             self._settle_seed(global_seed())
         model = type(self.trainer.lightning_module).__name__ if self.trainer else "the model"
-        needs = self.run_needs or self._program_needs
-        return Loaders(self.base_options, self.prepared_splits, self.collator_class, self.layouts, needs, model)
+        needs, splits = self.run_needs or self._program_needs, self.prepared_splits
+        return Loaders(self.base_options, splits, self.collator_class, self.layouts, needs, model)
 
     @property
     def task_options(self) -> dict[str, Any]:
@@ -157,9 +162,9 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if self.base_options.revision not in (None, record.data and record.data.init_args.get("revision")):
             commits.pop(name, None)
         if name in self.hub_commits.keys() & commits.keys() and self.hub_commits[name] != commits[name]:
-            for part in ("tokenization", "prepared_splits"):
-                vars(self).pop(part, None)
+            self._forget_parts()
         self.hub_commits.update(commits)
+        self._of_checkpoint = record.followed_options("data")
 
     def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
         """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
@@ -209,9 +214,6 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     def train_dataloader(self) -> DataLoader[Batch]:
         loader = self._training_loader(self._loop("train"))
-        may_generate = (self.run_needs or self.collator_class).predicts_tokens
-        if may_generate and (problem := self.tokenization.stop_problem):
-            rank_zero_warn(problem)
         sampler: Any = loader.sampler
         if self.trainer is not None:
             check_trainer(self.trainer, len(sampler))
@@ -245,7 +247,36 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._has_run = False
         if record := lightning_internals.stored_run(self.trainer):
             self.follow_run(record)
+        if self.trainer is not None:
+            self._is_for_training |= self.trainer.state.fn == "fit"
+            module = self.trainer.lightning_module
+            trained = record or getattr(module, "trained_run", None)
+            name = getattr(module, "hparams", {}).get("model_name")
+            export = self._inherit_options(name, is_training=self._is_for_training or trained is not None)
+            if self.bundled_sample and not (self.base_options.given_data or self._is_for_training):
+                check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)
+
+    def _inherit_options(self, of_module: Any, is_training: bool) -> RunRecord:
+        """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
+        name = of_module if isinstance(of_module, str) else self.base_options.model_name
+        export = RunRecord.read_export(self.model_files(name))
+        wanted = self._of_checkpoint | ({"model_name": name} if export.data else {})
+        if passes_on(export, is_training):
+            wanted = inherited_options(export, type(self)) | wanted
+            self.hub_commits.update(export.commits | self.hub_commits)
+            if export.lacks:
+                self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
+        if changed := {k: v for k, v in self._arguments.inherit(wanted).items() if plain(v) != self.hparams[k]}:
+            of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}
+            self.base_options = replace(self.base_options, **of_base)
+            self.hparams.update(changed)
+            self._forget_parts()
+        return export
+
+    def _forget_parts(self) -> None:
+        for part in ("tokenization", "prepared_splits"):
+            vars(self).pop(part, None)
 
     def _settle_seed(self, seed: int | None) -> None:
         """A seed that was left unset becomes an option like any other, so that checkpoints record it."""

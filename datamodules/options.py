@@ -47,6 +47,7 @@ class DataOptions(Options):
 
     - `keeps_examples`: it is left out of the cache key, as the same rows and tokenizer give the same examples.
     - `goes_with_weights`: a checkpoint passes it on even to another DataModule, as its weights need this text.
+    - `shapes_scores`: an export passes it on too, but only to a DataModule of its own task.
     - `is_not_stored`: no checkpoint holds it.
     """
 
@@ -81,8 +82,10 @@ class DataOptions(Options):
     """Keep only matching rows, such as `{subset: [Natural, Manual], rating: {min: 4}}`."""
     relabel: dict[str, Any] | None = None
     """Translate a field's cells, such as `{winner: {1: model_a, 2: model_b}}`."""
-    defaults: dict[str, Any] | None = None
+    defaults: dict[str, Any] | None = option(None, shapes_scores=True)
     """A field's value where a row has none, such as `{system: Be brief.}`."""
+    stored_logprobs: Literal["check", "use", "ignore"] = option("check", keeps_examples=True)
+    """Whether log-probs that rows bring must be those of the run's reference, take its place, or are ignored."""
 
     # How text becomes tokens.
     chat_template: str | None = option(None, convert=_template_text, goes_with_weights=True)
@@ -91,13 +94,15 @@ class DataOptions(Options):
     """Variables for the template, such as `{enable_thinking: false}`."""
     special_tokens: list[str] | None = option(None, goes_with_weights=True)
     """Tokens to add to the tokenizer; the model gets rows for them, which LoRA trains too."""
+    add_stop_token: bool = option(True, goes_with_weights=True)
+    """Close a reply with EOS if the template ends its turn in plain text, at which generation cannot stop."""
     revision: str | None = option(None, keeps_examples=True, goes_with_weights=True)
     """The branch, tag or commit of model_name on the hub."""
     trust_remote_code: bool = option(False, keeps_examples=True, is_not_stored=True)
     """Run the Python code that model_name comes with."""
     max_length: int | None = option(None, at_least=2, goes_with_weights=True)
     """The most tokens in one sequence; by default 2048, or the model's limit if that is lower."""
-    overlong: Literal["truncate", "split", "drop", "error"] = "truncate"
+    overlong: Literal["truncate", "split", "drop", "error"] = option("truncate", shapes_scores=True)
     """What happens to a row that does not fit max_length; `split` trains every reply of a conversation."""
     bad_rows: Literal["error", "skip"] = "error"
     """Whether a malformed row stops the run, or is skipped and counted."""

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -21,17 +20,19 @@ from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import cannot_resume
+from datamodules.text.pretrained import Pretrained
 from tasks.backbone.layout import layout_for_run
 from tasks.backbone.model import Backbone
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.backbone.sequences import to_device
-from tasks.checkpoints.card import warn_of_other_options
 from tasks.checkpoints.export import export_model
 from tasks.checkpoints.files import describe_run, rebuild_datamodule
+from tasks.checkpoints.scoring import OF_ADAPTERS, inherited_model_options
 from tasks.metrics import Outcome, Tally, log_options
 from tasks.options import TaskOptions
-from tasks.reference.models import ReferenceModels
-from tasks.training.cautions import report_frozen_parts, warn_of_other_term_count, watching_groups
+from tasks.reference.models import KEPT_KEY, ReferenceModels
+from tasks.training.cautions import check_head, check_term_count, report_frozen_parts, watching_groups
+from tasks.training.experts import BalanceExperts, balancing_weight
 from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
 from tasks.training.memory import is_declared_a_sum, loss_in_turns, set_limits
 from tasks.training.optimizer import Optimization
@@ -53,7 +54,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     batch_needs: ClassVar[Needs] = Needs()
     """What this model asks of its batches. `layout` and `repads` are replaced by what the proof finds best."""
     scoring_options: ClassVar[tuple[str, ...]] = ()
-    """The options that decide what the outputs mean. An export records them, and warns if it is used with others."""
+    """The options that decide what the outputs mean. Even a new `fit` from an export takes them over."""
     sums_over_examples: ClassVar[bool] = False
     """Whether `outcome` runs the model once, and each loss term depends on one example. A batch above `forward_tokens`
     then needs no second forward pass, and that limit has a default. A subclass that changes the loss declares anew."""
@@ -77,6 +78,10 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """That of the latest batch of `validate` or `test`, from which `--output` takes each row's loss."""
         self._restored = RunRecord()
         """The record of the checkpoint that was last loaded."""
+        self.trained_run: RunRecord | None = None
+        """The record of the run that the weights come from, once they have been trained or restored."""
+        self._changed_frozen: list[str] = []
+        """The weights that LoRA does not train, but that the user had changed in memory when training began."""
         self._waiting_state: dict[str, Any] = {}
         self._lent_data: BaseDM | None = None
         """Stands in for a Trainer's DataModule during an export."""
@@ -188,7 +193,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         weights = self.model_weights
         weights.check_tokenizer(self.backbone, weights.name, data, is_training=stage == "fit")
         if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
-            report_frozen_parts(self.backbone.model, data, self.batch_needs, weights.provenance.has_merged_adapter)
+            report_frozen_parts(self.backbone.model, data, self.batch_needs, weights.provenance)
         if self.device_mesh is None:  # A sharded model can run only after `configure_model`.
             self._join_run()
         self.prepare_run(stage)
@@ -210,11 +215,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """With LoRA, a checkpoint holds only the trained weights."""
-        run, weights, state = describe_run(self), self.model_weights, checkpoint["state_dict"]
-        run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
-        run = replace(run, starts=self.reference_models.starts, optimization=asdict(self._optimization))
-        checkpoint[KEY] = run.as_dict()
+        """With LoRA, a checkpoint holds only the weights that the model's files do not have."""
+        run, state = self._run_record(), checkpoint["state_dict"]
+        checkpoint |= {KEY: run.as_dict(), KEPT_KEY: self.reference_models.kept}
         for recipe, owner in ((run.model, LightningModule), (run.data, BaseDM)):
             if recipe:  # `load_from_checkpoint` passes these to the constructor.
                 checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = recipe.init_args
@@ -222,13 +225,13 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if not all(weight.isfinite().all() for weight in trained.values()):
             raise diverged(f"The weights are not finite after {self.global_step} steps")
         if self.hparams.lora_rank:
-            checkpoint["state_dict"] = trained
+            checkpoint["state_dict"] = trained | {name: state[name] for name in self._changed_frozen if name in state}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run = RunRecord.read(checkpoint)
         if run.weights is None:
             raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
-        self._restored = run
+        self._restored = self.trained_run = run
         self._load()
         if self._trainer_if_any is not None and self.trainer.state.fn == "fit":
             if run.data and run.data.class_path.rpartition(".")[2] != type(self.attached_data()).__name__:
@@ -236,13 +239,22 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             if run.weights.is_quantized != self.model_weights.is_quantized:
                 raise cannot_resume(f"its base model was {'' if run.weights.is_quantized else 'not '}quantized")
         self.model_weights.restore(self.backbone, run.weights, checkpoint.get("state_dict"))
-        self.reference_models.restore(run.starts)
+        self.reference_models.restore(run.starts, checkpoint.get(KEPT_KEY, {}))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Under `ddp_spawn`, this is all that the main process gets of a run, so the run's record goes with it."""
+        state = super().state_dict(*args, **kwargs)
+        if lightning_internals.is_handing_back(self._trainer_if_any):
+            state[KEY] = {KEY: self._run_record().as_dict(), KEPT_KEY: self.reference_models.kept}
+        return state
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads the model first if need be, as under `ddp_spawn`, whose main process never sets the module up.
 
         That process has no DataModule. If the model depends on one, the weights wait for the next run.
         """
+        if KEY in state_dict:
+            self.trained_run = RunRecord.read(state_dict[KEY])
         if not hasattr(self, "backbone") and self._trainer_if_any is None:
             with suppress(PacklightError):
                 self._load()
@@ -252,7 +264,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
                 return None
         elif not hasattr(self, "backbone"):
             self._load()
-        self.model_weights.is_untrained = False
+        if KEY in state_dict and self.trained_run:
+            self.model_weights.is_untrained = False
+            self.reference_models.restore(self.trained_run.starts, state_dict.pop(KEY)[KEPT_KEY])
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     # Steps.
@@ -282,7 +296,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             else:
                 loss, outcome = self._loss(batch)
         if is_first and outcome.losses is not None:
-            warn_of_other_term_count(batch, self.attached_data(), outcome.losses)
+            check_term_count(batch, self.attached_data(), outcome.losses)
         self._tally("train", batch, Outcome(outcome.losses, outcome.means))
         return loss
 
@@ -335,14 +349,23 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     def _optimization(self) -> Optimization:
         return Optimization.of(self.base_options, self.default_lr)
 
+    def _run_record(self) -> RunRecord:
+        run, weights = describe_run(self), self.model_weights
+        run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
+        return replace(run, starts=self.reference_models.starts, optimization=asdict(self._optimization))
+
     def _load(self) -> None:
         """Loads the model unless that has been done, and gives it the dtypes of any run that is under way."""
         trainer, is_new = self._trainer_if_any, not hasattr(self, "backbone")
         if is_new:
             self.hparams.model_name = self.hparams.model_name or self.attached_data().base_options.model_name
             stored = lightning_internals.stored_run(trainer) or self._restored
-            self.model_weights = ModelWeights(self.base_options, self.head_size(), self._data_if_any, stored)
+            self._inherit_options()
+            outputs, predicts = self.head_size(), self.batch_needs.predicts_tokens
+            self.model_weights = ModelWeights(self.base_options, outputs, self._data_if_any, stored, predicts)
             self.reference_models = ReferenceModels(self.model_weights)
+        elif self._is_running:
+            self._inherit_options()
         if is_new or self._is_running:
             self.model_weights.adapt_to(trainer)
         if self._is_running:
@@ -360,6 +383,18 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if self._is_running:
             self._settle_dtypes()
 
+    def _inherit_options(self) -> None:
+        """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
+        name, data = self.hparams.model_name, self._data_if_any
+        source = data.model_files(name) if data else Pretrained(name)
+        stored = lightning_internals.stored_run(self._trainer_if_any)
+        is_training = bool(stored or self.trained_run) or (self._is_running and self.trainer.state.fn == "fit")
+        wanted = inherited_model_options(source, type(self), is_training)
+        wanted |= stored.followed_options("model") if stored else {}
+        settled = OF_ADAPTERS if hasattr(self, "backbone") else ()
+        self.hparams.update({k: v for k, v in self._arguments.inherit(wanted).items() if k not in settled})
+        self.strict_loading &= not self.hparams.lora_rank
+
     def _settle_dtypes(self) -> None:
         if self.model_weights.needs_cast(self.backbone):
             with self.reference_models.keeping_identity(self.backbone):
@@ -372,14 +407,16 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         trainer, data, self._has_begun = self.trainer, self.attached_data(), False
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, _AheadOfOthers) for callback in callbacks):
-            callbacks[:0] = [_AheadOfOthers(), ExplainFailures()]
+            callbacks[:0] = [_AheadOfOthers(), ExplainFailures(), BalanceExperts()]
         set_limits(self.backbone, trainer, self.hparams.forward_tokens, is_declared_a_sum(self))
         self.backbone.compiles = self.hparams.compile
         if data.run_needs is None:
             self.backbone.to(trainer.strategy.root_device)
             with trainer.precision_plugin.forward_context():
                 best = layout_for_run(self.backbone, data.batch_loaders, trainer.state.fn)
-            data.declare_needs(replace(self.batch_needs_for(data), layout=best.layout, repads=best.repads))
+            needs = replace(self.batch_needs_for(data), layout=best.layout, repads=best.repads)
+            balances = bool(balancing_weight(self.backbone, self.hparams.balancing_weight))
+            data.declare_needs(replace(needs, scales_tokens=needs.scales_tokens or balances))
 
     def _begin_run(self) -> None:
         """Runs the reference pass, at the first moment at which any checkpoint has been restored."""
@@ -394,17 +431,13 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             trainer, data, self.backbone, self.reference_roles(), self.references_each_token
         )
         if trainer.state.fn == "fit":
-            weights.is_untrained = False
+            weights.is_untrained, self.trained_run = False, self._run_record()
+            self._changed_frozen = [f"backbone.model.{name}" for name in weights.changed_in_memory(self.backbone)]
             has_our_optimizer = type(self).configure_optimizers is BaseTask.configure_optimizers
-            if has_our_optimizer and self._restored.optimization not in (None, asdict(self._optimization)):
+            if has_our_optimizer and trainer.ckpt_path:
                 self._optimization.impose(trainer)
-        elif weights.is_untrained and not weights.origin.init_from:
-            if weights.provenance.has_new_head:
-                rank_zero_warn(
-                    f"{weights.name} has no trained head of size {self.head_size()}, so the scores are random. "
-                    "Give --ckpt_path, or an exported model."
-                )
-            warn_of_other_options(self, data)
+        elif weights.is_untrained:
+            check_head(weights, self.backbone, is_predicting=trainer.state.fn == "predict")
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         outcome = self.outcome(batch)

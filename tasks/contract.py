@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules import BaseDM
 from datamodules.batching.layouts import LAYOUTS
-from tasks.base import BaseTask
+from tasks.training.cautions import WrongTermCount
 from tasks.training.pairing import models_for
 
 _TOLERANCE = 1e-4
@@ -65,12 +65,12 @@ def check_contract(
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(model_class(**model_options or {}), datamodule=data)
+        try:
+            trainer.fit(model_class(**model_options or {}), datamodule=data)
+        except WrongTermCount as error:
+            raise AssertionError(f"the loss must be the mean of its terms: {error}") from None
         used = data.batch_loaders.selection("train").indices.tolist()
         _require(sorted(recorder.seen) == used, f"{layout}: an epoch must hold each example that the model uses once")
-        if isinstance(trainer.lightning_module, BaseTask):
-            is_mean = torch.allclose(recorder.results["loss"], trainer.callback_metrics["train/loss"], _TOLERANCE)
-            _require(is_mean, "the loss must be the mean of its terms: make `weight` an example's number of terms")
         return recorder.results
 
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:

@@ -28,6 +28,8 @@ class TaskOptions(Options):
     """The length of the warm-up, in steps or, if below 1, as a share of the run."""
     weight_decay: float = option(0.0, at_least=0)
     """AdamW's weight decay, on all trained weights."""
+    balancing_weight: float | None = option(None, at_least=0)
+    """The weight of a mixture's load-balancing loss; by default its config's, if that sets `output_router_logits`."""
 
     # The weights.
     lora_rank: int = option(0, at_least=0)
@@ -36,6 +38,8 @@ class TaskOptions(Options):
     """The adapters' scale; by default twice the rank."""
     lora_modules: list[str] | None = None
     """The layers that get adapters, by name; by default the body's linear layers that can take one."""
+    train_stop_token: bool = True
+    """With LoRA, also train the row of the token that ends a reply, if the model has never learned that token."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in four bits; this needs lora_rank."""
     init_from: str | None = option(None, is_not_stored=True)

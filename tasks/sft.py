@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules import BaseDM, Batch, FeedbackDM, GroupDM, Needs, check_at_least
+from datamodules import BaseDM, Batch, FeedbackDM, GroupDM, Needs, TaskDataset, check_at_least
 from tasks.base import BaseTask
 from tasks.groups import Groups
 from tasks.metrics import Outcome
@@ -29,7 +29,8 @@ class SFT(BaseTask):
     def batch_needs_for(self, data: BaseDM) -> Needs:
         if isinstance(data, GroupDM | FeedbackDM):
             return replace(self.batch_needs, select=data.best_sequences, loss_term="target")
-        return self.batch_needs
+        is_unweighted = data.dataset_class.weight is TaskDataset.weight and type(self).outcome is SFT.outcome
+        return replace(self.batch_needs, loss_term="target") if is_unweighted else self.batch_needs
 
     def outcome(self, batch: Batch) -> Outcome:
         if batch.get("prompts_only"):

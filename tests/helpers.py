@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "datamodules" / "samples"
@@ -234,6 +234,21 @@ def perturb(model, scale=0.02):
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += scale * torch.randn(weight.shape, generator=generator)
+
+
+def with_own_head(module):
+    """Loads a module and changes its weights, since a head that is as it was drawn may not predict."""
+    module.configure_model()
+    perturb(module)
+    return module
+
+
+def save_classifier(folder, name, outputs=1):
+    """The named model with a head in its files."""
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(name, num_labels=outputs).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
 
 
 def flat(tensors):

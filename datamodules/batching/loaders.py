@@ -52,7 +52,8 @@ class Loaders:
             plan = self.plan(part, self.layout(name), micro_batches, training)
             if training and isinstance(plan, BudgetPlan) and plan.oversized:
                 say(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
-            return PlanSampler(plan, part.indices, part.sizes["terms"], loop)
+            tokens = part.sizes["packed"] if training and self.needs.scales_tokens else None
+            return PlanSampler(plan, part.indices, part.sizes["terms"], loop, tokens)
 
         sampler: PlanSampler | SubsetSampler
         if subsets := selection.split.subsets:

@@ -30,6 +30,8 @@ class Needs:
     under `packing="auto"`, and otherwise as `padded` ones."""
     loss_term: Literal["example", "target"] | None = None
     """What `loss_scale` averages over. By default the dataset's `weight` decides."""
+    scales_tokens: bool = False
+    """Whether training batches get `token_scale`, which is to a sum over all tokens what `loss_scale` is to losses."""
     select: Select | None = None
     """Gives the numbers of the sequences that the model uses in an example. The others are left out of batches, and so
     is an example of which it uses none."""

@@ -28,6 +28,7 @@ class MicroBatch(NamedTuple):
     loss_scale: float
     """It is 0 for a filler, which stands in for an empty micro-batch so that all ranks run the model equally often."""
     subset: str | None = None
+    token_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,9 @@ class Loop:
 class PlanSampler(DistributedSampler[MicroBatch]):
     """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
 
-    def __init__(self, plan: Plan, indices: Ints, terms: Ints, loop: Loop) -> None:
-        """For each example of the plan, `indices` has its index in the split, and `terms` its number of loss terms."""
+    def __init__(self, plan: Plan, indices: Ints, terms: Ints, loop: Loop, tokens: Ints | None = None) -> None:
+        """For each example of the plan, `indices` has its index in the split, and `terms` and `tokens` its counts."""
+        self._tokens = tokens
         self.plan, self._indices, self._terms, self._loop = plan, indices, terms, loop
         self._done: NDArray[np.bool_] | None = None
         self.rank, self.num_replicas = rank_and_count()
@@ -77,9 +79,11 @@ class PlanSampler(DistributedSampler[MicroBatch]):
                 continue  # Only whole steps are skipped, so that the others have the batches of an unbroken pass.
             reached = int(min(loop.accumulation, max(1, limit - step * loop.accumulation)))
             # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
-            scale = plan.micro_batches / max(1, int(self._terms[np.concatenate(dealt[: reached * ranks])].sum()))
+            in_step = np.concatenate(dealt[: reached * ranks])
+            scale = plan.micro_batches / max(1, int(self._terms[in_step].sum()))
+            of_tokens = None if self._tokens is None else plan.micro_batches / max(1, int(self._tokens[in_step].sum()))
             for examples in dealt[self.rank :: ranks]:
-                yield MicroBatch(self._indices[examples].tolist(), scale) if len(examples) else filler
+                yield MicroBatch(self._indices[examples].tolist(), scale, None, of_tokens) if len(examples) else filler
         self.epoch = number + 1  # This gives a plain loop a new order. Lightning sets the epoch itself.
 
 
@@ -119,6 +123,8 @@ class Batches(Dataset[Batch]):
         batch = self.collate([self.split.example(index) for index in wanted.examples], wanted.loss_scale)
         if wanted.subset is not None:
             batch["subset"] = wanted.subset
+        if wanted.token_scale is not None:
+            batch["token_scale"] = wanted.token_scale
         if self.protect_floats:
             floats = [k for k, v in batch.items() if isinstance(v, torch.Tensor) and v.dtype == torch.float32]
             batch[_FLOAT_BITS] = {name: batch[name].view(torch.int32) for name in floats}

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from datamodules.core.errors import PacklightError, printable
 
 T = TypeVar("T")
+_SECONDS_BETWEEN_SIGNS = 1
 _LOGGER = logging.getLogger("lightning.pytorch.packlight")
 
 
@@ -49,6 +51,23 @@ def together() -> Iterator[None]:
         message = str(error)
     if first := next(filter(None, gathered(message)), ""):
         raise PacklightError(first)
+
+
+def on_first_rank(work: Callable[[], object]) -> None:
+    """The first rank does the work, and keeps telling the others so, or their wait for it would time out."""
+    rank, count = rank_and_count()
+    with together():
+        if count == 1:
+            work()
+        elif rank > 0:
+            while from_first_rank(True):
+                pass
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                working = pool.submit(work)
+                while from_first_rank(not wait([working], _SECONDS_BETWEEN_SIGNS).done):
+                    pass
+            working.result()
 
 
 class Log:

@@ -1,6 +1,8 @@
 """Writes files so that a crash or a full disk never leaves a partial file that looks complete."""
 
+import errno
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -12,6 +14,11 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from datamodules.core.errors import PacklightError
+
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, or choose another place."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a place that you may write to."),
+}
 
 
 @contextmanager
@@ -26,10 +33,16 @@ def explained(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__context__ if isinstance(error, RuntimeError) else error
-        if not isinstance(cause, OSError) and "(os error" not in str(error):
+        if quoted := re.search(r"\(os error (\d+)\)", str(error)):
+            cause = OSError(int(quoted[1]), os.strerror(int(quoted[1])))
+        if not isinstance(cause, OSError):
             raise
-        reason = getattr(cause, "strerror", None) or error
-        raise PacklightError(f"Cannot write {path}: {reason}. Free some disk space, or choose another place.") from None
+        raise _cannot_write(path, cause) from None
+
+
+def _cannot_write(path: str | Path, cause: OSError) -> PacklightError:
+    remedy = _REMEDIES.get(cause.errno or 0, "Choose another place.")
+    return PacklightError(f"Cannot write {path}: {cause.strerror or cause}. {remedy}")
 
 
 def check_writable(name: str | Path) -> None:
@@ -41,7 +54,7 @@ def check_writable(name: str | Path) -> None:
         tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
         Path(f"{_partial_name(path)}.lock").exists()  # This fails for a name that is too long.
     except OSError as error:
-        raise PacklightError(f"Cannot write {name}: {error.strerror}. Choose another place.") from None
+        raise _cannot_write(name, error) from None
 
 
 @contextmanager

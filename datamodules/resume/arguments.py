@@ -8,6 +8,7 @@ from typing import Any
 
 from datamodules.core.declaring import plain
 from datamodules.core.errors import PacklightError
+from datamodules.resume.migrations import OLD_DEFAULTS
 from datamodules.sources.source import portable
 
 
@@ -64,6 +65,11 @@ class Arguments:
         first, values = calls[0], _final_values(calls)
         self.subclass_options = {name: plain(value) for name, value in values.items() if name not in calls[-1].named}
         """The options that subclasses add to those of the base class."""
+        outermost = {name: call for call in reversed(calls) for name in call.named}
+        self._unset = {k: v for k, v in values.items() if k in outermost[k].defaults and outermost[k].defaults[k] is v}
+        """The options that neither the caller nor a subclass has chosen, with their defaults."""
+        self.inherited: dict[str, Any] | None = None
+        """The values that a stored run has given to some of those. It is None until `inherit` has been called."""
 
         given = dict(zip(calls[-1].named, first.args, strict=False)) | first.kwargs | first.named
         given = {name: value for name, value in given.items() if name not in not_stored}
@@ -81,9 +87,15 @@ class Arguments:
                 break
             self._stored |= dict.fromkeys(name for name in call.defaults if name not in not_stored)
 
+    def inherit(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """The new values of unset options: the `wanted` ones, and the defaults of any that are no longer inherited."""
+        before, self.inherited = self.inherited or {}, {k: v for k, v in wanted.items() if k in self._unset}
+        return {name: self._unset[name] for name in before} | self.inherited
+
     def to_store(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that build the object again. `hparams` has the options' present values."""
-        return {name: plain(hparams[name]) for name in self._stored if name in hparams} | self._changed
+        followed = [name for names in OLD_DEFAULTS.values() for name in names if name in self._unset]
+        return {name: plain(hparams[name]) for name in (*self._stored, *followed) if name in hparams} | self._changed
 
 
 def stored_arguments(instance: Any) -> dict[str, Any]:

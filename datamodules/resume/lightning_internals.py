@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from lightning.pytorch.core import saving
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _call_callback_hooks
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities import rank_zero_info
@@ -279,6 +280,12 @@ def _only(trainer: Any, keys: list[str]) -> Iterator[None]:
 
 
 # Smaller matters.
+
+
+def is_handing_back(trainer: Trainer | None) -> bool:
+    """Whether this is a process of `ddp_spawn` that has finished, and whose state dict now goes to the main one."""
+    is_spawned = trainer is not None and isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+    return trainer is not None and is_spawned and trainer.state.finished
 
 
 def set_hparams(data: LightningDataModule, hparams: dict[str, Any]) -> None:

@@ -7,12 +7,24 @@ import copy
 import re
 from typing import Any
 
+import yaml
+
 from datamodules.core.errors import PacklightError
+from datamodules.options import DATA_OPTIONS
 
 FORMAT_VERSION = 3
 KEY = "packlight"
 """Where a checkpoint, or an export's config, has the record of its run."""
+OLD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "data": {"stored_logprobs": "use", "add_stop_token": False},
+    "model": {"balancing_weight": 0.0, "train_stop_token": False},
+}
+"""How earlier releases behaved. Even in Python, a checkpoint's value of these holds unless another is given."""
+UNKNOWN = "unknown"
+"""The key of weights that an export did not record."""
 
+_SAVED_CONFIG = "# lightning.pytorch=="
+"""How a config begins that a run has written, and that therefore lists every option."""
 _COMMIT_DIGITS = 40
 """Format 1 identified a hub model by its commit, and a folder by a shorter digest."""
 _GLOBAL_BATCH = re.compile(r"(\d+) (?:examples|batches of (\d+) tokens)")
@@ -47,7 +59,17 @@ def migrated_export(saved: Saved) -> Saved:
     for flag, value in saved["flags"].items():
         part, _, name = flag.partition(".")
         parts[part]["init_args"][name] = value
-    return parts
+    parts["data"]["init_args"]["add_stop_token"] = OLD_DEFAULTS["data"]["add_stop_token"]
+    lacks = "any --data.defaults, such as a system prompt, --data.overlong, or the options of its loss"
+    has_no_reference = saved["classes"][0].rpartition(".")[2] in ("SFT", "ProcessRewardModel")
+    return parts | {"lacks": lacks, "starts": {} if has_no_reference else dict.fromkeys(("first", "latest"), UNKNOWN)}
+
+
+def missing_in_config(text: str) -> dict[str, Saved]:
+    """For the `model` and the `data` of a run's `config.yaml`, the old defaults of options that its release lacked."""
+    config = yaml.safe_load(text) if text.startswith(_SAVED_CONFIG) else {}
+    saved = {part: config[part].get("init_args", {}) for part in OLD_DEFAULTS if isinstance(config.get(part), dict)}
+    return {part: {k: v for k, v in OLD_DEFAULTS[part].items() if k not in options} for part, options in saved.items()}
 
 
 def _check_format(version: int) -> None:
@@ -83,6 +105,13 @@ def _to_format_3(saved: Saved, states: dict[str, Saved]) -> None:
             "seed": saved.pop("weight_seed", saved["seed"]),
             "is_quantized": saved.pop("quantized"),
         }
+        weights = saved["weights"]
+        weights["lacks_changes"] = bool(weights["lora"]) and saved["starts"]["first"] != weights["origin"]["digest"]
+    if "data" in saved:
+        options = saved["data"]["init_args"]
+        saved["is_on_sample"] = None if "train_data" not in options else not any(map(options.get, DATA_OPTIONS))
+    for part in OLD_DEFAULTS.keys() & saved.keys():
+        saved[part]["init_args"] = OLD_DEFAULTS[part] | saved[part]["init_args"]
     saved.pop("conventions", None)
     for state in states.values():
         identity = state["identity"]

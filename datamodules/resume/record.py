@@ -10,10 +10,13 @@ import torch
 
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.options import DataOptions
-from datamodules.resume.arguments import stored_arguments
-from datamodules.resume.migrations import FORMAT_VERSION, KEY, migrated, migrated_export
+from datamodules.resume.arguments import parameters_of, stored_arguments
+from datamodules.resume.migrations import FORMAT_VERSION, KEY, OLD_DEFAULTS, migrated, migrated_export
+from datamodules.text.pretrained import Pretrained
 
 CALLBACKS_KEY = "packlight_callbacks"
+NOTES = "packlight.json"
+"""Our own file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Recipe:
     @classmethod
     def of(cls, instance: Any) -> "Recipe":
         return cls(class_path(type(instance)), stored_arguments(instance))
+
+    def arguments_for(self, cls: type) -> dict[str, Any]:
+        """A class whose constructor does not take one of the `OLD_DEFAULTS` gets that when it joins a run."""
+        untaken = {*OLD_DEFAULTS["data"], *OLD_DEFAULTS["model"]} - parameters_of(cls).keys()
+        return {name: value for name, value in self.init_args.items() if name not in untaken}
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class WeightsRecord:
     seed: int
     """The seed of a new head and of new adapters."""
     is_quantized: bool
+    lacks_changes: bool = False
+    """Whether frozen weights may have been changed in memory, and were not stored."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +128,16 @@ class RunRecord:
     starts: dict[str, str] = field(default_factory=dict)
     """The keys of the weights before any training (`first`), and at the start of the last `fit` (`latest`)."""
     optimization: dict[str, Any] | None = None
+    is_on_sample: bool | None = None
+    """Whether the run was given no data, and so used a bundled sample."""
+
+    # Only an export has these.
+    lineage: list[str] = field(default_factory=list)
+    """The paths of the classes that the run's model and DataModule extend."""
+    lacks: str = ""
+    """What an earlier release did not record, in words."""
+    has_head: bool = False
+    """Whether the folder holds a classifier. That is read from its files, so it is known for any model."""
 
     # These stand elsewhere in the checkpoint.
     callbacks: list[Any] = field(default_factory=list)
@@ -130,16 +150,12 @@ class RunRecord:
     def read(cls, checkpoint: dict[str, Any]) -> "RunRecord":
         """The record of a loaded checkpoint of any released format. One from a later release is refused."""
         saved, states = migrated(checkpoint)
-        if weights := saved.get("weights"):
-            saved["weights"] = WeightsRecord(**weights | {"origin": Origin(**weights["origin"])})
-        for name in DataOptions.names("is_not_stored") if saved.get("data") else ():
-            saved["data"]["init_args"].pop(name, None)  # A file must not be able to switch on remote code.
         progress = {
             name: Progress(Identity(**state["identity"]), Position(**state["position"]), state["is_verifiable"])
             for name, state in states.items()
         }
         return cls(
-            **_with_recipes(saved),
+            **_typed(saved),
             callbacks=checkpoint.get(CALLBACKS_KEY, []),
             progress=progress,
             global_step=checkpoint.get("global_step", 0),
@@ -147,15 +163,24 @@ class RunRecord:
         )
 
     @classmethod
-    def read_export(cls, config: Any) -> "RunRecord":
-        """The record in the config of an exported model. It is empty for any other model."""
-        saved = getattr(config, KEY, None)
-        return cls(**_with_recipes(migrated_export(saved))) if saved else cls()
+    def read_export(cls, source: Pretrained) -> "RunRecord":
+        """The record in an exported model or adapter. For any other model, only `has_head` is known."""
+        config = source.read_json(NOTES).get("config", {}) if source.adapter_config else source.read_json("config.json")
+        has_head = source.adapter_config.get("task_type") == "SEQ_CLS" or any(
+            name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
+        )
+        return cls(**_typed(migrated_export(config[KEY]) if config.get(KEY) else {}), has_head=has_head)
+
+    def followed_options(self, part: str) -> dict[str, Any]:
+        """This run's values of those options of its `model` or its `data` whose defaults have changed."""
+        stored = recipe.init_args if (recipe := getattr(self, part)) else {}
+        return {name: stored[name] for name in OLD_DEFAULTS[part] if name in stored}
 
     def as_dict(self) -> dict[str, Any]:
         """What a checkpoint or an export's config has under `KEY`."""
-        elsewhere = ("callbacks", "progress", "global_step", "has_optimizer")
+        elsewhere = ("callbacks", "progress", "global_step", "has_optimizer", "has_head")
         saved = {name: value for name, value in asdict(self).items() if value and name not in elsewhere}
+        saved |= {"is_on_sample": self.is_on_sample}
         return {"format_version": FORMAT_VERSION, **saved}
 
 
@@ -165,8 +190,12 @@ def class_path(cls: type) -> str:
     return f"{next(is_ours, cls.__module__)}.{cls.__qualname__}"
 
 
-def _with_recipes(saved: dict[str, Any]) -> dict[str, Any]:
+def _typed(saved: dict[str, Any]) -> dict[str, Any]:
     saved = {name: value for name, value in saved.items() if name != "format_version"}
+    if weights := saved.get("weights"):
+        saved["weights"] = WeightsRecord(**weights | {"origin": Origin(**weights["origin"])})
+    for name in DataOptions.names("is_not_stored") if saved.get("data") else ():
+        saved["data"]["init_args"].pop(name, None)  # A file must not be able to switch on remote code.
     return saved | {name: Recipe(**saved[name]) for name in ("model", "data") if name in saved}
 
 

@@ -42,6 +42,7 @@ _SHAPING_FOLDERS = ("core", "sources", "formats", "text", "store")
 _WITHOUT_SOURCE: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 Convert = Callable[[list[Bundle]], Sealed]
 
+_PRIVATE = 0o700
 _CHUNK_CHARS = 100_000
 _MAX_WORKERS = 32
 _worker_convert: Convert
@@ -56,8 +57,7 @@ class Converter:
 
     @property
     def _cache_dir(self) -> Path:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlight"
-        return Path(self.options.cache_dir or default).expanduser()
+        return cache_folder(self.options.cache_dir)
 
     def load(self, dataset: TaskDataset, sources: list[Source]) -> Split:
         def entries() -> Iterator[Entry]:
@@ -104,6 +104,17 @@ class Converter:
         return open_or_build(folder, bundles, runner.chunk, dataset)
 
 
+def cache_folder(given: str | None) -> Path:
+    """Makes the cache's folder. It holds copies of rows, so it is private unless the user has made it."""
+    folder = Path(given or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlight").expanduser()
+    with explained(folder):
+        folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
+    if not given:
+        with suppress(OSError):  # A folder that is read-only or another user's can still be read from.
+            folder.chmod(folder.stat().st_mode & _PRIVATE)
+    return folder
+
+
 @cache
 def _shared_code_digest() -> str:
     package = Path(__file__).parents[1]
@@ -133,13 +144,11 @@ def source_digest(cls: type) -> str:
 
 
 def open_or_build(folder: Path, bundles: Iterable[Bundle], convert: Convert, dataset: TaskDataset) -> Store:
-    """The store at `folder`, built first if it is not there."""
+    """The store at `folder`, built first if it is missing or damaged."""
     if not is_whole(folder):
-        with explained(folder.parent):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{folder}.lock"):
-                if not is_whole(folder):
-                    _build(folder, bundles, convert, dataset)
+        with explained(folder.parent), FileLock(f"{folder}.lock"):
+            if not is_whole(folder):
+                _build(folder, bundles, convert, dataset)
     return Store(folder)
 
 

@@ -7,12 +7,17 @@ import numpy as np
 
 from datamodules.core.errors import BadRow, DropRow, PacklightError
 from datamodules.core.example import Example, Tokens
+from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
 from datamodules.formats.messages import MARKS
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.text.encoder import TextEncoder
+
+
+class _Found(Exception):
+    """Carries a prompt out of a subclass's `examples`, whose remaining work is on the replies."""
 
 
 class PromptDataset(MultiRowDataset):
@@ -24,9 +29,7 @@ class PromptDataset(MultiRowDataset):
         super().__init__(text, options, split)
         self._task: TaskDataset = options.task(text, SimpleNamespace(**options.task_options), split)
         self.fields = self._task.fields  # type: ignore[misc]
-        # A subclass with its own `examples` may word its prompts in a way that an inherited reader knows nothing of.
-        nearest = next(cls for cls in options.task.__mro__ if vars(cls).keys() & {"examples", "generation_prompt"})
-        self._has_own_reader = "generation_prompt" in vars(nearest)
+        self._reader = next(cls for cls in options.task.__mro__ if "generation_prompt" in vars(cls))
 
     def group_key(self, row: Row) -> None:
         return None
@@ -57,11 +60,23 @@ class PromptDataset(MultiRowDataset):
         return {"prompt": prompt.content, **result} | {k: value for k, value in optional.items() if value is not None}
 
     def _prompt(self, row: Row) -> Prompt:
-        if self._has_own_reader and (prompt := self._task.generation_prompt(row)):
-            return prompt
-        with self.text.noting_prompts() as asked:
+        """The first prompt that the task's `examples` asks for, as a subclass may word it in its own way.
+
+        The class that has a `generation_prompt` answers with that in place of its `examples`, which needs replies.
+        """
+        reader, inherited = self._reader, self._reader.examples
+
+        def examples(task: TaskDataset, given: Row) -> list[Example]:
+            with replaced(reader, "examples", inherited):
+                if prompt := reader.generation_prompt(task, given):
+                    raise _Found(prompt)
+            return inherited(task, given)
+
+        with self.text.noting_prompts() as asked, replaced(reader, "examples", examples):
             try:
                 self._task.examples(row)
+            except _Found as found:
+                return asked[0] if asked else found.args[0]
             except (BadRow, DropRow):  # What is wrong with the replies does not matter here.
                 if not asked:
                     raise

@@ -24,7 +24,7 @@ from datamodules.store.split import Split
 from datamodules.text.tokenization import Tokenization
 
 _NAMES_LISTED = 40
-_STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 _ROWS_LOOKED_AT = 10_000
 _VALUES_LISTED = 12
 
@@ -73,7 +73,7 @@ class Splits:
 
     def for_stage(self, stage: str | None) -> list[Split]:
         """The splits that one of Lightning's stages needs or, with no stage, all that there are."""
-        names = [_STAGE_SPLITS[stage]] if stage in _STAGE_SPLITS else list(self.specs) or ["train"]
+        names = [STAGE_SPLITS[stage]] if stage in STAGE_SPLITS else list(self.specs) or ["train"]
         needed = {name: self[name] for name in names}
         if "train" in needed and self.has("val"):
             needed["val"] = self["val"]
@@ -154,7 +154,10 @@ def _check_declared_values(dataset: TaskDataset, split: Split) -> None:
         if name not in split.example(0).values:
             short = "token_values" if column.unit == "target" else "sequence_values"
             attribute = "value_columns" if name in dataset.value_columns else short
-            warnings.warn(f"{attribute} names {[name]}, but the examples have no such values.", stacklevel=1)
+            raise PacklightError(
+                f"{attribute} names '{name}', but the examples have no such value. They have: "
+                f"{', '.join(split.example(0).values) or 'none'}. Correct the name, or give NaN where it is missing."
+            )
 
 
 def check_filters(split: Split, common: Rules) -> None:

@@ -1,4 +1,4 @@
-"""The cache's format: a folder with one flat, memory-mapped file for each column, and `meta.json`.
+"""The cache's format: a folder with one flat, memory-mapped file for each column, `meta.json` and checksums.
 
 Reading an example is a few slices of those arrays, with no decoding.
 """
@@ -19,7 +19,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from datamodules.core.digests import digest_of
+from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.errors import PacklightError
 from datamodules.core.example import PLAIN_COLUMN, Column, Example, Tokens, common_prefix, count_targets
 from datamodules.sources.cells import Record
 
@@ -27,6 +28,7 @@ MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
 """What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
 layouts, and the length of its longest sequence."""
 
+_CHECKSUMS = "checksums.json"
 _READS_BETWEEN_RELEASES = 256
 _DTYPES: dict[str, Any] = {
     "rows": np.dtype(
@@ -176,15 +178,16 @@ def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str,
     described = {name: astuple(column) for name, column in value_columns.items()}
     meta = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
     (folder / "meta.json").write_text(json.dumps(meta))
+    checksums = {name: digest.hexdigest() for name, digest in digests.items()}
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums | {"meta.json": file_digest(folder / "meta.json")}))
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether the folder holds a store, and every file of it has its full length."""
+    """Whether the folder holds a store, and every file of it is as it was written."""
     try:
-        meta = json.loads((folder / "meta.json").read_text())
-        sizes = {name: count * _dtype(name, meta).itemsize for name, count in meta["counts"].items() if count}
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        checksums = json.loads((folder / _CHECKSUMS).read_text())
+        return all(file_digest(folder / name) == checksum for name, checksum in checksums.items())
+    except (OSError, ValueError, PacklightError):
         return False
 
 

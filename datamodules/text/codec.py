@@ -123,6 +123,9 @@ class Codec:
     def has_control_token(self, text: str) -> bool:
         return bool(self._control.search(text))
 
+    def has_added_token(self, text: str) -> bool:
+        return bool(self._added.search(text))
+
     def escape(self, text: str) -> str:
         """Marks the control tokens spelled in a user's text, so that `encode` keeps them as text."""
         return self._control.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], text)

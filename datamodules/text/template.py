@@ -79,7 +79,13 @@ class Template:
     """Renders conversations, and says which characters of the result are each reply's."""
 
     def __init__(
-        self, codec: Codec, source: str, kwargs: dict[str, Any], notes: set[str], needs_tools: bool = False
+        self,
+        codec: Codec,
+        source: str,
+        kwargs: dict[str, Any],
+        notes: set[str],
+        needs_tools: bool = False,
+        adds_stop: bool = True,
     ) -> None:
         plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
         self.is_plain = not source
@@ -94,7 +100,7 @@ class Template:
         self._no_tools: Tools = [] if needs_tools else None
         """A template that is made for tools may loop over them without asking whether there are any."""
         try:
-            self._probe()
+            self._probe(codec, adds_stop)
         except BadRow as error:
             raise PacklightError(
                 f"The chat template cannot be masked exactly: {error} "
@@ -234,7 +240,7 @@ class Template:
             return False
         return all(word in text for word in words)
 
-    def _probe(self) -> None:
+    def _probe(self, codec: Codec, adds_stop: bool) -> None:
         """Renders a few made-up conversations to learn how a turn ends, and which roles the template prints."""
         dialogue = [turn("user", _U1), turn("assistant", _A1), turn("user", _U2), turn("assistant", _A2)]
         self._wants_parts = not self._shows(dialogue[:2], [_U1, _A1])
@@ -251,11 +257,25 @@ class Template:
         always_printed = self.render(dialogue).partition(_A1)[2].startswith(closing.rstrip())
         marker = _MARKER.search(closing)
         self.stop = closing[: marker.end()] if marker and not always_printed else closing.rstrip()
+        self.plain_end = ""
+        """The plain text that stands between a reply and its EOS, if the template ends a turn with no token."""
+        if adds_stop and not codec.has_added_token(self.stop):
+            self.source += _ADD_STOP * (codec.eos not in closing)
+            closing = self.render(dialogue[:2]).rpartition(_A1)[2]
+            if codec.eos in closing:
+                self.plain_end = closing.partition(codec.eos)[0]
+                self.stop = self.plain_end + codec.eos
         self._trailer = closing[len(self.stop) :]
         self.cue = self.render(dialogue[:1], generate=True).rpartition(_U1)[2]
         """What stands between the last user turn's text and the reply."""
 
-        header = self.render(dialogue[:3]).rpartition(_U2)[0].rpartition(_A1)[2].removeprefix(self.stop).strip()
+        header = (
+            self.render(dialogue[:3])
+            .rpartition(_U2)[0]
+            .rpartition(_A1)[2]
+            .removeprefix(self.plain_end or self.stop)
+            .strip()
+        )
         self._openings = (*_USUAL_OPENINGS, *[header] * bool(_MARKER.match(header)))
         self._gap = " " * self.render(dialogue[:2]).rpartition(_U1)[2].startswith(f"{self.cue} ")
 

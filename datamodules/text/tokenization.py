@@ -1,6 +1,7 @@
 """Sets up the tokenizer, the chat template and the text encoder from a DataModule's options."""
 
 import json
+from functools import partial
 
 import tokenizers
 import transformers
@@ -64,10 +65,9 @@ class Tokenization:
         kwargs = options.chat_template_kwargs or {}
         self.notes: set[str] = set()
         """What had to be done to the current row's text. The log and `inspect` count these."""
-        self.template = Template(codec, source, kwargs, self.notes)
-        self.tool_template = (
-            Template(codec, for_tools, kwargs, self.notes, needs_tools=True) if for_tools else self.template
-        )
+        template = partial(Template, codec, kwargs=kwargs, notes=self.notes, adds_stop=options.add_stop_token)
+        self.template = template(source)
+        self.tool_template = template(for_tools, needs_tools=True) if for_tools else self.template
         try:
             tools = as_tools(Row("{}"), "tools", kwargs.get("tools") or [])
         except BadRow as error:
@@ -92,18 +92,10 @@ class Tokenization:
         added = self.codec.tokenizer.added_tokens_decoder
         return list(dict.fromkeys([self.codec.eos_id, *(token for token in last if token in added)]))
 
-    @property
-    def stop_problem(self) -> str:
-        """What to tell the user if the template's turns end in plain text, at which generation cannot stop."""
-        ids = self.codec.encode(self.template.stop).ids.tolist()
-        if self.encoder.verbatim or any(token in self.codec.tokenizer.added_tokens_decoder for token in ids):
-            return ""
-        stop = self.template.stop.strip()
-        return (
-            f"The chat template ends a turn with {stop!r}, which is plain text to this tokenizer and no stop token, so "
-            f"the model will not learn to stop. Add the template's markers, as in --data.special_tokens "
-            f"'{json.dumps([stop])}', or use --data.chat_template chatml."
-        )
+    def without_turn_end(self, reply: str) -> str:
+        """A generated reply that has stopped, less any plain text with which the template ends its turn."""
+        end = "" if self.encoder.verbatim else self.template.plain_end.strip()
+        return reply.rstrip().removesuffix(end) if end and reply.rstrip().endswith(end) else reply
 
 
 def _markers(tokens: tuple[str, ...], template: str | None, model: Pretrained) -> tuple[str, ...]:

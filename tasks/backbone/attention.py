@@ -101,13 +101,15 @@ def tree_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    paths: Paths,
+    paths: Paths | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim] and gives [1, tokens, heads, dim], as transformers expects of an attention."""
+    if paths is None:
+        raise NotImplementedError("its layers do not pass extra arguments on to their attention")
     unknown = [
         name for name, given in others.items() if given is not None and given is not False and name not in _INERT
     ]

@@ -32,6 +32,7 @@ FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
 route, or padded on one of the two sides."""
 _TOLERANCE = {"full": 2e-3, "tf32": 0.03, "half": 0.2}
 """The greatest error in each precision, relative to how much the outputs vary."""
+_MODEL_ERRORS = (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError)
 _FUSED_DEVICES = ("cuda",)
 _PEFT_WITH_OWN_FORWARD = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
@@ -70,6 +71,12 @@ class Proof:
 
     def verdict(self, form: str, longest: int) -> Verdict:
         """The verdict on a batch of this form whose longest sequence has this many tokens."""
+        if self._view.has_outer_hooks and not self._view.pools:  # These come and go, so this is not remembered.
+            return Verdict("its outermost module has a forward hook")
+        return self.verdict_of_probe(form, longest)
+
+    def verdict_of_probe(self, form: str, longest: int) -> Verdict:
+        """The same for a caller that runs the whole model, and so any hooks on it."""
         view, verdicts = self._view, self._proven.verdicts
         if form not in verdicts:
             probe = _Probe(view, self.log)
@@ -196,7 +203,7 @@ class _Probe:
                 self._expected = routes.alone(view, *self._batch(self._sequences, "right"))
             try:
                 return self._compare(form, fused, self._expected)
-            except (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError) as error:
+            except _MODEL_ERRORS as error:
                 if _is_the_machines(error):
                     raise  # That says nothing about the route, and must not be remembered as its verdict.
                 if isinstance(error, NotImplementedError):
@@ -210,7 +217,12 @@ class _Probe:
         batch, read = self._batch(self._sequences, form)
         if form in FLAT_LAYOUTS:
             paths = Paths(**batch["paths"], fused=fused)
-            got = routes.tree(view, batch, read, paths)
+            try:
+                got = routes.tree(view, batch, read, paths)
+            except _MODEL_ERRORS as raised:
+                if paths.calls or _is_the_machines(raised) or isinstance(raised, NotImplementedError):
+                    raise
+                return "it does not use the attention interface of transformers"
             self._has_window = any(call.window for call in paths.calls)
             if not paths.calls:
                 return "it does not use the attention interface of transformers"

@@ -3,14 +3,16 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules import Batch
+from datamodules.core.patching import replaced
 from tasks.backbone import heads
 from tasks.backbone.attention import Paths, follow_recomputation, using_tree_attention
 from tasks.backbone.compiling import compiled_layers, compiled_mlps
 from tasks.backbone.heads import Read
-from tasks.backbone.passes import changed, stock_attention_without_cudnn
+from tasks.backbone.passes import Change, changed, stock_attention_without_cudnn
 from tasks.backbone.sequences import on_host, padded_slots, to_device, token_ids
 from tasks.backbone.tokenwise import DistinctTokens, LastMlpWhereRead
 from tasks.backbone.view import ModelView
@@ -19,7 +21,10 @@ from tasks.backbone.view import ModelView
 def tree(view: ModelView, batch: Batch, read: Read, paths: Paths) -> Tensor:
     """Runs a flat batch as it is, with attention that follows each sequence's path."""
     ids, body = token_ids(batch), view.base.base_model
-    shortcut = compiled_layers if view.compiles else LastMlpWhereRead(body, read.index, ids.shape[1])
+    shortcut: Change = compiled_layers if view.compiles else LastMlpWhereRead(body, read.index, ids.shape[1])
+    if _balances(view):
+        slots, mask = _padded_slots_on_host(batch)
+        shortcut = _counting(view, read, slots[mask].bincount(minlength=ids.shape[1]))
 
     def run() -> Tensor:
         with changed(body, lambda _: using_tree_attention(view.base.config), shortcut):
@@ -37,14 +42,14 @@ def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
     The padding is on the right, where a causal model cannot see it. So it is not masked, which lets attention use
     its plain causal kernel.
     """
-    slots, _ = padded_slots({key: on_host(batch[key]) for key in ("paths", "position_ids", "last_index")})
+    slots, mask = _padded_slots_on_host(batch)
     if slots.shape[0] == slots.shape[1]:  # One more column tells a tensor's sequences from its tokens.
-        slots = torch.cat([slots, slots[:, :1]], 1)
+        slots, mask = torch.cat([slots, slots[:, :1]], 1), F.pad(mask, (0, 1))
     ids, body = token_ids(batch).flatten()[to_device(slots, view.device)], view.base.base_model
     index = read.sequence * slots.shape[1] + batch["position_ids"].flatten()[read.index]
 
     def run() -> Tensor:
-        distinct = DistinctTokens(slots, view.device)
+        distinct = _counting(view, read, mask) if _balances(view) else DistinctTokens(slots, view.device)
         with changed(body, distinct, stock_attention_without_cudnn, *[compiled_mlps] * view.compiles):
             output = body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return _read(view, output, index, read)
@@ -59,7 +64,8 @@ def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
     def run() -> Tensor:
         return _read(view, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
 
-    with changed(body, stock_attention_without_cudnn, *[compiled_layers] * view.compiles):
+    counting = [_counting(view, read, batch["attention_mask"])] if _balances(view) else []
+    with changed(body, stock_attention_without_cudnn, *counting, *[compiled_layers] * view.compiles):
         return view.model(**inputs).logits.float()[read.sequence] if view.pools else view.with_gathered_weights(run)
 
 
@@ -69,7 +75,8 @@ def alone(view: ModelView, batch: Batch, read: Read) -> Tensor:
     results, places = [], []
     for number, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
         reads = torch.nonzero(read.sequence == number)[:, 0]
-        with changed(view.base, stock_attention_without_cudnn):
+        counting = [_counting(view, read, mask[mask])] if _balances(view) else []
+        with changed(view.base, stock_attention_without_cudnn, *counting):
             outputs = _outputs_at_every_token(view, ids[mask][None])[positions[reads]]
         if read.targets is not None:
             outputs = heads.score_targets(outputs, read.targets[reads], read.hits)
@@ -93,6 +100,20 @@ def forget_earlier_lengths(view: ModelView, ids: Tensor) -> None:
             view.model(ids[:, :1], use_cache=False)
 
 
+def _balances(view: ModelView) -> bool:
+    """Routers must then see every token, so no route takes a shortcut that skips some."""
+    return view.balancing is not None and torch.is_grad_enabled()
+
+
+def _counting(view: ModelView, read: Read, copies: Tensor) -> Change:
+    """`copies` has the number of sequences in each token slot. A part from which nothing is read is only a filler."""
+    return view.balancing.counting(to_device(copies, view.device) * bool(len(read.index)))
+
+
+def _padded_slots_on_host(batch: Batch) -> tuple[Tensor, Tensor]:
+    return padded_slots({key: on_host(batch[key]) for key in ("paths", "position_ids", "last_index")})
+
+
 def _outputs_at_every_token(view: ModelView, ids: Tensor) -> Tensor:
     """[length, outputs] for one sequence. Any virtual tokens of prompt tuning come first, and are left out."""
     length = ids.shape[1]
@@ -101,11 +122,12 @@ def _outputs_at_every_token(view: ModelView, ids: Tensor) -> Tensor:
     forget_earlier_lengths(view, ids)
     if not view.is_classifier:
         return view.model(ids, use_cache=False).logits[0, -length:]
-    # The stock classifier would return only the last token that is not the pad token, which may be EOS.
+    # The stock classifier returns only the last token that is not the pad token, which may be EOS.
     scores: list[Tensor] = []
-    with view.base.score.register_forward_hook(lambda module, inputs, output: scores.append(output)):
-        view.model(ids, use_cache=False)
-    return scores[0][0, -length:]
+    noting = view.base.score.register_forward_hook(lambda module, inputs, output: scores.append(output))
+    with noting, replaced(view.base.config, "pad_token_id", None), replaced(view.config, "pad_token_id", None):
+        last = view.model(ids, use_cache=False).logits
+    return torch.cat([scores[0][0, -length:-1], last.to(scores[0].dtype)])
 
 
 def _read(view: ModelView, output: Any, index: Tensor, read: Read) -> Tensor:

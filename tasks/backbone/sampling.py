@@ -45,7 +45,7 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
     # The ranks of a sharded model must make the same number of calls, so only there is the new text not counted.
     longest = ids.shape[1] + (0 if view.is_sharded else config.max_new_tokens)
     proof = Proof(view)
-    if fault := proof.verdict("left", longest).fault:
+    if fault := proof.verdict_of_probe("left", longest).fault:
         proof.allow_running_alone(fault)
         groups = [(ids[at, real][None], mask[at, real][None], [rows[at]]) for at, real in enumerate(mask.bool())]
 
@@ -168,5 +168,6 @@ def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: i
     replies = []
     for ids in generate(view, batch, config, sampling).cpu().numpy():
         is_text = np.isin(ids, stops).cumsum() == 0
-        replies.append(Reply(data.tokenizer.decode(ids[is_text]), bool(is_text.all())))
+        text = data.tokenizer.decode(ids[is_text])
+        replies.append(Reply(text if is_text.all() else data.tokenization.without_turn_end(text), bool(is_text.all())))
     return replies

@@ -43,6 +43,8 @@ class Wrapper(nn.Module):
     """The token slots of a part that has a backward pass of its own, or 0 if this run's parts cannot have one."""
     turns: Any = None
     """The `Turns` of a training step that is running."""
+    balancing: Any = None
+    """The `Balancing` of a mixture that is being trained."""
 
 
 class ModelView:
@@ -52,6 +54,7 @@ class ModelView:
         self._ddp: DistributedDataParallel | None = None
         self.forward_tokens: int | None = None
         self.turns: Any = None
+        self.balancing: Any = None
         model, self._has_own_autocast, self.compiles = given, False, False
         while not isinstance(model, PreTrainedModel) and not _is_peft(model):
             if not isinstance(model, DistributedDataParallel | nn.DataParallel | OptimizedModule | Wrapper):
@@ -61,6 +64,7 @@ class ModelView:
             if isinstance(model, Wrapper):
                 self.forward_tokens = self.forward_tokens or model.forward_tokens
                 self.turns = self.turns or model.turns
+                self.balancing = self.balancing or model.balancing
                 self.compiles |= model.compiles
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp
             self._has_own_autocast |= "_original_forward" in vars(model)
@@ -80,6 +84,12 @@ class ModelView:
             if getattr(transformers, cls.__name__, None) is cls or vars(cls).keys() & {"_auto_class", IS_STOCK}:
                 return cls is PreTrainedModel or getattr(cls, "forward", None) is not type(self.base).forward
         return True
+
+    @property
+    def has_outer_hooks(self) -> bool:
+        """Whether the user has a hook that runs only if the whole model is called. FSDP has one of each kind."""
+        allowed = {self.base: 0, self.model: int(self.is_sharded)}
+        return any(max(len(m._forward_pre_hooks), len(m._forward_hooks)) > most for m, most in allowed.items())
 
     @property
     def is_classifier(self) -> bool:

@@ -14,9 +14,10 @@ from datamodules import BaseDM, check_choice
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.writing import check_writable, replacing_folder
 from datamodules.resume.migrations import KEY
-from tasks.checkpoints.card import model_card, scoring_record
+from tasks.checkpoints.card import model_card
 from tasks.checkpoints.forms import Adapter, Merged
 from tasks.checkpoints.probe import mismatch
+from tasks.checkpoints.scoring import export_record
 from tasks.weights.dtypes import STORED, unrounded_weights
 from tasks.weights.loading import FILE_ERRORS, weights_digest
 from tasks.weights.model_weights import ModelWeights
@@ -53,7 +54,7 @@ def export_model(
     else:
         held = STORED.get(module.trainer.precision, torch.float32) if is_last_use else torch.float32
         exact = unrounded_weights(model, blueprint.unrounded) if blueprint.lora else {}
-        variant = Merged(model, blueprint.source, provenance.tokens, held, exact)
+        variant = Merged(model, blueprint, provenance.tokens, held, exact)
         del exact
     export = _Export(module, data, variant, getattr(torch, dtype) if dtype else None)
     del model
@@ -72,7 +73,7 @@ class _Export:
         self._card = model_card(module, data, weights.source, weights.is_adapter, weights.serving_note)
         self._sample = f"A probe: {' '.join(text.trained_tokens)}\n{text.template.stop}"
 
-        settings = {**module.exported_config(data), KEY: scoring_record(module, data).as_dict()}
+        settings = {**module.exported_config(data), KEY: export_record(module, data)}
         template, for_tools = (t.original if is_policy else t.source for t in (text.template, text.tool_template))
         if is_policy:
             known = weights.generation_config.eos_token_id

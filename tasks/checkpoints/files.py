@@ -1,4 +1,4 @@
-"""Writes checkpoint files: the record of a Trainer's run in them, whole files only, and the best of a run."""
+"""Writes checkpoint files: the record of a Trainer's run in them, whole files only, and the last and the best."""
 
 import os
 from importlib import import_module
@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM, PacklightError
 from datamodules.core.declaring import plain
 from datamodules.core.ranks import global_seed
 from datamodules.core.writing import replacing
+from datamodules.resume.migrations import KEY
 from datamodules.resume.record import Recipe, RunRecord
 
 BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
@@ -33,7 +35,9 @@ def describe_run(module: LightningModule) -> RunRecord:
     if trainer.gradient_clip_algorithm:
         settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
     commits = dict(data.hub_commits) if isinstance(data, BaseDM) else {}
-    return RunRecord(Recipe.of(module), None if data is None else Recipe.of(data), global_seed(), settings, commits)
+    recipes = Recipe.of(module), None if data is None else Recipe.of(data)
+    is_on_sample = isinstance(data, BaseDM) and not data.base_options.given_data
+    return RunRecord(*recipes, global_seed(), settings, commits, is_on_sample=is_on_sample)
 
 
 def rebuild_datamodule(recipe: Recipe) -> BaseDM:
@@ -45,7 +49,7 @@ def rebuild_datamodule(recipe: Recipe) -> BaseDM:
         cls = None
     if not (isinstance(cls, type) and issubclass(cls, BaseDM)):
         raise PacklightError(f"The checkpoint's {recipe.class_path} cannot be imported. Pass one as `datamodule=`.")
-    return cls(**recipe.init_args)
+    return cls(**recipe.arguments_for(cls))
 
 
 def last_checkpoint(folder: str) -> str:
@@ -62,6 +66,27 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             return
         with replacing(Path(path)) as file:
             torch.save(checkpoint, file)
+
+
+def is_missing_metric(error: BaseException) -> bool:
+    return str(error).startswith(("Early stopping conditioned on", "`ModelCheckpoint(monitor="))
+
+
+class SaveLast(Checkpoint):
+    """Writes `last.ckpt` at the end of each epoch."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(last_checkpoint(trainer.default_root_dir), weights_only=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
+        if is_missing_metric(exception):
+            self.on_train_epoch_end(trainer, pl_module)
+            rank_zero_info(f"\nThe run so far is in {last_checkpoint(trainer.default_root_dir)}")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Describes the run for a user's own module. A BaseTask then replaces this with a fuller description."""
+        checkpoint[KEY] = describe_run(pl_module).as_dict()
 
 
 class SaveBest(ModelCheckpoint):

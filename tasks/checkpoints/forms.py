@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from shutil import copyfile
 from types import SimpleNamespace
@@ -16,14 +17,17 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from datamodules.core.patching import replaced
+from datamodules.resume.record import NOTES
 from datamodules.text.pretrained import Pretrained
 from tasks.backbone.view import ModelView, matrix_of
 from tasks.checkpoints.probe import Probe, is_coarse
+from tasks.checkpoints.rounding import round_trained
+from tasks.weights.blueprint import Blueprint
 from tasks.weights.dtypes import Dtypes, cast_weights
 from tasks.weights.loading import load_model, weights_digest
-from tasks.weights.lora import ADAPTER, merge_lora, plain_name
+from tasks.weights.lora import ADAPTER, lora_updates, merge_lora, plain_name
 from tasks.weights.quantization import forget_quantization, plain_layers
-from tasks.weights.stored_adapter import NOTES, PREFIX
+from tasks.weights.stored_adapter import PREFIX
 from tasks.weights.vocabulary import row_count, token_layers
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -36,13 +40,13 @@ class Merged:
     serving_note = ""
 
     def __init__(
-        self, model: Any, source: Pretrained, tokens: Collection[int], dtype: torch.dtype, exact: dict[Any, Tensor]
+        self, model: Any, blueprint: Blueprint, tokens: Collection[int], dtype: torch.dtype, exact: dict[Any, Tensor]
     ) -> None:
         """Copies the model to the CPU in `dtype`, with the `exact` value of each weight that has one.
 
         The model is left unchanged. Weights that need no conversion are shared with it, and not copied.
         """
-        self.source, self._dtype = source, dtype
+        self.source, self._blueprint, self._dtype = blueprint.source, blueprint, dtype
         copies: dict[int, Any] = {key: layer.to(dtype) for key, layer in plain_layers(model).items()}
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
             held_as = torch.promote_types(dtype, weight.dtype) if weight.requires_grad else dtype
@@ -58,10 +62,15 @@ class Merged:
     def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
         """Writes the weights, with at least this many embeddings, and lets go of them."""
         model, self._model, self._dtype = self._model, None, dtype or self._dtype
+        updates = self._updates(model) if self._dtype.itemsize < 4 else {}
+        for weight in updates if self._blueprint.lora else ():  # A merge in half precision would round to nearest.
+            weight.data = weight.data.float()
         merge_lora(model)
         forget_quantization(model)
         if dtype:  # Rounding would hide a small fault in the merge.
             self.probe.check(model)
+        round_trained(updates, self._dtype)
+        del updates
         if rows > row_count(model):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -72,6 +81,19 @@ class Merged:
             model.save_pretrained(folder)
         for file in filter(None, map(self.source.base.file, _PROCESSOR_FILES)):
             copyfile(file, folder / file.name)
+
+    def _updates(self, model: Any) -> dict[nn.Parameter, Callable[[], Tensor]]:
+        """For each trained weight, a way to get its distance from the starting model."""
+        if self._blueprint.lora:
+            return lora_updates(model)
+        with torch.random.fork_rng(devices=[]):
+            start = self._blueprint.unrounded().state_dict()
+        body = f"{model.base_model_prefix}."  # A new head has no start.
+        return {
+            weight: partial(torch.sub, weight, start[name])
+            for name, weight in model.named_parameters()
+            if name in start and start[name].shape == weight.shape and (self._outputs is None or name.startswith(body))
+        }
 
     def load(self, folder: Path, rows: int) -> Any:
         return load_model(replace(self.source, name=str(folder), revision=None), self._outputs, self._dtype)[0]

@@ -8,7 +8,6 @@ import time
 import warnings
 from argparse import ArgumentError
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
@@ -30,18 +29,19 @@ from datamodules.resume import lightning_internals
 from datamodules.resume.record import RunRecord
 from tasks.backbone.view import is_out_of_memory
 from tasks.base import BaseTask
-from tasks.checkpoints.files import AtomicCheckpointIO, SaveBest, last_checkpoint
+from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, is_missing_metric, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
-from tasks.cli.run_folder import (
-    ClosingWords,
-    MetricsFile,
-    SaveConfig,
-    SaveLast,
-    is_missing_metric,
+from tasks.cli.ownership import (
+    RemoveEarlierRun,
+    check_replaceable,
+    holds_run,
+    is_inside,
     is_requeued,
+    locked,
     new_folder,
 )
+from tasks.cli.run_folder import ClosingWords, MetricsFile, SaveConfig
 from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm
 
@@ -51,6 +51,7 @@ _NOISE = (
     "LightningCLI's args parameter",
     "Total length of `list` across ranks is zero",  # There is no validation data, as the log has said.
     "`gradient_checkpointing_enable` is deprecated",  # Its successor is missing in the oldest supported release.
+    "You have overridden `transfer_batch_to_device`",  # The DataModule has no such hook that it could displace.
     "LeafSpec",
     "exists and is not empty",  # The best checkpoint is kept in the run's folder.
     "Metric `SpearmanCorrcoef`",
@@ -83,6 +84,8 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         self._command_parser = parser
+        if list(self._commands) == ["fit"]:
+            parser.add_argument("--overwrite", type=bool, default=False, help="Replace the run that the folder holds.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if args[1:] == [help_text.SHORT]:
@@ -105,30 +108,31 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.subcommand].trainer
-        is_fit, is_new = self.subcommand == "fit", not self.config[self.subcommand].ckpt_path
+        given, is_fit = self.config[self.subcommand], self.subcommand == "fit"  # `config.yaml` is written from `given`.
         folder = config.default_root_dir
         if is_fit and folder is None:
             folder = self._cleanup.enter_context(new_folder(type(self.datamodule).__name__))
         elif folder is not None and (is_fit or config.logger is not False):
             rank_zero_only(check_writable)(last_checkpoint(folder))
-        is_new = is_new and not (is_fit and is_requeued(folder))
-        saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
-        if is_fit and is_new and not config.fast_dev_run and (last := Path(last_checkpoint(folder))).exists():
+        if is_fit and not config.fast_dev_run:
+            self._cleanup.enter_context(locked(folder))
+        is_requeue = is_fit and is_requeued(folder)
+        is_others = folder is not None and holds_run(folder) and not (is_requeue or is_inside(given.ckpt_path, folder))
+        replaces = is_others and is_fit and not config.fast_dev_run
+        if replaces:
             start = self.model.hparams.init_from if isinstance(self.model, BaseTask) else None
-            written = [
-                last,
-                *[last.with_name("best.ckpt")] * any(isinstance(c, SaveBest) for c in _as_list(config.callbacks)),
-            ]
-            if start and saves and Path(start).expanduser().resolve() in map(Path.resolve, written):
-                raise PacklightError(f"This run would overwrite {start}, from which it starts. Choose a new folder.")
-            rank_zero_warn(f"This run will replace the one in {folder}. To continue that one, give --ckpt_path.")
+            check_replaceable(folder, given.overwrite, start)
+        is_new = replaces or not (given.ckpt_path or is_requeue)
+        saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
             kwargs["max_epochs"] = 1
 
         loggers = [logger for logger in _as_list(config.logger) if isinstance(logger, Logger)]
-        if folder is not None and config.logger is not False:
+        if folder is not None and config.logger is not False and (is_fit or not is_others):
             loggers.insert(0, MetricsFile(str(folder), is_fit, is_new))
         callbacks, plugins = _without_repeats(_as_list(config.callbacks)), _as_list(config.plugins)
+        if replaces:
+            callbacks.insert(0, RemoveEarlierRun())
         if saves:
             callbacks.append(SaveLast())
         if not config.fast_dev_run:
@@ -140,7 +144,6 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
         if config.precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
-            given = self.config[self.subcommand]  # `config.yaml` is written from this.
             precision = _default_precision(str(self.subcommand), self._stored, config.accelerator, config.strategy)
             kwargs["precision"] = given.trainer.precision = precision
         return super().instantiate_trainer(

@@ -1,7 +1,8 @@
-"""Completes a command line before LightningCLI parses it: the default model, a checkpoint's classes, our configs."""
+"""Completes a command line before LightningCLI parses it: the default model, a stored run's options, our configs."""
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
@@ -9,21 +10,25 @@ from typing import Any, NamedTuple
 
 import yaml
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
-from datamodules.options import JINJA, DataOptions
-from datamodules.resume.record import Recipe, RunRecord, class_path, read_checkpoint
+from datamodules.options import JINJA
+from datamodules.resume.record import RunRecord
 from tasks.base import BaseTask
-from tasks.checkpoints.files import BATCH_SETTINGS
 from tasks.cli.help_text import SHORT
-from tasks.cli.run_folder import is_restored
+from tasks.cli.ownership import checkpoint_of_run
+from tasks.cli.stored import Stored
 from tasks.training.pairing import check_pairing, data_classes, find_class, model_classes, models_for
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 _HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}
-_GLOBAL_BATCH = {"trainer.devices", "trainer.num_nodes", "data.batch_size", "data.max_tokens"}
+_CONFIG = ("-c", "--config")
+_USING_WEIGHTS = ("validate", "test", "predict", "generate")
 _FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(\w+_template|instruction|closing|placeholder_token)")
+Pairs = list[tuple[str, str | None]]
+"""Each flag with its value."""
 
 
 class Completed(NamedTuple):
@@ -35,14 +40,17 @@ class Completed(NamedTuple):
 
 
 def complete(command: str, flags: list[str]) -> Completed:
-    """Puts the two classes, with any options from a checkpoint, ahead of the user's flags, so that those win."""
+    """Puts the two classes, with the options of any stored run, ahead of the user's flags, so that those win."""
     pairs = [_with_bundled_config(flag, value) for flag, value in _pairs(flags)]
     given = _given(pairs)
     # What LightningCLI gets as `--help` lists everything, so the two flags change places here.
     asked = [_HELP[flag] for flag, _ in pairs if flag in _HELP]
-    stored = _stored_run(command, given)
+    if command in _USING_WEIGHTS and not asked and (checkpoint := _checkpoint_of_config(pairs, given)):
+        rank_zero_info(f"This config is that of a run, so its checkpoint is used: {checkpoint}")
+        pairs, given = [*pairs, ("--ckpt_path", checkpoint)], given | {"ckpt_path": checkpoint}
+    stored = Stored(command, given, reads_model=not asked)
 
-    data_name = given.get("data") or (stored.data and stored.data.class_path)
+    data_name = given.get("data") or stored.data_class()
     if not data_name:
         if asked or any(flag.endswith(".help") for flag, _ in pairs):
             return Completed(asked[-1:] or flags)
@@ -50,7 +58,7 @@ def complete(command: str, flags: list[str]) -> Completed:
     data = find_class(data_name, data_classes())
     if not (isinstance(data, type) and issubclass(data, BaseDM)):
         raise PacklightError(f"--data must be a subclass of datamodules.BaseDM, and {data_name} is not.")
-    model_name = given.get("model") or (stored.model and stored.model.class_path)
+    model_name = given.get("model") or stored.model_class(data)
     if not model_name and not data.models and command != "inspect":
         raise PacklightError(f"{data.__name__} has no default model. Choose one with --model.")
     model = find_class(model_name, model_classes()) if model_name else (*models_for(data), BaseTask)[0]
@@ -61,33 +69,26 @@ def complete(command: str, flags: list[str]) -> Completed:
     if asked:
         return Completed(asked[-1:], {"model_class": model, "datamodule_class": data})
 
-    ahead = [f"--{key}={json.dumps(asdict(recipe))}" for key, recipe in _recipes(data, model, stored).items()]
-    if command == "fit" and stored.trainer:
-        ahead += _trainer_flags(stored, given)
-    return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], stored=stored)
+    recipes = stored.recipes(data, model, _config_files(pairs))
+    ahead = [*(f"--{key}={json.dumps(asdict(recipe))}" for key, recipe in recipes.items()), *stored.trainer_flags()]
+    return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], stored=stored.run)
 
 
-def _stored_run(command: str, given: dict[str, Any]) -> RunRecord:
-    """What the command takes over from the checkpoint that it resumes, uses or starts from."""
-    stored = RunRecord()
-    if given.get("ckpt_path"):
-        stored = RunRecord.read(read_checkpoint(given["ckpt_path"]))
-        if command == "fit" and not stored.has_optimizer:
-            raise PacklightError("This checkpoint holds only weights. Start from it with --model.init_from.")
-    elif given.get("model.init_from"):
-        start = RunRecord.read(read_checkpoint(given["model.init_from"]))
-        if start.weights and start.weights.tokens and start.data:  # These fit only the tokenizer that has them.
-            stored = RunRecord(data=Recipe("", start.data.init_args))
-    options = stored.data.init_args if stored.data else {}
-    if given.get("data.model_name", options.get("model_name")) != options.get("model_name"):
-        options.pop("revision", None)
-    if command == "generate":  # Its seed is the command's own.
-        options.pop("seed", None)
-    return stored
+def _checkpoint_of_config(pairs: Pairs, given: dict[str, Any]) -> str | None:
+    """A run's config names the model from which that run started, and the user means the one that it trained."""
+    configs = [pair for pair in pairs if pair[0] in _CONFIG]
+    by_flags = _given([pair for pair in pairs if pair not in configs])
+    if "ckpt_path" in given or by_flags.keys() & {"data.model_name", "model.model_name", "model.init_from"}:
+        return None
+    return checkpoint_of_run(_config_files(pairs), _given(configs).get("trainer.default_root_dir"))
 
 
-def _pairs(flags: list[str]) -> list[tuple[str, str | None]]:
-    pairs: list[tuple[str, str | None]] = []
+def _config_files(pairs: Pairs) -> list[Path]:
+    return [Path(name) for flag, name in pairs if flag in _CONFIG and name]
+
+
+def _pairs(flags: list[str]) -> Pairs:
+    pairs: Pairs = []
     for word in flags:
         if pairs and pairs[-1][0].startswith("-") and pairs[-1][1] is None and not re.match(r"--\w|-[hc]$", word):
             pairs[-1] = pairs[-1][0], word
@@ -105,13 +106,14 @@ def _spelled(flag: str, value: str | None) -> str:
         # As a flag's value, text such as `Q: {prompt}` would be parsed as YAML.
         return f"--data={json.dumps({'init_args': {match[1]: value}})}"
     if value is None:
-        return f"{flag}=true" if flag == "--json" or re.fullmatch(r"--\w+\.[\w.]+(?<!help)", flag) else flag
+        is_switch = flag in ("--json", "--overwrite") or re.fullmatch(r"--\w+\.[\w.]+(?<!help)", flag)
+        return f"{flag}=true" if is_switch else flag
     return f"{'--config' if flag == '-c' else flag}={value}"
 
 
 def _with_bundled_config(flag: str, value: str | None) -> tuple[str, str | None]:
     """`--config ddp_bf16`, or `configs/ddp_bf16.yaml`, also works away from the checkout."""
-    if flag not in ("-c", "--config") or value is None or Path(value).is_file():
+    if flag not in _CONFIG or value is None or Path(value).is_file():
         return flag, value
     checkout = Path(__file__).parents[2] / "configs"
     folder = checkout if (checkout.parent / "train.py").exists() else Path(str(files("tasks") / "configs"))
@@ -122,23 +124,30 @@ def _with_bundled_config(flag: str, value: str | None) -> tuple[str, str | None]
     return flag, str(bundled)
 
 
-def _given(pairs: list[tuple[str, str | None]]) -> dict[str, Any]:
+def _given(pairs: Pairs) -> dict[str, Any]:
     """The settings that the flags and config files give, by name. Later ones win, as they will in the parser."""
     given: dict[str, Any] = {}
     for flag, value in pairs:
         settings: Any = {flag.lstrip("-"): value}
-        if flag in ("-c", "--config") and value:
+        if flag in _CONFIG and value:
             settings = _yaml(value)
         elif flag in ("--data", "--model") and value and not re.fullmatch(r"[\w.]+(?<!\.yaml)", value):
             settings = {flag[2:]: _yaml(value)}
         settings = settings if isinstance(settings, dict) else {}
-        trainer = settings.get("trainer")
-        settings |= {f"trainer.{name}": item for name, item in trainer.items()} if isinstance(trainer, dict) else {}
-        for key, item in settings.items():
-            item = item.get("class_path") if isinstance(item, dict) else item
+        for key, item in _flattened(settings):
             if item is not None:
-                given[key.removesuffix(".class_path").replace(".init_args", "")] = item
+                given[key.removesuffix(".class_path").replace(".init_args", "")] = None if item == "null" else item
     return given
+
+
+def _flattened(settings: dict[str, Any], section: str = "") -> Iterator[tuple[str, Any]]:
+    """A config's settings under the names that they have as flags."""
+    for key, item in settings.items():
+        name = f"{section}{key}"
+        if isinstance(item, dict) and name.removesuffix(".init_args") in ("data", "model", "trainer"):
+            yield from _flattened(item, f"{name}.")
+        else:
+            yield name, item
 
 
 def _yaml(value: str) -> Any:
@@ -146,36 +155,3 @@ def _yaml(value: str) -> Any:
         return yaml.safe_load(value if value.lstrip().startswith("{") else Path(value).read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise PacklightError(f"{value} cannot be read as YAML: {' '.join(str(error).split())}") from None
-
-
-def _recipes(data: type, model: type, stored: RunRecord) -> dict[str, Recipe]:
-    """The two classes with their stored options. Another DataModule gets only those that go with the weights."""
-    if stored.model and stored.model.class_path != class_path(model):
-        raise PacklightError(
-            f"The checkpoint holds a {stored.model.class_path}, not a {model.__name__}. To start another task "
-            "from its weights, export it and give the folder as --data.model_name."
-        )
-    of_data, of_model = (dict(recipe.init_args) if recipe else {} for recipe in (stored.data, stored.model))
-    if stored.data and stored.data.class_path != class_path(data):
-        of_data = {name: of_data[name] for name in DataOptions.names("goes_with_weights") if of_data.get(name)}
-    if of_model.get("model_name", "") == of_data.get("model_name") and issubclass(model, BaseTask):
-        del of_model["model_name"]  # It then follows --data.model_name, as it did in the stored run.
-    return {"data": Recipe(class_path(data), of_data), "model": Recipe(class_path(model), of_model)}
-
-
-def _trainer_flags(stored: RunRecord, given: dict[str, Any]) -> list[str]:
-    """The stored Trainer settings that a resumed run keeps, less those that the user's new flags make stale."""
-    folder = Path(given["ckpt_path"]).expanduser().parent
-    is_periodic = not (folder / "config.yaml").exists() and (folder.parent / "config.yaml").exists()
-    settings = {**stored.trainer, "default_root_dir": folder.parent if is_periodic else folder}
-    callbacks = list(filter(is_restored, stored.callbacks))
-    if callbacks:  # The user's `callbacks` replace these, and `callbacks+` are added to them.
-        settings["callbacks"] = json.dumps(callbacks)
-    stale = list(BATCH_SETTINGS) if given.keys() & _GLOBAL_BATCH else []
-    if "trainer.max_steps" in given or "trainer.max_epochs" in given:
-        stale += ["max_steps", "max_epochs"]
-    elif settings["max_steps"] <= stored.global_step and "EarlyStopping" not in str(callbacks):
-        # The limit was never set, or it has been reached and the run is now to go on to the end of its epochs.
-        stale += ["max_steps"] + ["max_epochs"] * (settings["max_epochs"] == -1)
-    kept = {name: "null" if value is None else value for name, value in settings.items() if name not in stale}
-    return [f"--seed_everything={stored.seed}", *(f"--trainer.{name}={value}" for name, value in kept.items())]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from datamodules import BaseDM, Batch, Needs, TokenCollator
-from datamodules.options import DATA_OPTIONS
 from datamodules.store.cache import code_digest
 from datamodules.store.generation import PromptDataset
 from tasks.backbone.sampling import Sampling, replies_to
@@ -26,9 +25,10 @@ class PromptDM(BaseDM):
 
 
 def prompts_of(data: BaseDM) -> PromptDM:
-    sources = dict.fromkeys(DATA_OPTIONS) | {"predict_data": data.prepared_splits.specs.get("predict")}
-    task, options = data.dataset_class, vars(data.base_options) | sources
-    return PromptDM(task=task, task_options=data.task_options, code=code_digest(task), **options)
+    task = data.dataset_class
+    prompts = PromptDM(task=task, task_options=data.task_options, code=code_digest(task), **vars(data.base_options))
+    prompts.bundled_sample = data.bundled_sample  # type: ignore[misc]
+    return prompts
 
 
 def sampling_step(model: BaseTask, data: PromptDM, max_new_tokens: int, sampling: Sampling) -> Callable[..., Any]:

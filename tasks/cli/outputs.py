@@ -20,7 +20,7 @@ from datamodules import BaseDM, Batch
 from datamodules.batching.sampler import PlanSampler
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
-from datamodules.core.ranks import together
+from datamodules.core.ranks import on_first_rank, together
 from datamodules.report.predictions import write_predictions
 from datamodules.store.cache import source_digest
 from datamodules.store.journal import Journal, Result
@@ -87,10 +87,8 @@ class WriteResults(Callback):
         """Lightning calls this after a run that has succeeded, even one that had no batch and so no other hook."""
         splits, submission_row = self._data.prepared_splits, self._data.submission_row
         results = self._journal.get if self._journal else lambda index: None
-        with together():
-            if trainer.is_global_zero:
-                dataset = splits.dataset(self._split)
-                write_predictions(self._path, splits[self._split], dataset, results, submission_row)
+        dataset = splits.dataset(self._split)
+        on_first_rank(lambda: write_predictions(self._path, splits[self._split], dataset, results, submission_row))
         self._close(keep=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -1,58 +1,27 @@
-"""A run's folder: choosing it, and the `config.yaml`, `metrics.csv` and `last.ckpt` that the run leaves there."""
+"""A run's folder: the `config.yaml` and `metrics.csv` that the run leaves there, and the closing words on it."""
 
 import csv
 import os
 import re
 import shlex
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from itertools import count
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from datamodules.core.writing import check_writable, explained, replacing
-from datamodules.resume.migrations import KEY
+from datamodules.core.writing import explained, replacing
 from datamodules.resume.record import CALLBACKS_KEY
 from tasks.base import BaseTask
-from tasks.checkpoints.files import describe_run, last_checkpoint
+from tasks.checkpoints.files import SaveLast, last_checkpoint
 from tasks.cli.help_text import program
 
 _RESTORED = re.compile(r"tasks\.SaveBest|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)")
-
-
-@contextmanager
-def new_folder(name: str) -> Iterator[str]:
-    """A folder under `runs/` that no other run has. It is removed again if the run leaves nothing in it."""
-    stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
-        yield stem  # Only the first rank writes there.
-        return
-    check_writable(f"{stem}/last.ckpt")
-    for number in count(1):
-        folder = Path(stem if number == 1 else f"{stem}-{number}")
-        with explained(folder), suppress(FileExistsError):
-            folder.mkdir(parents=True)  # Of two runs that ask at once, this succeeds for only one.
-            break
-    try:
-        yield str(folder)
-    finally:
-        with suppress(OSError):
-            folder.rmdir()
-            folder.parent.rmdir()
-
-
-def is_requeued(folder: str) -> bool:
-    """Whether Lightning will resume by itself, from the checkpoint that it saved when SLURM requeued the job."""
-    return SLURMEnvironment.detect() and any(Path(folder).expanduser().glob("hpc_ckpt_*.ckpt"))
 
 
 def is_restored(callback: Any) -> bool:
@@ -70,7 +39,7 @@ class SaveConfig(SaveConfigCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         config = self.config.clone()
         # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
-        del config["ckpt_path"], config["weights_only"]
+        del config["ckpt_path"], config["weights_only"], config["overwrite"]
         with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
             file.write(self.parser.dump(config, skip_unset=False, skip_validation=True))
 
@@ -82,27 +51,6 @@ class SaveConfig(SaveConfigCallback):
         callbacks = given["trainer"]["callbacks"] if given else []
         callbacks = list(filter(is_restored, callbacks if isinstance(callbacks, list) else [callbacks]))
         checkpoint[CALLBACKS_KEY] = [entry for at, entry in enumerate(callbacks) if entry not in callbacks[at + 1 :]]
-
-
-def is_missing_metric(error: BaseException) -> bool:
-    return str(error).startswith(("Early stopping conditioned on", "`ModelCheckpoint(monitor="))
-
-
-class SaveLast(Checkpoint):
-    """Writes `last.ckpt` at the end of each epoch."""
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(last_checkpoint(trainer.default_root_dir), weights_only=False)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
-        if is_missing_metric(exception):
-            self.on_train_epoch_end(trainer, pl_module)
-            rank_zero_info(f"\nThe run so far is in {last_checkpoint(trainer.default_root_dir)}")
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Describes the run for a user's own module. A BaseTask then replaces this with a fuller description."""
-        checkpoint[KEY] = describe_run(pl_module).as_dict()
 
 
 class ClosingWords(Callback):

@@ -1,13 +1,10 @@
 """The reference pass: computes a fixed model's log-probs for a split, caches them, and adds them to its batches."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
@@ -17,29 +14,24 @@ from datamodules.batching.sampler import Loop
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Column, Unit
 from datamodules.core.ranks import from_first_rank, gathered, rank_and_count, together
-from datamodules.core.writing import replacing
 from datamodules.store.dataset import columns_of
 from datamodules.store.journal import Journal
 from datamodules.store.split import Added, Split
 from tasks.backbone.layout import fastest_layout
 from tasks.backbone.model import Backbone
-from tasks.backbone.sequences import target_counts
 from tasks.backbone.view import ModelView
+from tasks.reference.saved import Floats, read_cached, write_cached
+from tasks.reference.stored import SIDES, misfits, refuse_misfits
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.weights.loading import check_embeddings
-
-_SIDES = ("chosen", "rejected")
-_SPOT_CHECKS = 4
-
-Floats = NDArray[np.float32]
 
 
 def add_reference(data: BaseDM, backbone: Backbone) -> None:
     """Makes the batches of `train`, `val` and `test` carry this model's log-probs, as its weights are now.
 
     Batches get `reference_logprobs`, with one number for each sequence. Pairs also get the two halves of it as
-    `reference_chosen` and `reference_rejected`, and log-probs that their rows bring are kept. The result is cached.
-    If `torch.distributed` is running, every rank must call this, and each computes a share.
+    `reference_chosen` and `reference_rejected`. Log-probs that their rows bring are treated as `stored_logprobs` says.
+    The result is cached. If `torch.distributed` is running, every rank must call this, and each computes a share.
     """
     if not isinstance(data, BaseDM):
         raise PacklightError(f"A Packlight DataModule is needed here, and this is a {type(data).__name__}.")
@@ -51,7 +43,9 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
         raise PacklightError("add_reference needs train, val or test data with tokens to predict, and there is none.")
     with view.own_autocast():
         key = digest_of([state_fingerprint(view.model), settings_fingerprint(view)])
-        reference = ReferencePass(loaders, "reference", "the reference model", lambda: key, lambda: backbone, True)
+        reference = ReferencePass(
+            loaders, "reference", "the reference model", lambda: key, lambda: backbone, view.rounding_step
+        )
         for split in splits:
             split.added.by_program |= reference.columns(split)
             split.added.by_run = {}
@@ -76,32 +70,26 @@ class ReferencePass:
     key: Callable[[], str]
     """Gives a digest of the weights and the precision."""
     backbone: Callable[[], Backbone]
-    checks_stored: bool
-    """Whether log-probs that the rows bring are expected to come from this model."""
+    rounding_step: float
     scores_each_token: bool = False
+    keep: Callable[[str, Callable[[], Floats]], Floats] = lambda name, compute: compute()
+    """Is given a name for the sequences and a way to compute their log-probs, and may know them already."""
 
     def columns(self, split: Split) -> dict[str, Added]:
-        """The role's batch keys for this split. A pair that has both its log-probs in its row keeps them."""
+        """The role's batch keys for this split."""
         select = self.loaders.needs.select
         if self.scores_each_token:
-            logprobs = self._cached_logprobs(self._selection(split, select), "target")
+            logprobs = self._logprobs(self._selection(split, select), "target")
             return {f"{self.role}_token_logprobs": Added(Column("target"), logprobs)}
 
         # Two sequences are a chosen and a rejected one, unless the task says what each sequence is.
         are_described = any(c.unit == "sequence" for c in columns_of(self.loaders.splits.dataset(split.name)).values())
         are_pairs = (split.sizes["sequences"] == 2).all() and not are_described
-        pair_keys = [f"{self.role}_{side}" for side in _SIDES] if are_pairs else []
-        logprobs = np.full(split.added.bounds("sequence")[-1], np.nan, np.float32)
+        pair_keys = [f"{self.role}_{side}" for side in SIDES] if are_pairs else []
         if pair_keys:
-            stored = np.stack([split.values(key) for key in pair_keys], 1)
-            examples = np.flatnonzero(~np.isnan(stored).any(1))
-            logprobs.reshape(-1, 2)[examples] = stored[examples]
-            if len(examples) and self.checks_stored:
-                spread = np.unique(examples[np.linspace(0, len(examples) - 1, _SPOT_CHECKS).astype(int)])
-                self._spot_check(split, spread, stored[spread])
-        if np.isnan(logprobs).any():
-            selection = self._selection(split, None if are_pairs else select)
-            logprobs = np.where(np.isnan(logprobs), self._cached_logprobs(selection, "sequence"), logprobs)
+            logprobs = self._of_pairs(split, np.stack([split.values(key) for key in pair_keys], 1)).ravel()
+        else:
+            logprobs = self._logprobs(self._selection(split, select), "sequence")
 
         columns = {key: Added(Column(), logprobs[side::2]) for side, key in enumerate(pair_keys)}
         key, first = f"{self.role}_logprobs", split.example(0)
@@ -109,24 +97,45 @@ class ReferencePass:
             columns[key] = Added(Column("sequence"), logprobs)
         return columns
 
-    def _cached_logprobs(self, selection: Selection, unit: Unit) -> Floats:
+    def _of_pairs(self, split: Split, stored: Floats) -> Floats:
+        """[examples, 2]. What the rows have `stored` takes the model's place only if the user has said so."""
+        policy = self.loaders.options.stored_logprobs
+        is_used = ~np.isnan(stored.sum(1)) & (policy == "use")
+        if cut := int(np.count_nonzero(split.sizes["cut"][is_used])):
+            self.loaders.splits.log.once(
+                f"max_length cuts {cut} of the {split.name} pairs, and their stored log-probs are used as they are."
+            )
+        if is_used.all():
+            return stored
+        actual = self._logprobs(self._selection(split, None), "sequence").reshape(-1, 2)
+        if policy == "check" and not np.isnan(stored).all():
+            excess = misfits(stored, actual, split.sizes["targets"][:, None] / 2, self.rounding_step)
+            refuse_misfits(split, stored, actual, excess, self.role, self.description)
+        return np.where(is_used[:, None], stored, actual)
+
+    def _logprobs(self, selection: Selection, unit: Unit) -> Floats:
         """One number for each sequence or target of the split, example by example."""
+        sequences = [selection.split.digest, selection.digest, unit]
+        return self.keep(
+            digest_of(sequences), lambda: self._cached(digest_of([self.key(), *sequences]), selection, unit)
+        )
+
+    def _cached(self, name: str, selection: Selection, unit: Unit) -> Floats:
         split = selection.split
-        path = split.folder / f"logprobs-{digest_of([self.key(), split.digest, selection.digest, unit])}.npy"
-        cached = _load(path)
+        cache, count = split.folder.parent, split.added.bounds(unit)[-1]
+        cached = read_cached(cache, name, count)
         if all(gathered(cached is not None)) and cached is not None:
             return cached
-        journal, is_saved = Journal(path.with_suffix(".progress"), path.stem, len(split)), False
+        journal, is_saved = Journal(split.folder / f"logprobs-{name}.progress", name, len(split)), False
         try:
             self._run_pass(selection, unit, journal)
-            logprobs = np.full(split.added.bounds(unit)[-1], np.nan, np.float32)
+            logprobs = np.full(count, np.nan, np.float32)
             for result in filter(None, map(journal.get, range(len(split)))):
                 logprobs[selection.places(result["index"], unit)] = result["logprobs"]
             logprobs = from_first_rank(logprobs)
             with together():
-                if _load(path) is None:  # Ranks on other machines may each have a cache of their own.
-                    with replacing(path) as file:
-                        np.save(file, logprobs)
+                if read_cached(cache, name, count) is None:  # Ranks on other machines may have caches of their own.
+                    write_cached(cache, name, logprobs)
             is_saved = True
         finally:
             journal.close(keep=not is_saved)
@@ -151,26 +160,6 @@ class ReferencePass:
                     [] if batch["filler"] else [{"index": i, "logprobs": found.tolist()} for i, found in results]
                 )
 
-    def _spot_check(self, split: Split, examples: NDArray[np.int64], stored: Floats) -> None:
-        """Warns if stored log-probs differ from this model's by more than its precision explains."""
-        backbone = self.backbone()
-        view = ModelView(backbone.model)
-        batch = self._fastest_loaders().collate_fn(split.name)([split.example(i) for i in examples.tolist()])
-        with view.evaluating():
-            actual = _by_example(batch, backbone.logprobs(batch)).reshape(-1, 2)
-        counts = _by_example(batch, target_counts(batch)).reshape(-1, 2)
-        excess = np.abs(stored - actual) - _rounding_error(view, actual, counts)
-        if not (excess <= 0).all() and rank_and_count()[0] == 0:
-            example, side = divmod(int(excess.argmax()), 2)
-            warnings.warn(
-                f"The stored {self.role} log-probs of the {split.name} data do not fit {self.description}: "
-                f"{split.locate(split.sizes['row'][examples[example]])} has {stored[example, side]:.3f} for its "
-                f"{_SIDES[side]} reply, where the model gives {actual[example, side]:.3f}. They are used, but may "
-                "come from another model, precision, template or max_length. Remove those columns to have them "
-                "computed.",
-                stacklevel=1,
-            )
-
     def _selection(self, split: Split, select: Select | None) -> Selection:
         return self.loaders.for_needs(Needs(select=select)).selection(split.name)
 
@@ -184,17 +173,3 @@ def _by_example(batch: Batch, values: torch.Tensor, unit: Unit = "sequence") -> 
     """Reorders a batch's values for its sequences or targets, so that those of each example are together."""
     owners = batch["sequence_example"][batch["target_sequence"] if unit == "target" else slice(None)]
     return values[owners.argsort(stable=True)].cpu().numpy()
-
-
-def _rounding_error(view: ModelView, logprobs: Floats, targets: Floats) -> NDArray[np.floating]:
-    """How far rounding can move a summed log-prob. Errors at single tokens mostly cancel, hence the square root."""
-    step = view.rounding_step
-    return max(16 * step, 1e-3) * np.sqrt(targets) + max(step / 4, 2e-6) * np.abs(logprobs)
-
-
-def _load(path: Path) -> Floats | None:
-    """The cached log-probs, or None if the file is missing or damaged."""
-    try:
-        return np.load(path)
-    except (OSError, ValueError, EOFError):
-        return None

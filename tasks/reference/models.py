@@ -1,26 +1,56 @@
 """Decides which weights are a run's reference, and keeps them the same through resumptions and later runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of
 from datamodules.core.ranks import gathered, rank_and_count
+from datamodules.resume.migrations import UNKNOWN
+from datamodules.resume.record import Origin, RunRecord
 from datamodules.store.split import Split
 from tasks.backbone.model import Backbone
 from tasks.backbone.view import ModelView
+from tasks.options import TaskOptions
 from tasks.reference.logprobs import ReferencePass, labelled_splits
+from tasks.reference.saved import Floats, KeptLogprobs
+from tasks.reference.stored import misfits
 from tasks.weights import loading
 from tasks.weights.fingerprint import state_fingerprint
 from tasks.weights.model_weights import ModelWeights
 
+KEPT_KEY = "packlight_reference"
+"""Where a checkpoint has its run's log-probs."""
 
-class _WeightsGone(PacklightError):
-    """Log-probs are needed from weights that existed only in memory and have been trained since."""
+
+@dataclass(frozen=True)
+class Start:
+    """The model from which a run started: a module's own or, when an export is evaluated, that of its run."""
+
+    weights: ModelWeights
+    """Knows its files."""
+    keys: dict[str, str]
+    """The keys of the weights before any training (`first`), and at the start of the last `fit` (`latest`)."""
+    origin: Origin
+
+    def load(self, key: str, data: BaseDM) -> Backbone:
+        weights, init_from = self.weights, self.origin.init_from
+        if key == UNKNOWN:
+            raise _cannot_be_had(f"{weights.name} is from a release that did not record its reference")
+        if key != self.origin.digest:
+            raise _cannot_be_had("its weights existed only in memory")
+        now = None
+        with suppress(PacklightError):
+            now = weights.origin_now(init_from).digest
+        if now != key:
+            raise _cannot_be_had(f"{init_from or weights.name}, from which the run started, has changed or is gone")
+        return weights.load_another(weights.name, init_from, data)
 
 
 class ReferenceModels:
@@ -35,6 +65,8 @@ class ReferenceModels:
         self._starts: dict[str, str] = {}
         self._file_keys: dict[str, str] = {}
         """Maps the fingerprint of the weights as they were loaded to the digest of their files."""
+        self.kept: dict[str, Any] = {}
+        """The log-probs of the last `fit`, in the form that its checkpoints hold."""
 
     @property
     def starts(self) -> dict[str, str]:
@@ -55,13 +87,8 @@ class ReferenceModels:
         if digest and (self._weights.blueprint.lora or not self._weights.origin.init_from):
             self._file_keys[_fingerprint(backbone)] = digest
 
-    def restore(self, starts: dict[str, str]) -> None:
-        self._starts = starts
-        if self._weights.blueprint.lora and self.starts["first"] != self._weights.origin.digest:
-            rank_zero_warn(
-                "This run began from weights that had been changed in memory, and its checkpoint holds only the "
-                "adapters. Make the same changes to the base model again."
-            )
+    def restore(self, starts: dict[str, str], kept: dict[str, Any]) -> None:
+        self._starts, self.kept = starts, kept
 
     def add_to_run(
         self, trainer: Trainer, data: BaseDM, backbone: Backbone, roles: dict[str, str | None], each_token: bool
@@ -70,35 +97,64 @@ class ReferenceModels:
         if not roles or not (splits := _splits_of_run(trainer, data)):
             return
         loaders, is_fit = data.batch_loaders, trainer.state.fn == "fit"
-        present = self._note_start(backbone, is_fit and not trainer.ckpt_path) if None in roles.values() else None
+        is_new_fit = is_fit and not trainer.ckpt_path
+        present = self._note_start(backbone, is_new_fit) if None in roles.values() else None
+        start = Start(self._weights, self.starts, self._weights.origin)
+        if self._weights.is_untrained and not is_fit and not start.origin.init_from:
+            start = self._start_of_export(trainer, data) or start
+        # A new run takes a named model as it is now, whatever that name meant to the run before.
+        kept = KeptLogprobs({k: v for k, v in self.kept.items() if not (is_new_fit and k.startswith("named"))})
+        view = ModelView(backbone.model)  # FSDP may gather weights in half precision, which changes the rounding.
+        arithmetic = [*start.weights.arithmetic, *[view.gathered_dtype] * view.is_sharded]
 
-        def pass_of(role: str, name: str | None, start: str, checks_stored: bool) -> ReferencePass:
-            """The named model or, with no name, the weights with the key `start`, which may be those in memory now."""
-            key = cache(partial(self._cache_key, name, start, data, backbone))
-            again = cache(partial(self._load_again, role, name, start, data, backbone))
-            model = (lambda: backbone) if name is None and start == present else again
-            return ReferencePass(loaders, role, name or "the starting model", key, model, checks_stored, each_token)
+        def digest(name: str) -> str:
+            return loading.weights_digest(start.weights.files_of(name, data))
+
+        def pass_of(role: str, name: str | None) -> ReferencePass:
+            key = start.keys["first" if role == "reference" else "latest"]
+            if not name and (copy := roles.get("reference")) and key != present:
+                with suppress(PacklightError):  # The named reference may be a copy of weights that are gone.
+                    name = copy if key in (UNKNOWN, digest(copy)) else None
+
+            @cache
+            def model() -> Backbone:
+                """Any second model lives only as long as its pass."""
+                if not name and key == present:
+                    return backbone
+                other = start.weights.load_another(name, None, data) if name else start.load(key, data)
+                other.forward_tokens = backbone.forward_tokens
+                start.weights.check_tokenizer(other, name or start.weights.name, data, is_training=False)
+                return other
+
+            def keep(sequences: str, compute: Callable[[], Floats]) -> Floats:
+                weights = f"named {name}" if name else key
+                return kept.get(f"{weights} {sequences}", digest_of(arithmetic), compute)
+
+            cache_key = cache(lambda: digest_of([digest(name) if name else key, *arithmetic]))
+            description = name or "the starting model"
+            return ReferencePass(loaders, role, description, cache_key, model, view.rounding_step, each_token, keep)
 
         for role, name in roles.items():
-            start = self.starts["first" if role == "reference" else "latest"]
-            # Beside a previous iterate, a stored reference is expected to come from an earlier model than this one.
-            is_comparable = start == present and (role != "reference" or len(roles) == 1)
-            wanted = pass_of(role, name, start, self._weights.is_untrained if name else is_comparable)
-            from_files = pass_of(role, name, self._weights.origin.digest, checks_stored=False)
-            for split in splits:
-                if f"{role}_logprobs" in split.added.by_program:
-                    rank_zero_warn(
-                        f"{loaders.model_name} computes its own reference, in place of the one from add_reference. "
-                        "To train against another model, give that as reference_name."
-                    )
-                with trainer.precision_plugin.forward_context():
-                    try:
-                        split.added.by_run |= wanted.columns(split)
-                    except _WeightsGone as gone:
-                        if is_fit and trainer.ckpt_path:
-                            raise PacklightError(f"{gone} Resume with the cache_dir of that run.") from None
-                        rank_zero_warn(f"{gone} Those of {self._weights.name} are used in their place.")
-                        split.added.by_run |= from_files.columns(split)
+            with trainer.precision_plugin.forward_context():
+                reference = pass_of(role, name)
+                for split in splits:
+                    split.added.by_run |= reference.columns(split)
+                    _check_not_displaced(split, reference)
+        if is_fit:
+            self.kept = kept.used
+
+    def _start_of_export(self, trainer: Trainer, data: BaseDM) -> Start | None:
+        """An export is evaluated against the reference of the run that made it."""
+        export = RunRecord.read_export(self._weights.blueprint.source)
+        if export.has_head or not export.starts:
+            return None
+        if export.weights is None:
+            return Start(self._weights, export.starts, self._weights.origin)
+        assert export.model is not None
+        options = {name: value for name, value in export.model.init_args.items() if name in TaskOptions.names()}
+        weights = ModelWeights(TaskOptions(**options), None, data, export)
+        weights.adapt_to(trainer)
+        return Start(weights, export.starts, export.weights.origin)
 
     def _note_start(self, backbone: Backbone, is_new_fit: bool) -> str | None:
         """If this run starts from the weights in memory, records their key and returns it."""
@@ -109,28 +165,25 @@ class ReferenceModels:
         self._starts = {"first": key if self._weights.is_untrained else self.starts["first"], "latest": key}
         return key
 
-    def _cache_key(self, name: str | None, start: str, data: BaseDM, policy: Backbone) -> str:
-        weights = loading.weights_digest(self._weights.files_of(name, data)) if name else start
-        view = ModelView(policy.model)  # FSDP may gather weights in half precision, which changes the rounding.
-        return digest_of([weights, *self._weights.arithmetic, *[view.gathered_dtype] * view.is_sharded])
 
-    def _load_again(self, role: str, name: str | None, start: str, data: BaseDM, policy: Backbone) -> Backbone:
-        """A second model, which lives only as long as its pass."""
-        weights = self._weights
-        init_from = None if name else weights.origin.init_from
-        if name is None and start != weights.origin.digest:
-            raise _WeightsGone(
-                f"The {role} log-probs of this data are not cached, and their weights existed only in memory."
-            )
-        if name is None and weights.origin_now(init_from).digest != start:
+def _cannot_be_had(reason: str) -> PacklightError:
+    return PacklightError(
+        f"The reference log-probs of this data are not stored, and cannot be computed: {reason}. Name that model, or "
+        "a copy of it, with --model.reference_name. Data that is given to `fit` as test_data never needs that."
+    )
+
+
+def _check_not_displaced(split: Split, reference: ReferencePass) -> None:
+    """Refuses to drop silently another reference, which the user's program has added to the data."""
+    key = f"{reference.role}_logprobs"
+    theirs, ours = split.added.by_program.get(key), split.added.by_run.get(key)
+    if theirs and ours:
+        targets = np.repeat(split.sizes["targets"] / split.sizes["sequences"], split.sizes["sequences"])
+        if misfits(theirs.entries, ours.entries, targets, reference.rounding_step).any():
             raise PacklightError(
-                f"The reference log-probs are not cached, and {init_from or weights.name}, from which this "
-                "run started, has changed. Restore it, or name a copy of it with --model.reference_name."
+                f"{reference.loaders.model_name} computes its own reference, which is not the one from add_reference. "
+                "Leave that call out. To train against another model, give it as reference_name."
             )
-        backbone = weights.load_another(name or weights.name, init_from, data)
-        backbone.forward_tokens = policy.forward_tokens
-        weights.check_tokenizer(backbone, name or weights.name, data, is_training=False)
-        return backbone
 
 
 def _fingerprint(backbone: Backbone) -> str:

@@ -90,7 +90,7 @@ def bytes_for_a_slot(view: ModelView, precision: str) -> int:
     size = {"32-true": 4, "64-true": 8}.get(precision, 2)
     # Norms keep float32 in any precision. Attention keeps queries, outputs, and up to four gathered copies of keys.
     layer = 16 * hidden + size * (9 * hidden + 4 * inner)
-    if not view.base.is_gradient_checkpointing:
+    if not any(getattr(module, "gradient_checkpointing", False) for module in view.base.modules()):
         return (layers + 1) * layer
     inputs = view.base.get_input_embeddings().weight.element_size() * hidden
     return layers * inputs + 3 * layer // 2

@@ -45,9 +45,9 @@ class Optimization:
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def impose(self, trainer: Trainer) -> None:
-        """Puts these values in place of the ones that a checkpoint's optimizer state has brought back."""
+        """Replaces the rate that a checkpoint has brought back, since these values or the run's length may be new."""
         scheduler: Any = trainer.lr_scheduler_configs[0].scheduler
-        scheduler.base_lrs = [self.lr]
+        scheduler.base_lrs[0] = self.lr
         lr = self.lr * scheduler.lr_lambdas[0](scheduler.last_epoch)
         scheduler.optimizer.param_groups[0].update(lr=lr, weight_decay=self.weight_decay)
 

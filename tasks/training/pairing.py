@@ -35,9 +35,14 @@ def find_class(name: str, choices: Mapping[str, type]) -> Any:
         ) from None
 
 
+def is_pairing(data: type[BaseDM], model: type) -> bool:
+    """A reference model, or a subclass of one, must be listed by the DataModule. Other modules may try."""
+    is_ours = issubclass(model, (*model_classes().values(),))
+    return not (data.models and is_ours) or issubclass(model, (*models_for(data),))
+
+
 def check_pairing(data: type[BaseDM], model: type) -> None:
-    """Refuses a reference model, or a subclass of one, that the DataModule does not list. Other modules may try."""
-    if data.models and issubclass(model, (*model_classes().values(),)) and not issubclass(model, (*models_for(data),)):
+    if not is_pairing(data, model):
         raise PacklightError(f"{model.__name__} cannot train on {data.__name__}. Use one of: {', '.join(data.models)}.")
 
 

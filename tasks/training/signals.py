@@ -1,4 +1,4 @@
-"""Stops a run on SIGTERM or Ctrl-C without losing its progress."""
+"""Saves a run between two steps: when it is told to stop, and now and then in case it is killed."""
 
 import signal
 import threading
@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.resume import lightning_internals
-from tasks.checkpoints.files import last_checkpoint
+from tasks.checkpoints.periodic import LastCheckpoint
 
 Handler = Callable[[int, Any], Any]
 
@@ -21,17 +21,22 @@ Handler = Callable[[int, Any], Any]
 class SaveOnSigterm(Callback):
     """When any rank gets SIGTERM or Ctrl-C, saves `last.ckpt` and exits with status 143 or 130.
 
+    Unless checkpointing is off, it also saves every so many `minutes`, or less often if that would take over 5% of the
+    time. If `last.ckpt` is another run's, the file gets a version in its name.
+
     It waits for the end of the optimizer step or, in validation, of the batch. A second Ctrl-C stops at once.
     Lightning's own handler saves nothing, exits with 0 and can hang under DDP, so this one replaces it. A handler that
     your program has set is still called. The reference models add this callback themselves; give it to the Trainer of
     your own module.
     """
 
-    def __init__(self) -> None:
-        self._received = self._saved_for = 0
+    def __init__(self, minutes: float = 15) -> None:
+        self._minutes, self._received, self._saved_for = minutes, 0, 0
+        self._last: LastCheckpoint | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received = self._saved_for = 0
+        self._last = LastCheckpoint(trainer, self._minutes, self._last.path if self._last else None)
         _replace_lightnings_handler(self._receive)
         if threading.current_thread() is threading.main_thread():
             # Lightning puts the original handler back when the run ends.
@@ -50,16 +55,22 @@ class SaveOnSigterm(Callback):
             self._save_if_asked(trainer)
             self._exit_if_saved()
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._last and self._last.is_stale:
+            self._last.save()
+
     def _save_if_asked(self, trainer: Trainer) -> None:
-        if trainer.global_step == trainer.max_steps:  # The run is about to end, and a resumed one would skip its end.
+        # At `max_steps` the run is about to end, and a resumed one would skip its end.
+        if self._last is None or trainer.global_step == trainer.max_steps:
             return
-        received = self._received
+        received, is_due = self._received, int(self._last.is_due)
         if trainer.world_size > 1:
-            on_device = torch.tensor(received, device=trainer.strategy.root_device)
-            received = int(trainer.strategy.reduce(on_device, reduce_op="max"))
+            on_device = torch.tensor([received, is_due], device=trainer.strategy.root_device)
+            received, is_due = trainer.strategy.reduce(on_device, reduce_op="max").tolist()
+        if received or is_due:
+            self._last.save()
         if received:
-            path, name = last_checkpoint(trainer.default_root_dir), "Ctrl-C" if received == signal.SIGINT else "SIGTERM"
-            trainer.save_checkpoint(path, weights_only=False)
+            name, path = "Ctrl-C" if received == signal.SIGINT else "SIGTERM", self._last.path
             rank_zero_info(f"\nStopped by {name} after step {trainer.global_step}. Continue with --ckpt_path {path}")
             self._saved_for = received
 

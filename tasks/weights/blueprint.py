@@ -12,7 +12,7 @@ from tasks.weights.dtypes import Dtypes, cast_weights
 from tasks.weights.lora import add_lora
 from tasks.weights.quantization import load_quantized
 from tasks.weights.stored_adapter import StoredAdapter
-from tasks.weights.vocabulary import add_rows, row_count
+from tasks.weights.vocabulary import StopToken, add_rows, row_count, token_layers
 
 
 class Provenance(NamedTuple):
@@ -24,6 +24,8 @@ class Provenance(NamedTuple):
     has_merged_adapter: bool = False
     tokens: frozenset[int] = frozenset()
     """The tokens whose rows this run or its adapter has trained."""
+    unlearned_stop: int | None = None
+    """The stop token, if it is among those because the model had never learned it."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Blueprint:
     """The device on which to hold the quantized body, or None if it is not quantized."""
     added: frozenset[int] = frozenset()
     """The tokenizer's added tokens. A model that lacks only rows for some of these is given them."""
+    stop: StopToken | None = None
+    """A token whose row LoRA trains too, if the model needs that."""
 
     def build(self) -> tuple[Any, Provenance]:
         device = self.quantized_on
@@ -87,10 +91,17 @@ class Blueprint:
         add_rows(model, tokens)
         if self.added.issuperset(range(row_count(model), max(self.added, default=0) + 1)):
             add_rows(model, self.added)
+        stop = self._unlearned_stop(model)
+        tokens |= {stop} if stop is not None else set()
         if self.lora:
             add_lora(model, **self.lora, tokens=tokens, also=continued or ())
         if adapter and continued:
             adapter.continue_in(model)
-        return Provenance(
-            has_new_head, frozenset(not_in_files), has_merged_adapter=bool(adapter and not continued), tokens=tokens
-        )
+        return Provenance(has_new_head, frozenset(not_in_files), bool(adapter and not continued), tokens, stop)
+
+    def _unlearned_stop(self, model: Any) -> int | None:
+        if not (self.lora and self.stop) or model.get_output_embeddings() is None:
+            return None
+        head = [*token_layers(model)][-1]
+        has_adapter = any(f".{head}".endswith(f".{name}") for name in self.lora["modules"] or ())
+        return self.stop.id if not has_adapter and self.stop.needs_training(model) else None

@@ -1,6 +1,7 @@
 """Identifies a model by what it would compute now, whatever name it was loaded under."""
 
 import json
+from collections.abc import Collection
 
 import torch
 import xxhash
@@ -19,10 +20,23 @@ def state_fingerprint(module: torch.nn.Module) -> str:
     digest = xxhash.xxh3_128()
     for name, tensor in module.state_dict().items():
         if isinstance(tensor, torch.Tensor):
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            digest.update(f"{name} {whole.dtype} {list(whole.shape)}".encode())
-            digest.update(whole.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            _add(digest, name, tensor)
     return digest.hexdigest()
+
+
+def weight_fingerprints(module: torch.nn.Module, names: Collection[str]) -> dict[str, str]:
+    """A digest of each of these weights that the module has. If it is sharded, all ranks must call this."""
+    weights = module.named_parameters()
+    return {
+        name: _add(xxhash.xxh3_128(), name, weight.detach()).hexdigest() for name, weight in weights if name in names
+    }
+
+
+def _add(digest: xxhash.xxh3_128, name: str, tensor: torch.Tensor) -> xxhash.xxh3_128:
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    digest.update(f"{name} {whole.dtype} {list(whole.shape)}".encode())
+    digest.update(whole.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest
 
 
 def settings_fingerprint(view: ModelView) -> str:

@@ -1,7 +1,6 @@
 """Loads a stock model with all its weights or not at all, identifies its files, and prepares it for training."""
 
 import pickle
-import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ from transformers.utils import logging as transformers_logging
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
-from datamodules.core.ranks import rank_and_count
 from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
 from tasks.backbone.view import IS_STOCK, is_encoder, is_out_of_memory
 from tasks.weights.vocabulary import row_count
@@ -104,13 +102,15 @@ def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str)
         )
 
 
-def warn_of_other_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str) -> None:
+def check_same_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str) -> None:
     """The ids that a DataModule makes must mean to the model what they meant in its own training."""
-    if source.name != tokenizer_name and rank_and_count()[0] == 0 and (file := source.file("tokenizer.json")):
+    if source.name != tokenizer_name and (file := source.file("tokenizer.json")):
         stored, used = Tokenizer.from_file(str(file)).get_vocab(), tokenizer.get_vocab()
         if len(stored.items() & used.items()) < _SAME_TOKENIZER * min(len(stored), len(used)):
-            message = f"{source.name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it."
-            warnings.warn(message, stacklevel=1)
+            raise PacklightError(
+                f"{source.name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it. Give the "
+                "model as --data.model_name. A reference must be a model with the same tokenizer."
+            )
 
 
 def weights_digest(source: Pretrained) -> str:

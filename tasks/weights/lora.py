@@ -1,11 +1,12 @@
 """Adds LoRA adapters and single trained token rows to a model through PEFT, and merges them into its weights."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from datamodules.core.errors import PacklightError, first_line
@@ -73,7 +74,7 @@ def merge_lora(model: Any) -> None:
     untie_if_adapted(model)
     for name, module in reversed(list(model.named_modules())):
         if hasattr(module, "lora_A"):
-            weight = module.get_parameter("base_layer.weight") if _is_simple(module) else module.get_param()
+            weight = _adapted_weight(module)
             weight.data = (weight + module.get_delta_weight(ADAPTER)).to(weight.dtype)
             model.set_submodule(name, module.base_layer)
         elif hasattr(module, "token_adapter"):
@@ -82,9 +83,16 @@ def merge_lora(model: Any) -> None:
     vars(model).pop("peft_config", None)
 
 
-def _is_simple(module: nn.Module) -> bool:
+def lora_updates(model: Any) -> dict[nn.Parameter, Callable[[], Tensor]]:
+    """For each weight that has an adapter, a way to get what that adds to it. It still works after a merge."""
+    untie_if_adapted(model)
+    layers = (module for module in model.modules() if hasattr(module, "lora_A"))
+    return {_adapted_weight(layer): partial(layer.get_delta_weight, ADAPTER) for layer in layers}
+
+
+def _adapted_weight(layer: Any) -> nn.Parameter:
     """PEFT adapts a mixture's fused weights by name, and every other layer through its `weight`."""
-    return not hasattr(module, "parameter_name")
+    return layer.get_param() if hasattr(layer, "parameter_name") else layer.get_parameter("base_layer.weight")
 
 
 def _default_layers(model: Any) -> dict[str, nn.Module]:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.ranks import global_seed, rank_and_count
+from datamodules.resume import lightning_internals
 from datamodules.resume.record import Origin, RunRecord, WeightsRecord, read_checkpoint
 from datamodules.text.pretrained import Pretrained
 from tasks.backbone.model import Backbone
@@ -23,13 +24,17 @@ from tasks.weights.blueprint import Blueprint, Provenance
 from tasks.weights.dtypes import (
     AUTOCAST,
     STORED,
+    Dtypes,
     cast_weights,
     dtypes_for,
     release_large_blocks_at_once,
     unrounded_weights,
 )
+from tasks.weights.fingerprint import weight_fingerprints
+from tasks.weights.lora import plain_name
 from tasks.weights.quantization import is_stored_quantized
 from tasks.weights.sharding import on_first_rank_only
+from tasks.weights.vocabulary import StopToken
 
 _PREFIX = "backbone."
 
@@ -38,7 +43,12 @@ class ModelWeights:
     """The model itself is the module's `backbone`, where torch and the user can reach it. This knows all else of it."""
 
     def __init__(
-        self, options: TaskOptions, outputs: int | None, data: BaseDM | None, stored: RunRecord | None
+        self,
+        options: TaskOptions,
+        outputs: int | None,
+        data: BaseDM | None,
+        stored: RunRecord | None,
+        predicts_tokens: bool = False,
     ) -> None:
         """Settles which model it is, and loads nothing. That of a `stored` run is built as that run built it."""
         assert options.model_name is not None
@@ -46,16 +56,32 @@ class ModelWeights:
         saved = stored.weights if stored else None
         self.commits = dict(stored.commits) if stored and saved and data is None else {}
         """The commit of each hub model that the module has used."""
-        self.tokens = saved.tokens if saved else data.tokenization.trained_tokens if data else {}
+        self.tokens = dict(saved.tokens if saved else data.tokenization.trained_tokens if data else {})
         """The tokens whose rows the model is given and trains, with their ids."""
+        self._stop: dict[str, int] = {}
+        """The token that ends a reply, if LoRA is free to train its row too."""
+        stop = None
+        if options.lora and options.train_stop_token and data and predicts_tokens and not saved:
+            stop = StopToken.of(data.tokenization)
+            self._stop = {data.tokenizer.convert_ids_to_tokens(stop.id): stop.id}
         source, seed = self.files_of(self.name, data), saved.seed if saved else global_seed()
         self.is_quantized = options.quantize is not None or is_stored_quantized(source)
         self.blueprint = Blueprint(
-            source, outputs, dtypes_for("32-true", False), options.lora, frozenset(self.tokens.values()), seed
+            source,
+            outputs,
+            dtypes_for("32-true", False),
+            options.lora,
+            frozenset(self.tokens.values()),
+            seed,
+            stop=stop,
         )
         """How to build the model for the latest run."""
         self.is_untrained = True
-        """Whether the weights have been neither trained nor replaced by a checkpoint or a state dict."""
+        """Whether the weights have been neither trained nor restored from a checkpoint."""
+        self._as_loaded: dict[str, str] = {}
+        """A digest of each weight that is new, or that LoRA has frozen."""
+        self._dtypes: Dtypes | None = None
+        """Those of the loaded model."""
         self.adapt_to(None)
 
     def adapt_to(self, trainer: Trainer | None) -> None:
@@ -77,6 +103,22 @@ class ModelWeights:
             raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
         if self.is_quantized and trainer.precision == "64-true":
             raise PacklightError("A quantized model cannot run in 64-true. Choose another --trainer.precision.")
+        is_fit, is_new = trainer.state.fn == "fit", lightning_internals.stored_run(trainer) is None
+        is_used_as_loaded = is_new and not is_fit and self.is_untrained and not self._options.init_from
+        if (
+            is_used_as_loaded
+            and self.blueprint.outputs is None
+            and RunRecord.read_export(self.blueprint.source).has_head
+        ):
+            raise PacklightError(
+                f"{self.name} was trained to give scores, and this would run it as a language model. Choose a model "
+                "with a head, such as RewardModel."
+            )
+        if trainer.precision == "16-true" and is_fit and is_new and not self._options.lora:
+            raise PacklightError(
+                "16-true cannot train whole weights, as float16 loses AdamW's small numbers. Use --trainer.precision "
+                "16-mixed or bf16-mixed, or add adapters with --model.lora_rank 16."
+            )
         dtypes = self.blueprint.dtypes
         if (self.is_quantized or dtypes.frozen != dtypes.trained) and self._device.type == "cpu":
             release_large_blocks_at_once()
@@ -90,9 +132,24 @@ class ModelWeights:
 
         backbone, self.provenance, self.origin = on_first_rank_only(load) if is_shared_out else load()
         self._dtypes = self.blueprint.dtypes
+        # Whether the stop token's row is trained is settled now, and holds whenever the model is built again.
+        self.tokens |= {name: token for name, token in self._stop.items() if token == self.provenance.unlearned_stop}
+        self.blueprint = replace(self.blueprint, tokens=frozenset(self.tokens.values()), stop=None)
+        if not is_shared_out:  # Otherwise nobody can reach the weights before the run has them.
+            weights = [(name, w) for name, w in backbone.model.named_parameters() if w.is_floating_point()]
+            names = {name for name, w in weights if self._is_new(name) or (self._options.lora and not w.requires_grad)}
+            self._as_loaded = weight_fingerprints(backbone.model, names)
         if self._options.gradient_checkpointing:
             backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
         return backbone
+
+    def changed_in_memory(self, backbone: Backbone) -> list[str]:
+        """The names of the new or frozen weights that are not as they were loaded. All ranks must call this."""
+        return [k for k, v in weight_fingerprints(backbone.model, self._as_loaded).items() if v != self._as_loaded[k]]
+
+    def has_random_head(self, backbone: Backbone) -> bool:
+        is_drawn = self.provenance.has_new_head and self.is_untrained and not self.origin.init_from
+        return is_drawn and not any(map(self._is_new, self.changed_in_memory(backbone)))
 
     def load_another(self, name: str, init_from: str | None, data: BaseDM) -> Backbone:
         """The named model, built as this one is, on the run's device."""
@@ -123,13 +180,20 @@ class ModelWeights:
 
     def cast(self, backbone: Backbone) -> None:
         self._dtypes = dtypes = self.blueprint.dtypes
+        unchanged = self._as_loaded.keys() - self.changed_in_memory(backbone)
         cast_weights(backbone.model, dtypes, unrounded_weights(backbone.model, self.blueprint.unrounded))
+        self._as_loaded |= weight_fingerprints(backbone.model, unchanged)
         backbone.keeps_trained_dtype = dtypes.trained != dtypes.frozen
 
     @property
     def arithmetic(self) -> list[object]:
         """All that decides what the same files compute."""
-        return [self._precision, self._dtypes, self.is_quantized, *sorted(self.tokens.values())]
+        return [
+            self._precision,
+            self._dtypes or self.blueprint.dtypes,
+            self.is_quantized,
+            *sorted(self.tokens.values()),
+        ]
 
     @property
     def record(self) -> WeightsRecord:
@@ -137,10 +201,15 @@ class ModelWeights:
 
     def restore(self, backbone: Backbone, saved: WeightsRecord, state: dict[str, Any] | None) -> None:
         """Call this before a checkpoint's weights are put in. There is no `state` if a sharding strategy has it."""
-        self._check_lora(saved)
+        self._check_lora(saved, free={})
         if state is not None:
             _check_fits(backbone, state)
         self.origin, self.is_untrained = saved.origin, False
+        if saved.lacks_changes:
+            rank_zero_warn(
+                "This run began from weights that had been changed in memory, and its release stored only the "
+                "adapters. If you changed the base model, make the same changes again."
+            )
 
     def check_tokenizer(self, backbone: Backbone, name: str, data: BaseDM, is_training: bool) -> None:
         """The data's ids must mean to the named model what they meant in its own training."""
@@ -151,7 +220,7 @@ class ModelWeights:
                 "special_tokens and chat_template of that run or, to change them, start from its export."
             )
         loading.check_embeddings(backbone.model, name, data.tokenizer, data.base_options.model_name)
-        loading.warn_of_other_tokenizer(self.files_of(name, data), data.tokenizer, data.base_options.model_name)
+        loading.check_same_tokenizer(self.files_of(name, data), data.tokenizer, data.base_options.model_name)
 
     def whole_model(self, backbone: Backbone) -> Any:
         """The transformers model or, if it is sharded, a new one. All ranks call this, and only the first gets it."""
@@ -174,7 +243,8 @@ class ModelWeights:
         """The blueprint's model with the weights of any `init_from`."""
         start = read_checkpoint(init_from) if init_from else {}
         if saved := RunRecord.read(start).weights:
-            self._check_lora(saved)
+            self._check_lora(saved, free=self._stop)
+            blueprint = replace(blueprint, stop=blueprint.stop and blueprint.stop.as_in(saved.tokens.values()))
         model, provenance = blueprint.build()
         backbone, (frozen, trained) = Backbone(model), blueprint.dtypes
         backbone.keeps_trained_dtype = trained != frozen
@@ -188,20 +258,26 @@ class ModelWeights:
             loading.remove_dropout(backbone)
         return backbone.train(), provenance
 
-    def _check_lora(self, saved: WeightsRecord) -> None:
-        """Checks that saved adapters meet the settings and the base model that they were trained with."""
+    def _is_new(self, name: str) -> bool:
+        return self.provenance.has_new_head and plain_name(name) in self.provenance.own_weights
+
+    def _check_lora(self, saved: WeightsRecord, free: dict[str, int]) -> None:
+        """Checks that saved adapters meet their settings and base model. They may also have trained `free` tokens."""
         if saved.lora != self._options.lora:
             raise PacklightError(
                 f"The checkpoint's LoRA settings are {saved.lora}, and this run's are {self._options.lora}. Use the "
                 "same, or export the checkpoint and give the folder as model_name."
             )
-        if saved.lora and saved.tokens != self.tokens:
+        if saved.lora and saved.tokens not in (self.tokens, self.tokens | free):
             raise PacklightError(
                 f"The checkpoint has trained the tokens {list(saved.tokens)}, and this run trains {list(self.tokens)}. "
                 "Give the special_tokens and chat_template of its run."
             )
         if saved.lora and saved.origin.model != loading.weights_digest(self.blueprint.source):
-            rank_zero_warn(f"These adapters were trained on other weights than those of {self.name}.")
+            raise PacklightError(
+                f"These adapters were trained on other weights than those that {self.name} has now. Restore those, or "
+                "give a copy of them as model_name."
+            )
 
 
 def has_more_tokens(state: dict[str, Any], present: dict[str, Any]) -> bool:

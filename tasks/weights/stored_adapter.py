@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from datamodules.core.errors import PacklightError, first_line
+from datamodules.resume.record import NOTES
 from datamodules.text.pretrained import Pretrained
 from tasks.backbone.view import matrix_of
 from tasks.weights.loading import FILE_ERRORS, weights_digest
@@ -19,8 +20,6 @@ from tasks.weights.vocabulary import add_rows, row_count, token_layers, untie
 
 PREFIX = "base_model.model."
 """What PEFT puts before every name in an adapter's file."""
-NOTES = "packlight.json"
-"""Our own file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")

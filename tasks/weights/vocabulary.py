@@ -1,15 +1,40 @@
 """A model's rows for its tokens: adding some, untying the two matrices, and telling if one was never trained."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from datamodules.text.tokenization import Tokenization
 from tasks.backbone.view import matrix_of
 
 _TWIN_DISTANCE = 0.05
 """Rows that no text has trained lie closer to each other than this share of the usual distance between rows."""
+
+
+class StopToken(NamedTuple):
+    """The token that ends a reply. LoRA trains no token's row, so a model that never learned it could never stop."""
+
+    id: int
+    is_eos: bool
+    is_trained: bool | None = None
+    """Whether to train its row, if a checkpoint has decided that."""
+
+    @classmethod
+    def of(cls, text: Tokenization) -> "StopToken":
+        stop = text.codec.eos_id if text.encoder.verbatim else text.stop_ids[-1]
+        return cls(stop, stop == text.codec.eos_id)
+
+    def as_in(self, trained: Collection[int]) -> "StopToken":
+        return self._replace(is_trained=self.id in trained)
+
+    def needs_training(self, model: Any) -> bool:
+        if self.is_trained is not None or self.id >= row_count(model):
+            return bool(self.is_trained)
+        known = getattr(model.generation_config, "eos_token_id", None)
+        is_known = self.is_eos or self.id in (known if isinstance(known, list) else [known])
+        return not is_known or seems_untrained(model, self.id)
 
 
 def token_layers(model: Any) -> dict[str, Any]:

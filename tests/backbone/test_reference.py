@@ -24,7 +24,6 @@ from tests.helpers import (
     fit,
     pairs,
     perturb,
-    predict,
     sample,
     sequences_of,
     stock_logprobs,
@@ -39,10 +38,6 @@ LOG_2 = pytest.approx(0.69315, abs=1e-4)
 def assert_holds(model, data, batch, key="reference_logprobs", split="train"):
     expected = [stock_logprobs(model, tokens).sum().item() for tokens in sequences_of(data, batch, split)]
     assert batch[key].tolist() == pytest.approx(expected, rel=1e-5)
-
-
-def misfits(recwarn):
-    return [str(warning.message) for warning in recwarn if "do not fit" in str(warning.message)]
 
 
 @pytest.fixture
@@ -152,8 +147,12 @@ def test_added_logprobs_last_through_runs_until_the_data_changes(tiny, model):
     perturb(model)
     data, reader = PreferenceDM(tiny, pairs(4), write_jsonl("val.jsonl", pairs(2))), Reader()
     add_reference(data, Backbone(model))
-    with pytest.warns(UserWarning, match="DPO computes its own reference"):
-        assert fit(DPO(), data).losses == [LOG_2]
+    with pytest.raises(PacklightError, match="DPO computes its own reference"):
+        fit(DPO(), data)
+    same = DPO(tiny)
+    same.configure_model()
+    same.backbone.model.load_state_dict(model.state_dict())
+    assert fit(same, data).losses == [LOG_2]
     trainer().validate(reader, data, verbose=False)
     assert_holds(model, data, reader.batch, split="val")
     write_jsonl("val.jsonl", pairs(3))
@@ -169,11 +168,11 @@ def test_loader_workers_see_the_reference_of_a_sanity_check_and_of_a_test(tiny):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-true"])
-def test_a_trained_module_finds_its_reference_for_new_data(tiny, precision, recwarn):
+def test_a_trained_module_finds_its_reference_for_new_data(tiny, precision):
     module = DPO(tiny, lr=0)
     fit(module, PreferenceDM(tiny, pairs(2)), precision=precision)
     (metrics,) = trainer(precision=precision).test(module, PreferenceDM(tiny, test_data=pairs(2, 1), cache_dir="c"))
-    assert metrics["test/loss"] == LOG_2 and not [w for w in recwarn if "only in memory" in str(w.message)]
+    assert metrics["test/loss"] == LOG_2
 
 
 def test_loaders_that_a_program_borrows_from_another_split_have_their_reference(tiny):
@@ -229,14 +228,16 @@ def test_weights_that_were_changed_in_memory_are_not_cached_as_the_named_model(t
     assert len(passes) == 2
 
 
-def test_adapters_on_a_base_that_was_changed_in_memory_get_a_warning_when_they_are_loaded(tiny):
+def test_adapters_on_a_base_that_was_changed_in_memory_are_stored_with_the_change(tiny):
     module, fitting = DPO(tiny, lora_rank=2), trainer()
     module.configure_model()
     module.backbone.model.model.norm.weight.data += 1
     fitting.fit(module, PreferenceDM(tiny, pairs(2)))
     fitting.save_checkpoint("a.ckpt")
-    with pytest.warns(UserWarning, match="holds only the adapters"):
-        DPO.load_from_checkpoint("a.ckpt", weights_only=True)
+    assert [name for name in torch.load("a.ckpt")["state_dict"] if "lora" not in name] == [
+        "backbone.model.model.norm.weight"
+    ]
+    assert distance(DPO.load_from_checkpoint("a.ckpt", weights_only=True).state_dict(), module.state_dict()) == 0
 
 
 def test_a_second_fit_keeps_the_reference_and_starts_a_new_round_of_inpo(tiny, model):
@@ -253,37 +254,10 @@ def test_a_second_fit_keeps_the_reference_and_starts_a_new_round_of_inpo(tiny, m
         assert_holds(previous, rounds, batch, "previous_logprobs")
         assert torch.equal(batch["previous_chosen"], batch["previous_logprobs"][:4])
     assert trainer().test(module, rounds, verbose=False)[0]["test/examples"] == 3
-    with pytest.warns(UserWarning, match="previous log-probs .* existed only in memory"):
-        (metrics,) = trainer().test(module, NashPreferenceDM(tiny, test_data=pairs(2, seed=5)), verbose=False)
-    assert metrics["test/margin"] > 0
+    with pytest.raises(PacklightError, match="existed only in memory"):
+        trainer().test(module, NashPreferenceDM(tiny, test_data=pairs(2, seed=5)), verbose=False)
 
+    shutil.rmtree("cache")
     resumed = INPO(lr=1e-2, eta=0.1)
     fit(resumed, data(), ckpt_path="second/step=1.ckpt")
     assert distance(resumed.state_dict(), module.state_dict()) < 1e-6
-    shutil.rmtree("cache")
-    with pytest.raises(PacklightError, match="existed only in memory"):
-        fit(INPO(lr=1e-2, eta=0.1), data(), ckpt_path="second/step=1.ckpt")
-
-
-def test_a_trained_policys_predictions_are_used_as_the_reference_with_a_warning(tiny, model, recwarn):
-    """On long replies, a little training moves the log-probs by far less than 2%."""
-    rows = [{**row, "chosen": row["chosen"] * 30, "rejected": row["rejected"] * 30} for row in pairs(4)]
-
-    def stored_by(module, **options):
-        results = predict(module, PreferenceDM(tiny, predict_data=rows, packing="padded"), **options)
-        return [row | result for row, result in zip(rows, results, strict=True)]
-
-    for precision in ("32-true", "bf16-mixed"):
-        fit(DPO(), PreferenceDM(tiny, stored_by(DPO(), precision=precision)), precision=precision)
-    assert misfits(recwarn) == []
-
-    trained = DPO(lr=1e-5)
-    fit(trained, PreferenceDM(tiny, rows))
-    stored, untrained = stored_by(trained), stored_by(DPO())
-    assert [row["chosen_logprob"] for row in stored] == pytest.approx(
-        [r["chosen_logprob"] for r in untrained], rel=2e-3
-    )
-    (batch,) = fit(DPO(), PreferenceDM(tiny, stored)).batches
-    assert batch["reference_chosen"].tolist() == [stored[row]["chosen_logprob"] for row in batch["row"]]
-    add_reference(PreferenceDM(tiny, stored), Backbone(model))
-    assert len(misfits(recwarn)) == 2

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import tasks
 from tests.cli.flags import LAST, RUN, task_flags
-from tests.helpers import ROOT, metric, pair_flags, pairs, read_jsonl, sample, shared, write_jsonl
+from tests.helpers import ROOT, metric, pair_flags, pairs, read_jsonl, sample, save_classifier, shared, write_jsonl
 from tests.tasks_table import TASKS
 
 RESULTS = {
@@ -118,8 +118,7 @@ def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, shallow, log):
         cli(*command.split())
     assert len(read_jsonl("predictions.jsonl")) == 16 and (folder / "model/config.json").exists()
     losses = metric(folder, "train/loss")
-    with pytest.warns(UserWarning, match="will replace"):
-        cli("fit", "--config", folder / "config.yaml", "--trainer.default_root_dir", folder)
+    cli("fit", "--config", folder / "config.yaml", "--trainer.default_root_dir", folder, "--overwrite")
     assert metric(folder, "train/loss") == losses
 
 
@@ -217,7 +216,13 @@ def test_with_swap_exchanging_the_responses_exchanges_the_probabilities(cli, sha
         {"id": 7, "prompt": rows[0]["prompt"], "response_a": rows[0]["response_b"], "response_b": rows[0]["response_a"]}
     )
     flags = ["--data.swap", "true", "--data.max_length", 128, "--output", "out.csv"]
-    cli("predict", *task_flags("arena", shallow), "--data.predict_data", write_jsonl("in.jsonl", rows), *flags)
+    cli(
+        "predict",
+        *task_flags("arena", save_classifier("judge", shallow, 3)),
+        "--data.predict_data",
+        write_jsonl("in.jsonl", rows),
+        *flags,
+    )
     header, (first_id, *first), (second_id, a, b, tie) = csv.reader(Path("out.csv").read_text().splitlines())
     assert header == ["id", "winner_model_a", "winner_model_b", "winner_tie"] and (first_id, second_id) == (
         "'=1+1",
@@ -284,7 +289,7 @@ def test_predict_keeps_fields_that_share_a_name_with_its_own(cli, shallow):
 
 def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, shallow):
     def losses(*flags):
-        cli("fit", *pair_flags(shallow, 24), "--model.loss=simpo", "--trainer.max_steps=1", *flags, *RUN)
+        cli("fit", *pair_flags(shallow, 24), "--model.loss=simpo", "--trainer.max_steps=1", *flags, *RUN, "--overwrite")
         return metric("run", "train/loss")
 
     assert losses("--seed_everything=1") == losses("--data.seed=1") != losses()

@@ -19,6 +19,7 @@ from tests.helpers import (
     pairs,
     read_jsonl,
     sample,
+    save_classifier,
     shared,
     stock_logprobs,
     thumbs,
@@ -90,6 +91,8 @@ def test_the_intervals_ends_are_the_shares_from_which_the_result_is_1_96_deviati
 def test_output_has_each_rows_results_and_loss(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     path = write_jsonl("rows.jsonl", make() if task in OTHER_PAIRINGS else make()[:5])
+    if outputs := {"reward": 1, "group reward": 1, "critic": 1, "arena": 3}.get(task):
+        shallow = save_classifier("scorer", shallow, outputs)
     flags = ["--data", data_class.__name__, "--model", model_class.__name__, "--data.model_name", shallow]
     cli("validate", *flags, "--data.val_data", path, "--data.batch_size=3", "--output=val.jsonl")
     lines = read_jsonl("val.jsonl")

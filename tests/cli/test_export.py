@@ -1,8 +1,6 @@
 """An exported folder, loaded by stock transformers, gives the scores that `predict` gives."""
 
 import json
-import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -127,31 +125,11 @@ def test_an_exported_sft_model_starts_dpo(cli, tiny):
     assert metric("dpo", "train/loss")[0] == pytest.approx(0.6931, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "task, flags",
-    [
-        ("critic", ["--model.objective=classes", "--model.pooling=mean"]),
-        ("arena", ["--data.swap=true", "--data.closing=Best: {which}?"]),
-        ("dpo", ["--data.chat_template=none"]),
-    ],
-)
-def test_an_export_names_the_flags_with_which_it_scores_as_its_checkpoint_does(cli, tiny, recwarn, task, flags):
-    path = write_jsonl("rows.jsonl", TASKS[task][2]()[:9])
-    cli("fit", *task_flags(task, tiny), f"--data.train_data={path}", *flags, *RUN)
-    cli("predict", *LAST, "--data.predict_data", path, "--output=expected.jsonl")
-    cli("export", *LAST, "--output=out")
-    command = ["predict", *task_flags(task, "out"), "--data.predict_data", path]
-    cli(*command)
-    (named,) = re.findall("only with them: (.*)", "\n".join(str(warning.message) for warning in recwarn))
-    recwarn.clear()
-    cli(*command, *shlex.split(named))
-    assert read_jsonl("predictions.jsonl") == read_jsonl("expected.jsonl")
-    assert not [warning for warning in recwarn if re.search("only with them|random", str(warning.message))]
-
-
-def test_scores_from_a_head_that_was_never_trained_get_a_warning(cli, tiny):
+def test_scores_from_a_head_that_was_never_trained_serve_only_as_a_baseline(cli, tiny):
+    assert "no trained head of size 1" in cli("predict", *task_flags("reward", tiny), fails=True)
+    assert not Path("predictions.jsonl").exists()
     with pytest.warns(UserWarning, match="no trained head of size 1"):
-        cli("predict", *task_flags("reward", tiny))
+        cli("validate", *task_flags("reward", tiny))
 
 
 @pytest.mark.parametrize(

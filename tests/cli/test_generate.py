@@ -20,6 +20,7 @@ from tests.helpers import (
     pairs,
     read_jsonl,
     rollouts,
+    save_classifier,
     save_tiny,
     shared,
     stock_logprobs,
@@ -222,7 +223,7 @@ def test_a_reward_models_output_is_a_training_file_with_its_own_scores(cli, shal
         "mapped": [{"marks": row.pop("scores"), **row} for row in groups(3)],
     }[shape]
     lines = predicted(
-        cli, shallow, rows, "--model=RewardModel", *["--data.columns={scores: marks}"] * (shape == "mapped")
+        cli, save_classifier("scorer", shallow), rows, *["--data.columns={scores: marks}"] * (shape == "mapped")
     )
     rewards = [reward for line in lines for reward in line.get("rewards") or [line["reward"]]]
     columns = {"scores": "marks"} if shape == "mapped" else None

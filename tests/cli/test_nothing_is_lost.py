@@ -49,8 +49,8 @@ def test_a_run_that_diverges_stops_before_it_saves(cli, flags, lr, steps, sympto
 
 def test_a_run_that_saves_nothing_does_not_point_to_an_earlier_checkpoint(cli, flags, log):
     log.clear()
-    with pytest.warns(UserWarning, match="will replace"):
-        cli("fit", *flags, "--trainer.enable_checkpointing=false")
+    cli("fit", *flags, "--trainer.enable_checkpointing=false", "--overwrite=true")
+    assert "already holds a run" in cli("fit", *flags, fails=True)
     assert "Finished" in log.text and "--ckpt_path" not in log.text
 
 

@@ -1,14 +1,16 @@
+import errno
 import os
 import shutil
 
 import pytest
 
 from datamodules import PacklightError, PreferenceDM
+from datamodules.core.writing import explained
 from datamodules.preference import PreferenceDataset
 from datamodules.store import cache
 from tasks import DPO
 from tasks.reference.logprobs import ReferencePass
-from tests.helpers import TEMPLATES, examples, fit, pairs, plain, predict, save_tiny, write_jsonl
+from tests.helpers import TEMPLATES, distance, examples, fit, pairs, plain, save_tiny, write_jsonl
 
 
 def counted(monkeypatch, owner, name):
@@ -67,11 +69,38 @@ def test_reference_logprobs_are_cached_by_weights_and_precision(tmp_path, tokeni
     assert is_miss()
 
 
-def test_stored_logprobs_that_do_not_fit_get_a_warning(tiny, recwarn):
-    rows = pairs(4)
-    results = predict(DPO(), PreferenceDM(tiny, predict_data=rows))
-    stored = [row | result for row, result in zip(rows, results, strict=True)]
-    assert fit(DPO(), PreferenceDM(tiny, stored)).losses == pytest.approx([0.6931], abs=1e-4)
-    assert not [warning for warning in recwarn if "do not fit" in str(warning.message)]
-    with pytest.warns(UserWarning, match="do not fit"):
-        fit(DPO(), PreferenceDM(tiny, stored, chat_template="none"))
+def test_a_folder_that_we_make_is_private_and_one_that_the_user_made_stays_as_it_is(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    for folder in ("team", "home/packlight"):
+        os.makedirs(folder)
+        os.chmod(folder, 0o775)
+    for folder in ("new/cache", "team", None):
+        examples(PreferenceDM, pairs(2), model_name=tiny, cache_dir=folder)
+    assert [os.stat(name).st_mode & 0o777 for name in ("new/cache", "team", "home/packlight")] == [0o700, 0o775, 0o700]
+
+
+def test_a_changed_bit_in_any_file_of_the_cache_changes_no_result(tiny, tmp_path):
+    def gradients():
+        return fit(DPO(), PreferenceDM(tiny, pairs(3), val_fraction=0, cache_dir="cache")).gradients
+
+    expected = gradients()
+    files = [file for file in tmp_path.glob("cache/*/*") if file.stat().st_size]
+    assert {"ids", "supervised", "meta.json"} < {file.name for file in files} and any(f.suffix == ".npy" for f in files)
+    for file in files:
+        whole = file.read_bytes()
+        at = len(whole) - 20 if file.suffix == ".npy" else len(whole) // 2
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert distance(gradients(), expected) == 0 and file.read_bytes() == whole, file.name
+
+
+@pytest.mark.parametrize("number, remedy", [(errno.EROFS, "that you may write to"), (errno.ENOSPC, "Free some disk")])
+def test_a_failed_write_gets_the_advice_that_fits_its_cause(tmp_path, number, remedy):
+    for error in (OSError(number, os.strerror(number)), Exception(f"Error while serializing (os error {number})")):
+        with pytest.raises(PacklightError, match=f"{os.strerror(number)}.*{remedy}"), explained(tmp_path):
+            raise error
+
+
+def test_a_cache_that_cannot_be_made_is_not_blamed_on_disk_space(tiny, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(PacklightError, match=r"Not a directory\. Choose another place"):
+        examples(PreferenceDM, pairs(2), model_name=tiny, cache_dir="file/cache")

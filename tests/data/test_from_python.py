@@ -92,7 +92,7 @@ def test_a_token_value_of_the_wrong_length_is_a_bad_row(tiny):
 
 def test_a_misspelt_token_value_or_split_is_named(tiny, monkeypatch):
     monkeypatch.setattr(Replies, "token_values", "own_ids")
-    with pytest.warns(UserWarning, match=r"token_values names \['own_ids'\]"):
+    with pytest.raises(PacklightError, match=r"token_values names 'own_ids'.* They have: own_id, joined"):
         RepliesDM(tiny, REPLIES, cache_dir="cache").dataset("train")
     with pytest.raises(PacklightError, match="choose one of: train, val, test, predict"):
         RepliesDM(tiny, REPLIES).collator("validation")

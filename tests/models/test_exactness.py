@@ -9,13 +9,24 @@ from datamodules import PacklightError, PreferenceDM
 from tasks import DPO, RewardModel
 from tasks.backbone import heads
 from tests.families import FAMILIES
-from tests.helpers import GPT2, LAYOUTS, distance, examples, fit, pairs, predict, save_tiny, stock_logprobs
+from tests.helpers import (
+    GPT2,
+    LAYOUTS,
+    distance,
+    examples,
+    fit,
+    pairs,
+    predict,
+    save_tiny,
+    stock_logprobs,
+    with_own_head,
+)
 
 
 def compare_with_stock(folder, **options):
     """One DPO step with an NLL term, so that neither the loss nor the gradient is trivial."""
     rows = [{**row, "chosen_logprob": -50.0 - i, "rejected_logprob": -52.0} for i, row in enumerate(pairs(6))]
-    found, data = examples(PreferenceDM, rows, model_name=folder, **options)
+    found, data = examples(PreferenceDM, rows, model_name=folder, stored_logprobs="use", **options)
     stock = AutoModelForCausalLM.from_pretrained(folder)
     chosen, rejected = ([stock_logprobs(stock, example.sequences[side]) for example in found] for side in (0, 1))
     sums = [torch.stack([own.sum() for own in side]) for side in (chosen, rejected)]
@@ -92,7 +103,7 @@ def test_the_projection_runs_in_chunks_on_targets_only(tiny, monkeypatch):
 def test_rewards_are_read_at_a_recorded_index_when_pad_is_eos(tiny, layout):
     rows = [{"prompt": "q<|im_end|>", "chosen": "a", "rejected": "b"}, *pairs(3)]
     found, data = examples(PreferenceDM, rows, "predict", model_name=tiny, packing=layout, chat_template="none")
-    module = RewardModel()
+    module = with_own_head(RewardModel(tiny))
     results = predict(module, data)
     model = module.backbone.model
     for result, example in zip(results, found, strict=True):

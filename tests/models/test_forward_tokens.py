@@ -199,7 +199,9 @@ def test_parts_are_scaled_as_a_gradient_scaler_asks(shallow):
 def test_parts_add_up_in_half_precision(shallow, precision):
     def train(limit):
         data = PreferenceDM(shallow, pairs(32), val_fraction=0, batch_size=32, chat_template="none")
-        return fit(RewardModel(forward_tokens=limit), data, precision=precision).gradients
+        return fit(
+            RewardModel(forward_tokens=limit, lora_rank=2 * (precision == "16-true")), data, precision=precision
+        ).gradients
 
     assert distance(train(100), train(0)) < 0.05
 

@@ -124,7 +124,7 @@ def test_an_accumulation_that_cannot_be_planned_is_refused(tiny, options, messag
 
 
 @pytest.mark.parametrize("option", ["model_name", "reference_name"])
-def test_a_model_with_another_tokenizer_gets_a_warning(tiny, option):
+def test_a_model_with_another_tokenizer_is_refused(tiny, option):
     other = save_tiny("other", AutoTokenizer.from_pretrained(BERT))
-    with pytest.warns(UserWarning, match="other has another tokenizer"):
+    with pytest.raises(PacklightError, match="other has another tokenizer"):
         fit(DPO(**{option: other}), PreferenceDM(tiny, pairs(2), cache_dir="cache"))

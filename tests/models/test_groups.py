@@ -282,13 +282,13 @@ def test_options_that_do_not_go_together(options, message):
         DPO(**options)
 
 
-def test_a_loss_that_takes_a_group_for_a_pair_gets_a_warning(shallow):
+def test_a_loss_that_takes_a_group_for_a_pair_is_refused(shallow):
     class Hinge(RewardModel):
         def outcome(self, batch):
             chosen, rejected = self.scores(batch)[:, 0].chunk(2)
             return Outcome((1 - chosen + rejected).relu())
 
-    with pytest.warns(UserWarning, match="Read the batch with tasks.Groups"):
+    with pytest.raises(PacklightError, match=r"Read the batch with tasks\.Groups"):
         fit(Hinge(), GroupDM(shallow, ROWS[:1]))
 
 

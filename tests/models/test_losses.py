@@ -55,7 +55,7 @@ DPO_FORMULAS = [
 @pytest.mark.parametrize("options, formula", DPO_FORMULAS, ids=[str(options) for options, _ in DPO_FORMULAS])
 def test_dpo(tiny, options, formula):
     rows = [{**row, "chosen_logprob": -40, "rejected_logprob": -45} for row in pairs(5)]
-    found, data = examples(d.PreferenceDM, rows, "val", model_name=tiny, batch_size=2)
+    found, data = examples(d.PreferenceDM, rows, "val", model_name=tiny, batch_size=2, stored_logprobs="use")
     logprobs = side_logprobs(tiny, found)
     metrics = validate(t.DPO(**options), data)
     assert metrics["loss"] == pytest.approx(mean(formula(c, r) for c, r in logprobs), rel=1e-4)
@@ -73,7 +73,7 @@ def test_inpo_takes_stored_numbers_and_computes_missing_ones(tiny, tokenizer, tm
     rows = pairs(4)
     rows[0] |= {"chosen_logprob": -3, "rejected_logprob": -9}
     rows[1] |= {"ref_chosen_logprob": -20, "ref_rejected_logprob": -8}
-    found, data = examples(d.NashPreferenceDM, rows, "val", model_name=tiny)
+    found, data = examples(d.NashPreferenceDM, rows, "val", model_name=tiny, stored_logprobs="use")
     policy, fixed = ([sum(c) - sum(r) for c, r in side_logprobs(name, found)] for name in (tiny, reference))
     previous, fixed[1] = [6, *policy[1:]], -12
     expected = mean((p - 0.25 * f - 0.75 * q - 5) ** 2 for p, f, q in zip(policy, fixed, previous, strict=True))
@@ -152,7 +152,7 @@ def test_sft_is_a_mean_over_targets_not_a_mean_of_means(tiny):
 def test_stored_numbers_survive_bf16_true(tiny):
     rows = [{**pairs(1)[0], "chosen_logprob": -301.3, "rejected_logprob": -300.1}]
     module = t.DPO()
-    (batch,) = fit(module, d.PreferenceDM(tiny, rows), precision="bf16-true").batches
+    (batch,) = fit(module, d.PreferenceDM(tiny, rows, stored_logprobs="use"), precision="bf16-true").batches
     assert batch["reference_chosen"].item() == pytest.approx(-301.3, abs=1e-4)
     assert module.backbone.model.dtype == torch.bfloat16
     assert module.backbone.model.model.rotary_emb.inv_freq.dtype == torch.float32

@@ -52,7 +52,7 @@ def test_resuming_from_an_epochs_end_or_from_inside_a_step(shallow, saving, inte
     assert rest.rows == whole.rows[step:] and distance(ending, weights) < 1e-6
 
 
-def test_the_reference_stays_the_original_model_when_the_cache_is_gone(tokenizer):
+def test_the_reference_stays_the_original_model_when_the_cache_and_its_files_are_gone(tokenizer):
     name = save_tiny("model", tokenizer)
     whole, weights = run(name, "whole")
     shutil.rmtree("cache")
@@ -60,8 +60,8 @@ def test_the_reference_stays_the_original_model_when_the_cache_is_gone(tokenizer
     assert rest.losses == pytest.approx(whole.losses[2:], rel=1e-4) and distance(ending, weights) < 1e-4
     shutil.rmtree("cache")
     save_tiny("model", tokenizer, seed=1)
-    with pytest.raises(PacklightError, match="from which this run started, has changed"):
-        run(name, "other", ("whole", 2))
+    rest, ending = run(name, "other", ("whole", 2))
+    assert rest.losses == pytest.approx(whole.losses[2:], rel=1e-4) and distance(ending, weights) < 1e-4
 
 
 def test_lora_and_dropout_resume_exactly(tokenizer):

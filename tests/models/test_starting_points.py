@@ -4,7 +4,6 @@ import copy
 import json
 import pickle
 import shutil
-import warnings
 from pathlib import Path
 
 import pytest
@@ -119,21 +118,6 @@ def test_a_checkpoint_with_new_tokens_loads_from_python_and_starts_another_run(c
     again = SFT(base, lora_rank=2)
     again.load_state_dict(module.state_dict())  # As the main process of `ddp_spawn` does.
     assert agree(set_up(again, data), data, stock_load("out"))
-
-
-def test_a_stop_token_that_cannot_be_learned_gets_a_warning_before_training(base, tiny, tokenizer):
-    def warned(name, lora_rank, **options):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            fit(SFT(lora_rank=lora_rank), SupervisedDM(name, CHATS, **options), max_steps=1)
-        return any("special_tokens" in str(warning.message) for warning in caught)
-
-    template = {"chat_template": str(TEMPLATES / "qwen2_5.jinja")}
-    assert warned(base, 0, **template) and not warned(base, 2, **template, special_tokens=["<|im_start|>", STOP])
-    model = AutoModelForCausalLM.from_pretrained(save_tiny("twins", tokenizer))
-    model.lm_head.weight.data[2] = model.lm_head.weight.data[1]
-    model.save_pretrained("twins")
-    assert warned("twins", 2) and not warned("twins", 0) and not warned("twins", 2, special_tokens=[STOP])
-    assert not warned(tiny, 2) and not warned(base, 2)
 
 
 def damage(kind, folder):

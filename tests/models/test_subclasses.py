@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import BaseDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, TokenCollator
 from tasks import DPO, SFT, BaseTask, Classifier, Outcome, check_contract
-from tests.helpers import fit, pair_flags, pairs, predict, trainer, user, write_jsonl
+from tests.helpers import fit, pair_flags, pairs, predict, trainer, user, with_own_head, write_jsonl
 
 
 class Questions(TaskDataset):
@@ -75,7 +75,7 @@ class ViewsDM(BaseDM):
 
 def test_a_classifier_averages_over_each_examples_own_sequences(tiny):
     rows = [{"views": views} for views in (["red", "blue stone", "a"], ["horse"], ["green", "river bread"])]
-    module, data = Classifier(), ViewsDM(tiny, predict_data=rows)
+    module, data = with_own_head(Classifier(tiny, classes=["a", "b"])), ViewsDM(tiny, predict_data=rows)
     results, model = predict(module, data), module.backbone.model
     for result, example in zip(results, data.dataset("predict"), strict=True):
         hidden = [model.model(torch.tensor([t.ids.tolist()])).last_hidden_state[0, -1] for t in example.sequences]
@@ -97,7 +97,7 @@ def test_ones_own_loss_gets_a_reference(tiny):
     assert theirs == pytest.approx(ours, rel=1e-5) and len(set(ours)) == 3
 
 
-def test_a_loss_with_the_wrong_number_of_terms_gets_a_warning(tiny, recwarn):
+def test_a_loss_with_the_wrong_number_of_terms_is_refused(tiny):
     class OnTargets(BaseTask):
         def outcome(self, batch):
             return Outcome(-self.backbone.token_logprobs(batch))
@@ -106,8 +106,7 @@ def test_a_loss_with_the_wrong_number_of_terms_gets_a_warning(tiny, recwarn):
         batch_needs = Needs(loss_term="target")
 
     fit(Declared(), PreferenceDM(tiny, pairs(4)))
-    assert not [warning for warning in recwarn if "loss terms" in str(warning.message)]
-    with pytest.warns(UserWarning, match="losses for a batch of 4 loss terms"):
+    with pytest.raises(PacklightError, match="losses for a batch of 4 loss terms"):
         fit(OnTargets(), PreferenceDM(tiny, pairs(4)))
 
 

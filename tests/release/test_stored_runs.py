@@ -81,11 +81,22 @@ def test_a_run_that_rests_on_a_default_of_the_second_release_predicts_exports_an
     assert metric("run", "val/loss")[-1:] == pytest.approx(metric("whole", "val/loss"), abs=1e-4)
 
 
-def test_an_export_of_the_second_release_scores_as_its_checkpoint_did(cli):
+@pytest.mark.parametrize("flags", [[], ["--data=PreferenceDM", "--model=RewardModel"]])
+def test_an_export_of_the_second_release_scores_as_its_checkpoint_did(cli, log, flags):
     unpack_from_second_release("lora")
-    flags = ["--data=PreferenceDM", "--model=RewardModel", "--data.model_name=export", "--data.predict_data=rows.jsonl"]
-    cli("predict", *flags, "--output=again.jsonl")
+    cli("predict", *flags, "--data.model_name=export", "--data.predict_data=rows.jsonl", "--output=again.jsonl")
     assert_stored_predictions("again.jsonl")
+    assert "did not record any --data.defaults" in log.text
+
+
+def test_a_run_of_the_second_release_keeps_its_stored_logprobs_in_python_too(cli):
+    unpack_from_second_release("stored_logprobs")
+    stored = torch.load("run/last.ckpt")["packlight"]
+    module, data = DPO(**stored["model"]["init_args"]), PreferenceDM(**stored["data"]["init_args"])
+    watch = fit(module, data, ckpt_path="run/last.ckpt", gradient_clip_val=1.0)
+    assert watch.losses == pytest.approx(metric("whole", "train/loss")[2:], abs=1e-4)
+    module.trainer.save_checkpoint("new.ckpt")
+    assert torch.load("new.ckpt")["packlight"]["data"]["init_args"]["stored_logprobs"] == "use"
 
 
 @pytest.mark.parametrize("run, tolerance", [("bucketed", 1e-5), ("lora_bf16_mixed", 3e-3), ("bf16_true", 2e-2)])
@@ -158,13 +169,6 @@ def test_a_run_of_the_second_release_is_refused_on_other_data(cli):
     unpack_from_second_release("holdout")
     write_jsonl("rows.jsonl", read_jsonl("rows.jsonl")[1:])
     assert "the training data changed" in cli("fit", "--ckpt_path=run/last.ckpt", fails=True)
-
-
-def test_an_export_of_the_second_release_still_knows_its_options(cli):
-    unpack_from_second_release("lora")
-    flags = ["--data=PreferenceDM", "--model=RewardModel", "--data.model_name=export", "--data.predict_data=rows.jsonl"]
-    with pytest.warns(UserWarning, match="only with them: --data.max_length"):
-        cli("predict", *flags, "--data.max_length=200")
 
 
 @pytest.mark.parametrize(

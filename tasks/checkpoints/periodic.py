@@ -1,0 +1,64 @@
+"""Decides when and where a run is saved as it goes, so that a kill or a power cut loses little."""
+
+import os
+import time
+from itertools import count
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_info
+
+from datamodules.core.ranks import from_first_rank
+from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, last_checkpoint
+
+_TRAINING_PER_SAVING = 20
+"""A run trains at least this many times as long as it takes to save, so saving stays below 5% of its time."""
+
+
+class LastCheckpoint:
+    """One run's `last.ckpt`. All ranks make it, and call `save` together."""
+
+    def __init__(self, trainer: Trainer, minutes: float, own: str | None) -> None:
+        """`own` is a file that the run may replace, like the one that it has resumed from."""
+        self._trainer, self._seconds, self._own = trainer, 60 * minutes, own
+        self._due = time.monotonic() + self._seconds
+        self._is_commands = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
+        """The command line has the folder to itself, and saves at the end of each epoch."""
+        self.path: str | None = None
+        """Where the run has been saved, if it has."""
+
+    @property
+    def is_due(self) -> bool:
+        """By this rank's clock. A Trainer that keeps no checkpoints is never due."""
+        return bool(self._trainer.checkpoint_callbacks) and time.monotonic() >= self._due
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the file would be left with earlier weights than the run's last, if nothing more were saved."""
+        return self.path is not None and not self._is_commands
+
+    def save(self) -> None:
+        trainer, start = self._trainer, time.monotonic()
+        if self.path is None:
+            self.path = from_first_rank(self._free_path())
+        before = trainer.strategy.checkpoint_io
+        if type(before) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        try:
+            trainer.save_checkpoint(self.path, weights_only=False)
+        finally:
+            trainer.strategy.checkpoint_io = before
+        end = time.monotonic()
+        self._due = end + max(self._seconds, _TRAINING_PER_SAVING * (end - start))
+
+    def _free_path(self) -> str:
+        """Programs often share a `default_root_dir`, and another run's file there has to stay."""
+        usual = last_checkpoint(self._trainer.default_root_dir)
+        if self._is_commands:
+            return usual
+        own = [os.path.realpath(path) for path in (self._own, self._trainer.ckpt_path) if path]
+        paths = (usual.removesuffix(".ckpt") + f"-v{number}" * bool(number) + ".ckpt" for number in count())
+        path = next(path for path in paths if not os.path.exists(path) or os.path.realpath(path) in own)
+        if path != usual:
+            rank_zero_info(f"\n{usual} is another run's, so this one is saved as {path}")
+        return path
