@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from transformers import AutoModelForSequenceClassification
+
 from benchmarks import common
 from benchmarks.data import numbered
 from datamodules import PreferenceDM
@@ -26,6 +28,8 @@ def _predict(model: str, file: str, cache: str) -> int:
 def _measure(options: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
     shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = common.save_random(scratch / "model", common.fitted_tokenizer(common.SMOL, [options.file]), **shape)  # type: ignore[arg-type]
+    # An untrained head may not predict, so the model is given one in its files.
+    AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(model)
     rows = common.usable_rows(options.file, "dpo", model, None)
     for size in options.sizes:
         file = common.write_rows(scratch / "rows.jsonl", numbered(rows, size))

@@ -30,6 +30,10 @@ _PIN_DATE = (
     + " }}{% endmacro -%}"
 )
 _ADD_STOP = "{%- if not add_generation_prompt and messages[-1].role == 'assistant' %}{{ eos_token }}{% endif %}"
+_END_IN_EOS = (
+    "{% endset %}{% if not add_generation_prompt and messages[-1].role == 'assistant' %}"
+    "{{ whole_text.removesuffix(TRAILER) + eos_token }}{% else %}{{ whole_text }}{% endif %}"
+)
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _OPEN_MARKER = re.compile(r"<[^<>\s]*$")
 _THINK_TAG = re.compile("(</?think>)")
@@ -259,8 +263,12 @@ class Template:
         self.stop = closing[: marker.end()] if marker and not always_printed else closing.rstrip()
         self.plain_end = ""
         """The plain text that stands between a reply and its EOS, if the template ends a turn with no token."""
-        if adds_stop and not codec.has_added_token(self.stop):
-            self.source += _ADD_STOP * (codec.eos not in closing)
+        if adds_stop and "eos_token" in self._variables and not codec.has_added_token(self.stop):
+            if codec.eos not in closing:
+                trailer = json.dumps(closing[len(self.stop) :], ensure_ascii=False)
+                self.source = (
+                    "{% set whole_text %}" + self.source.removesuffix("\n") + _END_IN_EOS.replace("TRAILER", trailer)
+                )
             closing = self.render(dialogue[:2]).rpartition(_A1)[2]
             if codec.eos in closing:
                 self.plain_end = closing.partition(codec.eos)[0]

@@ -114,8 +114,6 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
             folder = self._cleanup.enter_context(new_folder(type(self.datamodule).__name__))
         elif folder is not None and (is_fit or config.logger is not False):
             rank_zero_only(check_writable)(last_checkpoint(folder))
-        if is_fit and not config.fast_dev_run:
-            self._cleanup.enter_context(locked(folder))
         is_requeue = is_fit and is_requeued(folder)
         is_others = folder is not None and holds_run(folder) and not (is_requeue or is_inside(given.ckpt_path, folder))
         replaces = is_others and is_fit and not config.fast_dev_run
@@ -146,9 +144,12 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         if config.precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
             precision = _default_precision(str(self.subcommand), self._stored, config.accelerator, config.strategy)
             kwargs["precision"] = given.trainer.precision = precision
-        return super().instantiate_trainer(
+        trainer = super().instantiate_trainer(
             default_root_dir=folder, logger=loggers or False, callbacks=callbacks, plugins=plugins, **kwargs
         )
+        if is_fit and trainer.is_global_zero and not config.fast_dev_run:
+            self._cleanup.enter_context(locked(folder))
+        return trainer
 
     def before_inspect(self) -> None:
         self.datamodule.follow_run(self._stored)

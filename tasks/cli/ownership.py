@@ -47,9 +47,6 @@ def is_requeued(folder: str) -> bool:
 def locked(name: str) -> Iterator[None]:
     """Keeps other runs out of the folder for as long as this block or its process lasts."""
     folder = Path(name).expanduser()
-    if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
-        yield
-        return
     made = [part for part in (folder, *folder.parents) if not part.exists()]
     try:
         with explained(folder):

@@ -63,7 +63,7 @@ def watching_groups(batch: Batch, data: BaseDM) -> Iterator[Batch]:
         return
     watched = _WatchedBatch(batch)
     yield watched
-    if not watched.read & {"ordered_pairs", "answer_scores", "score"}:
+    if not watched.read & {"ordered_pairs", "answer_scores"}:
         raise PacklightError(
             "This loss never read which of a group's answers are better. `chunk(2)` gives a pair's chosen and rejected "
             "replies, but a group's answers are in input order. Read the batch with tasks.Groups."

@@ -47,7 +47,8 @@ def test_a_run_that_diverges_stops_before_it_saves(cli, flags, lr, steps, sympto
     )
 
 
-def test_a_run_that_saves_nothing_does_not_point_to_an_earlier_checkpoint(cli, flags, log):
+def test_a_run_that_saves_nothing_does_not_point_to_an_earlier_checkpoint(cli, shallow, log):
+    cli("fit", *(flags := [*pair_flags(shallow, 4), *RUN]))
     log.clear()
     cli("fit", *flags, "--trainer.enable_checkpointing=false", "--overwrite=true")
     assert "already holds a run" in cli("fit", *flags, fails=True)

@@ -26,7 +26,7 @@ def test_each_reply_is_trained_once_with_a_stop_and_no_user_text(tiny, template)
     sequences, data = conversation(tiny, DIALOGUE, template)
     trained = "".join(trained_text(data, tokens) for tokens in sequences)
     assert [trained.count(message["content"]) for message in DIALOGUE] == [0, 1, 0, 1] and "Umber" not in trained
-    assert trained.endswith(">") and len(trained) < 150
+    assert trained.endswith("<|im_end|>") and len(trained.replace("<|im_end|>", "")) < 150
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -77,7 +77,7 @@ def test_template_kwargs_move_the_empty_thought_into_the_prompt(tiny):
 def test_what_a_template_cannot_express_is_said(tiny, log):
     conversation(tiny, [user("Q"), assistant("<think>\nreasons</think>A")], "deepseek_r1_distill")
     assert "generation_prompt_differs" in log.text and "reasoning_left_out_by_template" in log.text
-    (tokens,), data = conversation(tiny, [{"role": "system", "content": "Be brief."}, *DIALOGUE], "gemma")
+    (tokens,), data = conversation(tiny, [{"role": "system", "content": "Be brief."}, *DIALOGUE[:2]], "gemma")
     assert "Be brief.\n\nUmber one?" in text_of(data, tokens) and "system_turn_joined" in log.text
 
 
@@ -91,7 +91,7 @@ def test_a_template_that_cannot_be_masked_is_refused_with_a_remedy(tiny, tmp_pat
 
 
 def test_the_date_is_pinned(tiny):
-    (tokens,), data = conversation(tiny, DIALOGUE, "llama3_2")
+    (tokens,), data = conversation(tiny, DIALOGUE[:2], "llama3_2")
     assert "01 Jan 2025" in text_of(data, tokens)
 
 

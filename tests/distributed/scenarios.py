@@ -17,7 +17,7 @@ from tasks import DPO, SFT, Backbone, RewardModel, ShardedStrategy
 from tasks.backbone.view import ModelView
 from tasks.cli.commands import Commands
 from tasks.weights.sharding import shard
-from tests.helpers import LAYOUTS, fit, pairs, read_jsonl, sample, trainer, wide_group
+from tests.helpers import LAYOUTS, fit, pairs, perturb, read_jsonl, sample, trainer, wide_group
 from tests.meters import cost
 from tests.tasks_table import OTHER_PAIRINGS, TASKS, Undeclared
 
@@ -100,6 +100,7 @@ def evaluation(name, ranks):
             data = data_class(name, None, *[rows()[:count]] * 3, batch_size=2)
             run = trainer(**hardware(ranks))
             metrics = run.validate(module, data, verbose=False)[0] | run.test(module, data, verbose=False)[0]
+            perturb(module)  # A head that is as it was drawn may not predict.
             lines = [line for own in gathered(run.predict(module, data)) for batch in own for line in batch]
             results[task, count] = metrics, sorted(lines, key=lambda line: line["row"])
     return results

@@ -64,7 +64,12 @@ def test_a_stop_token_that_the_model_knows_stays_frozen(tiny):
 
 def test_a_turn_that_ends_in_plain_text_gets_eos(cli, tiny):
     chat = [{"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}]
-    for template in (IN_PLAIN_TEXT, IN_PLAIN_TEXT + "{{ '' if add_generation_prompt else eos_token }}"):
+    for template, end in (
+        (IN_PLAIN_TEXT, ""),
+        (IN_PLAIN_TEXT + "{{ '' if add_generation_prompt else eos_token }}", "\n"),
+    ):
         (example,), data = examples(SupervisedDM, chat, model_name=tiny, chat_template=template)
-        assert [trained_text(data, t) for t in example.sequences] == [" b [END]\n<|im_end|>", " d [END]\n<|im_end|>"]
+        assert [trained_text(data, t) for t in example.sequences] == [
+            f" {reply} [END]{end}<|im_end|>" for reply in "bd"
+        ]
     assert replies(cli, tiny, f"--data.chat_template={IN_PLAIN_TEXT}") == {("red", False)}
