@@ -27,7 +27,7 @@ Turn = tuple[str, str, str]
 
 
 class ArenaDataset(TaskDataset):
-    fields = ("prompt", *Spellings.BATTLE, "id", *Spellings.CONTEXT)
+    fields = ("prompt", *Spellings.BATTLE, "turn", "id", *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
         battle = read_battle(row, labelled=self.split != "predict")
@@ -37,7 +37,7 @@ class ArenaDataset(TaskDataset):
         def example(sequences: list[Tokens], winner: Any, words: Any) -> Example:
             length = len(sequences[0]) + sequences[0].cut
             values = {"label_probabilities": winner, "response_words": words, "token_length": length}
-            return Example(sequences, values, "\n".join(turn.prompt for turn in turns))
+            return Example(sequences, values, battle.prompt_text)
 
         given = self.fitted_battle(turns)
         if not self.options.swap:
@@ -84,10 +84,15 @@ class ArenaDataset(TaskDataset):
             room = limit - (len(tokens) - sum(sizes))
             if room < np.count_nonzero(sizes):
                 raise TooLong("no_room_for_both_responses")
+            shares = share_room(sizes, room)
+            kept_ids = [tokens.ids[start : start + n].tolist() for (start, _), n in zip(spans, shares, strict=True)]
+            ids = [tokens.ids[start:end].tolist() for start, end in spans]
+            if self.text.has_default_limits and kept_ids[1::3] == kept_ids[2::3] and ids[1::3] != ids[2::3]:
+                raise TooLong("identical_after_truncation")
             # A prompt keeps its end and a response its start.
             gone = [
                 range(start, end - kept) if index % 3 == 0 else range(start + kept, end)
-                for index, ((start, end), kept) in enumerate(zip(spans, share_room(sizes, room), strict=True))
+                for index, ((start, end), kept) in enumerate(zip(spans, shares, strict=True))
             ]
             tokens = tokens.without([position for positions in gone for position in positions])
         tokens.cut, tokens.supervised[-1] = whole - len(tokens), True

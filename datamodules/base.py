@@ -24,10 +24,9 @@ from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.inheritance import check_sample_fits, inherited_options, passes_on
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
-from datamodules.sources.rules import Rules
 from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
-from datamodules.store.splits import STAGE_SPLITS, Splits, sample_specs
+from datamodules.store.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
 
@@ -57,7 +56,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         super().__init__()
         self.base_options = options = DataOptions(*args, **kwargs)
         """The options that every DataModule takes, frozen. `hparams` lists them together with the task's."""
-        Rules().updated(vars(options), self.dataset_class.fields)  # This checks them before any work is done.
+        rules_for(options, self.dataset_class)  # This checks them before any work is done.
         self._arguments = Arguments(self, DataOptions.names("is_not_stored"))
         sources = {name: plain(portable(getattr(options, name))) for name in DATA_OPTIONS}
         lightning_internals.set_hparams(self, _Hparams(self._arguments.subclass_options | vars(options) | sources))
@@ -247,6 +246,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._has_run = False
         if record := lightning_internals.stored_run(self.trainer):
             self.follow_run(record)
+        trained = record
         if self.trainer is not None:
             self._is_for_training |= self.trainer.state.fn == "fit"
             module = self.trainer.lightning_module
@@ -256,6 +256,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             if self.bundled_sample and not (self.base_options.given_data or self._is_for_training):
                 check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)
+        if trained and stage in ("validate", "test"):
+            self.prepared_splits.report_apart(STAGE_SPLITS[stage], trained.trained_on)
 
     def _inherit_options(self, of_module: Any, is_training: bool) -> RunRecord:
         """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
@@ -301,7 +303,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         casts_floats = trainer.precision not in ("32-true", "bf16-mixed", "16-mixed")
         loop = Loop(casts_floats=casts_floats, pin_memory=trainer.strategy.root_device.type == "cuda")
         if split != "train":
-            return loop
+            limit = {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}.get(split, 1.0)
+            return replace(loop, is_sampled=isinstance(limit, int) or limit < 1)
         accumulation, start = trainer.accumulate_grad_batches, self._resumption.start
         return replace(loop, accumulation=accumulation, start=start, limit=lambda: trainer.num_training_batches)
 

@@ -33,6 +33,8 @@ class GroupDataset(MultiRowDataset):
         *Spellings.PROMPT_FIELDS,
         *Spellings.LISTS,
         *Spellings.COMPLETION,
+        *Spellings.CHOSEN,
+        *Spellings.REJECTED,
         "text",
         *Spellings.SCORES,
         "unfinished",
@@ -42,7 +44,8 @@ class GroupDataset(MultiRowDataset):
 
     def read(self, row: Row) -> Any:
         options = self.options
-        return read_answers(row, self.split != "predict", self.text.verbatim, options.group_by, options.ordered)
+        most = None if self.split == "predict" else options.max_group_size
+        return read_answers(row, self.split != "predict", self.text.verbatim, options.group_by, options.ordered, most)
 
     def group_key(self, row: Row) -> str | None:
         return self.read(row).group
@@ -57,8 +60,19 @@ class GroupDataset(MultiRowDataset):
     def read_member(self, row: Row) -> list[Any]:
         return self.read(row).answers
 
+    def member_prompt(self, member: list[Any]) -> str:
+        return member[0].prompt_text
+
     def combine(self, members: list[list[Any]]) -> tuple[Example, list[int]]:
         answers = [answer for member in members for answer in member]
+        if len({answer.is_ranked for answer in answers if not np.isnan(answer.score)}) > 1:
+            raise BadRow("rank", "some rows have a rank and others a score. Give all the same, or use --data.where.")
+        if self.split != "predict" and 1 < len(members) < len(answers) and np.isnan([a.score for a in answers]).all():
+            raise BadRow(
+                "group_by",
+                "several lists are each ordered, and nothing says how they compare. Give --data.group_by null, which "
+                "makes each list a group.",
+            )
         scores, by_answer = self.scores([answer.score for answer in answers]), self.sequences(answers)
         if (
             self.split != "predict"

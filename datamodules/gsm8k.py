@@ -11,6 +11,7 @@ from datamodules.core.errors import BadRow, PacklightError, check_choice
 from datamodules.core.example import Example
 from datamodules.formats.context import Prompt, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad
+from datamodules.formats.messages import read_messages
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
@@ -91,10 +92,10 @@ def is_right(generation: str, answer: str, answer_format: str) -> bool:
 
 
 class GSM8KDataset(TokenDataset):
-    fields = (*Spellings.QUESTION, "answer", "solution", *Spellings.THUMB, *Spellings.CONTEXT)
+    fields = (*Spellings.QUESTION, "prompt", "answer", "solution", *Spellings.THUMB, *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
-        prompt, tools, question = with_context(row, row.text(*Spellings.QUESTION))
+        prompt, tools, question = with_context(row, self.question(row))
         if self.split == "test":
             self.gold_answer(row)
         if self.split in ("test", "predict"):
@@ -109,7 +110,13 @@ class GSM8KDataset(TokenDataset):
         ]
 
     def generation_prompt(self, row: Row) -> Prompt:
-        return Prompt(*with_context(row, row.text(*Spellings.QUESTION))[:2])
+        return Prompt(*with_context(row, self.question(row))[:2])
+
+    def question(self, row: Row) -> Any:
+        """The question as text or, as verl has it, as messages."""
+        fields = (*Spellings.QUESTION, "prompt")
+        is_list = isinstance(value := row.peek(*fields), list) or (row.is_from_table and str(value).startswith("[{"))
+        return read_messages(row, *fields) if is_list else row.text(*fields)
 
     def gold_answer(self, row: Row) -> str:
         answer = row.text("answer", "solution")

@@ -16,6 +16,10 @@ SPLITS = ("train", "val", "test", "predict")
 DATA_OPTIONS = tuple(f"{split}_data" for split in SPLITS)
 CHATML, VERBATIM = "chatml", "none"
 """The two words that `chat_template` takes in place of a template."""
+Entries = dict
+"""A dict whose values have no declared type, because the command line would parse a text under `Any` once more."""
+BY_CONVERSATION, BY_PROMPT = "conversation", "prompt"
+"""The two words that `holdout_by` takes in place of a column."""
 JINJA = re.compile(r"\{[{%]")
 
 
@@ -66,11 +70,15 @@ class DataOptions(Options):
 
     # Which rows are evaluated.
     val_fraction: float = option(0.05, at_least=0, keeps_examples=True)
-    """The share of train_data that is held out, by prompt, when there is no val_data."""
+    """The share of train_data that is held out when there is no val_data."""
     folds: int | None = option(None, at_least=2, keeps_examples=True)
-    """Divide train_data by prompt into this many parts, and hold one out in place of val_fraction."""
+    """Divide train_data into this many parts, and hold one out in place of val_fraction."""
     fold: int | None = option(None, keeps_examples=True)
     """Which of the folds is held out, counted from 0; by default the first."""
+    holdout_by: str = BY_CONVERSATION
+    """What stays on one side of a hold-out or fold: `conversation`, the exact `prompt`, or the value of a column."""
+    overlap: Literal["drop", "allow"] = option("drop", keeps_examples=True)
+    """What happens to training rows that share a conversation with val_data or test_data."""
     metrics_by: str | None = option(None, keeps_examples=True)
     """A column, or `source`; evaluation also gives each metric for each of its values."""
 
@@ -78,12 +86,18 @@ class DataOptions(Options):
     columns: dict[str, str | None] | None = None
     """The column that holds each field, such as `{prompt: question}`; dots reach into nested values, and null ignores a
     column."""
-    where: dict[str, Any] | None = None
+    where: Entries | None = None
     """Keep only matching rows, such as `{subset: [Natural, Manual], rating: {min: 4}}`."""
-    relabel: dict[str, Any] | None = None
+    relabel: Entries | None = None
     """Translate a field's cells, such as `{winner: {1: model_a, 2: model_b}}`."""
-    defaults: dict[str, Any] | None = option(None, shapes_scores=True)
+    defaults: Entries | None = option(None, shapes_scores=True)
     """A field's value where a row has none, such as `{system: Be brief.}`."""
+    row_weights: bool = True
+    """Multiply a row's loss by its `weight`, and drop a row whose weight is 0 or whose `train` is false."""
+    ambiguous: Literal["refuse", "read"] = option("refuse", keeps_examples=True)
+    """Whether a file whose labels could mean two things is refused, or is read in the way that the message names."""
+    most_dropped: float = option(0.9, at_least=0, keeps_examples=True)
+    """Refuse data of which this share of the rows is dropped, other than by your own filters; 1 allows any."""
     stored_logprobs: Literal["check", "use", "ignore"] = option("check", keeps_examples=True)
     """Whether log-probs that rows bring must be those of the run's reference, take its place, or are ignored."""
 
@@ -96,14 +110,19 @@ class DataOptions(Options):
     """Tokens to add to the tokenizer; the model gets rows for them, which LoRA trains too."""
     add_stop_token: bool = option(True, goes_with_weights=True)
     """Close a reply with EOS if the template ends its turn in plain text, at which generation cannot stop."""
+    reasoning: Literal["keep", "template"] = option("keep", goes_with_weights=True)
+    """Whether a reply keeps its reasoning even if the template leaves that out."""
     revision: str | None = option(None, keeps_examples=True, goes_with_weights=True)
     """The branch, tag or commit of model_name on the hub."""
     trust_remote_code: bool = option(False, keeps_examples=True, is_not_stored=True)
     """Run the Python code that model_name comes with."""
     max_length: int | None = option(None, at_least=2, goes_with_weights=True)
-    """The most tokens in one sequence; by default 2048, or the model's limit if that is lower."""
-    overlong: Literal["truncate", "split", "drop", "error"] = option("truncate", shapes_scores=True)
-    """What happens to a row that does not fit max_length; `split` trains every reply of a conversation."""
+    """The most tokens in one sequence; by default the model's limit, up to length_cap."""
+    length_cap: int = option(32_768, at_least=2, goes_with_weights=True)
+    """The most that max_length is by default."""
+    overlong: Literal["truncate", "split", "drop", "error"] | None = option(None, shapes_scores=True)
+    """What happens to a row that does not fit max_length; by default a conversation is split, which trains every
+    reply, and the rest is truncated, unless that would lose much or change a score."""
     bad_rows: Literal["error", "skip"] = "error"
     """Whether a malformed row stops the run, or is skipped and counted."""
 
@@ -121,7 +140,8 @@ class DataOptions(Options):
     pad_to_multiple_of: int | None = option(None, at_least=1, keeps_examples=True)
     """Pad each batch's width to a multiple of this."""
     pad_to_max_length: bool = option(False, keeps_examples=True)
-    """Pad sequences to max_length, and flat batches to max_tokens or multiples of max_length."""
+    """Pad sequences to max_length (then 2048 by default), and flat batches to max_tokens or multiples of
+    max_length."""
     seed: int | None = option(None, at_least=0, keeps_examples=True)
     """Decides the order of examples; by default the one given to `seed_everything`, or 0."""
     num_workers: int = option(0, at_least=0, keeps_examples=True)

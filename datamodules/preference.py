@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.answers import read_prompt
+from datamodules.formats.answers import read_feedback, read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.spellings import Spellings
@@ -21,14 +21,18 @@ from datamodules.store.dataset import TaskDataset
 class PreferenceDataset(TaskDataset):
     fields: ClassVar[tuple[str, ...]] = (
         *(*Spellings.PROMPT_FIELDS, *Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.COMPLETION, *Spellings.BATTLE),
-        *("margin", "chosen_logprob", "rejected_logprob"),
+        *("turn", "margin", "chosen_logprob", "rejected_logprob"),
     )
     stored: ClassVar[dict[str, str]] = {"reference_chosen": "chosen_logprob", "reference_rejected": "rejected_logprob"}
     """For each log-prob that a row may bring, its batch key and the field that holds it."""
 
     def examples(self, row: Row) -> list[Example]:
-        pair = read_pair(row, self.text.verbatim, labelled=self.split != "predict")
-        sides = self.text.continuations(pair.prompt, pair.replies, pair.tools, may_split=False)
+        if self.is_single(row):  # Its one sequence is both sides, which the `shared` layout computes once.
+            prompt, reply, _, tools, text = read_feedback(row, labelled=False, verbatim=self.text.verbatim)
+            replies = [reply, reply]
+        else:
+            prompt, replies, tools, text = read_pair(row, self.text.verbatim, labelled=self.split != "predict")
+        sides = self.text.continuations(prompt, replies, tools, may_split=False)
         sequences = [tokens for side in sides for tokens in side]
         if len(sequences) > 2:
             raise BadRow(
@@ -38,13 +42,24 @@ class PreferenceDataset(TaskDataset):
             )
         chosen, rejected = sequences
         if self.split != "predict" and np.array_equal(chosen.ids, rejected.ids):
-            differed = pair.replies[0] != pair.replies[1] and chosen.cut
+            differed = replies[0] != replies[1] and chosen.cut
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
         values = {key: row.number(field, default=math.nan) for key, field in self.stored.items()}
         for key, field in self.stored.items():
             if values[key] > 0:
                 raise BadRow(field, f"a log-prob cannot be above 0, found {values[key]}. Mend or remove it.")
-        return [Example([chosen, rejected], {"margin": row.number("margin", default=0), **values}, pair.prompt_text)]
+        return [Example([chosen, rejected], {"margin": row.number("margin", default=0), **values}, text)]
+
+    def is_single(self, row: Row) -> bool:
+        """Whether a row to predict on has one reply, and no other to compare it with."""
+        if self.split != "predict" or row.peek(*Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.BATTLE) is not None:
+            return False
+        return row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION, *Spellings.COMPLETION)
+
+    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        if not self.is_single(row):
+            return result
+        return {k.removeprefix("chosen_"): value for k, value in result.items() if not k.startswith("rejected_")}
 
     def generation_prompt(self, row: Row) -> Prompt:
         return read_prompt(row, self.text.verbatim)

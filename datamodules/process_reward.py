@@ -20,12 +20,16 @@ from datamodules.store.dataset import TaskDataset
 
 SOFT = -1
 """The class of a step whose label is a probability."""
+NO_MISTAKE = ("n/a", "na", "none", "null")
+MANY_MISTAKES = 30
+"""If so many solutions go wrong and none does so at step 0, the steps are probably counted from 1."""
 
 
 class ProcessRewardDataset(TaskDataset):
     fields = (
         *Spellings.STEP_TEXT,
         *Spellings.STEP_LABELS,
+        "outcome",
         *Spellings.STEP_PROBLEM,
         *Spellings.STEPS,
         *Spellings.CONTEXT,
@@ -40,9 +44,11 @@ class ProcessRewardDataset(TaskDataset):
         if self.split == "predict":
             labels = [(math.nan, SOFT)] * len(pieces)
         else:
+            if given is None and (row.maps("outcome") or (row.has("outcome") and not row.has(*Spellings.STEP_LABELS))):
+                given = [row.label("outcome")] * len(pieces)
             given = read_labels(row, placeholder, reward_tokens) if given is None else given
             if not isinstance(given, list):
-                given = up_to_first_mistake(row, given, len(pieces))
+                given = up_to_first_mistake(row, given, len(pieces), self.options.first_step)
                 pieces = pieces[: len(given)]
             if len(given) != len(pieces):
                 raise BadRow("labels", f"there are {len(given)} labels for {len(pieces)} steps. Give each step one.")
@@ -133,16 +139,33 @@ def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> Any:
     return labels
 
 
-def up_to_first_mistake(row: Row, value: Any, steps: int) -> list[bool]:
+def up_to_first_mistake(row: Row, value: Any, steps: int, first_step: int | None) -> list[bool]:
     """The labels of the steps that are known, from the index of the first wrong one, or -1 if none is."""
-    index = math.nan
+    index, spelled = math.nan, str(value).strip().lower()
     with suppress(BadRow):
-        index = math.nan if str(value).lower() in ("true", "false") else row.as_number("labels", value)
+        index = (
+            -1
+            if spelled in NO_MISTAKE
+            else math.nan
+            if spelled in ("true", "false")
+            else row.as_number("labels", value)
+        )
+    field, column, written = row.locate(*Spellings.STEP_LABELS)
+    as_outcome = f"If it says whether the whole solution is right, give --data.columns '{{outcome: {column}}}'."
+    from_one = "If steps count from 1, give --data.first_step 1, and otherwise --data.first_step 0."
+    row.signs.update(["an index of 0"] * (index == 0), ["no outcome"] * (index not in (0, 1)))
+    if first_step is None and field not in Spellings.FIRST_ERROR:
+        as_index = f"If it is the index of the first wrong step, give --data.columns '{{first_error: {column}}}'."
+        row.doubt(f"its {column} is 0 or 1, as in all rows. {as_outcome} {as_index}", unless="no outcome")
+    if first_step is None and (index > 0 or str(written).strip().lower() in NO_MISTAKE):
+        problem = f"no row's {column} is 0, so its steps seem to count from 1. {from_one}"
+        row.doubt(problem, unless="an index of 0", rows=MANY_MISTAKES if index > 0 else 1)
+    index = max(-1, index - 1) if first_step and index >= 0 else index
     if index not in range(-1, steps):
         raise BadRow(
             "labels",
             f"found {value!r:.60}. Give a list with a label for each of the {steps} steps, or the index of the first "
-            "wrong step, counted from 0, or -1 if there is none.",
+            f"wrong step, or -1 if there is none. {from_one if index == steps else as_outcome}",
         )
     row.note("label_read_as_index_of_first_wrong_step")
     if 0 <= index < steps - 1:
@@ -178,15 +201,24 @@ class ProcessRewardDM(BaseDM):
     collator_class = ProcessRewardCollator
     models = ("ProcessRewardModel",)
     bundled_sample = "process_reward"
+    non_scoring_options = ("first_step",)
 
     def __init__(
-        self, *args: Any, placeholder_token: str = "ки", reward_tokens: Sequence[str] = ("+", "-"), **kwargs: Any
+        self,
+        *args: Any,
+        placeholder_token: str = "ки",
+        reward_tokens: Sequence[str] = ("+", "-"),
+        first_step: int | None = None,
+        **kwargs: Any,
     ) -> None:
         """
         Args:
             placeholder_token: The text that ends each step; it may be several tokens.
             reward_tokens: The tokens whose logits score a step: the good one, the bad one, and any others.
+            first_step: Whether the index of a wrong step counts from 0 or from 1; by default from 0, unless in doubt.
         """
+        if first_step not in (None, 0, 1):
+            raise PacklightError(f"first_step is {first_step}; it must be 0 or 1.")
         if not placeholder_token.strip() or len(set(reward_tokens)) < max(2, len(reward_tokens)):
             raise PacklightError("Give a placeholder_token that is not blank, and two or more different reward_tokens.")
         super().__init__(*args, **kwargs)

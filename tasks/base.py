@@ -28,13 +28,13 @@ from tasks.backbone.sequences import to_device
 from tasks.checkpoints.export import export_model
 from tasks.checkpoints.files import describe_run, rebuild_datamodule
 from tasks.checkpoints.scoring import OF_ADAPTERS, inherited_model_options
-from tasks.metrics import Outcome, Tally, log_options
+from tasks.metrics import Outcome, Tally, log_options, term_weights
 from tasks.options import TaskOptions
 from tasks.reference.models import KEPT_KEY, ReferenceModels
-from tasks.training.cautions import check_head, check_term_count, report_frozen_parts, watching_groups
+from tasks.training.cautions import check_head, check_term_count, report_frozen_parts, watching
 from tasks.training.experts import BalanceExperts, balancing_weight
 from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
-from tasks.training.memory import is_declared_a_sum, loss_in_turns, set_limits
+from tasks.training.memory import is_declared_a_sum, loss_in_turns, set_limits, try_costliest
 from tasks.training.optimizer import Optimization
 from tasks.training.pairing import check_pairing
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
@@ -85,7 +85,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self._waiting_state: dict[str, Any] = {}
         self._lent_data: BaseDM | None = None
         """Stands in for a Trainer's DataModule during an export."""
-        self._has_begun = False
+        self._has_begun = self._is_first_step = False
         self._tallies: dict[str, dict[str, Tally]] = defaultdict(dict)
         """For each stage, the tally of everything under "", and that of each subset under "/SUBSET"."""
 
@@ -290,7 +290,10 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         is_first = self.global_step == 0 and not batch["filler"]
-        with watching_groups(batch, self.attached_data()) if is_first else nullcontext(batch) as batch:
+        if self._is_first_step and batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self._is_first_step = False
+            try_costliest(self, self._loss)
+        with watching(batch, self.attached_data()) if is_first else nullcontext(batch) as batch:
             if self.backbone.part_size and self.trainer.training and torch.is_grad_enabled():
                 loss, outcome = loss_in_turns(self, batch, batch_idx, self._loss)
             else:
@@ -414,7 +417,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             self.backbone.to(trainer.strategy.root_device)
             with trainer.precision_plugin.forward_context():
                 best = layout_for_run(self.backbone, data.batch_loaders, trainer.state.fn)
-            needs = replace(self.batch_needs_for(data), layout=best.layout, repads=best.repads)
+            needs = replace(self.batch_needs_for(data), layout=best.layout, repads=best.repads, weighted=True)
             balances = bool(balancing_weight(self.backbone, self.hparams.balancing_weight))
             data.declare_needs(replace(needs, scales_tokens=needs.scales_tokens or balances))
 
@@ -431,6 +434,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             trainer, data, self.backbone, self.reference_roles(), self.references_each_token
         )
         if trainer.state.fn == "fit":
+            self._is_first_step = True
             weights.is_untrained, self.trained_run = False, self._run_record()
             self._changed_frozen = [f"backbone.model.{name}" for name in weights.changed_in_memory(self.backbone)]
             has_our_optimizer = type(self).configure_optimizers is BaseTask.configure_optimizers
@@ -442,7 +446,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     def _loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         outcome = self.outcome(batch)
         assert outcome.losses is not None
-        return outcome.losses.sum() * batch["loss_scale"], outcome
+        weights = term_weights(batch, outcome.losses)
+        losses = outcome.losses if weights is None else outcome.losses.flatten() * weights
+        return losses.sum() * batch["loss_scale"], outcome
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
         self.last_outcome = None if self.trainer.state.fn == "fit" else outcome
@@ -450,7 +456,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         for suffix in ("", f"/{batch['subset']}") if isinstance(batch.get("subset"), str) else ("",):
             if suffix not in tallies:
                 tallies[suffix] = Tally(self.device)
-            tallies[suffix].update(outcome, 0 if batch["filler"] else len(batch["row"]))
+            tallies[suffix].update(
+                outcome, 0 if batch["filler"] else len(batch["row"]), term_weights(batch, outcome.losses)
+            )
 
     def _log_tally(self, stage: str) -> None:
         """This waits for the device, so in training it comes after the backward pass."""

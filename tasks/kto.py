@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
@@ -57,7 +58,9 @@ class KTO(BaseTask):
     def outcome(self, batch: Batch) -> Outcome:
         options, log_ratios = self.hparams, self.logprobs(batch) - batch["reference_logprobs"]
         is_good = batch["desirable"] > 0
-        answered, mismatched = log_ratios[: len(is_good)], log_ratios[len(is_good) :]
+        is_later = torch.arange(len(log_ratios), device=log_ratios.device) >= len(is_good)
+        is_mismatched = batch["mismatched"] > 0 if "mismatched" in batch else is_later
+        answered, mismatched = (by_example(batch, log_ratios.where(own, 0)) for own in (~is_mismatched, is_mismatched))
         baseline = self.baseline if self.trainer.training else 0.0
         good_loss = options.desirable_weight * (1 - torch.sigmoid(options.beta * (answered - baseline)))
         bad_loss = options.undesirable_weight * (1 - torch.sigmoid(options.beta * (baseline - answered)))
@@ -81,7 +84,7 @@ class KTO(BaseTask):
         return {name: value for name, value in metrics.items() if not (name.endswith("reward") and value.isnan())}
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
-        return {"logprob": self.logprobs(batch)}
+        return {"logprob": by_example(batch, self.logprobs(batch))}
 
     def prepare_run(self, stage: str) -> None:
         if stage == "fit":  # Lightning restores a checkpoint after this.
@@ -111,5 +114,10 @@ class KTO(BaseTask):
             )
 
 
+def by_example(batch: Batch, values: Tensor) -> Tensor:
+    """[sequences] to [examples]: adds up each example's sequences. A trajectory may have several."""
+    return values.new_zeros(len(batch["row"])).index_add(0, batch["sequence_example"], values)
+
+
 def own_reply(example: Example) -> list[int]:
-    return [0]
+    return np.flatnonzero(np.ravel(example.values.get("mismatched", 0)) == 0).tolist()

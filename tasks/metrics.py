@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from datamodules import Batch, PacklightError
 from datamodules.core.ranks import gathered
 
 
@@ -41,9 +42,13 @@ class Tally(Metric):
         """In the order in which they came. `totals` has a sum and a count for each, in sorted order."""
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 
-    def update(self, outcome: Outcome, examples: int) -> None:
-        """Adds one batch. A filler has 0 `examples`, and adds only its metrics' names, which all ranks must share."""
-        means = {**outcome.means, **({} if outcome.losses is None else {"loss": outcome.losses})}
+    def update(self, outcome: Outcome, examples: int, weights: Tensor | None = None) -> None:
+        """Adds one batch. A filler has 0 `examples`, and adds only its metrics' names, which all ranks must share.
+
+        With `weights`, which has one for each term, the loss is their weighted mean.
+        """
+        losses = outcome.losses if weights is None or outcome.losses is None else outcome.losses.flatten() * weights
+        means = {**outcome.means, **({} if losses is None else {"loss": losses})}
         values = {name: tensor.detach().flatten()[: None if examples else 0] for name, tensor in means.items()}
         for name in (name for name in (*values, "examples") if name not in self._names):
             self._names.append(name)
@@ -54,6 +59,8 @@ class Tally(Metric):
         counts = [examples if name == "examples" else len(values.get(name, ())) for name in names]
         on_host = torch.tensor(counts, dtype=sums.dtype, device="cpu")
         self.totals += torch.stack([sums, on_host.to(sums.device, non_blocking=sums.is_cuda)], 1)
+        if weights is not None and examples:
+            self.totals[names.index("loss"), 1] += weights.to(self.totals).sum() - len(weights)
         for name, (function, *columns) in outcome.ranked.items():
             pairs = torch.stack([column.detach().float() for column in columns], 1)
             self._ranked.setdefault(name, (function, []))[1].append(pairs if examples else pairs[:0])
@@ -66,6 +73,25 @@ class Tally(Metric):
         for name, (function, pairs) in self._ranked.items():
             results[name] = function(*torch.cat(gathered(torch.cat(pairs).cpu())).unbind(1))
         return results
+
+
+def owners_of(batch: Batch, count: int) -> Tensor | None:
+    """For so many values, which are of the batch's examples, targets or sequences, the example of each."""
+    sequences = batch["sequence_example"]
+    examples = torch.arange(len(batch["row"]), device=sequences.device)
+    return next((own for own in (examples, sequences[batch["target_sequence"]], sequences) if len(own) == count), None)
+
+
+def term_weights(batch: Batch, losses: Tensor | None) -> Tensor | None:
+    """The weight of each loss term's row, or None if the rows have none."""
+    if losses is None or "example_weights" not in batch:
+        return None
+    if (owners := owners_of(batch, losses.numel())) is None:
+        raise PacklightError(
+            "The rows have weights, which need one loss for each example, sequence or target, and `outcome` gives "
+            "another number. To train without them, give --data.row_weights false."
+        )
+    return batch["example_weights"][owners]
 
 
 def _summed_over_ranks(state: Tensor, group: Any = None) -> list[Tensor]:

@@ -47,7 +47,8 @@ class SFT(BaseTask):
             logprobs, groups = self.logprobs(batch), Groups(batch)
             return groups.predictions("logprob", groups.sums(logprobs))
         if len(batch["target_ids"]):
-            return {"logprob": self.logprobs(batch)}
+            logprobs = self.logprobs(batch)  # A trajectory may have several sequences.
+            return {"logprob": logprobs.new_zeros(len(batch["row"])).index_add(0, batch["sequence_example"], logprobs)}
         return {"generation": self.generate_replies(batch, self.hparams.max_new_tokens)}
 
     def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -33,6 +33,7 @@ class Collator:
         """The dataset whose examples are batched. It has the `split`, the `options` and each `source_row`."""
         self._needs, self._is_prompts = needs, is_prompts
         self._layout, self._padding = layout, padding
+        self._is_weighted = hasattr(dataset, "prepared_split") and dataset.prepared_split.is_weighted
 
     def extend(self, batch: Batch, examples: list[Example]) -> None:
         """Adds or reshapes the task's own keys, in place."""
@@ -40,7 +41,8 @@ class Collator:
     def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
         """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
         if loss_scale is None:
-            loss_scale = 1 / max(1, self.count_terms(examples))
+            weights = [getattr(example, "weight", 1.0) if self._needs.weighted else 1 for example in examples]
+            loss_scale = 1 / (sum(w * self.count_terms([e]) for w, e in zip(weights, examples, strict=True)) or 1)
         if used := self._selected(examples):
             examples = used
         else:  # A loader of the user's own can bring together examples of which the model uses none.
@@ -49,6 +51,8 @@ class Collator:
         self.extend(batch, examples)
         batch["index"] = torch.tensor([getattr(example, "index", -1) for example in examples])
         batch["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
+        if self._is_weighted:
+            batch["example_weights"] = torch.tensor([getattr(e, "weight", 1.0) for e in examples], dtype=torch.float32)
         batch["filler"] = not loss_scale
         if self._is_prompts:
             batch["prompts_only"] = True

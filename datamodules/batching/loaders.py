@@ -49,11 +49,12 @@ class Loaders:
             say(f"Batches are filled up to max_tokens ({budget}), so batch_size is not used.")
 
         def sampler_of(part: Selection) -> PlanSampler:
-            plan = self.plan(part, self.layout(name), micro_batches, training)
+            plan = self.plan(part, self.layout(name), micro_batches, training, loop.is_sampled)
             if training and isinstance(plan, BudgetPlan) and plan.oversized:
                 say(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
             tokens = part.sizes["packed"] if training and self.needs.scales_tokens else None
-            return PlanSampler(plan, part.indices, part.sizes["terms"], loop, tokens)
+            terms = part.sizes["terms"] * (part.sizes["weight"].astype(np.float64) if self.needs.weighted else 1)
+            return PlanSampler(plan, part.indices, terms, loop, tokens)
 
         sampler: PlanSampler | SubsetSampler
         if subsets := selection.split.subsets:
@@ -83,7 +84,9 @@ class Loaders:
             return budget or self.splits.tokenization.encoder.max_length
         return self.options.pad_to_multiple_of or 1
 
-    def plan(self, selection: Selection, layout: str, micro_batches: int, training: bool) -> Plan:
+    def plan(
+        self, selection: Selection, layout: str, micro_batches: int, training: bool, is_sampled: bool = False
+    ) -> Plan:
         options = self.options
         if self.needs.repads and layout in FLAT_LAYOUTS:
             layout = "bucketed" if options.packing == "auto" or not training else "padded"
@@ -91,6 +94,8 @@ class Loaders:
         pool = pool_of(selection, layout, multiple, options.seed if training else None, options.group_prompts)
         if training:
             pool = replace(pool, mix=mix_of(selection))
+        elif is_sampled:  # The order is the same in every evaluation.
+            pool = replace(pool, fixed_order=pool.rng(0).permutation(len(selection)), overlaps=None)
         if not budget:
             return CountPlan(pool, micro_batches, options.batch_size)
         if layout in FLAT_LAYOUTS:  # The padding at the end of a pack has to fit the budget too.
@@ -110,6 +115,11 @@ class Loaders:
         split, sizes, needs, model = selection.split, selection.sizes, self.needs, self.model_name
         if needs.predicts_tokens and not collate.predicts_tokens:
             raise PacklightError(f"The DataModule's collator_class must be a TokenCollator: {model} predicts tokens.")
+        if split.is_weighted and not needs.weighted:
+            self.splits.log.once(
+                f"{split.name}: rows have weights, and {model} has not declared Needs(weighted=True). Its loss must "
+                'multiply each term by its example\'s entry in batch["example_weights"], or they have no effect.'
+            )
         if unused := len(split) - len(selection):
             if split.name == "train" and not len(selection):
                 raise PacklightError(f"None of the {unused} training examples has a sequence that {model} trains on.")

@@ -30,6 +30,9 @@ class Needs:
     under `packing="auto"`, and otherwise as `padded` ones."""
     loss_term: Literal["example", "target"] | None = None
     """What `loss_scale` averages over. By default the dataset's `weight` decides."""
+    weighted: bool = False
+    """Whether the loss multiplies each term by its example's entry in `example_weights`, which batches have if any row
+    has a weight. `loss_scale` then gives the weighted mean."""
     scales_tokens: bool = False
     """Whether training batches get `token_scale`, which is to a sum over all tokens what `loss_scale` is to losses."""
     select: Select | None = None

@@ -40,6 +40,8 @@ class Loop:
     """Gives the epoch and the step at which a resumed run goes on. It is asked when iteration starts."""
     limit: Callable[[], float] | None = None
     """Gives the number of batches after which the loop ends an epoch."""
+    is_sampled: bool = False
+    """Whether an evaluation runs only its first batches, which must then be a fair sample."""
     casts_floats: bool = False
     """Whether the loop rounds the floats of a batch, as Lightning does under `bf16-true`."""
     pin_memory: bool = False
@@ -48,7 +50,7 @@ class Loop:
 class PlanSampler(DistributedSampler[MicroBatch]):
     """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
 
-    def __init__(self, plan: Plan, indices: Ints, terms: Ints, loop: Loop, tokens: Ints | None = None) -> None:
+    def __init__(self, plan: Plan, indices: Ints, terms: NDArray[Any], loop: Loop, tokens: Ints | None = None) -> None:
         """For each example of the plan, `indices` has its index in the split, and `terms` and `tokens` its counts."""
         self._tokens = tokens
         self.plan, self._indices, self._terms, self._loop = plan, indices, terms, loop
@@ -80,7 +82,7 @@ class PlanSampler(DistributedSampler[MicroBatch]):
             reached = int(min(loop.accumulation, max(1, limit - step * loop.accumulation)))
             # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
             in_step = np.concatenate(dealt[: reached * ranks])
-            scale = plan.micro_batches / max(1, int(self._terms[in_step].sum()))
+            scale = plan.micro_batches / (float(self._terms[in_step].sum()) or 1)
             of_tokens = None if self._tokens is None else plan.micro_batches / max(1, int(self._tokens[in_step].sum()))
             for examples in dealt[self.rank :: ranks]:
                 yield MicroBatch(self._indices[examples].tolist(), scale, None, of_tokens) if len(examples) else filler

@@ -65,7 +65,7 @@ class Example:
     values: Mapping[str, ArrayLike] = field(default_factory=dict)
     """Numbers or lists of numbers; each name becomes a batch key. NaN stands for a missing number."""
     prompt: str = ""
-    """Rows with the same prompt fall on the same side of the validation split."""
+    """Rows with the same prompt, or of which one continues the other, fall on the same side of the validation split."""
 
 
 @dataclass(slots=True)
@@ -78,6 +78,8 @@ class PreparedExample(Example):
     """The example's number in its split."""
     added: Mapping[str, Column] = field(default_factory=dict)
     """The columns of the values that a model has added, such as a reference's log-probs."""
+    weight: float = 1.0
+    """How much its row counts in the loss."""
 
 
 def count_targets(example: Example) -> int:

@@ -9,23 +9,28 @@ from datamodules.formats import messages
 from datamodules.formats.context import Prompt, continued, with_context
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message
+from datamodules.formats.messages import Message, PromptText
 from datamodules.formats.pairs import (
     PromptAndReplies,
     Reply,
     Side,
     present_sides,
     prompt_before,
+    sides_of_group,
     split_sides,
     up_to_last_reply,
 )
 from datamodules.formats.spellings import Shape, Spellings, read_first_fit
-from datamodules.sources.cells import as_boolean, brief
+from datamodules.sources.cells import as_boolean, brief, written
 from datamodules.sources.row import Row
 
 _LISTS, _SINGLE, _CONVERSATION = Spellings.LISTS, Spellings.COMPLETION, Spellings.CONVERSATION
 _NESTED_TEXT = (*_SINGLE, "text", "answer", "content", *_CONVERSATION)
 _NO_SCORE = "the score is missing, or is not a finite number. Give it one, or remove the answer."
+
+
+class _Rank(float):
+    """A score that comes from a place in a ranking, and so cannot be compared with a reward."""
 
 
 class Answer(NamedTuple):
@@ -37,6 +42,11 @@ class Answer(NamedTuple):
     """Higher is better, so a rank is negated. It is NaN if the row has no scores."""
     prompt_text: str
     """The answer's group as one string, for `Example.prompt`."""
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether the score comes from a rank."""
+        return isinstance(self.score, _Rank)
 
 
 class Answers(NamedTuple):
@@ -50,15 +60,33 @@ class Answers(NamedTuple):
 
 
 def read_answers(
-    row: Row, labelled: bool = True, verbatim: bool = False, group_by: str | None = None, ordered: bool = False
+    row: Row,
+    labelled: bool = True,
+    verbatim: bool = False,
+    group_by: str | None = None,
+    ordered: bool = False,
+    most: int | None = None,
 ) -> Answers:
-    """A row of any shape that `GroupDM` takes. If it is `labelled`, it needs scores unless it is `ordered`."""
+    """A row of any shape that `GroupDM` takes. If it is `labelled`, it needs scores unless it is `ordered`.
+
+    A row that lists more than `most` answers is turned down before any of them is read.
+    """
     _check_against_own_output(row)
     is_list = _is_list(row)
+    if is_list and most and (count := len(row.items(*_LISTS))) > most:
+        raise BadRow(
+            "completions",
+            f"the group has {count} answers; max_group_size is {most}. If that is right, raise --data.max_group_size.",
+        )
     items = _items(row) if is_list else {}
-    given, replies = read_first_fit(_SHAPES, row, items, verbatim)
+    if not is_list and row.has(*Spellings.CHOSEN) and row.has(*Spellings.REJECTED) and not has_completion(row):
+        is_list, (sides, found) = True, sides_of_group(row, as_lists=True)
+        given, replies = _prompt_and_replies(row, sides, verbatim)
+    else:
+        given, replies = read_first_fit(_SHAPES, row, items, verbatim)
+        found = (_scores(row, items, may_lack=ordered) if labelled else None) or []
     prompt, tools, name = with_context(row, given)
-    scores = (_scores(row, items, may_lack=ordered) if labelled else None) or [math.nan] * len(replies)
+    scores = (labelled and found) or [math.nan] * len(replies)
 
     # A trajectory may open with the assistant's greeting, and then its first user turn is what sets it apart.
     turns = messages.as_turns(prompt, "user")
@@ -68,6 +96,7 @@ def read_answers(
     if group_by is not None:
         name = group = f"{group_by} {_group_name(row, group_by)}"
     replies = list(map(_marked, replies, _unfinished(row, is_list, len(replies))))
+    name = PromptText(name, [*turns, *(replies[0] if isinstance(replies[0], list) else ())])
     answers = [Answer(prompt, reply, tools, score, name) for reply, score in zip(replies, scores, strict=True)]
     return Answers(answers, is_list, group)
 
@@ -98,17 +127,23 @@ def _closing_reply(row: Row) -> Message | None:
     return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
 
 
+def _has_samples(row: Row) -> bool:
+    return isinstance(row.peek_cell("unfinished"), list) and bool(row.peek_cell("completions"))
+
+
 def _check_against_own_output(row: Row) -> None:
     """A checkpoint or a config may bring `columns` that were meant for the file before `generate` or `predict`."""
-    has_samples = isinstance(row.peek_cell("unfinished"), list) and row.peek_cell("completions")
-    for field in filter(row.maps, (*_LISTS, *_SINGLE)) if has_samples and not row.maps("unfinished") else ():
-        if row.column_of(field) != "completions":
-            raise BadRow(
-                field,
-                f"the row has sampled `completions`, but columns takes its answers from '{row.column_of(field)}'. "
-                "Give --data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep to "
-                "those.",
-            )
+    if _has_samples(row) and not row.maps("unfinished"):
+        if row.has_column("row") and row.has_column("prompt"):  # `generate` has written all that the model saw.
+            row.unmap(*_LISTS, *_SINGLE, *Spellings.PROMPT_FIELDS)
+        for field in filter(row.maps, (*_LISTS, *_SINGLE)):
+            if row.column_of(field) != "completions":
+                raise BadRow(
+                    field,
+                    f"the row has sampled `completions`, but columns takes its answers from '{row.column_of(field)}'. "
+                    "Give --data.columns null to use the samples, or add `unfinished: unfinished` to columns to keep "
+                    "to those.",
+                )
     mapped = filter(row.maps, Spellings.SCORES)
     row.unmap(*[field for field in mapped if not row.has(field) and row.has_column(f"input_{row.column_of(field)}")])
 
@@ -231,8 +266,8 @@ def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | No
         cells = {f"{field}[{at}]": cell for at, cell in enumerate(_one_for_each(row, field, len(items)))}
     else:
         cells = {field: row.get(field)}
-    sign = -1 if field in ("rank", "ranks") else 1
-    return [sign * _score(row, name, cell) for name, cell in cells.items()]
+    scores = [_score(row, name, cell) for name, cell in cells.items()]
+    return [_Rank(-score) for score in scores] if field in ("rank", "ranks") else scores
 
 
 def _score(row: Row, name: str, cell: Any) -> float:
@@ -275,13 +310,14 @@ def _group_name(row: Row, column: str) -> str:
         )
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return value.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    return written(value).strip() if isinstance(value, str | float) else json.dumps(value, sort_keys=True)
 
 
 class Feedback(NamedTuple):
     prompt: str | list[Message]
-    """Everything before the last reply."""
-    reply: str | Message
+    """Everything before the reply."""
+    reply: Any
+    """A string or a message. If `trajectories` were asked for, it may be a list of turns."""
     is_good: bool | None
     """None if the label was not asked for."""
     tools: Tools
@@ -289,11 +325,18 @@ class Feedback(NamedTuple):
     """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
 
 
-def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False) -> Feedback:
-    """A row of any shape that `FeedbackDM` takes."""
+def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, trajectories: bool = False) -> Feedback:
+    """A row of any shape that `FeedbackDM` takes. The reply is the last turn.
+
+    With `trajectories` it is the whole completion or, of a conversation, all that follows the last user turn.
+    """
     field, side = _side(row)
     given, (reply,) = split_sides(row, {field: side}, verbatim)
-    assert not isinstance(reply, list)
+    if trajectories and isinstance(side, list) and isinstance(given, list):
+        asked = max((at for at, turn in enumerate(side) if turn["role"] == "user"), default=-1)
+        is_completion = field == "completion" and side[0]["role"] == "assistant"
+        if len(turns := side if is_completion else side[asked + 1 :]) > 1 and turns[0]["role"] == "assistant":
+            given, reply = given[: 1 - len(turns)], turns
     prompt, tools, prompt_text = with_context(row, given)
     is_good = as_boolean(row.require(*Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
     return Feedback(prompt, reply, is_good, tools, prompt_text)
@@ -314,7 +357,8 @@ def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) ->
 
     A conversation loses its last reply. With `trajectories`, one that has ended or been scored loses all its replies.
     """
-    sides = present_sides(row)
+    _check_against_own_output(row)
+    sides = {} if _has_samples(row) else present_sides(row)
     prompt = split_sides(row, sides, verbatim)[0] if sides else prompt_of_answers(row, verbatim)
     if prompt is None:
         prompt = split_sides(row, {}, verbatim)[0]

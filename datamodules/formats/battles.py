@@ -2,13 +2,14 @@
 
 import math
 import re
+from decimal import Decimal
 from typing import NamedTuple
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.context import as_text, context_as_text
-from datamodules.formats.messages import read_messages
+from datamodules.formats.context import as_text, context_as_text, is_conversation, prompt_as_text
+from datamodules.formats.messages import PromptText, as_turns, read_messages, read_text_or_messages
 from datamodules.formats.spellings import WINNERS, Shape, Spellings, read_first_fit
-from datamodules.sources.cells import brief, parse
+from datamodules.sources.cells import brief, comparable, parse
 from datamodules.sources.row import Row
 
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
@@ -25,12 +26,19 @@ class Battle(NamedTuple):
     winner: list[float]
     """The probabilities that A wins, that B wins, and of a tie. They are NaN if the row was not read as labelled."""
 
+    @property
+    def prompt_text(self) -> str:
+        """The prompts as one string, for `Example.prompt`."""
+        asked = [getattr(turn.prompt, "turns", None) or as_turns(turn.prompt, "user") for turn in self.turns]
+        return PromptText("\n".join(turn.prompt for turn in self.turns), [m for turns in asked for m in turns])
+
 
 def read_battle(row: Row, labelled: bool = True) -> Battle:
     """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
     first, *later = read_turns(row)
     context = context_as_text(row, "\n".join(turn.prompt for turn in (first, *later)))
-    turns = [first._replace(prompt=context + first.prompt), *later]
+    asked = getattr(first.prompt, "turns", None) or as_turns(first.prompt, "user")
+    turns = [first._replace(prompt=PromptText(context + first.prompt, asked)), *later]
     return Battle(turns, read_winner(row) if labelled else [math.nan] * 3)
 
 
@@ -39,7 +47,20 @@ def read_turns(row: Row) -> list[Turn]:
     for field, responses in (("response_a", a), ("response_b", b)):
         if len(responses) != len(prompts) or not prompts:
             raise BadRow(field, f"it has {len(responses)} turns for {len(prompts)} prompts. Give each prompt one.")
-    return [Turn(*texts) for texts in zip(prompts, a, b, strict=True)]
+    return [Turn(*texts) for texts in zip(prompts, a, b, strict=True)][: judged_turns(row, len(prompts))]
+
+
+def judged_turns(row: Row, turns: int) -> int:
+    """How many of a battle's turns its vote was cast on. MT-Bench has the whole battle beside each turn's vote."""
+    if turns < 2 or not isinstance(comparable(row.optional("turn")[1]), Decimal):
+        return turns
+    if (judged := row.number("turn")) < 1 or judged % 1:
+        raise BadRow(
+            "turn", f"found {judged:g}, and turns count from 1. To ignore it, give --data.columns '{{turn: null}}'."
+        )
+    if judged < turns:
+        row.note("turns_after_the_vote_left_out")
+    return min(turns, int(judged))
 
 
 def read_winner(row: Row) -> list[float]:
@@ -68,9 +89,16 @@ def _in_conversations(row: Row) -> list[list[str]]:
     return [prompts, a, b]
 
 
+def has_prompt_as_messages(row: Row) -> bool:
+    return is_conversation(row, "context" if row.peek("prompt") is None else "prompt")
+
+
 def _in_cells(row: Row) -> list[list[str]]:
     """A plain prompt or response may well look like a JSON list, so the prompt and a response must agree on that."""
     fields = ("prompt", "response_a", "response_b")
+    if has_prompt_as_messages(row):
+        replies = (as_turns(read_text_or_messages(row, field), "assistant") for field in fields[1:])
+        return [[prompt_as_text(row)], *(["\n".join(map(as_text, turns))] for turns in replies)]
     cells = [str(row.get(field)).lstrip() for field in fields]
     is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
     seems_lists = is_list[0] or all(is_list[1:])

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
-from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
-from datamodules.formats.messages import Message, as_turns, plain_text
+from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content, with_calls_as_written
+from datamodules.formats.messages import Message, PromptText, as_turns, plain_text
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.cells import brief
 from datamodules.sources.row import Row
 
 Content = str | list[Message]
+_TURNS_AS_TEXT = re.compile(r"""\[\{["'](role|from)["']: ?["']""")
 _PARTS_AS_TEXT = re.compile(r"""\[\{["'](text|type)["']:|\{["']parts["']:""")
 
 
@@ -34,7 +35,7 @@ class InContext(NamedTuple):
 
 
 def has_prompt(row: Row) -> bool:
-    return row.has(*Spellings.PROMPT, "instruction", *Spellings.OTHER_PROMPT) or _is_conversation(row, "context")
+    return row.has(*Spellings.PROMPT, "instruction", *Spellings.OTHER_PROMPT) or is_conversation(row, "context")
 
 
 def read_prompt_field(row: Row, *fields: str) -> Content:
@@ -42,7 +43,7 @@ def read_prompt_field(row: Row, *fields: str) -> Content:
     if row.peek("instruction") is not None and not row.has(*(field for field in fields if field != "input")):
         return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
     if not row.has(*fields):
-        others = (*Spellings.OTHER_PROMPT, *["context"] * _is_conversation(row, "context"))
+        others = (*Spellings.OTHER_PROMPT, *["context"] * is_conversation(row, "context"))
         fields = others if row.has(*others) else fields
     return messages.read_text_or_messages(row, *fields)
 
@@ -60,9 +61,23 @@ def with_context(row: Row, prompt: Content) -> InContext:
         tools = tools or _tools(row) or as_tools(row, "chat_template_kwargs", variables.pop("tools", None) or [])
         if variables:
             prompt = [{**turn, "template_kwargs": variables} for turn in as_turns(prompt, "user")]
-    if not any(turn["role"] == "user" and turn["content"].strip() for turn in as_turns(prompt, "user")):
+    turns = as_turns(prompt, "user")
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
         row.note("empty_prompt")
-    return InContext(prompt, tools, plain_text(prompt) if text is None else text)
+    return InContext(prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns))
+
+
+def prompt_as_text(row: Row) -> str:
+    """The `prompt`, for a task that uses no chat template. Of a conversation, the earlier turns have their roles."""
+    field = "context" if row.peek("prompt") is None and is_conversation(row, "context") else "prompt"
+    if not is_conversation(row, field):
+        return row.text(field)
+    *earlier, last = turns = messages.read_messages(row, field)
+    return PromptText("\n\n".join([*map(_with_role, earlier), as_text(last)]), turns)
+
+
+def _with_role(turn: Message) -> str:
+    return f"{turn['role'].capitalize()}: {as_text(turn)}"
 
 
 def context_as_text(row: Row, text: str) -> str:
@@ -77,7 +92,7 @@ def context_as_text(row: Row, text: str) -> str:
     _refuse_media(row)
     turns = _history(row)
     turns = [] if _in_order([turn["content"].strip() for turn in turns], text) else turns
-    history = [f"{turn['role'].capitalize()}: {as_text(turn)}" for turn in turns]
+    history = list(map(_with_role, turns))
     tools = [json.dumps(tool, ensure_ascii=False) for tool in _tools(row) or ()]
     system = _system(row)[0]
     parts = [*[system] * (not holds(text, system)), *tools, *history, *_passages(row, text)]
@@ -102,7 +117,9 @@ def holds(whole: str, part: str) -> bool:
 def as_text(message: Message) -> str:
     """All that a message says, its reasoning and its calls included."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+    return "\n".join(
+        filter(None, [message.get("reasoning_content"), message["content"], *map(with_calls_as_written, calls)])
+    )
 
 
 def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content:
@@ -125,7 +142,7 @@ def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content
 
 
 def _refuse_media(row: Row) -> None:
-    for field in Spellings.MEDIA:
+    for field in filter(row.mentions, Spellings.MEDIA):
         if isinstance(row.optional(field)[1], str | list | dict):
             raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
 
@@ -134,8 +151,10 @@ def _has_nested_tools(row: Row) -> bool:
     return isinstance(row.peek("input"), dict) and row.has("input.tools")
 
 
-def _is_conversation(row: Row, field: str) -> bool:
+def is_conversation(row: Row, field: str) -> bool:
     value = row.peek(field)
+    if row.is_from_table and isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+        return True
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and bool({"role", "from"} & first.keys())
 
@@ -145,7 +164,7 @@ def _passages(row: Row, prompt: str) -> list[str]:
     passages = []
     for field in Spellings.PASSAGES:
         value = row.optional(field)[1]
-        if value is None or row.was_read(field) or _is_conversation(row, field):
+        if value is None or row.was_read(field) or is_conversation(row, field):
             continue
         if isinstance(value, dict) and "messages" in value:
             continue
@@ -198,7 +217,7 @@ def _in_order(texts: list[str], whole: str) -> bool:
 
 def _history(row: Row) -> list[Message]:
     """Alpaca's list of [user, assistant] exchanges, a list of messages, or a `context` that is one."""
-    if _is_conversation(row, "context") and row.optional("context")[1] and not row.was_read("context"):
+    if is_conversation(row, "context") and row.optional("context")[1] and not row.was_read("context"):
         return messages.read_messages(row, "context")
     value = row.optional("history")[1]
     if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):

@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
-from datamodules.core.errors import DropRow
+from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import messages
 from datamodules.formats.context import continued, has_prompt, read_prompt_field, with_context
-from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message
-from datamodules.formats.spellings import Shape, Spellings, read_first_fit
-from datamodules.sources.cells import BOOLEANS, TRUTH, as_boolean
+from datamodules.formats.message_parts import UNPARSED, Tools
+from datamodules.formats.messages import Message, PromptText
+from datamodules.formats.spellings import ROLES, Shape, Spellings, read_first_fit
+from datamodules.sources.cells import BOOLEANS, TRUTH, as_boolean, column_key, comparable
 from datamodules.sources.row import Row
 
 _PARTS = ("prompt", "instruction", *Spellings.COMPLETION)
+MARKED_BAD = "marked_bad"
+_SPEAKERS = ("role", "from", "speaker")
+_THUMBS = (*Spellings.THUMB, *Spellings.OTHER_THUMB)
 
 
 class Dialogue(NamedTuple):
@@ -32,7 +35,23 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
     """
     if labelled:
         drop_if_marked_bad(row)
-    return read_first_fit(_SHAPES, row, labelled)
+    dialogue = read_first_fit(_SHAPES, row, labelled)
+    for turn in dialogue.completion if isinstance(dialogue.completion, list) else ():
+        if turn.get("weight") != 0 and any(UNPARSED in c["function"]["arguments"] for c in turn.get("tool_calls", ())):
+            raise BadRow(
+                "messages", "a call's arguments are not valid JSON. Mend them, or give its turn a weight of 0."
+            )
+    return dialogue
+
+
+def _plain_text(row: Row, labelled: bool) -> Dialogue:
+    if not row.maps("text") and row.mentions(*_SPEAKERS) and column_key(str(row.peek(*_SPEAKERS))[:40]) in ROLES:
+        raise BadRow(
+            "text",
+            "the row is one message, with a role, so a user's words would be trained too. Give each row a whole "
+            "conversation as `messages` or, to train on every text, give --data.columns '{text: text}'.",
+        )
+    return Dialogue(None, row.text("text"), None, "")
 
 
 def _is_plain_text(row: Row) -> bool:
@@ -60,7 +79,7 @@ def _conversation(row: Row, labelled: bool) -> Dialogue:
             completion = [*turns[len(prompt) :], *reply]
         elif replies and turns[-1]["role"] == "user":
             row.note("unanswered_last_turn_left_out")
-    return Dialogue(prompt, completion, tools, messages.plain_text(prompt))
+    return Dialogue(prompt, completion, tools, PromptText(messages.plain_text(prompt), turns))
 
 
 def _prompt_and_completion(row: Row, labelled: bool) -> Dialogue:
@@ -73,11 +92,12 @@ def _prompt_and_completion(row: Row, labelled: bool) -> Dialogue:
     completion = messages.read_text_or_messages(row, *Spellings.COMPLETION) if labelled else []
     if labelled and not isinstance(completion, str):
         prompt = messages.as_turns(prompt, "user")
-    return Dialogue(prompt, completion, tools, messages.plain_text(prompt))
+    turns = [*messages.as_turns(prompt, "user"), *messages.as_turns(completion, "assistant")]
+    return Dialogue(prompt, completion, tools, PromptText(messages.plain_text(prompt), turns))
 
 
 _SHAPES = (
-    Shape(lambda row, labelled: Dialogue(None, row.text("text"), None, ""), _is_plain_text),
+    Shape(_plain_text, _is_plain_text),
     Shape(_conversation, _is_conversation),
     Shape(_prompt_and_completion),
 )
@@ -89,11 +109,27 @@ def read_conversation(row: Row) -> list[Message]:
 
 
 def drop_if_marked_bad(row: Row) -> None:
-    """For a task that imitates its replies: raises `DropRow` if a thumb is down. A numeric `label` is not a thumb."""
-    for field in Spellings.THUMB if row.has(*Spellings.THUMB) else ():
-        spelled = str(row.peek_label(field)).strip().lower()
-        is_thumb = spelled in TRUTH or (field == "kto_tag" and spelled in BOOLEANS)
+    """For a task that imitates its replies: raises `DropRow` if a thumb is down.
+
+    A label such as 0 or "bad" may be a thumb or a class, so a file that has no other kind is refused as ambiguous.
+    """
+    for field in filter(row.has, _THUMBS) if row.mentions(*_THUMBS) else ():
+        if field != "kto_tag" and row.maps("kto_tag"):
+            continue
+        spelled = column_key(str(row.peek_label(field))[:20])
+        is_thumb = (spelled in TRUTH and field in Spellings.THUMB) or (field == "kto_tag" and spelled in BOOLEANS)
         if is_thumb and not as_boolean(field, row.label(field)):
             raise DropRow(
-                "marked_bad", advice="Replies that are marked bad are not imitated. FeedbackDM learns from them."
+                MARKED_BAD, advice="Replies that are marked bad are not imitated. FeedbackDM learns from them."
+            )
+        column, value = row.column_of(field), row.peek_label(field)
+        is_negative = comparable(value) == -1 and field in Spellings.THUMB
+        if spelled not in BOOLEANS and not is_negative:
+            row.signs.add(f"{field} is a class")
+        elif not BOOLEANS.get(spelled):
+            as_thumbs = f"relabel '{{{field}: {{-1: false}}}}'" if is_negative else f"columns '{{kto_tag: {column}}}'"
+            row.doubt(
+                f"its {column} is {value}, which may mark a bad reply. If so, leave those out with --data.{as_thumbs}. "
+                f"If not, imitate all replies with --data.columns '{{{field}: null}}'.",
+                unless=f"{field} is a class",
             )

@@ -1,6 +1,7 @@
 """What stands inside a conversation besides plain text: parts of content, tool calls, their results, and tools."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,9 @@ from datamodules.sources.row import Row
 
 Tools = list[dict[str, Any]] | None
 TEXT_ONLY = "Packlight trains on text only."
+UNPARSED = "unparsed_arguments"
+"""The one argument of a call whose arguments are no JSON object. It holds their text, which a template prints back."""
+_UNPARSED_CALL = re.compile(rf'\{{\s*"{UNPARSED}":\s*("(?:[^"\\]|\\.)*")\s*\}}')
 
 
 class Keys:
@@ -72,8 +76,20 @@ def read_call(row: Row, name: str, value: Any) -> dict[str, Any]:
     identity = call.take(*spellings.CALL_ID_KEYS)
     for keys in (call, function):
         keys.finish("type", "index")
-    function_call = {"name": called, "arguments": Keys(row, name, arguments or {}).given}
+    try:
+        arguments = Keys(row, name, arguments or {}).given
+    except BadRow:
+        if not isinstance(arguments, str):
+            raise
+        row.note("malformed_call_kept_as_written")
+        arguments = {UNPARSED: arguments}
+    function_call = {"name": called, "arguments": arguments}
     return {**({"id": identity} if identity else {}), "type": "function", "function": function_call}
+
+
+def with_calls_as_written(text: str) -> str:
+    """Puts the text of `UNPARSED` arguments in place of the JSON object that has stood in for it."""
+    return _UNPARSED_CALL.sub(lambda match: json.loads(match[1]), text) if UNPARSED in text else text
 
 
 def result_text(row: Row, name: str, value: Any) -> str:

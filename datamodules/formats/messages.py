@@ -1,9 +1,10 @@
 """Reads the common spellings of conversations, and gives the one that chat templates take."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import spellings
@@ -23,6 +24,8 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*(["'])(\w+)["']\s*:""")
 _FIRST_KEYS = ("role", "from", "content", "messages")
 _MESSAGE_BODY = re.compile(r"""["'](content|value|messages|tool_calls)["']\s*:""")
 _MESSAGE_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(spellings.ROLES)})["']""")
+_DECODED_TURN = re.compile(r"(?:^|\n)(system|user|assistant|model)\n")
+_DECODED_END = re.compile(r"(assistant|model)\n\s*(<think>\s*(</think>\s*)?)?$")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -75,20 +78,65 @@ def plain_text(value: str | list[Message]) -> str:
     return "\n".join(message["content"] for message in as_turns(value, "user"))
 
 
+class PromptText(str):
+    """A prompt as one string, which remembers the turns of its conversation, so that a hold-out can go by those."""
+
+    turns: list[Message]
+
+    def __new__(cls, text: str, turns: Sequence[Message] = ()) -> Self:
+        prompt = super().__new__(cls, text)
+        prompt.turns = list(turns)
+        return prompt
+
+
+def is_decoded_chat(text: str) -> bool:
+    """Whether this is a templated prompt that was decoded without its control tokens, as in dumps of rollouts."""
+    return text.startswith(("system\n", "user\n")) and bool(_DECODED_END.search(text, max(0, len(text) - 60)))
+
+
+def parse_decoded_chat(text: str) -> list[Message]:
+    _, *parts = _DECODED_TURN.split(_DECODED_END.sub("", text).removesuffix("\n"))
+    turns = [{"role": spellings.ROLES[who], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+    if not re.fullmatch("s?(ua)*u", "".join(turn["role"][0] for turn in turns)):
+        raise BadRow(
+            "prompt",
+            "it has been through a chat template and lost its control tokens, and its turns cannot be told apart. Give "
+            "the prompt's messages or, to take this text as it is, --data.chat_template none.",
+        )
+    return turns
+
+
 def as_messages(row: Row, field: str, items: list[Any]) -> list[Message]:
     messages: list[Message] = []
+    reasoning = ""
     for index, item in enumerate(items):
         if not isinstance(item, dict):
             example = '{"role": "user", "content": "..."}'
             raise BadRow(f"{field}[{index}]", f"expected a message like {example}, found {brief(item)}.")
         if len(item) == 2 and item.get("role") in ("user", "assistant") and isinstance(item.get("content"), str):
             messages.append(item)
+        elif item.get("type") == "reasoning" and not item.get("role"):
+            reasoning = "\n\n".join(filter(None, [reasoning, _reasoning_item(Keys(row, f"{field}[{index}]", item))]))
             continue
-        keys = Keys(row, f"{field}[{index}]", item)
-        if not _add_exchange(messages, keys):
-            _add_message(messages, keys)
-        keys.finish()
+        else:
+            keys = Keys(row, f"{field}[{index}]", item)
+            if not _add_exchange(messages, keys):
+                _add_message(messages, keys)
+            keys.finish()
+        if reasoning and messages[-1]["role"] == "assistant":
+            reasoning = "\n\n".join(filter(None, [messages[-1].get("reasoning_content"), reasoning]))
+            messages[-1], reasoning = messages[-1] | dict.fromkeys(("reasoning_content", "thinking"), reasoning), ""
+    if reasoning:
+        raise BadRow(field, "it ends in reasoning that no reply follows. Add the reply, or remove the row.")
     return messages
+
+
+def _reasoning_item(keys: Keys) -> str:
+    """OpenAI's Responses API gives reasoning an item of its own, before the reply that it leads to."""
+    parts = keys.take("content", "summary", "text") or []
+    keys.finish("type", "id", "status")
+    contents = (read_content(keys.row, keys.name, part) for part in (parts if isinstance(parts, list) else [parts]))
+    return "\n\n".join(content.text or content.reasoning for content in contents)
 
 
 def _add_exchange(messages: list[Message], keys: Keys) -> bool:
@@ -167,7 +215,6 @@ def _content(keys: Keys, speaker: str) -> Content:
 
 
 def _is_trained(keys: Keys) -> bool:
-    """A weight other than 0 or 1 cannot be honoured, so it stays unread and is reported."""
     for key in spellings.UNCLEAR_KEYS:
         if holds_value(keys.left.get(key)):
             raise BadRow(
@@ -176,6 +223,15 @@ def _is_trained(keys: Keys) -> bool:
     is_trained = True
     for key in (*spellings.TRAINED_KEYS, *spellings.UNTRAINED_KEYS):
         flag = keys.left.get(key)
-        if holds_value(flag) and not (isinstance(number := comparable(flag), Decimal) and number not in (0, 1)):
+        if not holds_value(flag) or keys.row.ignores(
+            name := f"{keys.row.column_of(keys.name.partition('[')[0])}.{key}"
+        ):
+            continue
+        if isinstance(number := comparable(flag), Decimal) and number not in (0, 1):
+            keys.row.doubt(
+                f"a turn has a {key} other than 0 or 1, and only a whole row can be weighted. To train such turns in "
+                f"full, give --data.columns '{{{name}: null}}'. To leave one out, give it a {key} of 0."
+            )
+        else:
             is_trained &= as_boolean(f"{keys.name}.{key}", keys.take(key)) != (key in spellings.UNTRAINED_KEYS)
     return is_trained

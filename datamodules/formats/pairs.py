@@ -1,11 +1,12 @@
 """The shapes in which a prompt and several replies to it are published, such as a chosen and a rejected one."""
 
+import re
 from os.path import commonprefix
 from typing import NamedTuple
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import messages
-from datamodules.formats.battles import read_turns, read_winner
+from datamodules.formats.battles import has_prompt_as_messages, judged_turns, read_turns, read_winner
 from datamodules.formats.context import asked_text, continued, read_prompt_field, with_context
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
@@ -18,6 +19,7 @@ Reply = str | Message | list[Message]
 Side = str | list[Message]
 """A reply as a row has it, which may be a whole conversation or transcript."""
 
+_LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]\s*""", re.DOTALL)
 _REPLY_MARK = "\n\nAssistant:"
 _DIFFERENT_PROMPTS = (
     "its conversation differs from the other before the last turn, and they do not part at an assistant turn. "
@@ -48,9 +50,25 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
 
 
 def present_sides(row: Row) -> dict[str, Side]:
-    if row.has(*Spellings.REJECTED, "response_b", "conversation_b"):
+    if row.has(*Spellings.REJECTED) and not _lacks_chosen(row):
+        return sides_of_group(row)[0]
+    if has_two_sides(row):
         return read_first_fit(_SHAPES, row, False)
-    return {"chosen": messages.read_text_or_messages(row, *Spellings.CHOSEN)} if row.has(*Spellings.CHOSEN) else {}
+    return {"chosen": listed_sides(row, *Spellings.CHOSEN)[0]} if row.has(*Spellings.CHOSEN) else {}
+
+
+def has_two_sides(row: Row) -> bool:
+    return row.has(*Spellings.REJECTED, "response_b", "conversation_b")
+
+
+def sides_of_group(row: Row, as_lists: bool = False) -> tuple[dict[str, Side], list[float]]:
+    """All chosen replies and then all rejected ones, with their scores. `as_lists` takes a table's cells for lists."""
+    chosen, rejected = (
+        listed_sides(row, *names, as_lists=as_lists) for names in (Spellings.CHOSEN, Spellings.REJECTED)
+    )
+    named = (("chosen", chosen), ("rejected", rejected))
+    sides = {f"{name}[{at}]" if len(own) > 1 else name: side for name, own in named for at, side in enumerate(own)}
+    return sides, [1.0] * len(chosen) + [0.0] * len(rejected)
 
 
 def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndReplies:
@@ -97,15 +115,33 @@ def _lacks_chosen(row: Row) -> bool:
 
 
 def _chosen_and_rejected(row: Row, labelled: bool) -> dict[str, Side]:
-    return {names[0]: messages.read_text_or_messages(row, *names) for names in (Spellings.CHOSEN, Spellings.REJECTED)}
+    sides = {}
+    for names in (Spellings.CHOSEN, Spellings.REJECTED):
+        sides[names[0]], *others = listed_sides(row, *names)
+        if others:
+            raise BadRow(names[0], "it lists several replies, so the row is a group. Read it with --data GroupDM.")
+    return sides
+
+
+def listed_sides(row: Row, *fields: str, as_lists: bool = False) -> list[Side]:
+    """The one reply or conversation in a field or, as RewardBench 2 has them, each of a list."""
+    field, value = row.require(*fields)
+    as_lists = as_lists or row.mentions("num_correct")  # Otherwise a cell may be a reply that is itself a list.
+    if row.is_from_table and as_lists and isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value):
+        value = row.items(field)
+    if isinstance(value, list) and value and all(isinstance(item, str | list) for item in value):
+        return [item if isinstance(item, str) else messages.as_messages(row, field, item) for item in value]
+    return [messages.read_text_or_messages(row, *fields)]
 
 
 def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     """The winner and the loser. A row to predict on that has no winner keeps its order."""
     sides: list[Side]
     if row.has("conversation_a", "conversation_b"):
-        sides = [messages.read_messages(row, field) for field in ("conversation_a", "conversation_b")]
-    elif isinstance(row.peek("prompt"), str | None) and not str(row.peek("response_a")).lstrip().startswith("["):
+        sides = [_judged(row, messages.read_messages(row, field)) for field in ("conversation_a", "conversation_b")]
+    elif has_prompt_as_messages(row) or (
+        isinstance(row.peek("prompt"), str | None) and not str(row.peek("response_a")).lstrip().startswith("[")
+    ):
         sides = [messages.read_text_or_messages(row, field) for field in ("response_a", "response_b")]
     else:
         turns = read_turns(row)
@@ -121,6 +157,11 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     if labelled and (a == b or tie > max(a, b)):
         raise DropRow("tie")
     return dict(zip(("chosen", "rejected"), sides[::-1] if b > a else sides, strict=True))
+
+
+def _judged(row: Row, conversation: list[Message]) -> list[Message]:
+    starts = [*(at for at, turn in enumerate(conversation) if turn["role"] == "user"), len(conversation)]
+    return conversation[: starts[judged_turns(row, len(starts) - 1)]]
 
 
 def _sides_beside_rejected(row: Row, labelled: bool) -> dict[str, Side]:

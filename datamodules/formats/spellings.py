@@ -3,11 +3,13 @@
 In a tuple of names the first that a row has is read, and in a table of shapes the first that fits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from datamodules.sources.cells import BOOLEANS
 from datamodules.sources.row import Row
+
+_PLACES = ("url", "urls", "path", "paths", "file")
 
 
 class Spellings:
@@ -22,14 +24,34 @@ class Spellings:
     PASSAGES = ("input", "context")
     SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
     TOOLS = ("tools", "functions", "toolconfig", "tool_config")
-    MEDIA = ("images", "image", "audios", "audio", "videos", "video")
+    MEDIA = (
+        *("images", "image", "audios", "audio", "videos", "video", "img", "img_url", "img_path", "image_base64"),
+        *(f"{kind}_{place}" for kind in ("image", "audio", "video") for place in _PLACES),
+    )
     CONTEXT = (*PASSAGES, "history", *SYSTEM, *TOOLS, "chat_template_kwargs", *MEDIA)
 
     # Replies and their labels.
     COMPLETION = ("completion", "output", "response")
-    CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
-    REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages")
+    CHOSEN = (
+        "chosen",
+        "preferred_output",
+        "chosen_response",
+        "response_chosen",
+        "chosen_messages",
+        "messages_chosen",
+        "text_chosen",
+    )
+    REJECTED = (
+        "rejected",
+        "non_preferred_output",
+        "rejected_response",
+        "response_rejected",
+        "rejected_messages",
+        "messages_rejected",
+        "text_rejected",
+    )
     THUMB = ("label", "kto_tag")
+    OTHER_THUMB = ("thumb", "thumbs", "thumbs_up", "is_good", "desirable", "is_correct", "correct")
     LISTS = ("completions", "responses", "answers")
     LIST_SCORES = ("scores", "rewards", "ranks")
     SCORE = ("score", "reward", "overall_score", "rank")
@@ -42,14 +64,46 @@ class Spellings:
     STEP_PROBLEM = ("prompt", *QUESTION)
     STEP_TEXT = ("input", "process")
     STEPS = ("completions", "steps")
-    STEP_LABELS = ("labels", "value", "label", "first_error", "first_wrong_step", "error_step", "mistake_index")
+    FIRST_ERROR = (
+        "first_error",
+        "first_wrong_step",
+        "error_step",
+        "mistake_index",
+        "first_error_step",
+        "first_error_index",
+    )
+    STEP_LABELS = ("labels", "value", "label", *FIRST_ERROR)
     TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+
+    # How much a row counts. Every task reads these.
+    WEIGHT = (
+        "weight",
+        "sample_weight",
+        "loss_weight",
+        "example_weight",
+        "row_weight",
+        "importance_weight",
+        "loss_scale",
+    )
+    TRAINED = ("train", "trainable", "do_train", "use_for_training")
 
     BOOLEANS = BOOLEANS
     """What each usual word for yes or no means."""
 
     PROMPT_FIELDS = tuple(dict.fromkeys((*PROMPT, "instruction", *OTHER_PROMPT, *CONTEXT)))
     """All that a task which takes its prompt from one of our readers has to list in its `fields`."""
+
+
+_SYNONYMS = (
+    *(Spellings.COMPLETION, Spellings.CHOSEN, Spellings.REJECTED, Spellings.THUMB, Spellings.STEP_LABELS),
+    *(Spellings.SYSTEM, Spellings.QUESTION, Spellings.WEIGHT, ("rank", "ranks")),
+    tuple(name for name in Spellings.SCORES if not name.startswith("rank")),
+)
+
+
+def synonyms_among(fields: Collection[str]) -> tuple[tuple[str, ...], ...]:
+    """The sets of names that a task with these fields reads as one."""
+    return tuple(names for names in _SYNONYMS if set(names) <= set(fields))
 
 
 # The keys of a message.

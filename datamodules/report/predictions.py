@@ -10,9 +10,10 @@ from typing import IO, Any
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.core.writing import replacing
 from datamodules.sources.arrow import ARROW_SUFFIXES
-from datamodules.sources.cells import column_key
+from datamodules.sources.cells import as_json, column_key
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.store.divisions import SEEN
 from datamodules.store.split import Split
 
 _OURS = ("row", "skipped", "truncated")
@@ -41,7 +42,7 @@ def write_predictions(
         if output.suffix.lower() == ".csv" and submission_row:
             _write_submission(file, split, results, submission_row)
         else:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(split, dataset, results))
+            file.writelines(as_json(line) + "\n" for line in _lines(split, dataset, results))
 
 
 def _results_of(split: Split, position: int, results: Results) -> list[Line]:
@@ -55,6 +56,8 @@ def _results_of(split: Split, position: int, results: Results) -> list[Line]:
 def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Line]:
     usual = next(filter(None, map(results, range(len(split)))), {}).keys() - {"index"}
     unreached = "limit_predict_batches" if split.name == "predict" else "not_evaluated"
+    superseded = dataset.superseded_fields if isinstance(dataset, MultiRowDataset) else ()
+    seen = set(split.subsets[SEEN].tolist()) if SEEN in split.subsets else set()
     for position in split.rows:
         stored, remark = split.stored_row(position), split.account.remark(position)
         found = [
@@ -67,13 +70,19 @@ def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Lin
         result: Line
         if not found:
             result = {"skipped": ": ".join(filter(None, [remark.dropped, remark.message])) or unreached}
-        elif isinstance(dataset, MultiRowDataset):
+        elif len(found) == 1:
             result = dataset.row_result(row, split.example(stored.example), stored.sequences, found[0])
         else:  # A row that gave several examples gets a list for each result.
-            result = found[0] if len(found) == 1 else {name: [one[name] for one in found] for name in found[0]}
+            result = {name: [one[name] for one in found] for name in found[0]}
+        if split.name != "predict":  # The row's labels keep their names, so that it can be trained on as it was.
+            own = {*superseded, *(field for field in dataset.fields if row.has_column(row.column_of(field)))}
+            result = {f"predicted_{name}" if name in own else name: value for name, value in result.items()}
+            result |= {SEEN: True} if found and stored.example in seen else {}
         added = {"row": stored.number, **result, **({"truncated": True} if stored.is_cut else {})}
-        replaced = {column_key(name) for name in (result if found else usual) if name not in _OURS}
-        given = _without_superseded(row, dataset.superseded_fields if isinstance(dataset, MultiRowDataset) else ())
+        replaced = {
+            column_key(name) for name in (result if found or split.name != "predict" else usual) if name not in _OURS
+        }
+        given = _without_superseded(row, superseded if split.name == "predict" else ())
         given = {name: value for name, value in given.items() if column_key(name) not in replaced}
         for name in _OURS:
             if name in given and given[name] != added.get(name):

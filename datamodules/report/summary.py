@@ -26,7 +26,7 @@ _ADVICE = {
     "The masks are right, but the model will be prompted differently than it was trained. Give the replies their "
     "reasoning, or try --data.chat_template_kwargs '{enable_thinking: false}'.",
     "reasoning_left_out_by_template": "the template does not print the replies' reasoning, so it is not trained. "
-    "Give a template that does.",
+    "To train it, give --data.reasoning keep.",
 }
 
 
@@ -36,7 +36,7 @@ def summarize(task: str, loaders: Loaders, show: int) -> dict[str, Any]:
     for name in ("val", "test"):
         if "train" in splits and name in splits:
             prompts, trained = (splits[key].row_prompts for key in (name, "train"))
-            if len(both := np.flatnonzero((prompts != 0) & np.isin(prompts, trained[splits["train"].rows]))):
+            if len(both := np.flatnonzero((prompts != 0) & np.isin(prompts, trained[splits["train"].used_rows]))):
                 report[name]["warnings"].append(
                     f"{len(both)} rows have a prompt that is also in train, which flatters the {name} metrics "
                     f"(first: {splits[name].locate(both[0])})."

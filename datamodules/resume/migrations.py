@@ -15,8 +15,13 @@ from datamodules.options import DATA_OPTIONS
 FORMAT_VERSION = 3
 KEY = "packlight"
 """Where a checkpoint, or an export's config, has the record of its run."""
+_OLD_TEXT = {"add_stop_token": False, "reasoning": "template", "overlong": "truncate", "judged": "last_turn"}
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
-    "data": {"stored_logprobs": "use", "add_stop_token": False},
+    "data": {
+        **{"stored_logprobs": "use", "holdout_by": "prompt", "overlap": "allow", "row_weights": False},
+        **{"ambiguous": "read", "most_dropped": 1.0, "length_cap": 2048},
+        **_OLD_TEXT,
+    },
     "model": {"balancing_weight": 0.0, "train_stop_token": False},
 }
 """How earlier releases behaved. Even in Python, a checkpoint's value of these holds unless another is given."""
@@ -59,7 +64,7 @@ def migrated_export(saved: Saved) -> Saved:
     for flag, value in saved["flags"].items():
         part, _, name = flag.partition(".")
         parts[part]["init_args"][name] = value
-    parts["data"]["init_args"]["add_stop_token"] = OLD_DEFAULTS["data"]["add_stop_token"]
+    parts["data"]["init_args"] |= _OLD_TEXT
     lacks = "any --data.defaults, such as a system prompt, --data.overlong, or the options of its loss"
     has_no_reference = saved["classes"][0].rpartition(".")[2] in ("SFT", "ProcessRewardModel")
     return parts | {"lacks": lacks, "starts": {} if has_no_reference else dict.fromkeys(("first", "latest"), UNKNOWN)}

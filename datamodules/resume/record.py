@@ -131,6 +131,9 @@ class RunRecord:
     is_on_sample: bool | None = None
     """Whether the run was given no data, and so used a bundled sample."""
 
+    trained_on: bytes = b""
+    """The 64-bit hashes of the conversations in the training data."""
+
     # Only an export has these.
     lineage: list[str] = field(default_factory=list)
     """The paths of the classes that the run's model and DataModule extend."""

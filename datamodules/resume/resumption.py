@@ -112,7 +112,10 @@ def _described(identity: Identity) -> dict[str, object]:
 def check_trainer(trainer: Any, batches: int) -> None:
     """Refuses the settings that cannot work with a planned epoch, which has this many `batches` on one rank."""
     if trainer.overfit_batches:
-        raise PacklightError("overfit_batches would replace the sampler. Give a few rows as train_data and val_data.")
+        raise PacklightError(
+            "overfit_batches would replace the sampler. Give a few rows as train_data and val_data, with "
+            "--data.overlap allow."
+        )
     if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
         raise PacklightError("The global batch cannot change in a run. Use accumulate_grad_batches, not a schedule.")
     interval = trainer.val_check_interval

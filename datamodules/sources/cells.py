@@ -23,6 +23,7 @@ TRUTH = {"true": 1, "false": 0}
 _YAML_TRUTH = {**TRUTH, "yes": 1, "no": 0, "on": 1, "off": 0}
 """On the command line and in a config, YAML turns all of these into booleans."""
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_WITH_ZEROS = re.compile(r"0\d+(\.\d+)?|\d+\.\d*[1-9]0+")
 MAX_ROW_CHARS = 8_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters. Shorten or split it."
@@ -75,6 +76,30 @@ def comparable(value: Any) -> Decimal | str:
         return text
 
 
+def as_name(value: Any) -> Decimal | str:
+    """Like `comparable`, for a cell that names something. So `3.10` is not `3.1`, and `010` is not `10`."""
+    text = written(value).strip()
+    return text if is_spelled_number(text) else comparable(value)
+
+
+def is_spelled_number(value: Any) -> bool:
+    """Whether this is a number's text with zeros that the number would lose."""
+    return isinstance(value, str) and bool(_WITH_ZEROS.fullmatch(value.strip()))
+
+
+def written(value: Any) -> str:
+    return value.spelling if isinstance(value, WrittenFloat) else str(value)
+
+
+def as_json(value: Any) -> str:
+    """What `json.dumps` gives, with every number as it was written."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{as_json(str(key))}: {as_json(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list) and not {int, str}.issuperset(map(type, value)):
+        return f"[{', '.join(map(as_json, value))}]"
+    return value.spelling if isinstance(value, WrittenFloat) else _ENCODER.encode(value)
+
+
 class Record(NamedTuple):
     line: int
     text: str
@@ -96,6 +121,7 @@ class WrittenFloat(float):
         return number
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: None)
 
 

@@ -13,7 +13,16 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from datamodules.core.errors import PacklightError
-from datamodules.sources.cells import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Record, Unreadable, column_key
+from datamodules.sources.cells import (
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Record,
+    Unreadable,
+    WrittenFloat,
+    as_json,
+    column_key,
+)
 from datamodules.sources.tables import excel_table, text_table
 
 EXCEL_SUFFIX = ".xlsx"
@@ -110,7 +119,7 @@ def _rows_of_json(file: TextIO, is_json: bool, known_columns: Collection[str]) -
         records = (Record(number, line) for number, line in enumerate(_lines(file), 1) if line.strip())
     first = list(islice(records, 1 if is_array else 2))
     if len(first) == 1 and not is_array and (rows := _table_in(first[0].text, known_columns)):
-        first = [Record(first[0].line, json.dumps(row)) for row in rows]
+        first = [Record(first[0].line, as_json(row).encode(errors="backslashreplace").decode()) for row in rows]
     for record in chain(first, records):
         is_chat = holds_chats and record.text.lstrip().startswith("[")
         yield record._replace(text=f'{{"messages": {record.text}}}') if is_chat else record
@@ -119,7 +128,7 @@ def _rows_of_json(file: TextIO, is_json: bool, known_columns: Collection[str]) -
 def _table_in(text: str, known_columns: Collection[str]) -> list[Any]:
     """The rows that a file's only object holds, in a list or by column as pandas saves them. A row holds none."""
     try:
-        whole = json.loads(text)
+        whole = json.loads(text, parse_float=WrittenFloat)
     except (ValueError, RecursionError):
         return []
     if not isinstance(whole, dict) or not whole:

@@ -25,6 +25,8 @@ from datamodules.sources.cells import (
 )
 from datamodules.sources.rules import Rules, matches
 
+RELABELLED = "relabelled "
+"""A sign, which is followed by the key of a rule that has applied."""
 _FLOAT32_MAX = 3.4e38
 _NUMPY_PRINT = re.compile(r"""\barray\(\[|[}']\s+[{']""")
 _NO_RULES = Rules()
@@ -54,6 +56,8 @@ class Row:
         """Whether the row is from a CSV, TSV or Excel table, in which every cell is a string."""
         self.notes: set[str] = set()
         """The names that `note` has been given."""
+        self.signs: set[str] = set()
+        """What this row shows of its file, for checks that need all the rows. `doubt` can name one of them."""
         self._mapped, self._class_names = rules.mapped, class_names or {}
         if len(text) > MAX_ROW_CHARS:
             raise BadRow("", TOO_LARGE)
@@ -111,10 +115,13 @@ class Row:
 
     def within(self, field: str, item: dict[str, Any]) -> "Row":
         """An object in one of the row's lists, as a row. `columns` may name its keys as `key` or as `list.key`."""
-        prefix, rules = f"{self.column_of(field)}.", Rules(self.rules.columns, relabel=self.rules.relabel)
+        prefix, rules = (
+            f"{self.column_of(field)}.",
+            Rules(self.rules.columns, relabel=self.rules.relabel, synonyms=self.rules.synonyms),
+        )
         inner = Row("{}", rules, self.is_from_table, self.place)
         inner._mapped = {name: column.removeprefix(prefix) for name, column in self._mapped.items()}
-        inner.notes = self.notes
+        inner.notes, inner.signs = self.notes, self.signs
         inner._open(item)
         self._inner.append((prefix, inner))
         return inner
@@ -197,7 +204,7 @@ class Row:
         if ignores_all and fields[0] in self.rules.defaults:
             filled = fields[:1]
         if not filled:
-            for field in (field for field in free if field in self.rules.relabel):
+            for field in (field for field in free if field in self.rules.translations):
                 self.get(field)  # A cell that `relabel` has emptied has been read.
             return fields[0], None
         field, _, value = self.locate(*filled)
@@ -253,6 +260,10 @@ class Row:
         """The column that `columns` names for the field, or else the field itself."""
         return self._mapped.get(field, field)
 
+    def ignores(self, column: str) -> bool:
+        """Whether `columns` says to ignore a column, or a key inside one."""
+        return column_key(column) in self.rules.ignored
+
     def unmap(self, *fields: str) -> None:
         """Reads these fields under their own names from now on, whatever `columns` says."""
         self._mapped = {field: column for field, column in self._mapped.items() if field not in fields}
@@ -267,7 +278,8 @@ class Row:
         """Whether the row meets every condition of `where`."""
         cells = {column: self.cell(column) for column in self.rules.where}
         return all(
-            matches(column, condition, cells[column]) or matches(column, condition, self._named(column, cells[column]))
+            matches(column, condition, cells[column], self.is_from_table)
+            or matches(column, condition, self._named(column, cells[column]), self.is_from_table)
             for column, condition in self.rules.where.items()
         )
 
@@ -276,6 +288,10 @@ class Row:
     def note(self, name: str) -> None:
         """Records something that was done to this row. The log and `inspect` count the rows under each name."""
         self.notes.add(name)
+
+    def doubt(self, problem: str, unless: str = "", rows: int = 1) -> None:
+        """Refuses the file as ambiguous if so many `rows` have this problem, `unless` any has that sign."""
+        self.signs.add(json.dumps([problem, unless, rows]))
 
     def was_read(self, *fields: str) -> bool:
         """Whether the column of the first present field has been read."""
@@ -320,11 +336,15 @@ class Row:
         return names[value] if type(value) is int and 0 <= value < len(names) else value
 
     def _relabelled(self, field: str, value: Any) -> Any:
-        if not (table := self.rules.translations.get(field)) or isinstance(value, dict):
+        if field not in self.rules.translations or isinstance(value, dict):
             return value
         if isinstance(value, list):
             return [self._relabelled(field, item) for item in value]
-        return table.get(comparable(value), value)
+        key, table = self.rules.translations[field]
+        if (cell := comparable(value)) not in table:
+            return value
+        self.signs.add(RELABELLED + key)
+        return table[cell]
 
     def _missing(self, fields: tuple[str, ...]) -> BadRow:
         field = next(filter(self.maps, fields), fields[0])

@@ -1,13 +1,13 @@
 """The options that say how rows are read: `columns`, `where`, `relabel` and `defaults`. None of them is code."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from datamodules.core.errors import PacklightError, check_choice
-from datamodules.sources.cells import column_key, comparable, refuse_ambiguous
+from datamodules.sources.cells import column_key, comparable, is_spelled_number, refuse_ambiguous
 
 _EXAMPLES = {
     "columns": "{prompt: question}",
@@ -24,6 +24,8 @@ class Rules:
     where: Mapping[str, Any] = field(default_factory=dict)
     relabel: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    synonyms: tuple[tuple[str, ...], ...] = ()
+    """Names of one field. A `relabel` of any of them holds for all."""
 
     def updated(self, options: Mapping[str, Any], task_fields: Collection[str]) -> "Rules":
         """These rules with more on top, after a check of those. A task that lists no fields takes any key."""
@@ -34,10 +36,11 @@ class Rules:
             for key, value in option.items() if task_fields and name != "where" else ():
                 if value is not None:
                     check_choice(f"A key of {name}", key, list(dict.fromkeys(task_fields)))
-        return Rules(**{name: {**getattr(self, name), **option} for name, option in given.items()})
+        merged = {name: {**getattr(self, name), **option} for name, option in given.items()}
+        return Rules(**merged, synonyms=self.synonyms)
 
     def __str__(self) -> str:
-        return repr([sorted(getattr(self, rule.name).items()) for rule in fields(self)])
+        return repr([sorted(getattr(self, name).items()) for name in RULE_OPTIONS])
 
     @cached_property
     def mapped(self) -> dict[str, str]:
@@ -48,17 +51,27 @@ class Rules:
         return frozenset(column_key(name) for name, column in self.columns.items() if column is None)
 
     @cached_property
-    def translations(self) -> dict[str, dict[Decimal | str, Any]]:
-        return {name: {comparable(old): new for old, new in table.items()} for name, table in self.relabel.items()}
+    def translations(self) -> dict[str, tuple[str, dict[Decimal | str, Any]]]:
+        """For each field that is relabelled, the key of its rule and that rule's table."""
+        own = {key: (key, {comparable(old): new for old, new in table.items()}) for key, table in self.relabel.items()}
+        return {name: own[key] for key in own for names in self.synonyms if key in names for name in names} | own
 
 
-def matches(column: str, condition: Any, cell: Any) -> bool:
+def matches(column: str, condition: Any, cell: Any, is_from_table: bool = False) -> bool:
     """Whether a cell meets one condition of `where`. A list meets it if any of its items does."""
     if isinstance(cell, list):
         return any(matches(column, condition, item) for item in cell or [None])
     value = comparable(cell)
+
+    def equals(wanted: Any) -> bool:
+        """Zeros that a number would lose count in text. A table may have added them to a number, as in 0.50."""
+        is_text = isinstance(cell, str) and (
+            is_spelled_number(wanted) or (is_spelled_number(cell) and not is_from_table)
+        )
+        return cell.strip() == str(wanted).strip() if is_text else value == comparable(wanted)
+
     if not isinstance(condition, Mapping):
-        return value in map(comparable, condition if isinstance(condition, list | tuple) else [condition])
+        return any(map(equals, condition if isinstance(condition, list | tuple) else [condition]))
     refuse_ambiguous(column, str(cell).strip())
     low, high = (Decimal(comparable(condition.get(end, 0)) if end in condition else limit) for end, limit in _ENDS)
     return isinstance(value, Decimal) and low <= value <= high

@@ -28,6 +28,11 @@ _SPLIT_NAMES = {
     "predict": ("predict", "test"),
 }
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sum(_SPLIT_NAMES.values(), ()))})(?![a-z])")
+_NEVER_DATA = (
+    *(".md", ".rst", ".pdf", ".html", ".docx", ".png", ".jpg", ".jpeg", ".svg", ".py", ".pyc", ".sh", ".ipynb"),
+    *(".yaml", ".yml", ".toml", ".ini", ".log", ".lock", ".crc", ".md5", ".sha256", ".cff", ".bib"),
+)
+_NOTES = re.compile(r"(readme|licen[cs]e|notes?|notice|citation|changelog|dataset_infos?|_success)(\.|$)|~\$")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -132,7 +137,7 @@ def named_files(spec: Any) -> list[Path]:
         return [file for item in (spec if isinstance(spec, list) else ()) for file in named_files(item)]
     path = Path(spec).expanduser()
     if path.is_dir():
-        return [file for file in path.iterdir() if file.is_file()]
+        return _files_in(path)
     return [path] if path.exists() else _matches(path)
 
 
@@ -199,23 +204,33 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
         raise PacklightError(f"{split}_data: no data file was found at '{target}'. Check the path.")
     for file in files:
         if data_suffix(file) not in _SUFFIXES:
-            raise PacklightError(f"{file}: unknown file type. Save it as one of: {', '.join(_SUFFIXES)}.")
+            others = " If it holds no rows, name the other files with a glob." * (file != path)
+            raise PacklightError(f"{file}: unknown file type. Save it as one of: {', '.join(_SUFFIXES)}.{others}")
     return [(str(file), file) for file in files]
 
 
 def _folder_files(folder: Path, wanted: tuple[str, ...], is_explicit: bool) -> list[Path]:
-    """All data files or, where the names tell splits apart, those of the wanted split."""
-    files = [file for file in sorted(folder.glob("[!.]*")) if file.is_file() and data_suffix(file) in _SUFFIXES]
-    files = [file for file in files if data_suffix(file) != EXCEL_SUFFIX] or files  # Beside data, they hold notes.
+    """All data files, also in subfolders, or, where the paths tell splits apart, those of the wanted split."""
+    files = [file for file in _files_in(folder) if not _is_about_data(file)]
     by_split: dict[str, list[Path]] = {}
     for file in files:
-        word = _SPLIT_WORD.search(file.name.lower())
+        word = next(filter(None, map(_SPLIT_WORD.search, map(str.lower, file.relative_to(folder).parts[::-1]))), None)
         by_split.setdefault(word[0] if word else "", []).append(file)
     if len(by_split) > 1 and "" in by_split and not is_explicit:
         raise PacklightError(
             f"In {folder}, some files are named for a split and {by_split[''][0].name} is not. Use a glob."
         )
     return _pick(by_split, wanted, str(folder)) if len(by_split) > 1 or is_explicit else files
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return _matches(Path(glob.escape(str(folder)), "**", "*"))
+
+
+def _is_about_data(file: Path) -> bool:
+    """Whether a file's name says that it holds no rows. Any other file is read, or refused for its type."""
+    could_be_notes = data_suffix(file) not in _SUFFIXES or data_suffix(file) in (EXCEL_SUFFIX, ".json")
+    return file.suffix.lower() in _NEVER_DATA or (could_be_notes and bool(_NOTES.match(file.name.lower())))
 
 
 def _pick(splits: Any, wanted: tuple[str, ...], name: str) -> Any:

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import warnings
 from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime, time
 from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
@@ -39,32 +41,54 @@ def text_table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator
 
 
 def excel_table(path: Path, sheet: str | None, known_columns: Collection[str]) -> Iterator[Record]:
-    if find_spec("python_calamine") is None:
+    if find_spec("openpyxl") is None:
         raise PacklightError(
             f'{path}: reading Excel files needs an extra. Install it with: pip install "packlight[excel]"'
         )
-    from python_calamine import CalamineError, CalamineWorkbook
+    from openpyxl import load_workbook
 
     try:
-        book = CalamineWorkbook.from_path(path)
-        filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
-        if (sheet is None and len(filled) > 1) or (sheet is not None and str(sheet) not in book.sheet_names):
-            raise PacklightError(
-                f"{path} has the sheets {', '.join(filled)}. Choose one with '{{path: {path}, sheet: {filled[0]}}}'."
-            )
-        names = filled if sheet is None else [str(sheet)]
-        table = book.get_sheet_by_name(names[0]).to_python(skip_empty_area=False) if names else []
-    except (CalamineError, OSError) as error:
+        with warnings.catch_warnings(action="ignore"):  # These are about styles and the like.
+            book = load_workbook(path, data_only=True)
+    except Exception as error:  # A damaged archive, and the XML in it, raise many unrelated types.
         raise PacklightError(f"{path} cannot be read as an Excel file: {first_line(error)}") from None
-    rows = [(line, list(map(_as_typed, cells))) for line, cells in enumerate(table, 1) if any(c != "" for c in cells)]
+    filled = [page.title for page in book.worksheets if any(c is not None for row in page.values for c in row)]
+    if (sheet is None and len(filled) > 1) or (sheet is not None and str(sheet) not in book.sheetnames):
+        raise PacklightError(
+            f"{path} has the sheets {', '.join(filled)}. Choose one with '{{path: {path}, sheet: {filled[0]}}}'."
+        )
+    names = filled if sheet is None else [str(sheet)]
+    rows = _sheet_rows(book[names[0]]) if names else []
     top = range(min(len(rows), _HEADER_SEARCH_LINES))
     skipped = max(top, key=lambda index: _merit(rows[index][1], index, known_columns), default=0)
     yield from _records(iter(rows[skipped:]), known_columns, "Give each column a heading.")
 
 
+class _Error(str):
+    """The text of a cell whose formula has failed, such as `#N/A`."""
+
+
+def _sheet_rows(sheet: Any) -> list[tuple[int, list[str]]]:
+    """The rows that are not empty. A cell that is merged over several of them holds for each."""
+    table = enumerate(sheet.iter_rows(min_row=1, min_col=1), 1)
+    rows = {line: typed for line, cells in table if any(typed := list(map(_as_typed, cells)))}
+    for merged in sheet.merged_cells.ranges:
+        for line in range(merged.min_row + 1, merged.max_row + 1):
+            if line in rows and merged.min_row in rows:
+                rows[line][merged.min_col - 1] = rows[merged.min_row][merged.min_col - 1]
+    return list(rows.items())
+
+
 def _as_typed(cell: Any) -> str:
-    """Excel keeps every number as a float."""
-    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+    """Excel keeps every number as a float, every date with a time, and control characters escaped."""
+    from openpyxl.utils.escape import unescape
+
+    value = "" if cell.value is None else cell.value
+    if cell.data_type == "e":
+        return _Error(value)
+    if isinstance(value, datetime) and value.time() == time():
+        return str(value.date())
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else unescape(str(value))
 
 
 def _merit(cells: list[str], index: int, known_columns: Collection[str]) -> tuple[int, bool, int, int]:
@@ -93,6 +117,8 @@ def _records(rows: Cells, known_columns: Collection[str], remedy: str) -> Iterat
             problem = "the header is repeated here. Remove this line."
         elif _is_total(cells):
             problem = "this looks like a spreadsheet's row of totals. Remove it."
+        elif failed := [(k, c) for k, c in zip(keys, cells, strict=False) if type(c) is _Error and k in known_columns]:
+            problem = "the column '{}' holds Excel's error {}. Mend the cell, or remove the row.".format(*failed[0])
         named = {name: cell for name, key, cell in zip(names, keys, cells, strict=False) if key or cell.strip()}
         yield Record(line, json.dumps(named), problem)
 

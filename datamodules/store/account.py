@@ -9,29 +9,54 @@ from numpy.typing import NDArray
 from datamodules.store.storage import Remark, Store
 from datamodules.text.fitting import LOST_REPLIES
 
-BAD_ROW, FILTERED = "bad_row", "filtered"
+BAD_ROW, FILTERED, IN_EVALUATION, OVERLONG = "bad_row", "filtered", "also_in_evaluation", "overlong"
+_OVERLAP = (
+    "Rows that share a conversation with val_data or test_data are not trained on, unless --data.overlap is allow."
+)
 
 
 class Account:
     """Rows are given by their positions in the split's store."""
 
-    def __init__(self, name: str, store: Store, rows: NDArray[np.int64], locate: Callable[[int], str]) -> None:
-        self._name, self._store, self._rows, self._locate = name, store, rows, locate
-        self.truncated = rows[store.rows["is_cut"][rows]]
+    def __init__(
+        self,
+        name: str,
+        store: Store,
+        rows: NDArray[np.int64],
+        evaluated: NDArray[np.bool_],
+        locate: Callable[[int], str],
+    ) -> None:
+        """Rows that are `evaluated` in another split count as dropped from this one."""
+        self._name, self._rows, self._locate = name, rows, locate
+        self._remarks = [*store.remarks, Remark(IN_EVALUATION, advice=_OVERLAP)]
+        self._numbers = np.where(evaluated, len(store.remarks), store.rows["remark"])
+        self.truncated = rows[(store.rows["is_cut"] & ~evaluated)[rows]]
         """The rows from which something was cut."""
+        self.lost_targets = store.rows["lost"]
+        """For each row of the store, the targets that it lost to a length which the user did not choose."""
 
     def remark(self, row: int) -> Remark:
-        return self._store.remarks[self._store.rows["remark"][row]]
+        return self._remarks[self._numbers[row]]
 
-    def is_dropped_as(self, reason: str) -> NDArray[np.bool_]:
-        """For each row of the store, whether it was dropped for this reason."""
-        return np.array([remark.dropped == reason for remark in self._store.remarks])[self._store.rows["remark"]]
+    def is_dropped_as(self, *reasons: str) -> NDArray[np.bool_]:
+        """For each row of the store, whether it was dropped for one of these reasons. A used row has the reason ""."""
+        return np.array([remark.dropped in reasons for remark in self._remarks])[self._numbers]
+
+    def signs(self, rows: NDArray[np.int64]) -> dict[str, tuple[int, int]]:
+        """For each sign that any of these rows has, how many have it, and the first of them."""
+        numbers, firsts, counts = np.unique(self._numbers[rows], return_index=True, return_counts=True)
+        found: dict[str, tuple[int, int]] = {}
+        for at in np.argsort(firsts):
+            for sign in self._remarks[numbers[at]].signs:
+                count, first = found.get(sign, (0, int(rows[firsts[at]])))
+                found[sign] = count + int(counts[at]), first
+        return found
 
     def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         """The dropped rows by their reason, and the used rows by what was noted about them."""
         dropped, noted = defaultdict(list), defaultdict(list)
-        is_shown = np.array([bool(remark.dropped or remark.notes) for remark in self._store.remarks])
-        for row in self._rows[is_shown[self._store.rows["remark"][self._rows]]].tolist():
+        is_shown = np.array([bool(remark.dropped or remark.notes) for remark in self._remarks])
+        for row in self._rows[is_shown[self._numbers[self._rows]]].tolist():
             remark = self.remark(row)
             if remark.dropped:
                 dropped[remark.dropped].append(row)
@@ -72,5 +97,5 @@ class Account:
         return sorted({name for remark in self._remark_counts() for name in remark.unread})
 
     def _remark_counts(self) -> dict[Remark, int]:
-        numbers, counts = np.unique(self._store.rows["remark"][self._rows], return_counts=True)
-        return {self._store.remarks[number]: count for number, count in zip(numbers, counts.tolist(), strict=True)}
+        numbers, counts = np.unique(self._numbers[self._rows], return_counts=True)
+        return {self._remarks[number]: count for number, count in zip(numbers, counts.tolist(), strict=True)}

@@ -30,10 +30,11 @@ from datamodules.core.errors import PacklightError
 from datamodules.core.writing import explained, replacing_folder
 from datamodules.options import DataOptions
 from datamodules.sources.source import Source
+from datamodules.store.borrowing import next_with_other_prompt, revised_chunk
 from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
 from datamodules.store.divisions import Holdout
 from datamodules.store.grouping import grouped
-from datamodules.store.runner import TaskRunner, next_with_other_prompt, revised_chunk
+from datamodules.store.runner import TaskRunner
 from datamodules.store.split import Split
 from datamodules.store.storage import Bundle, Entry, Sealed, Store, is_whole, write_store
 from datamodules.text.tokenization import Tokenization
@@ -75,8 +76,8 @@ class Converter:
         return Split(dataset.split, store, sources)
 
     def hold_out(self, train: Split, dataset: TaskDataset, holdout: Holdout) -> list[Split]:
-        """Moves whole prompts to a validation split. They are prepared again, as a task may evaluate differently."""
-        held = holdout.rows(train.row_prompts)
+        """Moves whole conversations to a validation split. They are prepared again, as evaluation may differ."""
+        held = holdout.rows(train)
         if not held.any():
             return [train]
         entries = map(train.entry, train.rows[held[train.rows]].tolist())

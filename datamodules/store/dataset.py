@@ -82,6 +82,10 @@ class TaskDataset(Dataset[Example]):
         """A reward for each completion that `generate` has sampled, if the row holds what it takes to score them."""
         return None
 
+    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        """What the line of a row gets of its example's predicted `result`. The row gave these of the `sequences`."""
+        return result
+
     def source_row(self, row: int) -> Row:
         """The input row with this number, which a batch has under `row`."""
         return self.prepared_split.source_row(row)
@@ -119,9 +123,9 @@ class MultiRowDataset(TaskDataset):
         """The group's example, and how many of its sequences came from each member in turn."""
         raise NotImplementedError
 
-    def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
-        """The part of a group's predicted `result` that belongs in the line of the row which gave these sequences."""
-        return result
+    def member_prompt(self, member: Any) -> str | None:
+        """A row's own prompt, if those of a group may differ. A hold-out then keeps each with its conversation."""
+        return None
 
     def examples(self, row: Row) -> list[Example]:
         return [self.combine([self.read_member(row)])[0]]

@@ -1,4 +1,4 @@
-"""Divides a split: into rows to train and to validate on, and into the subsets of `metrics_by`."""
+"""Divides the rows: keeps those that are evaluated apart from those that are trained on, and makes the subsets."""
 
 import json
 from collections import defaultdict
@@ -10,40 +10,108 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.errors import PacklightError, printable
-from datamodules.sources.cells import brief, comparable, is_blank
+from datamodules.options import BY_CONVERSATION, BY_PROMPT
+from datamodules.sources.cells import as_name, brief, is_blank, written
+from datamodules.store.conversations import Keys, conversations, goes_on_from, joined
 from datamodules.store.split import Split
 
 MOST_SUBSETS = 100
+SEEN, UNSEEN = "seen_in_training", "not_seen_in_training"
+_OVERSHOOT = 0.1
 _SOURCE, _BLANK = "source", "(none)"
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """Holds out whole prompts, by their hashes, whatever the seed and the order of the rows."""
+    """Holds out whole conversations, by their hashes, whatever the seed and the order of the rows."""
 
     fraction: float
     folds: int | None
     fold: int
+    by: str
 
     def __bool__(self) -> bool:
         return bool(self.folds or self.fraction)
 
-    def rows(self, prompts: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        """Takes each row's hash of its prompt, which is 0 if the row gave no example."""
+    def rows(self, train: Split) -> NDArray[np.bool_]:
+        """For each row of the store, whether it is held out."""
+        prompts = joined(keys_of([train], self.by)[0], train.row_examples)
         keys, counts = np.unique(prompts[prompts != 0], return_counts=True)
         if self.folds:
             if len(keys) < self.folds:
-                raise PacklightError(f"folds is {self.folds}, and train_data has only {len(keys)} different prompts.")
+                raise PacklightError(
+                    f"folds is {self.folds}, and train_data has only {len(keys)} different prompts or conversations."
+                )
             # Dealing the prompts in turn, those with the most rows first, gives folds of nearly equal size.
             return np.isin(prompts, keys[np.argsort(-counts, kind="stable")][self.fold :: self.folds])
         wanted = round(self.fraction * counts.sum())
+        if self.by != BY_PROMPT:
+            return np.isin(prompts, keys[_nearest(counts, wanted)])
         eligible = counts <= max(2 * wanted, counts.min(initial=len(prompts)))
         taken = int(np.searchsorted(np.cumsum(counts[eligible]), wanted)) + 1 if wanted else 0
         return np.isin(prompts, keys[eligible][: max(0, min(taken, len(keys) - 1))])
 
 
+def _nearest(counts: NDArray[np.int64], wanted: int) -> list[int]:
+    """Groups whose rows add up to about so many, taken in turn. One that would overshoot is passed over."""
+    taken, total = [], 0
+    for number, count in enumerate(counts.tolist() if wanted else ()):
+        if total + count <= wanted * (1 + _OVERSHOOT):
+            taken.append(number)
+            if (total := total + count) >= wanted:
+                break
+    return (taken or [int(counts.argmin())] if wanted else [])[: len(counts) - 1]
+
+
+def keys_of(splits: list[Split], by: str) -> list[Keys]:
+    """For each row of each split, a key that all rows of its conversation have, or 0 if it gave no example.
+
+    The first split must have the column, if `by` names one. If another lacks it, all go by their text.
+    """
+    if by == BY_PROMPT:
+        return [split.row_prompts for split in splits]
+    lacking = [split.used_rows[split.row_names[split.used_rows] == 0] for split in splits]
+    if by != BY_CONVERSATION and len(lacking[0]):
+        split, first = splits[0], int(lacking[0][0])
+        raise PacklightError(
+            f"{split.locate(first)} has no value in the column {brief(by)}, which holdout_by names. Its columns are: "
+            f"{split.source_row(split.stored_row(first).number).column_names()}. Name one that every row has, or give "
+            "--data.holdout_by conversation."
+        )
+    if any(map(len, lacking)):
+        return conversations([split.openings for split in splits])
+    return [split.row_names for split in splits]
+
+
+def without_overlap(train: Split, others: list[Split], by: str) -> Split:
+    """The training split, less its rows that share a conversation with any of the others."""
+    own, *theirs = keys_of([train, *others], by)
+    evaluated = np.concatenate([keys[split.used_rows] for keys, split in zip(theirs, others, strict=True)])
+    return train.without(np.isin(own, evaluated))
+
+
+def remembered(train: Split, by: str) -> bytes:
+    """What a checkpoint keeps of its training data, so that `set_apart` can know its rows again."""
+    keys = [keys_of([train], way)[0][train.used_rows] for way in {by, BY_CONVERSATION}]
+    return np.unique(np.concatenate(keys)).astype("<u8").tobytes()
+
+
+def set_apart(split: Split, trained_on: bytes, by: str) -> int:
+    """Moves the examples that a model was trained on to a subset of their own, and gives their count."""
+    known = np.frombuffer(trained_on, "<u8")
+    if by == BY_PROMPT or split.row_names[split.used_rows].all():
+        is_known = np.isin(keys_of([split], by)[0], known)
+    else:
+        is_known = goes_on_from(*split.openings, known)
+    if len(seen := np.flatnonzero(split.with_partners(is_known)[split.sizes["row"]])):
+        subsets = split.subsets or {UNSEEN: np.arange(len(split))}
+        rest = {name: np.setdiff1d(indices, seen) for name, indices in subsets.items()}
+        split.subsets = {name: indices for name, indices in rest.items() if len(indices)} | {SEEN: seen}
+    return len(seen)
+
+
 def subsets_of(split: Split, column: str) -> dict[str, NDArray[np.int64]]:
-    """The indices of the examples with each value. Values are alike if `where` would take them for the same."""
+    """The indices of the examples with each value. Letter case does not count, and 1.0 is 1, but 3.10 is not 3.1."""
     members: dict[Any, list[int]] = defaultdict(list)
     names: dict[Any, str] = {}
     has_column = any(split.source_row(number).has_column(column) for number in split.row_numbers)
@@ -59,7 +127,7 @@ def subsets_of(split: Split, column: str) -> dict[str, NDArray[np.int64]]:
             name = _name(row.peek_cell(column, named=True))
         else:
             name = sources[split.row_sources[split.sizes["row"][index]]]
-        key = comparable(name) if has_column else name
+        key = as_name(name) if has_column else name
         members[key].append(index)
         names.setdefault(key, printable(name))
         if len(names) > MOST_SUBSETS:
@@ -75,7 +143,7 @@ def _name(value: Any) -> str:
         return _BLANK
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return " ".join(value.split()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return " ".join(written(value).split()) if isinstance(value, str | float) else json.dumps(value, ensure_ascii=False)
 
 
 def _source_names(split: Split) -> list[str]:

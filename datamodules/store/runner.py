@@ -1,29 +1,45 @@
 """Runs a task on its rows, checks the examples that it makes, and records what happened to each row."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
 from datamodules.core.example import Column, Example, count_targets
-from datamodules.options import DataOptions
+from datamodules.core.patching import replaced
+from datamodules.formats.weights import read_weight
+from datamodules.options import BY_CONVERSATION, BY_PROMPT, DataOptions
+from datamodules.sources.cells import as_name, is_blank
 from datamodules.sources.row import Row
 from datamodules.sources.source import Source
-from datamodules.store.account import BAD_ROW, FILTERED
+from datamodules.store.account import BAD_ROW, FILTERED, OVERLONG
+from datamodules.store.conversations import openings_of
 from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
-from datamodules.store.split import Split
 from datamodules.store.storage import Bundle, Chunk, Contribution, Entry, Remark, Sealed
 from datamodules.text.tokenization import Tokenization
 
 T = TypeVar("T")
 _MOST_UNREAD, _NAME_CHARS = 200, 200
+_UNLIMITED = 1 << 30
+_NOT_SCORED = (
+    "Rows whose answers do not fit max_length are not scored. Raise that or, to score the part that fits, give "
+    "--data.overlong truncate."
+)
+
+
+class _Standing(NamedTuple):
+    """What the base reads of a row, whatever the task."""
+
+    weight: float
+    named: int
+    """A hash of its value in the `holdout_by` column, or 0."""
 
 
 @dataclass
@@ -32,6 +48,8 @@ class TaskRunner:
     sources: list[Source]
     tokenization: Tokenization
     options: DataOptions
+    _lost: int = 0
+    """The targets that the latest row or group has lost to a length which the user did not choose."""
 
     def chunk(self, bundles: list[Bundle]) -> Sealed:
         """The rows and their examples."""
@@ -53,72 +71,114 @@ class TaskRunner:
         return row
 
     def _add_row(self, chunk: Chunk, entry: Entry) -> None:
-        def examples_of(row: Row) -> list[Example]:
+        def examples_of(row: Row) -> tuple[list[Example], _Standing]:
             self._check_columns(row)
-            return self._checked(self.dataset.examples(row))
+            examples = self._fitted(partial(self.dataset.examples, row))
+            return examples, self._standing(row)
 
-        examples, remark = self._attempt(entry, examples_of)
-        contribution = Contribution()
-        if examples:
-            numbers = [chunk.add_example(example, self.dataset.weight(example)) for example in examples]
-            is_cut = any(tokens.cut for example in examples for tokens in example.sequences)
-            contribution = Contribution(numbers[0], range(len(examples[0].sequences)), is_cut, examples[0].prompt)
-        chunk.add_row(entry, remark, contribution)
+        (result, remark), contribution = self._attempt(entry, examples_of), Contribution()
+        if result:
+            examples, (weight, named) = result
+            numbers = [chunk.add_example(example, self.dataset.weight(example), weight) for example in examples]
+            is_cut, first = any(tokens.cut for example in examples for tokens in example.sequences), examples[0]
+            openings = openings_of(first.prompt, first.sequences[0].ids.tobytes())
+            contribution = Contribution(numbers[0], range(len(first.sequences)), is_cut, first.prompt, openings, named)
+        chunk.add_row(entry, remark, contribution, self._lost)
 
     def _add_group(self, chunk: Chunk, dataset: MultiRowDataset, bundle: Bundle) -> None:
-        def member_of(row: Row) -> Any:
+        def member_of(row: Row) -> tuple[Any, _Standing]:
             member = dataset.read_member(row)
             self._check_columns(row)  # Only now is it known which lists hold objects, whose keys count as columns.
-            return member
+            return member, self._standing(row)
 
-        def combined(members: list[Any], _: Row) -> tuple[Example, list[int]]:
+        def combined(_: Row) -> Example:
+            def examples() -> list[Example]:
+                example, own = dataset.combine([member for member, _ in members.values()])
+                counts[:] = counts or own  # A later call is only for the uncut lengths.
+                return [example]
+
             try:
-                example, counts = dataset.combine(members)
+                if len({standing.weight for _, standing in members.values()}) > 1:
+                    raise BadRow("weight", "the rows have different weights, and a group has one. Make them the same.")
+                return self._fitted(examples)[0]
             except BadRow as error:
                 field, problem = error.args
                 raise (
                     BadRow(field, f"in the group that starts here, {problem}") if len(members) > 1 else error
                 ) from None
-            return self._checked([example])[0], counts
 
-        attempts = [self._attempt(entry, member_of) for entry in bundle]
+        attempts, counts = [self._attempt(entry, member_of) for entry in bundle], list[int]()
         remarks, contributions = [remark for _, remark in attempts], [Contribution()] * len(bundle)
-        if used := [at for at, remark in enumerate(remarks) if not remark.dropped]:
-            result, common = self._attempt(bundle[used[0]], partial(combined, [attempts[at][0] for at in used]))
-            for at in used:
+        if members := {at: result for at, (result, _) in enumerate(attempts) if result}:
+            example, common = self._attempt(bundle[min(members)], combined)
+            for at in members:
                 notes = () if common.dropped else tuple(sorted({*common.notes, *remarks[at].notes}))
-                remarks[at] = common._replace(notes=notes, unread=remarks[at].unread)
-            if result:
-                example, counts = result
-                number = chunk.add_example(example, dataset.weight(example), rows_ahead=used[0])
-                for at, (first, last) in zip(used, pairwise([0, *accumulate(counts)]), strict=True):
-                    is_cut = any(tokens.cut for tokens in example.sequences[first:last])
-                    contributions[at] = Contribution(
-                        number, range(first, last), is_cut, example.prompt or bundle[0].record.text
-                    )
-        for entry, remark, contribution in zip(bundle, remarks, contributions, strict=True):
-            chunk.add_row(entry, remark, contribution)
+                remarks[at] = common._replace(notes=notes, unread=remarks[at].unread, signs=remarks[at].signs)
+            if example:
+                weight, prompt = members[min(members)][1].weight, example.prompt or bundle[0].record.text
+                number = chunk.add_example(example, dataset.weight(example), weight, rows_ahead=min(members))
+                for (at, (member, standing)), span in zip(
+                    members.items(), pairwise([0, *accumulate(counts)]), strict=True
+                ):
+                    is_cut = any(tokens.cut for tokens in example.sequences[slice(*span)])
+                    openings = openings_of(dataset.member_prompt(member) or prompt, example.sequences[0].ids.tobytes())
+                    contributions[at] = Contribution(number, range(*span), is_cut, prompt, openings, standing.named)
+        for at, (entry, remark, contribution) in enumerate(zip(bundle, remarks, contributions, strict=True)):
+            chunk.add_row(entry, remark, contribution, self._lost * (at == 0))
 
     def _attempt(self, entry: Entry, action: Callable[[Row], T]) -> tuple[T | None, Remark]:
         """What the action makes of a row, or None if it turns the row down and the options let the run go on."""
-        text_notes, source = self.tokenization.notes, self.sources[entry.source]
+        text_notes, source, row, self._lost = self.tokenization.notes, self.sources[entry.source], None, 0
         text_notes.clear()
         try:
             row = self.row(entry)
             result, unread = action(row), sorted({name[:_NAME_CHARS] for name in row.unread()})
-            return result, Remark(notes=tuple(sorted(row.notes | text_notes)), unread=tuple(unread[:_MOST_UNREAD]))
+            notes, signs = tuple(sorted(row.notes | text_notes)), tuple(sorted(row.signs))
+            return result, Remark(notes=notes, unread=tuple(unread[:_MOST_UNREAD]), signs=signs)
         except DropRow as drop:
             if isinstance(drop, TooLong) and self.options.overlong == "error":
                 raise PacklightError(
                     f"{source.locate(entry.record.line)}: the row is longer than the limit allows. Raise max_length "
                     f"(now {self.dataset.text.max_length}), or set --data.overlong to truncate or drop."
                 ) from None
-            return None, Remark(str(drop), advice=drop.advice)
+            return None, Remark(str(drop), advice=drop.advice, signs=tuple(sorted(row.signs if row else ())))
         except BadRow as error:
             if self.options.bad_rows == "error":
                 where = source.locate(entry.record.line)
                 raise PacklightError(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
             return None, Remark(BAD_ROW, str(error))
+
+    def _standing(self, row: Row) -> _Standing:
+        split, column = self.dataset.split, self.options.holdout_by
+        if split == "predict":
+            return _Standing(1.0, 0)
+        weight = read_weight(row, is_training=split == "train") if self.options.row_weights else 1.0
+        if column in (BY_CONVERSATION, BY_PROMPT) or is_blank(value := row.cell(column)):
+            return _Standing(weight, 0)
+        name = as_name(value)
+        return _Standing(
+            weight, xxhash.xxh3_64_intdigest(f"{name if isinstance(name, str) else name.as_integer_ratio()}".encode())
+        )
+
+    def _fitted(self, make: Callable[[], list[Example]]) -> list[Example]:
+        """The task's examples. Unless the user has chosen a limit, no score may rest on a part of an answer."""
+        if not self.dataset.text.has_default_limits:
+            return self._checked(make())
+        try:
+            examples = self._checked(make())
+        except TooLong:
+            self._lost = self._uncut_targets(make)
+            raise
+        if any(tokens.cut for example in examples for tokens in example.sequences):
+            self._lost = max(0, self._uncut_targets(make) - sum(map(count_targets, examples)))
+            if self._lost and self.dataset.split != "train":
+                raise TooLong(OVERLONG, advice=_NOT_SCORED)
+        return examples
+
+    def _uncut_targets(self, make: Callable[[], list[Example]]) -> int:
+        with replaced(self.dataset.text, "max_length", _UNLIMITED), suppress(DropRow, BadRow):
+            return sum(map(count_targets, make()))
+        return 0
 
     def _check_columns(self, row: Row) -> None:
         if len(self.sources) == 1 and self.dataset.split != "predict":  # A column may be meant for another source.
@@ -133,7 +193,7 @@ class TaskRunner:
                 if not 0 < len(tokens) <= limit:
                     raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {limit}.")
                 if tokens.cut and self.options.overlong in ("drop", "error"):
-                    raise TooLong("overlong")
+                    raise TooLong(OVERLONG)
             for name, column in columns_of(self.dataset).items():
                 if name in example.values:
                     _check_size(name, column, example)
@@ -145,32 +205,3 @@ def _check_size(name: str, column: Column, example: Example) -> None:
     if (size := np.size(example.values[name])) != count * math.prod(column.shape):
         kind, shape = column.unit.replace("target", "token"), f" of shape {column.shape}" * bool(column.shape)
         raise BadRow("", f"the {kind} value '{name}' has {size} numbers for {count} {column.unit}s{shape}.")
-
-
-# The second pass, for a task whose training examples each borrow from another one, as KTO's mismatched replies do.
-
-
-def next_with_other_prompt(split: Split) -> NDArray[np.int64] | None:
-    """For each example, the next that has another prompt, going round from the last to the first. None if none has."""
-    prompts = split.row_prompts[split.sizes["row"]]
-    changes = np.flatnonzero(prompts != np.roll(prompts, 1))
-    if not len(changes):
-        return None
-    return changes[np.searchsorted(changes, np.arange(len(prompts)), "right") % len(changes)]
-
-
-def revised_chunk(split: Split, dataset: TaskDataset, others: NDArray[np.int64], bundles: list[Bundle]) -> Sealed:
-    """The rows as they were, with the examples that the task's `with_other_example` gives."""
-    assert dataset.with_other_example is not None
-    chunk, first_rows = Chunk(columns_of(dataset)), split.sizes["row"]
-    for (entry,) in bundles:
-        row, contribution = split.position(entry.number), Contribution()
-        for index in range(bisect_left(first_rows, row), bisect_left(first_rows, row + 1)):
-            example = dataset.with_other_example(split.example(index), split.example(others[index]))
-            number = chunk.add_example(example, dataset.weight(example))
-            if contribution.prompt is None:
-                contribution = Contribution(
-                    number, range(len(example.sequences)), split.stored_row(row).is_cut, example.prompt
-                )
-        chunk.add_row(entry, split.account.remark(row), contribution)
-    return chunk.sealed()

@@ -64,26 +64,42 @@ class Split:
     can differ from its number. `rows`, the `row` of `sizes`, and every argument that is named `position` are positions.
     """
 
-    def __init__(self, name: str, store: Store, sources: list[Source], kept: NDArray[np.bool_] | None = None) -> None:
-        """`kept` selects rows of the store."""
+    def __init__(
+        self,
+        name: str,
+        store: Store,
+        sources: list[Source],
+        kept: NDArray[np.bool_] | None = None,
+        evaluated: NDArray[np.bool_] | None = None,
+    ) -> None:
+        """`kept` selects rows of the store. Those that are `evaluated` elsewhere stay in the account, as dropped."""
+        kept = np.ones(len(store.rows), np.bool_) if kept is None else kept
+        evaluated = np.zeros_like(kept) if evaluated is None else evaluated & kept
+        self._kept, self._trained = kept, kept & ~evaluated
         self.name, self.sources, self._store = name, sources, store
         self.folder = store.folder
         """The store's folder in the cache. Its name is the cache key."""
         self.row_sources, self.row_prompts = store.rows["source"], store.rows["prompt"]
         """At each position, the number of the row's source, and a hash of its prompt that is 0 if it has no example."""
+        self.row_names, self.row_examples = store.rows["named"], store.rows["example"]
+        """The same for its value in the `holdout_by` column, and for its example's number in the store, or -1."""
+        self.openings = store.openings, store.rows["openings"]
+        self.used_rows = np.flatnonzero(self._trained & (self.row_examples >= 0))
+        """The positions of the rows that have an example here."""
         self._numbers = store.rows["number"]
         self._input_order = np.argsort(self._numbers, kind="stable")
-        self.rows = self._input_order if kept is None else self._input_order[kept[self._input_order]]
+        self.rows = self._input_order[kept[self._input_order]]
         """The positions of the split's rows, in input order."""
-        self._indices = np.arange(len(store.examples)) if kept is None else np.flatnonzero(kept[store.examples["row"]])
+        self._indices = np.flatnonzero(self._trained[store.examples["row"]])
         self.sizes = store.examples[self._indices]
         """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
         self.row_numbers = self._numbers[self.sizes["row"]]
         """Each example's row in the input, or the first of its rows."""
-        self.account = Account(name, store, self.rows, self.locate)
+        self.account = Account(name, store, self.rows, evaluated, self.locate)
         self.added = AddedColumns(self.sizes)
         self.subsets: dict[str, NDArray[np.int64]] = {}
-        """Under `metrics_by`, the indices of the examples that have each value."""
+        """The indices of the examples with each value of `metrics_by`, and of any that the model was trained on."""
+        self.is_weighted = bool((self.sizes["weight"] != 1).any())
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -91,8 +107,7 @@ class Split:
     @cached_property
     def digest(self) -> str:
         """Identifies what a model would be fed. Checkpoints hold it, so the way that it is computed must not change."""
-        is_kept = np.isin(np.arange(len(self._numbers)), self.rows)
-        return digest_of([self._store.digest, np.packbits(is_kept).tobytes()])
+        return digest_of([self._store.digest, np.packbits(self._trained).tobytes()])
 
     @property
     def has_targets(self) -> bool:
@@ -102,11 +117,27 @@ class Split:
         """The split of those of the store's rows that are `kept`."""
         return Split(self.name, self._store, self.sources, kept)
 
+    def without(self, evaluated: NDArray[np.bool_]) -> "Split":
+        """The split less the examples of those of the store's rows that are `evaluated` elsewhere."""
+        return Split(self.name, self._store, self.sources, self._kept, self.with_partners(evaluated))
+
+    def with_partners(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The marked rows that have an example, and all rows that make one together with any of them."""
+        return np.isin(self.row_examples, self.row_examples[marked]) & (self.row_examples >= 0)
+
     def example(self, index: int) -> PreparedExample:
         index = range(len(self))[index]
         sequences, values, prompt = self._store.example(self._indices[index])
         added, columns = self.added.of_example(index)
-        return PreparedExample(sequences, values | added, prompt, int(self.row_numbers[index]), index, columns)
+        return PreparedExample(
+            sequences,
+            values | added,
+            prompt,
+            int(self.row_numbers[index]),
+            index,
+            columns,
+            float(self.sizes["weight"][index]),
+        )
 
     def values(self, name: str) -> NDArray[np.float32]:
         """A cached value that has one number for each example. It is NaN if the task does not give that value."""
@@ -125,7 +156,9 @@ class Split:
 
     def stored_row(self, position: int) -> StoredRow:
         row = self._store.rows[position]
-        example = int(self._indices.searchsorted(row["example"])) if row["example"] >= 0 else -1
+        example = (
+            int(self._indices.searchsorted(row["example"])) if row["example"] >= 0 and self._trained[position] else -1
+        )
         sequences = range(row["first_sequence"], row["first_sequence"] + row["sequences"])
         return StoredRow(int(row["number"]), example, sequences, bool(row["is_cut"]))
 

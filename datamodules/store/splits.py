@@ -1,38 +1,43 @@
 """Decides which data each of a DataModule's splits is made of, and prepares a split when it is first asked for."""
 
 import warnings
-from collections import Counter, defaultdict
-from contextlib import suppress
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
-from datamodules.core.errors import BadRow, PacklightError, check_choice
+from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.ranks import Log
+from datamodules.formats.spellings import synonyms_among
+from datamodules.formats.weights import WEIGHT_FIELDS
 from datamodules.options import SPLITS, DataOptions
-from datamodules.sources.cells import brief, column_key
-from datamodules.sources.row import Row
+from datamodules.sources.cells import column_key
 from datamodules.sources.rules import Rules
 from datamodules.sources.source import resolve
-from datamodules.store.account import FILTERED
 from datamodules.store.cache import Converter
-from datamodules.store.dataset import TaskDataset, columns_of
-from datamodules.store.divisions import Holdout, subsets_of
+from datamodules.store.checks import check_declared_values, check_dropped, check_filters, check_reading
+from datamodules.store.dataset import TaskDataset
+from datamodules.store.divisions import SEEN, Holdout, remembered, set_apart, subsets_of, without_overlap
 from datamodules.store.split import Split
 from datamodules.text.tokenization import Tokenization
 
 _NAMES_LISTED = 40
 STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
-_ROWS_LOOKED_AT = 10_000
-_VALUES_LISTED = 12
 
 
 def sample_specs(sample: str) -> dict[str, Any]:
     """The files of a bundled sample, by split."""
     folder = files("datamodules.samples")
     return {name: folder / f"{sample}.{'train' if name == 'train' else 'eval'}.jsonl" for name in SPLITS}
+
+
+def fields_of(dataset_class: type[TaskDataset]) -> tuple[str, ...]:
+    """The names that `columns` and the like may have as keys. A task that lists none takes any."""
+    return (*dataset_class.fields, *WEIGHT_FIELDS) if dataset_class.fields else ()
+
+
+def rules_for(options: DataOptions, dataset_class: type[TaskDataset]) -> Rules:
+    fields = fields_of(dataset_class)
+    return Rules(synonyms=synonyms_among(fields)).updated(vars(options), fields)
 
 
 class Splits:
@@ -48,8 +53,10 @@ class Splits:
         """`specs` has the sources of each split that has any, in a form that `train_data` takes."""
         self.specs, self.tokenization, self.log = specs, tokenization, log
         self._dataset_class, self._task_options, self._metrics_by = dataset_class, task_options, options.metrics_by
-        self._rules = Rules().updated(vars(options), dataset_class.fields)
-        self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0)
+        self._options, self._rules = options, rules_for(options, dataset_class)
+        self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
+        self.trained_on = b""
+        """The conversations of the training split, for a checkpoint, once that has been prepared."""
         self._converter = Converter(tokenization, options)
         self._opened: dict[str, TaskDataset] = {}
         self._closed: dict[str, Split] = {}
@@ -79,6 +86,28 @@ class Splits:
             needed["val"] = self["val"]
         return [needed[name] for name in SPLITS if name in needed]
 
+    def report_apart(self, name: str, trained_on: bytes) -> None:
+        """Gives the examples of an evaluation that a model was trained on a subset of their own."""
+        if trained_on and (count := set_apart(self[name], trained_on, self._options.holdout_by)):
+            self.log.once(
+                f"{count} of the {len(self[name])} {name} examples share a conversation with this model's training "
+                f"data, and flatter it. They are reported apart, as {SEEN}."
+            )
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest sequence in the splits that have been prepared."""
+        return max(
+            (int(own.prepared_split.sizes["longest"].max(initial=0)) for own in self._opened.values()), default=0
+        )
+
+    @property
+    def longest_prompt(self) -> int:
+        """The same for the splits to generate from, or the most that a prompt may have if there is none."""
+        splits = [own.prepared_split for own in self._opened.values() if not own.prepared_split.has_targets]
+        lengths = [int(split.sizes["longest"].max(initial=0)) for split in splits]
+        return max(lengths, default=self.tokenization.encoder.prompt_limit)
+
     def unread_columns(self, split: Split) -> list[str]:
         return [
             name for name in split.account.unread_columns() if column_key(name) != column_key(self._metrics_by or "")
@@ -98,9 +127,10 @@ class Splits:
 
     def _open(self, name: str) -> None:
         datasets = {name: self._new_dataset(name)}
-        sources = resolve(self.specs[name], name, self._rules, datasets[name].fields)
+        sources = resolve(self.specs[name], name, self._rules, fields_of(self._dataset_class))
         splits = [self._converter.load(datasets[name], sources)]
         check_filters(splits[0], self._rules)
+        check_reading(splits[0], self._options, self.tokenization.encoder.max_length)
         if name == "train" and self._holds_out:
             datasets["val"] = self._new_dataset("val")
             splits = self._converter.hold_out(splits[0], datasets["val"], self._holdout)
@@ -108,8 +138,10 @@ class Splits:
                 self.log.once("There are too few prompts to hold any out, so there is no validation.")
         elif name == "train" and self._holdout.folds:
             self.log.once("No fold is held out, because val_data is given.")
-        if name == "train":
-            splits[0] = self._converter.with_other_examples(splits[0], datasets[name])
+        if name == "train" and len(splits[0]):
+            train = self._apart_from_evaluation(splits[0])
+            self.trained_on = remembered(train, self._options.holdout_by)
+            splits[0] = self._converter.with_other_examples(train, datasets[name])
         for split in splits:
             summary, advice = split.account.summary(len(split)), split.account.advice()
             if not len(split.rows if split.name == "predict" else split):
@@ -121,10 +153,23 @@ class Splits:
             self._keep_added_columns(split)
             if self._metrics_by and split.name in ("val", "test"):
                 split.subsets = subsets_of(split, self._metrics_by)
-            _check_declared_values(datasets[split.name], split)
+            check_declared_values(datasets[split.name], split)
             datasets[split.name].prepared_split = split
         self._name_unread_columns(splits)
         self._opened |= {split.name: datasets[split.name] for split in splits}
+
+    def _apart_from_evaluation(self, train: Split) -> Split:
+        others = []
+        for name in ("val", "test") if self._options.overlap == "drop" else ():
+            try:
+                others += [self[name]] if name in self.specs else []
+            except PacklightError as error:
+                if name == "val":
+                    raise
+                self.log.once(f"test_data is not compared with the training rows, as it cannot be used yet: {error}")
+        if others and len(train := without_overlap(train, others, self._options.holdout_by)):
+            check_dropped(train, self._options, train.rows)
+        return train
 
     def _name_unread_columns(self, splits: list[Split]) -> None:
         names = sorted({name for split in splits for name in self.unread_columns(split)} - self._named_as_unread)
@@ -146,50 +191,3 @@ class Splits:
                 f"The {split.name} data has changed, so its reference log-probs are gone. Call add_reference again.",
                 stacklevel=1,
             )
-
-
-def _check_declared_values(dataset: TaskDataset, split: Split) -> None:
-    """A misspelt name would leave the real value out of step with its batch, and nothing else would show it."""
-    for name, column in columns_of(dataset).items() if split.name != "predict" else ():
-        if name not in split.example(0).values:
-            short = "token_values" if column.unit == "target" else "sequence_values"
-            attribute = "value_columns" if name in dataset.value_columns else short
-            raise PacklightError(
-                f"{attribute} names '{name}', but the examples have no such value. They have: "
-                f"{', '.join(split.example(0).values) or 'none'}. Correct the name, or give NaN where it is missing."
-            )
-
-
-def check_filters(split: Split, common: Rules) -> None:
-    """Explains a `where` that has left nothing of a source. One for all sources may, if the source has the columns."""
-    is_filtered = split.account.is_dropped_as(FILTERED)
-    if not is_filtered.any():
-        return
-    specs = np.array([source.spec for source in split.sources])[split.row_sources]
-    for spec in np.setdiff1d(specs, specs[~is_filtered]):
-        positions = np.flatnonzero(specs == spec)
-        source = split.sources[split.row_sources[positions[0]]]
-        rows = [
-            split.source_row(split.stored_row(at).number) for at in positions[:: -(-len(positions) // _ROWS_LOOKED_AT)]
-        ]
-        for column in source.rules.where:
-            if not any(row.has_column(column) for row in rows):
-                raise PacklightError(
-                    f"where names the column {brief(column)}, which {source.name} does not have. Its columns are: "
-                    f"{rows[0].column_names()}. Name one of those, or give --data.where null."
-                )
-        if is_filtered.all() or source.rules.where != common.where:
-            raise PacklightError(f"No row of {source.name} matches where {dict(source.rules.where)}. {_holdings(rows)}")
-
-
-def _holdings(rows: list[Row]) -> str:
-    found: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in rows:
-        for column in row.rules.where:
-            with suppress(BadRow):
-                found[column][brief(row.peek_cell(column, named=True))] += 1
-    sentences = []
-    for column, counts in found.items():
-        listed = ", ".join(value for value, _ in counts.most_common(_VALUES_LISTED))
-        sentences.append(f"'{column}' holds {listed}{' and others' * (len(counts) > _VALUES_LISTED)}.")
-    return " ".join(sentences)

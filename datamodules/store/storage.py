@@ -7,7 +7,7 @@ import json
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
@@ -34,8 +34,11 @@ _DTYPES: dict[str, Any] = {
     "rows": np.dtype(
         [
             *((name, "i8") for name in ("number", "line", "example")),
-            *((name, "i4") for name in ("source", "bytes", "remark", "first_sequence", "sequences")),
-            ("prompt", "u8"),
+            *(
+                (name, "i4")
+                for name in ("source", "bytes", "remark", "first_sequence", "sequences", "lost", "openings")
+            ),
+            *((name, "u8") for name in ("prompt", "named")),
             ("is_cut", "?"),
         ]
     ),
@@ -44,9 +47,11 @@ _DTYPES: dict[str, Any] = {
             ("row", "i8"),
             ("digest", "u8"),
             *((name, "i4") for name in (*MEASURES, "uncut", "cut", "prompt_bytes")),
+            ("weight", "f4"),
         ]
     ),
     "text": np.uint8,
+    "openings": np.uint64,
     "prompts": np.uint8,
     "ids": np.int32,
     "supervised": np.bool_,
@@ -75,6 +80,10 @@ class Contribution(NamedTuple):
     sequences: range = range(0)
     is_cut: bool = False
     prompt: str | None = None
+    openings: Sequence[int] = ()
+    """The keys that say which conversation the row belongs to."""
+    named: int = 0
+    """A hash of its value in the column that `holdout_by` names."""
 
 
 class Remark(NamedTuple):
@@ -86,6 +95,7 @@ class Remark(NamedTuple):
     advice: str = ""
     unread: tuple[str, ...] = ()
     """The columns that hold values and were not read."""
+    signs: tuple[str, ...] = ()
 
 
 Sealed = tuple[dict[str, NDArray[Any]], list[Remark]]
@@ -107,7 +117,7 @@ class Chunk:
     parts: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     remarks: list[Remark] = field(default_factory=list)
 
-    def add_example(self, example: Example, terms: int, rows_ahead: int = 0) -> int:
+    def add_example(self, example: Example, terms: int, weight: float, rows_ahead: int = 0) -> int:
         """Adds an example whose first row is added next, or after `rows_ahead` others. Returns its number."""
         sequences = example.sequences
         digest = xxhash.xxh3_64()
@@ -126,15 +136,20 @@ class Chunk:
         uncut = max(len(tokens) + tokens.cut for tokens in sequences)
         cut = sum(tokens.cut for tokens in sequences)
         sizes = (*measure(example, terms), uncut, cut, len(prompt))
-        self.parts["examples"].append((len(self.remarks) + rows_ahead, digest.intdigest(), *sizes))
+        self.parts["examples"].append((len(self.remarks) + rows_ahead, digest.intdigest(), *sizes, weight))
         return len(self.parts["examples"]) - 1
 
-    def add_row(self, entry: Entry, remark: Remark, contribution: Contribution) -> None:
-        data, (example, sequences, is_cut, prompt) = entry.record.text.encode(errors="replace"), contribution
+    def add_row(self, entry: Entry, remark: Remark, contribution: Contribution, lost: int = 0) -> None:
+        """`lost` counts the row's targets that were cut or dropped for their length."""
+        data = entry.record.text.encode(errors="replace")
+        example, sequences, is_cut, prompt, openings, named = contribution
+        self.parts["openings"].append(np.array(openings, np.uint64))
         key = 0 if prompt is None else xxhash.xxh3_64_intdigest(prompt.encode(errors="replace") or data)
         self.parts["text"].append(np.frombuffer(data, np.uint8))
         place = entry.number, entry.record.line, example, entry.source
-        self.parts["rows"].append((*place, len(data), 0, sequences.start, len(sequences), key, is_cut))
+        self.parts["rows"].append(
+            (*place, len(data), 0, sequences.start, len(sequences), lost, len(openings), key, named, is_cut)
+        )
         self.remarks.append(remark)
 
     def sealed(self) -> Sealed:
@@ -154,11 +169,14 @@ def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str,
     remarks = {Remark(): 0}
     digests: dict[str, Any] = defaultdict(xxhash.xxh3_128)
     counts: dict[str, int] = defaultdict(int)
+    weights, is_weighted = xxhash.xxh3_128(), False
     with ExitStack() as stack:
         files: dict[str, Any] = {}
         for columns, row_remarks in chunks:
             columns["rows"]["remark"] = [remarks.setdefault(remark, len(remarks)) for remark in row_remarks]
             if "examples" in columns:
+                weights.update(columns["examples"]["weight"].tobytes())
+                is_weighted |= bool((columns["examples"]["weight"] != 1).any())
                 columns["examples"]["row"] += counts["rows"]
                 columns["rows"]["example"][columns["rows"]["example"] >= 0] += counts["examples"]
             for name, column in columns.items():
@@ -174,7 +192,7 @@ def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str,
         if name.startswith("sizes.") and count != counts["examples"]:
             raise ValueError(f"Only some examples have the value '{name[6:]}'; give NaN where it is missing.")
     trained_on = sorted(name for name in digests if name.startswith(("ids", "supervised", "lengths", "values.")))
-    digest = digest_of(digests[name].hexdigest() for name in trained_on)
+    digest = digest_of(part.hexdigest() for part in (*map(digests.__getitem__, trained_on), *[weights] * is_weighted))
     described = {name: astuple(column) for name, column in value_columns.items()}
     meta = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
     (folder / "meta.json").write_text(json.dumps(meta))
@@ -209,6 +227,8 @@ class Store:
         self._shapes = {name: shape for name, (_, _, shape) in meta["columns"].items() if shape}
         self._unreleased = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
+        self.openings: NDArray[np.uint64] = self._columns["openings"]
+        """Those of all rows, end to end."""
         self._sequence_bounds = bounds_of(self.examples["sequences"])
         self._token_bounds = bounds_of(self._columns["lengths"])
         self._prompt_bounds = bounds_of(self.examples["prompt_bytes"])

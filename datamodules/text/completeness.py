@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.message_parts import Tools
+from datamodules.formats.message_parts import UNPARSED, Tools, with_calls_as_written
 from datamodules.formats.messages import Message
 from datamodules.text.template import Template, split_reasoning, turn
 
@@ -56,7 +56,7 @@ def _statements(message: Message) -> Iterator[str]:
     yield (split_reasoning(message)[1] if message["role"] == "assistant" else message["content"]).strip()
     for call in message.get("tool_calls", ()):
         yield call["function"]["name"]
-        yield from _leaves(call["function"]["arguments"], with_keys=True)
+        yield from (said for said in _leaves(call["function"]["arguments"], with_keys=True) if said != UNPARSED)
 
 
 def _leaves(value: Any, with_keys: bool) -> Iterator[str]:
@@ -189,7 +189,7 @@ def _without_later_system(messages: list[Message]) -> list[Message]:
 
 def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
     def dump(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
+        return with_calls_as_written(json.dumps(value, ensure_ascii=False))
 
     rewritten: list[Message] = []
     for message in messages:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from datamodules.core.example import Tokens
 from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message, as_turns, plain_text
+from datamodules.formats.messages import Message, as_turns, is_decoded_chat, parse_decoded_chat, plain_text
 from datamodules.text.codec import Codec, Encoded
 from datamodules.text.completeness import Rewritten, check_printed, printable_form
 from datamodules.text.fitting import LOST_REPLIES, Fitter, fit_replies, prompt_limit, trained_turns
@@ -39,7 +39,15 @@ class TextEncoder:
     it together with `escape`, `bos` and `eos`, and then calls `encode` and `fit`.
     """
 
-    def __init__(self, codec: Codec, templates: Templates, max_length: int, verbatim: bool, splits: bool) -> None:
+    def __init__(
+        self,
+        codec: Codec,
+        templates: Templates,
+        max_length: int,
+        verbatim: bool,
+        overlong: str | None,
+        has_default_limits: bool,
+    ) -> None:
         self.max_length = max_length
         """The most tokens in one sequence."""
         self.tokenizer: Any = codec.tokenizer
@@ -52,10 +60,13 @@ class TextEncoder:
         """Whether the tokenizer is an encoder's, which puts every text between CLS and SEP."""
         self.verbatim = verbatim
         """Whether `chat_template` is `none`, so that strings are taken as they are, control tokens included."""
+        self._overlong = overlong
+        self.has_default_limits = has_default_limits
+        """Whether the user has chosen neither `max_length` nor `overlong`, and so has not agreed to any loss."""
         self._codec, self._templates, self._template = codec, templates, templates.usual
         self._joins_strings = verbatim or (templates.usual.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)
-        self._splits = splits
+        self._splits = overlong in ("split", None)
         self._asked: deque[Prompt] = deque(maxlen=0)
 
     @property
@@ -75,7 +86,7 @@ class TextEncoder:
         """A text with no template, supervised on every token and EOS. `overlong: split` may give several."""
         self._refuse_templated(text)
         (whole,) = self._joined("", [turn("assistant", text)])
-        if len(whole) <= self.max_length or not self._splits:
+        if len(whole) <= self.max_length or self._overlong != "split":
             return [whole.clipped(self.max_length)]
         # Each piece begins with the last token of the one before, as nothing predicts a sequence's first.
         pieces = [whole.ids[at : at + self.max_length] for at in range(0, len(whole) - 1, self.max_length - 1)]
@@ -95,7 +106,7 @@ class TextEncoder:
             return fit_replies(whole, opening, self.max_length)
         if any(reply.get("weight") == 0 for reply in last):
             raise DropRow("nothing_to_train")
-        sides, fitter = self._adapted([[*as_turns(prompt, "user"), reply] for reply in last], tools, _last_turn)
+        sides, fitter = self._adapted([[*self._turns(prompt), reply] for reply in last], tools, _last_turn)
         history, last = sides[0][:-1], [messages[-1] for messages in sides]
         rendered = fitter.template.replies(history, last, fitter.tools)
         for number, (messages, (_, text, _)) in enumerate(zip(sides, rendered, strict=True)):
@@ -107,11 +118,12 @@ class TextEncoder:
     def conversation(self, messages: list[Message], tools: Tools = None, context: int = 0) -> list[Tokens]:
         """Every assistant turn supervised once: in one sequence, or in several if the template rewrites history.
 
-        The first `context` messages are not supervised. `overlong: split` gives several sequences too.
+        The first `context` messages are not supervised. A long conversation is split into several too.
         """
         (messages,), fitter = self._adapted([_up_to_last_target(messages, context)], tools, trained_turns)
         whole = self._checked_whole(messages, fitter)
-        if self._splits and len(whole) > self.max_length:
+        splits = self._overlong == "split" or (self._splits and len(trained_turns(messages)) > 1)
+        if splits and len(whole) > self.max_length:
             return self._split(messages, fitter)
         return self._counting_losses(messages, fitter.conversation(messages, whole))
 
@@ -121,12 +133,12 @@ class TextEncoder:
         """Like `replies`, but a reply may also be a trajectory: a list of turns, whose assistant turns are supervised.
 
         Each gets a list of sequences, as in `conversation`. All keep the same prompt, and a long one loses its end,
-        unless `overlong` is `split` and the caller `may_split`.
+        unless `overlong` allows a split and the caller `may_split`.
         """
         if not any(isinstance(reply, list) for reply in replies):
             return [[tokens] for tokens in self.replies(prompt, replies, tools)]
         self._asked.append(Prompt(prompt, tools))
-        opening = as_turns(prompt, "user")
+        opening = self._turns(prompt)
         rests = [[reply] if isinstance(reply, dict) else as_turns(reply, "assistant") for reply in replies]
         sides = [_up_to_last_target(opening + rest, len(opening)) for rest in rests]
         sides, fitter = self._adapted(sides, tools, trained_turns)
@@ -150,7 +162,7 @@ class TextEncoder:
             tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
             opening = int(bool(self._codec.bos))
             return tokens.without(np.arange(opening, opening + len(tokens) - limit))
-        (history,), fitter = self._adapted([as_turns(prompt, "user")], tools, lambda _: [])
+        (history,), fitter = self._adapted([self._turns(prompt)], tools, lambda _: [])
         text = fitter.template.render(history, fitter.tools, generate=True)
         check_printed(fitter.template, history, fitter.tools, text, [])
         whole = self._codec.encode(text).tokens([])
@@ -194,6 +206,15 @@ class TextEncoder:
     def _opened(self, text: str) -> str:
         return text if text.startswith(self._codec.bos) else self._codec.bos + text
 
+    def _turns(self, prompt: str | list[Message]) -> list[Message]:
+        """The prompt's turns. One that holds a whole decoded conversation would otherwise get the template twice."""
+        turns = as_turns(prompt, "user")
+        if self.verbatim or not (turns and turns[-1]["role"] == "user" and is_decoded_chat(turns[-1]["content"])):
+            return turns
+        self._template.notes.add("decoded_prompt_split_into_turns")
+        inner = [turns[-1] | turn for turn in parse_decoded_chat(turns[-1]["content"])]
+        return inner if inner[0]["role"] == "system" else turns[:-1] + inner
+
     def _refuse_templated(self, text: str) -> None:
         if not self.verbatim and self._template.is_applied_to(text):
             raise BadRow(
@@ -216,7 +237,9 @@ class TextEncoder:
             conversations = [self._with_own_marks(turns) for turns in conversations]
         conversations, tools, notes = printable_form(template, conversations, tools, self._escaped, trained_in)
         template.notes.update(notes)
-        return conversations, Fitter(self._codec, template, tools, self.max_length, keeps_system=self._splits)
+        return conversations, Fitter(
+            self._codec, template, tools, self.max_length, keeps_system=self._overlong == "split"
+        )
 
     def _with_own_marks(self, messages: list[Message]) -> list[Message]:
         """A row's template variables must outlast any turns that are cut, and an encoder's text must always end."""
@@ -245,7 +268,7 @@ class TextEncoder:
 
     def _split(self, messages: list[Message], fitter: Fitter) -> list[Tokens]:
         self._template.notes.add("split")
-        return fitter.windows(messages)
+        return replace(fitter, keeps_system=True).windows(messages)
 
     def _counting_losses(self, messages: list[Message], sequences: list[Tokens]) -> list[Tokens]:
         if any(tokens.cut for tokens in sequences):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.errors import BadRow, PacklightError, first_line
-from datamodules.formats.message_parts import Tools
+from datamodules.formats.message_parts import Tools, with_calls_as_written
 from datamodules.formats.messages import Message
 from datamodules.text.codec import Codec, Span
 
@@ -90,6 +90,7 @@ class Template:
         notes: set[str],
         needs_tools: bool = False,
         adds_stop: bool = True,
+        keeps_reasoning: bool = True,
     ) -> None:
         plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
         self.is_plain = not source
@@ -97,7 +98,7 @@ class Template:
         self.original = source or plain
         self.source = (_PIN_DATE if "strftime_now" in source else "") + self.original
         """The template as it is rendered: with the date pinned, and with EOS if it prints no stop token."""
-        self.notes = notes
+        self.notes, self._keeps_reasoning = notes, keeps_reasoning
         variables = {"bos_token": "", "documents": None, **codec.tokenizer.special_tokens_map, **kwargs}
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts, self._gap = False, ""
@@ -122,12 +123,9 @@ class Template:
             messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
             template = _compile_jinja_template(self.source)
-            return (
-                template.render(
-                    variables, messages=messages, tools=tools or self._no_tools, add_generation_prompt=generate
-                )
-                + begun
-            )
+            tools = tools or self._no_tools
+            text = template.render(variables, messages=messages, tools=tools, add_generation_prompt=generate) + begun
+            return with_calls_as_written(text)
         except Exception as error:  # A template is a program, and fails as one.
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
 
@@ -150,6 +148,12 @@ class Template:
                 continue
             text = self.render([*history, reply], tools)
             is_prefix = prompt is not None and text.startswith(prompt)
+            if (
+                self._keeps_reasoning
+                and (reasoning := split_reasoning(reply)[0])
+                and reasoning not in text[len(prompt or "") * is_prefix :]
+            ):
+                text, is_prefix = self._with_reasoning(prompt, history, reply, tools), True
             start = len(prompt or "") if is_prefix else self._locate(history, text, tools)
             end = len(text.removesuffix(self._trailer).rstrip())
             self._check_complete(reply, text[start:end])
@@ -215,6 +219,24 @@ class Template:
             else:
                 texts.append(rendered)
         return texts[::-1]
+
+    def _with_reasoning(self, prompt: str | None, history: list[Message], reply: Message, tools: Tools) -> str:
+        """For a template that leaves a reply's reasoning out: the text as a model would write it after the prompt."""
+        if prompt is None or prompt.rstrip().endswith("</think>"):
+            raise BadRow(
+                "",
+                "the reply has reasoning, and the chat template leaves no place for it. Switch thinking on in "
+                "--data.chat_template_kwargs or, to leave the reasoning out, give --data.reasoning template.",
+            )
+        reasoning, rest = split_reasoning(reply)
+        plain = {key: value for key, value in reply.items() if key not in ("reasoning_content", "thinking")}
+        text = self.render([*history, plain | {"content": rest.lstrip()}], tools)
+        notes = set(self.notes)
+        start = len(prompt) if text.startswith(prompt) else self._locate(history, text, tools)
+        self.notes.intersection_update(notes)
+        self.notes.add("reasoning_written_as_text")
+        opening = "" if prompt.rstrip().endswith("<think>") else self._as_begun("<think>\n")
+        return f"{prompt}{opening}{reasoning}\n</think>\n\n{text[start:].lstrip()}"
 
     def _as_begun(self, text: str) -> str:
         """The start of a reply as it follows the generation prompt."""

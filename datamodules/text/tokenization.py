@@ -17,7 +17,8 @@ from datamodules.text.encoder import Templates, TextEncoder
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.template import Template, own_templates
 
-_DEFAULT_MAX_LENGTH = 2048
+USUAL_LENGTH = 2048
+"""Most rows are shorter. Without a `max_length`, nothing is padded or planned for more unless the data has it."""
 _LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
 
@@ -52,7 +53,8 @@ class Tokenization:
         self.codec = codec = Codec(model, markers, tuple(token for token in tokens if token not in markers))
         self.trained_tokens = {token: codec.tokenizer.convert_tokens_to_ids(token) for token in tokens}
         """The tokens whose rows a model must have and must train, with their ids."""
-        max_length = options.max_length or min(_DEFAULT_MAX_LENGTH, codec.model_limit)
+        cap = min(options.length_cap, USUAL_LENGTH) if options.pad_to_max_length else options.length_cap
+        max_length = options.max_length or min(cap, codec.model_limit)
         if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
             raise PacklightError(
                 f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens."
@@ -65,7 +67,14 @@ class Tokenization:
         kwargs = options.chat_template_kwargs or {}
         self.notes: set[str] = set()
         """What had to be done to the current row's text. The log and `inspect` count these."""
-        template = partial(Template, codec, kwargs=kwargs, notes=self.notes, adds_stop=options.add_stop_token)
+        template = partial(
+            Template,
+            codec,
+            kwargs=kwargs,
+            notes=self.notes,
+            adds_stop=options.add_stop_token,
+            keeps_reasoning=options.reasoning == "keep",
+        )
         self.template = template(source)
         self.tool_template = template(for_tools, needs_tools=True) if for_tools else self.template
         try:
@@ -73,17 +82,14 @@ class Tokenization:
         except BadRow as error:
             raise PacklightError(f"chat_template_kwargs, {error}") from None
         templates = Templates(self.template, self.tool_template, tools)
-        self.encoder = TextEncoder(codec, templates, max_length, verbatim, splits=options.overlong == "split")
+        self.encoder = TextEncoder(
+            codec, templates, max_length, verbatim, options.overlong, not (options.max_length or options.overlong)
+        )
 
         settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
         settings += [for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
         self.digest = digest_of([*settings, *_LIBRARY_VERSIONS])
         """Changes whenever the same text could give other tokens."""
-
-    @property
-    def generation_room(self) -> int:
-        """How many tokens the model can add to the longest prompt before it runs out of positions."""
-        return self.codec.model_limit - self.encoder.prompt_limit
 
     @property
     def stop_ids(self) -> list[int]:

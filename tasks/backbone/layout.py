@@ -6,6 +6,7 @@ from datamodules import Needs, PacklightError
 from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loaders import Loaders
 from datamodules.core.ranks import gathered
+from datamodules.text.tokenization import USUAL_LENGTH
 from tasks.backbone.model import Backbone
 from tasks.backbone.proof import Proof
 from tasks.backbone.view import ModelView
@@ -13,7 +14,7 @@ from tasks.backbone.view import ModelView
 
 def layout_for_run(backbone: Backbone, loaders: Loaders, stage: str | None) -> Needs:
     """The DataModule's `packing` or, under `auto`, the best of its layouts. The log says which, and why."""
-    packing, max_length = loaders.options.packing, loaders.splits.tokenization.encoder.max_length
+    packing, max_length = loaders.options.packing, _longest(loaders)
     view, say = ModelView(backbone.model), loaders.splits.log.once
     proof = Proof(view)
     if packing != "padded" and all(loaders.holds_prompts(split.name) for split in loaders.splits.for_stage(stage)):
@@ -38,7 +39,7 @@ def layout_for_run(backbone: Backbone, loaders: Loaders, stage: str | None) -> N
 
 def fastest_layout(backbone: Backbone, loaders: Loaders, say: Callable[[str], None] = lambda message: None) -> Needs:
     """The first allowed layout that saves this model work and is exact. A padded layout always qualifies."""
-    packing, max_length = loaders.options.packing, loaders.splits.tokenization.encoder.max_length
+    packing, max_length = loaders.options.packing, _longest(loaders)
     proof, reported = Proof(ModelView(backbone.model)), ""
     for layout in loaders.layouts if packing == "auto" else [packing]:
         if layout not in FLAT_LAYOUTS or not (fault := _fault(proof, layout, max_length)):
@@ -49,6 +50,12 @@ def fastest_layout(backbone: Backbone, loaders: Loaders, say: Callable[[str], No
             say(f"Not using the {layout} layout: {fault}.")
         reported = fault
     return Needs(layout="bucketed")
+
+
+def _longest(loaders: Loaders) -> int:
+    """The length that a layout must be exact for. Short rows do not pay for a default limit that they never reach."""
+    max_length = loaders.splits.tokenization.encoder.max_length
+    return max_length if loaders.options.max_length else min(max_length, max(USUAL_LENGTH, loaders.splits.longest))
 
 
 def _fault(proof: Proof, form: str, max_length: int) -> str:

@@ -152,7 +152,7 @@ def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: i
     """All samples for the batch's first sequence, then those for its second, and so on."""
     view = ModelView(backbone.model)
     view.require_language_model()
-    stops, room = data.tokenization.stop_ids, data.tokenization.generation_room
+    stops, room = data.tokenization.stop_ids, data.tokenization.codec.model_limit - data.prepared_splits.longest_prompt
     if room < max_new_tokens:
         data.notices.once(f"Replies are limited to {room} new tokens, which is all the room that the model has.")
     config = GenerationConfig(

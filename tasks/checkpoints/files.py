@@ -1,6 +1,7 @@
 """Writes checkpoint files: the record of a Trainer's run in them, whole files only, and the last and the best."""
 
 import os
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,11 @@ def describe_run(module: LightningModule) -> RunRecord:
         settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
     commits = dict(data.hub_commits) if isinstance(data, BaseDM) else {}
     recipes = Recipe.of(module), None if data is None else Recipe.of(data)
-    is_on_sample = isinstance(data, BaseDM) and not data.base_options.given_data
-    return RunRecord(*recipes, global_seed(), settings, commits, is_on_sample=is_on_sample)
+    record = RunRecord(*recipes, global_seed(), settings, commits)
+    if isinstance(data, BaseDM):
+        is_on_sample, trained_on = not data.base_options.given_data, data.prepared_splits.trained_on
+        record = replace(record, is_on_sample=is_on_sample, trained_on=trained_on)
+    return record
 
 
 def rebuild_datamodule(recipe: Recipe) -> BaseDM:

@@ -192,7 +192,7 @@ class Commands(Trainer):
             results = run(model, None, ckpt_path, verbose and not is_ours, data, weights_only)
         if verbose and is_ours and self.is_global_zero:
             for metrics in results:
-                print_metrics(metrics, split)
+                print_metrics(metrics, data.prepared_splits[split])
         if path:
             rank_zero_info(f"Each row's results are in {path}")
         return results

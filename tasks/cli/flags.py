@@ -16,10 +16,12 @@ from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
 from datamodules.options import JINJA
 from datamodules.resume.record import RunRecord
+from datamodules.sources.rules import RULE_OPTIONS
 from tasks.base import BaseTask
 from tasks.cli.help_text import SHORT
 from tasks.cli.ownership import checkpoint_of_run
 from tasks.cli.stored import Stored
+from tasks.cli.typed_text import as_typed
 from tasks.training.pairing import check_pairing, data_classes, find_class, model_classes, models_for
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
@@ -41,7 +43,7 @@ class Completed(NamedTuple):
 
 def complete(command: str, flags: list[str]) -> Completed:
     """Puts the two classes, with the options of any stored run, ahead of the user's flags, so that those win."""
-    pairs = [_with_bundled_config(flag, value) for flag, value in _pairs(flags)]
+    pairs = [pair for given in _pairs(flags) for pair in _with_text_as_typed(*_with_bundled_config(*given))]
     given = _given(pairs)
     # What LightningCLI gets as `--help` lists everything, so the two flags change places here.
     asked = [_HELP[flag] for flag, _ in pairs if flag in _HELP]
@@ -124,6 +126,25 @@ def _with_bundled_config(flag: str, value: str | None) -> tuple[str, str | None]
     return flag, str(bundled)
 
 
+def _with_text_as_typed(flag: str, value: str | None) -> Pairs:
+    """The flag, and after it one for each data option in it that YAML would change."""
+    name = flag.lstrip("-").replace(".init_args", "")
+    is_file = flag in _CONFIG or (name == "data" and str(value).endswith(".yaml"))
+    if not value or not (
+        is_file or (name.startswith("data") and value.lstrip()[:1] in "{[" and not _FREE_TEXT.fullmatch(flag))
+    ):
+        return [(flag, value)]
+    is_rule = name.removeprefix("data.") in RULE_OPTIONS
+    if not (is_file or is_rule or re.search(rf"({'|'.join(RULE_OPTIONS)})\W*:", value)):
+        return [(flag, value)]
+    usual = _yaml(value) if is_file else None
+    text = Path(value).read_text(encoding="utf-8-sig") if is_file else value
+    typed, usual = as_typed(text, value if is_file else flag, is_rule), usual or yaml.safe_load(text)
+    typed, usual = (dict(_flattened(own if flag in _CONFIG else {name: own})) for own in (typed or {}, usual or {}))
+    changed = [(f"--{key}", json.dumps(item, default=str)) for key, item in typed.items() if item != usual.get(key)]
+    return [(flag, value), *changed]
+
+
 def _given(pairs: Pairs) -> dict[str, Any]:
     """The settings that the flags and config files give, by name. Later ones win, as they will in the parser."""
     given: dict[str, Any] = {}
@@ -140,9 +161,9 @@ def _given(pairs: Pairs) -> dict[str, Any]:
     return given
 
 
-def _flattened(settings: dict[str, Any], section: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(settings: Any, section: str = "") -> Iterator[tuple[str, Any]]:
     """A config's settings under the names that they have as flags."""
-    for key, item in settings.items():
+    for key, item in settings.items() if isinstance(settings, dict) else ():
         name = f"{section}{key}"
         if isinstance(item, dict) and name.removesuffix(".init_args") in ("data", "model", "trainer"):
             yield from _flattened(item, f"{name}.")

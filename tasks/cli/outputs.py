@@ -19,15 +19,17 @@ from rich.text import Text
 from datamodules import BaseDM, Batch
 from datamodules.batching.sampler import PlanSampler
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError
+from datamodules.core.errors import PacklightError, printable
 from datamodules.core.ranks import on_first_rank, together
 from datamodules.report.predictions import write_predictions
+from datamodules.store.account import FILTERED
 from datamodules.store.cache import source_digest
 from datamodules.store.journal import Journal, Result
+from datamodules.store.split import Split
 from tasks.backbone.sequences import to_device
 from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
-from tasks.metrics import Outcome
+from tasks.metrics import Outcome, owners_of
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 
 _Z = 1.959964
@@ -130,14 +132,13 @@ def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
 
 def _by_example(batch: Batch, values: torch.Tensor) -> list[float | None]:
     """Each example's mean, of values for the batch's examples, targets or sequences."""
-    values, count, sequences = values.detach().float().flatten().cpu(), len(batch["row"]), batch["sequence_example"]
-    for owners in (torch.arange(count), sequences[batch["target_sequence"]].cpu(), sequences.cpu()):
-        if len(owners) == len(values):
-            sums, sizes = torch.zeros(count).float().index_add(0, owners, values), owners.bincount(minlength=count)
-            return [total / size if size else None for total, size in zip(sums.tolist(), sizes.tolist(), strict=True)]
-    raise PacklightError(
-        "--output needs one loss for each example, sequence or target, and `outcome` gives another number."
-    )
+    values, count = values.detach().float().flatten().cpu(), len(batch["row"])
+    if (owners := owners_of(batch, len(values))) is None:
+        raise PacklightError(
+            "--output needs one loss for each example, sequence or target, and `outcome` gives another number."
+        )
+    sums, sizes = torch.zeros(count).float().index_add(0, owners.cpu(), values), owners.bincount(minlength=count)
+    return [total / size if size else None for total, size in zip(sums.tolist(), sizes.tolist(), strict=True)]
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
@@ -147,8 +148,9 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
-def print_metrics(results: Mapping[str, float], stage: str) -> None:
+def print_metrics(results: Mapping[str, float], split: Split) -> None:
     """Takes the logged metrics, which are named `STAGE/METRIC` or `STAGE/METRIC/SUBSET`."""
+    stage = split.name
     subsets: dict[str, dict[str, float]] = defaultdict(dict)
     prefix = f"{stage}/examples/"
     names = [key.removeprefix(prefix) for key in results if key.startswith(prefix)]
@@ -173,3 +175,6 @@ def print_metrics(results: Mapping[str, float], stage: str) -> None:
             cells = [f"{share:.4f}", interval, *cells]
         table.add_row(*map(Text, (name or "(all)", f"{count:,.0f}", *cells)))
     Console(highlight=False, width=_WIDEST).print(table)  # A narrower console would shorten the numbers.
+    if skipped := {why: len(rows) for why, rows in split.account.remarked()[0].items() if why != FILTERED}:
+        reasons = ", ".join(f"{count} as {printable(why)}" for why, count in skipped.items())
+        print(f"  {sum(skipped.values())} of {len(split.rows)} rows were skipped, and do not count here: {reasons}.")

@@ -56,14 +56,20 @@ def check_head(weights: ModelWeights, backbone: Backbone, is_predicting: bool) -
 
 
 @contextmanager
-def watching_groups(batch: Batch, data: BaseDM) -> Iterator[Batch]:
-    """Gives a batch for the loss to read. If that holds groups, a loss that ignores their scores is refused."""
-    if "ordered_pairs" not in batch or data.batch_loaders.needs.select is not None:
+def watching(batch: Batch, data: BaseDM) -> Iterator[Batch]:
+    """Gives a batch for the loss to read. It refuses a loss that ignores a group's scores, and names unread margins."""
+    has_scores = "ordered_pairs" in batch and data.batch_loaders.needs.select is None
+    has_margins = (
+        "margin" in batch and "train" in data.served_splits and data.prepared_splits["train"].values("margin").any()
+    )
+    if not (has_scores or has_margins):
         yield batch
         return
     watched = _WatchedBatch(batch)
     yield watched
-    if not watched.read & {"ordered_pairs", "answer_scores"}:
+    if has_margins and "margin" not in watched.read:
+        data.notices.once("This column holds values but is not read by this model's loss: margin.")
+    if has_scores and not watched.read & {"ordered_pairs", "answer_scores"}:
         raise PacklightError(
             "This loss never read which of a group's answers are better. `chunk(2)` gives a pair's chosen and rejected "
             "replies, but a group's answers are in input order. Read the batch with tasks.Groups."

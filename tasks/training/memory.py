@@ -12,9 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from datamodules import Batch
 from datamodules.core.patching import replaced
+from datamodules.text.tokenization import USUAL_LENGTH
 from tasks.backbone.heads import most_logits
 from tasks.backbone.model import Backbone
 from tasks.backbone.parts import Turns
+from tasks.backbone.sequences import to_device
 from tasks.backbone.view import ModelView
 from tasks.metrics import Outcome
 
@@ -106,6 +108,31 @@ def is_declared_a_sum(module: Any) -> bool:
     declarer = next(cls for cls in type(module).__mro__ if "sums_over_examples" in vars(cls))
     is_unchanged = all(getattr(type(module), name) is getattr(declarer, name, None) for name in _SHAPE_THE_LOSS)
     return module.sums_over_examples and is_unchanged
+
+
+def try_costliest(module: Any, loss_of: Callable[[Batch], tuple[Tensor, Outcome]]) -> None:
+    """Runs a long example forward and backward, so that a lack of memory shows now. It leaves nothing behind."""
+    trainer, data, backbone = module.trainer, module.attached_data(), module.backbone
+    if "train" not in data.served_splits or isinstance(trainer.strategy, DeepSpeedStrategy):
+        return
+    loaders = data.batch_loaders
+    if loaders.splits["train"].sizes["packed"].max() <= USUAL_LENGTH:
+        return
+    selection = loaders.selection("train")
+    costs = selection.sizes["shared" if loaders.layout("train") == "shared" else "packed"]
+    if costs.max() <= USUAL_LENGTH:
+        return
+    example = selection.split.example(selection.indices[costs.argmax()])
+    batch = to_device(loaders.collate_fn("train")([example]), module.device)
+    is_cuda, has_state = module.device.type == "cuda", any(optimizer.state for optimizer in trainer.optimizers)
+    trained = [getattr(weight, "_local_tensor", weight) for weight in module.parameters() if weight.requires_grad]
+    moments = [torch.empty_like(weight) for weight in trained * 2] if is_cuda and not has_state else []
+    with torch.random.fork_rng([module.device] * is_cuda), replaced(backbone, "balancing", None):
+        loss, _ = loss_of(batch)
+        with torch.autocast(module.device.type, enabled=False):
+            loss.backward()
+    del moments  # They stood in for AdamW's.
+    module.zero_grad()
 
 
 def loss_in_turns(

@@ -83,7 +83,7 @@ def test_examples_may_have_any_number_of_sequences_and_prompts_are_left_out(tiny
     assert len(batch["last_index"]) == 6 and "reference_chosen" not in batch
     assert_holds(model, data, batch)
 
-    data = GSM8KDM(tiny, sample("gsm8k")[:2], test_data=sample("gsm8k")[:2])
+    data = GSM8KDM(tiny, sample("gsm8k")[:2], test_data=sample("gsm8k")[:2], overlap="allow")
     add_reference(data, Backbone(model))
     assert ["reference_logprobs" in next(iter(own)) for own in (data.train_dataloader(), data.test_dataloader())] == [
         1,
@@ -242,7 +242,7 @@ def test_adapters_on_a_base_that_was_changed_in_memory_are_stored_with_the_chang
 
 def test_a_second_fit_keeps_the_reference_and_starts_a_new_round_of_inpo(tiny, model):
     def data():
-        return NashPreferenceDM(tiny, pairs(8), pairs(2), pairs(3), batch_size=4, cache_dir="cache")
+        return NashPreferenceDM(tiny, pairs(8), pairs(2), pairs(3), overlap="allow", batch_size=4, cache_dir="cache")
 
     module, rounds = INPO(lr=1e-2, eta=0.1), data()
     fit(module, rounds)

@@ -34,7 +34,16 @@ RESULTS = {
 @pytest.mark.parametrize("task", TASKS)
 def test_every_command_works_for_every_task(cli, shallow, task):
     path = write_jsonl("rows.jsonl", TASKS[task][2]()[:11])
-    cli("fit", *task_flags(task, shallow), "--data.train_data", path, "--data.val_data", path, *RUN)
+    cli(
+        "fit",
+        *task_flags(task, shallow),
+        "--data.train_data",
+        path,
+        "--data.val_data",
+        path,
+        "--data.overlap=allow",
+        *RUN,
+    )
     assert len(metric("run", "train/loss")) == 2 and metric("run", "val/examples") == [11]
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["init_args"]["train_data"] == path
     cli("validate", *LAST, *RUN, "--data.batch_size", 3)

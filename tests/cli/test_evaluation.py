@@ -106,7 +106,9 @@ def test_output_has_each_rows_results_and_loss(cli, shallow, task):
         cli("predict", *flags, "--data.predict_data", path)
         for line, predicted in zip(lines, read_jsonl("predictions.jsonl"), strict=True):
             results = predicted.keys() - read_jsonl(path)[line["row"]].keys()
-            assert {k: line[k] for k in results} == {k: pytest.approx(predicted[k], abs=1e-4) for k in results}
+            results = {name for name in results if not name.startswith("input_")}  # Labels keep their names here.
+            found = {name: line.get(f"predicted_{name}", line.get(name)) for name in results}
+            assert found == {name: pytest.approx(predicted[name], abs=1e-4) for name in results}
 
 
 def test_output_on_held_out_rows_and_on_generated_answers(cli, tiny):

@@ -110,7 +110,8 @@ def test_a_critic_keeps_its_classes_in_python(tiny):
     fit(module := Critic(objective="classes", pooling="mean"), CriticDM(tiny, rows, val_fraction=0))
     module.export("out")
     expected = validate(module, CriticDM(tiny, val_data=rows))
-    assert validate(Critic(), CriticDM("out", val_data=rows)) == pytest.approx(expected, abs=1e-4, nan_ok=True)
+    for name, value in validate(Critic(), CriticDM("out", val_data=rows)).items():
+        assert value == pytest.approx(expected[name], abs=1e-4, nan_ok=True)
 
 
 def test_a_classifier_goes_on_with_its_task(cli, reward):
@@ -125,7 +126,7 @@ def test_a_new_fit_from_a_policy_is_its_own_reference_with_its_own_options(cli, 
     cli("fit", *pair_flags("out", 8), "--trainer.default_root_dir=more")
     assert metric("more", "train/loss") == pytest.approx([0.6931], abs=1e-4)
 
-    module, data = DPO(), PreferenceDM("out", pairs(8), pairs(8))
+    module, data = DPO(), PreferenceDM("out", pairs(8), pairs(8), overlap="allow")
     assert validate(module, data)["margin"] > 0.1 and (module.hparams.loss, bool(data.hparams.defaults)) == (
         "hinge",
         True,

@@ -33,7 +33,9 @@ def test_warnings(cli, shallow):
     ]
     rows[7]["winner"] = "model_b"
     flags = ["--data.train_data", write_jsonl("a.jsonl", rows), "--data.val_data", write_jsonl("b.jsonl", rows[:1])]
-    text = " ".join(cli("inspect", "--data", "ArenaDM", "--data.model_name", shallow, *flags).split())
+    text = " ".join(
+        cli("inspect", "--data", "ArenaDM", "--data.model_name", shallow, *flags, "--data.overlap=allow").split()
+    )
     assert "4 examples are duplicates of earlier ones (first: a.jsonl, line 2)" in text
     assert "Label imbalance: model_a 88%, model_b 12%" in text and "Length bias: the longer reply wins 88%" in text
     assert "1 rows have a prompt that is also in train" in text

@@ -99,5 +99,5 @@ def test_sharing_on_real_data():
     assert train["computed_tokens"]["padded"] >= 2.6 * train["computed_tokens"]["shared"]
 
     path = shared("data/critic/prm800k_steps.jsonl")
-    for split in CriticDM(SMOL, path, path, group_prompts=True).inspect()["splits"].values():
+    for split in CriticDM(SMOL, path, path, overlap="allow", group_prompts=True).inspect()["splits"].values():
         assert split["computed_tokens"]["packed"] >= 5 * split["computed_tokens"]["shared"]

@@ -106,7 +106,7 @@ def planted_rows():
 @pytest.mark.parametrize("template", ORIGINALS)
 def test_each_planted_word_reaches_the_tokens_or_is_reported(tiny, template):
     rows = [row for row, _ in planted_rows()]
-    options = {"chat_template": str(TEMPLATES / f"{template}.jinja"), "max_length": 20_000}
+    options = {"chat_template": str(TEMPLATES / f"{template}.jinja"), "max_length": 20_000, "reasoning": "template"}
     found, data = examples(SupervisedDM, rows, model_name=tiny, **options)
     split = data.prepared_splits["train"]
     for example, (_, words) in zip(found, planted_rows(), strict=True):
@@ -241,7 +241,7 @@ def test_split_cuts_and_counts_a_reply_that_cannot_fit_and_serves_groups_too(tin
 def test_truncation_leaves_no_turn_empty_and_counts_the_lost_replies(tiny, log, template, limit):
     step = [assistant("look " * 9, tool_calls=[{"function": {"name": "f"}}]), {"role": "tool", "content": "blue " * 30}]
     chat = [*long_chat(3, 40), user("ask " * 20), *step * 3, assistant("done")]
-    (tokens,), data = conversation(tiny, chat, template, max_length=limit)
+    (tokens,), data = conversation(tiny, chat, template, max_length=limit, overlong="truncate")
     text = text_of(data, tokens)
     assert not re.search(r"(user|system|assistant|<tool_response>)\s*(<\|im_end\|>|</tool_response>)", text)
     assert f"leaves {7 - trained_text(data, tokens).count('<|im_end|>')} replies untrained" in log.text

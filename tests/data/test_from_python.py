@@ -35,7 +35,7 @@ def as_lists(batch):
 def test_the_collator_gives_the_batches_of_the_datamodules_own_loader(tiny, task):
     data_class, _, rows = TASKS[task]
     for layout in ("auto", *LAYOUTS):
-        data = data_class(tiny, *[rows()[:7]] * 4, packing=layout, batch_size=4)
+        data = data_class(tiny, *[rows()[:7]] * 4, overlap="allow", packing=layout, batch_size=4)
         for split in ("train", "test", "predict"):
             collate = data.collator(split)
             for batch in getattr(data, f"{split}_dataloader")():

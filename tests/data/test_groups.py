@@ -178,7 +178,9 @@ def test_overlong_trajectories_keep_the_same_prompt_and_the_turn_at_which_they_p
     task = user("red " * 40 + "TASK")
     runs = [[task, assistant("GOOD"), user("stone " * 90), assistant("done")], [task, assistant("BAD")]]
     rows = [{"messages": turns, "reward": -at} for at, turns in enumerate(runs)]
-    (group,), data = examples(GroupDM, rows, model_name=tiny, max_length=120, chat_template=template)
+    (group,), data = examples(
+        GroupDM, rows, model_name=tiny, max_length=120, overlong="truncate", chat_template=template
+    )
     good, bad = (text_of(data, tokens) for tokens in group.sequences)
     assert good.partition("TASK")[0] == bad.partition("TASK")[0] and 0 < good.count("red") < 40
     assert "GOOD" in trained_text(data, group.sequences[0]) and "BAD" in trained_text(data, group.sequences[1])

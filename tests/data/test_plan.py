@@ -105,7 +105,9 @@ def test_packs_are_full_where_rows_share(tiny, kind):
     if kind in ("system prompt", "mixed"):
         rows = [{**row, "system": "stone " * 60 if i else "no"} for i, row in enumerate(pairs(240))]
     source = [{"path": rows[:100], "weight": 2}, {"path": rows[100:]}] if kind == "mixed" else rows
-    data = PreferenceDM(tiny, source, rows, packing="shared", max_tokens=700, group_prompts=kind == "grouped")
+    data = PreferenceDM(
+        tiny, source, rows, overlap="allow", packing="shared", max_tokens=700, group_prompts=kind == "grouped"
+    )
     for _ in range(2):
         batches = list(data.val_dataloader() if kind == "evaluation" else data.train_dataloader())
         slots = [batch["shared_ids"].numel() for batch in batches]

@@ -207,7 +207,7 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path):
 def test_a_megabyte_reply_and_500_turns_are_ordinary(tiny):
     turns = [message for i in range(250) for message in (user(f"question {i}"), assistant(f"answer {i}"))]
     rows = [{"prompt": "q", "completion": "word " * 200_000}, {"messages": turns}]
-    (long, many), data = examples(SupervisedDM, rows, model_name=tiny)
+    (long, many), data = examples(SupervisedDM, rows, model_name=tiny, overlong="truncate")
     assert len(long.sequences[0]) == len(many.sequences[0]) == 2048
     assert text_of(data, many.sequences[0]).endswith("answer 249<|im_end|>\n")
 
@@ -262,7 +262,8 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
             rows.append(mangled(source.draw, row) if source.draw(st.booleans()) else row)
 
     collect()
-    _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, bad_rows="skip")
+    lenient = {"bad_rows": "skip", "ambiguous": "read", "most_dropped": 1, "overlong": "truncate"}
+    _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, **lenient)
     prepared = data.prepared_splits[split]
     dropped = [row for own in prepared.account.remarked()[0].values() for row in own]
     used = {row for batch in getattr(data, f"{split}_dataloader")() for row in batch["row"].tolist()}

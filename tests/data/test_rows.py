@@ -57,7 +57,11 @@ def test_what_belongs_to_a_prompt_reaches_the_model_once_in_every_task(tiny, dat
 def test_other_columns_cost_one_log_line_media_are_refused_and_an_empty_prompt_is_counted(tiny, data_class, log):
     rows, metadata = ROWS[data_class], {"Source": "web", "votes": 0, "blank": "", "none": None, "images": []}
     found, data = examples(
-        data_class, [row | metadata for row in rows], model_name=tiny, test_data=[row | metadata for row in rows]
+        data_class,
+        [row | metadata for row in rows],
+        model_name=tiny,
+        overlap="allow",
+        test_data=[row | metadata for row in rows],
     )
     assert unread(data) == unread(data, "test") == ["Source", "votes"] and log.text.count("Source, votes") == 1
     assert plain(found) == plain(examples(data_class, rows, model_name=tiny)[0])
@@ -79,9 +83,9 @@ def test_a_users_own_task_has_its_unread_columns_and_message_keys_named(cli, tin
     class ChatDM(d.BaseDM):
         dataset_class = Chats
 
-    reply = assistant("a", mood="glad", loss_weight=0.5, tool_calls=[{**CALL, "cost": 3}])
+    reply = assistant("a", mood="glad", tool_calls=[{**CALL, "cost": 3}])
     data = ChatDM(tiny, [{"chat": [user("q"), reply], "Stars": 4, "context": "c", "\x1b[2J": 1}])
-    assert unread(data) == ["\x1b[2J", "chat.cost", "chat.loss_weight", "chat.mood", "context"]
+    assert unread(data) == ["\x1b[2J", "chat.cost", "chat.mood", "context"]
     assert "\\x1b[2J" in log.text and "\x1b" not in "".join(record.getMessage() for record in log.records)
 
 
@@ -265,7 +269,7 @@ def test_strings_that_numpy_printed_are_not_joined(tiny):
 @pytest.mark.parametrize("data_class", [d.SupervisedDM, d.GSM8KDM])
 def test_a_reply_that_is_marked_bad_is_not_imitated(tiny, log, data_class):
     rows = [
-        ROWS[data_class][0] | label for label in ({"label": True}, {"label": "FALSE"}, {"kto_tag": 0}, {"label": 0})
+        ROWS[data_class][0] | label for label in ({"label": True}, {"label": "FALSE"}, {"kto_tag": 0}, {"label": 7})
     ]
     found, data = examples(data_class, rows, model_name=tiny)
     assert [example.row for example in found] == [0, 3] and unread(data) == ["label"]
@@ -394,7 +398,7 @@ def test_formulas_are_compared_with_answer_format_latex_and_refused_without(tiny
         {"problem": "q", "solution": r"So it is $\boxed{\frac{\sqrt{3}}{2}}$."},
         {"problem": "p", "solution": "s", "answer": "x^2+1"},
     ]
-    data = d.GSM8KDM(tiny, rows, test_data=rows, answer_format="latex", val_fraction=0)
+    data = d.GSM8KDM(tiny, rows, test_data=rows, overlap="allow", answer_format="latex", val_fraction=0)
     assert trained_text(data, data.dataset("train")[1].sequences[0]) == "s<|im_end|>"
     batch = data.collator("test")(list(data.dataset("test")))
     assert data.generation_metrics(batch, [r"\boxed{\sqrt{3}/2}", r"\boxed{1 + x^2}"]) == {"exact_match": [True, True]}

@@ -175,7 +175,7 @@ def test_a_frame_trains_and_is_not_stored_in_the_checkpoint(shallow):
 
 def test_a_missing_extra_is_named(tiny, monkeypatch):
     Path("a.xlsx").write_text("")
-    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(PacklightError, match=r"packlight\[excel\]"):
         examples(CriticDM, "a.xlsx", model_name=tiny)
 

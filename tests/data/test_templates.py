@@ -75,7 +75,7 @@ def test_template_kwargs_move_the_empty_thought_into_the_prompt(tiny):
 
 
 def test_what_a_template_cannot_express_is_said(tiny, log):
-    conversation(tiny, [user("Q"), assistant("<think>\nreasons</think>A")], "deepseek_r1_distill")
+    conversation(tiny, [user("Q"), assistant("<think>\nreasons</think>A")], "deepseek_r1_distill", reasoning="template")
     assert "generation_prompt_differs" in log.text and "reasoning_left_out_by_template" in log.text
     (tokens,), data = conversation(tiny, [{"role": "system", "content": "Be brief."}, *DIALOGUE[:2]], "gemma")
     assert "Be brief.\n\nUmber one?" in text_of(data, tokens) and "system_turn_joined" in log.text

@@ -100,7 +100,8 @@ def evaluation(name, ranks):
             data = data_class(name, None, *[rows()[:count]] * 3, batch_size=2)
             run = trainer(**hardware(ranks))
             metrics = run.validate(module, data, verbose=False)[0] | run.test(module, data, verbose=False)[0]
-            perturb(module)  # A head that is as it was drawn may not predict.
+            if module.head_size():  # A head that is as it was drawn may not predict.
+                perturb(module)
             lines = [line for own in gathered(run.predict(module, data)) for batch in own for line in batch]
             results[task, count] = metrics, sorted(lines, key=lambda line: line["row"])
     return results

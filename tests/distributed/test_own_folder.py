@@ -104,7 +104,7 @@ def test_a_folder_in_use_is_refused_until_its_run_is_dead(cli, shallow):
 
 @pytest.mark.parametrize("folder", [RUN, []], ids=["named", "new"])
 def test_a_runs_config_evaluates_its_checkpoint(cli, shallow, folder):
-    cli("fit", *pair_flags(shallow, 24), "--data.val_data=a.jsonl", "--model.lr=1e-2", *folder)
+    cli("fit", *pair_flags(shallow, 24), "--data.val_data=a.jsonl", "--data.overlap=allow", "--model.lr=1e-2", *folder)
     (run,) = [file.parent for file in Path().rglob("config.yaml")]
     trained, config = metric(run, "val/loss")[-1], f"--config={run}/config.yaml"
     assert f"{trained:.4f}" in cli("validate", config) and trained < 0.69

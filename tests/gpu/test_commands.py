@@ -32,7 +32,7 @@ def test_every_model_trains_resumes_evaluates_and_exports(gpu, model_class):
     file = write_jsonl("rows.jsonl", rows()[:4])
     flags = [f"--data={data_class.__name__}", f"--model={model_class.__name__}", f"--data.model_name={model()}"]
     flags += [f"--data.{split}_data={file}" for split in ("train", "test", "predict")]
-    flags += ["--data.val_fraction=0", "--data.batch_size=2", "--model.lr=1e-3"]
+    flags += ["--data.val_fraction=0", "--data.overlap=allow", "--data.batch_size=2", "--model.lr=1e-3"]
     gpu("fit", *flags, "--trainer.default_root_dir=cpu", "--trainer.accelerator=cpu")
     with Calls() as meter:
         gpu("fit", *flags, "--trainer.default_root_dir=run", "--trainer.max_steps=1")

@@ -180,7 +180,7 @@ class Weights(Callback):
 
 def test_kto_measures_rewards_from_the_mismatched_replies_of_the_step_before(tiny):
     rows = [{**row, "label": at % 4 > 0} for at, row in enumerate(thumbs(24))]
-    found, data = examples(FeedbackDM, rows, model_name=tiny, batch_size=2, val_data=rows[:4])
+    found, data = examples(FeedbackDM, rows, model_name=tiny, batch_size=2, val_data=rows[:4], overlap="allow")
     module, weights = KTO(lr=3e-3, beta=0.5, undesirable_weight=3), Weights(tiny)
     watch, reference = (
         fit(module, data, [weights], accumulate_grad_batches=2),

@@ -122,7 +122,7 @@ def test_process_reward_averages_hard_and_soft_labels_over_steps(tiny, tokenizer
 @pytest.mark.parametrize("pooling", ["last", "mean"])
 def test_critic(tiny, objective, pooling):
     rows = sample("critic")[:6]
-    found, data = examples(d.CriticDM, rows, "val", model_name=tiny, train_data=rows)
+    found, data = examples(d.CriticDM, rows, "val", model_name=tiny, train_data=rows, overlap="allow")
     module = t.Critic(objective=objective, pooling=pooling)
     metrics = validate(module, data)
     reads = [head_outputs(module, e.sequences[0])[e.sequences[0].supervised.tolist()] for e in found]
@@ -140,7 +140,7 @@ def test_critic(tiny, objective, pooling):
 
 def test_sft_is_a_mean_over_targets_not_a_mean_of_means(tiny):
     rows = [{"ids": [5, 6, 7], "prompt_ids": [5, 6]}, {"ids": list(range(30, 40)), "prompt_ids": [30]}]
-    found, data = examples(d.PretokenizedDM, rows, model_name=tiny, val_data=rows, batch_size=1)
+    found, data = examples(d.PretokenizedDM, rows, model_name=tiny, val_data=rows, overlap="allow", batch_size=1)
     (short,), (long,) = side_logprobs(tiny, found)
     assert (len(short), len(long)) == (1, 9)
     assert validate(t.SFT(), data)["perplexity"] == pytest.approx(math.exp(-mean(short + long)), rel=1e-4)

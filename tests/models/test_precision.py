@@ -144,7 +144,13 @@ def test_a_run_in_low_precision_resumes_exactly(tiny, options, precision):
 
 
 def test_metrics_are_not_rounded_by_the_precision(cli, shallow):
-    flags = [*pair_flags(shallow, 301), "--data.val_data=a.jsonl", "--data.batch_size=301", "--model=RewardModel"]
+    flags = [
+        *pair_flags(shallow, 301),
+        "--data.val_data=a.jsonl",
+        "--data.overlap=allow",
+        "--data.batch_size=301",
+        "--model=RewardModel",
+    ]
     cli("fit", *flags, "--trainer.precision=bf16-true", "--trainer.default_root_dir=run")
     assert metric("run", "train/examples") == metric("run", "val/examples") == [301]
     for name in ("train/loss", "val/loss", "val/accuracy"):
@@ -165,7 +171,7 @@ def test_a_16_mixed_run_whose_steps_are_all_skipped_stops(shallow, options, symp
     model.save_pretrained("model")
     plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
     with pytest.raises(PacklightError, match=f"{symptom}.*overflow float16.*bf16-mixed"):
-        fit(RewardModel("model"), PreferenceDM(shallow, pairs(2), pairs(2)), plugins=plugin, **options)
+        fit(RewardModel("model"), PreferenceDM(shallow, pairs(2), pairs(2), overlap="allow"), plugins=plugin, **options)
 
 
 def test_a_16_mixed_run_may_skip_steps_while_its_scale_settles(shallow):

@@ -19,7 +19,15 @@ def run(name, folder, resume=None, data=None, model=None, saving=None, **options
     """Two epochs of three steps, the last of them short."""
     module = DPO(**{"lr": 1e-2, "schedule": "cosine", "warmup": 1, **(model or {})})
     data = PreferenceDM(
-        name, **{"train_data": ROWS, "val_data": ROWS[:2], "batch_size": 2, "cache_dir": "cache", **(data or {})}
+        name,
+        **{
+            "train_data": ROWS,
+            "val_data": ROWS[:2],
+            "overlap": "allow",
+            "batch_size": 2,
+            "cache_dir": "cache",
+            **(data or {}),
+        },
     )
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving or {"every_n_train_steps": 1})
     options = {"max_epochs": 2, "accumulate_grad_batches": 2, "enable_checkpointing": True, **options}

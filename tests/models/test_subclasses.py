@@ -60,7 +60,7 @@ def test_a_batch_that_happens_to_have_no_target_is_not_generated_from(tiny):
     class Own(QuestionsDM):
         dataset_class = SomeUntrained
 
-    watch = fit(SFT(), Own(tiny, pairs(2), pairs(2), batch_size=1), accumulate_grad_batches=2)
+    watch = fit(SFT(), Own(tiny, pairs(2), pairs(2), overlap="allow", batch_size=1), accumulate_grad_batches=2)
     assert sorted(bool(len(batch["target_ids"])) for batch in watch.batches) == [0, 1] and watch.validations == [1]
 
 
@@ -173,7 +173,7 @@ def test_an_empty_subclass_trains_and_is_stored_as_its_parent_is(cli, shallow):
         run.save_checkpoint("a.ckpt")
         saved = torch.load("a.ckpt")["packlight"]
         records.append([saved["model"]["init_args"], saved["data"]["init_args"], module.backbone.forward_tokens])
-    assert records[0] == records[1] and records[0][1]["overlong"] == "truncate" and records[0][2]
+    assert records[0] == records[1] and records[0][1]["bad_rows"] == "error" and records[0][2]
 
 
 class WithHeading:
