@@ -257,7 +257,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                 check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)
         if trained and stage in ("validate", "test"):
-            self.prepared_splits.report_apart(STAGE_SPLITS[stage], trained.trained_on)
+            by = trained.data.init_args.get("holdout_by") if trained.data else None
+            self.prepared_splits.report_apart(STAGE_SPLITS[stage], trained.trained_on, by)
 
     def _inherit_options(self, of_module: Any, is_training: bool) -> RunRecord:
         """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
@@ -269,7 +270,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self.hub_commits.update(export.commits | self.hub_commits)
             if export.lacks:
                 self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
-        if changed := {k: v for k, v in self._arguments.inherit(wanted).items() if plain(v) != self.hparams[k]}:
+        if changed := {k: v for k, v in self._arguments.inherit(self, wanted).items() if plain(v) != self.hparams[k]}:
             of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}
             self.base_options = replace(self.base_options, **of_base)
             self.hparams.update(changed)

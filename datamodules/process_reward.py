@@ -21,6 +21,8 @@ from datamodules.store.dataset import TaskDataset
 SOFT = -1
 """The class of a step whose label is a probability."""
 NO_MISTAKE = ("n/a", "na", "none", "null")
+SEVERAL_OUTCOMES = 5
+"""If so many rows have the label 1, and all others -1, the labels probably judge whole solutions."""
 MANY_MISTAKES = 30
 """If so many solutions go wrong and none does so at step 0, the steps are probably counted from 1."""
 
@@ -45,7 +47,10 @@ class ProcessRewardDataset(TaskDataset):
             labels = [(math.nan, SOFT)] * len(pieces)
         else:
             if given is None and (row.maps("outcome") or (row.has("outcome") and not row.has(*Spellings.STEP_LABELS))):
-                given = [row.label("outcome")] * len(pieces)
+                outcome = row.label("outcome")
+                given = [False if str(outcome).strip() in ("-1", "-1.0") else outcome] * len(pieces)
+            if given is None and not row.has(*Spellings.STEP_LABELS) and any(map(row.spelling, Spellings.FIRST_ERROR)):
+                given = [True] * len(pieces)  # An index that is left empty says that no step is wrong.
             given = read_labels(row, placeholder, reward_tokens) if given is None else given
             if not isinstance(given, list):
                 given = up_to_first_mistake(row, given, len(pieces), self.options.first_step)
@@ -154,9 +159,13 @@ def up_to_first_mistake(row: Row, value: Any, steps: int, first_step: int | None
     as_outcome = f"If it says whether the whole solution is right, give --data.columns '{{outcome: {column}}}'."
     from_one = "If steps count from 1, give --data.first_step 1, and otherwise --data.first_step 0."
     row.signs.update(["an index of 0"] * (index == 0), ["no outcome"] * (index not in (0, 1)))
+    row.signs.update(["no signed outcome"] * (index not in (-1, 1)))
     if first_step is None and field not in Spellings.FIRST_ERROR:
         as_index = f"If it is the index of the first wrong step, give --data.columns '{{first_error: {column}}}'."
         row.doubt(f"its {column} is 0 or 1, as in all rows. {as_outcome} {as_index}", unless="no outcome")
+        if index == 1:
+            problem = f"its {column} is 1 or -1, as in all rows. {as_outcome} {as_index}"
+            row.doubt(problem, unless="no signed outcome", rows=SEVERAL_OUTCOMES)
     if first_step is None and (index > 0 or str(written).strip().lower() in NO_MISTAKE):
         problem = f"no row's {column} is 0, so its steps seem to count from 1. {from_one}"
         row.doubt(problem, unless="an index of 0", rows=MANY_MISTAKES if index > 0 else 1)

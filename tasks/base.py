@@ -20,6 +20,7 @@ from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import cannot_resume
+from datamodules.store.divisions import remembered_together
 from datamodules.text.pretrained import Pretrained
 from tasks.backbone.layout import layout_for_run
 from tasks.backbone.model import Backbone
@@ -225,7 +226,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if not all(weight.isfinite().all() for weight in trained.values()):
             raise diverged(f"The weights are not finite after {self.global_step} steps")
         if self.hparams.lora_rank:
-            checkpoint["state_dict"] = trained | {name: state[name] for name in self._changed_frozen if name in state}
+            not_in_files = sorted({*self._changed_frozen, *self.model_weights.from_checkpoints} & state.keys())
+            checkpoint["state_dict"] = trained | {name: state[name] for name in not_in_files}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run = RunRecord.read(checkpoint)
@@ -354,8 +356,10 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     def _run_record(self) -> RunRecord:
         run, weights = describe_run(self), self.model_weights
+        earlier = weights.start_trained_on, (self.trained_run or RunRecord()).trained_on
         run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
-        return replace(run, starts=self.reference_models.starts, optimization=asdict(self._optimization))
+        run = replace(run, trained_on=remembered_together(run.trained_on, *earlier))
+        return replace(run, starts=self.reference_models.settled_starts, optimization=asdict(self._optimization))
 
     def _load(self) -> None:
         """Loads the model unless that has been done, and gives it the dtypes of any run that is under way."""
@@ -395,7 +399,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         wanted = inherited_model_options(source, type(self), is_training)
         wanted |= stored.followed_options("model") if stored else {}
         settled = OF_ADAPTERS if hasattr(self, "backbone") else ()
-        self.hparams.update({k: v for k, v in self._arguments.inherit(wanted).items() if k not in settled})
+        self.hparams.update({k: v for k, v in self._arguments.inherit(self, wanted).items() if k not in settled})
         self.strict_loading &= not self.hparams.lora_rank
 
     def _settle_dtypes(self) -> None:
@@ -435,7 +439,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         )
         if trainer.state.fn == "fit":
             self._is_first_step = True
-            weights.is_untrained, self.trained_run = False, self._run_record()
+            weights.is_untrained = False
+            self.trained_run = self._run_record()
             self._changed_frozen = [f"backbone.model.{name}" for name in weights.changed_in_memory(self.backbone)]
             has_our_optimizer = type(self).configure_optimizers is BaseTask.configure_optimizers
             if has_our_optimizer and trainer.ckpt_path:

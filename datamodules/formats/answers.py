@@ -207,6 +207,10 @@ def _prompt_and_replies(row: Row, sides: dict[str, Side], verbatim: bool) -> Pro
 
 def _nested_side(name: str, item: Row) -> Side:
     try:
+        if (weight := next(filter(item.has, Spellings.WEIGHT), None)) and item.number(weight) != 1:
+            raise BadRow(
+                "", f"it has a {weight} of its own. A group has one weight, so remove the answers to leave out."
+            )
         if item.has("role") or item.has("from"):
             scores = {item.spelling(item.column_of(field)) for field in Spellings.SCORES}
             return messages.as_messages(item, "", [{key: item.cell(key) for key in item.cells if key not in scores}])

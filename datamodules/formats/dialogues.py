@@ -13,7 +13,11 @@ from datamodules.sources.row import Row
 
 _PARTS = ("prompt", "instruction", *Spellings.COMPLETION)
 MARKED_BAD = "marked_bad"
-_SPEAKERS = ("role", "from", "speaker")
+_LATER_TURNS = (
+    "its reply goes on with a tool's answer, which would be trained as the model's own words. Give the run as "
+    "`messages` or, to train on all of the text, give --data.ambiguous read."
+)
+_SPEAKERS = ("role", "from", "speaker", "author")
 _THUMBS = (*Spellings.THUMB, *Spellings.OTHER_THUMB)
 
 
@@ -41,6 +45,8 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
             raise BadRow(
                 "messages", "a call's arguments are not valid JSON. Mend them, or give its turn a weight of 0."
             )
+    if isinstance(dialogue.completion, str) and dialogue.prompt and messages.has_decoded_turn(dialogue.completion):
+        row.doubt(_LATER_TURNS)
     return dialogue
 
 
@@ -51,7 +57,8 @@ def _plain_text(row: Row, labelled: bool) -> Dialogue:
             "the row is one message, with a role, so a user's words would be trained too. Give each row a whole "
             "conversation as `messages` or, to train on every text, give --data.columns '{text: text}'.",
         )
-    return Dialogue(None, row.text("text"), None, "")
+    text = row.text("text")
+    return Dialogue(None, text, None, PromptText("", messages.as_turns(text, "user")))
 
 
 def _is_plain_text(row: Row) -> bool:
@@ -114,7 +121,8 @@ def drop_if_marked_bad(row: Row) -> None:
     A label such as 0 or "bad" may be a thumb or a class, so a file that has no other kind is refused as ambiguous.
     """
     for field in filter(row.has, _THUMBS) if row.mentions(*_THUMBS) else ():
-        if field != "kto_tag" and row.maps("kto_tag"):
+        is_text = any(row.maps(part) and row.column_of(part) == row.column_of(field) for part in _PARTS)
+        if is_text or (field != "kto_tag" and row.maps("kto_tag")):
             continue
         spelled = column_key(str(row.peek_label(field))[:20])
         is_thumb = (spelled in TRUTH and field in Spellings.THUMB) or (field == "kto_tag" and spelled in BOOLEANS)
@@ -123,7 +131,7 @@ def drop_if_marked_bad(row: Row) -> None:
                 MARKED_BAD, advice="Replies that are marked bad are not imitated. FeedbackDM learns from them."
             )
         column, value = row.column_of(field), row.peek_label(field)
-        is_negative = comparable(value) == -1 and field in Spellings.THUMB
+        is_negative = comparable(value) == -1 and field in (*Spellings.THUMB, "thumb", "thumbs")
         if spelled not in BOOLEANS and not is_negative:
             row.signs.add(f"{field} is a class")
         elif not BOOLEANS.get(spelled):

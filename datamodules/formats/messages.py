@@ -24,8 +24,9 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*(["'])(\w+)["']\s*:""")
 _FIRST_KEYS = ("role", "from", "content", "messages")
 _MESSAGE_BODY = re.compile(r"""["'](content|value|messages|tool_calls)["']\s*:""")
 _MESSAGE_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(spellings.ROLES)})["']""")
-_DECODED_TURN = re.compile(r"(?:^|\n)(system|user|assistant|model)\n")
-_DECODED_END = re.compile(r"(assistant|model)\n\s*(<think>\s*(</think>\s*)?)?$")
+_DECODED_STARTS = ("system\n", "user\n", "system\r\n", "user\r\n")
+_DECODED_TURN = re.compile(r"(?:^|\n)(system|user|assistant|model)\r?\n")
+_DECODED_END = re.compile(r"((assistant|model)\r?\n|\n(assistant|model))\s*(<think>\s*(</think>\s*)?)?$")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -91,12 +92,22 @@ class PromptText(str):
 
 def is_decoded_chat(text: str) -> bool:
     """Whether this is a templated prompt that was decoded without its control tokens, as in dumps of rollouts."""
-    return text.startswith(("system\n", "user\n")) and bool(_DECODED_END.search(text, max(0, len(text) - 60)))
+    return text.startswith(_DECODED_STARTS) and bool(_DECODED_END.search(text, max(0, len(text) - 60)))
+
+
+def has_decoded_turn(text: str) -> bool:
+    """Whether a reply goes on with a user's or a tool's turn and another reply, as a dump of an agent's run does."""
+    return "\nassistant\n" in text and "\nuser\n<tool_response>" in text
+
+
+def decoded_turns(text: str) -> list[Message]:
+    _, *parts = _DECODED_TURN.split(_DECODED_END.sub("", text))
+    said = (part.removesuffix("\r") for part in parts[1::2])
+    return [{"role": spellings.ROLES[who], "content": part} for who, part in zip(parts[::2], said, strict=True)]
 
 
 def parse_decoded_chat(text: str) -> list[Message]:
-    _, *parts = _DECODED_TURN.split(_DECODED_END.sub("", text).removesuffix("\n"))
-    turns = [{"role": spellings.ROLES[who], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+    turns = decoded_turns(text)
     if not re.fullmatch("s?(ua)*u", "".join(turn["role"][0] for turn in turns)):
         raise BadRow(
             "prompt",

@@ -19,6 +19,10 @@ Reply = str | Message | list[Message]
 Side = str | list[Message]
 """A reply as a row has it, which may be a whole conversation or transcript."""
 
+_LISTS_IN_CELLS = (
+    "its chosen and its rejected are lists, as in all rows. If they list several replies, read them with --data "
+    "GroupDM. If each reply is itself a list, give --data.ambiguous read."
+)
 _LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]\s*""", re.DOTALL)
 _REPLY_MARK = "\n\nAssistant:"
 _DIFFERENT_PROMPTS = (
@@ -116,6 +120,12 @@ def _lacks_chosen(row: Row) -> bool:
 
 def _chosen_and_rejected(row: Row, labelled: bool) -> dict[str, Side]:
     sides = {}
+    if row.is_from_table:
+        cells = (row.peek(*names) for names in (Spellings.CHOSEN, Spellings.REJECTED))
+        if not all(isinstance(cell, str) and _LIST_OF_TEXTS.fullmatch(cell) for cell in cells):
+            row.signs.add("a plain reply")
+        elif not row.mentions("num_correct"):
+            row.doubt(_LISTS_IN_CELLS, unless="a plain reply")
     for names in (Spellings.CHOSEN, Spellings.REJECTED):
         sides[names[0]], *others = listed_sides(row, *names)
         if others:

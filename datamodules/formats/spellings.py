@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from datamodules.sources.cells import BOOLEANS
 from datamodules.sources.row import Row
 
-_PLACES = ("url", "urls", "path", "paths", "file")
+_PLACES = ("url", "urls", "uri", "link", "path", "paths", "file")
 
 
 class Spellings:
@@ -26,7 +26,7 @@ class Spellings:
     TOOLS = ("tools", "functions", "toolconfig", "tool_config")
     MEDIA = (
         *("images", "image", "audios", "audio", "videos", "video", "img", "img_url", "img_path", "image_base64"),
-        *(f"{kind}_{place}" for kind in ("image", "audio", "video") for place in _PLACES),
+        *(f"{kind}{joint}{place}" for kind in ("image", "audio", "video") for joint in ("_", "") for place in _PLACES),
     )
     CONTEXT = (*PASSAGES, "history", *SYSTEM, *TOOLS, "chat_template_kwargs", *MEDIA)
 
@@ -51,7 +51,7 @@ class Spellings:
         "text_rejected",
     )
     THUMB = ("label", "kto_tag")
-    OTHER_THUMB = ("thumb", "thumbs", "thumbs_up", "is_good", "desirable", "is_correct", "correct")
+    OTHER_THUMB = ("thumb", "thumbs", "thumbs_up", "is_good", "desirable", "is_correct", "correct", "feedback")
     LISTS = ("completions", "responses", "answers")
     LIST_SCORES = ("scores", "rewards", "ranks")
     SCORE = ("score", "reward", "overall_score", "rank")
@@ -84,6 +84,9 @@ class Spellings:
         "row_weight",
         "importance_weight",
         "loss_scale",
+        "weights",
+        "sampleweight",
+        "lossweight",
     )
     TRAINED = ("train", "trainable", "do_train", "use_for_training")
 

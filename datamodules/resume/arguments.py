@@ -41,6 +41,7 @@ class _Call:
 
     def __init__(self, owner: type, bound: inspect.BoundArguments) -> None:
         self.owner = owner
+        self.as_made = bound.args[1:], bound.kwargs
         _, *parameters = bound.signature.parameters.values()
         rest = {p.kind: bound.arguments.get(p.name) for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.args = rest.get(inspect.Parameter.VAR_POSITIONAL) or ()
@@ -68,6 +69,7 @@ class Arguments:
         outermost = {name: call for call in reversed(calls) for name in call.named}
         self._unset = {k: v for k, v in values.items() if k in outermost[k].defaults and outermost[k].defaults[k] is v}
         """The options that neither the caller nor a subclass has chosen, with their defaults."""
+        self._as_made = first.as_made
         self.inherited: dict[str, Any] | None = None
         """The values that a stored run has given to some of those. It is None until `inherit` has been called."""
 
@@ -87,10 +89,23 @@ class Arguments:
                 break
             self._stored |= dict.fromkeys(name for name in call.defaults if name not in not_stored)
 
-    def inherit(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """The new values of unset options: the `wanted` ones, and the defaults of any that are no longer inherited."""
+    def inherit(self, instance: Any, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """The new values of unset options: the `wanted` ones, and the defaults of any that are no longer inherited.
+
+        With them come the options that a subclass's constructor derives from those. Its attributes are set here.
+        """
         before, self.inherited = self.inherited or {}, {k: v for k, v in wanted.items() if k in self._unset}
-        return {name: self._unset[name] for name in before} | self.inherited
+        options = {name: self._unset[name] for name in before} | self.inherited
+        own = self.subclass_options.keys() & parameters_of(type(instance)).keys()
+        then, now = ({k: v for k, v in (self._unset | values).items() if k in own} for values in (before, options))
+        if plain(then) == plain(now):
+            return options
+        args, kwargs = self._as_made
+        old, new = (type(instance)(*args, **kwargs | values) for values in (then, now))
+        vars(instance).update({k: v for k, v in vars(new).items() if _is_plain(v) and v != vars(old).get(k)})
+        return options | {
+            name: value for name, value in new.hparams.items() if plain(value) != plain(old.hparams[name])
+        }
 
     def to_store(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that build the object again. `hparams` has the options' present values."""

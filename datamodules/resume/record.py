@@ -45,6 +45,8 @@ class Origin:
     digest: str
     """The same, together with the checkpoint `init_from` if there is one."""
     init_from: str | None
+    base: str = ""
+    """Under LoRA, a digest of the frozen weights and the config. It knows them again in files of another form."""
 
 
 @dataclass(frozen=True)

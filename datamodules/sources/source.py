@@ -214,7 +214,9 @@ def _folder_files(folder: Path, wanted: tuple[str, ...], is_explicit: bool) -> l
     files = [file for file in _files_in(folder) if not _is_about_data(file)]
     by_split: dict[str, list[Path]] = {}
     for file in files:
-        word = next(filter(None, map(_SPLIT_WORD.search, map(str.lower, file.relative_to(folder).parts[::-1]))), None)
+        parts = [part.lower() for part in file.relative_to(folder).parts[::-1]]
+        # A folder that is named just for a split holds that split, whatever words its files' names have.
+        word = next(filter(None, [*map(_SPLIT_WORD.fullmatch, parts), *map(_SPLIT_WORD.search, parts)]), None)
         by_split.setdefault(word[0] if word else "", []).append(file)
     if len(by_split) > 1 and "" in by_split and not is_explicit:
         raise PacklightError(

@@ -8,13 +8,13 @@ An opening that many different requests follow, such as a greeting or a fixed pr
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from datamodules.formats.messages import as_turns, parse_transcript
+from datamodules.formats.messages import Message, as_turns, decoded_turns, is_decoded_chat, parse_transcript
 
 Keys = NDArray[np.uint64]
 
@@ -23,24 +23,34 @@ _ENDS_REQUEST, _IS_SHORT, _HASH = 1, 2, (1 << 64) - 4
 _MOST_REQUESTS, _MOST_SENTENCES, _SHORT_CHARS = 8, 64, 12
 _MANY_FOLLOWERS, _LARGE_SHARE = 10, 0.25
 """An opening is passed over if so many different ones follow it, and it is short or opens this share of all rows."""
+_FIXED_SHARE = 0.05
+"""So is a request that comes with so many different system turns, and in this share of all rows."""
+_SENTENCE_ENDS = (". ", "? ", "! ", "\u3002", "\uff1f", "\uff01")
+_CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 _GREETING = re.compile(
     r"(?:\W*(?:hi|hello|hey|hiya|greetings|good (?:morning|afternoon|evening|day)"
-    r"|there|again|how are you(?: today)?)\b)*\W*",
+    r"|there|again|please|how are you(?: today)?|i have a (?:quick )?question|(?:can|may) i ask (?:you )?"
+    r"(?:something|a question)|(?:(?:can|could) you help|i need(?: some| your)? help)(?: me)?(?: with something)?)"
+    r"\b)*\W*",
     re.IGNORECASE,
 )
 
 
 def openings_of(prompt: str, tokens: bytes) -> list[int]:
-    """A row with no prompt, such as a plain text, goes by its `tokens`."""
+    """A row with no request goes by its `tokens`."""
     turns = getattr(prompt, "turns", None) or as_turns(prompt, "user")
     if len(turns) == 1 and turns[0]["content"].lstrip().startswith("Human:"):
         turns = parse_transcript(turns[0]["content"]) or turns
-    requests = [turn["content"] for turn in turns if turn["role"] == "user" and turn["content"].strip()]
+    elif is_decoded_chat(decoded := _CONTROL_TOKEN.sub("", next(_asked(turns), ""))):
+        turns = decoded_turns(decoded)
+    requests = list(_asked(turns))
     while len(requests) > 1 and len(requests[0]) < 50 and _GREETING.fullmatch(requests[0]):
         del requests[0]
     digest, keys, text = xxhash.xxh3_64(), [], ""
     for number, request in enumerate(map(str.casefold, requests[:_MOST_REQUESTS])):
-        lines = request.replace(". ", ".\n").replace("? ", "?\n").replace("! ", "!\n")
+        lines = request
+        for end in _SENTENCE_ENDS:
+            lines = lines.replace(end, end + "\n")
         for piece in [request] if number else lines.split("\n", _MOST_SENTENCES):
             if piece := "".join(piece.split()):
                 text += piece[: _SHORT_CHARS + 1]
@@ -51,6 +61,10 @@ def openings_of(prompt: str, tokens: bytes) -> list[int]:
     system = "".join(turn["content"] for turn in turns[:1] if turn["role"] == "system")
     digest.update(b"\0" + (system.encode(errors="replace") if requests else tokens))
     return [*keys, digest.intdigest() & _HASH | _ENDS_REQUEST]
+
+
+def _asked(turns: list[Message]) -> Iterator[str]:
+    return (turn["content"] for turn in turns if turn["role"] == "user" and turn["content"].strip())
 
 
 def conversations(parts: Sequence[tuple[Keys, NDArray[np.int32]]]) -> list[Keys]:
@@ -64,7 +78,10 @@ def conversations(parts: Sequence[tuple[Keys, NDArray[np.int32]]]) -> list[Keys]
     is_followed = places + 1 < ends[rows]
     _, firsts = np.unique(hashes[places[is_followed] + 1], return_index=True)
     followers = np.bincount(numbers[is_followed][firsts], minlength=len(requests))
-    is_large = np.bincount(numbers, minlength=len(requests)) > _LARGE_SHARE * np.count_nonzero(counts)
+    is_system = (places + 2 == ends[rows])[is_followed][firsts]
+    systems = np.bincount(numbers[is_followed][firsts][is_system], minlength=len(requests))
+    share = np.bincount(numbers, minlength=len(requests)) / max(1, int(np.count_nonzero(counts)))
+    is_large = (share > _LARGE_SHARE) | ((share > _FIXED_SHARE) & (systems >= _MANY_FOLLOWERS))
     is_short = np.bincount(numbers, openings[places] & _IS_SHORT > 0, len(requests)) > 0
     is_telling = ((followers < _MANY_FOLLOWERS) | ~(is_large | is_short))[numbers]
 

@@ -96,10 +96,15 @@ def remembered(train: Split, by: str) -> bytes:
     return np.unique(np.concatenate(keys)).astype("<u8").tobytes()
 
 
+def remembered_together(*runs: bytes) -> bytes:
+    """What a model that several runs have trained keeps of their data."""
+    return np.unique(np.frombuffer(b"".join(runs), "<u8")).tobytes()
+
+
 def set_apart(split: Split, trained_on: bytes, by: str) -> int:
     """Moves the examples that a model was trained on to a subset of their own, and gives their count."""
     known = np.frombuffer(trained_on, "<u8")
-    if by == BY_PROMPT or split.row_names[split.used_rows].all():
+    if by == BY_PROMPT or (by != BY_CONVERSATION and split.row_names[split.used_rows].all()):
         is_known = np.isin(keys_of([split], by)[0], known)
     else:
         is_known = goes_on_from(*split.openings, known)

@@ -9,7 +9,7 @@ from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.ranks import Log
 from datamodules.formats.spellings import synonyms_among
 from datamodules.formats.weights import WEIGHT_FIELDS
-from datamodules.options import SPLITS, DataOptions
+from datamodules.options import BY_CONVERSATION, SPLITS, DataOptions
 from datamodules.sources.cells import column_key
 from datamodules.sources.rules import Rules
 from datamodules.sources.source import resolve
@@ -86,9 +86,13 @@ class Splits:
             needed["val"] = self["val"]
         return [needed[name] for name in SPLITS if name in needed]
 
-    def report_apart(self, name: str, trained_on: bytes) -> None:
-        """Gives the examples of an evaluation that a model was trained on a subset of their own."""
-        if trained_on and (count := set_apart(self[name], trained_on, self._options.holdout_by)):
+    def report_apart(self, name: str, trained_on: bytes, run_by: str | None) -> None:
+        """Gives the examples of an evaluation that a model was trained on a subset of their own.
+
+        Its run has kept their conversations, and their keys under its own `holdout_by`, which is `run_by`.
+        """
+        by = self._options.holdout_by if run_by in (None, self._options.holdout_by) else BY_CONVERSATION
+        if trained_on and (count := set_apart(self[name], trained_on, by)):
             self.log.once(
                 f"{count} of the {len(self[name])} {name} examples share a conversation with this model's training "
                 f"data, and flatter it. They are reported apart, as {SEEN}."

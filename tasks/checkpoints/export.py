@@ -54,7 +54,7 @@ def export_model(
     else:
         held = STORED.get(module.trainer.precision, torch.float32) if is_last_use else torch.float32
         exact = unrounded_weights(model, blueprint.unrounded) if blueprint.lora else {}
-        variant = Merged(model, blueprint, provenance.tokens, held, exact)
+        variant = Merged(model, blueprint, provenance.tokens, held, exact, weights.start_state)
         del exact
     export = _Export(module, data, variant, getattr(torch, dtype) if dtype else None)
     del model

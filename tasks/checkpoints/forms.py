@@ -40,13 +40,20 @@ class Merged:
     serving_note = ""
 
     def __init__(
-        self, model: Any, blueprint: Blueprint, tokens: Collection[int], dtype: torch.dtype, exact: dict[Any, Tensor]
+        self,
+        model: Any,
+        blueprint: Blueprint,
+        tokens: Collection[int],
+        dtype: torch.dtype,
+        exact: dict[Any, Tensor],
+        start: Callable[[], dict[str, Tensor]],
     ) -> None:
         """Copies the model to the CPU in `dtype`, with the `exact` value of each weight that has one.
 
-        The model is left unchanged. Weights that need no conversion are shared with it, and not copied.
+        The model is left unchanged. Weights that need no conversion are shared with it, and not copied. `start` gives
+        the weights that the run began with in place of the blueprint's.
         """
-        self.source, self._blueprint, self._dtype = blueprint.source, blueprint, dtype
+        self.source, self._blueprint, self._dtype, self._start = blueprint.source, blueprint, dtype, start
         copies: dict[int, Any] = {key: layer.to(dtype) for key, layer in plain_layers(model).items()}
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
             held_as = torch.promote_types(dtype, weight.dtype) if weight.requires_grad else dtype
@@ -87,7 +94,7 @@ class Merged:
         if self._blueprint.lora:
             return lora_updates(model)
         with torch.random.fork_rng(devices=[]):
-            start = self._blueprint.unrounded().state_dict()
+            start = self._blueprint.unrounded().state_dict() | self._start()
         body = f"{model.base_model_prefix}."  # A new head has no start.
         return {
             weight: partial(torch.sub, weight, start[name])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import BaseDM
+from datamodules.core.declaring import plain
 from datamodules.resume.arguments import parameters_of
 from datamodules.resume.inheritance import exported_options, is_related, lineage
 from datamodules.resume.record import Recipe, RunRecord
@@ -18,7 +19,7 @@ OF_ADAPTERS = ("quantize", "lora_rank", "lora_alpha", "lora_modules")
 def export_record(module: Any, data: BaseDM) -> dict[str, Any]:
     """The classes, the options that decide the scores and, if the loss has a reference, where that model is."""
     weights, roles = module.model_weights, module.reference_roles()
-    run = RunRecord(Recipe.of(module), Recipe.of(data))
+    run = RunRecord(_with_derived_options(module), _with_derived_options(data))
     assert run.model and run.data
     options = {k: v for k, v in run.model.init_args.items() if k not in TaskOptions.names() or k in OF_ADAPTERS}
     options |= {k: _findable(v) for k, v in options.items() if isinstance(v, str) and v in roles.values()}
@@ -46,6 +47,12 @@ def inherited_model_options(source: Pretrained, cls: Any, is_training: bool) -> 
     if source.adapter_config and stored.get("quantize") and not is_training:  # It was trained on the quantized base.
         names |= {*OF_ADAPTERS}
     return {name: value for name, value in stored.items() if name in names and name in parameters_of(cls)}
+
+
+def _with_derived_options(instance: Any) -> Recipe:
+    """Also has the options that a subclass sets for its parent, so that the parent's class scores the same."""
+    recipe = Recipe.of(instance)
+    return replace(recipe, init_args=plain(dict(instance.hparams)) | recipe.init_args)
 
 
 def _findable(name: str) -> str:

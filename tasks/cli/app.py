@@ -36,7 +36,7 @@ from tasks.cli.ownership import (
     RemoveEarlierRun,
     check_replaceable,
     holds_run,
-    is_inside,
+    is_from_run_in,
     is_requeued,
     locked,
     new_folder,
@@ -115,7 +115,8 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         elif folder is not None and (is_fit or config.logger is not False):
             rank_zero_only(check_writable)(last_checkpoint(folder))
         is_requeue = is_fit and is_requeued(folder)
-        is_others = folder is not None and holds_run(folder) and not (is_requeue or is_inside(given.ckpt_path, folder))
+        is_taken = folder is not None and holds_run(folder) and not is_requeue
+        is_others = is_taken and not is_from_run_in(folder, given.ckpt_path, self._stored)
         replaces = is_others and is_fit and not config.fast_dev_run
         if replaces:
             start = self.model.hparams.init_from if isinstance(self.model, BaseTask) else None

@@ -130,11 +130,10 @@ def _with_text_as_typed(flag: str, value: str | None) -> Pairs:
     """The flag, and after it one for each data option in it that YAML would change."""
     name = flag.lstrip("-").replace(".init_args", "")
     is_file = flag in _CONFIG or (name == "data" and str(value).endswith(".yaml"))
-    if not value or not (
-        is_file or (name.startswith("data") and value.lstrip()[:1] in "{[" and not _FREE_TEXT.fullmatch(flag))
-    ):
-        return [(flag, value)]
     is_rule = name.removeprefix("data.") in RULE_OPTIONS
+    is_nested = str(value).lstrip()[:1] in "{[" or (is_rule and ": " in str(value))
+    if not value or not (is_file or (name.startswith("data") and is_nested and not _FREE_TEXT.fullmatch(flag))):
+        return [(flag, value)]
     if not (is_file or is_rule or re.search(rf"({'|'.join(RULE_OPTIONS)})\W*:", value)):
         return [(flag, value)]
     usual = _yaml(value) if is_file else None

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules import PacklightError
 from datamodules.core.writing import check_writable, claiming, explained
+from datamodules.resume.record import RunRecord, read_checkpoint
 
 _CHECKPOINTS = ("last.ckpt", "best.ckpt", "checkpoints/*.ckpt")
 
@@ -76,7 +77,8 @@ def holds_run(folder: str | Path) -> bool:
 
 def checkpoint_of_run(configs: list[Path], named_folder: str | None) -> str | None:
     """The `last.ckpt` of the run that wrote one of these configs, or that is in the folder which they name."""
-    folders = [file.parent for file in configs if file.name == "config.yaml" and file.with_name("metrics.csv").exists()]
+    beside = [file.parent for file in configs if file.name == "config.yaml"]
+    folders = [folder for folder in beside if checkpoints_in(folder) or (folder / "metrics.csv").exists()]
     folders += [Path(named_folder).expanduser()] if named_folder and holds_run(named_folder) else []
     if folders and not (folders[0] / "last.ckpt").exists():
         raise PacklightError(
@@ -86,8 +88,24 @@ def checkpoint_of_run(configs: list[Path], named_folder: str | None) -> str | No
     return str(folders[0] / "last.ckpt") if folders else None
 
 
-def is_inside(file: str | None, folder: str) -> bool:
-    return file is not None and Path(file).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve())
+def is_from_run_in(folder: str, file: str | None, record: RunRecord) -> bool:
+    """Whether the checkpoint is one of the run in this folder. Another run's may lie there too, or in a subfolder."""
+    root, path = Path(folder).expanduser().resolve(), Path(file or "/").expanduser().resolve()
+    between = [parent for parent in path.parents if root in parent.parents]
+    if root not in path.parents or any((parent / "config.yaml").exists() for parent in between):
+        return False
+    if path in checkpoints_in(root):
+        return True
+    try:
+        return _marks(RunRecord.read(read_checkpoint(root / "last.ckpt"))) == _marks(record)
+    except PacklightError:  # A file that cannot be read holds no work to lose.
+        return True
+
+
+def _marks(run: RunRecord) -> list[object]:
+    """What all checkpoints of one run have in common."""
+    identities = [progress.identity for progress in run.progress.values()]
+    return [run.model and run.model.class_path, run.weights, run.optimization, identities]
 
 
 def check_replaceable(folder: str, may_overwrite: bool, start: str | None) -> None:

@@ -38,6 +38,11 @@ def as_typed(text: str, place: str, is_rule: bool) -> Any:
                 )
                 for key, item in node.value
             }
+        is_cut = (
+            isinstance(node, yaml.ScalarNode) and not node.style and text[node.end_mark.index :].lstrip()[:1] == "#"
+        )
+        if is_rule and is_cut and "\n" not in text:
+            raise PacklightError(f"In {place}, YAML reads all that follows {node.value!r} as a comment. {_QUOTING}")
         value = loader.construct_object(node)
         return node.value if is_rule and not isinstance(value, bool | None) and str(value) != node.value else value
 

@@ -73,6 +73,11 @@ class ReferenceModels:
         """The keys of the weights before any training (`first`), and at the start of the last `fit` (`latest`)."""
         return dict.fromkeys(("first", "latest"), self._weights.origin.digest) | self._starts
 
+    @property
+    def settled_starts(self) -> dict[str, str]:
+        """What a checkpoint records. It is empty until a run has trained against a reference."""
+        return {} if self._weights.is_untrained else self._starts
+
     def note_files(self, backbone: Backbone, is_shared_out: bool) -> None:
         """Call this once, while the weights are exactly those of the files."""
         key = "" if is_shared_out and rank_and_count()[0] > 0 else _fingerprint(backbone)
@@ -162,7 +167,7 @@ class ReferenceModels:
             return None
         key = _fingerprint(backbone)
         key = self._file_keys.get(key, key)
-        self._starts = {"first": key if self._weights.is_untrained else self.starts["first"], "latest": key}
+        self._starts = {"first": self.settled_starts.get("first", key), "latest": key}
         return key
 
 

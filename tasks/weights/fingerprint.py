@@ -32,6 +32,19 @@ def weight_fingerprints(module: torch.nn.Module, names: Collection[str]) -> dict
     }
 
 
+def base_fingerprint(view: ModelView) -> str:
+    """A digest of the frozen weights and the config, which is the same whether they are held in float32 or bf16."""
+    digest = xxhash.xxh3_128(json.dumps(_telling_settings(view), default=str, sort_keys=True).encode())
+    for name, weight in view.model.named_parameters():
+        if not weight.requires_grad:
+            _add(digest, name, weight.data.bfloat16() if weight.is_floating_point() else weight.data)
+    return digest.hexdigest()
+
+
+def _telling_settings(view: ModelView) -> dict[str, object]:
+    return {name: value for name, value in view.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)}
+
+
 def _add(digest: xxhash.xxh3_128, name: str, tensor: torch.Tensor) -> xxhash.xxh3_128:
     whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     digest.update(f"{name} {whole.dtype} {list(whole.shape)}".encode())
@@ -41,7 +54,7 @@ def _add(digest: xxhash.xxh3_128, name: str, tensor: torch.Tensor) -> xxhash.xxh
 
 def settings_fingerprint(view: ModelView) -> str:
     """A digest of what else decides the outputs: the config, the state of any adapters, and the precision."""
-    config = {name: value for name, value in view.base.config.to_dict().items() if not name.endswith(_INERT_SETTINGS)}
+    config = _telling_settings(view)
     layers = [module for module in view.model.modules() if hasattr(module, "adapter_layer_names")]
     adapters = [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers]
     return xxhash.xxh3_128_hexdigest(json.dumps([config, adapters, view.activation_dtype], default=str).encode())

@@ -30,7 +30,7 @@ from tasks.weights.dtypes import (
     release_large_blocks_at_once,
     unrounded_weights,
 )
-from tasks.weights.fingerprint import weight_fingerprints
+from tasks.weights.fingerprint import base_fingerprint, weight_fingerprints
 from tasks.weights.lora import plain_name
 from tasks.weights.quantization import is_stored_quantized
 from tasks.weights.sharding import on_first_rank_only
@@ -78,6 +78,12 @@ class ModelWeights:
         """How to build the model for the latest run."""
         self.is_untrained = True
         """Whether the weights have been neither trained nor restored from a checkpoint."""
+        self.from_checkpoints: set[str] = set()
+        """The names of the weights that came from a checkpoint, and so may differ from the model's files."""
+        self.start_trained_on = b""
+        """The conversations that `init_from` was trained on."""
+        self._base = ""
+        """Under LoRA, the `base_fingerprint` of the model as its files gave it."""
         self._as_loaded: dict[str, str] = {}
         """A digest of each weight that is new, or that LoRA has frozen."""
         self._dtypes: Dtypes | None = None
@@ -128,10 +134,14 @@ class ModelWeights:
         init_from = self._options.init_from
 
         def load() -> tuple[Backbone, Provenance, Origin]:
-            return *self._build(self.blueprint, init_from), self.origin_now(init_from)
+            start = read_checkpoint(init_from) if init_from else {}
+            backbone, provenance, base = self._build(self.blueprint, start)
+            self.from_checkpoints |= start.get("state_dict", {}).keys()
+            self.start_trained_on = RunRecord.read(start).trained_on
+            return backbone, provenance, replace(self.origin_now(init_from), base=base)
 
         backbone, self.provenance, self.origin = on_first_rank_only(load) if is_shared_out else load()
-        self._dtypes = self.blueprint.dtypes
+        self._dtypes, self._base = self.blueprint.dtypes, self.origin.base
         # Whether the stop token's row is trained is settled now, and holds whenever the model is built again.
         self.tokens |= {name: token for name, token in self._stop.items() if token == self.provenance.unlearned_stop}
         self.blueprint = replace(self.blueprint, tokens=frozenset(self.tokens.values()), stop=None)
@@ -157,7 +167,8 @@ class ModelWeights:
         # An earlier stage may have added tokens to the policy, and its base can still be the reference.
         added = frozenset(data.tokenizer.get_added_vocab().values())
         device = self._device if self.is_quantized or is_stored_quantized(source) else None
-        backbone, _ = self._build(replace(self.blueprint, source=source, added=added, quantized_on=device), init_from)
+        blueprint = replace(self.blueprint, source=source, added=added, quantized_on=device)
+        backbone, _, _ = self._build(blueprint, read_checkpoint(init_from) if init_from else {})
         return backbone.to(self._device)
 
     def files_of(self, name: str, data: BaseDM | None) -> Pretrained:
@@ -170,6 +181,12 @@ class ModelWeights:
         """The origin of weights that were loaded at this moment."""
         model = loading.weights_digest(self.blueprint.source)
         return Origin(model, digest_of([model, file_digest(Path(init_from))]) if init_from else model, init_from)
+
+    def start_state(self) -> dict[str, Any]:
+        """The model's weights in `init_from`, for as long as that file is there."""
+        path = self.origin.init_from
+        state = read_checkpoint(path)["state_dict"] if path and Path(path).expanduser().exists() else {}
+        return {name.removeprefix(f"{_PREFIX}model."): value for name, value in state.items()}
 
     def needs_cast(self, backbone: Backbone) -> bool:
         """Whether the precision is new to the model, or the user has unfrozen weights that are rounded."""
@@ -202,9 +219,13 @@ class ModelWeights:
     def restore(self, backbone: Backbone, saved: WeightsRecord, state: dict[str, Any] | None) -> None:
         """Call this before a checkpoint's weights are put in. There is no `state` if a sharding strategy has it."""
         self._check_lora(saved, free={})
+        self._check_base(saved, self._base)
         if state is not None:
             _check_fits(backbone, state)
-        self.origin, self.is_untrained = saved.origin, False
+            self.from_checkpoints |= state.keys()
+        # Adapters have just been found to fit these files, though they may be another copy than their run had.
+        files = self.origin.model if saved.lora else saved.origin.model
+        self.origin, self.is_untrained = replace(saved.origin, model=files), False
         if saved.lacks_changes:
             rank_zero_warn(
                 "This run began from weights that had been changed in memory, and its release stored only the "
@@ -239,13 +260,15 @@ class ModelWeights:
             tensor.data = state[name]
         return unsharded
 
-    def _build(self, blueprint: Blueprint, init_from: str | None) -> tuple[Backbone, Provenance]:
-        """The blueprint's model with the weights of any `init_from`."""
-        start = read_checkpoint(init_from) if init_from else {}
+    def _build(self, blueprint: Blueprint, start: dict[str, Any]) -> tuple[Backbone, Provenance, str]:
+        """The blueprint's model with the weights of the checkpoint `start`, and the fingerprint of any LoRA base."""
         if saved := RunRecord.read(start).weights:
             self._check_lora(saved, free=self._stop)
             blueprint = replace(blueprint, stop=blueprint.stop and blueprint.stop.as_in(saved.tokens.values()))
         model, provenance = blueprint.build()
+        base = base_fingerprint(ModelView(model)) if blueprint.lora else ""
+        if saved:
+            self._check_base(saved, base)
         backbone, (frozen, trained) = Backbone(model), blueprint.dtypes
         backbone.keeps_trained_dtype = trained != frozen
         if self._precision in STORED:
@@ -256,13 +279,13 @@ class ModelWeights:
             backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)
         if not self._options.dropout:
             loading.remove_dropout(backbone)
-        return backbone.train(), provenance
+        return backbone.train(), provenance, base
 
     def _is_new(self, name: str) -> bool:
         return self.provenance.has_new_head and plain_name(name) in self.provenance.own_weights
 
     def _check_lora(self, saved: WeightsRecord, free: dict[str, int]) -> None:
-        """Checks that saved adapters meet their settings and base model. They may also have trained `free` tokens."""
+        """Checks that saved adapters meet their settings. They may also have trained `free` tokens."""
         if saved.lora != self._options.lora:
             raise PacklightError(
                 f"The checkpoint's LoRA settings are {saved.lora}, and this run's are {self._options.lora}. Use the "
@@ -273,7 +296,10 @@ class ModelWeights:
                 f"The checkpoint has trained the tokens {list(saved.tokens)}, and this run trains {list(self.tokens)}. "
                 "Give the special_tokens and chat_template of its run."
             )
-        if saved.lora and saved.origin.model != loading.weights_digest(self.blueprint.source):
+
+    def _check_base(self, saved: WeightsRecord, base: str) -> None:
+        is_same_in_memory = bool(base) and base == saved.origin.base
+        if saved.lora and not is_same_in_memory and saved.origin.model != loading.weights_digest(self.blueprint.source):
             raise PacklightError(
                 f"These adapters were trained on other weights than those that {self.name} has now. Restore those, or "
                 "give a copy of them as model_name."

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
-from tasks import DPO, SFT, Critic, RewardModel
+from tasks import DPO, SFT, Critic, Outcome, RewardModel
 from tests.cli.flags import LAST, RUN, task_flags
 from tests.helpers import (
     fit,
@@ -201,3 +201,45 @@ def test_an_update_that_no_rounding_keeps_is_refused(tokenizer):
     with pytest.raises(PacklightError, match=r"keep only 0% .* float32.* --adapter true"):
         module.export("out", dtype="bfloat16")
     assert not Path("out").exists()
+
+
+class Sharp(DPO):
+    def __init__(self, sharpness: float = 1.0, strength: float = 0.1, **kwargs):
+        super().__init__(beta=strength, **kwargs)
+        self.sharpness = sharpness
+
+    def outcome(self, batch):
+        found = super().outcome(batch)
+        return Outcome(found.losses * self.sharpness, found.means)
+
+
+class Persona(PreferenceDM):
+    def __init__(self, *args, persona: str = "plain", **kwargs):
+        super().__init__(*args, defaults={"system": f"You are {persona}."}, **kwargs)
+
+
+def test_what_a_constructor_derives_from_its_options_is_inherited_too(tiny):
+    rows = {"val_data": pairs(4, 1)}
+    fit(module := Sharp(3.0, 0.7, lr=1e-2), data := Persona(tiny, pairs(4), persona="a pirate", **rows))
+    expected = validate(module, data)["loss"]
+    module.export("out")
+    assert validate(Sharp(), Persona("out", **rows))["loss"] == pytest.approx(expected, rel=1e-4)
+    assert validate(DPO(), PreferenceDM("out", **rows))["loss"] == pytest.approx(expected / 3, rel=1e-4)
+
+
+def test_rounding_keeps_the_last_of_two_stages(tiny):
+    fit(first := DPO(lr=1e-2), PreferenceDM(tiny, pairs(4)), precision="bf16-true")
+    first.trainer.save_checkpoint("first.ckpt")
+    fit(second := DPO(init_from="first.ckpt", lr=2e-5), PreferenceDM(tiny, pairs(4, 1)))
+    second.export("out", dtype="bfloat16")
+    models = first.backbone.model, second.backbone.model, AutoModelForCausalLM.from_pretrained("out")
+    start, exact, rounded = (flat(model.state_dict()) for model in models)
+    assert (rounded - start) @ (exact - start) > 0.7 * (exact - start) @ (exact - start)
+
+
+def test_adapters_fit_the_same_weights_in_other_files(cli, tiny, tokenizer):
+    cli("fit", *pair_flags(tiny, 4), "--model.lora_rank=2", "--trainer.default_root_dir=run")
+    AutoModelForCausalLM.from_pretrained(tiny, use_cache=False).save_pretrained("copy", max_shard_size="100KB")
+    tokenizer.save_pretrained("copy")
+    cli("export", "--ckpt_path=run/last.ckpt", "--data.model_name=copy", "--output=out")
+    assert Path("out/model.safetensors").exists()

@@ -186,3 +186,41 @@ def test_a_limited_validation_is_a_fair_sample_and_always_the_same(shallow, opti
     rows = [{**row, "prompt": f"{'a' if n < 100 else 'b ' * 9} {row['prompt']}"} for n, row in enumerate(pairs(200))]
     fit(Noting(), d.PreferenceDM(shallow, pairs(2), rows, **options), limit_val_batches=4, max_epochs=2)
     assert seen[:4] == seen[4:] and 0.3 < sum(row < 100 for own in seen for row in own) / sum(map(len, seen)) < 0.7
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda n, k: {"input": f"system\nBe {k}.\nuser\nTell me of {n}.\nassistant\n", "output": "So."},
+        lambda n, k: {
+            "prompt": f"<|im_start|>system\n{k}<|im_end|>\n<|im_start|>user\nOf {n}?\n<|im_start|>assistant\n",
+            "completion": "So.",
+        },
+        lambda n, k: {"prompt": f"{n}\uff1f" + "\u597d\u3002" * k, "completion": "So."},
+        lambda n, k: {"text": [f"A tale of {n}", f"A TALE of {n}\n"][k]},
+    ],
+    ids=["decoded", "templated", "chinese", "text"],
+)
+def test_other_spellings_of_one_conversation_stay_together(tiny, spell):
+    rows = [spell(n, k) for n in range(30) for k in range(2)]
+    verbatim = {"chat_template": "none"} if "<|" in str(rows[0]) else {}
+    train, val = sides(d.SupervisedDM(tiny, rows, val_fraction=0.2, **verbatim))
+    assert len(val) == 12 and {row // 2 for row in train}.isdisjoint(row // 2 for row in val)
+
+
+def test_a_stock_request_does_not_make_one_conversation_of_many(tiny):
+    on_documents = [{"system": f"Text {n}.", "prompt": f"Do task {n % 6} on it.", "completion": "a"} for n in range(96)]
+    asking = [user("Can you help me with something?"), assistant("Yes.")]
+    chats = [{"messages": [*asking * (n % 6 == 0), user(f"Tell me of {n}."), assistant("So.")]} for n in range(96)]
+    for rows in (on_documents, chats):
+        assert len(d.SupervisedDM(tiny, rows[12:], rows[:12]).dataset("train")) == 84
+
+
+def test_a_model_remembers_its_earlier_runs_under_any_holdout_by(shallow):
+    first, second = pairs(4), [{**row, "prompt": f"New {row['prompt']}"} for row in pairs(3, 1)]
+    fit(module := DPO(), d.PreferenceDM(shallow, first))
+    module.trainer.save_checkpoint("first.ckpt")
+    for later, by in ((module, "prompt"), (DPO(init_from="first.ckpt"), "conversation")):
+        fit(later, d.PreferenceDM(shallow, second))
+        data = d.PreferenceDM(shallow, test_data=[*pairs(6), *second], holdout_by=by)
+        assert trainer().test(later, data, verbose=False)[0]["test/examples/seen_in_training"] == 7

@@ -452,3 +452,76 @@ def test_reported_files_open_or_are_refused_with_their_line_and_a_flag(read, fil
     else:
         with pytest.raises(d.PacklightError, match=rf"{file}.jsonl, line \d.*--data\.(?!bad_rows)"):
             read(data_class, path, **options)
+
+
+def test_outcomes_of_one_and_minus_one_are_not_taken_for_steps(read):
+    rows = [{"problem": f"Q{n}", "steps": ["a", "b"], "label": (-1) ** n} for n in range(12)]
+    with pytest.raises(d.PacklightError, match=r"1 or -1.*outcome: label"):
+        read(d.ProcessRewardDM, rows)
+    found = read(d.ProcessRewardDM, rows, columns={"outcome": "label"})
+    assert [list(example.values["step_labels"]) for example in found[:2]] == [[1, 1], [0, 0]]
+
+
+def test_an_empty_index_means_that_no_step_is_wrong(read):
+    rows = [{"problem": f"Q{index}", "steps": ["a", "b"], "mistake_index": index} for index in (None, 0)]
+    assert [list(example.values["step_labels"]) for example in read(d.ProcessRewardDM, rows)] == [[1, 1], [0]]
+
+
+ONE = {"prompt": "Q", "completion": "A"}
+
+
+@pytest.mark.parametrize(
+    "data_class, row, message",
+    [
+        (d.SupervisedDM, ONE | {"thumbs": -1}, "may mark a bad reply"),
+        (d.SupervisedDM, ONE | {"feedback": "thumbs_down"}, "may mark a bad reply"),
+        (d.SupervisedDM, ONE | {"sampleWeight": 0}, "zero_weight"),
+        (d.SupervisedDM, ONE | {"imageUrl": "a.png"}, "text only"),
+        (d.SupervisedDM, {"text": "Help me.", "author": "user"}, "one message"),
+        (
+            d.SupervisedDM,
+            ONE | {"completion": "A\nuser\n<tool_response>1</tool_response>\nassistant\nB"},
+            "tool's answer",
+        ),
+        (d.GroupDM, {"prompt": "Q", "completions": ["A", "B"], "scores": [1, 0], "weights": [1, 0]}, "weights"),
+        (
+            d.GroupDM,
+            {"prompt": "Q", "completions": [{"text": t, "score": n, "weight": n} for n, t in enumerate("AB")]},
+            "one weight",
+        ),
+    ],
+)
+def test_other_spellings_are_not_trained_in_silence(read, data_class, row, message):
+    with pytest.raises(d.PacklightError, match=message):
+        read(data_class, [row])
+
+
+def test_a_label_that_is_the_completion_is_no_thumb(trained):
+    rows = [{"prompt": f"Q {label}", "label": label} for label in ("positive", "negative")]
+    assert [text[:8] for text in trained(d.SupervisedDM, rows, columns={"completion": "label"})] == [
+        "positive",
+        "negative",
+    ]
+
+
+def test_lists_in_the_cells_of_a_table_are_not_one_reply(read):
+    Path("rows.csv").write_text("""prompt,chosen,rejected\nQ,['42'],"['41', '40']"\n""")
+    with pytest.raises(d.PacklightError, match="--data GroupDM"):
+        read(d.PreferenceDM, "rows.csv")
+    assert len(read(d.GroupDM, "rows.csv")[0].sequences) == 3
+
+
+@pytest.mark.parametrize("text", ["user\nQ\nassistant", "user\r\nQ\r\nassistant\r\n"])
+def test_a_decoded_prompt_may_be_stripped_or_have_other_line_ends(read, text):
+    assert plain(read(d.SupervisedDM, [{"input": text, "output": "A"}])) == plain(read(d.SupervisedDM, [ONE]))
+
+
+def test_a_splits_folder_outranks_the_words_in_its_files_names(read):
+    Path("data/train").mkdir(parents=True)
+    for number, name in enumerate(("a", "unit_test_tasks")):
+        write_jsonl(f"data/train/{name}.jsonl", pairs(2, number))
+    assert len(read(d.PreferenceDM, "data")) == 4
+
+
+def test_a_hash_in_a_typed_text_is_not_cut_off_as_a_comment(cli, tiny):
+    assert "as a comment" in cli("inspect", *pair_flags(tiny, 2), "--data.defaults", "system: You are #1", fails=True)

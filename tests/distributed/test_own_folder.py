@@ -140,3 +140,23 @@ class Impatient(Callback):
     with two_ranks(TRAIN, "predict", *flags, "--trainer.devices=2", "--trainer.accelerator=cpu"):
         pass
     assert len(read_jsonl("predictions.jsonl")) == 3
+
+
+def test_another_runs_checkpoint_in_the_folder_does_not_make_it_ones_own(cli, shallow):
+    cli("fit", *pair_flags(shallow, 4), *RUN)
+    cli("fit", *pair_flags(shallow, 4), "--model.lr=1e-2", "--trainer.default_root_dir=run/other")
+    Path("run/copy.ckpt").write_bytes(Path("run/other/last.ckpt").read_bytes())
+    for file in ("run/other/last.ckpt", "run/copy.ckpt"):
+        assert "already holds a run" in cli("fit", "--ckpt_path", file, *RUN, "--trainer.max_epochs=2", fails=True)
+    Path("run/copy.ckpt").write_bytes(Path("run/last.ckpt").read_bytes())
+    cli("fit", "--ckpt_path", "run/copy.ckpt", "--trainer.max_epochs=2")
+
+
+def test_a_config_finds_the_checkpoint_beside_it_without_a_logger(cli, shallow):
+    cli("fit", *pair_flags(shallow, 8), "--data.val_fraction=0.25", "--model.lr=1e-2", "--trainer.logger=false")
+    (folder,) = Path("runs").iterdir()
+    by_config, by_checkpoint = (
+        cli("validate", "--config", folder / "config.yaml"),
+        cli("validate", "--ckpt_path", folder / "last.ckpt"),
+    )
+    assert by_config.splitlines()[-2:] == by_checkpoint.splitlines()[-2:]

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from transformers import AutoModelForCausalLM
 
-from datamodules import NashPreferenceDM, PacklightError, PreferenceDM
-from tasks import DPO, INPO, Backbone, add_reference
+from datamodules import NashPreferenceDM, PacklightError, PreferenceDM, SupervisedDM
+from tasks import DPO, INPO, SFT, Backbone, RewardModel, add_reference
 from tests.backbone.test_reference import LOG_2, assert_holds
 from tests.distributed.processes import run
-from tests.helpers import distance, fit, pairs, predict, save_tiny, trainer, validate
+from tests.helpers import distance, fit, pairs, predict, save_tiny, trainer, validate, with_own_head
 from tests.tasks_table import TASKS
 
 LONG = [{**row, "chosen": row["chosen"] * 30, "rejected": row["rejected"] * 30} for row in pairs(6)]
@@ -159,3 +160,28 @@ print("margin", validate(module, PreferenceDM({tiny!r}, val_data=pairs(4, 1)))["
     fit(module := DPO(lr=1e-3), PreferenceDM(tiny, pairs(8), batch_size=4))
     expected = validate(module, PreferenceDM(tiny, val_data=pairs(4, 1)))["margin"]
     assert float(run("spawned.py").rpartition("margin")[2].split()[0]) == pytest.approx(expected, rel=1e-2) != 0
+
+
+@pytest.mark.parametrize("way", ["tuner", "validation"])
+def test_a_checkpoint_that_has_no_reference_does_not_settle_one(tiny, way):
+    data, module = PreferenceDM(tiny, pairs(8), pairs(2, 1), batch_size=4), DPO(tiny, lr=1e-3)
+    if way == "tuner":
+        Tuner(trainer()).lr_find(with_own_head(module), datamodule=data, num_training=2, update_attr=False)
+    else:
+        fit(earlier := SFT(lr=1e-2), SupervisedDM(tiny, [{"prompt": "Q", "completion": "A"}]))
+        earlier.trainer.save_checkpoint("sft.ckpt")
+        trainer().validate(module, data, ckpt_path="sft.ckpt", verbose=False)
+    assert fit(module, data).losses[0] == pytest.approx(LOG_2, abs=1e-5)
+
+
+def test_frozen_weights_from_a_checkpoint_are_saved_again(tiny):
+    module = RewardModel(tiny, lora_rank=4)
+    module.configure_model()
+    name, norm = next((name, weight) for name, weight in module.named_parameters() if "norm" in name)
+    norm.data *= 1.3
+    fit(module, PreferenceDM(tiny, pairs(2)))
+    module.trainer.save_checkpoint("first.ckpt")
+    for later in (RewardModel(lora_rank=4, init_from="first.ckpt"), RewardModel.load_from_checkpoint("first.ckpt")):
+        validate(later, PreferenceDM(tiny, val_data=pairs(2)))
+        later.trainer.save_checkpoint("again.ckpt")
+        assert torch.load("again.ckpt")["state_dict"][name].equal(norm)
