@@ -16,16 +16,17 @@ from benchmarks.sharing import load_backbone
 from datamodules import Batch, Needs, PreferenceDM
 from tasks import Backbone
 
-FAMILIES = ("qwen3_5_text", "lfm2", "gemma2", "falcon", "bloom")
+FAMILIES = ("gemma2", "falcon", "bloom")
 
 
-def _shape(family: str, hidden: int) -> dict[str, Any]:
+def shape_of(family: str, hidden: int) -> dict[str, Any]:
     """Four layers with heads of 128, in about the proportions of the family's released models."""
     heads = hidden // 128
     grouped = {"num_key_value_heads": 2, "intermediate_size": hidden * 7 // 2}
     own: dict[str, dict[str, Any]] = {
         "qwen3_5_text": {**grouped, "head_dim": 128, "linear_num_key_heads": heads, "linear_num_value_heads": heads},
         "lfm2": {**grouped, "layer_types": ["conv"] * 3 + ["full_attention"], "block_auto_adjust_ff_dim": False},
+        "llama": grouped,
         "gemma2": {**grouped, "head_dim": 128},
     }
     return {"hidden_size": hidden, "num_hidden_layers": 4, "num_attention_heads": heads, **own.get(family, {})}
@@ -46,7 +47,7 @@ def _step(backbone: Backbone, batch: Batch) -> tuple[float, torch.Tensor]:
 def _compare(options: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
     tokenizer = common.fitted_tokenizer(common.SMOL, [options.file])
     for family in options.families:
-        name = common.save_random(scratch / family, tokenizer, family, **_shape(family, options.hidden))
+        name = common.save_random(scratch / family, tokenizer, family, **shape_of(family, options.hidden))
         backbone, loaders = load_backbone(name), []
         for needs in (Needs(layout="shared", repads=True), Needs(layout="bucketed")):  # The first is what `auto` gives.
             data = PreferenceDM(name, options.file, max_length=common.MAX_LENGTH, cache_dir=str(scratch))

@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.common import MAX_LENGTH, PAIRS_PER_STEP, peak_memory
+from tasks import share_prefixes
 from tasks.cli import main
 
 _LR = 1e-6
@@ -40,6 +41,8 @@ class Run:
     options: dict[str, Any] = field(default_factory=dict)
     """More flags for our side, or more settings for TRL's config."""
     lora_rank: int = 0
+    shares: bool = False
+    """Whether TRL's trainer is given to `share_prefixes`."""
 
 
 class Figures(NamedTuple):
@@ -79,7 +82,8 @@ def measure(run: Run, log: Path) -> Figures:
         if run.side == "packlight":
             _packlight(run, scratch)
         else:
-            trl_trainer(run, scratch).train()
+            trainer = trl_trainer(run, scratch)
+            (share_prefixes(trainer) if run.shares else trainer).train()
         seconds = now() - start
     return Figures(seconds, peak(), peak() - before, sum(slots), (ends[-1] - ends[0]) / max(1, len(ends) - 1))
 

@@ -3,6 +3,7 @@
 from datamodules.arena import ArenaDM
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, Collator, TokenCollator, target_mask
+from datamodules.batching.from_ids import make_batch
 from datamodules.batching.needs import Needs
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least, check_choice
 from datamodules.core.example import Column, Example, Tokens
@@ -58,6 +59,7 @@ __all__ = [
     "check_choice",
     "context_as_text",
     "drop_if_marked_bad",
+    "make_batch",
     "read_answers",
     "read_battle",
     "read_dialogue",

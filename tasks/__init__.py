@@ -2,6 +2,7 @@
 
 from tasks.backbone.model import Backbone
 from tasks.backbone.sequences import sequence_sums, target_counts
+from tasks.backbone.sharing import share_prefixes
 from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveBest
 from tasks.classifier import Classifier
@@ -40,5 +41,6 @@ __all__ = [
     "add_reference",
     "check_contract",
     "sequence_sums",
+    "share_prefixes",
     "target_counts",
 ]

@@ -1,4 +1,4 @@
-"""The model families of docs/architecture.md: the route that `auto` gives each, and a tiny model's options."""
+"""The model families of docs/exactness.md: the route that `auto` gives each, and a tiny model's options."""
 
 WINDOW = {"sliding_window": 16}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -19,8 +19,12 @@ FAMILIES = {
     "granite": ("tree", {"logits_scaling": 4.0, "attention_multiplier": 0.3}),
     "cohere": ("tree", {"logit_scale": 0.25}),
     "gemma2": ("tokenwise", {**WINDOW, "head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
-    "lfm2": ("tokenwise", {"layer_types": ["conv", "full_attention"]}),
-    "qwen3_5_text": ("tokenwise", {**LINEAR, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
+    "lfm2": ("tree", {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5_text": ("tree", {**LINEAR, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
+    "jamba": (
+        "tokenwise",
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
+    ),
     "mamba": ("tokenwise", {"state_size": 4}),
     "bloom": ("tokenwise", {}),
     "falcon": ("tokenwise", {}),

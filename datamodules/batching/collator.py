@@ -5,10 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from datamodules.batching import layouts
 from datamodules.batching.needs import Needs, loss_terms, selected
-from datamodules.core.example import PLAIN_COLUMN, Example
+from datamodules.core.example import PLAIN_COLUMN, Example, Tokens
 from datamodules.store.dataset import TaskDataset, columns_of
 
 Batch = dict[str, Any]
@@ -72,24 +73,9 @@ class Collator:
     def _laid_out(self, examples: list[Example]) -> Batch:
         order = sorted((k, i) for i, example in enumerate(examples) for k in range(len(example.sequences)))
         sequences = [examples[i].sequences[k] for k, i in order]
-        ids = [tokens.ids for tokens in sequences]
-        arranged = layouts.arrange(ids, self._layout, *self._padding)
-
-        ends = np.cumsum([len(tokens) for tokens in sequences])
-        targets = np.flatnonzero(np.concatenate([tokens.supervised for tokens in sequences]))
-        arrays = {
-            "row": np.array([getattr(example, "row", -1) for example in examples]),
-            "sequence_example": np.array([i for _, i in order]),
-            "last_index": arranged.slots[ends - 1],
-            # This is the only place where labels are shifted.
-            "target_index": arranged.slots[targets - self.predicts_tokens],
-            "target_sequence": ends.searchsorted(targets, "right"),
-        }
-        if self.predicts_tokens:
-            arrays["target_ids"] = np.concatenate(ids, dtype=np.int64)[targets]
-            if self._layout != "shared":
-                arrays["labels"] = np.full(arranged.shape, _IGNORED_LABEL)
-                arrays["labels"].flat[arranged.slots[targets]] = arrays["target_ids"]
+        inputs, arrays = lay_out(sequences, self._layout, self._padding, self.predicts_tokens)
+        arrays["row"] = np.array([getattr(example, "row", -1) for example in examples])
+        arrays["sequence_example"] = np.array([i for _, i in order])
         owners = {
             "sequence": arrays["sequence_example"],
             "target": arrays["sequence_example"][arrays["target_sequence"]],
@@ -103,13 +89,35 @@ class Collator:
                 # The values are joined example by example, whereas sequences and targets follow the batch's order.
                 arrays[name][np.argsort(owners[column.unit], kind="stable")] = arrays[name].copy()
 
-        return arranged.inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 class TokenCollator(Collator):
     """The collator for tasks that train a language model to predict the targets."""
 
     predicts_tokens = True
+
+
+def lay_out(
+    sequences: list[Tokens], layout: str, padding: Padding, predicts_tokens: bool
+) -> tuple[Batch, dict[str, NDArray[Any]]]:
+    """What the model is called with, and the arrays that say where its outputs are read."""
+    ids = [tokens.ids for tokens in sequences]
+    arranged = layouts.arrange(ids, layout, *padding)
+    ends = np.cumsum([len(tokens) for tokens in sequences])
+    targets = np.flatnonzero(np.concatenate([tokens.supervised for tokens in sequences]))
+    arrays = {
+        "last_index": arranged.slots[ends - 1],
+        # This is the only place where labels are shifted.
+        "target_index": arranged.slots[targets - predicts_tokens],
+        "target_sequence": ends.searchsorted(targets, "right"),
+    }
+    if predicts_tokens:
+        arrays["target_ids"] = np.concatenate(ids, dtype=np.int64)[targets]
+        if layout != "shared":
+            arrays["labels"] = np.full(arranged.shape, _IGNORED_LABEL)
+            arrays["labels"].flat[arranged.slots[targets]] = arrays["target_ids"]
+    return arranged.inputs, arrays
 
 
 def target_mask(batch: Batch) -> torch.Tensor:

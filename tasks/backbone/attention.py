@@ -29,7 +29,8 @@ from tasks.backbone.passes import without_cudnn
 TREE_ATTENTION = "packlight_tree"
 
 # Keywords that models pass along to every attention function, and that do not change its result.
-_INERT = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits", "is_causal"}
+_INERT = {"position_ids", "cache_position", "use_cache", "is_causal", "return_dict"}
+_INERT |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _KEYS_PER_SLOT = 4
 """A layer holds at most this many gathered keys for each token slot. Pairs and groups of four stay below it."""
@@ -72,6 +73,8 @@ class Paths:
     fused: bool
     calls: list[Call] = field(default_factory=list)
     strips: dict[Any, Tensor] = field(default_factory=dict)
+    plans: dict[Any, Any] = field(default_factory=dict)
+    """How a hybrid model's other layers go through the tree."""
     is_recomputing: bool = False
     """Whether the forward pass is over, so that a further call comes from gradient checkpointing."""
     stock_attention: str | None = None
@@ -285,6 +288,9 @@ def _switch_back(module: nn.Module, args: Any, kwargs: dict[str, Any], output: A
     if _is_recomputed(kwargs):
         config: Any = module.config
         config._attn_implementation = kwargs["paths"].stock_attention
+
+
+OUR_HOOKS = (_switch_on, _switch_back)
 
 
 def _is_recomputed(kwargs: dict[str, Any]) -> bool:

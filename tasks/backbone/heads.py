@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 class Read:
     """Which outputs to take from a model at n token slots.
 
-    With `targets` the result is [n, 2]: each target's log-prob, and 1 where it was the likeliest token. With
+    With `targets` the result is [n, 2]: each target's log-prob, and what `beside` asks for. With
     `vocabulary` it is the logits of those tokens. With neither it is a classifier's outputs.
     """
 
@@ -29,8 +29,9 @@ class Read:
     """[n]: the sequence for which each slot is read. In a shared batch, several sequences may read one slot."""
     targets: Tensor | None = None
     vocabulary: Tensor | None = None
-    hits: bool = False
-    """Whether to find out if each target was the likeliest token. If not, that column is 0."""
+    beside: Literal["nothing", "hits", "entropy"] = "nothing"
+    """The second column: 0, or 1 where the target was the likeliest token, or the entropy of the distribution."""
+    temperature: float = 1.0
     keeps_logits: bool = True
     """Whether the backward pass follows so soon that one chunk of logits may be kept for it."""
 
@@ -54,7 +55,7 @@ def from_hidden(view: ModelView, hidden: Tensor, read: Read) -> Tensor:
         return _scaled(view.config, F.linear(hidden, head.weight[read.vocabulary], bias)).float()
 
     def project(hidden: Tensor, targets: Tensor) -> Tensor:
-        return score_targets(_scaled(view.config, head(hidden)), targets, read.hits)
+        return score_targets(_scaled(view.config, head(hidden)), targets, read)
 
     size = max(1, most_logits(hidden.device) // view.config.vocab_size)
     full, rest = divmod(len(hidden), size)
@@ -65,27 +66,34 @@ def from_hidden(view: ModelView, hidden: Tensor, read: Read) -> Tensor:
     return torch.cat([*starmap(recomputed, earlier), (project if read.keeps_logits else recomputed)(*last)])
 
 
-def score_targets(logits: Tensor, targets: Tensor, hits: bool) -> Tensor:
+def score_targets(logits: Tensor, targets: Tensor, read: Read) -> Tensor:
     """From logits [n, vocabulary] to [n, 2], as `Read` describes."""
-    logprobs = _TargetLogprobs.apply(logits.float(), targets)
-    is_likeliest = logits.argmax(1) == targets if hits else torch.zeros_like(targets)
-    return torch.stack([logprobs, is_likeliest.float()], 1)
+    tempered = logits.float() if read.temperature == 1 else logits.float() / read.temperature
+    logprobs, entropy = _TargetLogprobs.apply(tempered, targets, read.beside == "entropy")
+    return torch.stack([logprobs, (logits.argmax(1) == targets).float() if read.beside == "hits" else entropy], 1)
 
 
 class _TargetLogprobs(torch.autograd.Function):
-    """Minus the cross-entropy. torch's own backward pass would fill one more tensor of the logits' size with zeros."""
+    """Minus the cross-entropy, and the entropy or zeros. torch's own backward pass would hold more such logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor]:
         logprobs = logits.log_softmax(1)
-        ctx.save_for_backward(logprobs, targets)
-        return logprobs.gather(1, targets[:, None])[:, 0]
+        entropy = torch.special.entr(logprobs.exp()).sum(1) if with_entropy else logprobs.new_zeros(len(targets))
+        ctx.save_for_backward(logprobs, targets, entropy)
+        ctx.with_entropy = with_entropy
+        return logprobs.gather(1, targets[:, None])[:, 0], entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        logprobs, targets = ctx.saved_tensors
-        return logprobs.exp().mul_(-gradient[:, None]).scatter_add_(1, targets[:, None], gradient[:, None]), None
+    def backward(ctx: Any, of_logprobs: Tensor, of_entropy: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, targets, entropy = ctx.saved_tensors
+        factor = -of_logprobs[:, None]
+        if ctx.with_entropy:  # A token that can never be drawn has a log-prob of minus infinity, and no gradient.
+            factor = (
+                logprobs.nan_to_num(torch.nan, neginf=0).add_(entropy[:, None]).mul_(-of_entropy[:, None]).add_(factor)
+            )
+        return logprobs.exp().mul_(factor).scatter_add_(1, targets[:, None], of_logprobs[:, None]), None, None
 
 
 def _scaled(config: Any, logits: Tensor) -> Tensor:

@@ -53,13 +53,21 @@ class Backbone(Wrapper):
         """The summed log-prob of each sequence's targets, [sequences]."""
         return sequence_sums(batch, self.token_logprobs(batch))
 
-    def token_logprobs(self, batch: Batch) -> Tensor:
-        """The log-prob of each target, [targets], aligned with `target_ids` and `target_sequence`."""
-        return self._predict_targets(batch, hits=False)[:, 0]
+    def token_logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """The log-prob of each target, [targets], aligned with `target_ids` and `target_sequence`.
+
+        The logits are first divided by the `temperature`.
+        """
+        return self._predict_targets(batch, temperature=temperature)[:, 0]
+
+    def token_logprobs_and_entropy(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """`token_logprobs`, and from the same pass the entropy, in nats, of the distribution at each target."""
+        logprobs, entropy = self._predict_targets(batch, temperature=temperature, beside="entropy").unbind(1)
+        return logprobs, entropy
 
     def token_logprobs_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """`token_logprobs`, and from the same pass whether each target was the model's likeliest token."""
-        logprobs, hits = self._predict_targets(batch, hits=True).unbind(1)
+        logprobs, hits = self._predict_targets(batch, beside="hits").unbind(1)
         return logprobs, hits.detach().bool()
 
     def scores(self, batch: Batch) -> Tensor:
@@ -88,13 +96,16 @@ class Backbone(Wrapper):
         vocabulary = None if token_ids is None else to_device(torch.as_tensor(token_ids), view.device)
         return _outputs(view, batch, replace(_targets(batch), vocabulary=vocabulary))
 
-    def _predict_targets(self, batch: Batch, hits: bool) -> Tensor:
+    def _predict_targets(self, batch: Batch, temperature: float = 1.0, beside: Any = "nothing") -> Tensor:
+        if not temperature > 0:
+            raise PacklightError(f"Log-probs need a temperature above 0, and this one is {temperature}.")
         view = ModelView(self)
         view.require_language_model()
         move_batch(batch, view.device)
         if "target_ids" not in batch:
             raise PacklightError("This batch has no tokens to predict. Its DataModule must use a TokenCollator.")
-        return _outputs(view, batch, replace(_targets(batch), targets=batch["target_ids"], hits=hits))
+        read = replace(_targets(batch), targets=batch["target_ids"], beside=beside, temperature=temperature)
+        return _outputs(view, batch, read)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """When `.to()` casts the model, as `bf16-true` does, the rotary frequencies keep their own precision."""

@@ -17,6 +17,7 @@ from datamodules.core.patching import replaced
 Change = Callable[[nn.Module], AbstractContextManager[Any]]
 """Takes a part of the model, and alters the modules in it for as long as the context lasts."""
 
+_IN_PASS = "_packlight_pass"
 OUR_CHECKPOINT = "_packlight_checkpoint"
 _CHECKPOINT_FUNCTIONS = (OUR_CHECKPOINT, "checkpoint_fn", "_gradient_checkpointing_func")
 """The attributes through which Packlight, torch's checkpoint wrapper and a transformers layer start a checkpoint."""
@@ -37,6 +38,7 @@ def changed(root: nn.Module, *changes: Change) -> Iterator[None]:
         return checkpoint(run, *args, **kwargs)
 
     with ExitStack() as stack:
+        stack.enter_context(replaced(root, _IN_PASS, True))
         for module in root.modules():
             for name in vars(module).keys() & _CHECKPOINT_FUNCTIONS:
                 stack.enter_context(replaced(module, name, partial(carry, module, vars(module)[name])))
@@ -46,6 +48,11 @@ def changed(root: nn.Module, *changes: Change) -> Iterator[None]:
             yield
         finally:
             is_running = False
+
+
+def is_in_pass(root: nn.Module) -> bool:
+    """Whether one of our routes is running this module."""
+    return _IN_PASS in vars(root)
 
 
 def checkpoint_function(layer: nn.Module) -> Any:

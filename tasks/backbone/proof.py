@@ -30,10 +30,14 @@ from tasks.backbone.view import ModelView, is_encoder, is_out_of_memory
 FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
 """The forms in which a batch can reach a model: a flat layout on the tree route, either of those on the token-wise
 route, or padded on one of the two sides."""
+SHIFTED = "shifted"
+"""The form in which other trainers pad on the left: positions count the padding too, as none are given."""
+_PADDED = ("right", "left", SHIFTED)
 _TOLERANCE = {"full": 2e-3, "tf32": 0.03, "half": 0.2}
 """The greatest error in each precision, relative to how much the outputs vary."""
 _MODEL_ERRORS = (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError)
 _FUSED_DEVICES = ("cuda",)
+_POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _PEFT_WITH_OWN_FORWARD = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
 
@@ -65,7 +69,7 @@ class Proof:
 
     def __init__(self, view: ModelView) -> None:
         self._view = ModelView(view.model)  # Without the Backbone around it, the probe is not compiled.
-        setting = view.device, view.activation_dtype, view.rounding_step
+        setting = view.device, view.activation_dtype, view.rounding_step, *getattr(view.model, "peft_config", ())
         self._proven = _PROVEN.setdefault(view.model, {}).setdefault(setting, Proven())
         self.log = self._proven.log
 
@@ -115,7 +119,12 @@ class Proof:
 
 def _known_fault(view: ModelView, form: str) -> str:
     """A fault that shows without running the model."""
-    if form not in ("right", "left"):
+    if form == SHIFTED and any(
+        isinstance(module, torch.nn.Embedding) and name.endswith(_POSITION_TABLES)
+        for name, module in view.base.named_modules()
+    ):
+        return "it has an embedding for each position"
+    if form not in _PADDED:
         if view.pools or is_encoder(view.base.config):
             return "it is an encoder, in which every token sees the whole sequence"
         if getattr(view.config, "use_bidirectional_attention", None) in (True, "all"):
@@ -142,6 +151,10 @@ def _length_fault(config: Any, form: str, longest: int, has_window: bool) -> str
         limit = limits.get(rope.get("rope_type", ""))
         if limit and longest > limit:
             return f"its rotary embedding changes with a batch's longest sequence above {limit} tokens (see max_length)"
+        if form == SHIFTED and rope.get("llama_4_scaling_beta") and longest > rope["original_max_position_embeddings"]:
+            return "its attention is scaled by the position"
+    if form == SHIFTED and getattr(config, "attn_temperature_tuning", False) and longest >= config.floor_scale:
+        return "its attention is scaled by the position"
     if form not in FLAT_LAYOUTS:
         return ""
     if (getattr(config, "attention_chunk_size", None) or longest) < longest:
@@ -234,6 +247,8 @@ class _Probe:
         elif form == "tokenwise":
             got = routes.tokenwise(view, batch, read)
         else:
+            if form == SHIFTED:
+                batch["position_ids"] = None
             got = routes.padded(view, batch, read)
         spread = (expected - expected.mean(0)).norm()
         is_rounded = self._precision != "full" and view.is_classifier
@@ -258,8 +273,9 @@ class _Probe:
     def _batch(self, sequences: list[Any], form: str) -> tuple[Batch, Read]:
         """A batch of these sequences, and a `Read` of the output at every token of each."""
         view = self._view
-        layout = {"tokenwise": "shared", "right": "padded", "left": "padded"}.get(form, form)
-        arranged, lengths = arrange(sequences, layout, view.pad_id, left=form == "left"), list(map(len, sequences))
+        layout = "padded" if form in _PADDED else "shared" if form == "tokenwise" else form
+        arranged = arrange(sequences, layout, view.pad_id, left=form in ("left", SHIFTED))
+        lengths = list(map(len, sequences))
         arrays = arranged.slots, np.repeat(np.arange(len(sequences)), lengths), arranged.slots[np.cumsum(lengths) - 1]
         index, sequence, last = (torch.from_numpy(array).to(view.device) for array in arrays)
         targets = torch.arange(len(index), device=view.device) * 7 % view.config.vocab_size

@@ -1,5 +1,6 @@
 """The four ways to run a batch through a model, from the fastest to the safest. All give the same float32 result."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tasks.backbone.attention import Paths, follow_recomputation, using_tree_att
 from tasks.backbone.compiling import compiled_layers, compiled_mlps
 from tasks.backbone.heads import Read
 from tasks.backbone.passes import Change, changed, stock_attention_without_cudnn
+from tasks.backbone.recurrence import follow_paths
 from tasks.backbone.sequences import on_host, padded_slots, to_device, token_ids
 from tasks.backbone.tokenwise import DistinctTokens, LastMlpWhereRead
 from tasks.backbone.view import ModelView
@@ -20,24 +22,39 @@ from tasks.backbone.view import ModelView
 
 def tree(view: ModelView, batch: Batch, read: Read, paths: Paths) -> Tensor:
     """Runs a flat batch as it is, with attention that follows each sequence's path."""
-    ids, body = token_ids(batch), view.base.base_model
-    shortcut: Change = compiled_layers if view.compiles else LastMlpWhereRead(body, read.index, ids.shape[1])
+    width, body = token_ids(batch).shape[1], view.base.base_model
+    shortcut: Change = compiled_layers if view.compiles else LastMlpWhereRead(body, read.index, width)
     if _balances(view):
         slots, mask = _padded_slots_on_host(batch)
-        shortcut = _counting(view, read, slots[mask].bincount(minlength=ids.shape[1]))
+        shortcut = _counting(view, read, slots[mask].bincount(minlength=width))
+    return view.with_gathered_weights(
+        lambda: _read(view, tree_pass(view, body, batch, paths, shortcut), read.index, read)
+    )
+
+
+def tree_pass(view: ModelView, body: Callable[..., Any], batch: Batch, paths: Paths, *changes: Change) -> Any:
+    """The tree route's call of the model's body, and what that returns."""
+    follow_paths()
+    with changed(view.base.base_model, lambda _: using_tree_attention(view.base.config), *changes):
+        output = body(token_ids(batch), position_ids=batch["position_ids"], use_cache=False, paths=paths)
+    if torch.is_grad_enabled() and not view.compiles:
+        follow_recomputation(paths)
+    return output
+
+
+def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
+    """Pads a flat batch for the layers that mix tokens, whereas all other modules see each distinct token once."""
 
     def run() -> Tensor:
-        with changed(body, lambda _: using_tree_attention(view.base.config), shortcut):
-            output = body(ids, position_ids=batch["position_ids"], use_cache=False, paths=paths)
-        if torch.is_grad_enabled() and not view.compiles:
-            follow_recomputation(paths)
-        return _read(view, output, read.index, read)
+        output = tokenwise_pass(view, view.base.base_model, batch, read)
+        index = read.sequence * output.last_hidden_state.shape[1] + batch["position_ids"].flatten()[read.index]
+        return _read(view, output, index, read)
 
     return view.with_gathered_weights(run)
 
 
-def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
-    """Pads a flat batch for the layers that mix tokens, whereas all other modules see each distinct token once.
+def tokenwise_pass(view: ModelView, body: Callable[..., Any], batch: Batch, read: Read | None = None) -> Any:
+    """The token-wise route's call of the model's body, and what that returns.
 
     The padding is on the right, where a causal model cannot see it. So it is not masked, which lets attention use
     its plain causal kernel.
@@ -45,16 +62,10 @@ def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
     slots, mask = _padded_slots_on_host(batch)
     if slots.shape[0] == slots.shape[1]:  # One more column tells a tensor's sequences from its tokens.
         slots, mask = torch.cat([slots, slots[:, :1]], 1), F.pad(mask, (0, 1))
-    ids, body = token_ids(batch).flatten()[to_device(slots, view.device)], view.base.base_model
-    index = read.sequence * slots.shape[1] + batch["position_ids"].flatten()[read.index]
-
-    def run() -> Tensor:
-        distinct = _counting(view, read, mask) if _balances(view) else DistinctTokens(slots, view.device)
-        with changed(body, distinct, stock_attention_without_cudnn, *[compiled_mlps] * view.compiles):
-            output = body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return _read(view, output, index, read)
-
-    return view.with_gathered_weights(run)
+    ids = token_ids(batch).flatten()[to_device(slots, view.device)]
+    distinct = _counting(view, read, mask) if read and _balances(view) else DistinctTokens(slots, view.device)
+    with changed(view.base.base_model, distinct, stock_attention_without_cudnn, *[compiled_mlps] * view.compiles):
+        return body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
 
 def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
@@ -79,7 +90,7 @@ def alone(view: ModelView, batch: Batch, read: Read) -> Tensor:
         with changed(view.base, stock_attention_without_cudnn, *counting):
             outputs = _outputs_at_every_token(view, ids[mask][None])[positions[reads]]
         if read.targets is not None:
-            outputs = heads.score_targets(outputs, read.targets[reads], read.hits)
+            outputs = heads.score_targets(outputs, read.targets[reads], read)
         elif read.vocabulary is not None:
             outputs = outputs[:, read.vocabulary]
         results.append(outputs.float())

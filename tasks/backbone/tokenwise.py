@@ -67,7 +67,8 @@ class LastMlpWhereRead:
 
     def __init__(self, body: nn.Module, index: Tensor, width: int) -> None:
         layer: Any = getattr(body, "layers", [None])[-1]
-        self._mlp = getattr(layer, "mlp", None) if isinstance(layer, GradientCheckpointingLayer) else None
+        mlp = getattr(layer, "mlp", getattr(layer, "feed_forward", None))
+        self._mlp = mlp if isinstance(layer, GradientCheckpointingLayer) else None
         self._index, self._width = index, width
 
     @contextmanager

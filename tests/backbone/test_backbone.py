@@ -230,7 +230,7 @@ def test_the_tokenwise_route_computes_each_distinct_token_once_under_checkpointi
 
 
 def test_adapters_take_the_tokenwise_route_too(tiny, tokenizer):
-    model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, "lfm2", **FAMILIES["lfm2"][1]))
+    model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, "jamba", **FAMILIES["jamba"][1]))
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
     perturb(model, 0.1)
     assert_right(model, tiny, "token_logprobs", lambda tokens: stock_logprobs(model, tokens), FORMS[:1])
@@ -243,7 +243,7 @@ def test_a_decoder_that_looks_ahead_shares_nothing(tiny, tokenizer, log):
     assert "runs shared batches padded" in log.text
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "jamba"])
 @pytest.mark.parametrize("limit", [1, 150])
 def test_a_batch_above_forward_tokens_runs_in_parts_with_the_same_results(tiny, tokenizer, family, limit):
     model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, family, **FAMILIES[family][1]))

@@ -45,7 +45,7 @@ def test_a_loop_takes_at_most_15_lines(loop):
 
 
 def test_the_readme_shows_the_loop_that_is_tested(tiny):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     loss, expected, gradient_error = run_loop(code, tiny)
     assert loss == pytest.approx(expected, abs=1e-5) and gradient_error < 1e-4
 

@@ -9,14 +9,17 @@ from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM
-from tasks import DPO, Backbone, RewardModel, add_reference
+from tasks import DPO, Backbone, RewardModel, add_reference, share_prefixes
 from tasks.backbone.kernel_checks import kernel_fault
 from tasks.backbone.proof import Proof
 from tasks.backbone.routes import tree
 from tasks.backbone.view import ModelView
+from tests.backbone.trainers import check_same_training, padded
 from tests.gpu.devices import DEVICE, model, needs_gpu, needs_real_gpu
 from tests.helpers import distance, fit, pairs
 from tests.meters import Calls
+
+needs_trl = pytest.mark.skipif(find_spec("trl") is None, reason="needs TRL")
 
 # Each letter is a token. The long replies cross a kernel's blocks, and the long prompt is shared by eight sequences.
 ROWS = [{**row, "prompt": "why? " * 90} for row in pairs(4)]
@@ -34,7 +37,15 @@ def gradients(name, packing, precision="32-true", rows=ROWS, **options):
 @pytest.mark.parametrize(
     "family, precision",
     [("mistral", "bf16-mixed"), ("llama", "bf16-true")]
-    + [pytest.param(*case, marks=needs_gpu) for case in (("gpt2", "16-mixed"), ("lfm2", "bf16-mixed"))],
+    + [
+        pytest.param(*case, marks=needs_gpu)
+        for case in (
+            ("gpt2", "16-mixed"),
+            ("lfm2", "bf16-mixed"),
+            ("qwen3_5_text", "bf16-mixed"),
+            ("gemma2", "bf16-mixed"),
+        )
+    ],
 )
 def test_sharing_is_as_close_to_float32_as_stock_attention_is(family, precision, log):
     name = model(family)
@@ -42,7 +53,7 @@ def test_sharing_is_as_close_to_float32_as_stock_attention_is(family, precision,
     assert distance(gradients(name, "shared"), exact) < 1e-4
     error = distance(gradients(name, "shared", precision), exact)
     assert error < 2 * distance(gradients(name, "padded", precision), exact)
-    assert ("with fused attention" in log.text) == (DEVICE == "cuda" and family != "lfm2")
+    assert ("with fused attention" in log.text) == (DEVICE == "cuda" and family != "gemma2")
 
 
 @pytest.mark.parametrize(
@@ -168,3 +179,21 @@ def test_the_default_limit_follows_the_devices_memory_and_lora_and_checkpointing
     plain = limit(300)
     assert 1024 < plain < limit(600) / 2 and limit(300, lora_rank=2) > 1.2 * plain
     assert limit(300, gradient_checkpointing=True) > 2 * plain and limit(300, forward_tokens=0) == 0
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "name", ["plain", pytest.param("DPO", marks=needs_trl), pytest.param("Reward", marks=needs_trl)]
+)
+def test_a_stock_trainer_keeps_its_training_with_shared_prefixes(name):
+    check_same_training(name, model(), use_cpu=False, gradient_checkpointing=True)
+
+
+@needs_gpu
+def test_shared_prefixes_use_the_fused_kernel_under_a_trainers_autocast():
+    stock, shared = (AutoModelForCausalLM.from_pretrained(model(), use_kernels=False).cuda().train() for _ in range(2))
+    call = {name: tensor.cuda() for name, tensor in padded([[*range(9, 60), n] for n in range(4)] + [[5, 6]]).items()}
+    with torch.autocast("cuda", torch.bfloat16):
+        assert share_prefixes(shared)(**call).loss.item() == pytest.approx(stock(**call).loss.item(), rel=0.01)
+        assert Proof(ModelView(shared)).verdict("shared", 52).fused
+        assert not shared(**call).logits[-1, -1].any()

@@ -122,7 +122,9 @@ def test_generation_in_mixed_precision_casts_each_weight_once():
     assert casts(1) > casts(6) == casts(1) > 0  # The first call includes the proof.
 
 
-@pytest.mark.parametrize("packing, family", [("padded", "llama"), ("shared", "lfm2"), ("shared", "mistral")])
+@pytest.mark.parametrize(
+    "packing, family", [("padded", "llama"), ("shared", "lfm2"), ("shared", "phimoe"), ("shared", "mistral")]
+)
 def test_sdpa_may_not_choose_cudnn_in_any_pass_and_the_setting_comes_back(monkeypatch, packing, family):
     allowed, sdpa = [], torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(

@@ -60,7 +60,7 @@ def test_auto_is_exact_for_every_family(tmp_path, tokenizer, family, log):
     assert ("Not using the shared layout: " in log.text) == (route == "padded")
 
 
-@pytest.mark.parametrize("family", ["lfm2", "mamba", "gemma2"])
+@pytest.mark.parametrize("family", ["jamba", "mamba", "gemma2"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_a_model_that_the_tree_would_get_wrong_is_found_in_any_precision(tmp_path, tokenizer, family, precision, log):
     folder = save_tiny(tmp_path / "model", tokenizer, family, **{**FAMILIES[family][1], "initializer_range": 0.02})

@@ -67,7 +67,8 @@ def test_examples_that_fit_the_limit_pay_for_no_second_forward_pass(tiny, option
 
 @pytest.mark.parametrize("limit", [1, 300, 450])
 @pytest.mark.parametrize(
-    "family, model_class, count", [("llama", DPO, 1), ("llama", DPO, 2), ("llama", Undeclared, 2), ("lfm2", DPO, 2)]
+    "family, model_class, count",
+    [("llama", DPO, 1), ("llama", DPO, 2), ("llama", Undeclared, 2), ("lfm2", DPO, 2), ("bloom", DPO, 2)],
 )
 def test_a_group_above_the_limit_keeps_its_prompt_and_pays_for_one_forward_pass(
     tokenizer, family, model_class, count, limit

@@ -1,0 +1,189 @@
+"""Gives a stock model prefix sharing in any trainer, with the routes and the proof that a Backbone uses.
+
+Trainers replace a model's outer `forward`, or call its body directly, so the work is done in the body's `forward`. It
+lays the padded rows out as a tree, runs that, and spreads the results back to the rows.
+"""
+
+import inspect
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from datamodules import PacklightError
+from datamodules.batching.layouts import arrange
+from datamodules.core.patching import replaced
+from tasks.backbone import routes, stock_calls
+from tasks.backbone.attention import Paths
+from tasks.backbone.passes import is_in_pass
+from tasks.backbone.proof import Proof, Verdict
+from tasks.backbone.sequences import to_device
+from tasks.backbone.stock_calls import OUTPUT_OPTIONS, NotExact, PaddedRows
+from tasks.backbone.view import ModelView, is_encoder
+
+Given = TypeVar("Given")
+
+_MOST_SLOTS = 0.9
+"""A call is shared only if that leaves at most this share of its token slots."""
+_SHARES = "_packlight_shares"
+_SCORED = "_packlight_scored"
+
+
+def share_prefixes(model: Given) -> Given:
+    """Makes a model compute each shared prefix once, and no padding. It returns the object that it was given.
+
+    The weights, the state dict and the results stay the same, except that the outputs at padding are not computed. A
+    call that cannot be shared exactly, or that would gain nothing, runs the stock code.
+
+    Args:
+        model: A causal language model or a decoder classifier, before or after PEFT wraps it. It may also be a
+            `transformers.Trainer`, whose model and `ref_model` are then both covered.
+    """
+    if isinstance(model, nn.Module) or not hasattr(model, "train_dataset"):
+        _install(model)
+    else:
+        for name in ("model", "ref_model"):
+            if getattr(model, name, None) is not None:
+                _install(getattr(model, name))
+    return model
+
+
+def _install(given: Any) -> None:
+    inside = given.modules() if isinstance(given, nn.Module) else ()
+    base = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
+    if base is None or not _is_decoder_with_head(ModelView(base)):
+        raise PacklightError(
+            "share_prefixes takes a decoder that is loaded with AutoModelForCausalLM or "
+            f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}."
+        )
+    if _SHARES not in vars(base):
+        vars(base)[_SHARES] = True
+        _WholeForward(base, base)
+        _BodyForward(getattr(base.base_model, "decoder", base.base_model), base)  # OPT's head calls the inner one.
+
+
+def _is_decoder_with_head(view: ModelView) -> bool:
+    has_head = view.is_language_model or (view.is_classifier and not view.pools and not is_encoder(view.base.config))
+    return has_head and view.base.base_model is not view.base
+
+
+class _Forward:
+    """Takes the place of one module's `forward`. As a plain object, it follows the model into a copy or a pickle."""
+
+    def __init__(self, module: nn.Module, model: PreTrainedModel) -> None:
+        self._module, self._model = module, model
+        self._before = vars(module).get("forward")
+        vars(module).update(forward=self, _replicate_for_data_parallel=self.replica)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers choose a data set's columns by it, and `generate` its arguments."""
+        return inspect.signature(self._stock)
+
+    def replica(self) -> nn.Module:
+        """DataParallel's replicas share one config among their threads, so they get the stock `forward`."""
+        replica = nn.Module._replicate_for_data_parallel(self._module)
+        del vars(replica)["forward"]
+        return replica
+
+    @property
+    def _stock(self) -> Any:
+        return self._before or type(self._module).forward.__get__(self._module)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
+
+
+class _WholeForward(_Forward):
+    """Tells the body which of its outputs the model's own loss will read."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._stock(*args, **kwargs)
+        with replaced(self._model, _SCORED, stock_calls.scored_places(self._named(args, kwargs))):
+            return self._stock(*args, **kwargs)
+
+
+class _BodyForward(_Forward):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.compiler.is_compiling() or is_in_pass(self._model.base_model) or is_in_pass(self._model)):
+            view = ModelView(self._model)
+            try:
+                return _shared(view, self._stock, self._named(args, kwargs))
+            except NotExact as reason:
+                if str(reason):
+                    Proof(view).log.once(f"Some calls of this model run without prefix sharing, because {reason}.")
+        return self._stock(*args, **kwargs)
+
+
+def _shared(view: ModelView, stock: Any, arguments: dict[str, Any]) -> Any:
+    """What the stock body would return for these arguments."""
+    rows = stock_calls.rows_of(arguments)
+    arranged = arrange(rows.sequences, "shared")
+    if arranged.shape[1] > _MOST_SLOTS * rows.ids.size:
+        raise NotExact
+    stock_calls.check_model(view, arguments)
+    stock_calls.check_reads(view, rows, vars(view.base).get(_SCORED))
+    width = rows.ids.shape[1]
+    if fault := _verdict(view, rows.form, width).fault:
+        raise NotExact(f"its results depend on the padding{'' if rows.form == 'right' else ' on the left'}: {fault}")
+
+    options = {name: arguments[name] for name in OUTPUT_OPTIONS if arguments.get(name) is not None}
+    body, batch = partial(stock, **options, return_dict=True), to_device(arranged.inputs, view.device)
+    if not (verdict := _verdict(view, "shared", width)).fault:
+        output = routes.tree_pass(view, body, batch, Paths(**batch["paths"], fused=verdict.fused))
+        places = arranged.slots
+    else:
+        if fault := _verdict(view, "tokenwise", width).fault:
+            raise NotExact(fault)
+        if options.get("output_router_logits", getattr(view.config, "output_router_logits", False)):
+            raise NotExact(f"they return router logits, and {verdict.fault}")
+        last = torch.from_numpy(arranged.slots[rows.mask.sum(1).cumsum() - 1])
+        output = routes.tokenwise_pass(view, body, batch | {"last_index": last})
+        places = np.nonzero(rows.mask)[0] * output.last_hidden_state.shape[1] + (rows.mask.cumsum(1) - 1)[rows.mask]
+    Proof(view).log.once("This model computes each shared prefix once, and skips padding.")
+
+    spread = _Spread(rows, places, view.device)
+    for name, value in list(output.items()):
+        output[name] = tree_map_only(Tensor, spread, value)
+    as_dict = arguments.get("return_dict")
+    return (
+        output
+        if (getattr(view.base.config, "return_dict", True) if as_dict is None else as_dict)
+        else output.to_tuple()
+    )
+
+
+def _verdict(view: ModelView, form: str, width: int) -> Verdict:
+    """The probe runs inside a call of the model. It passes by the trainer's wrappers, which cannot be entered twice."""
+    with replaced(view.base, "forward", type(view.base).forward.__get__(view.base)):
+        return Proof(view).verdict_of_probe(form, width)
+
+
+class _Spread:
+    """Gives each token of the rows its result, and padding zeros."""
+
+    def __init__(self, rows: PaddedRows, places: Any, device: torch.device) -> None:
+        index = np.zeros(rows.ids.shape, np.int64)
+        index[rows.mask] = places + 1
+        self._index = to_device(torch.from_numpy(index), device)
+
+    def __call__(self, results: Tensor) -> Tensor:
+        """Hidden states become [rows, width, hidden], and router logits [rows * width, experts]."""
+        blank = results.new_zeros(1, results.shape[-1], requires_grad=results.requires_grad)
+        if blank.requires_grad:
+            blank.register_hook(_refuse_gradient)
+        spread = torch.cat([blank, results.flatten(0, -2)]).index_select(0, self._index.flatten().to(results.device))
+        return spread if results.dim() == 2 else spread.unflatten(0, self._index.shape)
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    if (gradient.abs() > 0).any():
+        raise PacklightError(
+            "The loss depends on the model's outputs at padding, which share_prefixes does not compute. Leave those "
+            "places out of the loss: the padding itself, and the prediction of a first token that follows padding."
+        )
