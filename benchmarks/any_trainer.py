@@ -4,6 +4,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -16,7 +17,7 @@ from benchmarks.runs import Run, measure
 from tasks import share_prefixes
 
 _GPU = torch.cuda.is_available()
-_GROUPS = {"grpo": (8, 600, 50, True), "unshared": (4, 100, 28, False)}
+_GROUPS = {"grpo": (8, 300, 25, True), "unshared": (4, 48, 16, False)}
 """The number of answers, the tokens of the prompt and of an answer, and whether the answers have the same prompt."""
 
 
@@ -34,12 +35,11 @@ def grpo_updates(case: str, model: str, sides: list[bool], repeats: int) -> tupl
     loading = {"dtype": torch.float32, "use_kernels": False}
     settings = {"use_cpu": not _GPU, "bf16": _GPU, "gradient_checkpointing": False, "model_init_kwargs": loading}
     config = trl.GRPOConfig(tempfile.gettempdir(), report_to=[], **settings)
-    trainers = []
-    for shares in sides:
-        rows = datasets.Dataset.from_list([{"prompt": "unused"}])
-        trainer = trl.GRPOTrainer(model, lambda completions, **_: [0.0], config, rows)
-        trainer.current_gradient_accumulation_steps = 1
-        trainers.append(share_prefixes(trainer) if shares else trainer)
+    rows = datasets.Dataset.from_list([{"prompt": "unused"}])
+    trainer = share_prefixes(trl.GRPOTrainer(model, lambda completions, **_: [0.0], config, rows))
+    trainer.current_gradient_accumulation_steps = 1
+    body = trainer.model.base_model
+    forwards = {True: body.forward, False: partial(type(body).forward, body)}  # Both sides use the same weights.
 
     torch.manual_seed(0)
     ids = torch.randint(10, 256, (answers, prompt + answer), device=config.device)
@@ -48,8 +48,8 @@ def grpo_updates(case: str, model: str, sides: list[bool], repeats: int) -> tupl
     inputs |= {name.replace("ids", "mask"): torch.ones_like(part) for name, part in inputs.items()}
     inputs |= {"advantages": ids[:, -1] / 128 - 1, "num_items_in_batch": inputs["completion_mask"].sum()}
 
-    def update(trainer: trl.GRPOTrainer) -> float:
-        start = time.perf_counter()
+    def update(shares: bool) -> float:
+        body.forward, start = forwards[shares], time.perf_counter()
         with trainer.accelerator.autocast():
             loss = trainer.compute_loss(trainer.model.train(), inputs)
         loss.backward()
@@ -58,12 +58,12 @@ def grpo_updates(case: str, model: str, sides: list[bool], repeats: int) -> tupl
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    seconds = np.median([list(map(update, trainers)) for _ in range(repeats)], 0).tolist()
+    seconds = np.median([list(map(update, sides)) for _ in range(repeats)], 0).tolist()
     return seconds, torch.cuda.max_memory_allocated() if _GPU else common.peak_memory()
 
 
 def _updates(case: str, model: str, repeats: int) -> Iterator[list[str]]:
-    seconds, _ = common.in_new_process(grpo_updates, case, model, [False, True], repeats * (1 if case == "grpo" else 5))
+    seconds, _ = common.in_new_process(grpo_updates, case, model, [False, True], repeats * (1 if case == "grpo" else 3))
     peaks = [common.in_new_process(grpo_updates, case, model, [shares], 1)[1] for shares in (False, True)]
     yield _line(case, *map(np.array, zip(seconds, peaks, strict=True)))
 
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=cases, choices=cases)
     parser.add_argument("--settings", nargs="+", default=["default", "1x8"], help="the settings of TRL to run")
     parser.add_argument("--model", default=common.SMOL, help=f"a hub id, a folder or one of {list(common.SHAPES)}")
-    parser.add_argument("--rows", type=int, default=16, help="how many pairs to train on")
+    parser.add_argument("--rows", type=int, default=8, help="how many pairs to train on")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
