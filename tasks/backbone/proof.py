@@ -124,6 +124,8 @@ def _known_fault(view: ModelView, form: str) -> str:
         for name, module in view.base.named_modules()
     ):
         return "it has an embedding for each position"
+    if form in ("left", SHIFTED) and getattr(view.config, "conv_bias", False):
+        return "the bias before its convolution lets padding reach the first tokens"
     if form not in _PADDED:
         if view.pools or is_encoder(view.base.config):
             return "it is an encoder, in which every token sees the whole sequence"

@@ -5,7 +5,7 @@ lays the padded rows out as a tree, runs that, and spreads the results back to t
 """
 
 import inspect
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,8 +61,7 @@ def _install(given: Any) -> None:
             f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}."
         )
     if _SHARES not in vars(base):
-        vars(base)[_SHARES] = True
-        _WholeForward(base, base)
+        vars(base)[_SHARES] = _WholeForward(base, base)
         _BodyForward(getattr(base.base_model, "decoder", base.base_model), base)  # OPT's head calls the inner one.
 
 
@@ -84,6 +83,11 @@ class _Forward:
         """Trainers choose a data set's columns by it, and `generate` its arguments."""
         return inspect.signature(self._stock)
 
+    @property
+    def __wrapped__(self) -> Any:
+        """accelerate follows this to take its autocast off again."""
+        return self._stock
+
     def replica(self) -> nn.Module:
         """DataParallel's replicas share one config among their threads, so they get the stock `forward`."""
         replica = nn.Module._replicate_for_data_parallel(self._module)
@@ -100,6 +104,16 @@ class _Forward:
 
 class _WholeForward(_Forward):
     """Tells the body which of its outputs the model's own loss will read."""
+
+    @property
+    def __func__(self) -> Any:
+        """This as a plain function of the model. accelerate wraps that, and its wrapper then follows a deep copy."""
+
+        @wraps(type(self._model).forward)
+        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(model)[_SHARES](*args, **kwargs)
+
+        return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -185,5 +199,5 @@ def _refuse_gradient(gradient: Tensor) -> None:
     if (gradient.abs() > 0).any():
         raise PacklightError(
             "The loss depends on the model's outputs at padding, which share_prefixes does not compute. Leave those "
-            "places out of the loss: the padding itself, and the prediction of a first token that follows padding."
+            "places out of the loss, and pad on the right, so that no first token is predicted from padding."
         )

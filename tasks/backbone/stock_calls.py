@@ -95,6 +95,8 @@ def check_model(view: ModelView, arguments: dict[str, Any]) -> None:
     wants_cache = arguments.get("use_cache") is None and getattr(view.config, "use_cache", False)
     if wants_cache and not body.training and not view.is_classifier:
         raise NotExact("they return a cache. Pass use_cache=False if you need none")
+    if arguments.get("is_causal") is False or getattr(view.config, "is_causal", True) is False:
+        raise NotExact("every token sees the whole sequence")
     if getattr(view.config, "output_attentions", False):
         raise NotExact("they return attention weights")
     weight = next(body.parameters())

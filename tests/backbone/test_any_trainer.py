@@ -1,10 +1,13 @@
 """`share_prefixes` on a stock model, against the same model without it."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -124,6 +127,7 @@ def packed(model, call):
     [
         (with_hole, "padding between its tokens"),
         (packed, "packed already"),
+        (lambda model, call: call.update(is_causal=False), "sees the whole sequence"),
         (lambda model, call: call.update(labels=call["input_ids"]), "a label is predicted from padding"),
         (lambda model, call: model.eval(), "they return a cache"),
         (lambda model, call: call.update(use_cache=True), ""),
@@ -137,6 +141,25 @@ def test_a_call_that_sharing_would_change_runs_the_stock_code(tiny, log, alter, 
     model, call = AutoModelForCausalLM.from_pretrained(tiny).train(), padded(SEQUENCES)
     alter(model, call)
     assert not shares(model, call) and reason in log.text
+
+
+def test_a_biased_convolution_is_not_shared_under_left_padding(tokenizer):
+    perturb(model := load(tokenizer, "lfm2", conv_bias=True), 0.05)
+    assert shares(model, padded(SEQUENCES)) and not shares(model, padded(SEQUENCES, left=True))
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_model_under_accelerates_autocast_can_be_copied_and_unwrapped(tiny, is_first):
+    AcceleratorState._reset_state(True)
+    accelerator, call = Accelerator(mixed_precision="bf16", cpu=True), padded(SEQUENCES)
+    model = AutoModelForCausalLM.from_pretrained(tiny).train()
+    model = accelerator.prepare(share_prefixes(model)) if is_first else share_prefixes(accelerator.prepare(model))
+    expected, twin = model(**call).loss, copy.deepcopy(model)
+    perturb(model, 1.0)
+    assert twin(**call).loss == expected and "attention_mask" in inspect.signature(twin.forward).parameters
+    unwrapped = accelerator.unwrap_model(twin, keep_fp32_wrapper=False)
+    assert unwrapped(**call).loss.item() == pytest.approx(expected.item(), rel=0.01)
+    AcceleratorState._reset_state(True)
 
 
 def test_prompt_tuning_runs_the_stock_code(tiny):
