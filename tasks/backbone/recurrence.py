@@ -8,7 +8,6 @@ has the stock function do the arithmetic. If a release of transformers goes anot
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,19 +31,24 @@ def follow_paths() -> None:
         code = sys.modules.get(f"transformers.models.{family}.modeling_{family}")
         for name, on_tree in (("causal_conv1d_fn", _convolve), ("torch_chunk_gated_delta_rule", _recur)):
             stock = getattr(code, name, None)
-            if stock is not None and not hasattr(stock, "on_tree"):
+            if stock is not None and not hasattr(stock, "follows_paths"):
                 setattr(code, name, _wrapped(stock, on_tree))
 
 
-def _wrapped(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(stock, updated=())
-    def either(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("paths"), Paths):
-            return on_tree(stock, kwargs.pop("paths"), *args, **kwargs)
-        return stock(*args, **kwargs)
+def _wrapped(stock: Any, on_tree: Callable[..., Any]) -> Callable[..., Any]:
+    class Either:
+        follows_paths = True
 
-    either.on_tree = on_tree  # type: ignore[attr-defined]
-    return either
+        def __new__(cls) -> Any:
+            """transformers unpickles a model's own copy of the function by calling the type that it finds here."""
+            return type(stock)()
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(kwargs.get("paths"), Paths):
+                return on_tree(stock, kwargs.pop("paths"), *args, **kwargs)
+            return stock(*args, **kwargs)
+
+    return object.__new__(Either)
 
 
 class _Gather(NamedTuple):

@@ -123,7 +123,7 @@ def test_generation_in_mixed_precision_casts_each_weight_once():
 
 
 @pytest.mark.parametrize(
-    "packing, family", [("padded", "llama"), ("shared", "lfm2"), ("shared", "phimoe"), ("shared", "mistral")]
+    "packing, family", [("padded", "llama"), ("shared", "lfm2"), ("shared", "falcon"), ("shared", "mistral")]
 )
 def test_sdpa_may_not_choose_cudnn_in_any_pass_and_the_setting_comes_back(monkeypatch, packing, family):
     allowed, sdpa = [], torch.nn.functional.scaled_dot_product_attention
