@@ -13,7 +13,7 @@ from datamodules.core.example import PLAIN_COLUMN, Example, Tokens
 from datamodules.store.dataset import TaskDataset, columns_of
 
 Batch = dict[str, Any]
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class Padding(NamedTuple):
@@ -115,7 +115,7 @@ def lay_out(
     if predicts_tokens:
         arrays["target_ids"] = np.concatenate(ids, dtype=np.int64)[targets]
         if layout != "shared":
-            arrays["labels"] = np.full(arranged.shape, _IGNORED_LABEL)
+            arrays["labels"] = np.full(arranged.shape, IGNORED_LABEL)
             arrays["labels"].flat[arranged.slots[targets]] = arrays["target_ids"]
     return arranged.inputs, arrays
 

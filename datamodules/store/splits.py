@@ -101,16 +101,13 @@ class Splits:
     @property
     def longest(self) -> int:
         """The length of the longest sequence in the splits that have been prepared."""
-        return max(
-            (int(own.prepared_split.sizes["longest"].max(initial=0)) for own in self._opened.values()), default=0
-        )
+        return _longest([own.prepared_split for own in self._opened.values()], 0)
 
     @property
     def longest_prompt(self) -> int:
         """The same for the splits to generate from, or the most that a prompt may have if there is none."""
         splits = [own.prepared_split for own in self._opened.values() if not own.prepared_split.has_targets]
-        lengths = [int(split.sizes["longest"].max(initial=0)) for split in splits]
-        return max(lengths, default=self.tokenization.encoder.prompt_limit)
+        return _longest(splits, self.tokenization.encoder.prompt_limit)
 
     def unread_columns(self, split: Split) -> list[str]:
         return [
@@ -195,3 +192,7 @@ class Splits:
                 f"The {split.name} data has changed, so its reference log-probs are gone. Call add_reference again.",
                 stacklevel=1,
             )
+
+
+def _longest(splits: list[Split], default: int) -> int:
+    return max((int(split.sizes["longest"].max(initial=0)) for split in splits), default=default)

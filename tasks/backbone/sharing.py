@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from datamodules import PacklightError
 from datamodules.batching.layouts import arrange
 from datamodules.core.patching import replaced
-from tasks.backbone import routes, stock_calls
+from tasks.backbone import routes, stock_calls, trainers
 from tasks.backbone.attention import Paths
 from tasks.backbone.passes import is_in_pass
 from tasks.backbone.proof import Proof, Verdict
@@ -30,7 +30,6 @@ Given = TypeVar("Given")
 _MOST_SLOTS = 0.9
 """A call is shared only if that leaves at most this share of its token slots."""
 _SHARES = "_packlight_shares"
-_SCORED = "_packlight_scored"
 
 
 def share_prefixes(model: Given) -> Given:
@@ -46,9 +45,7 @@ def share_prefixes(model: Given) -> Given:
     if isinstance(model, nn.Module) or not hasattr(model, "train_dataset"):
         _install(model)
     else:
-        for name in ("model", "ref_model"):
-            if getattr(model, name, None) is not None:
-                _install(getattr(model, name))
+        trainers.cover(model, share_prefixes)
     return model
 
 
@@ -118,7 +115,7 @@ class _WholeForward(_Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._stock(*args, **kwargs)
-        with replaced(self._model, _SCORED, stock_calls.scored_places(self._named(args, kwargs))):
+        with stock_calls.scoring(self._named(args, kwargs)):
             return self._stock(*args, **kwargs)
 
 
@@ -141,25 +138,26 @@ def _shared(view: ModelView, stock: Any, arguments: dict[str, Any]) -> Any:
     if arranged.shape[1] > _MOST_SLOTS * rows.ids.size:
         raise NotExact
     stock_calls.check_model(view, arguments)
-    stock_calls.check_reads(view, rows, vars(view.base).get(_SCORED))
-    width = rows.ids.shape[1]
-    if fault := _verdict(view, rows.form, width).fault:
+    stock_calls.check_reads(view, rows)
+    proof = Proof(view)
+    verdict_of = partial(_verdict, view, proof, rows.ids.shape[1])
+    if fault := verdict_of(rows.form).fault:
         raise NotExact(f"its results depend on the padding{'' if rows.form == 'right' else ' on the left'}: {fault}")
 
     options = {name: arguments[name] for name in OUTPUT_OPTIONS if arguments.get(name) is not None}
     body, batch = partial(stock, **options, return_dict=True), to_device(arranged.inputs, view.device)
-    if not (verdict := _verdict(view, "shared", width)).fault:
+    if not (verdict := verdict_of("shared")).fault:
         output = routes.tree_pass(view, body, batch, Paths(**batch["paths"], fused=verdict.fused))
         places = arranged.slots
     else:
-        if fault := _verdict(view, "tokenwise", width).fault:
+        if fault := verdict_of("tokenwise").fault:
             raise NotExact(fault)
         if options.get("output_router_logits", getattr(view.config, "output_router_logits", False)):
             raise NotExact(f"they return router logits, and {verdict.fault}")
         last = torch.from_numpy(arranged.slots[rows.mask.sum(1).cumsum() - 1])
         output = routes.tokenwise_pass(view, body, batch | {"last_index": last})
         places = np.nonzero(rows.mask)[0] * output.last_hidden_state.shape[1] + (rows.mask.cumsum(1) - 1)[rows.mask]
-    Proof(view).log.once("This model computes each shared prefix once, and skips padding.")
+    proof.log.once("This model computes each shared prefix once, and skips padding.")
 
     spread = _Spread(rows, places, view.device)
     for name, value in list(output.items()):
@@ -172,10 +170,10 @@ def _shared(view: ModelView, stock: Any, arguments: dict[str, Any]) -> Any:
     )
 
 
-def _verdict(view: ModelView, form: str, width: int) -> Verdict:
+def _verdict(view: ModelView, proof: Proof, width: int, form: str) -> Verdict:
     """The probe runs inside a call of the model. It passes by the trainer's wrappers, which cannot be entered twice."""
     with replaced(view.base, "forward", type(view.base).forward.__get__(view.base)):
-        return Proof(view).verdict_of_probe(form, width)
+        return proof.verdict_of_probe(form, width)
 
 
 class _Spread:
@@ -199,5 +197,6 @@ def _refuse_gradient(gradient: Tensor) -> None:
     if (gradient.abs() > 0).any():
         raise PacklightError(
             "The loss depends on the model's outputs at padding, which share_prefixes does not compute. Leave those "
-            "places out of the loss, and pad on the right, so that no first token is predicted from padding."
+            "places out of the loss, and pad on the right, so that no first token is predicted from padding. Or give "
+            "share_prefixes the trainer, whose labels it then sees."
         )

@@ -1,5 +1,8 @@
 """Reads a call that another trainer makes of a stock model, and finds out whether sharing would change its result."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from datamodules.batching.collator import IGNORED_LABEL
 from tasks.backbone.attention import OUR_HOOKS
 from tasks.backbone.proof import SHIFTED
 from tasks.backbone.sequences import on_host
@@ -19,7 +23,8 @@ OUTPUT_OPTIONS = ("output_hidden_states", "output_router_logits")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", *OUTPUT_OPTIONS}
 _UNDERSTOOD |= {"num_items_in_batch", "shift_labels"}  # These are for the loss, and a body only passes them along.
 _HARMLESS_HOOKS = ("make_inputs_require_grad", "output_capturing_hook", *(hook.__name__ for hook in OUR_HOOKS))
-_IGNORED_LABEL = -100
+_SCORED: ContextVar[Tensor | None] = ContextVar("scored", default=None)
+"""The places whose outputs the loss will read, if the labels have been seen."""
 
 
 class NotExact(Exception):
@@ -67,17 +72,25 @@ def rows_of(arguments: dict[str, Any]) -> PaddedRows:
     return PaddedRows(on_host(ids).numpy().astype(np.int32), real, form)
 
 
-def scored_places(arguments: dict[str, Any]) -> Tensor | None:
-    """The places whose outputs a language model's own loss will read, from the arguments of the whole model."""
-    if isinstance(shifted := arguments.get("shift_labels"), Tensor):
-        return shifted != _IGNORED_LABEL
-    if isinstance(labels := arguments.get("labels"), Tensor) and labels.dim() == 2:
-        return torch.nn.functional.pad(labels[:, 1:] != _IGNORED_LABEL, (0, 1))
-    return None
+@contextmanager
+def scoring(arguments: Any) -> Iterator[None]:
+    """Notes the labels among a whole model's arguments, if there are any, for the calls of its body in this block."""
+    named = arguments if isinstance(arguments, Mapping) else {}
+    scored = _SCORED.get()
+    if isinstance(shifted := named.get("shift_labels"), Tensor):
+        scored = shifted != IGNORED_LABEL
+    elif isinstance(labels := named.get("labels"), Tensor) and labels.dim() == 2:
+        scored = torch.nn.functional.pad(labels[:, 1:] != IGNORED_LABEL, (0, 1))
+    token = _SCORED.set(scored)
+    try:
+        yield
+    finally:
+        _SCORED.reset(token)
 
 
-def check_reads(view: ModelView, rows: PaddedRows, scored: Tensor | None) -> None:
+def check_reads(view: ModelView, rows: PaddedRows) -> None:
     """Padding is not computed, so nothing may depend on the outputs there."""
+    scored = _SCORED.get()
     if view.is_classifier:
         is_token = rows.ids != view.config.pad_token_id
         read = (is_token * np.arange(rows.ids.shape[1])).argmax(1)

@@ -4,13 +4,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
 
+from tasks import share_prefixes
 from tests.backbone import trainers
 from tests.backbone.trainers import TRAINERS, check_same_training
 from tests.distributed.processes import two_ranks
 from tests.families import FAMILIES
 from tests.guides import blocks
-from tests.helpers import ROOT, SMOL, gradients, pairs, save_tiny, write_jsonl
+from tests.helpers import ROOT, SMOL, distance, gradients, pairs, save_tiny, write_jsonl
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -46,3 +49,35 @@ def test_the_programs_in_the_guide_and_the_readme(tiny, log):
         else:
             assert names["trainer"].state.global_step and "computes each shared prefix once" in log.text
             assert names["trainer"].args.bf16 and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_label_smoothing_is_shared_unless_it_reads_padding(tiny, log, left):
+    found, call = [], trainers.padded([[*range(9, 40), 7], [*range(9, 40), 8, 9, 10]], left)
+    call["labels"] = call["input_ids"].where(call["attention_mask"] > 0, -100)  # As transformers' collator has them.
+    for share in (lambda trainer: trainer, share_prefixes):
+        trainer = share(trainers.build("plain", tiny, False, label_smoothing_factor=0.1))
+        trainer.compute_loss(trainer.model.train(), dict(call)).backward()
+        found.append(gradients(trainer.model))
+    assert (
+        distance(*found) < 1e-4 and ("a label is predicted from padding" if left else "shared prefix once") in log.text
+    )
+
+
+def test_a_model_that_the_trainer_makes_anew_is_covered(tiny, log):
+    trainer = trainers.build("plain", tiny, False)
+    trainer.model_init, first = lambda: AutoModelForCausalLM.from_pretrained(tiny), trainer.model
+    share_prefixes(trainer).train()
+    assert trainer.model is not first and "computes each shared prefix once" in log.text
+
+
+def test_trls_head_skips_prompts_and_padding_only_in_a_covered_trainer(tiny):
+    flops = []
+    for share in (share_prefixes, lambda trainer: [*map(share_prefixes, (trainer.model, trainer.ref_model))]):
+        share(trainer := trainers.build("DPO", tiny, False))
+        batch = trainer.data_collator(list(trainer.train_dataset))
+        trainer.compute_loss(trainer.model.train(), batch)  # The first call runs the proof.
+        with FlopCounterMode(display=False) as counter:
+            trainer.compute_loss(trainer.model, batch)
+        flops.append(counter.get_total_flops())
+    assert flops[0] < 0.8 * flops[1]
