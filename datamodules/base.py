@@ -165,6 +165,13 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self.hub_commits.update(commits)
         self._of_checkpoint = record.followed_options("data")
 
+    def serve(self, module: Any) -> None:
+        """Prepares samples from their text, and not from their ids, if the module says that it `prefers_text`."""
+        encoder, prefers_text = self.tokenization.encoder, bool(getattr(module, "prefers_text", False))
+        if encoder.prefers_text != prefers_text:
+            encoder.prefers_text = prefers_text
+            self.prepared_splits.close()
+
     def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
         """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
         batches, limit = len(self._training_loader(Loop(trainer.accumulate_grad_batches))), trainer.limit_train_batches
@@ -253,6 +260,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             trained = record or getattr(module, "trained_run", None)
             name = getattr(module, "hparams", {}).get("model_name")
             export = self._inherit_options(name, is_training=self._is_for_training or trained is not None)
+            self.serve(module)
             if self.bundled_sample and not (self.base_options.given_data or self._is_for_training):
                 check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)

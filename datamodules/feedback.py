@@ -18,14 +18,15 @@ from datamodules.store.dataset import TaskDataset
 
 
 class FeedbackDataset(TaskDataset):
-    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, *Spellings.THUMB)
+    recorded_fields = (*Spellings.UNFINISHED, *Spellings.SAMPLED)
+    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "completions", *Spellings.THUMB, *recorded_fields)
     sequence_values = ("mismatched",)
 
     def examples(self, row: Row) -> list[Example]:
         prompt, reply, is_good, tools, prompt_text = read_feedback(
             row, self.split != "predict", self.text.verbatim, trajectories=self.options.judged == "completion"
         )
-        (sequences,) = self.text.continuations(prompt, [reply], tools)
+        (sequences,) = self.text.continuations(prompt, self.text.as_sampled(row, prompt, [reply], tools), tools)
         values = {"desirable": math.nan if is_good is None else is_good, "mismatched": [0] * len(sequences)}
         return [Example(sequences, values, prompt_text)]
 
@@ -60,7 +61,7 @@ class FeedbackDM(BaseDM):
 
     dataset_class = FeedbackDataset
     collator_class = FeedbackCollator
-    models: ClassVar[tuple[str, ...]] = ("KTO", "SFT")
+    models: ClassVar[tuple[str, ...]] = ("KTO", "SFT", "Distill")
     bundled_sample = "feedback"
 
     def __init__(self, *args: Any, judged: Literal["completion", "last_turn"] = "completion", **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Batch, TokenCollator
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least
-from datamodules.core.example import Example, Tokens
+from datamodules.core.example import Column, Example, Tokens
 from datamodules.formats.answers import read_answers, read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.spellings import Spellings
@@ -37,7 +38,12 @@ class GroupDataset(MultiRowDataset):
         *Spellings.REJECTED,
         "text",
         *Spellings.SCORES,
-        "unfinished",
+        *Spellings.UNFINISHED,
+        *Spellings.SAMPLED,
+    )
+    recorded_fields = (*Spellings.UNFINISHED[1:], *Spellings.SAMPLED)
+    value_columns = MappingProxyType(
+        {"sampled_logprobs": Column("target", fill=np.nan), "temperature": Column("sequence", fill=1)}
     )
     sequence_values = ("answer", "score")
     superseded_fields = (*Spellings.SCORES, *(f"{name}.{key}" for name in Spellings.LISTS for key in Spellings.SCORES))
@@ -58,7 +64,9 @@ class GroupDataset(MultiRowDataset):
             )
 
     def read_member(self, row: Row) -> list[Any]:
-        return self.read(row).answers
+        first, *_ = answers = self.read(row).answers
+        replies = self.text.as_sampled(row, first.prompt, [answer.reply for answer in answers], first.tools)
+        return [answer.with_reply(reply) for answer, reply in zip(answers, replies, strict=True)]
 
     def member_prompt(self, member: list[Any]) -> str:
         return member[0].prompt_text
@@ -81,8 +89,9 @@ class GroupDataset(MultiRowDataset):
             differed = by_answer[0][-1].cut and any(answer.reply != answers[0].reply for answer in answers)
             raise TooLong("identical_after_truncation") if differed else DropRow("identical_replies")
         numbers = np.repeat(np.arange(len(answers)), [len(sequences) for sequences in by_answer])
-        values: dict[str, Any] = {"answer": numbers, "score": scores[numbers]}
-        example = Example([tokens for sequences in by_answer for tokens in sequences], values, answers[0].prompt_text)
+        joined = [tokens for sequences in by_answer for tokens in sequences]
+        values = {"answer": numbers, "score": scores[numbers], **self.text.sampled_values(joined)}
+        example = Example(joined, values, answers[0].prompt_text)
         owners = np.repeat(np.arange(len(members)), [len(member) for member in members])
         return example, np.bincount(owners[numbers]).tolist()
 
@@ -184,7 +193,7 @@ class GroupDM(BaseDM):
 
     dataset_class = GroupDataset
     collator_class = GroupCollator
-    models: ClassVar[tuple[str, ...]] = ("DPO", "RewardModel", "GRPO", "INPO", "SFT")
+    models: ClassVar[tuple[str, ...]] = ("DPO", "RewardModel", "GRPO", "INPO", "SFT", "Distill")
     bundled_sample = "group"
     non_scoring_options = ("group_by", "ordered", "max_group_size")
 

@@ -25,6 +25,28 @@ MIXED = re.compile(r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac *\{(\d{1,9})\} *\{(\d{1,9}
 FORMULA_GOES_ON = re.compile(r" ?(\\(sqrt|pi|times|cdot)|[\u221a\u03c0]|\^\{?-?\d)")
 DECORATION = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}|\\(?:text|mathbf|textbf)|\^\{?\\circ|\\[,;! %]|[{}%\\]")
 MOST_DIGITS = 1000
+UNIT = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}\^\{?[23]\}?")
+TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+REASONING = {
+    **{f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "reasoning", "thought", "seed:think")},
+    "[THINK]": "[/THINK]",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel|>analysis": "<|channel|>final",
+    "<|channel>thought": "<channel|>",
+}
+"""The marks with which models open and close their reasoning."""
+
+
+def conclusion(generation: str, cue: str = "") -> str:
+    """The part of a reply that is graded: what follows its reasoning or, of that, what stands in `<answer>` tags.
+
+    It is empty if the reasoning is never closed. The template's `cue` before the reply may have opened it.
+    """
+    for opening, closing in REASONING.items():
+        generation = (opening * cue.rstrip().endswith(opening) + generation).rpartition(closing)[2]
+        if opening in generation:
+            return ""
+    return [generation, *TAGGED.findall(generation)][-1]
 
 
 def final_number(text: str, is_gold: bool = False) -> Fraction | None:
@@ -40,7 +62,7 @@ def final_number(text: str, is_gold: bool = False) -> Fraction | None:
         match = None if match and FORMULA_GOES_ON.match(text, match.end()) else match
     elif (boxed := last_boxed(text)) is not None:
         match = re.fullmatch(
-            rf"{NUMBER.pattern}(?: +[a-zA-Z ]+)?", DECORATION.sub("", boxed).rpartition("=")[2].strip()
+            rf"{NUMBER.pattern}(?: +[a-zA-Z ]+)?", DECORATION.sub("", UNIT.sub("", boxed)).rpartition("=")[2].strip()
         )
     else:
         words = [word.strip(".,;:!?()*%") for word in text.split() if any(map(str.isdigit, word))]
@@ -69,7 +91,7 @@ def last_boxed(text: str) -> str | None:
 
 
 def exact_match(generation: str, answer: str) -> bool:
-    number = final_number(generation)
+    number = final_number(conclusion(generation))
     return number is not None and number == final_number(answer)
 
 
@@ -83,7 +105,8 @@ def parsed_latex(text: str, is_gold: bool = False) -> Any:
     return parse(f"${text}$" if is_bare else text)
 
 
-def is_right(generation: str, answer: str, answer_format: str) -> bool:
+def is_right(generation: str, answer: str, answer_format: str, cue: str = "") -> bool:
+    generation = conclusion(generation, cue)
     if answer_format != "latex":
         return exact_match(generation, answer)
     from math_verify import verify
@@ -137,8 +160,8 @@ class GSM8KDataset(TokenDataset):
     def generation_rewards(self, row: Row, completions: list[str]) -> list[float] | None:
         if not row.has("answer", "solution"):
             return None
-        answer = self.gold_answer(row)
-        return [int(is_right(completion, answer, self.options.answer_format)) for completion in completions]
+        answer, cue = self.gold_answer(row), "" if self.text.verbatim else self.text.user_frame()[1]
+        return [int(is_right(completion, answer, self.options.answer_format, cue)) for completion in completions]
 
 
 class GSM8KCollator(TokenCollator):
@@ -154,7 +177,7 @@ class GSM8KDM(BaseDM):
 
     dataset_class = GSM8KDataset
     collator_class = GSM8KCollator
-    models = ("SFT",)
+    models = ("SFT", "Distill")
     bundled_sample = "gsm8k"
     non_scoring_options = ("answer_format",)
 
@@ -169,5 +192,6 @@ class GSM8KDM(BaseDM):
         super().__init__(*args, **kwargs)
 
     def generation_metrics(self, batch: Batch, generations: list[str]) -> dict[str, list[float]]:
-        pairs = zip(generations, batch["answers"], strict=True)
-        return {"exact_match": [is_right(generation, gold, self.hparams.answer_format) for generation, gold in pairs]}
+        text, pairs = self.tokenization.encoder, zip(generations, batch["answers"], strict=True)
+        cue = "" if text.verbatim else text.user_frame()[1]
+        return {"exact_match": [is_right(reply, gold, self.hparams.answer_format, cue) for reply, gold in pairs]}

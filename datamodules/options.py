@@ -94,6 +94,8 @@ class DataOptions(Options):
     """A field's value where a row has none, such as `{system: Be brief.}`."""
     row_weights: bool = True
     """Multiply a row's loss by its `weight`, and drop a row whose weight is 0 or whose `train` is false."""
+    recorded_outputs: bool = True
+    """Read what a sampler or a teacher has recorded in a row: ids, log-probs, and why an answer ended."""
     ambiguous: Literal["refuse", "read"] = option("refuse", keeps_examples=True)
     """Whether a file whose labels could mean two things is refused, or is read in the way that the message names."""
     most_dropped: float = option(0.9, at_least=0, keeps_examples=True)

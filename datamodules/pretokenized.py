@@ -1,6 +1,8 @@
 """Rows that are already token ids."""
 
 from functools import cached_property
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow
-from datamodules.core.example import Example, Tokens
+from datamodules.core.example import Column, Example, Tokens
 from datamodules.formats.context import Prompt
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
@@ -16,10 +18,19 @@ from datamodules.supervised import TokenDataset
 
 IGNORE = -100
 """The label that transformers uses for a token that is not trained."""
+ROUNDING = 0.02
+"""How far above 0 half precision may put the logarithm of a sum of probabilities."""
 
 
 class PretokenizedDataset(TokenDataset):
-    fields = ("ids", "prompt_ids", "input_ids", "labels", "attention_mask", *Spellings.TOKEN_MASKS)
+    fields = ("ids", "prompt_ids", "input_ids", "labels", "attention_mask", *Spellings.TOKEN_MASKS, *Spellings.TEACHER)
+    recorded_fields = Spellings.TEACHER
+    value_columns = MappingProxyType(
+        {
+            "teacher_ids": Column("target", "int32", (-1,), fill=-1),
+            "teacher_logprobs": Column("target", shape=(-1,), fill=-np.inf),
+        }
+    )
 
     def examples(self, row: Row) -> list[Example]:
         field = "ids" if row.has("ids") else "input_ids"
@@ -46,7 +57,9 @@ class PretokenizedDataset(TokenDataset):
             raise DropRow("nothing_to_train")
         opening = int(ids[0] == self.text.tokenizer.bos_token_id)
         sequences = [self.text.fit(Tokens(ids, supervised), opening)]
-        return [Example(sequences, prompt=str(ids[: supervised.argmax()].tolist()) if supervised.argmax() > 1 else "")]
+        teacher = read_teacher(row, supervised.sum(), self.text.vocabulary_size) if row.has(*Spellings.TEACHER) else {}
+        values = {name: entries[: sequences[0].supervised.sum()] for name, entries in teacher.items()}
+        return [Example(sequences, values, str(ids[: supervised.argmax()].tolist()) if supervised.argmax() > 1 else "")]
 
     def generation_prompt(self, row: Row) -> Prompt:
         """`prompt_ids`, or else the ids before the first label, or else all of them."""
@@ -82,10 +95,37 @@ def read_mask(row: Row, field: str, length: int) -> NDArray[np.bool_]:
     return mask
 
 
+def read_teacher(row: Row, targets: int, vocabulary_size: int) -> dict[str, NDArray[Any]]:
+    """A teacher's k likeliest tokens at each target, and their log-probs."""
+    ids, logprobs = (read_table(row, field, targets) for field in Spellings.TEACHER)
+    if ids.shape != logprobs.shape:
+        raise BadRow(
+            "teacher_logprobs", f"each target has {logprobs.shape[1]} of them, for {ids.shape[1]} teacher_ids."
+        )
+    if len(wrong := ids[~((ids >= 0) & (ids < vocabulary_size)) | (ids != ids.round())]):
+        problem = f"{wrong[0]:.10g} is not an id in the vocabulary of {vocabulary_size} tokens."
+        raise BadRow("teacher_ids", f"{problem} The teacher must have the student's tokenizer.")
+    if (np.diff(np.sort(ids, 1), axis=1) == 0).any():
+        raise BadRow("teacher_ids", "a target has the same id twice. List each token once.")
+    if not (np.logaddexp.reduce(logprobs, 1) < ROUNDING).all():
+        raise BadRow("teacher_logprobs", "a target's probabilities add up to more than 1. Give log-probs, not logits.")
+    return dict(zip(Spellings.TEACHER, (ids, logprobs), strict=True))
+
+
+def read_table(row: Row, field: str, targets: int) -> NDArray[np.float64]:
+    lists = row.items(field)
+    if len(lists) != targets:
+        raise BadRow(field, f"it has {len(lists)} entries, and must have one for each of the {targets} targets.")
+    is_table = all(isinstance(cells, list) and len(cells) == len(lists[0]) > 0 for cells in lists)
+    if not is_table or not all(isinstance(cell, int | float) for cells in lists for cell in cells):
+        raise BadRow(field, "each target needs a list of numbers, and all those lists the same length.")
+    return np.array(lists, np.float64)
+
+
 class PretokenizedDM(BaseDM):
     """Token ids with `prompt_ids` or `labels`, trained as they are."""
 
     dataset_class = PretokenizedDataset
     collator_class = TokenCollator
-    models = ("SFT",)
+    models = ("SFT", "Distill")
     bundled_sample = "pretokenized"

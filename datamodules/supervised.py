@@ -20,7 +20,8 @@ class TokenDataset(TaskDataset):
 
 
 class SupervisedDataset(TokenDataset):
-    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "text", *Spellings.THUMB)
+    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "text", *Spellings.THUMB, *Spellings.UNFINISHED)
+    recorded_fields = Spellings.UNFINISHED
 
     def examples(self, row: Row) -> list[Example]:
         prompt, completion, tools, prompt_text = read_dialogue(row, labelled=self.split != "predict")
@@ -30,7 +31,7 @@ class SupervisedDataset(TokenDataset):
             sequences = [self.text.prompt(prompt, tools)]
         elif prompt is None:
             sequences = self.text.plain(str(completion))
-        elif isinstance(completion, str):
+        elif not isinstance(completion, list):
             sequences = self.text.replies(prompt, [completion], tools)
         else:
             turns: list[Any] = [*prompt, *completion]
@@ -44,7 +45,7 @@ class SupervisedDM(BaseDM):
 
     dataset_class = SupervisedDataset
     collator_class: ClassVar[type[Collator]] = TokenCollator
-    models = ("SFT",)
+    models = ("SFT", "Distill")
     bundled_sample = "supervised"
 
     def __init__(self, *args: Any, train_on: Literal["all", "last"] = "all", **kwargs: Any) -> None:

@@ -8,6 +8,7 @@ from tasks.checkpoints.files import SaveBest
 from tasks.classifier import Classifier
 from tasks.contract import check_contract
 from tasks.critic import Critic
+from tasks.distill import Distill
 from tasks.dpo import DPO
 from tasks.groups import Groups
 from tasks.grpo import GRPO
@@ -31,6 +32,7 @@ __all__ = [
     "BaseTask",
     "Classifier",
     "Critic",
+    "Distill",
     "Groups",
     "Outcome",
     "ProcessRewardModel",

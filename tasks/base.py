@@ -112,6 +112,10 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """
         return {}
 
+    def reference_top_k(self) -> int:
+        """Above 0, batches get each role's k likeliest tokens as `ROLE_ids` and `ROLE_logprobs`, both [targets, k]."""
+        return 0
+
     def batch_needs_for(self, data: BaseDM) -> Needs:
         """The `batch_needs` for one run. Override it if they depend on the model's options or on the data."""
         return self.batch_needs
@@ -134,6 +138,11 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """The options that every model takes, as `hparams` has them now."""
         return TaskOptions(**{name: self.hparams[name] for name in TaskOptions.names()})
 
+    @property
+    def prefers_text(self) -> bool:
+        """Whether the model reads a sample's text, as one with a head of its own does, and not its sampled ids."""
+        return type(self).head_size is not BaseTask.head_size
+
     def attached_data(self) -> BaseDM:
         """The DataModule of the run that this module is in."""
         if (data := self._data_if_any) is None:
@@ -149,13 +158,17 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         return self.backbone.scores(batch)
 
     def generate_replies(self, batch: Batch, max_new_tokens: int) -> list[str]:
-        """The model's greedy reply to each sequence of a batch of prompts, up to its stop token."""
+        """The model's greedy reply to each sequence of a batch of prompts, up to its stop token.
+
+        The batch gets `unfinished`, which is True for each reply that hit the token limit.
+        """
         key = f"_replies_{max_new_tokens}"
         is_evaluating = self._trainer_if_any is not None and self.trainer.state.fn in ("validate", "test")
         if is_evaluating and key in batch:  # `--output` asks a second time, for the file.
             return batch[key]
         found = replies_to(self.backbone, self.attached_data(), batch, max_new_tokens, Sampling())
         replies = [reply.text for reply in found]
+        batch["unfinished"] = torch.tensor([reply.is_unfinished for reply in found])
         batch.update({key: replies} if is_evaluating else {})
         return replies
 
@@ -435,7 +448,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         log_options(trainer, {**self.hparams, "lr": self._optimization.lr}, data.hparams)
         self._settle_dtypes()
         self.reference_models.add_to_run(
-            trainer, data, self.backbone, self.reference_roles(), self.references_each_token
+            trainer, data, self.backbone, self.reference_roles(), self.references_each_token, self.reference_top_k()
         )
         if trainer.state.fn == "fit":
             self._is_first_step = True

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from datamodules import Batch, Needs, check_at_least
 from tasks.base import BaseTask
@@ -15,8 +16,10 @@ class GRPO(BaseTask):
 
     default_lr = 1e-6
     sums_over_examples = True
-    batch_needs = Needs(loss_term="target", compares=True, predicts_tokens=True)
+    batch_needs = Needs(loss_term="target", compares=True, predicts_tokens=True, as_sampled=True)
     references_each_token = True
+    has_sampled_logprobs = False
+    """Whether the rows bring their sampler's log-probs. At a `beta` of 0, `kl` is then measured from those."""
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class GRPO(BaseTask):
     ) -> None:
         """
         Args:
-            epsilon: How far a token's probability may move, as a share of that at the run's start, and still be pushed.
+            epsilon: How far a token's probability may move, as a share of the sampler's, and still be pushed.
             epsilon_high: The same for a probability that rises; by default epsilon.
             beta: The weight of a penalty on the KL divergence from the reference.
             scale_rewards: Divide each advantage by its group's standard deviation.
@@ -40,15 +43,21 @@ class GRPO(BaseTask):
         super().__init__(*args, **kwargs)
 
     def reference_roles(self) -> dict[str, str | None]:
-        return {"previous": None, "reference": self.hparams.reference_name}
+        is_needed = self.hparams.beta or not self.has_sampled_logprobs
+        return {"previous": None} | ({"reference": self.hparams.reference_name} if is_needed else {})
+
+    def prepare_run(self, stage: str) -> None:
+        if split := {"fit": "train", "validate": "val", "test": "test"}.get(stage):
+            self.has_sampled_logprobs = "sampled_logprobs" in self.attached_data().dataset(split)[0].values
 
     def outcome(self, batch: Batch) -> Outcome:
-        options, logprobs = self.hparams, self.backbone.token_logprobs(batch)
+        options, logprobs = self.hparams, self.backbone.token_logprobs(batch, batch.get("temperature", 1.0))
         advantage = Groups(batch).advantages(options.scale_rewards)[batch["target_sequence"]]
-        ratio = torch.exp(logprobs - batch["previous_token_logprobs"])
+        previous: Tensor = batch["previous_token_logprobs"]
+        ratio = torch.exp(logprobs - previous)
         high = options.epsilon if options.epsilon_high is None else options.epsilon_high
         gain, clipped_gain = ratio * advantage, ratio.clamp(1 - options.epsilon, 1 + high) * advantage
-        drift = batch["reference_token_logprobs"] - logprobs
+        drift = batch.get("reference_token_logprobs", previous) - logprobs
         kl = torch.expm1(drift) - drift
         loss = -torch.min(gain, clipped_gain) + (options.beta * ratio * kl if options.beta else 0)
         return Outcome(loss, {"clipped": clipped_gain < gain, "kl": kl})

@@ -1,4 +1,4 @@
-"""The preference losses. Inputs and results have one number for each pair."""
+"""The formulas of the losses. Those of preferences take and give one number for each pair."""
 
 import math
 
@@ -64,3 +64,13 @@ def inpo_loss(policy: Tensor, reference: Tensor, previous: Tensor, eta: float, r
     """Each input is log p(chosen) - log p(rejected)."""
     anchor = ratio * reference + (1 - ratio) * previous
     return (policy - anchor - 1 / (2 * eta)) ** 2
+
+
+def top_k_divergence(teacher: Tensor, student: Tensor) -> Tensor:
+    """The sum of p * log(p / q) over k tokens and one more class for all the rest, for each of n targets.
+
+    The teacher's log-probs are [n, k]. The student's are [n, k + 1], with those of the rest at the end.
+    """
+    p = torch.cat([teacher.exp(), -torch.expm1(teacher.logsumexp(1, keepdim=True).clamp(max=0))], 1)
+    counts = (p > 0) & student.isfinite()  # With the whole vocabulary, the teacher's rest is only rounding.
+    return (p * (p.log() - student).where(counts, 0)).sum(1)

@@ -36,7 +36,8 @@ class SFT(BaseTask):
         if batch.get("prompts_only"):
             replies = self.generate_replies(batch, self.hparams.max_new_tokens)
             metrics = self.attached_data().generation_metrics(batch, replies)
-            return Outcome(None, {name: torch.tensor(values, dtype=torch.float32) for name, values in metrics.items()})
+            means = {name: torch.tensor(values, dtype=torch.float32) for name, values in metrics.items()}
+            return Outcome(None, means | ({"unfinished": batch["unfinished"]} if "unfinished" in batch else {}))
         if self.training:
             return Outcome(-self.backbone.token_logprobs(batch))
         logprobs, hits = self.backbone.token_logprobs_and_hits(batch)

@@ -65,13 +65,15 @@ def test_from_a_base_model_through_sft_and_dpo(cli):
 
 
 def test_two_rounds_from_sampling_to_training(cli, shallow):
+    save_named_files("rounds.md")
     run_commands(cli, "rounds.md", shallow)
-    assert all(line["best"] == line["rewards"].index(max(line["rewards"])) for line in read_jsonl("runs/best.jsonl"))
+    assert all(line["best"] == line["rewards"].index(max(line["rewards"])) for line in read_jsonl("runs/scored1.jsonl"))
+    assert metric("runs/round2", "train/kl")[0] < 1e-8 < metric("runs/engine", "train/kl")[0]
     first, second = (torch.load(f"runs/round{number}/last.ckpt") for number in (1, 2))
     assert distance(second["state_dict"], first["state_dict"]) > 0
     assert second["packlight"]["weights"]["origin"]["init_from"].endswith("round1/last.ckpt")
-    files = [read_jsonl(f"runs/samples{number}.jsonl") for number in (1, 2, 3)]
-    assert len({text for lines in files for line in lines for text in line["completions"]}) == 3 * 8 * 4
+    files = [read_jsonl(f"runs/samples{number}.jsonl") for number in (1, 2)]
+    assert len({text for lines in files for line in lines for text in line["completions"]}) == 2 * 8 * 4
 
 
 def test_each_tasks_example_row_gives_the_sequence_that_is_shown():

@@ -84,7 +84,7 @@ class Collator:
         columns = columns_of(self.dataset, examples[0])
         for name in examples[0].values:
             column = columns.get(name, PLAIN_COLUMN)
-            arrays[name] = np.concatenate([column.entries(example.values[name]) for example in examples])
+            arrays[name] = column.joined([example.values[name] for example in examples])
             if column.unit != "example":
                 # The values are joined example by example, whereas sequences and targets follow the batch's order.
                 arrays[name][np.argsort(owners[column.unit], kind="stable")] = arrays[name].copy()

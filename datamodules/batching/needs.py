@@ -35,6 +35,9 @@ class Needs:
     has a weight. `loss_scale` then gives the weighted mean."""
     scales_tokens: bool = False
     """Whether training batches get `token_scale`, which is to a sum over all tokens what `loss_scale` is to losses."""
+    as_sampled: bool = False
+    """Whether the loss works at each sequence's `temperature`. Each target's log-probs under the fixed models then do
+    too, and `sampled_logprobs` that rows bring are those of the role `previous`."""
     select: Select | None = None
     """Gives the numbers of the sequences that the model uses in an example. The others are left out of batches, and so
     is an example of which it uses none."""

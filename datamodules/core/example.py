@@ -18,11 +18,27 @@ class Column:
     """What there is one entry for. Entries for sequences and for targets follow the batch's order of those."""
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
-    """The shape of one entry, such as `(k,)` for the k likeliest tokens at each target."""
+    """The shape of one entry, such as `(k,)` for the k likeliest tokens at each target. With `(-1,)`, each example
+    gives an array of [entries, k] with a k of its own, and a batch pads them with `fill`."""
+    fill: float | None = None
+    """With this, examples may lack the value, and get this number in its place. If all lack it, so do batches."""
+
+    def count(self, example: "Example") -> int:
+        """How many entries the example has."""
+        return {"example": 1, "sequence": len(example.sequences), "target": count_targets(example)}[self.unit]
 
     def entries(self, value: ArrayLike) -> NDArray[Any]:
         """The value as an array of [entries, *shape]."""
-        return np.asarray(value, self.dtype).reshape(-1, *self.shape)
+        array = np.asarray(value, self.dtype)
+        return array if self.shape == (-1,) else array.reshape(-1, *self.shape)
+
+    def joined(self, values: list[ArrayLike]) -> NDArray[Any]:
+        """The entries of several examples, end to end."""
+        parts = list(map(self.entries, values))
+        if self.shape == (-1,):
+            width = max(part.shape[1] for part in parts)
+            parts = [np.pad(p, [(0, 0), (0, width - p.shape[1])], constant_values=self.fill or 0) for p in parts]
+        return np.concatenate(parts)
 
 
 PLAIN_COLUMN = Column()

@@ -20,6 +20,7 @@ from datamodules.formats.pairs import (
     split_sides,
     up_to_last_reply,
 )
+from datamodules.formats.samples import assume_text, marked, unfinished_flags, with_own_end
 from datamodules.formats.spellings import Shape, Spellings, read_first_fit
 from datamodules.sources.cells import as_boolean, brief, written
 from datamodules.sources.row import Row
@@ -48,6 +49,9 @@ class Answer(NamedTuple):
         """Whether the score comes from a rank."""
         return isinstance(self.score, _Rank)
 
+    def with_reply(self, reply: Reply) -> "Answer":
+        return self._replace(reply=reply)
+
 
 class Answers(NamedTuple):
     """The answers in one row."""
@@ -72,6 +76,7 @@ def read_answers(
     A row that lists more than `most` answers is turned down before any of them is read.
     """
     _check_against_own_output(row)
+    assume_text(row)
     is_list = _is_list(row)
     if is_list and most and (count := len(row.items(*_LISTS))) > most:
         raise BadRow(
@@ -95,7 +100,11 @@ def read_answers(
     group = None if is_list else json.dumps([opening, tools], sort_keys=True)
     if group_by is not None:
         name = group = f"{group_by} {_group_name(row, group_by)}"
-    replies = list(map(_marked, replies, _unfinished(row, is_list, len(replies))))
+    if is_list:
+        replies = list(map(marked, replies, unfinished_flags(row, len(replies))))
+        replies = list(map(with_own_end, items.values(), replies)) or replies
+    else:
+        replies = [with_own_end(row, replies[0])]
     name = PromptText(name, [*turns, *(replies[0] if isinstance(replies[0], list) else ())])
     answers = [Answer(prompt, reply, tools, score, name) for reply, score in zip(replies, scores, strict=True)]
     return Answers(answers, is_list, group)
@@ -207,6 +216,7 @@ def _prompt_and_replies(row: Row, sides: dict[str, Side], verbatim: bool) -> Pro
 
 def _nested_side(name: str, item: Row) -> Side:
     try:
+        assume_text(item, is_item=True)
         if (weight := next(filter(item.has, Spellings.WEIGHT), None)) and item.number(weight) != 1:
             raise BadRow(
                 "", f"it has a {weight} of its own. A group has one weight, so remove the answers to leave out."
@@ -280,21 +290,6 @@ def _score(row: Row, name: str, cell: Any) -> float:
     return row.as_number(name, cell)
 
 
-def _unfinished(row: Row, is_list: bool, count: int) -> list[bool]:
-    if not row.has("unfinished"):
-        return [False] * count
-    flags = _one_for_each(row, "unfinished", count) if is_list else [row.get("unfinished")]
-    return [as_boolean("unfinished", flag) for flag in flags]
-
-
-def _marked(reply: Reply, is_unfinished: bool) -> Reply:
-    if not is_unfinished:
-        return reply
-    if isinstance(reply, list):
-        return [*reply[:-1], {**reply[-1], "unfinished": True}]
-    return {**(messages.as_turns(reply, "assistant")[0] if isinstance(reply, str) else reply), "unfinished": True}
-
-
 def _one_for_each(row: Row, field: str, count: int) -> list[Any]:
     cells = row.items(field)
     if len(cells) != count:
@@ -334,6 +329,7 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
 
     With `trajectories` it is the whole completion or, of a conversation, all that follows the last user turn.
     """
+    assume_text(row)
     field, side = _side(row)
     given, (reply,) = split_sides(row, {field: side}, verbatim)
     if trajectories and isinstance(side, list) and isinstance(given, list):
@@ -343,11 +339,13 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
             given, reply = given[: 1 - len(turns)], turns
     prompt, tools, prompt_text = with_context(row, given)
     is_good = as_boolean(row.require(*Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
-    return Feedback(prompt, reply, is_good, tools, prompt_text)
+    return Feedback(prompt, with_own_end(row, reply), is_good, tools, prompt_text)
 
 
 def _side(row: Row) -> tuple[str, Side]:
-    """The field that holds the reply, and its value."""
+    """The field that holds the reply, and its value. It may be the only one of the row's `completions`."""
+    if not row.has(*_SINGLE, *_CONVERSATION) and row.has("completions") and len(items := _items(row)) == 1:
+        return "completion", _nested_side(*items.popitem())
     if has_completion(row) or not row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION):
         return "completion", messages.read_text_or_messages(row, *Spellings.COMPLETION)
     turns = read_conversation(row)

@@ -1,12 +1,13 @@
 """The shapes in which a prompt and its answer are published: whole conversations, two columns, or Alpaca's three."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import messages
 from datamodules.formats.context import continued, has_prompt, read_prompt_field, with_context
 from datamodules.formats.message_parts import UNPARSED, Tools
 from datamodules.formats.messages import Message, PromptText
+from datamodules.formats.samples import with_own_end
 from datamodules.formats.spellings import ROLES, Shape, Spellings, read_first_fit
 from datamodules.sources.cells import BOOLEANS, TRUTH, as_boolean, column_key, comparable
 from datamodules.sources.row import Row
@@ -25,8 +26,8 @@ class Dialogue(NamedTuple):
     prompt: str | list[Message] | None
     """What comes before the first reply. It is a list of messages whenever `completion` is one, and None for a row of
     plain text, which is then the completion."""
-    completion: str | list[Message]
-    """One reply as a string, or the turns from the first reply on."""
+    completion: Any
+    """One reply as a string or, if it is unfinished, as a message. Or the turns from the first reply on."""
     tools: Tools
     prompt_text: str
     """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
@@ -47,6 +48,8 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
             )
     if isinstance(dialogue.completion, str) and dialogue.prompt and messages.has_decoded_turn(dialogue.completion):
         row.doubt(_LATER_TURNS)
+    if dialogue.prompt is not None and (ended := with_own_end(row, dialogue.completion)) is not dialogue.completion:
+        return dialogue._replace(completion=ended)
     return dialogue
 
 

@@ -59,6 +59,25 @@ class Spellings:
     WINNER_SHARES = ("winner_model_a", "winner_model_b", "winner_tie")
     BATTLE = ("response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_SHARES)
 
+    # What a sampler or a teacher has recorded.
+    PROMPT_IDS = ("prompt_ids", "prompt_token_ids")
+    SAMPLED_IDS = (
+        *("completion_ids", "completion_token_ids", "response_ids", "response_token_ids"),
+        *("output_ids", "output_token_ids", "token_ids"),
+    )
+    SAMPLED_LOGPROBS = (
+        "completion_logprobs",
+        "token_logprobs",
+        "response_logprobs",
+        "rollout_log_probs",
+        "old_log_probs",
+    )
+    SAMPLED_MASK = ("completion_mask", "response_mask", "loss_mask")
+    SAMPLED = (*PROMPT_IDS, *SAMPLED_IDS, *SAMPLED_LOGPROBS, *SAMPLED_MASK, "temperature")
+    FINISH_REASON = ("finish_reason", "finish_reasons", "finishreason", "stop_reason", "stopreason", "done_reason")
+    UNFINISHED = ("unfinished", "is_unfinished", *FINISH_REASON, "is_truncated", "truncated")
+    TEACHER = ("teacher_ids", "teacher_logprobs")
+
     # Maths, steps and token ids.
     QUESTION = ("question", "problem")
     STEP_PROBLEM = ("prompt", *QUESTION)
@@ -108,6 +127,12 @@ def synonyms_among(fields: Collection[str]) -> tuple[tuple[str, ...], ...]:
     """The sets of names that a task with these fields reads as one."""
     return tuple(names for names in _SYNONYMS if set(names) <= set(fields))
 
+
+CUT_OFF = (
+    *("length", "model_length", "max_length", "max_tokens", "max_new_tokens", "max_output_tokens", "token_limit"),
+    *("model_context_window_exceeded", "truncated", "abort", "aborted", "content_filter"),
+)
+"""The finish reasons with which serving engines say that the model had not come to an end."""
 
 # The keys of a message.
 ROLE_KEYS = ("role", "from", "speaker", "author", "type")

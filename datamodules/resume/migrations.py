@@ -19,7 +19,7 @@ _OLD_TEXT = {"add_stop_token": False, "reasoning": "template", "overlong": "trun
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {
         **{"stored_logprobs": "use", "holdout_by": "prompt", "overlap": "allow", "row_weights": False},
-        **{"ambiguous": "read", "most_dropped": 1.0, "length_cap": 2048},
+        **{"ambiguous": "read", "most_dropped": 1.0, "length_cap": 2048, "recorded_outputs": False},
         **_OLD_TEXT,
     },
     "model": {"balancing_weight": 0.0, "train_stop_token": False},
@@ -28,7 +28,7 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
 UNKNOWN = "unknown"
 """The key of weights that an export did not record."""
 
-_SAVED_CONFIG = "# lightning.pytorch=="
+SAVED_CONFIG = "# lightning.pytorch=="
 """How a config begins that a run has written, and that therefore lists every option."""
 _COMMIT_DIGITS = 40
 """Format 1 identified a hub model by its commit, and a folder by a shorter digest."""
@@ -72,7 +72,7 @@ def migrated_export(saved: Saved) -> Saved:
 
 def missing_in_config(text: str) -> dict[str, Saved]:
     """For the `model` and the `data` of a run's `config.yaml`, the old defaults of options that its release lacked."""
-    config = yaml.safe_load(text) if text.startswith(_SAVED_CONFIG) else {}
+    config = yaml.safe_load(text) if text.startswith(SAVED_CONFIG) else {}
     saved = {part: config[part].get("init_args", {}) for part in OLD_DEFAULTS if isinstance(config.get(part), dict)}
     return {part: {k: v for k, v in OLD_DEFAULTS[part].items() if k not in options} for part, options in saved.items()}
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from datamodules.core.errors import BadRow
@@ -58,6 +59,8 @@ class Row:
         """The names that `note` has been given."""
         self.signs: set[str] = set()
         """What this row shows of its file, for checks that need all the rows. `doubt` can name one of them."""
+        self.assumed: set[str] = set()
+        """The fields that `assume` has given a value."""
         self._mapped, self._class_names = rules.mapped, class_names or {}
         if len(text) > MAX_ROW_CHARS:
             raise BadRow("", TOO_LARGE)
@@ -115,6 +118,8 @@ class Row:
 
     def within(self, field: str, item: dict[str, Any]) -> "Row":
         """An object in one of the row's lists, as a row. `columns` may name its keys as `key` or as `list.key`."""
+        if known := next((row for _, row in self._inner if row.cells is item), None):
+            return known
         prefix, rules = (
             f"{self.column_of(field)}.",
             Rules(self.rules.columns, relabel=self.rules.relabel, synonyms=self.rules.synonyms),
@@ -267,6 +272,12 @@ class Row:
     def unmap(self, *fields: str) -> None:
         """Reads these fields under their own names from now on, whatever `columns` says."""
         self._mapped = {field: column for field, column in self._mapped.items() if field not in fields}
+
+    def assume(self, field: str, value: Any) -> None:
+        """Gives a field that the row lacks a value, as the `defaults` option does."""
+        self.rules = replace(self.rules, defaults={**self.rules.defaults, field: value})
+        self._fields.add(field)
+        self.assumed.add(field)
 
     def check_columns(self) -> None:
         """Raises `BadRow` if `columns` names a column that the row lacks."""

@@ -96,6 +96,7 @@ class Converter:
     def _store(self, dataset: TaskDataset, sources: list[Source], entries: Iterable[Entry], key: Any) -> Store:
         options = [sorted(group.items()) for group in (self.options.cache_key, vars(dataset.options))]
         task = [code_digest(type(dataset)), json.dumps(options, default=repr), dataset.split]
+        task += ["text"] * ("completion_ids" in dataset.fields and dataset.text.prefers_text)
         folder = self._cache_dir / digest_of([self.tokenization.digest, *task, *key])
         runner = TaskRunner(dataset, sources, self.tokenization, self.options)
         if isinstance(dataset, MultiRowDataset):

@@ -107,7 +107,7 @@ def _check_sources_of_groups(split: Split) -> None:
 def check_declared_values(dataset: TaskDataset, split: Split) -> None:
     """A misspelt name would leave the real value out of step with its batch, and nothing else would show it."""
     for name, column in columns_of(dataset).items() if split.name != "predict" else ():
-        if name not in split.example(0).values:
+        if column.fill is None and name not in split.example(0).values:
             short = "token_values" if column.unit == "target" else "sequence_values"
             attribute = "value_columns" if name in dataset.value_columns else short
             raise PacklightError(

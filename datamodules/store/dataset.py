@@ -22,6 +22,8 @@ class TaskDataset(Dataset[Example]):
 
     fields: ClassVar[tuple[str, ...]] = ()
     """The names that `examples` reads; the `columns` option may rename any of them."""
+    recorded_fields: ClassVar[tuple[str, ...]] = ()
+    """Those of the `fields` that hold a model's outputs, and that `recorded_outputs: false` leaves unread."""
     token_values: ClassVar[tuple[str, ...]] = ()
     """The names of those `values` that have one number for each target, in one flat list that goes through the
     example's sequences in turn. Batches align them with `target_index`."""

@@ -23,7 +23,14 @@ class _Found(Exception):
 class PromptDataset(MultiRowDataset):
     """Gives one prompt for each row. Its options are the `task`'s dataset class, and that one's `task_options`."""
 
-    superseded_fields = ("completions", "unfinished", "logprobs", "best", *Spellings.SCORES)
+    superseded_fields = (
+        "completions",
+        "logprobs",
+        "best",
+        *Spellings.SCORES,
+        *Spellings.UNFINISHED,
+        *Spellings.SAMPLED,
+    )
 
     def __init__(self, text: TextEncoder, options: SimpleNamespace, split: str) -> None:
         super().__init__(text, options, split)
@@ -57,7 +64,10 @@ class PromptDataset(MultiRowDataset):
             "tools": prompt.tools if not row.peek_cell("tools") else None,
             "rewards": rewards,
         }
-        return {"prompt": prompt.content, **result} | {k: value for k, value in optional.items() if value is not None}
+        ids = example.sequences[0].ids.tolist()
+        return {"prompt": prompt.content, **result, "prompt_ids": ids} | {
+            k: value for k, value in optional.items() if value is not None
+        }
 
     def _prompt(self, row: Row) -> Prompt:
         """The first prompt that the task's `examples` asks for, as a subclass may word it in its own way.

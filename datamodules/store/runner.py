@@ -201,7 +201,8 @@ class TaskRunner:
 
 
 def _check_size(name: str, column: Column, example: Example) -> None:
-    count = {"example": 1, "sequence": len(example.sequences), "target": count_targets(example)}[column.unit]
-    if (size := np.size(example.values[name])) != count * math.prod(column.shape):
-        kind, shape = column.unit.replace("target", "token"), f" of shape {column.shape}" * bool(column.shape)
-        raise BadRow("", f"the {kind} value '{name}' has {size} numbers for {count} {column.unit}s{shape}.")
+    count, value = column.count(example), example.values[name]
+    shape = np.shape(value)[-1:] if column.shape == (-1,) and np.ndim(value) == 2 else column.shape
+    if (size := np.size(value)) != count * math.prod(shape):
+        kind, of_shape = column.unit.replace("target", "token"), f" of shape {column.shape}" * bool(column.shape)
+        raise BadRow("", f"the {kind} value '{name}' has {size} numbers for {count} {column.unit}s{of_shape}.")

@@ -37,7 +37,8 @@ def fields_of(dataset_class: type[TaskDataset]) -> tuple[str, ...]:
 
 def rules_for(options: DataOptions, dataset_class: type[TaskDataset]) -> Rules:
     fields = fields_of(dataset_class)
-    return Rules(synonyms=synonyms_among(fields)).updated(vars(options), fields)
+    unread = () if options.recorded_outputs else dataset_class.recorded_fields
+    return Rules(dict.fromkeys(unread), synonyms=synonyms_among(fields)).updated(vars(options), fields)
 
 
 class Splits:

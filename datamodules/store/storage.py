@@ -127,7 +127,8 @@ class Chunk:
             digest.update(tokens.ids.tobytes())
         self.parts["lengths"] += [len(tokens) for tokens in sequences]
         self.parts["cuts"] += [tokens.cut for tokens in sequences]
-        for name, value in example.values.items():
+        lacking: dict[str, Any] = {name: () for name, column in self.columns.items() if column.fill is not None}
+        for name, value in {**lacking, **example.values}.items():
             numbers = np.asarray(value, self.columns.get(name, PLAIN_COLUMN).dtype).ravel()
             self.parts[f"values.{name}"].append(numbers)
             self.parts[f"sizes.{name}"].append(len(numbers))
@@ -191,7 +192,9 @@ def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str,
     for name, count in counts.items():
         if name.startswith("sizes.") and count != counts["examples"]:
             raise ValueError(f"Only some examples have the value '{name[6:]}'; give NaN where it is missing.")
-    trained_on = sorted(name for name in digests if name.startswith(("ids", "supervised", "lengths", "values.")))
+    absent = [f"values.{n}" for n, c in value_columns.items() if c.fill is not None and not counts.get(f"values.{n}")]
+    fed = (name for name in digests if name.startswith(("ids", "supervised", "lengths", "values.")))
+    trained_on = sorted(name for name in fed if name not in absent)
     digest = digest_of(part.hexdigest() for part in (*map(digests.__getitem__, trained_on), *[weights] * is_weighted))
     described = {name: astuple(column) for name, column in value_columns.items()}
     meta = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
@@ -224,7 +227,9 @@ class Store:
         self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
         for name in meta["counts"]:
             self._columns[name] = np.frombuffer(self._maps.get(name, b""), _dtype(name, meta))
-        self._shapes = {name: shape for name, (_, _, shape) in meta["columns"].items() if shape}
+        self._declared = {
+            name: Column(u, d, tuple(shape), fill) for name, (u, d, shape, fill) in meta["columns"].items()
+        }
         self._unreleased = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
         self.openings: NDArray[np.uint64] = self._columns["openings"]
@@ -233,6 +238,9 @@ class Store:
         self._token_bounds = bounds_of(self._columns["lengths"])
         self._prompt_bounds = bounds_of(self.examples["prompt_bytes"])
         names = [name.removeprefix("sizes.") for name in meta["counts"] if name.startswith("sizes.")]
+        names = [
+            n for n in names if len(self._columns[f"values.{n}"]) or self._declared.get(n, PLAIN_COLUMN).fill is None
+        ]
         self._values = {n: (self._columns[f"values.{n}"], bounds_of(self._columns[f"sizes.{n}"])) for n in names}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -251,7 +259,9 @@ class Store:
         cuts = self._columns["cuts"][first:last].tolist()
         sequences = [Tokens(ids[a:b], supervised[a:b], cut) for (a, b), cut in zip(pairwise(bounds), cuts, strict=True)]
         values = {name: flat[at[index] : at[index + 1]] for name, (flat, at) in self._values.items()}
-        values |= {name: values[name].reshape(-1, *shape) for name, shape in self._shapes.items() if name in values}
+        for name, column in self._declared.items():
+            if name in values and (column.shape or not len(values[name])):
+                values[name] = _shaped(values[name], column, column.count(Example(sequences)))
         prompt = self._columns["prompts"][self._prompt_bounds[index] : self._prompt_bounds[index + 1]]
         self._release_now_and_then()
         return sequences, values, prompt.tobytes().decode()
@@ -288,6 +298,13 @@ class Store:
     @cached_property
     def _text_bounds(self) -> NDArray[np.int64]:
         return bounds_of(self.rows["bytes"])
+
+
+def _shaped(numbers: NDArray[Any], column: Column, count: int) -> NDArray[Any]:
+    """An example's `count` entries, which are the column's `fill` if it has stored none."""
+    if len(numbers):
+        return numbers.reshape(count, *column.shape)
+    return np.full((count, *map(abs, column.shape)), column.fill or 0, column.dtype)
 
 
 def _mapped(path: Path) -> mmap.mmap:

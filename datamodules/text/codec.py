@@ -120,6 +120,24 @@ class Codec:
         positions = getattr(self.config, "max_position_embeddings", None) or 10**9
         return int(min(positions, self.tokenizer.model_max_length))
 
+    @cached_property
+    def vocabulary_size(self) -> int:
+        """A model may have more rows than its tokenizer has tokens, and can draw those too."""
+        return max(len(self.tokenizer), getattr(self.config, "vocab_size", 0))
+
+    @cached_property
+    def possible_stops(self) -> frozenset[int]:
+        """The tokens at which a sampler may have stopped: any added one, and those of the model's generation config."""
+        own = self._source.read_json("generation_config.json").get("eos_token_id") or []
+        own = own or getattr(self.config, "eos_token_id", None) or []
+        return frozenset([self.eos_id, *self.tokenizer.added_tokens_decoder, *np.ravel(own).tolist()])
+
+    def decode(self, ids: NDArray[Any], goes_on: bool = False, skips_control_tokens: bool = False) -> str:
+        """The text of some ids. SentencePiece drops an opening space, unless the text `goes_on` from another."""
+        before = self.encode("a").ids.tolist() if goes_on else []
+        text: str = self.tokenizer.decode([*before, *ids.tolist()], skips_control_tokens)
+        return text.removeprefix(self.tokenizer.decode(before)) if goes_on else text
+
     def has_control_token(self, text: str) -> bool:
         return bool(self._control.search(text))
 

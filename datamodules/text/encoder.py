@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.messages import Message, as_turns, is_decoded_chat, parse_decoded_chat, plain_text
+from datamodules.sources.row import Row
+from datamodules.text import sampled
 from datamodules.text.codec import Codec, Encoded
 from datamodules.text.completeness import Rewritten, check_printed, printable_form
 from datamodules.text.fitting import LOST_REPLIES, Fitter, fit_replies, prompt_limit, trained_turns
@@ -60,6 +63,10 @@ class TextEncoder:
         """Whether the tokenizer is an encoder's, which puts every text between CLS and SEP."""
         self.verbatim = verbatim
         """Whether `chat_template` is `none`, so that strings are taken as they are, control tokens included."""
+        self.prefers_text = False
+        """Whether the run's model has a head of its own, and so reads a sample's text and not its ids."""
+        self.vocabulary_size = codec.vocabulary_size
+        """The number of ids that the model takes."""
         self._overlong = overlong
         self.has_default_limits = has_default_limits
         """Whether the user has chosen neither `max_length` nor `overlong`, and so has not agreed to any loss."""
@@ -97,23 +104,33 @@ class TextEncoder:
 
         A message with `unfinished: True` was cut off while it was generated, and so gets no end-of-turn token.
         """
-        self._asked.append(Prompt(prompt, tools))
-        last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
-        are_strings = all(isinstance(reply, str) or reply.get("unfinished") for reply in replies)
-        if self._joins_strings and isinstance(prompt, str) and are_strings:
-            whole = self._joined(prompt, last)
-            opening = int(bool(self._codec.bos) or whole[0].ids[0] == self._codec.tokenizer.bos_token_id)
-            return fit_replies(whole, opening, self.max_length)
-        if any(reply.get("weight") == 0 for reply in last):
-            raise DropRow("nothing_to_train")
-        sides, fitter = self._adapted([[*self._turns(prompt), reply] for reply in last], tools, _last_turn)
-        history, last = sides[0][:-1], [messages[-1] for messages in sides]
-        rendered = fitter.template.replies(history, last, fitter.tools)
-        for number, (messages, (_, text, _)) in enumerate(zip(sides, rendered, strict=True)):
-            unchecked = messages[-1:] if number else messages  # The history has to be checked only once.
-            check_printed(fitter.template, unchecked, fitter.tools, text, _last_turn(unchecked))
-        whole = [fitter.tokens(text) for text in rendered]
-        return whole if max(map(len, whole)) <= self.max_length else fitter.replies(history, last, whole)
+        self._asked.append(asked := Prompt(prompt, tools))
+        if all(sampled.sampled_text(reply) is None for reply in replies):
+            return self._replies_from_text(prompt, replies, tools)
+        from_text = partial(self._replies_from_text, prompt, tools=tools)
+        return sampled.encode_replies(asked, replies, from_text, self.max_length, opening=1)
+
+    def as_sampled(self, row: Row, prompt: str | list[Message], replies: list[Any], tools: Tools = None) -> list[Any]:
+        """All of a row's replies, in a form for which `replies` gives the ids that the row says were drawn.
+
+        Ids that do not decode to the row's text give way to it. So do all ids if the model has a head of its own.
+        """
+        matcher = sampled.Matcher(self._codec, self.prompt, self.without_turn_end, self.prefers_text)
+        return matcher.attached(row, Prompt(prompt, tools), replies)
+
+    def sampled_values(self, sequences: list[Tokens]) -> dict[str, Any]:
+        """For an example's `values`: any `sampled_logprobs` of these sequences' targets, and any `temperature`."""
+        return sampled.values_of(sequences)
+
+    def reply_text(self, ids: Sequence[int], has_stopped: bool) -> str:
+        """The text of the ids that a model drew. If it `has_stopped`, the last of them is its stop token."""
+        text = self._codec.decode(np.array(ids[: len(ids) - has_stopped], np.int64), goes_on=self._joins_strings)
+        return self.without_turn_end(text) if has_stopped else text
+
+    def without_turn_end(self, reply: str) -> str:
+        """A generated reply that has stopped, less any plain text with which the template ends its turn."""
+        end = "" if self.verbatim else self._template.plain_end.strip()
+        return reply.rstrip().removesuffix(end) if end and reply.rstrip().endswith(end) else reply
 
     def conversation(self, messages: list[Message], tools: Tools = None, context: int = 0) -> list[Tokens]:
         """Every assistant turn supervised once: in one sequence, or in several if the template rewrites history.
@@ -202,6 +219,24 @@ class TextEncoder:
         """Gives the prompts that `replies`, `continuations` and `prompt` are asked to encode in this block."""
         with replaced(self, "_asked", deque()):
             yield self._asked
+
+    def _replies_from_text(self, prompt: str | list[Message], replies: list[Any], tools: Tools) -> list[Tokens]:
+        last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
+        are_strings = all(isinstance(reply, str) or reply.get("unfinished") for reply in replies)
+        if self._joins_strings and isinstance(prompt, str) and are_strings:
+            whole = self._joined(prompt, last)
+            opening = int(bool(self._codec.bos) or whole[0].ids[0] == self._codec.tokenizer.bos_token_id)
+            return fit_replies(whole, opening, self.max_length)
+        if any(reply.get("weight") == 0 for reply in last):
+            raise DropRow("nothing_to_train")
+        sides, fitter = self._adapted([[*self._turns(prompt), reply] for reply in last], tools, _last_turn)
+        history, last = sides[0][:-1], [messages[-1] for messages in sides]
+        rendered = fitter.template.replies(history, last, fitter.tools)
+        for number, (messages, (_, text, _)) in enumerate(zip(sides, rendered, strict=True)):
+            unchecked = messages[-1:] if number else messages  # The history has to be checked only once.
+            check_printed(fitter.template, unchecked, fitter.tools, text, _last_turn(unchecked))
+        whole = [fitter.tokens(text) for text in rendered]
+        return whole if max(map(len, whole)) <= self.max_length else fitter.replies(history, last, whole)
 
     def _opened(self, text: str) -> str:
         return text if text.startswith(self._codec.bos) else self._codec.bos + text

@@ -37,6 +37,7 @@ _END_IN_EOS = (
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _OPEN_MARKER = re.compile(r"<[^<>\s]*$")
 _THINK_TAG = re.compile("(</?think>)")
+_OF_PLAIN_TURNS = ("role", "content", "unfinished", "template_kwargs")
 _FRAME_CHARS = 200
 _SEGMENT_REPLIES = 8
 _USUAL_OPENINGS = (
@@ -113,7 +114,7 @@ class Template:
             ) from None
 
     def render(self, messages: list[Message], tools: Tools = None, generate: bool = False) -> str:
-        variables, begun = self._variables, ""
+        variables, begun, given = self._variables, "", messages
         if any(len(message) > 2 for message in messages):
             variables = variables | next((m["template_kwargs"] for m in messages if "template_kwargs" in m), {})
             messages = _with_replies_joined(messages)
@@ -127,6 +128,8 @@ class Template:
             text = template.render(variables, messages=messages, tools=tools, add_generation_prompt=generate) + begun
             return with_calls_as_written(text)
         except Exception as error:  # A template is a program, and fails as one.
+            if not generate and len(given) > 1 and _is_silent(given[-1]):  # A model may stop before it says anything.
+                return self.render(given[:-1], tools, generate=True) + self.stop
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
 
     def is_applied_to(self, text: str) -> bool:
@@ -333,6 +336,10 @@ def _with_replies_joined(messages: list[Message]) -> list[Message]:
             message = {**begun, **message, "content": begun["content"] + message["content"]}
         joined.append(message)
     return joined
+
+
+def _is_silent(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"].strip() and message.keys() <= {*_OF_PLAIN_TURNS}
 
 
 def _tool_result(content: str) -> Message:

@@ -87,7 +87,7 @@ class Tokenization:
         )
 
         settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
-        settings += [for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
+        settings += [codec.vocabulary_size, for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
         self.digest = digest_of([*settings, *_LIBRARY_VERSIONS])
         """Changes whenever the same text could give other tokens."""
 
@@ -97,11 +97,6 @@ class Tokenization:
         last = self.codec.encode(self.template.stop).ids[-1:].tolist()
         added = self.codec.tokenizer.added_tokens_decoder
         return list(dict.fromkeys([self.codec.eos_id, *(token for token in last if token in added)]))
-
-    def without_turn_end(self, reply: str) -> str:
-        """A generated reply that has stopped, less any plain text with which the template ends its turn."""
-        end = "" if self.encoder.verbatim else self.template.plain_end.strip()
-        return reply.rstrip().removesuffix(end) if end and reply.rstrip().endswith(end) else reply
 
 
 def _markers(tokens: tuple[str, ...], template: str | None, model: Pretrained) -> tuple[str, ...]:

@@ -100,6 +100,5 @@ class Cutter:
         device, arrays = read.index.device, (slots, sequence[chosen], chosen, arranged.slots[bounds[1:] - 1])
         index, sequence, places, last = (to_device(torch.from_numpy(array), device) for array in arrays)
         batch = {**to_device(arranged.inputs, device), "last_index": last}
-        targets = None if read.targets is None else read.targets[places]
-        read = replace(read, index=index, sequence=sequence, targets=targets)
+        read = replace(read.at(places), index=index, sequence=sequence)
         return Part(batch, read, places, SlotCount(self._held_as).add(sequences))

@@ -1,9 +1,9 @@
 """Applies a model's head at the few places where a batch reads, and not at every token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import starmap
-from typing import Any, Literal
+from itertools import accumulate, pairwise, starmap
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +19,8 @@ _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 class Read:
     """Which outputs to take from a model at n token slots.
 
-    With `targets` the result is [n, 2]: each target's log-prob, and what `beside` asks for. With
-    `vocabulary` it is the logits of those tokens. With neither it is a classifier's outputs.
+    With `targets` the result is [n, 2]: each target's log-prob, and what `beside` asks for. `among` and `top` add
+    more columns. With `vocabulary` it is the logits of those tokens. With neither it is a classifier's outputs.
     """
 
     index: Tensor
@@ -31,9 +31,21 @@ class Read:
     vocabulary: Tensor | None = None
     beside: Literal["nothing", "hits", "entropy"] = "nothing"
     """The second column: 0, or 1 where the target was the likeliest token, or the entropy of the distribution."""
-    temperature: float = 1.0
+    temperature: float | Tensor = 1.0
+    """One for all slots, or [n]."""
+    among: Tensor | None = None
+    """[n, k]: adds the log-probs of these tokens, and then that of all the others together. -1 is padding."""
+    top: tuple[int, int] | None = None
+    """With (k, size), adds the ids of the k likeliest of the first `size` tokens, and then their log-probs."""
     keeps_logits: bool = True
     """Whether the backward pass follows so soon that one chunk of logits may be kept for it."""
+
+    def at(self, places: Tensor | slice) -> Self:
+        """What is read at some of the n slots."""
+        fields = {
+            name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name != "vocabulary"
+        }
+        return replace(self, **{name: value[places] for name, value in fields.items()})  # type: ignore[arg-type]
 
 
 def most_logits(device: torch.device) -> int:
@@ -54,23 +66,38 @@ def from_hidden(view: ModelView, hidden: Tensor, read: Read) -> Tensor:
         bias = None if head.bias is None else head.bias[read.vocabulary]
         return _scaled(view.config, F.linear(hidden, head.weight[read.vocabulary], bias)).float()
 
-    def project(hidden: Tensor, targets: Tensor) -> Tensor:
-        return score_targets(_scaled(view.config, head(hidden)), targets, read)
+    def project(hidden: Tensor, chunk: Read) -> Tensor:
+        return score_targets(_scaled(view.config, head(hidden)), chunk)
 
     size = max(1, most_logits(hidden.device) // view.config.vocab_size)
     full, rest = divmod(len(hidden), size)
     sizes = ([rest] if rest or not full else []) + [size] * full
-    *earlier, last = zip(hidden.split(sizes), read.targets.split(sizes), strict=True)
+    chunks = (read.at(slice(*bounds)) for bounds in pairwise([0, *accumulate(sizes)]))
+    *earlier, last = zip(hidden.split(sizes), chunks, strict=True)
     # The backward pass needs the last chunk's logits first, so that one is full, and only the others are made again.
     recomputed = partial(checkpoint, project, use_reentrant=False, preserve_rng_state=False)
     return torch.cat([*starmap(recomputed, earlier), (project if read.keeps_logits else recomputed)(*last)])
 
 
-def score_targets(logits: Tensor, targets: Tensor, read: Read) -> Tensor:
-    """From logits [n, vocabulary] to [n, 2], as `Read` describes."""
-    tempered = logits.float() if read.temperature == 1 else logits.float() / read.temperature
+def score_targets(logits: Tensor, read: Read) -> Tensor:
+    """From logits [n, vocabulary] to the columns that `Read` describes."""
+    assert read.targets is not None
+    targets, temperature, tempered = read.targets, read.temperature, logits.float()
+    if isinstance(temperature, Tensor) or temperature != 1:
+        tempered = tempered / (temperature[:, None] if isinstance(temperature, Tensor) else temperature)
     logprobs, entropy = _TargetLogprobs.apply(tempered, targets, read.beside == "entropy")
-    return torch.stack([logprobs, (logits.argmax(1) == targets).float() if read.beside == "hits" else entropy], 1)
+    columns = [torch.stack([logprobs, (logits.argmax(1) == targets).float() if read.beside == "hits" else entropy], 1)]
+    if read.among is not None:
+        is_padding = read.among < 0
+        among = read.among.where(~is_padding, read.among[:, :1]).clamp(min=0)
+        rest = tempered.scatter(1, among, -torch.inf).logsumexp(1, keepdim=True)
+        chosen = tempered.gather(1, among).masked_fill(is_padding, -torch.inf)
+        columns.append(torch.cat([chosen, rest], 1).log_softmax(1))
+    if read.top is not None:
+        k, size = read.top
+        likeliest = F.pad(tempered.log_softmax(1), (0, size - logits.shape[1]), value=-torch.inf).topk(k)
+        columns += [likeliest.indices.float(), likeliest.values]  # float32 holds every id below 16 million exactly.
+    return torch.cat(columns, 1)
 
 
 class _TargetLogprobs(torch.autograd.Function):

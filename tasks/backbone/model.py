@@ -53,14 +53,14 @@ class Backbone(Wrapper):
         """The summed log-prob of each sequence's targets, [sequences]."""
         return sequence_sums(batch, self.token_logprobs(batch))
 
-    def token_logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+    def token_logprobs(self, batch: Batch, temperature: float | Tensor = 1.0) -> Tensor:
         """The log-prob of each target, [targets], aligned with `target_ids` and `target_sequence`.
 
-        The logits are first divided by the `temperature`.
+        The logits are first divided by the `temperature`, which may also be a tensor with one for each sequence.
         """
         return self._predict_targets(batch, temperature=temperature)[:, 0]
 
-    def token_logprobs_and_entropy(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+    def token_logprobs_and_entropy(self, batch: Batch, temperature: float | Tensor = 1.0) -> tuple[Tensor, Tensor]:
         """`token_logprobs`, and from the same pass the entropy, in nats, of the distribution at each target."""
         logprobs, entropy = self._predict_targets(batch, temperature=temperature, beside="entropy").unbind(1)
         return logprobs, entropy
@@ -69,6 +69,24 @@ class Backbone(Wrapper):
         """`token_logprobs`, and from the same pass whether each target was the model's likeliest token."""
         logprobs, hits = self._predict_targets(batch, beside="hits").unbind(1)
         return logprobs, hits.detach().bool()
+
+    def token_logprobs_among(self, batch: Batch, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`token_logprobs_and_hits`, and from the same pass the log-probs of each target's `ids`, [targets, k].
+
+        Those come as [targets, k + 1], as the last is that of all other tokens together. An id of -1 is padding.
+        """
+        found = self._predict_targets(batch, beside="hits", among=to_device(ids, ModelView(self).device).long())
+        return found[:, 0], found[:, 1].detach().bool(), found[:, 2:]
+
+    def top_tokens(self, batch: Batch, k: int, vocabulary_size: int | None = None) -> tuple[Tensor, Tensor]:
+        """The ids of the k likeliest tokens at each target, and their log-probs, both [targets, k].
+
+        Only ids below `vocabulary_size` are given, for a student whose embeddings are padded to another size.
+        """
+        check_at_least(1, k=k)
+        size = vocabulary_size or ModelView(self).config.vocab_size
+        ids, logprobs = self._predict_targets(batch, top=(min(k, size), size))[:, 2:].chunk(2, 1)
+        return ids.detach().long(), logprobs
 
     def scores(self, batch: Batch) -> Tensor:
         """A sequence classifier's outputs, [sequences, outputs]. A decoder's head reads each sequence's last token."""
@@ -96,15 +114,18 @@ class Backbone(Wrapper):
         vocabulary = None if token_ids is None else to_device(torch.as_tensor(token_ids), view.device)
         return _outputs(view, batch, replace(_targets(batch), vocabulary=vocabulary))
 
-    def _predict_targets(self, batch: Batch, temperature: float = 1.0, beside: Any = "nothing") -> Tensor:
-        if not temperature > 0:
+    def _predict_targets(self, batch: Batch, temperature: float | Tensor = 1.0, **more: Any) -> Tensor:
+        if not isinstance(temperature, Tensor) and not temperature > 0:
             raise PacklightError(f"Log-probs need a temperature above 0, and this one is {temperature}.")
         view = ModelView(self)
         view.require_language_model()
         move_batch(batch, view.device)
         if "target_ids" not in batch:
             raise PacklightError("This batch has no tokens to predict. Its DataModule must use a TokenCollator.")
-        read = replace(_targets(batch), targets=batch["target_ids"], beside=beside, temperature=temperature)
+        if isinstance(temperature, Tensor):
+            temperature = to_device(temperature, view.device).float().expand(len(batch["last_index"]))
+            temperature = temperature[batch["target_sequence"]]
+        read = replace(_targets(batch), targets=batch["target_ids"], temperature=temperature, **more)
         return _outputs(view, batch, read)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -90,7 +90,7 @@ def alone(view: ModelView, batch: Batch, read: Read) -> Tensor:
         with changed(view.base, stock_attention_without_cudnn, *counting):
             outputs = _outputs_at_every_token(view, ids[mask][None])[positions[reads]]
         if read.targets is not None:
-            outputs = heads.score_targets(outputs, read.targets[reads], read)
+            outputs = heads.score_targets(outputs, read.at(reads))
         elif read.vocabulary is not None:
             outputs = outputs[:, read.vocabulary]
         results.append(outputs.float())

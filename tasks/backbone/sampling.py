@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,8 +38,11 @@ class Sampling:
             raise PacklightError(f"top_p is {self.top_p}; it must be above 0, and at most 1.")
 
 
-def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> Tensor:
-    """The new tokens after each sequence of a batch in any layout, [sequences * samples, new], padded at the end."""
+def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """The new tokens after each sequence of a batch in any layout, and their log-probs at the temperature.
+
+    Both are [sequences * samples, new], and are padded at the end.
+    """
     prompts = repadded(batch, view.pad_id, left=True)
     ids, mask, rows = prompts["input_ids"], prompts["attention_mask"], batch["row"][batch["sequence_example"]].tolist()
     groups = [(ids, mask, rows)]
@@ -50,19 +54,47 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
         groups = [(ids[at, real][None], mask[at, real][None], [rows[at]]) for at, real in enumerate(mask.bool())]
 
     drawn = sampling.samples if sampling.temperature else 1
-    replies = []
+    replies: list[Tensor] = []
+    logprobs: list[Tensor] = []
     for ids, mask, rows in groups:
         sampler = [_Sampler(sampling, rows, view.device)] if sampling.temperature else []
-        with _prompts_computed_once(view.base, drawn), without_cudnn(), _weights_cast_once(view.device.type):
+        recorder = _Recorder(sampling.temperature or 1.0)
+        with (
+            _prompts_computed_once(view.base, drawn),
+            view.base.register_forward_hook(recorder.note_logits),
+            without_cudnn(),
+            _weights_cast_once(view.device.type),
+        ):
             whole = view.model.generate(
                 ids.repeat_interleave(drawn, 0),
                 attention_mask=mask.repeat_interleave(drawn, 0),
                 generation_config=config,
-                logits_processor=LogitsProcessorList(sampler),
+                logits_processor=LogitsProcessorList([*sampler, recorder]),
                 synced_gpus=view.is_sharded,
             )
         replies += whole[:, ids.shape[1] :].repeat_interleave(sampling.samples // drawn, 0)
-    return nn.utils.rnn.pad_sequence(replies, batch_first=True, padding_value=config.pad_token_id)
+        logprobs += torch.cat(recorder.logprobs, 1).repeat_interleave(sampling.samples // drawn, 0)
+    pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    return pad(replies, padding_value=config.pad_token_id), pad(logprobs)
+
+
+class _Recorder(LogitsProcessor):
+    """Notes the log-prob of the token that each step is about to take, which is the one with the highest score.
+
+    It reads the model's own logits, as `top_p` and a model's generation config change the scores.
+    """
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self.logprobs: list[Tensor] = []
+
+    def note_logits(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._logits = output.logits[:, -1]
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        logprobs = (self._logits.to(scores.device).float() / self._temperature).log_softmax(1)
+        self.logprobs.append(logprobs.gather(1, scores.argmax(1, keepdim=True)))
+        return scores
 
 
 class _Sampler(LogitsProcessor):
@@ -146,13 +178,20 @@ class Reply(NamedTuple):
     text: str
     is_unfinished: bool
     """Whether the reply hit the token limit before it came to a stop token."""
+    ids: list[int]
+    """Those that were drawn, with any stop token."""
+    logprobs: list[float]
 
 
 def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: int, sampling: Sampling) -> list[Reply]:
     """All samples for the batch's first sequence, then those for its second, and so on."""
     view = ModelView(backbone.model)
     view.require_language_model()
-    stops, room = data.tokenization.stop_ids, data.tokenization.codec.model_limit - data.prepared_splits.longest_prompt
+    own_stops = view.base.generation_config.eos_token_id
+    stops = list(
+        dict.fromkeys([*data.tokenization.stop_ids, *np.ravel([] if own_stops is None else own_stops).tolist()])
+    )
+    room = data.tokenization.codec.model_limit - data.prepared_splits.longest_prompt
     if room < max_new_tokens:
         data.notices.once(f"Replies are limited to {room} new tokens, which is all the room that the model has.")
     config = GenerationConfig(
@@ -166,8 +205,10 @@ def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: i
     )
     move_batch(batch, view.device)
     replies = []
-    for ids in generate(view, batch, config, sampling).cpu().numpy():
-        is_text = np.isin(ids, stops).cumsum() == 0
-        text = data.tokenizer.decode(ids[is_text])
-        replies.append(Reply(text if is_text.all() else data.tokenization.without_turn_end(text), bool(is_text.all())))
+    for ids, logprobs in zip(*(found.tolist() for found in generate(view, batch, config, sampling)), strict=True):
+        length = next((at for at, token in enumerate(ids, 1) if token in stops), len(ids))
+        ids, has_stopped = ids[:length], ids[length - 1] in stops
+        replies.append(
+            Reply(data.tokenization.encoder.reply_text(ids, has_stopped), not has_stopped, ids, logprobs[:length])
+        )
     return replies

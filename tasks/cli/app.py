@@ -61,10 +61,10 @@ _COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name
 
 
 class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
-    def __init__(self, args: list[str], stored: RunRecord, **kwargs: Any) -> None:
+    def __init__(self, args: list[str], stored: RunRecord, is_seeded: bool, **kwargs: Any) -> None:
         # Each subcommand's parser takes a while to build, so only the one that is named gets one.
         self._commands = {args[0]: _COMMANDS[args[0]]} if args[0] in _COMMANDS else _COMMANDS
-        self._stored = stored
+        self._stored, self._is_seeded = stored, is_seeded
         try:
             with ExitStack() as self._cleanup:
                 super().__init__(args=args, **kwargs)
@@ -157,6 +157,9 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
 
     before_export = before_inspect
 
+    def before_generate(self) -> None:
+        self.trainer.is_seeded = self._is_seeded  # type: ignore[attr-defined]
+
     def before_predict(self) -> None:
         """A user's module need not record its options, and a journal must know them."""
         self.trainer.model_options = repr(self.config[self.subcommand].model)  # type: ignore[attr-defined]
@@ -184,10 +187,12 @@ def main(args: list[str] | None = None) -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
     try:
         is_command = bool(args) and args[0] in _COMMANDS
-        args[1:], classes, stored = flags.complete(args[0], args[1:]) if is_command else flags.Completed(args[1:])
+        completed = flags.complete(args[0], args[1:]) if is_command else flags.Completed(args[1:])
+        args[1:], classes, stored, is_seeded = completed
         _CLI(
             **classes,
             stored=stored,
+            is_seeded=is_seeded,
             trainer_class=Commands,
             trainer_defaults={
                 "log_every_n_steps": 1,

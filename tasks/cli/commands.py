@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only, rank_zero_warn
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError, check_at_least
@@ -22,13 +22,15 @@ from datamodules.sources.source import named_files
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
 from tasks.checkpoints.export import check_destination, export_model
-from tasks.cli.generate import prompts_of, sampling_step
+from tasks.cli.generate import prompts_of, report_unfinished, sampling_step
 from tasks.cli.outputs import WriteResults, print_metrics
 
 
 class Commands(Trainer):
     model_options = ""
     """The options that the command line gave the model, as text."""
+    is_seeded = True
+    """Whether the user has chosen a seed."""
 
     def validate(  # type: ignore[override]
         self,
@@ -89,7 +91,7 @@ class Commands(Trainer):
         ckpt_path: str | None = None,
         output: str = "samples.jsonl",
         samples: int = 1,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_p: float = 1.0,
         max_new_tokens: int = 256,
     ) -> None:
@@ -99,20 +101,22 @@ class Commands(Trainer):
             ckpt_path: The checkpoint to sample from; without one, the model is used as it is loaded.
             output: The JSONL file to write.
             samples: How many answers each prompt gets. A batch has batch_size times this many sequences.
-            temperature: The temperature of the sampling; 0 gives the greedy answer.
+            temperature: 0 gives the greedy answer. By default it is 1 for several samples, and otherwise 0.
             top_p: Sample only from the likeliest tokens that together have this probability.
             max_new_tokens: The most tokens in an answer. One that reaches the limit is marked as unfinished.
         """
         if not isinstance(model, BaseTask) or type(model).head_size is not BaseTask.head_size:
             raise PacklightError(f"generate needs a language model such as DPO or SFT, not a {type(model).__name__}.")
         check_at_least(1, max_new_tokens=max_new_tokens)
+        temperature = float(samples > 1) if temperature is None else temperature
         sampling = Sampling(samples, temperature, top_p, datamodule.batch_loaders.options.seed or 0)
         path, prompts = _output_file(output, datamodule, ckpt_path), prompts_of(datamodule)
         check_suffix(path, None)
         if samples > 1 and not temperature:
             rank_zero_warn("At temperature 0 all samples of a prompt are the same. Give --temperature, such as 1.")
-        with replaced(model, "predict_step", sampling_step(model, prompts, max_new_tokens, sampling)):
-            self._predict_into(path, model, prompts, ckpt_path, (sampling, max_new_tokens))
+        with replaced(model, "predict_step", sampling_step(model, prompts, max_new_tokens, sampling, self.is_seeded)):
+            self._predict_into(path, model, prompts, ckpt_path, (sampling, max_new_tokens, self.is_seeded))
+        rank_zero_only(report_unfinished)(path)
         rank_zero_info(f"Samples are in {path}")
 
     def inspect(
@@ -133,6 +137,7 @@ class Commands(Trainer):
             json: Print the report as JSON, and nothing else on standard output.
         """
         page = _output_file(html, datamodule, ckpt_path) if html else None
+        datamodule.serve(model)
         report = datamodule.inspect(show)
         if page:
             write_page(report, page)

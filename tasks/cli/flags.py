@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
 from datamodules.options import JINJA
+from datamodules.resume.migrations import SAVED_CONFIG
 from datamodules.resume.record import RunRecord
 from datamodules.sources.rules import RULE_OPTIONS
 from tasks.base import BaseTask
@@ -39,6 +40,8 @@ class Completed(NamedTuple):
     """LightningCLI's class arguments. Help names the classes outright, so that it lists their options."""
     stored: RunRecord = RunRecord()
     """The record of the command's checkpoint."""
+    is_seeded: bool = True
+    """Whether the user has chosen a seed. That in the config which a run has written was chosen for the run."""
 
 
 def complete(command: str, flags: list[str]) -> Completed:
@@ -73,7 +76,13 @@ def complete(command: str, flags: list[str]) -> Completed:
 
     recipes = stored.recipes(data, model, _config_files(pairs))
     ahead = [*(f"--{key}={json.dumps(asdict(recipe))}" for key, recipe in recipes.items()), *stored.trainer_flags()]
-    return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], stored=stored.run)
+    own = _given([pair for pair in pairs if not any(map(_is_from_run, _config_files([pair])))])
+    is_seeded = bool(own.keys() & {"seed_everything", "data.seed"})
+    return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES, stored.run, is_seeded)
+
+
+def _is_from_run(config: Path) -> bool:
+    return config.read_text(encoding="utf-8-sig").startswith(SAVED_CONFIG)
 
 
 def _checkpoint_of_config(pairs: Pairs, given: dict[str, Any]) -> str | None:

@@ -1,13 +1,24 @@
 """What the `generate` command runs in place of the user's DataModule, and of the model's `predict_step`."""
 
+import json
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM, Batch, Needs, TokenCollator
 from datamodules.store.cache import code_digest
 from datamodules.store.generation import PromptDataset
 from tasks.backbone.sampling import Sampling, replies_to
+from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
+from tasks.weights.fingerprint import state_fingerprint
+
+_REPLY_FIELDS = ("completions", "unfinished", "completion_ids", "completion_logprobs")
+"""The names that a line gives to the parts of a `Reply`."""
 
 
 class PromptDM(BaseDM):
@@ -31,13 +42,37 @@ def prompts_of(data: BaseDM) -> PromptDM:
     return prompts
 
 
-def sampling_step(model: BaseTask, data: PromptDM, max_new_tokens: int, sampling: Sampling) -> Callable[..., Any]:
+def sampling_step(
+    model: BaseTask, data: PromptDM, max_new_tokens: int, asked: Sampling, is_seeded: bool
+) -> Callable[..., Any]:
+    @cache
+    def settled() -> Sampling:
+        """Without a seed from the user, each round's weights give it random numbers of its own."""
+        return asked if is_seeded or not asked.temperature else replace(asked, seed=_seed_of(model))
+
     def predict_step(batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
+        sampling = settled()
         replies = replies_to(model.backbone, data, batch, max_new_tokens, sampling)
         lines = []
         for at, (row, index) in enumerate(zip(batch["row"].tolist(), batch["index"].tolist(), strict=True)):
-            texts, flags = zip(*replies[at * sampling.samples : (at + 1) * sampling.samples], strict=True)
-            lines.append({"row": row, "index": index, "completions": list(texts), "unfinished": list(flags)})
+            columns = map(list, zip(*replies[at * sampling.samples : (at + 1) * sampling.samples], strict=True))
+            found = dict(zip(_REPLY_FIELDS, columns, strict=True))
+            lines.append({"row": row, "index": index, **found, "temperature": sampling.temperature})
         return [] if batch["filler"] else lines
 
     return predict_step
+
+
+def _seed_of(model: BaseTask) -> int:
+    return int(state_fingerprint(ModelView(model.backbone).model), 16)
+
+
+def report_unfinished(path: Path) -> None:
+    with path.open(encoding="utf-8") as file:
+        lines = (line for line in map(json.loads, file) if "skipped" not in line)
+        flags = [flag for line in lines for flag in line["unfinished"]]
+    remedy = " To let them end, raise --max_new_tokens." * any(flags)
+    share = sum(flags) / max(1, len(flags))
+    rank_zero_info(
+        f"{sum(flags)} of {len(flags)} samples ({share:.0%}) are unfinished, as they hit the token limit.{remedy}"
+    )

@@ -27,7 +27,8 @@ _TRAINING += [f"--trainer.{name}" for name in ("max_epochs", "accumulate_grad_ba
 _DEVICES = ["--trainer.devices", "--trainer.precision"]
 _OWN_WORDS = {
     "--config": "A YAML file, or a bundled one by name, such as lora, best, ddp_bf16 or fsdp. It may be repeated.",
-    "--seed_everything": "The seed of the order of examples, of new weights and of sampling. (default: 0)",
+    "--seed_everything": "The seed of the order of examples, of new weights and of sampling. "
+    "(default: 0, but samples are seeded by the model's weights)",
     "--ckpt_path": "The checkpoint to resume or to use. It brings its DataModule, its model and their options.",
     "--trainer.max_epochs": "The length of the run. (default: 1)",
     "--trainer.accumulate_grad_batches": "The batches in each optimizer step. (default: 1)",

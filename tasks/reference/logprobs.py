@@ -1,10 +1,12 @@
 """The reference pass: computes a fixed model's log-probs for a split, caches them, and adds them to its batches."""
 
-from collections.abc import Callable, Iterable
+import base64
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
@@ -13,17 +15,20 @@ from datamodules.batching.needs import Select, Selection
 from datamodules.batching.sampler import Loop
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Column, Unit
-from datamodules.core.ranks import from_first_rank, gathered, rank_and_count, together
+from datamodules.core.ranks import gathered, on_first_rank, rank_and_count, together
 from datamodules.store.dataset import columns_of
 from datamodules.store.journal import Journal
 from datamodules.store.split import Added, Split
 from tasks.backbone.layout import fastest_layout
 from tasks.backbone.model import Backbone
 from tasks.backbone.view import ModelView
-from tasks.reference.saved import Floats, read_cached, write_cached
+from tasks.reference.saved import Floats, read_cached, shared_out, write_cached
 from tasks.reference.stored import SIDES, misfits, refuse_misfits
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.weights.loading import check_embeddings
+
+Score = Callable[[Backbone, Batch], NDArray[Any]]
+"""Gives an entry for each of a batch's sequences or targets."""
 
 
 def add_reference(data: BaseDM, backbone: Backbone) -> None:
@@ -72,15 +77,20 @@ class ReferencePass:
     backbone: Callable[[], Backbone]
     rounding_step: float
     scores_each_token: bool = False
+    top: tuple[int, int] | None = None
+    """With k and the trained model's vocabulary size, the pass finds each target's k likeliest tokens."""
     keep: Callable[[str, Callable[[], Floats]], Floats] = lambda name, compute: compute()
     """Is given a name for the sequences and a way to compute their log-probs, and may know them already."""
 
     def columns(self, split: Split) -> dict[str, Added]:
         """The role's batch keys for this split."""
         select = self.loaders.needs.select
+        if self.top:
+            return self._likeliest_tokens(self._selection(split, select), *self.top)
         if self.scores_each_token:
-            logprobs = self._logprobs(self._selection(split, select), "target")
-            return {f"{self.role}_token_logprobs": Added(Column("target"), logprobs)}
+            return {
+                f"{self.role}_token_logprobs": Added(Column("target"), self._of_targets(self._selection(split, select)))
+            }
 
         # Two sequences are a chosen and a rejected one, unless the task says what each sequence is.
         are_described = any(c.unit == "sequence" for c in columns_of(self.loaders.splits.dataset(split.name)).values())
@@ -96,6 +106,33 @@ class ReferencePass:
         if key not in first.values or key in first.added:  # A task's own value of this name stays.
             columns[key] = Added(Column("sequence"), logprobs)
         return columns
+
+    def _likeliest_tokens(self, selection: Selection, k: int, size: int) -> dict[str, Added]:
+        """They are too large for a checkpoint, so only the cache has them, and they stay on its disk."""
+        dtype = np.dtype([("ids", np.min_scalar_type(size - 1), (k,)), ("logprobs", np.float32, (k,))])
+
+        def score(backbone: Backbone, batch: Batch) -> NDArray[Any]:
+            entries = np.zeros(len(batch["target_index"]), dtype)
+            entries["ids"], entries["logprobs"] = (part.cpu().numpy() for part in backbone.top_tokens(batch, k, size))
+            return entries
+
+        name = digest_of([self.key(), selection.split.digest, selection.digest, k, size])
+        entries = self._cached(name, selection, "target", score, np.zeros((), dtype))
+        kinds = {"ids": "int64", "logprobs": "float32"}
+        return {f"{self.role}_{part}": Added(Column("target", kinds[part], (k,)), entries[part]) for part in kinds}
+
+    def _of_targets(self, selection: Selection) -> Floats:
+        """A sampler's own log-probs are the truth about its samples, so they are not checked against a model."""
+        is_previous = self.loaders.needs.as_sampled and self.role == "previous"
+        split, is_used = selection.split, is_previous and self.loaders.options.stored_logprobs != "ignore"
+        if not is_used or "sampled_logprobs" not in split.example(0).values:
+            return self._logprobs(selection, "target")
+        stored = np.concatenate([split.example(index).values["sampled_logprobs"] for index in range(len(split))])
+        return (
+            np.where(np.isnan(stored), self._logprobs(selection, "target"), stored)
+            if np.isnan(stored).any()
+            else stored
+        )
 
     def _of_pairs(self, split: Split, stored: Floats) -> Floats:
         """[examples, 2]. What the rows have `stored` takes the model's place only if the user has said so."""
@@ -115,36 +152,52 @@ class ReferencePass:
 
     def _logprobs(self, selection: Selection, unit: Unit) -> Floats:
         """One number for each sequence or target of the split, example by example."""
-        sequences = [selection.split.digest, selection.digest, unit]
-        return self.keep(
-            digest_of(sequences), lambda: self._cached(digest_of([self.key(), *sequences]), selection, unit)
+        sequences, is_tempered = (
+            [selection.split.digest, selection.digest, unit],
+            self.loaders.needs.as_sampled and unit == "target",
         )
+        sequences += ["tempered"] * (is_tempered and "temperature" in selection.split.example(0).values)
 
-    def _cached(self, name: str, selection: Selection, unit: Unit) -> Floats:
+        def score(backbone: Backbone, batch: Batch) -> Floats:
+            if unit == "sequence":
+                return backbone.logprobs(batch).cpu().numpy()
+            return backbone.token_logprobs(batch, batch.get("temperature", 1.0) if is_tempered else 1.0).cpu().numpy()
+
+        def cached() -> Floats:
+            return self._cached(
+                digest_of([self.key(), *sequences]), selection, unit, score, np.array(np.nan, np.float32)
+            )
+
+        return self.keep(digest_of(sequences), cached)
+
+    def _cached(self, name: str, selection: Selection, unit: Unit, score: Score, blank: NDArray[Any]) -> NDArray[Any]:
+        """An entry for each `unit` of the split. Those that the model does not select are `blank`."""
         split = selection.split
-        cache, count = split.folder.parent, split.added.bounds(unit)[-1]
-        cached = read_cached(cache, name, count)
+        cache, bounds = split.folder.parent, split.added.bounds(unit)
+        cached = read_cached(cache, name, bounds[-1])
         if all(gathered(cached is not None)) and cached is not None:
             return cached
         journal, is_saved = Journal(split.folder / f"logprobs-{name}.progress", name, len(split)), False
+
+        def by_example() -> Iterator[NDArray[Any]]:
+            for index in range(len(split)):
+                entries = np.full(bounds[index + 1] - bounds[index], blank)
+                if result := journal.get(index):
+                    found = np.frombuffer(base64.b64decode(result["entries"]), blank.dtype)
+                    entries[selection.places(index, unit) - bounds[index]] = found
+                yield entries
+
         try:
-            self._run_pass(selection, unit, journal)
-            logprobs = np.full(count, np.nan, np.float32)
-            for result in filter(None, map(journal.get, range(len(split)))):
-                logprobs[selection.places(result["index"], unit)] = result["logprobs"]
-            logprobs = from_first_rank(logprobs)
-            with together():
-                if read_cached(cache, name, count) is None:  # Ranks on other machines may have caches of their own.
-                    write_cached(cache, name, logprobs)
+            self._run_pass(selection, unit, score, journal)
+            on_first_rank(lambda: write_cached(cache, name, by_example(), blank.dtype, bounds[-1]))
             is_saved = True
         finally:
             journal.close(keep=not is_saved)
-        return logprobs
+        return shared_out(cache, name, blank.dtype, bounds[-1])
 
-    def _run_pass(self, selection: Selection, unit: Unit, journal: Journal) -> None:
+    def _run_pass(self, selection: Selection, unit: Unit, score: Score, journal: Journal) -> None:
         backbone, split = self.backbone(), selection.split
         loader = self._fastest_loaders(selection.needs.select).loader(split.name, Loop(), training=False)
-        score = backbone.token_logprobs if unit == "target" else backbone.logprobs
         title = f"{self.role.capitalize()} log-probs ({split.name})"
         if done := int(journal.done.sum()):
             loader.sampler.skip(journal.done)
@@ -153,12 +206,11 @@ class ReferencePass:
             )
         with ModelView(backbone.model).evaluating():
             for batch in tqdm(loader, title, disable=rank_and_count()[0] != 0, leave=False):
-                numbers, indices = _by_example(batch, score(batch), unit), batch["index"].tolist()
+                entries, indices = _by_example(batch, score(backbone, batch), unit), batch["index"].tolist()
                 ends = np.cumsum([len(selection.places(index, unit)) for index in indices])
-                results = zip(indices, np.split(numbers, ends[:-1]), strict=True)
-                journal.add(
-                    [] if batch["filler"] else [{"index": i, "logprobs": found.tolist()} for i, found in results]
-                )
+                texts = (base64.b64encode(found.tobytes()).decode() for found in np.split(entries, ends[:-1]))
+                results = [{"index": index, "entries": text} for index, text in zip(indices, texts, strict=True)]
+                journal.add([] if batch["filler"] else results)
 
     def _selection(self, split: Split, select: Select | None) -> Selection:
         return self.loaders.for_needs(Needs(select=select)).selection(split.name)
@@ -169,7 +221,7 @@ class ReferencePass:
         return self.loaders.for_needs(replace(needs, select=select, predicts_tokens=True))
 
 
-def _by_example(batch: Batch, values: torch.Tensor, unit: Unit = "sequence") -> Floats:
+def _by_example(batch: Batch, values: NDArray[Any], unit: Unit) -> NDArray[Any]:
     """Reorders a batch's values for its sequences or targets, so that those of each example are together."""
     owners = batch["sequence_example"][batch["target_sequence"] if unit == "target" else slice(None)]
-    return values[owners.argsort(stable=True)].cpu().numpy()
+    return values[owners.argsort(stable=True).cpu().numpy()]

@@ -96,7 +96,13 @@ class ReferenceModels:
         self._starts, self.kept = starts, kept
 
     def add_to_run(
-        self, trainer: Trainer, data: BaseDM, backbone: Backbone, roles: dict[str, str | None], each_token: bool
+        self,
+        trainer: Trainer,
+        data: BaseDM,
+        backbone: Backbone,
+        roles: dict[str, str | None],
+        each_token: bool,
+        top_k: int,
     ) -> None:
         """Call this once in each run, when any checkpoint has been restored and before the weights change."""
         if not roles or not (splits := _splits_of_run(trainer, data)):
@@ -111,6 +117,8 @@ class ReferenceModels:
         kept = KeptLogprobs({k: v for k, v in self.kept.items() if not (is_new_fit and k.startswith("named"))})
         view = ModelView(backbone.model)  # FSDP may gather weights in half precision, which changes the rounding.
         arithmetic = [*start.weights.arithmetic, *[view.gathered_dtype] * view.is_sharded]
+        size = view.config.vocab_size
+        top = (min(top_k, size), size) if top_k else None
 
         def digest(name: str) -> str:
             return loading.weights_digest(start.weights.files_of(name, data))
@@ -129,6 +137,8 @@ class ReferenceModels:
                 other = start.weights.load_another(name, None, data) if name else start.load(key, data)
                 other.forward_tokens = backbone.forward_tokens
                 start.weights.check_tokenizer(other, name or start.weights.name, data, is_training=False)
+                if top and name:
+                    loading.check_teacher(start.weights.files_of(name, data), data.tokenizer)
                 return other
 
             def keep(sequences: str, compute: Callable[[], Floats]) -> Floats:
@@ -137,7 +147,9 @@ class ReferenceModels:
 
             cache_key = cache(lambda: digest_of([digest(name) if name else key, *arithmetic]))
             description = name or "the starting model"
-            return ReferencePass(loaders, role, description, cache_key, model, view.rounding_step, each_token, keep)
+            return ReferencePass(
+                loaders, role, description, cache_key, model, view.rounding_step, each_token, top, keep
+            )
 
         for role, name in roles.items():
             with trainer.precision_plugin.forward_context():

@@ -1,6 +1,7 @@
 """Keeps computed log-probs: in the cache for any run, and in the checkpoints of the run that trains on them."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,57 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules import PacklightError
+from datamodules.core.ranks import from_first_rank, gathered, together
 from datamodules.core.writing import replacing
 
 Floats = NDArray[np.float32]
+_BLOCK_BYTES = 1 << 24
 
 
-def read_cached(cache: Path, name: str, count: int) -> Floats | None:
-    """So many log-probs, or None if their file is missing or damaged. It may be in any folder of the cache."""
+def read_cached(cache: Path, name: str, count: int) -> NDArray[Any] | None:
+    """So many entries, mapped from a file in any folder of the cache, or None if that is missing or damaged."""
     for path in cache.glob(f"*/logprobs-{name}.npy"):
         with suppress(Exception), path.open("rb") as file:  # A damaged header can fail in any way.
-            logprobs = np.load(file)
-            if logprobs.shape == (count,) and file.read() in (b"", xxhash.xxh3_128_digest(logprobs.tobytes())):
-                return logprobs
+            entries, digest = np.load(path, mmap_mode="r"), xxhash.xxh3_128()
+            file.seek(entries.offset)
+            for block in blocks_of(entries):  # Pages that are read through the map would count as memory.
+                digest.update(file.read(block.nbytes))
+            if entries.shape == (count,) and file.read() in (b"", digest.digest()):
+                return np.asarray(entries)
     return None
 
 
-def write_cached(cache: Path, name: str, logprobs: Floats) -> None:
+def write_cached(cache: Path, name: str, blocks: Iterable[NDArray[Any]], dtype: np.dtype[Any], count: int) -> None:
     """The file is NumPy's, followed by a checksum. No prepared split owns it, so it outlasts a change of our code."""
+    header, digest = np.lib.format.header_data_from_array_1_0(np.zeros(0, dtype)), xxhash.xxh3_128()
     with replacing(cache / "reference" / f"logprobs-{name}.npy") as file:
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(logprobs))
-        file.write(logprobs.tobytes() + xxhash.xxh3_128_digest(logprobs.tobytes()))
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (int(count),)})
+        for data in (block.tobytes() for block in blocks):
+            file.write(data)
+            digest.update(data)
+        file.write(digest.digest())
+
+
+def shared_out(cache: Path, name: str, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+    """The entries that the first rank has cached. Ranks that have caches of their own get a copy."""
+    entries = read_cached(cache, name, count)
+    if not all(gathered(entries is not None)):
+        source = np.broadcast_to(np.zeros((), dtype), count) if entries is None else entries
+        blocks = map(from_first_rank, blocks_of(source))
+        with together():
+            try:
+                if entries is None:
+                    write_cached(cache, name, blocks, dtype, count)
+            finally:
+                deque(blocks, maxlen=0)  # Every rank takes part in every broadcast, whether it writes or not.
+        entries = read_cached(cache, name, count)
+    assert entries is not None
+    return entries
+
+
+def blocks_of(entries: NDArray[Any]) -> list[NDArray[Any]]:
+    size = max(1, _BLOCK_BYTES // entries.itemsize)
+    return [entries[at : at + size] for at in range(0, len(entries), size)]
 
 
 class KeptLogprobs:
@@ -46,7 +78,7 @@ class KeptLogprobs:
         kept = self._known.get(name)
         if kept is None or kept["arithmetic"] != arithmetic:
             try:
-                kept = {"arithmetic": arithmetic, "logprobs": torch.from_numpy(compute())}
+                kept = {"arithmetic": arithmetic, "logprobs": torch.tensor(compute(), device="cpu")}
             except PacklightError:
                 if kept is None:
                     raise

@@ -22,6 +22,7 @@ from transformers.utils import logging as transformers_logging
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
+from datamodules.text.codec import Codec
 from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
 from tasks.backbone.view import IS_STOCK, is_encoder, is_out_of_memory
 from tasks.weights.vocabulary import row_count
@@ -109,8 +110,22 @@ def check_same_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str
         if len(stored.items() & used.items()) < _SAME_TOKENIZER * min(len(stored), len(used)):
             raise PacklightError(
                 f"{source.name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it. Give the "
-                "model as --data.model_name. A reference must be a model with the same tokenizer."
+                "model as --data.model_name. A reference or a teacher must be a model with the same tokenizer."
             )
+
+
+def check_teacher(source: Pretrained, tokenizer: Any) -> None:
+    """A teacher is imitated token by token, so no id may mean another token to it, not even that of a control token."""
+    if source.file("tokenizer_config.json") or source.file("tokenizer.json"):
+        theirs = {index: token for token, index in Codec(source).tokenizer.get_vocab().items()}
+        for token, index in sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+            if theirs.get(index) != token and (token != tokenizer.pad_token or token == tokenizer.eos_token):
+                known = f"takes it for {theirs[index]!r}" if index in theirs else "does not have it"
+                raise PacklightError(
+                    f"The teacher has another tokenizer than the student: id {index} is {token!r}, and {source.name} "
+                    f"{known}. Choose a teacher with the same tokenizer, or give the teacher as --data.model_name and "
+                    "the student as --model.model_name."
+                )
 
 
 def weights_digest(source: Pretrained) -> str:

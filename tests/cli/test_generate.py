@@ -29,7 +29,7 @@ from tests.helpers import (
     write_jsonl,
 )
 
-RANDOM = ("--samples=3", "--temperature=1")
+RANDOM = ("--samples=3", "--temperature=1", "--seed_everything=0")
 PROMPTS = [{"prompt": row["prompt"]} for row in pairs(5)]
 
 
@@ -50,20 +50,26 @@ def test_at_temperature_0_it_is_stock_greedy_decoding(cli, tokenizer):
     model.lm_head.weight.data[tokenizer.eos_token_id] *= 2.2  # Some replies then end before the limit.
     model.save_pretrained("model")
     rows = [{"prompt": row["prompt"]} for row in pairs(16)]
-    lines = sampled(cli, "model", rows, "--samples=2", "--max_new_tokens=12")
+    lines = sampled(cli, "model", rows, "--samples=2", "--temperature=0", "--max_new_tokens=12")
     for number, (line, row) in enumerate(zip(lines, rows, strict=True)):
         inputs = tokenizer.apply_chat_template([user(row["prompt"])], add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :].tolist()
         is_open = ids[-1] != tokenizer.eos_token_id
         text = tokenizer.decode(ids if is_open else ids[:-1])
-        assert line == {**row, "row": number, "completions": [text] * 2, "unfinished": [is_open] * 2}
+        expected = {**row, "row": number, "completions": [text] * 2, "unfinished": [is_open] * 2, "temperature": 0}
+        expected |= {"prompt_ids": inputs["input_ids"][0].tolist(), "completion_ids": [ids] * 2}
+        assert line.pop("completion_logprobs") and line == expected
     assert {line["unfinished"][0] for line in lines} == {True, False}
 
 
 def test_a_sample_depends_only_on_the_seed_the_row_and_its_number(cli, tiny):
     lines = sampled(cli, tiny, PROMPTS, *RANDOM, "--top_p=0.9")
     assert len({text for line in lines for text in line["completions"]}) == 15
-    assert sampled(cli, tiny, PROMPTS, *RANDOM, "--top_p=0.9", "--data.batch_size=2") == lines
+    for again, line in zip(
+        sampled(cli, tiny, PROMPTS, *RANDOM, "--top_p=0.9", "--data.batch_size=2"), lines, strict=True
+    ):
+        torch.testing.assert_close(again.pop("completion_logprobs"), line.pop("completion_logprobs"), rtol=0, atol=1e-4)
+        assert again == line
     fewer = sampled(cli, tiny, PROMPTS[:2], *RANDOM, "--top_p=0.9", "--samples=1")
     assert [line["completions"] for line in fewer] == [line["completions"][:1] for line in lines[:2]]
 
@@ -73,7 +79,7 @@ def test_samples_follow_the_models_distribution_at_the_temperature_within_top_p(
     probabilities, order = (model(batch["input_ids"]).logits[0, -1] / 0.15).softmax(0).sort(descending=True)
     kept = probabilities[probabilities.cumsum(0) - probabilities < 0.6]
     config = GenerationConfig(max_new_tokens=1, pad_token_id=0)
-    counts = Counter(generate(ModelView(model), batch, config, Sampling(3000, 0.15, 0.6))[:, 0].tolist())
+    counts = Counter(generate(ModelView(model), batch, config, Sampling(3000, 0.15, 0.6))[0][:, 0].tolist())
     assert 2 < len(kept) < 60 and counts.keys() == set(order[: len(kept)].tolist())
     for token, share in zip(order.tolist(), (kept / kept.sum()).tolist(), strict=False):
         assert abs(counts[token] - 3000 * share) < 4.5 * math.sqrt(3000 * share)
@@ -88,10 +94,12 @@ def test_a_prompt_is_computed_once_for_all_its_samples(tokenizer, family):
     generate(ModelView(model), batch, config, Sampling())  # The proof runs here.
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: shapes.append(inputs[0].shape))
     model.register_forward_hook(lambda module, inputs, output: logits.append(output.logits[:, -1].detach()))
-    got = generate(ModelView(model), batch, config, Sampling(3, 2.0))
+    got, _ = generate(ModelView(model), batch, config, Sampling(3, 2.0))
     assert sum(height for height, width in shapes if width > 1) == 2
     config.use_cache = False
-    assert torch.equal(got, generate(ModelView(model), batch, config, Sampling(3, 2.0))) and len(got.unique(dim=0)) == 6
+    assert (
+        torch.equal(got, generate(ModelView(model), batch, config, Sampling(3, 2.0))[0]) and len(got.unique(dim=0)) == 6
+    )
     assert len(logits) == 10 and torch.allclose(logits[4], logits[9], atol=1e-4)
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import GroupDM, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
-from tasks import DPO, SFT, Backbone, RewardModel, ShardedStrategy
+from tasks import DPO, SFT, Backbone, Distill, RewardModel, ShardedStrategy
 from tasks.backbone.view import ModelView
 from tasks.cli.commands import Commands
 from tasks.weights.sharding import shard
@@ -84,11 +84,20 @@ def other_pairings(name, ranks, accumulation):
 
 
 def sampled(name, ranks, strategy="ddp"):
-    """The lines that the command writes. The ranks have different numbers of batches."""
+    """The lines that the command writes, and their log-probs. The ranks have different numbers of batches."""
     data, output = PreferenceDM(name, predict_data=pairs(3), batch_size=1), f"samples-{ranks}-{strategy == 'ddp'}.jsonl"
     commands = Commands(accelerator="cpu", logger=False, enable_progress_bar=False, **hardware(ranks, strategy))
     commands.generate(DPO(), data, output=output, samples=3, temperature=1.0, max_new_tokens=5)
-    return read_jsonl(output)
+    lines = read_jsonl(output)
+    return lines, torch.tensor([n for line in lines for own in line.pop("completion_logprobs") for n in own])
+
+
+def distilled(name, teacher, ranks, strategy="ddp"):
+    """Each rank has a cache of its own, as on two machines."""
+    cache = f"distilled-{strategy == 'ddp'}-{ranks}-{os.environ.get('RANK')}"
+    data = SupervisedDM(name, sample("supervised")[:17], val_fraction=0, batch_size=8 // ranks, cache_dir=cache)
+    module = Distill(teacher_name=teacher, top_k=5, lr=1e-3)
+    return fit(module, data, **hardware(ranks, strategy)).losses, weights(module)
 
 
 def evaluation(name, ranks):
@@ -191,6 +200,7 @@ if __name__ == "__main__":
         "2x2x2": training(shallow, 2, 2),
         "other pairings": other_pairings(shallow, 2, 2),
         "sampled": [sampled(shallow, 2), sampled(shallow, 2, ShardedStrategy())],
+        "distilled": [distilled(shallow, model_name, 2), distilled(shallow, model_name, 2, ShardedStrategy())],
         "evaluation": evaluation(shallow, 2),
         "reference": reference_share(model_name),
         "ddp": resumable(model_name, 2, "ddp"),

@@ -39,7 +39,10 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
             assert_same_run(results[case], expected[case], (split, case))
     for task, result in other_pairings.items():
         assert_same_run(found["other pairings"][task], result, task)
-    assert found["sampled"] == [scenarios.sampled(shallow, 1)] * 2
+    (lines, logprobs), student = scenarios.sampled(shallow, 1), scenarios.distilled(shallow, tiny, 1)
+    for (own_lines, own_logprobs), own_student in zip(found["sampled"], found["distilled"], strict=True):
+        assert own_lines == lines and torch.allclose(own_logprobs, logprobs, atol=1e-4)
+        assert_same_run(own_student, student, "distilled")
     for (task, count), (metrics, lines) in found["evaluation"].items():
         assert metrics["val/examples"] == metrics["test/examples"] == len(lines) == count
         assert metrics == pytest.approx(evaluation[task, count][0], rel=1e-4, abs=1e-5, nan_ok=True), (task, count)

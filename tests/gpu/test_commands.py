@@ -50,6 +50,26 @@ def test_every_model_trains_resumes_evaluates_and_exports(gpu, model_class):
     assert {weight.dtype for weight in load_file("export/model.safetensors").values()} == {torch.float32}
 
 
+def test_a_round_and_a_distillation_give_the_cpus_losses(gpu):
+    name, full = f"--data.model_name={model()}", "--trainer.precision=32-true"
+    gpu("generate", "--data=GroupDM", name, "--samples=2", "--temperature=0.7", "--max_new_tokens=4", full)
+    rows = write_jsonl("rows.jsonl", [line | {"rewards": [0, 1]} for line in read_jsonl("samples.jsonl")])
+    flags = ["--data=GroupDM", name, f"--data.train_data={rows}", "--data.val_fraction=0", full]
+    for folder, more in {"GRPO": [], "Distill": [f"--model.teacher_name={model('qwen2')}"]}.items():
+        gpu("fit", *flags, f"--model={folder}", *more, f"--trainer.default_root_dir={folder}")
+        gpu(
+            "fit",
+            *flags,
+            f"--model={folder}",
+            *more,
+            f"--trainer.default_root_dir=cpu/{folder}",
+            "--trainer.accelerator=cpu",
+            "--data.cache_dir=cpu",
+        )
+        assert metric(folder, "train/loss") == pytest.approx(metric(f"cpu/{folder}", "train/loss"), abs=1e-3)
+    assert metric("GRPO", "train/kl")[0] < 1e-6
+
+
 def test_the_precision_is_the_flags_or_the_checkpoints_or_else_the_devices(gpu, monkeypatch):
     flags = [*pair_flags(model(), 4), "--data.predict_data=a.jsonl", "--data.batch_size=2", "--data.val_fraction=0"]
     gpu("fit", *flags, "--trainer.precision=32-true", "--trainer.default_root_dir=run", "--trainer.max_steps=1")

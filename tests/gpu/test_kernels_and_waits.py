@@ -95,7 +95,7 @@ def sampled(device, samples):
     move_batch(batch, stock.device)
     config = GenerationConfig(max_new_tokens=5, min_new_tokens=5, pad_token_id=0)
     with Waits() as meter:
-        return generate(stock, batch, config, Sampling(samples, 1.0)).tolist(), meter.calls.total()
+        return generate(stock, batch, config, Sampling(samples, 1.0))[0].tolist(), meter.calls.total()
 
 
 def test_sampling_takes_as_many_kernels_for_many_samples_as_for_two_and_draws_as_a_cpu_does():

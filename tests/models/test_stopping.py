@@ -46,7 +46,10 @@ def test_lora_trains_the_row_of_a_stop_token_that_was_never_learned(cli, unlearn
     assert replies(cli, unlearned, "--model.lora_rank=8") == {("red", False)}
     cli("export", *LAST, "--output=adapter", "--adapter=true")
     cli("generate", "--data.model_name=adapter", "--data.predict_data=rows.jsonl", "--output=again.jsonl")
-    assert read_jsonl("again.jsonl") == read_jsonl("samples.jsonl")
+    merged, trained = (
+        [line["completion_ids"] for line in read_jsonl(name)] for name in ("again.jsonl", "samples.jsonl")
+    )
+    assert merged == trained
     again = ["--model.init_from=run/last.ckpt", "--model.lora_rank=8", "--trainer.default_root_dir=more"]
     cli("fit", "--data=SupervisedDM", "--data.train_data=rows.jsonl", *again)
     assert torch.load("more/last.ckpt")["packlight"]["weights"]["tokens"] == {"<|im_end|>": 2}

@@ -1,0 +1,180 @@
+"""What a sampler records beside an answer's text: the ids that it drew, their log-probs, and whether it was cut off."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.core.errors import BadRow
+from datamodules.formats.context import has_prompt
+from datamodules.formats.messages import as_turns
+from datamodules.formats.spellings import CUT_OFF, Spellings
+from datamodules.sources.cells import BOOLEANS, as_boolean, brief, column_key, is_blank
+from datamodules.sources.row import Row
+
+Ids = NDArray[np.int64]
+_ROUNDING = 1e-3
+
+
+class Sample(NamedTuple):
+    field: str
+    """Where the ids stand in the row, for a message."""
+    ids: Ids
+    is_drawn: NDArray[np.bool_]
+    """False for ids that the model did not draw, such as padding or a tool's answer."""
+    logprobs: NDArray[np.float32]
+    """They are NaN if the row has none."""
+    temperature: float
+    """That of the log-probs, which is 1 for a greedy answer."""
+
+
+def assume_text(row: Row, is_item: bool = False) -> None:
+    """Gives a row that has only ids their numbers in place of its text, so that it has a shape like any other."""
+    if not row.mentions(*Spellings.SAMPLED_IDS, *Spellings.PROMPT_IDS):
+        return
+    answers = (*Spellings.LISTS, *Spellings.COMPLETION, *Spellings.CONVERSATION, *Spellings.CHOSEN)
+    others = ("text", "answer", "content") * is_item
+    if row.has(*Spellings.SAMPLED_IDS) and row.peek(*answers, *others) is None:
+        with row.peeking():
+            ids = row.items(*Spellings.SAMPLED_IDS)
+        row.assume(*(("completions", list(map(_spelled, ids))) if _is_nested(ids) else ("completion", _spelled(ids))))
+    has_answers = is_item or row.has(*Spellings.SAMPLED_IDS, *Spellings.LISTS)
+    if has_answers and not is_item and not has_prompt(row) and row.has(*Spellings.PROMPT_IDS):
+        with row.peeking():
+            row.assume("prompt", _spelled(row.items(*Spellings.PROMPT_IDS)))
+
+
+def read_samples(row: Row) -> tuple[list[Sample], bool]:
+    """The samples that a row has ids of, and whether it lacks their text. Its answers may be objects that hold them."""
+    if row.has(*Spellings.SAMPLED_IDS):
+        return _samples_in(row, row, ""), not row.assumed.isdisjoint(("completion", "completions"))
+    field, _, listed = row.locate(*Spellings.LISTS)
+    samples, lacks_text = list[Sample](), False
+    for at, cells in enumerate(row.items(field) if isinstance(listed, list) or str(listed)[:2] == "[{" else ()):
+        if isinstance(cells, dict) and (item := row.within(field, cells)).has(*Spellings.SAMPLED_IDS):
+            assume_text(item, is_item=True)
+            samples, lacks_text = samples + _samples_in(item, row, f"{field}[{at}]."), lacks_text or bool(item.assumed)
+    return samples, lacks_text
+
+
+def read_prompt_ids(row: Row) -> Ids | None:
+    return (
+        _ids(row.require(*Spellings.PROMPT_IDS)[0], row.items(*Spellings.PROMPT_IDS))
+        if row.has(*Spellings.PROMPT_IDS)
+        else None
+    )
+
+
+def _samples_in(owner: Row, row: Row, prefix: str) -> list[Sample]:
+    """The `owner` is the row, or an object in its list of answers."""
+    field = owner.require(*Spellings.SAMPLED_IDS)[0]
+    given = owner.items(field)
+    lists = given if _is_nested(given) else [given]
+    names = [f"{prefix}{field}" + f"[{at}]" * _is_nested(given) for at in range(len(lists))]
+    ids = list(map(_ids, names, lists))
+    logprobs, masks = (
+        _aligned(owner, fields, ids, prefix) for fields in (Spellings.SAMPLED_LOGPROBS, Spellings.SAMPLED_MASK)
+    )
+    if any((numbers > _ROUNDING).any() for numbers in logprobs):
+        field = prefix + owner.require(*Spellings.SAMPLED_LOGPROBS)[0]
+        raise BadRow(field, "a log-prob is above 0. Give the natural logarithm of each drawn token's probability.")
+    temperatures = _temperatures(owner if owner.has("temperature") else row, len(ids))
+    return list(map(Sample, names, ids, [mask != 0 for mask in masks], logprobs, temperatures))
+
+
+def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -> list[NDArray[np.float32]]:
+    """A number for each id of each sample. They are NaN if the row has no such field."""
+    if not owner.has(*fields):
+        return [np.full(len(sample), np.nan, np.float32) for sample in ids]
+    field = owner.require(*fields)[0]
+    given = owner.items(field)
+    found = [_numbers(prefix + field, numbers) for numbers in (given if _is_nested(given) else [given])]
+    if (lengths := list(map(len, found))) != (wanted := list(map(len, ids))):
+        problem = f"it needs a number for each sampled id, and its lists have {brief(lengths)} for {brief(wanted)} ids."
+        raise BadRow(prefix + field, problem)
+    return [numbers.astype(np.float32) for numbers in found]
+
+
+def _temperatures(row: Row, count: int) -> list[float]:
+    given = row.get("temperature") if row.has("temperature") else 1
+    found = [row.as_number("temperature", cell) for cell in (given if isinstance(given, list) else [given] * count)]
+    if len(found) != count or min(found) < 0:
+        raise BadRow("temperature", f"expected a number of 0 or more, or one for each sample, found {brief(given)}.")
+    return [temperature or 1.0 for temperature in found]
+
+
+def _numbers(field: str, cells: Any) -> NDArray[np.float64]:
+    if not isinstance(cells, list) or not all(isinstance(cell, int | float) and abs(cell) < 1e38 for cell in cells):
+        raise BadRow(field, f"expected a list of finite numbers, found {brief(cells)}.")
+    return np.array(cells, np.float64)
+
+
+def _ids(field: str, cells: Any) -> Ids:
+    numbers = _numbers(field, cells)
+    if len(wrong := numbers[(numbers < 0) | (numbers % 1 != 0) | (numbers >= 2**31)]):
+        raise BadRow(field, f"{wrong[0]:.10g} is not an id in any vocabulary. Give each token's id, with no -100.")
+    return numbers.astype(np.int64)
+
+
+def _is_nested(cells: list[Any]) -> bool:
+    return bool(cells) and isinstance(cells[0], list)
+
+
+def _spelled(ids: Any) -> str:
+    return f"ids {ids}"
+
+
+def unfinished_flags(row: Row, count: int) -> list[bool]:
+    """For a row that lists so many answers, whether each was cut off while it was generated."""
+    if not (field := _unfinished_field(row)):
+        return [False] * count
+    is_listed = isinstance(cell := row.peek(field), list) or str(cell).lstrip().startswith("[")
+    if not is_listed and field != "unfinished" and count > 1:
+        return [False] * count  # It cannot be known which answer is meant, so the column is named as unread.
+    cells = row.items(field) if is_listed or count > 1 else [row.get(field)]
+    if len(cells) != count:
+        raise BadRow(field, f"the lists differ in length: it has {len(cells)} entries for {count} answers.")
+    return [_is_cut_off(field, cell) for cell in cells]
+
+
+def with_own_end(row: Row, reply: Any) -> Any:
+    """A row's one reply, marked if it was cut off. What the row says of other, generated answers does not count."""
+    field, last = _unfinished_field(row), reply[-1] if isinstance(reply, list) and reply else reply
+    if not field or not last:
+        return reply
+    text, cell = last["content"] if isinstance(last, dict) else last, row.peek(field)
+    listed, generated = row.peek_cell("completions"), row.peek_cell("generation")
+    if isinstance(cell, list) or str(cell).lstrip().startswith("["):
+        with row.peeking():
+            flags = row.items(field)
+            listed = row.parse(listed, "completions") if isinstance(listed, str) else listed or [text]
+        if len(flags) != len(listed) or text not in listed:
+            return reply
+        return marked(reply, _is_cut_off(field, row.items(field)[listed.index(text)]))
+    is_of_another = field == "unfinished" and row.has_column("row") and generated not in (None, text)
+    return reply if is_of_another else marked(reply, _is_cut_off(field, row.get(field)))
+
+
+def marked(reply: Any, is_unfinished: bool) -> Any:
+    """The reply, which is a string, a message or a list of turns. An unfinished one gets no end-of-turn token."""
+    if not is_unfinished:
+        return reply
+    if isinstance(reply, list):
+        return [*reply[:-1], {**reply[-1], "unfinished": True}]
+    return {**(as_turns(reply, "assistant")[0] if isinstance(reply, str) else reply), "unfinished": True}
+
+
+def _unfinished_field(row: Row) -> str:
+    if not row.mentions(*Spellings.UNFINISHED):
+        return ""
+    # In Packlight's own output, `truncated` says that max_length has cut the row.
+    is_theirs = row.maps("truncated") or not row.has_column("row")
+    present = [field for field in Spellings.UNFINISHED if row.has(field) and (field != "truncated" or is_theirs)]
+    return row.locate(*present)[0] if present else ""
+
+
+def _is_cut_off(field: str, cell: Any) -> bool:
+    word = column_key(str(cell.get("type") if isinstance(cell, dict) else cell)[:40])  # SGLang gives an object.
+    if field in Spellings.FINISH_REASON or word in CUT_OFF or word in ("stop", "eos", "end_turn"):
+        return word in CUT_OFF
+    return not is_blank(cell) and (as_boolean(field, cell) if field == "unfinished" else BOOLEANS.get(word, False))

@@ -1,0 +1,188 @@
+"""Lets the ids that a sampler drew take the place of an answer's text, if they are still the ids of that text."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.core.errors import BadRow
+from datamodules.core.example import Tokens
+from datamodules.formats.context import Prompt
+from datamodules.formats.messages import as_turns
+from datamodules.formats.samples import Ids, Sample, read_prompt_ids, read_samples
+from datamodules.sources.row import Row
+from datamodules.text.codec import Codec
+from datamodules.text.fitting import fit_replies
+
+GAVE_WAY = "sampled_ids_differ_from_text"
+_FRAME_CHARS = 8
+
+
+class SampledText(str):
+    """A reply's text, with how it was sampled. Any change to it gives a plain string, which is encoded as usual."""
+
+    prompt: Prompt
+    prompt_ids: Ids
+    sample: Sample | None
+    """None if the ids have given way to the text."""
+    temperature: float
+
+
+@dataclass(slots=True)
+class SampledTokens(Tokens):
+    logprobs: NDArray[np.float32] | None = None
+    """The sampler's, for each target."""
+    temperature: float = 1.0
+
+
+@dataclass
+class Matcher:
+    """Compares a row's ids with its text."""
+
+    codec: Codec
+    encode_prompt: Callable[..., Tokens]
+    without_turn_end: Callable[[str], str]
+    prefers_text: bool
+
+    def attached(self, row: Row, prompt: Prompt, replies: list[Any]) -> list[Any]:
+        """The row's replies, each with the sample that it is the text of."""
+        samples, lacks_text = read_samples(row)
+        if not samples:
+            return replies
+        given, lacks_prompt = read_prompt_ids(row), "prompt" in row.assumed
+        if self.prefers_text and not (lacks_text or lacks_prompt):
+            return replies
+        if self.codec.is_encoder or (lacks_text and len(samples) != len(replies)):
+            raise BadRow(
+                samples[0].field, "the ids need their text here. Give the prompt and every answer as text too."
+            )
+        fits = given is None or lacks_prompt or self._is_prompt(row, given, prompt)
+        found = list(samples) if lacks_text else [self._find(reply, samples, at) for at, reply in enumerate(replies)]
+        is_our_tokenizer = (fits and given is not None) or any(found)
+        for field, ids in (("prompt_ids", given), *((s.field, s.ids) for s in samples)) if is_our_tokenizer else ():
+            self._check_vocabulary(field, ids)
+        found = [sample if fits and sample and sample.is_drawn.any() else None for sample in found]
+        if not all(found) and (lacks_text or lacks_prompt):
+            raise BadRow(
+                samples[0].field,
+                "the ids are empty or do not decode to the row's text, and the row lacks the text of its prompt or of "
+                "its answers. Give both, or set model_name to the tokenizer that made the ids.",
+            )
+        if not all(found):
+            row.note(GAVE_WAY)
+        if given is None or not len(given):
+            given = self.encode_prompt(prompt.content, prompt.tools).ids.astype(np.int64)
+        return [
+            _with_sample(reply, prompt, given, sample, (sample or samples[min(at, len(samples) - 1)]).temperature)
+            for at, (reply, sample) in enumerate(zip(replies, found, strict=True))
+        ]
+
+    def _check_vocabulary(self, field: str, ids: Ids | None) -> None:
+        if ids is not None and ids.max(initial=0) >= (size := self.codec.vocabulary_size):
+            raise BadRow(
+                field,
+                f"{ids.max()} is not an id in the vocabulary of {size} tokens. Set model_name to the tokenizer that "
+                "made these ids.",
+            )
+
+    def _find(self, reply: Any, samples: list[Sample], at: int) -> Sample | None:
+        """The answers may have been sorted or filtered since they were sampled, so every sample is tried."""
+        if isinstance(reply, list) or (isinstance(reply, dict) and "tool_calls" in reply):
+            return None
+        text, thought = (reply, "") if isinstance(reply, str) else (reply["content"], reply.get("reasoning_content"))
+        for sample in (*samples[at:], *samples[:at]):
+            for form in self._texts(sample.ids):
+                if (thought.strip() in form and form.rstrip().endswith(text.strip())) if thought else form == text:
+                    return sample
+        return None
+
+    def _texts(self, ids: Ids) -> Iterator[str]:
+        """The ways in which samplers write these ids as text."""
+        if ids.max(initial=0) >= self.codec.vocabulary_size:
+            return
+        has_stop = len(ids) and ids[-1] in self.codec.possible_stops
+        for part in (ids[:-1], ids) if has_stop else (ids,):
+            for skips in (False, True):
+                for text in (self.codec.decode(part, goes_on, skips) for goes_on in (False, True)):
+                    yield from (text, self.without_turn_end(text))
+
+    def _is_prompt(self, row: Row, ids: Ids, prompt: Prompt) -> bool:
+        """A sampler may frame the prompt in its own way, as with today's date, so only the turns' text must agree."""
+        if ids.max(initial=0) >= self.codec.vocabulary_size:
+            return False
+        theirs = self.codec.decode(ids)
+        was_cut = row.has_column("row") and (row.peek_cell("truncated") or row.peek_cell("input_truncated"))
+        if theirs == prompt.content:
+            return True
+        own = self.encode_prompt(prompt.content, prompt.tools).ids
+        if np.array_equal(own, ids):
+            return True
+        ours = self.codec.decode(own)
+        if was_cut:  # `generate` has cut it to another max_length than this run has.
+            return _is_within(*sorted((ids.tolist(), own.tolist()), key=len))
+        for turn in as_turns(prompt.content, "user"):
+            before, text, after = ours.rpartition(turn["content"].strip() or ours)
+            # Where both have the same frame, the text must fill it, or a shortened prompt would pass.
+            left, right = (frame * (frame in theirs) for frame in (before[-_FRAME_CHARS:], after[:_FRAME_CHARS]))
+            if text and text != ours and left + text + right not in theirs:
+                return False
+        return bool(ours.strip() != str(prompt.content).strip() or ours.strip() == theirs.strip())
+
+
+def _is_within(shorter: list[int], longer: list[int]) -> bool:
+    """Whether leaving out some of the longer list gives the shorter one."""
+    rest = iter(longer)
+    return all(token in rest for token in shorter)
+
+
+def _with_sample(reply: Any, prompt: Prompt, prompt_ids: Ids, sample: Sample | None, temperature: float) -> Any:
+    if isinstance(reply, list):
+        return reply
+    text = SampledText(reply if isinstance(reply, str) else reply["content"])
+    text.prompt, text.prompt_ids, text.sample, text.temperature = prompt, prompt_ids, sample, temperature
+    return text if isinstance(reply, str) else reply | {"content": text}
+
+
+def sampled_text(reply: Any) -> SampledText | None:
+    text = reply["content"] if isinstance(reply, dict) else reply
+    return text if isinstance(text, SampledText) else None
+
+
+def encode_replies(
+    prompt: Prompt, replies: list[Any], from_text: Callable[[list[Any]], list[Tokens]], max_length: int, opening: int
+) -> list[Tokens]:
+    """One sequence for each reply: of its sampled ids if it has any for this prompt, and otherwise `from_text`."""
+    texts = list(map(sampled_text, replies))
+    drawn = {
+        at: (text.prompt_ids, text.sample)
+        for at, text in enumerate(texts)
+        if text is not None and text.sample and text.prompt == prompt
+    }
+    others = [at for at in range(len(replies)) if at not in drawn]
+    found = dict(zip(others, from_text([replies[at] for at in others]) if others else (), strict=True))
+    whole = [Tokens(np.r_[ids, s.ids], np.r_[np.zeros(len(ids), np.bool_), s.is_drawn]) for ids, s in drawn.values()]
+    logprobs = {}
+    for (at, (_, sample)), before, tokens in zip(
+        drawn.items(), whole, whole and fit_replies(whole, opening, max_length), strict=True
+    ):
+        found[at] = tokens
+        if tokens.supervised.argmax() == before.supervised.argmax():  # Behind a cut prompt, they would not hold.
+            logprobs[at] = sample.logprobs[sample.is_drawn][: tokens.supervised.sum()]
+    return [
+        found[at]
+        if text is None
+        else SampledTokens(found[at].ids, found[at].supervised, found[at].cut, logprobs.get(at), text.temperature)
+        for at, text in enumerate(texts)
+    ]
+
+
+def values_of(sequences: list[Tokens]) -> dict[str, Any]:
+    sampled = [t if isinstance(t, SampledTokens) else SampledTokens(t.ids, t.supervised) for t in sequences]
+    logprobs = np.concatenate(
+        [np.full(t.supervised.sum(), np.nan) if t.logprobs is None else t.logprobs for t in sampled]
+    )
+    values: dict[str, Any] = {} if np.isnan(logprobs).all() else {"sampled_logprobs": logprobs}
+    temperatures = [tokens.temperature for tokens in sampled]
+    return values | ({} if set(temperatures) == {1} else {"temperature": temperatures})
