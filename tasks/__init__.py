@@ -10,6 +10,7 @@ from tasks.contract import check_contract
 from tasks.critic import Critic
 from tasks.distill import Distill
 from tasks.dpo import DPO
+from tasks.evaluation.replies import SampleReplies
 from tasks.groups import Groups
 from tasks.grpo import GRPO
 from tasks.inpo import INPO
@@ -37,6 +38,7 @@ __all__ = [
     "Outcome",
     "ProcessRewardModel",
     "RewardModel",
+    "SampleReplies",
     "SaveBest",
     "SaveOnSigterm",
     "ShardedStrategy",

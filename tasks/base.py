@@ -76,7 +76,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self.hparams.update(self._arguments.subclass_options | vars(options))
         self.strict_loading = not options.lora
         self.last_outcome: Outcome | None = None
-        """That of the latest batch of `validate` or `test`, from which `--output` takes each row's loss."""
+        """That of the latest batch of a validation or a test, from which intervals and each row's loss are taken."""
         self._restored = RunRecord()
         """The record of the checkpoint that was last loaded."""
         self.trained_run: RunRecord | None = None
@@ -469,7 +469,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         return losses.sum() * batch["loss_scale"], outcome
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
-        self.last_outcome = None if self.trainer.state.fn == "fit" else outcome
+        self.last_outcome = None if stage == "train" else outcome
         tallies = self._tallies[stage]
         for suffix in ("", f"/{batch['subset']}") if isinstance(batch.get("subset"), str) else ("",):
             if suffix not in tallies:

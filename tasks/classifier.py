@@ -6,6 +6,7 @@ from torch import Tensor
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from tasks.base import BaseTask
+from tasks.losses import calibration_error
 from tasks.metrics import Outcome
 
 
@@ -30,16 +31,35 @@ class Classifier(BaseTask):
         return len(self.hparams.classes)
 
     def outcome(self, batch: Batch) -> Outcome:
-        logprobs = class_logprobs(batch, self.scores(batch))
+        logprobs = class_logprobs(batch, scores := self.scores(batch))
         labels = batch["label_probabilities"].view(logprobs.shape)
         loss = -(labels * logprobs).sum(1)
-        return Outcome(loss, {"log_loss": loss, "accuracy": logprobs.argmax(1) == labels.argmax(1)})
+        is_right = logprobs.argmax(1) == labels.argmax(1)
+        if self.training:
+            return Outcome(loss, {"log_loss": loss, "accuracy": is_right})
+        calibration = {"calibration_error": (calibration_error, logprobs.amax(1).exp(), is_right)}
+        return Outcome(
+            loss, {"log_loss": loss, "accuracy": is_right}, calibration, judge_checks(batch, scores, is_right)
+        )
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         return {"probabilities": class_logprobs(batch, self.scores(batch)).exp()}
 
     def exported_config(self, data: BaseDM) -> dict[str, Any]:
         return {"id2label": dict(enumerate(self.hparams.classes))}
+
+
+def judge_checks(batch: Batch, scores: Tensor, is_right: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """For battles: whether the verdict holds when the loser has more words, and when the responses change places."""
+    checks = {}
+    if "response_words" in batch:
+        winner, (a, b) = batch["label_probabilities"].argmax(1), batch["response_words"].unbind(1)
+        is_longer_worse = ((winner == 0) & (a < b)) | ((winner == 1) & (a > b))
+        checks["accuracy_longer_worse"] = is_right & is_longer_worse, is_longer_worse
+    if "class_order" in batch and len(scores) == 2 * len(is_right):
+        given, swapped = scores.gather(1, batch["class_order"]).argmax(1).chunk(2)
+        checks["swap_agreement"] = given == swapped, given >= 0
+    return checks
 
 
 def class_logprobs(batch: Batch, scores: Tensor) -> Tensor:

@@ -87,11 +87,16 @@ class DPO(BaseTask):
             values = rewards / lengths if options.loss in ("ipo", "sigmoid_norm") else rewards
             loss = groups.mean(pair_loss(*groups.sides(values), options))
         nll = groups.mean(-groups.sides(logprobs / lengths)[0])
-        return Outcome(loss + options.nll_weight * nll, groups.metrics(options.beta * rewards))
+        return Outcome(loss + options.nll_weight * nll, policy_metrics(groups, options.beta * rewards, logprobs))
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         logprobs, groups = self.logprobs(batch), Groups(batch)
         return groups.predictions("logprob", groups.sums(logprobs))
+
+
+def policy_metrics(groups: Groups, rewards: Tensor, logprobs: Tensor) -> dict[str, Tensor]:
+    """A falling loss can hide that both sides have become less likely, which their own means show."""
+    return groups.metrics(rewards) | groups.side_means("reward", rewards) | groups.side_means("logprob", logprobs)
 
 
 def pair_loss(chosen: Tensor, rejected: Tensor, options: Any) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch
+from tasks.backbone.sequences import target_counts
+from tasks.losses import calibration_error
 
 
 class Groups:
@@ -83,6 +85,25 @@ class Groups:
             )
             metrics["top1"] = among_top > among_rest
         return metrics
+
+    def side_means(self, name: str, values: Tensor) -> dict[str, Tensor]:
+        """[A] to two of [E]: `chosen_NAME` and `rejected_NAME`, the means over the better and the worse answers."""
+        return {
+            f"{side}_{name}": self.mean(own)
+            for side, own in zip(("chosen", "rejected"), self.sides(values.detach()), strict=True)
+        }
+
+    def length_check(self, values: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """For an outcome's `ratios`: the accuracy on those ordered pairs whose worse answer has more tokens."""
+        is_longer_worse = self.gaps(self.sums(target_counts(self._batch))) < 0
+        return {
+            "accuracy_longer_worse": (self.mean(is_longer_worse & (self.gaps(values) > 0)), self.mean(is_longer_worse))
+        }
+
+    def calibration(self, rewards: Tensor) -> dict[str, tuple[Any, ...]]:
+        """For an outcome's `ranked`: whether Bradley-Terry's confidence in each ordered pair's winner is deserved."""
+        gaps = self.gaps(rewards.detach())
+        return {"calibration_error": (calibration_error, gaps.abs().sigmoid(), gaps > 0, self._groups[self._better])}
 
     def predictions(self, name: str, values: Tensor) -> dict[str, Any]:
         """For pairs, `chosen_NAME` and `rejected_NAME`. For groups, the list `NAMEs` and the index of the `best`."""

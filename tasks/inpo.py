@@ -4,6 +4,7 @@ from typing import Any
 
 from datamodules import Batch, Needs, PacklightError
 from tasks.base import BaseTask
+from tasks.dpo import policy_metrics
 from tasks.groups import Groups
 from tasks.losses import inpo_loss
 from tasks.metrics import Outcome
@@ -42,7 +43,7 @@ class INPO(BaseTask):
         policy, reference, previous = groups.sums(logprobs), *map(groups.fixed_logprobs, ("reference", "previous"))
         gaps = groups.gaps(policy), groups.gaps(reference), groups.gaps(previous)
         loss = inpo_loss(*gaps, self.hparams.eta, self.hparams.tau_eta_ratio)
-        return Outcome(groups.mean(loss), groups.metrics(policy - reference))
+        return Outcome(groups.mean(loss), policy_metrics(groups, policy - reference, policy))
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         logprobs, groups = self.logprobs(batch), Groups(batch)

@@ -1,4 +1,4 @@
-"""The formulas of the losses. Those of preferences take and give one number for each pair."""
+"""The formulas of the losses and checks. Those of preferences take and give one number for each pair."""
 
 import math
 
@@ -74,3 +74,9 @@ def top_k_divergence(teacher: Tensor, student: Tensor) -> Tensor:
     p = torch.cat([teacher.exp(), -torch.expm1(teacher.logsumexp(1, keepdim=True).clamp(max=0))], 1)
     counts = (p > 0) & student.isfinite()  # With the whole vocabulary, the teacher's rest is only rounding.
     return (p * (p.log() - student).where(counts, 0)).sum(1)
+
+
+def calibration_error(confidence: Tensor, is_right: Tensor) -> Tensor:
+    """How far the confidence in a verdict is from the share of such verdicts that are right, over ten equal bins."""
+    bins = (confidence.nan_to_num(0) * 10).long().clamp(0, 9)
+    return confidence.new_zeros(10).index_add(0, bins, confidence - is_right).abs().sum() / len(confidence)

@@ -21,8 +21,11 @@ class Outcome:
     """One for each term of the loss: an example, a step or a token. None if the batch cannot be trained on."""
     means: Mapping[str, Tensor] = field(default_factory=dict)
     """Values whose mean over the whole split is a metric."""
-    ranked: Mapping[str, tuple[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor]] = field(default_factory=dict)
-    """Metrics that need the whole split at once, as (function, predictions, targets)."""
+    ranked: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Metrics that need the whole split at once, as (function, predictions, targets). If those are not one for each
+    example, sequence or target, a fourth item may give the example of each, so that the metric has an interval."""
+    ratios: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Means over a part of the data, as each example's sum and count. One that counts nothing is not logged."""
 
 
 class Tally(Metric):
@@ -40,6 +43,7 @@ class Tally(Metric):
         self.add_state("totals", torch.zeros(0, 2, dtype=dtype, device=device), dist_reduce_fx="sum")
         self._names: list[str] = []
         """In the order in which they came. `totals` has a sum and a count for each, in sorted order."""
+        self._ratios: set[str] = set()
         self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
 
     def update(self, outcome: Outcome, examples: int, weights: Tensor | None = None) -> None:
@@ -49,6 +53,8 @@ class Tally(Metric):
         """
         losses = outcome.losses if weights is None or outcome.losses is None else outcome.losses.flatten() * weights
         means = {**outcome.means, **({} if losses is None else {"loss": losses})}
+        means |= {name: sums for name, (sums, _) in outcome.ratios.items()}
+        self._ratios.update(outcome.ratios)
         values = {name: tensor.detach().flatten()[: None if examples else 0] for name, tensor in means.items()}
         for name in (name for name in (*values, "examples") if name not in self._names):
             self._names.append(name)
@@ -59,16 +65,20 @@ class Tally(Metric):
         counts = [examples if name == "examples" else len(values.get(name, ())) for name in names]
         on_host = torch.tensor(counts, dtype=sums.dtype, device="cpu")
         self.totals += torch.stack([sums, on_host.to(sums.device, non_blocking=sums.is_cuda)], 1)
-        if weights is not None and examples:
-            self.totals[names.index("loss"), 1] += weights.to(self.totals).sum() - len(weights)
+        weighted = {name: own for name, (_, own) in outcome.ratios.items()} | (
+            {} if weights is None else {"loss": weights}
+        )
+        for name, own in weighted.items() if examples else ():
+            self.totals[names.index(name), 1] += own.detach().to(self.totals).sum() - len(own)
         for name, (function, *columns) in outcome.ranked.items():
-            pairs = torch.stack([column.detach().float() for column in columns], 1)
+            pairs = torch.stack([column.detach().float() for column in columns[:2]], 1)
             self._ranked.setdefault(name, (function, []))[1].append(pairs if examples else pairs[:0])
 
     def compute(self) -> dict[str, Tensor]:
         """The metrics over all ranks' batches. Every rank must call it."""
         totals = dict(zip(sorted(self._names), self.totals.cpu(), strict=True))
-        results = {name: (totals[name][0] / totals[name][1]).float() for name in self._names}
+        names = [name for name in self._names if name not in self._ratios or totals[name][1]]
+        results = {name: (totals[name][0] / totals[name][1]).float() for name in names}
         results["examples"] = totals["examples"][1].float()
         for name, (function, pairs) in self._ranked.items():
             results[name] = function(*torch.cat(gathered(torch.cat(pairs).cpu())).unbind(1))

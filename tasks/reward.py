@@ -39,9 +39,9 @@ class RewardModel(BaseTask):
         chosen, rejected = groups.sides(rewards)
         margin = chosen - rejected - (groups.for_pairs(batch["margin"]) if "margin" in batch else 0)
         loss = groups.listwise_loss(margin) if self.hparams.ranking == "listwise" else groups.mean(sigmoid_loss(margin))
-        return Outcome(
-            loss + self.hparams.center_weight * groups.mean((chosen + rejected) ** 2), groups.metrics(rewards)
-        )
+        loss = loss + self.hparams.center_weight * groups.mean((chosen + rejected) ** 2)
+        checks = ({}, {}) if self.training else (groups.calibration(rewards), groups.length_check(rewards))
+        return Outcome(loss, groups.metrics(rewards), *checks)
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         scores, groups = self.scores(batch)[:, 0], Groups(batch)

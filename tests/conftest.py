@@ -110,7 +110,7 @@ def cli(capsys):
     def run(*words, fails=False, accelerator="cpu"):
         capsys.readouterr()
         words = [str(word) for word in words]
-        if accelerator and words[0] in ("fit", "validate", "test", "predict", "generate"):
+        if accelerator and words[0] in ("fit", "validate", "test", "predict", "generate", "compare"):
             words[1:1] = [f"--trainer.accelerator={accelerator}"]
         if not fails:
             main(words)

@@ -20,10 +20,12 @@ PUBLIC = {
     "Spellings with_context context_as_text drop_if_marked_bad Column make_batch",
     "tasks": "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
     "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups SaveBest "
-    "share_prefixes Distill",
+    "share_prefixes Distill SampleReplies",
 }
 DATA_PARTS = "core options sources formats text store batching resume report base TASK"
-MODEL_PARTS = "options backbone groups losses metrics weights reference checkpoints training base TASK contract"
+MODEL_PARTS = (
+    "options backbone losses groups metrics weights reference checkpoints training base evaluation TASK contract"
+)
 LAYERS = [
     *(f"datamodules.{name}" for name in DATA_PARTS.split()),
     "datamodules",

@@ -55,6 +55,13 @@ def test_the_commands_on_evaluation(cli, shallow):
     assert len(read_jsonl("rows.jsonl")) == 16 and all("loss" in line for line in read_jsonl("rows.jsonl"))
 
 
+def test_the_commands_and_the_code_on_comparing(cli, shallow):
+    run_commands(cli, "comparing.md", shallow)
+    exec(blocks("comparing.md", "python")[0], names := {})
+    assert names["suspects"][0]["loss"] == max(line["loss"] for line in read_jsonl("fold0.jsonl"))
+    assert "Did it get better?" in Path("comparison.html").read_text() and read_jsonl("runs/dpo/replies.jsonl")
+
+
 def test_from_a_base_model_through_sft_and_dpo(cli):
     base = save_tiny("base", AutoTokenizer.from_pretrained(GPT2), "gpt2", hidden_size=8, num_hidden_layers=1)
     run_commands(cli, "starting-points.md", base)

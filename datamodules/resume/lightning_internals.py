@@ -22,6 +22,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _call_callback_hooks
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
@@ -314,3 +315,15 @@ class FlagsBeatCheckpoint:
 
     def _parse_ckpt_path(self) -> None:
         pass
+
+
+def validate_at_end(trainer: Trainer) -> None:
+    """Validates once more as `fit` ends. Callbacks take it for `validate`, so it changes no checkpoint or schedule."""
+    state = trainer.state
+    with (
+        replaced(state, "fn", TrainerFn.VALIDATING),
+        replaced(state, "stage", RunningStage.VALIDATING),
+        replaced(trainer.validate_loop, "verbose", False),
+        replaced(trainer.validate_loop, "inference_mode", False),
+    ):
+        trainer.validate_loop.run()

@@ -101,18 +101,34 @@ def remembered_together(*runs: bytes) -> bytes:
     return np.unique(np.frombuffer(b"".join(runs), "<u8")).tobytes()
 
 
-def set_apart(split: Split, trained_on: bytes, by: str) -> int:
-    """Moves the examples that a model was trained on to a subset of their own, and gives their count."""
+def seen_examples(split: Split, trained_on: bytes, by: str) -> NDArray[np.int64]:
+    """The indices of the examples that share a conversation with what a checkpoint remembers."""
     known = np.frombuffer(trained_on, "<u8")
     if by == BY_PROMPT or (by != BY_CONVERSATION and split.row_names[split.used_rows].all()):
         is_known = np.isin(keys_of([split], by)[0], known)
     else:
         is_known = goes_on_from(*split.openings, known)
-    if len(seen := np.flatnonzero(split.with_partners(is_known)[split.sizes["row"]])):
-        subsets = split.subsets or {UNSEEN: np.arange(len(split))}
+    return np.flatnonzero(split.with_partners(is_known)[split.sizes["row"]])
+
+
+def set_apart(split: Split, trained_on: bytes, by: str) -> int:
+    """Moves the examples that a model was trained on to a subset of their own, and gives their count."""
+    if len(seen := seen_examples(split, trained_on, by)):
+        subsets = split.named_subsets or {UNSEEN: np.arange(len(split))}
         rest = {name: np.setdiff1d(indices, seen) for name, indices in subsets.items()}
         split.subsets = {name: indices for name, indices in rest.items() if len(indices)} | {SEEN: seen}
     return len(seen)
+
+
+def conversation_of_examples(split: Split) -> Keys:
+    """A key for each example, which is the same for those that are not independent of each other.
+
+    They are those of one conversation and, if `holdout_by` names a column, those that have the same value there.
+    """
+    keys = joined(keys_of([split], BY_CONVERSATION)[0], split.row_examples)
+    if (names := split.row_names)[split.used_rows].all():
+        keys = joined(keys, np.unique(names, return_inverse=True)[1])
+    return keys[split.sizes["row"]]
 
 
 def subsets_of(split: Split, column: str) -> dict[str, NDArray[np.int64]]:

@@ -97,8 +97,10 @@ class Split:
         """Each example's row in the input, or the first of its rows."""
         self.account = Account(name, store, self.rows, evaluated, self.locate)
         self.added = AddedColumns(self.sizes)
+        self.named_subsets: dict[str, NDArray[np.int64]] = {}
+        """The indices of the examples with each value of `metrics_by`."""
         self.subsets: dict[str, NDArray[np.int64]] = {}
-        """The indices of the examples with each value of `metrics_by`, and of any that the model was trained on."""
+        """The same, but with any examples that the model was trained on in a subset of their own."""
         self.is_weighted = bool((self.sizes["weight"] != 1).any())
 
     def __len__(self) -> int:

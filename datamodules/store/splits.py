@@ -154,7 +154,7 @@ class Splits:
                 self.log.once(line)
             self._keep_added_columns(split)
             if self._metrics_by and split.name in ("val", "test"):
-                split.subsets = subsets_of(split, self._metrics_by)
+                split.subsets = split.named_subsets = subsets_of(split, self._metrics_by)
             check_declared_values(datasets[split.name], split)
             datasets[split.name].prepared_split = split
         self._name_unread_columns(splits)

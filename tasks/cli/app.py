@@ -32,6 +32,7 @@ from tasks.base import BaseTask
 from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, is_missing_metric, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
+from tasks.cli.compare import compare
 from tasks.cli.ownership import (
     RemoveEarlierRun,
     check_replaceable,
@@ -42,6 +43,7 @@ from tasks.cli.ownership import (
     new_folder,
 )
 from tasks.cli.run_folder import ClosingWords, MetricsFile, SaveConfig
+from tasks.cli.run_report import RunReport
 from tasks.training.failures import memory_advice
 from tasks.training.signals import SaveOnSigterm
 
@@ -135,7 +137,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         if saves:
             callbacks.append(SaveLast())
         if not config.fast_dev_run:
-            callbacks.append(ClosingWords())
+            callbacks += [RunReport(), ClosingWords()] if is_fit else []
         if not any(isinstance(callback, SaveOnSigterm) for callback in callbacks):
             callbacks.append(SaveOnSigterm())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -186,37 +188,44 @@ def main(args: list[str] | None = None) -> None:
         warnings.filterwarnings("ignore", f".*{message}")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
     try:
-        is_command = bool(args) and args[0] in _COMMANDS
-        completed = flags.complete(args[0], args[1:]) if is_command else flags.Completed(args[1:])
-        args[1:], classes, stored, is_seeded = completed
-        _CLI(
-            **classes,
-            stored=stored,
-            is_seeded=is_seeded,
-            trainer_class=Commands,
-            trainer_defaults={
-                "log_every_n_steps": 1,
-                "num_sanity_val_steps": 0,
-                "gradient_clip_val": 1.0,
-                "enable_model_summary": False,
-            },
-            seed_everything_default=0,
-            save_config_callback=SaveConfig,
-            parser_kwargs={
-                "prog": help_text.program(),
-                "description": help_text.DESCRIPTION,
-                "epilog": help_text.classes(),
-            },
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            args=args or ["--help"],
-        )
+        if args[:1] == ["compare"]:
+            compare(args[1:], _run_command)
+        else:
+            _run_command(args)
     except (PacklightError, MisconfigurationException) as error:
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         else:
             time.sleep(2)  # Launchers end all ranks when one exits, and the first has yet to speak.
         sys.exit(1)
+
+
+def _run_command(args: list[str]) -> LightningCLI:
+    is_command = bool(args) and args[0] in _COMMANDS
+    completed = flags.complete(args[0], args[1:]) if is_command else flags.Completed(args[1:])
+    args[1:], classes, stored, is_seeded = completed
+    return _CLI(
+        **classes,
+        stored=stored,
+        is_seeded=is_seeded,
+        trainer_class=Commands,
+        trainer_defaults={
+            "log_every_n_steps": 1,
+            "num_sanity_val_steps": 0,
+            "gradient_clip_val": 1.0,
+            "enable_model_summary": False,
+        },
+        seed_everything_default=0,
+        save_config_callback=SaveConfig,
+        parser_kwargs={
+            "prog": help_text.program(),
+            "description": help_text.DESCRIPTION,
+            "epilog": help_text.classes(),
+        },
+        auto_configure_optimizers=False,
+        load_from_checkpoint_support=False,
+        args=args or ["--help"],
+    )
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -23,12 +23,16 @@ from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
 from tasks.checkpoints.export import check_destination, export_model
 from tasks.cli.generate import prompts_of, report_unfinished, sampling_step
-from tasks.cli.outputs import WriteResults, print_metrics
+from tasks.cli.outputs import ShowResults, WriteResults
+from tasks.cli.ownership import RESULTS_FILE
+from tasks.evaluation.table import Table
 
 
 class Commands(Trainer):
     model_options = ""
     """The options that the command line gave the model, as text."""
+    table: Table | None = None
+    """Each example's values in the latest `validate` or `test`."""
     is_seeded = True
     """Whether the user has chosen a seed."""
 
@@ -59,16 +63,24 @@ class Commands(Trainer):
         output: str | None = None,
         verbose: bool = True,
         weights_only: bool | None = None,
+        results: str | None = "auto",
     ) -> Any:
-        """Prints the metrics on test_data.
+        """Prints the metrics on test_data, and writes them with their intervals to a file.
 
         Args:
             ckpt_path: The checkpoint to evaluate; without one, the model is used as it is loaded.
             output: Also write each row's results and loss to this JSONL file.
             verbose: Print the table of metrics.
             weights_only: Passed to `torch.load`.
+            results: The JSON file of the metrics, or null for none; by default test_results.json beside the
+                checkpoint or, without one, in the default_root_dir.
         """
-        return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only)
+        if results == "auto":
+            folder = Path(ckpt_path).expanduser().parent if ckpt_path else Path(self.default_root_dir)
+            path: Path | None = folder / RESULTS_FILE
+        else:
+            path = _output_file(results, datamodule, ckpt_path) if results else None
+        return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only, path)
 
     def predict(  # type: ignore[override]
         self, model: Any, datamodule: BaseDM, ckpt_path: str | None = None, output: str = "predictions.jsonl"
@@ -186,6 +198,7 @@ class Commands(Trainer):
         output: str | None,
         verbose: bool,
         weights_only: bool | None,
+        results_file: Path | None = None,
     ) -> Any:
         is_ours, path = isinstance(model, BaseTask), _output_file(output, data, ckpt_path) if output else None
         if path:
@@ -193,11 +206,12 @@ class Commands(Trainer):
             if not is_ours:
                 raise PacklightError("--output needs a reference model, or a subclass of tasks.BaseTask.")
         run = super().validate if split == "val" else super().test
-        with self._adding(WriteResults(path, data, split)) if path else nullcontext():
+        shown = ShowResults(
+            verbose, results_file, str(ckpt_path or model.hparams.get("model_name") or data.base_options.model_name)
+        )
+        with self._adding(shown), self._adding(WriteResults(path, data, split)) if path else nullcontext():
             results = run(model, None, ckpt_path, verbose and not is_ours, data, weights_only)
-        if verbose and is_ours and self.is_global_zero:
-            for metrics in results:
-                print_metrics(metrics, data.prepared_splits[split])
+        self.table = shown.table
         if path:
             rank_zero_info(f"Each row's results are in {path}")
         return results

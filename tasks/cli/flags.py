@@ -81,6 +81,15 @@ def complete(command: str, flags: list[str]) -> Completed:
     return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES, stored.run, is_seeded)
 
 
+def settings_of(flags: list[str]) -> dict[str, Any]:
+    """What these flags, and the config files among them, set."""
+    return _given([_with_bundled_config(*pair) for pair in _pairs(flags)])
+
+
+def flags_under(flags: list[str], prefixes: tuple[str, ...]) -> list[str]:
+    return [_spelled(flag, value) for flag, value in _pairs(flags) if flag.startswith(prefixes)]
+
+
 def _is_from_run(config: Path) -> bool:
     return config.read_text(encoding="utf-8-sig").startswith(SAVED_CONFIG)
 

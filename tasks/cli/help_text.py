@@ -53,7 +53,8 @@ def program() -> str:
 
 
 def classes() -> str:
-    lines = ["DataModules (--data), with their models; the first is the default:"]
+    lines = ["One more command, `compare`, says whether a second model is better than a first. See compare --help.", ""]
+    lines += ["DataModules (--data), with their models; the first is the default:"]
     for name, data in data_classes().items():
         lines.append(f"  {name:20}{_summary(data)} [{', '.join(data.models)}]")
     lines += ["", "Models (--model):"]

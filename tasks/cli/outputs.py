@@ -1,40 +1,29 @@
-"""A command's results: the table that `validate` and `test` print, and the file that has a line for each row."""
+"""A command's results: the figures of `validate` and `test`, and the file that has a line for each row."""
 
 import json
-import math
 import uuid
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM, Batch
 from datamodules.batching.sampler import PlanSampler
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError, printable
+from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import on_first_rank, together
 from datamodules.report.predictions import write_predictions
-from datamodules.store.account import FILTERED
 from datamodules.store.cache import source_digest
 from datamodules.store.journal import Journal, Result
-from datamodules.store.split import Split
 from tasks.backbone.sequences import to_device
 from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
+from tasks.evaluation.results import Collect, print_results, write_results
 from tasks.metrics import Outcome, owners_of
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
-
-_Z = 1.959964
-_ACCURACIES = ("accuracy", "exact_match")
-_WIDEST = 400
 
 
 class WriteResults(Callback):
@@ -141,40 +130,21 @@ def _by_example(batch: Batch, values: torch.Tensor) -> list[float | None]:
     return [total / size if size else None for total, size in zip(sums.tolist(), sizes.tolist(), strict=True)]
 
 
-def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    """The 95% interval of a proportion. Unlike the normal one, it holds for few examples and for shares near 0 or 1."""
-    centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
-    spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+class ShowResults(Collect):
+    """Prints an evaluation's table and writes its file, in whichever process has run it."""
 
+    def __init__(self, prints: bool, path: Path | None, model: str) -> None:
+        super().__init__()
+        self._prints, self._path, self._model = prints, path, model
 
-def print_metrics(results: Mapping[str, float], split: Split) -> None:
-    """Takes the logged metrics, which are named `STAGE/METRIC` or `STAGE/METRIC/SUBSET`."""
-    stage = split.name
-    subsets: dict[str, dict[str, float]] = defaultdict(dict)
-    prefix = f"{stage}/examples/"
-    names = [key.removeprefix(prefix) for key in results if key.startswith(prefix)]
-    for key, value in results.items():
-        metric, _, subset = key.removeprefix(f"{stage}/").partition("/")
-        if subset in names:
-            subsets[subset][f"{stage}/{metric}"] = value
-        else:
-            subsets[""][key] = value
-    size, accuracy = f"{stage}/examples", next((k for n in _ACCURACIES if (k := f"{stage}/{n}") in results), None)
-    others = [key for key in subsets[""] if key not in (size, accuracy)]
-
-    table = Table("subset", box=box.SIMPLE_HEAD)
-    for heading in (size, *((accuracy, "95% interval") if accuracy else ()), *others):
-        table.add_column(Text(heading), justify="right")
-    for name in ("", *names):
-        metrics = subsets[name]
-        count, cells = metrics.get(size, 0), [f"{metrics[key]:.4f}" if key in metrics else "" for key in others]
-        if accuracy:
-            share = metrics.get(accuracy, math.nan)
-            interval = "{:.3f} to {:.3f}".format(*wilson_interval(share, count)) if count and 0 <= share <= 1 else ""
-            cells = [f"{share:.4f}", interval, *cells]
-        table.add_row(*map(Text, (name or "(all)", f"{count:,.0f}", *cells)))
-    Console(highlight=False, width=_WIDEST).print(table)  # A narrower console would shorten the numbers.
-    if skipped := {why: len(rows) for why, rows in split.account.remarked()[0].items() if why != FILTERED}:
-        reasons = ", ".join(f"{count} as {printable(why)}" for why, count in skipped.items())
-        print(f"  {sum(skipped.values())} of {len(split.rows)} rows were skipped, and do not count here: {reasons}.")
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not (trainer.is_global_zero and (self._prints or self._path) and self.table and (results := self.results())):
+            return
+        if self._prints:
+            print_results(results, len(self.table.split.rows))
+        if self._path:
+            try:
+                write_results({"model": self._model, **results}, self._path)
+                rank_zero_info(f"The results are in {self._path}")
+            except PacklightError as error:
+                rank_zero_warn(f"The results are not kept. {error}")

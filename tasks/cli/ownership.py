@@ -14,7 +14,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules import PacklightError
 from datamodules.core.writing import check_writable, claiming, explained
 from datamodules.resume.record import RunRecord, read_checkpoint
+from tasks.evaluation.replies import REPLIES_FILE
 
+RESULTS_FILE = "test_results.json"
 _CHECKPOINTS = ("last.ckpt", "best.ckpt", "checkpoints/*.ckpt")
 
 
@@ -124,6 +126,7 @@ class RemoveEarlierRun(Callback):
 
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for file in checkpoints_in(trainer.default_root_dir):
+        others = [Path(trainer.default_root_dir, name) for name in (RESULTS_FILE, REPLIES_FILE, "report.html")]
+        for file in (*checkpoints_in(trainer.default_root_dir), *others):
             with explained(file):
-                file.unlink()
+                file.unlink(missing_ok=True)

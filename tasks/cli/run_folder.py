@@ -21,7 +21,9 @@ from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveLast, last_checkpoint
 from tasks.cli.help_text import program
 
-_RESTORED = re.compile(r"tasks\.SaveBest|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)")
+_RESTORED = re.compile(
+    r"tasks\.(SaveBest|SampleReplies)|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)"
+)
 
 
 def is_restored(callback: Any) -> bool:
@@ -56,19 +58,14 @@ class SaveConfig(SaveConfigCallback):
 class ClosingWords(Callback):
     """Says how the run ended, where its results are, and what to type next."""
 
-    _validated_at: int | None = None
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated_at = trainer.global_step
-
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder, steps = _shortest(trainer.default_root_dir), trainer.global_step
         ending = f"\nFinished after {steps} step{'s' * (steps != 1)}."
         overall = {k: v for k, v in trainer.callback_metrics.items() if "val" in k and k.count("/") < 2}
         if metrics := [f"{name} {value:.4g}" for name, value in overall.items()]:
-            is_earlier = self._validated_at not in (None, steps)
-            ending += f" After step {self._validated_at}:" * is_earlier + f" {', '.join(metrics)}"
-        lines = [ending, f"Results are in {folder}"]
+            ending += f" {', '.join(metrics)}"
+        report = os.path.join(folder, "report.html")
+        lines = [ending, f"Results are in {folder}" + f"; open {report}" * os.path.exists(report)]
         is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
         path = last_checkpoint(folder) if is_saved else ""
         for saver in trainer.checkpoint_callbacks:
@@ -80,8 +77,10 @@ class ClosingWords(Callback):
         if os.path.exists(path) and isinstance(pl_module, BaseTask):
             checkpoint = f"--ckpt_path {shlex.quote(path)}"
             rows = " --data.predict_data FILE" if pl_module.attached_data().base_options.given_data else ""
+            start = shlex.quote(pl_module.hparams.init_from or pl_module.hparams.model_name)
             lines += [
                 "Next:",
+                f"  {program()} compare --first {start} --second {shlex.quote(path)}{rows.replace('predict', 'test')}",
                 f"  {program()} predict {checkpoint}{rows} --output predictions.jsonl",
                 f"  {program()} export {checkpoint} --output {shlex.quote(f'{folder}/model')}",
             ]

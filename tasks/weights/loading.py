@@ -106,12 +106,17 @@ def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str)
 def check_same_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str) -> None:
     """The ids that a DataModule makes must mean to the model what they meant in its own training."""
     if source.name != tokenizer_name and (file := source.file("tokenizer.json")):
-        stored, used = Tokenizer.from_file(str(file)).get_vocab(), tokenizer.get_vocab()
-        if len(stored.items() & used.items()) < _SAME_TOKENIZER * min(len(stored), len(used)):
+        stored = Tokenizer.from_file(str(file)).get_vocab()
+        if not is_same_vocabulary(stored, tokenizer.get_vocab()):
             raise PacklightError(
                 f"{source.name} has another tokenizer than {tokenizer_name}, whose ids mean nothing to it. Give the "
                 "model as --data.model_name. A reference or a teacher must be a model with the same tokenizer."
             )
+
+
+def is_same_vocabulary(first: dict[str, int], second: dict[str, int]) -> bool:
+    """Whether two tokenizers differ in no more than some added tokens."""
+    return len(first.items() & second.items()) >= _SAME_TOKENIZER * min(len(first), len(second))
 
 
 def check_teacher(source: Pretrained, tokenizer: Any) -> None:

@@ -121,9 +121,9 @@ def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
 def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, shallow, log):
     cli("fit", "--data.model_name", shallow, "--data", "PreferenceDM")
     (folder,) = Path("runs").iterdir()
-    assert sorted(file.name for file in folder.iterdir()) == ["config.yaml", "last.ckpt", "metrics.csv"]
+    assert sorted(file.name for file in folder.iterdir()) == ["config.yaml", "last.ckpt", "metrics.csv", "report.html"]
     assert "bundled sample" in log.text and "shared layout" in log.text and f"Results are in {folder}" in log.text
-    for command in re.findall(r"packlight ((?:predict|export) .*)", log.text):
+    for command in re.findall(r"packlight ((?:compare|predict|export) .*)", log.text):
         cli(*command.split())
     assert len(read_jsonl("predictions.jsonl")) == 16 and (folder / "model/config.json").exists()
     losses = metric(folder, "train/loss")
@@ -308,6 +308,7 @@ def test_seed_everything_decides_the_order_unless_the_data_has_a_seed(cli, shall
     assert yaml.safe_load(Path("run/config.yaml").read_text())["seed_everything"] == 5
 
 
-def test_the_closing_words_say_when_the_metrics_are_older_than_the_weights(cli, shallow, log):
-    cli("fit", *pair_flags(shallow, 17), "--trainer.max_steps=3")
-    assert "Finished after 3 steps. After step 2: val/" in log.text
+def test_the_closing_words_have_the_metrics_of_the_final_weights(cli, shallow, log):
+    cli("fit", *pair_flags(shallow, 17), "--trainer.max_steps=3", "--model.lr=1e-2", *RUN)
+    earlier, final = metric("run", "val/loss")
+    assert f"val/loss {final:.4g}" in log.text and f"val/loss {earlier:.4g}" not in log.text

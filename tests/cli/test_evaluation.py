@@ -1,7 +1,6 @@
 """Evaluation says on which subsets and rows a model fails, and how sure its figures are."""
 
 import json
-import math
 import re
 
 import pytest
@@ -10,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import ArenaDM, CriticDM, FeedbackDM, GroupDM, PacklightError, PreferenceDM
 from tasks import RewardModel
-from tasks.cli.outputs import wilson_interval
+from tasks.evaluation.intervals import wilson_interval
 from tests.cli.flags import task_flags
 from tests.helpers import (
     examples,
@@ -79,12 +78,6 @@ def test_the_table_has_each_subsets_size_and_interval_and_keeps_its_name_as_text
         share = sum(line["chosen_reward"] > line["rejected_reward"] for line in own) / len(own)
         cells = re.search(rf"{re.escape(name)} +(\d+) +(\S+) +(\S+) to (\S+)", table).groups()
         assert list(map(float, cells)) == pytest.approx([len(own), share, *wilson_interval(share, len(own))], abs=1e-3)
-
-
-@pytest.mark.parametrize("right, count", [(0, 10), (7, 10), (81, 263), (5, 5)])
-def test_the_intervals_ends_are_the_shares_from_which_the_result_is_1_96_deviations_away(right, count):
-    for end in wilson_interval(right / count, count):
-        assert abs(right / count - end) == pytest.approx(1.96 * math.sqrt(end * (1 - end) / count), abs=1e-4)
 
 
 @pytest.mark.parametrize("task", [*TASKS, "group sft", "group reward", "feedback sft"])

@@ -41,6 +41,8 @@ def test_every_model_trains_resumes_evaluates_and_exports(gpu, model_class):
     assert (precision_of("run"), precision_of("cpu")) == ("bf16-mixed", "32-true")
     assert metric("run", "train/loss") == pytest.approx(metric("cpu", "train/loss"), rel=0.02, abs=0.02)
     assert "loss" in gpu("test", LAST)
+    compared = json.loads(gpu("compare", "--first=cpu", "--second=run", "--json"))["metrics"]
+    assert compared["loss"]["difference"] == pytest.approx(0, abs=0.05 + 0.05 * abs(compared["loss"]["first"]))
     gpu("predict", LAST)
     assert len(read_jsonl("predictions.jsonl")) == 4
     if model_class.head_size is BaseTask.head_size and data_class.__name__ != "ProcessRewardDM":

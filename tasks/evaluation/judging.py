@@ -1,0 +1,128 @@
+"""Turns two policies' answers, and a judge's rewards for them, into win rates."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.store.split import Split
+from tasks.evaluation.comparison import Comparison, Pairing
+from tasks.evaluation.intervals import Floats, jackknife
+from tasks.evaluation.table import Figures, Table
+
+Line = dict[str, Any]
+_PULL_TO_A_HALF, _PULL_OF_LENGTH = 0.25, 1e-6
+"""The ridge penalties. Where length alone could explain every win, they make it the explanation."""
+_FEW = 5
+_ROWS_SHOWN = 10
+
+
+@dataclass
+class Answers:
+    """What one policy said."""
+
+    split: Split
+    lines: dict[int, Line]
+    """The lines of `generate`, by row."""
+    trained_on: tuple[bytes, str]
+
+
+@dataclass
+class Judged:
+    """For each prompt, the judge's rewards and its numbers of tokens, both [2, samples], by row."""
+
+    rewards: dict[int, Floats]
+    tokens: dict[int, NDArray[np.int64]]
+
+
+def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, counts_tokens: bool) -> None:
+    """Each sample meets the other model's sample of the same number, which had the same random numbers."""
+    wins, gaps = {}, {}
+    for row, (first, second) in judged.rewards.items():
+        texts = [
+            list(zip(side.lines[row]["completions"], side.lines[row]["unfinished"], strict=True)) for side in sides
+        ]
+        is_same = np.array([a == b for a, b in zip(*texts, strict=True)])
+        wins[row] = np.where(is_same, 0.5, (1 + np.sign(second - first)) / 2)
+        characters = np.array([[len(text) for text, _ in own] for own in texts])
+        gaps[row] = np.stack([np.diff(own, axis=0)[0] for own in (characters, judged.tokens[row])], 1)
+    first_table, second_table = (_table(side, wins, number, counts_tokens) for number, side in enumerate(sides))
+    pairing = Pairing((first_table, second_table), [side.trained_on for side in sides])
+    figures, rows = [pairing.figures(0), pairing.figures(1)], sides[1].split.row_numbers[pairing.indices[1]]
+    all_wins, all_gaps = (np.stack([own[row] for row in rows]) for own in (wins, gaps))
+    for name, at in pairing.parts.items():
+        _add_controlled(
+            figures[0][name],
+            figures[1][name],
+            all_wins[at],
+            all_gaps[at],
+            pairing.clusters[at],
+            int(pairing.clusters.max()) + 1,
+        )
+    comparison.add(pairing, figures, lambda name: True)
+
+    longer = all_gaps[pairing.is_counted][..., 0]
+    if min((longer > 0).sum(), (longer < 0).sum()) < _FEW <= np.count_nonzero(longer):
+        comparison.note(
+            "One model's answers are nearly always the longer ones, so length and quality cannot be told apart."
+        )
+    if not counts_tokens:
+        comparison.note("The models have different tokenizers, so length is in characters.")
+    differences = [(judged.rewards[row][1] - judged.rewards[row][0], row) for row in rows[pairing.is_counted].tolist()]
+    shown = sorted(differences, key=lambda entry: -np.abs(entry[0]).max())[:_ROWS_SHOWN]
+    comparison.rows["Answers on which the judge differs most"] = [
+        _shown(row, int(np.abs(gap).argmax()), sides, judged) for gap, row in shown if gap.any()
+    ]
+
+
+def _table(side: Answers, wins: dict[int, Floats], number: int, counts_tokens: bool) -> Table:
+    rows = side.split.row_numbers.tolist()
+    means = {name: np.zeros((len(rows), 2)) for name in ("win_rate", "length", "stopped")}
+    for index, row in enumerate(rows):
+        if row in wins:
+            line, won = side.lines[row], wins[row] if number else 1 - wins[row]
+            lengths = map(len, line["completion_ids" if counts_tokens else "completions"])
+            for name, total in zip(means, (won.sum(), sum(lengths), line["unfinished"].count(False)), strict=True):
+                means[name][index] = total, len(won)
+    return Table(side.split, np.isin(rows, list(wins)), means)
+
+
+def _add_controlled(first: Figures, second: Figures, wins: Floats, gaps: Floats, clusters: Any, size: int) -> None:
+    name = "length_controlled_win_rate"
+    found = jackknife(lambda is_kept: {name: length_controlled(wins[is_kept], gaps[is_kept])}, clusters, size)[name]
+    for figures, own in ((first, replace(found, value=1 - found.value, errors=-found.errors)), (second, found)):
+        later = {key: figures.pop(key) for key in ("length", "stopped")}
+        figures.update({name: own, **later})
+
+
+def length_controlled(wins: Floats, gaps: Floats) -> float:
+    """The chance of a win between answers of equal length, by a logistic regression on the gaps in length.
+
+    `gaps` has one more dimension than `wins`, for the different measures of length.
+    """
+    wins, gaps = wins.ravel(), gaps.reshape(wins.size, -1)
+    inputs = np.c_[np.ones(len(wins)), np.tanh(gaps / np.maximum(np.sqrt((gaps**2).mean(0)), 1e-9))]
+    pulls, weights = np.r_[_PULL_TO_A_HALF, [_PULL_OF_LENGTH] * gaps.shape[1]], np.zeros(inputs.shape[1])
+
+    def loss(weights: Floats) -> float:
+        logits = inputs @ weights
+        return float((np.logaddexp(0, logits) - wins * logits).sum() + pulls @ weights**2 / 2)
+
+    for _ in range(100):  # This is Newton's method, with steps that are halved until they help.
+        chances = (1 + np.tanh(inputs @ weights / 2)) / 2
+        curvature = (inputs.T * chances * (1 - chances)) @ inputs + np.diag(pulls)
+        step = np.linalg.solve(curvature, inputs.T @ (chances - wins) + pulls * weights)
+        while loss(weights - step) > loss(weights) and np.abs(step).max() > 1e-9:
+            step /= 2
+        weights = weights - step
+        if np.abs(step).max() < 1e-7:
+            break
+    return float((1 + np.tanh(weights[0] / 2)) / 2)
+
+
+def _shown(row: int, sample: int, sides: list[Answers], judged: Judged) -> dict[str, Any]:
+    first, second = (side.lines[row]["completions"][sample] for side in sides)
+    values = dict(zip(("first", "second"), judged.rewards[row][:, sample].tolist(), strict=True))
+    texts = {"prompt": sides[1].lines[row]["prompt"], "first": first, "second": second}
+    return {"place": sides[1].split.source_row(row).place, "metric": "reward", "values": values, "cells": texts}

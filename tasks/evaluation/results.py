@@ -1,0 +1,141 @@
+"""The results of one evaluation: how they are collected, the table that is printed, and the file that is written."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from datamodules import Batch
+from datamodules.core.errors import printable
+from datamodules.core.writing import replacing
+from datamodules.store.account import FILTERED
+from datamodules.store.split import Split
+from tasks.base import BaseTask
+from tasks.evaluation.intervals import Estimate
+from tasks.evaluation.table import OVER_SUBSETS, Collector, Table
+
+Results = dict[str, Any]
+"""Plain data: the `metrics`, each with its `value`, `low` and `high`, and the same for each of the `subsets`."""
+_WITH_INTERVAL = ("accuracy", "exact_match", "top1")
+_BELOW_THE_TABLE = (
+    "calibration_error",
+    "accuracy_longer_worse",
+    "swap_agreement",
+    OVER_SUBSETS,
+    "chosen_reward",
+    "rejected_reward",
+    "chosen_logprob",
+    "rejected_logprob",
+)
+_WIDEST = 400
+
+
+class Collect(Callback):
+    """Makes a `table` of each validation or test of a reference model."""
+
+    def __init__(self) -> None:
+        self.table: Table | None = None
+        self.logged: dict[str, float] = {}
+        """The metrics that Lightning has of the same evaluation."""
+        self._collector = Collector()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._collector = Collector()
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(pl_module, BaseTask) and pl_module.last_outcome is not None:
+            self._collector.add(batch, pl_module.last_outcome)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, BaseTask) and not trainer.sanity_checking:
+            data, name = pl_module.attached_data(), "test" if trainer.testing else "val"
+            if data.has_split(name):
+                self.table = self._collector.table(data.prepared_splits[name], pl_module.with_derived_metrics)
+                self.logged = {k: float(v) for k, v in trainer.callback_metrics.items()}
+
+    on_test_start, on_test_batch_end, on_test_end = on_validation_start, on_validation_batch_end, on_validation_end
+
+    def results(self) -> Results | None:
+        """A metric that the model logs by itself, or whose values belong to no row, has no interval."""
+        if self.table is None:
+            return None
+        split, summary = self.table.split, self.table.summary()
+        parts = {name: {"examples": count, "metrics": {}} for name, (count, _) in summary.items()}
+        prefix = f"{split.name}/examples/"
+        names = ["", *(key.removeprefix(prefix) for key in self.logged if key.startswith(prefix))]
+        for key, value in self.logged.items():
+            metric, _, subset = key.removeprefix(f"{split.name}/").partition("/")
+            metric, subset = (metric, subset) if subset in names else (key.removeprefix(f"{split.name}/"), "")
+            part: Any = parts.setdefault(subset, {"examples": 0, "metrics": {}})
+            if metric == "examples":
+                part["examples"] = int(value)
+            elif not key.startswith("train"):
+                part["metrics"][metric] = {"value": finite(value), "low": None, "high": None}
+        for name, (_, figures) in summary.items():
+            parts[name]["metrics"] |= {metric: as_data(estimate) for metric, estimate in figures.items()}  # type: ignore[operator]
+        everything = parts.pop("", {"examples": 0, "metrics": {}})
+        sources = list(dict.fromkeys(source.name for source in split.sources))
+        return {"split": split.name, "data": sources, **everything, "subsets": parts, "skipped": skipped_rows(split)}
+
+
+def as_data(estimate: Estimate) -> dict[str, float | None]:
+    return dict(zip(("value", "low", "high"), map(finite, (estimate.value, *estimate.interval())), strict=True))
+
+
+def finite(number: float) -> float | None:
+    """JSON has no NaN."""
+    return number if math.isfinite(number) else None
+
+
+def skipped_rows(split: Split) -> dict[str, int]:
+    return {why: len(rows) for why, rows in split.account.remarked()[0].items() if why != FILTERED}
+
+
+def write_results(results: Results, path: Path) -> None:
+    with replacing(path, "w", encoding="utf-8") as file:
+        json.dump(results, file, indent=2)
+
+
+def print_results(results: Results, rows: int) -> None:
+    """A line for all of the split's `rows` and one for each subset, and under them the figures for a closer look."""
+    stage, metrics = results["split"], results["metrics"]
+    below = [name for name in metrics if name.endswith(_BELOW_THE_TABLE)]
+    names = sorted((name for name in metrics if name not in below), key=lambda name: name not in _WITH_INTERVAL)
+    headings = [
+        words for name in names for words in (f"{stage}/{name}", "95% interval")[: 1 + (name in _WITH_INTERVAL)]
+    ]
+    lines = []
+    for subset, part in {"(all)": results, **results["subsets"]}.items():
+        cells = [_cells(part["metrics"].get(name))[: 1 + (name in _WITH_INTERVAL)] for name in names]
+        lines.append([subset, f"{part['examples']:,}", *(cell for own in cells for cell in own)])
+    print_grid(["subset", f"{stage}/examples", *headings], lines)
+    if below:
+        print_grid(["(all)", "value", "95% interval"], [[f"{stage}/{name}", *_cells(metrics[name])] for name in below])
+    if skipped := results["skipped"]:
+        reasons = ", ".join(f"{count} as {printable(why)}" for why, count in skipped.items())
+        print(f"  {sum(skipped.values())} of {rows} rows were skipped, and do not count here: {reasons}.")
+
+
+def _cells(figure: Mapping[str, Any] | None) -> list[str]:
+    if figure is None:
+        return ["", ""]
+    value = "nan" if figure["value"] is None else f"{figure['value']:.4f}"
+    return [value, "" if figure["low"] is None else f"{figure['low']:.3f} to {figure['high']:.3f}"]
+
+
+def print_grid(headings: list[str], lines: list[list[str]]) -> None:
+    grid = Grid(box=box.SIMPLE_HEAD)
+    for at, heading in enumerate(headings):
+        grid.add_column(Text(printable(heading)), justify="right" if at else "left")
+    for cells in lines:
+        grid.add_row(*(Text(printable(cell)) for cell in cells))
+    Console(highlight=False, width=_WIDEST).print(grid)  # A narrower console would shorten the numbers.

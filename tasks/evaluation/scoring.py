@@ -1,0 +1,117 @@
+"""Compares two models on labelled rows, and leaves out the metrics that would not mean the same for both."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tasks.backbone.view import ModelView
+from tasks.base import BaseTask
+from tasks.evaluation.comparison import Comparison, Pairing
+from tasks.evaluation.pages import ROWS_SHOWN, shown_row
+from tasks.evaluation.table import Table
+from tasks.options import TaskOptions
+from tasks.reference.stored import misfits
+from tasks.weights.loading import is_same_vocabulary
+
+_ON_THE_LOSSES_SCALE = ("loss", "margin", "kl", "clipped", "reward")
+_OF_TEXT = ("logprob", "exact_match", "unfinished", "exact_match_over_subsets")
+"""The endings of a policy's metrics that depend neither on its reference nor on where its tokens begin and end."""
+_NOT_OF_THE_LOSS = ("reference_name", "max_new_tokens", "classes", "ratings", "pooling")
+
+
+@dataclass
+class Scored:
+    """What is kept of a model once it has been tested, and its weights are gone."""
+
+    table: Table
+    trained_on: tuple[bytes, str]
+    loss: dict[str, Any]
+    """Its class, and the options of its loss."""
+    vocabulary: dict[str, int] | None
+    """That of a policy, whose metrics are for its own tokens."""
+    reference: Any
+    """Its reference's log-probs, if it has one."""
+    rounding_step: float
+
+    @classmethod
+    def of(cls, module: BaseTask, table: Table, trained_on: tuple[bytes, str]) -> "Scored":
+        options = {k: v for k, v in module.hparams.items() if k not in (*TaskOptions.names(), *_NOT_OF_THE_LOSS)}
+        vocabulary = module.attached_data().tokenizer.get_vocab() if module.batch_needs.predicts_tokens else None
+        added = table.split.added.by_run
+        reference = next(
+            (added[key].entries for key in ("reference_logprobs", "reference_token_logprobs") if key in added), None
+        )
+        return cls(
+            table,
+            trained_on,
+            {"": type(module), **options},
+            vocabulary,
+            reference,
+            ModelView(module.backbone).rounding_step,
+        )
+
+    def has_tokenizer_of(self, other: "Scored") -> bool:
+        return (
+            self.vocabulary is None or other.vocabulary is None or is_same_vocabulary(self.vocabulary, other.vocabulary)
+        )
+
+    def has_reference_of(self, other: "Scored") -> bool:
+        ours, theirs, sizes = self.reference, other.reference, self.table.split.sizes
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return ours is None and theirs is None
+        is_summed = len(ours) == sizes["sequences"].sum()
+        targets = (
+            np.repeat(sizes["targets"] / sizes["sequences"], sizes["sequences"]) if is_summed else np.ones_like(ours)
+        )
+        return not misfits(ours, theirs, targets, max(self.rounding_step, other.rounding_step)).any()
+
+    def count_ties_as_chance(self) -> bool:
+        """A policy that is its own reference gives every answer a reward of 0. It says whether this one is."""
+        means = self.table.means
+        if self.reference is None or not {"margin", "accuracy", "chosen_reward"} <= means.keys():
+            return False
+        if np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max() > max(
+            1e-4, 32 * self.rounding_step
+        ):
+            return False
+        means["accuracy"][:, 0] = means["accuracy"][:, 1] / 2
+        means.pop("top1", None)
+        return True
+
+
+def add_scores(comparison: Comparison, first: Scored, second: Scored) -> None:
+    only_text, same_loss = "", first.loss == second.loss
+    if not first.has_tokenizer_of(second):
+        only_text = "The models have different tokenizers, so figures for each token cannot be compared."
+    elif not first.has_reference_of(second):
+        only_text = "The models are measured against different references, so their rewards cannot be compared."
+    for name, side in (("first", first), ("second", second)):
+        if not only_text and side.count_ties_as_chance():
+            comparison.note(
+                f"The {name} model is the reference itself and prefers no answer, so its accuracy is that of chance."
+            )
+
+    def is_kept(name: str) -> bool:
+        if only_text:
+            return name.endswith(_OF_TEXT)
+        return same_loss or name == "log_loss" or not name.endswith(_ON_THE_LOSSES_SCALE)
+
+    pairing = Pairing((first.table, second.table), [first.trained_on, second.trained_on])
+    comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], is_kept)
+    if only_text or not same_loss:
+        reason = only_text or "The models' losses have different options, so figures on their scale cannot be compared."
+        comparison.note(f"{reason} Those are left out.")
+    names = [
+        name for name in ("loss", *comparison.metrics) if name in comparison.metrics and name in second.table.means
+    ]
+    if names:
+        values = [table.of_examples(names[0])[at] for table, at in zip(pairing.tables, pairing.indices, strict=True)]
+        gaps = np.nan_to_num(np.abs(values[1] - values[0])) * pairing.is_counted
+        comparison.rows["Rows on which the models differ most"] = [
+            shown_row(
+                second.table.split, pairing.indices[1][at], names[0], {"first": values[0][at], "second": values[1][at]}
+            )
+            for at in np.argsort(-gaps, kind="stable")[:ROWS_SHOWN]
+            if gaps[at]
+        ]
