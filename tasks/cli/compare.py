@@ -159,7 +159,7 @@ class _Steps:
     """The commands of one comparison. Every rank runs them all."""
 
     def __init__(self, contest: Contest, flags: list[str], run: Run, scratch: Path) -> None:
-        self._contest, self._flags, self._run, self._scratch = contest, flags, run, scratch
+        self._contest, self._flags, self._run_command, self._scratch = contest, flags, run, scratch
 
     def score(self, comparison: Comparison) -> None:
         sides, model = self._contest.sides, self._contest.model_class
@@ -249,7 +249,7 @@ class _Steps:
     def _running(self, title: str, words: list[str]) -> Iterator[Any]:
         """Runs a command, and lets go of its model when the block ends."""
         rank_zero_info(f"\n{title}")
-        cli = self._run(words)
+        cli = self._run_command(words)
         yield cli
         del cli.model.backbone
         gc.collect()
