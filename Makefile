@@ -20,6 +20,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The tests of S3 start this server. Without it, or a `weed` on the PATH, they are skipped.
+.venv/seaweedfs: | .venv/installed
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs
+
 docs: .venv/installed
 	$(BIN)/python -m tests.signatures
 

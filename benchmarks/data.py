@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ def numbered(rows: list[dict[str, Any]], count: int) -> Iterator[dict[str, Any]]
         yield {k: [{**m, "content": f"{number} {m['content']}"} for m in v] for k, v in row.items() if k != "length"}
 
 
-def _start(file: str, cache: str) -> tuple[float, float]:
-    """Seconds up to the first batch, and the peak memory of this process and its workers together."""
+def watched(work: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that the work takes, and the peak memory of this process and its workers together."""
     me, peak, done = psutil.Process(), [0], threading.Event()
 
     def watch() -> None:
@@ -34,10 +34,15 @@ def _start(file: str, cache: str) -> tuple[float, float]:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    loader = PreferenceDM(train_data=file, packing="shared", cache_dir=cache).train_dataloader()
-    next(iter(loader))
+    work()
     done.set()
     return time.perf_counter() - start, max(*peak, _memory(me))
+
+
+def _start(file: str, cache: str) -> tuple[float, float]:
+    """From nothing to the first batch."""
+    data = PreferenceDM(train_data=file, packing="shared", cache_dir=cache)
+    return watched(lambda: next(iter(data.train_dataloader())))
 
 
 def _memory(process: psutil.Process) -> int:

@@ -16,6 +16,7 @@ from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
 from datamodules.formats.messages import read_messages
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.prm800k import read_prm800k
+from datamodules.formats.samples import with_own_end
 from datamodules.formats.spellings import Spellings
 from datamodules.group import GroupDM
 from datamodules.gsm8k import GSM8KDM
@@ -70,4 +71,5 @@ __all__ = [
     "read_prompt",
     "target_mask",
     "with_context",
+    "with_own_end",
 ]

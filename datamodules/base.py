@@ -1,6 +1,7 @@
 """The DataModule that every task extends. It owns the options, the tokenizer, the splits and their loaders."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from datamodules.core.declaring import plain, takes
 from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.example import Example
 from datamodules.core.ranks import Log, gathered, global_seed, together
-from datamodules.options import DATA_OPTIONS, DataOptions
+from datamodules.options import SOURCE_OPTIONS, DataOptions
 from datamodules.report.summary import summarize
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
@@ -26,6 +27,7 @@ from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
 from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
+from datamodules.store.prepared import PreparedFolder
 from datamodules.store.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
@@ -58,7 +60,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         """The options that every DataModule takes, frozen. `hparams` lists them together with the task's."""
         rules_for(options, self.dataset_class)  # This checks them before any work is done.
         self._arguments = Arguments(self, DataOptions.names("is_not_stored"))
-        sources = {name: plain(portable(getattr(options, name))) for name in DATA_OPTIONS}
+        sources = {name: plain(portable(getattr(options, name))) for name in SOURCE_OPTIONS}
         lightning_internals.set_hparams(self, _Hparams(self._arguments.subclass_options | vars(options) | sources))
         self.notices = Log()
         self.hub_commits: dict[str, str] = {}
@@ -130,7 +132,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def prepared_splits(self) -> Splits:
         """The examples of each split, which are read and cached when they are first asked for."""
         tokenization, specs = self.tokenization, self.base_options.given_data
-        if not specs and self.bundled_sample:
+        if not self.base_options.has_data and self.bundled_sample:
             self.notices.once(f"No data was given, so {type(self).__name__} uses its bundled sample.")
             specs = sample_specs(self.bundled_sample)
         return Splits(specs, self.base_options, tokenization, self.dataset_class, self.task_options, self.notices)
@@ -261,7 +263,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             name = getattr(module, "hparams", {}).get("model_name")
             export = self._inherit_options(name, is_training=self._is_for_training or trained is not None)
             self.serve(module)
-            if self.bundled_sample and not (self.base_options.given_data or self._is_for_training):
+            if self.bundled_sample and not (self.base_options.has_data or self._is_for_training):
                 check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)
         if trained and stage in ("validate", "test"):
@@ -270,7 +272,13 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     def _inherit_options(self, of_module: Any, is_training: bool) -> RunRecord:
         """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
+        of_folder: dict[str, Any] = {}
+        with suppress(PacklightError):  # What is wrong with a prepared folder is said once one of its splits is needed.
+            folder = self.base_options.prepared
+            of_folder = PreparedFolder(folder).options_for(self.dataset_class) if folder else {}
         name = of_module if isinstance(of_module, str) else self.base_options.model_name
+        if self._arguments.is_unset("model_name") and not isinstance(of_module, str):
+            name = of_folder.get("model_name", name)
         export = RunRecord.read_export(self.model_files(name))
         wanted = self._of_checkpoint | ({"model_name": name} if export.data else {})
         if passes_on(export, is_training):
@@ -278,6 +286,9 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self.hub_commits.update(export.commits | self.hub_commits)
             if export.lacks:
                 self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
+        if name != of_folder.get("model_name") and (export.data or not self._arguments.is_unset("model_name")):
+            of_folder.pop("revision", None)
+        wanted = of_folder | wanted
         if changed := {k: v for k, v in self._arguments.inherit(self, wanted).items() if plain(v) != self.hparams[k]}:
             of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}
             self.base_options = replace(self.base_options, **of_base)

@@ -12,6 +12,7 @@ from datamodules.core.example import Example
 from datamodules.formats.context import Prompt, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad
 from datamodules.formats.messages import read_messages
+from datamodules.formats.samples import with_own_end
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
@@ -115,7 +116,16 @@ def is_right(generation: str, answer: str, answer_format: str, cue: str = "") ->
 
 
 class GSM8KDataset(TokenDataset):
-    fields = (*Spellings.QUESTION, "prompt", "answer", "solution", *Spellings.THUMB, *Spellings.CONTEXT)
+    fields = (
+        *Spellings.QUESTION,
+        "prompt",
+        "answer",
+        "solution",
+        *Spellings.THUMB,
+        *Spellings.CONTEXT,
+        *Spellings.UNFINISHED,
+    )
+    recorded_fields = Spellings.UNFINISHED
 
     def examples(self, row: Row) -> list[Example]:
         prompt, tools, question = with_context(row, self.question(row))
@@ -129,7 +139,10 @@ class GSM8KDataset(TokenDataset):
         if is_math:
             self.gold_answer(row)
         return [
-            Example(self.text.replies(prompt, [row.text("solution" if is_math else "answer")], tools), prompt=question)
+            Example(
+                self.text.replies(prompt, [with_own_end(row, row.text("solution" if is_math else "answer"))], tools),
+                prompt=question,
+            )
         ]
 
     def generation_prompt(self, row: Row) -> Prompt:

@@ -14,6 +14,8 @@ from datamodules.core.errors import PacklightError, first_line
 
 SPLITS = ("train", "val", "test", "predict")
 DATA_OPTIONS = tuple(f"{split}_data" for split in SPLITS)
+SOURCE_OPTIONS = (*DATA_OPTIONS, "exclude", "prepared")
+"""The options that name files, and so may hold rows in memory or a URL with a credential."""
 CHATML, VERBATIM = "chatml", "none"
 """The two words that `chat_template` takes in place of a template."""
 Entries = dict
@@ -50,6 +52,7 @@ class DataOptions(Options):
     """A DataModule has these as `base_options`. An option may have these traits:
 
     - `keeps_examples`: it is left out of the cache key, as the same rows and tokenizer give the same examples.
+    - `divides_rows`: it decides which rows a split has, so a prepared folder fixes it too.
     - `goes_with_weights`: a checkpoint passes it on even to another DataModule, as its weights need this text.
     - `shapes_scores`: an export passes it on too, but only to a DataModule of its own task.
     - `is_not_stored`: no checkpoint holds it.
@@ -58,8 +61,8 @@ class DataOptions(Options):
     model_name: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", keeps_examples=True, goes_with_weights=True)
     """Hub id or folder of the tokenizer, and of the model unless that names its own."""
     train_data: Any = _sources()
-    """A file, glob, folder, hub data set, `{path, config, split, revision, sheet, weight}` with any of columns, where,
-    relabel and defaults, or a list of these; with no data at all, the bundled sample."""
+    """A file, glob, folder, URL, hub data set, `{path, config, split, revision, sheet, weight, token_share}` with any
+    of columns, where, relabel and defaults, or a list of these; with no data at all, the bundled sample."""
     val_data: Any = _sources()
     """Data to validate on, in the same forms."""
     test_data: Any = _sources()
@@ -67,17 +70,25 @@ class DataOptions(Options):
     predict_data: Any = _sources()
     """Data to predict on, in the same forms; it needs no labels."""
     _: KW_ONLY
+    prepared: str | None = option(None, keeps_examples=True)
+    """A folder or URL that `prepare` has written, in place of train_data; it brings the options that shape examples."""
+
+    # Which rows are left out.
+    deduplicate: bool = option(False, keeps_examples=True, divides_rows=True)
+    """Keep only the first of the rows that give the same example."""
+    exclude: Any = option(None, convert=lambda sources: sources, keeps_examples=True, divides_rows=True)
+    """Sources, such as a benchmark's, whose prompts are not trained on, whatever their case and punctuation."""
 
     # Which rows are evaluated.
-    val_fraction: float = option(0.05, at_least=0, keeps_examples=True)
+    val_fraction: float = option(0.05, at_least=0, keeps_examples=True, divides_rows=True)
     """The share of train_data that is held out when there is no val_data."""
-    folds: int | None = option(None, at_least=2, keeps_examples=True)
+    folds: int | None = option(None, at_least=2, keeps_examples=True, divides_rows=True)
     """Divide train_data into this many parts, and hold one out in place of val_fraction."""
-    fold: int | None = option(None, keeps_examples=True)
+    fold: int | None = option(None, keeps_examples=True, divides_rows=True)
     """Which of the folds is held out, counted from 0; by default the first."""
     holdout_by: str = BY_CONVERSATION
     """What stays on one side of a hold-out or fold: `conversation`, the exact `prompt`, or the value of a column."""
-    overlap: Literal["drop", "allow"] = option("drop", keeps_examples=True)
+    overlap: Literal["drop", "allow"] = option("drop", keeps_examples=True, divides_rows=True)
     """What happens to training rows that share a conversation with val_data or test_data."""
     metrics_by: str | None = option(None, keeps_examples=True)
     """A column, or `source`; evaluation also gives each metric for each of its values."""
@@ -160,6 +171,10 @@ class DataOptions(Options):
             raise PacklightError(
                 f"fold is {self.fold}; it counts from 0, and must be less than folds, which is {self.folds}."
             )
+        if self.prepared is not None and self.train_data is not None:
+            raise PacklightError(
+                "A prepared folder takes the place of train_data. Give --data.train_data null, or --data.prepared null."
+            )
         tokens = self.special_tokens or []
         if isinstance(tokens, str) or not all(isinstance(token, str) and token.strip() for token in tokens):
             raise PacklightError(f"special_tokens is {tokens!r}; it must be a list like ['<|end|>'].")
@@ -168,6 +183,11 @@ class DataOptions(Options):
     def given_data(self) -> dict[str, Any]:
         """Those of the `*_data` options that are set, by split."""
         return {split: spec for split in SPLITS if (spec := getattr(self, f"{split}_data")) is not None}
+
+    @property
+    def has_data(self) -> bool:
+        """Without any, a DataModule uses its bundled sample."""
+        return bool(self.given_data) or self.prepared is not None
 
     @property
     def cache_key(self) -> dict[str, Any]:

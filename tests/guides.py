@@ -23,7 +23,7 @@ def commands(page, model, language="bash", folder=DOCS):
             text = text.replace(f"${name}", "" if value.startswith("$(") else value.strip('"'))
         for command in re.findall(r"(?:train\.py|packlight) (\w+ -.*)", re.sub(r" # .*", "", text)):
             words = shlex.split(command)
-            names_model = {"--data.model_name", "--ckpt_path", "--first"} & {*words}
+            names_model = {"--data.model_name", "--ckpt_path", "--first", "--data.prepared"} & {*words}
             yield words if names_model else [*words, "--data.model_name", model]
 
 

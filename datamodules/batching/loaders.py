@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from datamodules.batching.collator import Collator, Padding
 from datamodules.batching.layouts import FLAT_LAYOUTS, fitting_bounds, round_up
+from datamodules.batching.mixing import ingredients_of
 from datamodules.batching.needs import Needs, Selection
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan, Pool
@@ -93,7 +94,7 @@ class Loaders:
         multiple, budget = self.multiple(layout), options.max_tokens
         pool = pool_of(selection, layout, multiple, options.seed if training else None, options.group_prompts)
         if training:
-            pool = replace(pool, mix=mix_of(selection))
+            pool = self._mixed(pool, selection)
         elif is_sampled:  # The order is the same in every evaluation.
             pool = replace(pool, fixed_order=pool.rng(0).permutation(len(selection)), overlaps=None)
         if not budget:
@@ -109,6 +110,21 @@ class Loaders:
         left = self.options.padding_side == "left" or is_prompts
         padding = Padding(self.splits.tokenization.codec.pad_id, self.multiple(layout), left)
         return self.collator_class(self.splits.dataset(name), self.needs, layout, padding, is_prompts)
+
+    def _mixed(self, pool: Pool, selection: Selection) -> Pool:
+        sources = selection.split.sources
+        has_shares = any(source.token_share for source in sources)
+        if not has_shares and all(source.repeats == 1 for source in sources):
+            return pool
+        ingredients = [own for own in ingredients_of(selection) if len(own.examples)]
+        total = sum(own.targets * own.repeats for own in ingredients)
+        for own in ingredients if has_shares else ():
+            self.splits.log.once(
+                f"train: {own.name} gives {own.targets * own.repeats / total:.1%} of an epoch's targets, with "
+                f"{own.repeats:.3g} times its {len(own.examples)} examples."
+            )
+        mix, targets = tuple((own.examples, own.repeats) for own in ingredients), selection.sizes["targets"]
+        return replace(pool, mix=mix, targets=targets.astype(np.int64) if has_shares else None)
 
     def _check(self, selection: Selection, collate: Collator) -> None:
         """Says what the data lacks, where the model would fail on a missing key or a wrong shape."""
@@ -193,14 +209,3 @@ def _prefix_order(selection: Selection, window: int) -> tuple[Ints, Ints]:
         for before, index in pairwise(order[start:]):
             overlaps[index] = common_prefix(ids[before], ids[index])
     return np.array(order), overlaps
-
-
-def mix_of(selection: Selection) -> tuple[tuple[Ints, float], ...]:
-    """Each source's examples with its weight, if any source has one. A glob or a folder is one source."""
-    sources = selection.split.sources
-    if all(source.repeats == 1 for source in sources):
-        return ()
-    kinds = np.array([source.spec for source in sources])
-    repeats = dict(zip(kinds.tolist(), (source.repeats for source in sources), strict=True))
-    origins = kinds[selection.split.row_sources[selection.sizes["row"]]]
-    return tuple((np.flatnonzero(origins == kind), repeats[kind]) for kind in np.unique(origins).tolist())

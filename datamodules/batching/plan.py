@@ -8,6 +8,7 @@ Checkpoints hold only a position in the plan, so a change to the order would bre
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from datamodules.batching.packs import Ints, Packs
 
 _BUCKET_STEPS = 50
 """Bucketing sorts this many steps' examples at a time. Sorting the whole epoch would give the same steps each time."""
+_SHARE_ERROR, _MOST_DRAWS = 0.005, 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Pool:
     """It is None for evaluation, where nothing is shuffled."""
     mix: tuple[tuple[Ints, float], ...] = ()
     """If a source has a weight other than 1: each source's examples, and how often an epoch holds them."""
+    targets: Ints | None = None
+    """If the mix is by shares of the targets, each example's number of them."""
     on_trunk: Ints | None = None
     """How many of each example's tokens lie on the trunk, which is a prefix that most examples share."""
     tree_bounds: Ints | None = None
@@ -54,12 +58,30 @@ class Pool:
         """One epoch's examples in order: each one once, or as often as its source is repeated."""
         drawn = np.arange(len(self.costs))
         if self.mix:
-            drawn = np.concatenate(
-                [np.resize(rng.permutation(members), _quota(members, times)) for members, times in self.mix]
-            )
+            drawn = np.concatenate([self._drawn_from(members, times, rng) for members, times in self.mix])
         if self.fixed_order is not None:
             return drawn[np.argsort(np.argsort(self.fixed_order)[drawn])]
         return drawn if self.seed is None else rng.permutation(drawn)
+
+    def _drawn_from(self, members: Ints, times: float, rng: np.random.Generator) -> Ints:
+        """Whole repeats of a source, and a random part. For a share of the targets, the part has all lengths evenly."""
+        count, targets = _quota(members, times), self.targets
+        if targets is None:
+            return np.resize(rng.permutation(members), count)
+        shuffled, (repeats, rest) = rng.permutation(members), divmod(count, len(members))
+        by_length = shuffled[np.argsort(targets[shuffled], kind="stable")]
+
+        def draw() -> Ints:
+            places = (np.arange(rest) + rng.random()) * len(members) / max(1, rest)
+            return np.r_[np.tile(members, repeats), by_length[places.astype(np.int64)]]
+
+        return _first_close(draw, lambda drawn: abs(targets[drawn].sum() / (times * targets[members].sum()) - 1))
+
+    def share_error(self, drawn: Ints) -> float:
+        """The most by which a source's targets among these examples are off, as a share of what they should be."""
+        assert self.targets is not None
+        got = np.bincount(drawn, minlength=len(self.targets)) * self.targets
+        return max(abs(got[own].sum() / (times * self.targets[own].sum()) - 1) for own, times in self.mix)
 
 
 @dataclass(frozen=True)
@@ -150,7 +172,10 @@ class BudgetPlan(Plan):
         rng = pool.rng(number + 1)
         runs = np.arange(len(bounds) - 1) if pool.seed is None else rng.permutation(len(bounds) - 1)
         if pool.seed is not None and (pool.fixed_order is None or pool.mix):
-            order = self._exchanged(rng)[order]
+            first = order
+            order = _first_close(
+                lambda: self._exchanged(rng)[first], lambda own: pool.targets is not None and pool.share_error(own)
+            )
         return Epoch(order, bounds, np.split(runs, range(self.micro_batches, len(runs), self.micro_batches)))
 
     def deal(self, epoch: Epoch, step: int) -> list[Ints]:
@@ -193,6 +218,16 @@ class BudgetPlan(Plan):
         exchanged = np.empty_like(shuffled)
         exchanged[np.argsort(kinds, kind="stable")] = shuffled[np.argsort(kinds[shuffled], kind="stable")]
         return exchanged
+
+
+def _first_close(draw: Callable[[], Ints], error: Callable[[Ints], float]) -> Ints:
+    """The first draw that keeps the sources' shares, or else the closest of several."""
+    best = draw()
+    for _ in range(_MOST_DRAWS):
+        if error(best) <= _SHARE_ERROR:
+            break
+        best = min(best, draw(), key=error)
+    return best
 
 
 def _quota(members: Ints, repeats: float) -> int:

@@ -6,7 +6,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from shutil import rmtree
 from typing import IO, Any
@@ -14,6 +14,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from datamodules.core.errors import PacklightError
+from datamodules.core.urls import redacted
 
 _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, or choose another place."),
@@ -48,7 +49,9 @@ def _cannot_write(path: str | Path, cause: OSError) -> PacklightError:
 def check_writable(name: str | Path) -> None:
     """Raises `PacklightError` unless a file of this name could be made. It leaves nothing behind."""
     if "://" in str(name):
-        raise PacklightError(f"{name} is a URL, and Packlight writes only to local or mounted folders. Give a path.")
+        raise PacklightError(
+            f"{redacted(str(name))} is a URL, and this must be in a local or mounted folder. Give a path."
+        )
     path = Path(name).expanduser().absolute()
     try:
         tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
@@ -90,6 +93,11 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     with _partial_for(path, is_folder=True) as partial:
         yield partial
         partial.rename(path)
+
+
+def partial_folder(path: Path) -> AbstractContextManager[Path]:
+    """A temporary folder beside `path`. If its process is killed, the next writer there removes it."""
+    return _partial_for(path, is_folder=True)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from datamodules.formats.pairs import (
     split_sides,
     up_to_last_reply,
 )
-from datamodules.formats.samples import assume_text, marked, unfinished_flags, with_own_end
+from datamodules.formats.samples import assume_text, is_from_generate, marked, unfinished_flags, with_own_end
 from datamodules.formats.spellings import Shape, Spellings, read_first_fit
 from datamodules.sources.cells import as_boolean, brief, written
 from datamodules.sources.row import Row
@@ -338,6 +338,16 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
         if len(turns := side if is_completion else side[asked + 1 :]) > 1 and turns[0]["role"] == "assistant":
             given, reply = given[: 1 - len(turns)], turns
     prompt, tools, prompt_text = with_context(row, given)
+    if (
+        labelled
+        and is_from_generate(row)
+        and isinstance(reply, str)
+        and reply not in (row.peek("completions") or [reply])
+    ):
+        row.doubt(
+            "it has a reply of its own beside the sampled `completions`, and its label may be for either. Give "
+            "--data.columns '{completion: completions.0}' for the sample, or '{completions: null}' for its own."
+        )
     is_good = as_boolean(row.require(*Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
     return Feedback(prompt, with_own_end(row, reply), is_good, tools, prompt_text)
 

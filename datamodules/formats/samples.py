@@ -1,5 +1,6 @@
 """What a sampler records beside an answer's text: the ids that it drew, their log-probs, and whether it was cut off."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def assume_text(row: Row, is_item: bool = False) -> None:
 
 def read_samples(row: Row) -> tuple[list[Sample], bool]:
     """The samples that a row has ids of, and whether it lacks their text. Its answers may be objects that hold them."""
-    if row.has(*Spellings.SAMPLED_IDS):
+    if _has_ids(row):
         return _samples_in(row, row, ""), not row.assumed.isdisjoint(("completion", "completions"))
     field, _, listed = row.locate(*Spellings.LISTS)
     samples, lacks_text = list[Sample](), False
@@ -58,11 +59,26 @@ def read_samples(row: Row) -> tuple[list[Sample], bool]:
 
 
 def read_prompt_ids(row: Row) -> Ids | None:
-    return (
-        _ids(row.require(*Spellings.PROMPT_IDS)[0], row.items(*Spellings.PROMPT_IDS))
-        if row.has(*Spellings.PROMPT_IDS)
-        else None
-    )
+    """They come without any padding that a `prompt_mask` marks."""
+    if not row.has(*Spellings.PROMPT_IDS):
+        return None
+    ids = _ids(row.require(*Spellings.PROMPT_IDS)[0], row.items(*Spellings.PROMPT_IDS))
+    return ids[_aligned(row, ("prompt_mask",), [ids], "")[0] != 0]
+
+
+def is_from_generate(row: Row) -> bool:
+    return all(map(row.has_column, ("row", "unfinished", "temperature", "prompt_ids")))
+
+
+def _has_ids(row: Row) -> bool:
+    """Beside a row's text, a column such as `response_ids` may hold the answers' names, which are not read."""
+    field, _, value = row.locate(*Spellings.SAMPLED_IDS)
+    if not row.has(*Spellings.SAMPLED_IDS) or field == "completion_ids" or row.assumed or row.maps(field):
+        return row.has(*Spellings.SAMPLED_IDS)
+    with suppress(BadRow):
+        cells = row.parse(value, field) if isinstance(value, str) else value
+        return isinstance(cells, list) and (_is_nested(cells) or _ids(field, cells) is not None)
+    return False
 
 
 def _samples_in(owner: Row, row: Row, prefix: str) -> list[Sample]:
@@ -90,7 +106,7 @@ def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -
     given = owner.items(field)
     found = [_numbers(prefix + field, numbers) for numbers in (given if _is_nested(given) else [given])]
     if (lengths := list(map(len, found))) != (wanted := list(map(len, ids))):
-        problem = f"it needs a number for each sampled id, and its lists have {brief(lengths)} for {brief(wanted)} ids."
+        problem = f"it needs a number for each id, and its lists have {brief(lengths)} for {brief(wanted)} ids."
         raise BadRow(prefix + field, problem)
     return [numbers.astype(np.float32) for numbers in found]
 

@@ -73,7 +73,7 @@ class Spellings:
         "old_log_probs",
     )
     SAMPLED_MASK = ("completion_mask", "response_mask", "loss_mask")
-    SAMPLED = (*PROMPT_IDS, *SAMPLED_IDS, *SAMPLED_LOGPROBS, *SAMPLED_MASK, "temperature")
+    SAMPLED = (*PROMPT_IDS, *SAMPLED_IDS, *SAMPLED_LOGPROBS, *SAMPLED_MASK, "prompt_mask", "temperature")
     FINISH_REASON = ("finish_reason", "finish_reasons", "finishreason", "stop_reason", "stopreason", "done_reason")
     UNFINISHED = ("unfinished", "is_unfinished", *FINISH_REASON, "is_truncated", "truncated")
     TEACHER = ("teacher_ids", "teacher_logprobs")

@@ -61,6 +61,12 @@ def _listed(places: list[str], count: int) -> str:
 
 
 def _print_figures(console: Console, split: dict[str, Any], max_length: int) -> None:
+    sources = _table("source", "rows", "examples", "tokens", "targets", "share")
+    sources.columns[0].overflow = "fold"
+    for own in split["sources"]:
+        numbers = (f"{own[name]:,}" for name in ("rows", "examples", "tokens", "targets"))
+        sources.add_row(_text(own["name"]), *numbers, f"{own['token_share']:.1%}")
+    console.print(sources)
     percentiles = ", ".join(f"p{p} {length:,}" for p, length in split["lengths"]["percentiles"].items())
     console.print(_text(f"Tokens in an example's longest sequence, before truncation: {percentiles}"))
     for heading, counts in {"labels": split["labels"], **split["counts"]}.items():

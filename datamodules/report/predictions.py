@@ -9,15 +9,16 @@ from typing import IO, Any
 
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.core.writing import replacing
-from datamodules.sources.arrow import ARROW_SUFFIXES
-from datamodules.sources.cells import as_json, column_key
+from datamodules.report.line_files import write_lines
+from datamodules.sources.cells import column_key
+from datamodules.sources.files import data_suffix
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.store.divisions import SEEN
 from datamodules.store.split import Split
 
 _OURS = ("row", "skipped", "truncated")
-_OTHER_FORMATS = (*ARROW_SUFFIXES, ".gz", ".tsv", ".xlsx", ".ckpt")
+_OTHER_FORMATS = (".arrow", ".feather", ".tsv", ".xlsx", ".ckpt", ".zip", ".bz2", ".xz")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Line = dict[str, Any]
@@ -28,21 +29,24 @@ SubmissionRow = Callable[[int, Line | None], Line]
 
 def check_suffix(output: Path, submission_row: SubmissionRow | None) -> None:
     """Refuses a file name that promises another format than the one that would be written."""
-    suffix = output.suffix.lower()
+    suffix, is_compressed = data_suffix(output), data_suffix(output) != output.suffix.lower()
     if suffix == ".csv" and submission_row is None:
         raise PacklightError("Only ArenaDM writes CSV. Give an --output that ends in .jsonl.")
-    if suffix in _OTHER_FORMATS:
-        raise PacklightError(f"Predictions are JSON lines, not {suffix}. Give an --output that ends in .jsonl.")
+    if suffix in _OTHER_FORMATS or (is_compressed and suffix in (".csv", ".parquet")):
+        raise PacklightError(
+            f"Predictions are JSON lines or Parquet, not {suffix}{output.suffix * is_compressed}. Give an --output "
+            "that ends in .jsonl, .jsonl.gz, .jsonl.zst or .parquet."
+        )
 
 
 def write_predictions(
     output: Path, split: Split, dataset: TaskDataset, results: Results, submission_row: SubmissionRow | None
 ) -> None:
-    with replacing(output, "w", encoding="utf-8", newline="") as file:
-        if output.suffix.lower() == ".csv" and submission_row:
+    if output.suffix.lower() == ".csv" and submission_row:
+        with replacing(output, "w", encoding="utf-8", newline="") as file:
             _write_submission(file, split, results, submission_row)
-        else:
-            file.writelines(as_json(line) + "\n" for line in _lines(split, dataset, results))
+    else:
+        write_lines(output, lambda: _lines(split, dataset, results))
 
 
 def _results_of(split: Split, position: int, results: Results) -> list[Line]:

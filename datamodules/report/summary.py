@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from datamodules.batching import layouts
 from datamodules.batching.loaders import Loaders
+from datamodules.batching.mixing import ingredients_of
 from datamodules.core.example import Tokens
 from datamodules.store.dataset import TaskDataset
 from datamodules.store.split import Split
@@ -69,6 +70,7 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
         "examples": len(split),
         "truncated": len(split.account.truncated),
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
+        "sources": _sources(loaders, split),
         "unread_columns": loaders.splits.unread_columns(split),
         "noted": {note: len(rows) for note, rows in noted.items()},
         "places": {
@@ -93,6 +95,25 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
         ],
     }
     return {**report, "warnings": [*_warnings(split, report), *filter(None, [contradictions(split, dataset)])]}
+
+
+def _sources(loaders: Loaders, split: Split) -> list[dict[str, Any]]:
+    """Each entry of the option, with its share of an epoch's targets."""
+    ingredients = ingredients_of(loaders.selection(split.name))
+    specs = np.array([source.spec for source in split.sources])[split.row_sources[split.rows]]
+    total = sum(own.targets * own.repeats for own in ingredients) or 1
+    return [
+        {
+            "name": own.name,
+            "rows": int(np.sum(specs == own.sources[0].spec)),
+            "examples": len(own.examples),
+            "tokens": int(split.sizes["packed"][own.examples].sum()),
+            "targets": own.targets,
+            "repeats": own.repeats,
+            "token_share": own.targets * own.repeats / total,
+        }
+        for own in ingredients
+    ]
 
 
 def _numbers_in_order(item: tuple[str, int]) -> tuple[int, str]:

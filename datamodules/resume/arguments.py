@@ -89,6 +89,9 @@ class Arguments:
                 break
             self._stored |= dict.fromkeys(name for name in call.defaults if name not in not_stored)
 
+    def is_unset(self, name: str) -> bool:
+        return name in self._unset
+
     def inherit(self, instance: Any, wanted: Mapping[str, Any]) -> dict[str, Any]:
         """The new values of unset options: the `wanted` ones, and the defaults of any that are no longer inherited.
 

@@ -1,5 +1,6 @@
 """Reads Parquet, Arrow, DataFrames and `datasets` objects as plain rows. Their libraries load only on demand."""
 
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import xxhash
 
 from datamodules.core.errors import PacklightError, first_line
+from datamodules.core.urls import redacted
 from datamodules.sources.cells import column_key
 
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
@@ -48,13 +50,13 @@ def class_names(data: Any) -> dict[str, list[str]]:
     return {name: feature.names for name, feature in inner.items() if isinstance(feature, datasets.ClassLabel)}
 
 
-def load_saved(folder: Path) -> Any:
+def load_saved(folder: Path | str) -> Any:
     import datasets
 
     try:
         return datasets.load_from_disk(str(folder))
     except (OSError, ValueError) as error:
-        raise PacklightError(f"{folder} cannot be read as a saved data set: {first_line(error)}") from None
+        raise PacklightError(redacted(f"{folder} cannot be read as a saved data set: {first_line(error)}")) from None
 
 
 def load_from_hub(name: str, config: str | None, split: str | None, revision: str | None) -> Any:
@@ -83,7 +85,7 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         yield {column: without_added_keys(value) for column, value in row.items()}
 
 
-def file_rows(path: Path) -> Iterator[dict[str, Any]]:
+def file_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
     import datasets
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -97,9 +99,15 @@ def file_rows(path: Path) -> Iterator[dict[str, Any]]:
             else:
                 batches = pa.ipc.open_stream(file)
             for batch in batches:
-                yield from dataset_rows(datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused"))
-    except (OSError, pa.ArrowException) as error:
-        raise PacklightError(f"{path} cannot be read: {first_line(error)}") from None
+                # `datasets` would round the numbers in a column of Arrow's JSON type.
+                texts = {
+                    field.name: batch[field.name].to_pylist() for field in batch.schema if field.type == pa.json_()
+                }
+                rows = dataset_rows(datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused"))
+                for at, row in enumerate(rows):
+                    yield row | {name: json.loads(own[at]) for name, own in texts.items() if own[at] is not None}
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise PacklightError(f"{name} cannot be read: {first_line(error)}") from None
 
 
 def without_added_keys(value: Any, real: tuple[str, ...] = ()) -> Any:

@@ -3,16 +3,18 @@
 Nothing here guesses a type. A table's cells stay strings, and JSON stays as it was written.
 """
 
-import gzip
+import io
 import json
 import re
-import zlib
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+import pyarrow as pa
+
 from datamodules.core.errors import PacklightError
+from datamodules.core.urls import RemoteFile
 from datamodules.sources.cells import (
     MAX_ROW_CHARS,
     TOO_DEEP,
@@ -28,6 +30,7 @@ from datamodules.sources.tables import excel_table, text_table
 EXCEL_SUFFIX = ".xlsx"
 TABLE_SUFFIXES = (".csv", ".tsv", EXCEL_SUFFIX)
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLE_SUFFIXES)
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _BLOCK = 1 << 20
 _UNDECODABLE = re.compile("[\x00\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
@@ -36,26 +39,35 @@ _CHAT_ON_A_LINE = re.compile(r'\[ *\{("(content|value)": *"(\\.|[^"\\\n])*", *)?
 _WHOLE_TABLE = " If it holds all the rows, save them as JSON lines, one row on each."
 
 
-def data_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def data_suffix(path: Path | RemoteFile) -> str:
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
 
 
-def read_text_file(path: Path, known_columns: Collection[str], sheet: str | None = None) -> Iterator[Record]:
+def read_text_file(path: Path, name: str, known_columns: Collection[str], sheet: str | None = None) -> Iterator[Record]:
     """The rows of a JSON file or a table. `known_columns` tell a header from a title, and a row from a wrapper."""
-    opener, suffix = gzip.open if path.suffix.lower() == ".gz" else open, data_suffix(path)
+    suffix = data_suffix(path)
     try:
         if suffix == EXCEL_SUFFIX:
-            yield from excel_table(path, sheet, known_columns)
+            yield from excel_table(path, name, sheet, known_columns)
             return
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with _opened(path) as file:
+            start = file.read(4096).lstrip()
+        with _opened(path) as file:
             if suffix in TABLE_SUFFIXES:
                 yield from text_table(_lines(file), known_columns)
             else:
-                yield from _rows_of_json(file, suffix == ".json", known_columns)
+                yield from _rows_of_json(file, start, suffix == ".json", known_columns)
     except Unreadable as fault:
-        raise PacklightError(f"{path}, line {fault.args[0]}: {fault.args[1]}") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise PacklightError(f"{path} cannot be read: {error}.") from None
+        raise PacklightError(f"{name}, line {fault.args[0]}: {fault.args[1]}") from None
+    except OSError as error:
+        raise PacklightError(f"{name} cannot be read: {error}.") from None
+
+
+def _opened(path: Path) -> TextIO:
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    stream = pa.input_stream(path, compression) if compression else path.open("rb")
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
 
 
 def _checked(text: str, line: int) -> str:
@@ -107,10 +119,8 @@ def _json_values(file: TextIO, is_array: bool) -> Iterator[Record]:
         line, at = line + text.count("\n", at, end), end
 
 
-def _rows_of_json(file: TextIO, is_json: bool, known_columns: Collection[str]) -> Iterator[Record]:
+def _rows_of_json(file: TextIO, start: str, is_json: bool, known_columns: Collection[str]) -> Iterator[Record]:
     """Tells apart an array of rows, rows that follow one another, and one object that holds a whole table."""
-    start = file.read(4096).lstrip()
-    file.seek(0)
     holds_chats = "messages" in known_columns and "role" not in known_columns
     is_array = start.startswith("[") and not (holds_chats and _CHAT_ON_A_LINE.match(start))
     if is_array or is_json or _INDENTED.match(start):

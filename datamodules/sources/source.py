@@ -5,27 +5,31 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
+from datamodules.core.urls import RemoteFile, is_url, list_files, redacted
+from datamodules.core.writing import partial_folder
 from datamodules.sources import arrow
 from datamodules.sources.cells import Record, brief, column_key
 from datamodules.sources.files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
 from datamodules.sources.row import Row
 from datamodules.sources.rules import RULE_OPTIONS, Rules
 
-IN_MEMORY = "<in-memory data>"
+IN_MEMORY, EXCLUDE = "<in-memory data>", "exclude"
+_USUAL_ROW_BYTES, _USUAL_COMPRESSION, _ROUNDING = 1000, 3, 0.011
 _SUFFIXES = TEXT_SUFFIXES + arrow.ARROW_SUFFIXES
-_SPEC_KEYS = {"path", "config", "split", "revision", "weight", "sheet", *RULE_OPTIONS}
+_SPEC_KEYS = {"path", "config", "split", "revision", "weight", "token_share", "sheet", *RULE_OPTIONS}
 _SPLIT_NAMES = {
     "train": ("train",),
     "val": ("validation", "valid", "val", "dev", "eval"),
     "test": ("test",),
     "predict": ("predict", "test"),
+    EXCLUDE: ("test", "validation", "valid", "val", "dev", "eval"),
 }
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sum(_SPLIT_NAMES.values(), ()))})(?![a-z])")
 _NEVER_DATA = (
@@ -33,76 +37,120 @@ _NEVER_DATA = (
     *(".yaml", ".yml", ".toml", ".ini", ".log", ".lock", ".crc", ".md5", ".sha256", ".cff", ".bib"),
 )
 _NOTES = re.compile(r"(readme|licen[cs]e|notes?|notice|citation|changelog|dataset_infos?|_success)(\.|$)|~\$")
+_OF_SAVED_DATA = ("state.json", "dataset_dict.json")
+PREPARED_MARK = "prepared.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+class Absent(NamedTuple):
+    """Stands for a source whose rows a prepared folder holds."""
+
+    suffix: str
+    digest: str
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     data: Any
-    """A file's path, a `datasets.Dataset` or a list of dicts."""
+    """A file's `Path`, a `RemoteFile`, a `datasets.Dataset`, a list of dicts, or `Absent`."""
     rules: Rules
     spec: int
     """The number of the option's entry that named this source. The files of a glob or a folder have the same one."""
     sheet: str | None
     repeats: float
     """The entry's `weight`: how many times a training epoch holds its examples."""
+    token_share: float | None = None
+    """The entry's share of an epoch's targets, if it has one in place of a weight."""
+    class_names: dict[str, list[str]] = field(default_factory=dict, compare=False)
+    """The names in each `ClassLabel` column. They are filled in when the rows are read, or taken from the cache."""
 
     @cached_property
-    def is_text(self) -> bool:
-        return isinstance(self.data, Path) and data_suffix(self.data) in TEXT_SUFFIXES
+    def suffix(self) -> str:
+        """The kind of file, or "" for rows in memory."""
+        if isinstance(self.data, Absent):
+            return self.data.suffix
+        return data_suffix(self.data) if isinstance(self.data, Path | RemoteFile) else ""
 
-    @cached_property
-    def _class_names(self) -> dict[str, list[str]]:
-        return {} if self.is_text or isinstance(self.data, list) else arrow.class_names(self.data)
-
-    @cached_property
-    def _is_table(self) -> bool:
-        return self.is_text and data_suffix(self.data) in TABLE_SUFFIXES
+    @property
+    def size(self) -> int:
+        """About how many bytes of text there are."""
+        if not self.suffix:
+            return len(self.data) * _USUAL_ROW_BYTES
+        stored = self.data.stat().st_size if isinstance(self.data, Path) else self.data.size or 0
+        return stored * (1 if self.data.suffix.lower() in TEXT_SUFFIXES else _USUAL_COMPRESSION)
 
     def locate(self, line: int) -> str:
-        has_lines = self.is_text and data_suffix(self.data) != EXCEL_SUFFIX
+        has_lines = self.suffix in TEXT_SUFFIXES and self.suffix != EXCEL_SUFFIX
         return f"{self.name}, {'line' if has_lines else 'row'} {line}"
 
     def row(self, text: str, line: int) -> Row:
-        return Row(text, self.rules, self._is_table, self.locate(line), self._class_names)
+        return Row(text, self.rules, self.suffix in TABLE_SUFFIXES, self.locate(line), self.class_names)
 
     def digest(self) -> str:
-        """A digest that changes with the content and the rules, but not with a file's name or age."""
-        if isinstance(self.data, Path):
-            content = data_suffix(self.data) + file_digest(self.data)
+        """A digest that changes with the content and the rules, but not with a local file's name or age."""
+        if isinstance(self.data, Absent):
+            return self.data.digest
+        if self.suffix:
+            content = self.suffix + (file_digest(self.data) if isinstance(self.data, Path) else self.data.digest())
         elif isinstance(self.data, list):
             content = digest_of(_as_json(row) for row in self.data)
         else:
             content = arrow.dataset_digest(self.data)
         return digest_of([content, self.rules, self.sheet])
 
-    def records(self, fields: Collection[str]) -> Iterator[Record]:
-        if self.is_text:
+    def records(self, fields: Collection[str], scratch: Path) -> Iterator[Record]:
+        """A remote file is first copied whole into `scratch`, so that a broken download never looks like its end."""
+        if not isinstance(self.data, RemoteFile):
+            yield from self._records_of(self.data, fields)
+            return
+        with partial_folder(scratch / "download") as folder:
+            self.data.copy_to(copy := folder / f"copy{''.join(Path(self.data.name).suffixes[-2:])}")
+            yield from self._records_of(copy, fields)
+
+    def _records_of(self, data: Any, fields: Collection[str]) -> Iterator[Record]:
+        if self.suffix in TEXT_SUFFIXES:
             columns = (*(self.rules.mapped.get(field, field) for field in fields), *self.rules.where)
-            return read_text_file(self.data, {column_key(column.split(".")[0]) for column in columns}, self.sheet)
-        if isinstance(self.data, Path):
-            rows = arrow.file_rows(self.data)
-        else:
-            rows = iter(self.data) if isinstance(self.data, list) else arrow.dataset_rows(self.data)
-        return (Record(index, _as_json(row)) for index, row in enumerate(rows))
+            yield from read_text_file(data, self.name, {column_key(c.split(".")[0]) for c in columns}, self.sheet)
+            return
+        rows = (
+            arrow.file_rows(data, self.name)
+            if self.suffix
+            else data
+            if isinstance(data, list)
+            else arrow.dataset_rows(data)
+        )
+        for index, row in enumerate(rows):
+            if index == 0 and not isinstance(data, list):
+                self.class_names.update(arrow.class_names(data))
+            yield Record(index, _as_json(row))
 
 
 def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> list[Source]:
-    """The sources that a `*_data` option names. `split` picks from those that have several."""
-    sources = []
+    """The sources that a `*_data` option, or `exclude`, names. `split` picks from those that have several."""
+    sources, option = [], split if split == EXCLUDE else f"{split}_data"
     for number, entry in enumerate(_entries(spec)):
         options = dict(entry) if isinstance(entry, Mapping) and not arrow.is_dataset(entry) else {"path": entry}
         if not _is_spec(options):
-            raise PacklightError(f"{split}_data: a source takes 'path' and any of {sorted(_SPEC_KEYS - {'path'})}.")
-        weight = options.get("weight", 1)
+            raise PacklightError(f"{option}: a source takes 'path' and any of {sorted(_SPEC_KEYS - {'path'})}.")
+        weight, share = options.get("weight", 1), options.get("token_share")
         if not isinstance(weight, int | float) or not 0 < weight < float("inf"):
-            raise PacklightError(f"{split}_data: a source's weight must be a number above 0, not {weight!r}.")
+            raise PacklightError(f"{option}: a source's weight must be a number above 0, not {weight!r}.")
+        if share is not None and ("weight" in options or not isinstance(share, int | float) or not 0 < share <= 1):
+            raise PacklightError(
+                f"{option}: a source's token_share must be above 0 and at most 1, with no weight, not {share!r}."
+            )
         entry_rules = rules.updated(options, fields)
         sources += [
-            Source(name, data, entry_rules, number, options.get("sheet"), weight)
-            for name, data in _open(options, split)
+            Source(name, data, entry_rules, number, options.get("sheet"), weight, share)
+            for name, data in _open(options, split, option)
         ]
+    shares = list({source.spec: source.token_share for source in sources}.values())
+    total = sum(filter(None, shares))
+    if total and (total > 1 - _ROUNDING / 10 if None in shares else abs(total - 1) > _ROUNDING):
+        raise PacklightError(
+            f"{option}: the values of token_share add up to {total:g}. Make that 1 or, if some sources have none, less."
+        )
     return sources
 
 
@@ -112,7 +160,7 @@ def _entries(spec: Any) -> list[Any]:
 
 
 def portable(spec: Any) -> Any:
-    """The option in a form that a checkpoint can hold, with a marker in place of any in-memory rows."""
+    """The option in a form that a checkpoint can hold, with a marker for rows in memory and no credential in a URL."""
     if arrow.is_dataset(spec) or arrow.is_frame(spec) or _is_rows(spec):
         return IN_MEMORY
     if isinstance(spec, Mapping):
@@ -120,7 +168,12 @@ def portable(spec: Any) -> Any:
         return {key: portable(value) if key == "path" or not _is_plain(value) else value for key, value in spec.items()}
     if isinstance(spec, list | tuple):
         return [portable(item) for item in spec]
-    return spec
+    return redacted(spec) if is_url(spec) and redacted(spec) != spec else spec
+
+
+def without_credentials(spec: Any) -> Any:
+    """The option with any rows that it lists, as a config file can hold those."""
+    return spec if IN_MEMORY in str(stored := portable(spec)) and not named_urls(spec) else stored
 
 
 def _is_plain(value: Any) -> bool:
@@ -135,10 +188,17 @@ def named_files(spec: Any) -> list[Path]:
         return named_files(spec.get("path"))
     if not isinstance(spec, str):
         return [file for item in (spec if isinstance(spec, list) else ()) for file in named_files(item)]
-    path = Path(spec).expanduser()
+    path = Path(spec.removeprefix("file://")).expanduser()
     if path.is_dir():
         return _files_in(path)
     return [path] if path.exists() else _matches(path)
+
+
+def named_urls(spec: Any) -> list[str]:
+    """The same for URLs, which may be globs or folders."""
+    if isinstance(spec, Mapping | list):
+        return [url for item in (spec if isinstance(spec, list) else [spec.get("path")]) for url in named_urls(item)]
+    return [spec] if is_url(spec) else []
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -173,7 +233,7 @@ def _jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
+def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, Any]]:
     """The name and data of each source behind one spec."""
     target, wanted = options["path"], (options["split"],) if options.get("split") else _SPLIT_NAMES[split]
     if isinstance(target, list | tuple):
@@ -183,16 +243,20 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
     if arrow.is_dataset(target):
         return [(IN_MEMORY, _pick(target, wanted, IN_MEMORY))]
     if isinstance(target, str) and target == IN_MEMORY:
-        raise PacklightError(f"This run's {split}_data was held in memory, so it was not saved. Give it again.")
+        raise PacklightError(f"This run's {option} was held in memory, so it was not saved. Give it again.")
     if not isinstance(target, str | os.PathLike) or not str(target):
-        raise PacklightError(
-            f"{split}_data is {brief(target)}. Give a path, a hub id, a Dataset, a DataFrame or dicts."
-        )
-    path = Path(target).expanduser()
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        raise PacklightError(f"{option} is {brief(target)}. Give a path, a hub id, a Dataset, a DataFrame or dicts.")
+    path, is_explicit = Path(str(target).removeprefix("file://")).expanduser(), bool(options.get("split"))
+    files: list[Any]
+    if is_url(target) and not str(target).startswith("file://"):
+        files, folder = list_files(str(target))
+        if folder and any(str(file) == f"{folder}/{name}" for file in files for name in _OF_SAVED_DATA):
+            return [(folder, _pick(arrow.load_saved(str(target)), wanted, folder))]
+        files = _folder_files(files, folder, wanted, is_explicit) if folder else files
+    elif any((path / name).exists() for name in _OF_SAVED_DATA):
         return [(str(path), _pick(arrow.load_saved(path), wanted, str(path)))]
-    if path.is_dir():
-        files = _folder_files(path, wanted, is_explicit=bool(options.get("split")))
+    elif path.is_dir():
+        files = _folder_files(_files_in(path), str(path), wanted, is_explicit)
     elif path.exists():
         files = [path]
     elif _HUB_ID.fullmatch(str(target)) and data_suffix(path) not in _SUFFIXES and not path.parent.is_dir():
@@ -201,20 +265,24 @@ def _open(options: dict[str, Any], split: str) -> list[tuple[str, Any]]:
     else:
         files = _matches(path)
     if not files:
-        raise PacklightError(f"{split}_data: no data file was found at '{target}'. Check the path.")
+        raise PacklightError(f"{option}: no data file was found at '{redacted(str(target))}'. Check the path.")
     for file in files:
         if data_suffix(file) not in _SUFFIXES:
-            others = " If it holds no rows, name the other files with a glob." * (file != path)
+            others = " If it holds no rows, name the other files with a glob." * (
+                str(file) not in (str(path), redacted(str(target)))
+            )
             raise PacklightError(f"{file}: unknown file type. Save it as one of: {', '.join(_SUFFIXES)}.{others}")
     return [(str(file), file) for file in files]
 
 
-def _folder_files(folder: Path, wanted: tuple[str, ...], is_explicit: bool) -> list[Path]:
+def _folder_files(found: list[Any], folder: str, wanted: tuple[str, ...], is_explicit: bool) -> list[Any]:
     """All data files, also in subfolders, or, where the paths tell splits apart, those of the wanted split."""
-    files = [file for file in _files_in(folder) if not _is_about_data(file)]
+    files = [file for file in found if not _is_about_data(file)]
+    if any(file.name == PREPARED_MARK for file in files):
+        raise PacklightError(f"{folder} holds a prepared folder, and no rows to read. Give that as --data.prepared.")
     by_split: dict[str, list[Path]] = {}
     for file in files:
-        parts = [part.lower() for part in file.relative_to(folder).parts[::-1]]
+        parts = [part.lower() for part in PurePosixPath(str(file)).relative_to(folder).parts[::-1]]
         # A folder that is named just for a split holds that split, whatever words its files' names have.
         word = next(filter(None, [*map(_SPLIT_WORD.fullmatch, parts), *map(_SPLIT_WORD.search, parts)]), None)
         by_split.setdefault(word[0] if word else "", []).append(file)
@@ -222,7 +290,7 @@ def _folder_files(folder: Path, wanted: tuple[str, ...], is_explicit: bool) -> l
         raise PacklightError(
             f"In {folder}, some files are named for a split and {by_split[''][0].name} is not. Use a glob."
         )
-    return _pick(by_split, wanted, str(folder)) if len(by_split) > 1 or is_explicit else files
+    return _pick(by_split, wanted, folder) if len(by_split) > 1 or is_explicit else files
 
 
 def _files_in(folder: Path) -> list[Path]:

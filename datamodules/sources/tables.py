@@ -40,10 +40,10 @@ def text_table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator
     yield from _records(_cells(chain(top[skipped:], lines), separator, is_spaced, skipped), known_columns, remedy)
 
 
-def excel_table(path: Path, sheet: str | None, known_columns: Collection[str]) -> Iterator[Record]:
+def excel_table(path: Path, name: str, sheet: str | None, known_columns: Collection[str]) -> Iterator[Record]:
     if find_spec("openpyxl") is None:
         raise PacklightError(
-            f'{path}: reading Excel files needs an extra. Install it with: pip install "packlight[excel]"'
+            f'{name}: reading Excel files needs an extra. Install it with: pip install "packlight[excel]"'
         )
     from openpyxl import load_workbook
 
@@ -51,11 +51,11 @@ def excel_table(path: Path, sheet: str | None, known_columns: Collection[str]) -
         with warnings.catch_warnings(action="ignore"):  # These are about styles and the like.
             book = load_workbook(path, data_only=True)
     except Exception as error:  # A damaged archive, and the XML in it, raise many unrelated types.
-        raise PacklightError(f"{path} cannot be read as an Excel file: {first_line(error)}") from None
+        raise PacklightError(f"{name} cannot be read as an Excel file: {first_line(error)}") from None
     filled = [page.title for page in book.worksheets if any(c is not None for row in page.values for c in row)]
     if (sheet is None and len(filled) > 1) or (sheet is not None and str(sheet) not in book.sheetnames):
         raise PacklightError(
-            f"{path} has the sheets {', '.join(filled)}. Choose one with '{{path: {path}, sheet: {filled[0]}}}'."
+            f"{name} has the sheets {', '.join(filled)}. Choose one with '{{path: {name}, sheet: {filled[0]}}}'."
         )
     names = filled if sheet is None else [str(sheet)]
     rows = _sheet_rows(book[names[0]]) if names else []

@@ -10,9 +10,13 @@ from datamodules.store.storage import Remark, Store
 from datamodules.text.fitting import LOST_REPLIES
 
 BAD_ROW, FILTERED, IN_EVALUATION, OVERLONG = "bad_row", "filtered", "also_in_evaluation", "overlong"
-_OVERLAP = (
-    "Rows that share a conversation with val_data or test_data are not trained on, unless --data.overlap is allow."
-)
+DUPLICATE, EXCLUDED = "duplicate", "excluded"
+LATER_REASONS = (IN_EVALUATION, DUPLICATE)
+"""Why a row is dropped although it has an example. Prepared folders hold each one's place here, counted from 1."""
+_ADVICE = {
+    IN_EVALUATION: "Rows that share a conversation with val_data or test_data are not trained on, unless "
+    "--data.overlap is allow."
+}
 
 
 class Account:
@@ -23,14 +27,14 @@ class Account:
         name: str,
         store: Store,
         rows: NDArray[np.int64],
-        evaluated: NDArray[np.bool_],
+        standing: NDArray[np.int8],
         locate: Callable[[int], str],
     ) -> None:
-        """Rows that are `evaluated` in another split count as dropped from this one."""
+        """Where a row's `standing` is above 0, it counts as dropped for that one of the `LATER_REASONS`."""
         self._name, self._rows, self._locate = name, rows, locate
-        self._remarks = [*store.remarks, Remark(IN_EVALUATION, advice=_OVERLAP)]
-        self._numbers = np.where(evaluated, len(store.remarks), store.rows["remark"])
-        self.truncated = rows[(store.rows["is_cut"] & ~evaluated)[rows]]
+        self._remarks = [*store.remarks, *(Remark(why, advice=_ADVICE.get(why, "")) for why in LATER_REASONS)]
+        self._numbers = np.where(standing > 0, len(store.remarks) - 1 + standing.astype(np.int32), store.rows["remark"])
+        self.truncated = rows[(store.rows["is_cut"] & (standing == 0))[rows]]
         """The rows from which something was cut."""
         self.lost_targets = store.rows["lost"]
         """For each row of the store, the targets that it lost to a length which the user did not choose."""

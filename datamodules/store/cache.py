@@ -1,109 +1,181 @@
 """The cache: gives the split that a task makes of some sources, and fills it once, on all cores, if it is not there."""
 
-import gc
 import inspect
 import json
-import multiprocessing
 import os
-import shutil
-import sys
-import threading
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from filelock import FileLock
-from tqdm import tqdm
+from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
-from datamodules.core.writing import explained, replacing_folder
+from datamodules.core.writing import explained, replacing
 from datamodules.options import DataOptions
 from datamodules.sources.source import Source
 from datamodules.store.borrowing import next_with_other_prompt, revised_chunk
-from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
+from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.store.divisions import Holdout
-from datamodules.store.grouping import grouped
+from datamodules.store.exclusion import Exclusion
+from datamodules.store.grouping import grouped, key_of, spans_of
+from datamodules.store.parts import Part, joined
 from datamodules.store.runner import TaskRunner
 from datamodules.store.split import Split
-from datamodules.store.storage import Bundle, Entry, Sealed, Store, is_whole, write_store
+from datamodules.store.storage import Bundle, Entry
+from datamodules.store.workers import available_cores, mapped
 from datamodules.text.tokenization import Tokenization
 
 _SHAPING_FOLDERS = ("core", "sources", "formats", "text", "store")
 _WITHOUT_SOURCE: WeakKeyDictionary[type, str] = WeakKeyDictionary()
-Convert = Callable[[list[Bundle]], Sealed]
+_PRIVATE, _BYTES_WORTH_A_FORK = 0o700, 1_000_000
+Each = Callable[[Callable[[Sequence[int]], list[Any]], int], list[Any]]
+"""Gives the results for all numbers below a count, from a function that gives those for some of them."""
 
-_PRIVATE = 0o700
-_CHUNK_CHARS = 100_000
-_MAX_WORKERS = 32
-_worker_convert: Convert
+
+def _all_here(results_for: Callable[[Sequence[int]], list[Any]], count: int) -> list[Any]:
+    return results_for(range(count))
 
 
 @dataclass
 class Converter:
-    """Gives the split that a task makes of some sources, from the cache if it has been made before."""
+    """Gives the split that a task makes of some sources, from the cache as far as it has been made before."""
 
     tokenization: Tokenization
     options: DataOptions
+    cores: int = field(default_factory=available_cores)
 
-    @property
-    def _cache_dir(self) -> Path:
+    @cached_property
+    def cache(self) -> Path:
         return cache_folder(self.options.cache_dir)
 
-    def load(self, dataset: TaskDataset, sources: list[Source]) -> Split:
-        def entries() -> Iterator[Entry]:
-            records = ((at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields))
-            yield from (Entry(number, source, record) for number, (source, record) in enumerate(records))
-            for source, before in zip(sources, digests, strict=True):
-                if isinstance(source.data, Path) and source.digest() != before:
-                    raise PacklightError(
-                        f"{source.name} changed while it was being read, so nothing was cached. Run this again once "
-                        "nothing writes to it."
-                    )
+    def parts(self, dataset: TaskDataset, sources: list[Source], each: Each = _all_here) -> list[Part]:
+        """How the sources are divided. `each` may share the work of finding that out among several machines."""
+        digests = each(lambda numbers: [sources[at].digest() for at in numbers], len(sources))
+        runner = self._runner(dataset, sources)
+        key, bounds = self._key(runner), list(range(len(sources) + 1))
+        if isinstance(dataset, MultiRowDataset) and len(sources) > 1:
 
-        digests = [source.digest() for source in sources]
-        store = self._store(dataset, sources, entries(), digests)
-        return Split(dataset.split, store, sources)
+            def group_keys(at: int) -> NDArray[np.uint64]:
+                return self._group_keys(replace(runner, sources=[sources[at]]), digests[at], key)
 
-    def hold_out(self, train: Split, dataset: TaskDataset, holdout: Holdout) -> list[Split]:
-        """Moves whole conversations to a validation split. They are prepared again, as evaluation may differ."""
+            cores = self.cores if sum(source.size for source in sources) > _BYTES_WORTH_A_FORK else 1
+            bounds = spans_of(each(lambda numbers: list(mapped(group_keys, numbers, cores)), len(sources)))
+        parts = []
+        for start, end in pairwise(bounds):
+            own, entries = sources[start:end], partial(self._entries, dataset, sources[start:end], digests[start:end])
+            folder, size = self.cache / digest_of([key, *digests[start:end]]), sum(source.size for source in own)
+            parts.append(self._part(replace(runner, sources=own), folder, entries, size, start))
+        return parts
+
+    def load(self, dataset: TaskDataset, parts: list[Part]) -> Split:
+        sources = [source for part in parts for source in part.sources]
+        return Split(dataset.split, joined(parts, sources, dataset, self.cores), sources, self.cache)
+
+    def hold_out(self, train: Split, parts: list[Part], dataset: TaskDataset, holdout: Holdout) -> list[Split]:
+        """Moves whole conversations to a validation split. They are prepared again, as evaluation may differ.
+
+        Each of the training split's `parts` gives a part of its own, so a new file changes only a few of them.
+        """
         held = holdout.rows(train)
         if not held.any():
             return [train]
-        entries = map(train.entry, train.rows[held[train.rows]].tolist())
-        store = self._store(dataset, train.sources, entries, [train.folder.name, holdout])
-        return [train.keeping(~held), Split(dataset.split, store, train.sources)]
+        runner, found = self._runner(dataset, train.sources), []
+        key, starts = self._key(runner), [part.first_source for part in parts]
+        bounds = train.row_sources[train.rows].searchsorted([*starts, len(train.sources)]).tolist()
+        for part, (first, end) in zip(parts, pairwise(bounds), strict=True):
+            if len(numbers := np.flatnonzero(held[train.rows[first:end]])):
+
+                def entries(
+                    numbers: Any = numbers, first: int = first, source: int = part.first_source
+                ) -> Iterator[Entry]:
+                    for entry in map(train.entry, train.rows[first + numbers].tolist()):
+                        yield Entry(entry.number - first, entry.source - source, entry.record)
+
+                folder = self.cache / digest_of([key, part.folder.name, numbers.tolist()])
+                size = part.size * len(numbers) // (end - first)
+                found.append(
+                    replace(
+                        self._part(replace(runner, sources=part.sources), folder, entries, size, part.first_source),
+                        first_number=first,
+                    )
+                )
+        store = joined(found, train.sources, dataset, self.cores)
+        return [train.keeping(~held), Split(dataset.split, store, train.sources, self.cache)]
 
     def with_other_examples(self, train: Split, dataset: TaskDataset) -> Split:
         """The split after the task's `with_other_example`, if it has one and there is more than one prompt."""
         if dataset.with_other_example is None or (others := next_with_other_prompt(train)) is None:
             return train
-        folder = self._cache_dir / digest_of([train.folder.name, train.digest])
-        bundles = ([train.entry(row)] for row in np.sort(train.rows))
-        store = open_or_build(folder, bundles, partial(revised_chunk, train, dataset, others), dataset)
-        return Split(train.name, store, train.sources)
+        key = [train.key, train.digest, train.standing.tobytes(), code_digest(type(dataset)), dataset.text.max_length]
+        convert = partial(revised_chunk, train, dataset, others)
+        part = Part(
+            self.cache / digest_of(key),
+            train.sources,
+            lambda: ([train.entry(row)] for row in np.sort(train.rows)),
+            convert,
+            0,
+        )
+        return Split(train.name, joined([part], train.sources, dataset, self.cores), train.sources, self.cache)
 
-    def _store(self, dataset: TaskDataset, sources: list[Source], entries: Iterable[Entry], key: Any) -> Store:
+    def _runner(self, dataset: TaskDataset, sources: list[Source]) -> TaskRunner:
+        excludes = dataset.split == "train" and self.options.exclude is not None
+        exclusion = Exclusion(self.options.exclude, self.cache) if excludes else None
+        # Among several sources, `columns` may name a column that is meant for another.
+        checks_columns = len(sources) == 1 and dataset.split != "predict" and bool(sources[0].rules.mapped)
+        return TaskRunner(dataset, sources, self.tokenization, self.options, checks_columns, exclusion)
+
+    def _key(self, runner: TaskRunner) -> str:
+        """All that decides what a row becomes, except its source."""
+        dataset = runner.dataset
         options = [sorted(group.items()) for group in (self.options.cache_key, vars(dataset.options))]
-        task = [code_digest(type(dataset)), json.dumps(options, default=repr), dataset.split]
-        task += ["text"] * ("completion_ids" in dataset.fields and dataset.text.prefers_text)
-        folder = self._cache_dir / digest_of([self.tokenization.digest, *task, *key])
-        runner = TaskRunner(dataset, sources, self.tokenization, self.options)
-        if isinstance(dataset, MultiRowDataset):
-            bundles = grouped(entries, dataset, runner.row, self._cache_dir)
-        else:
-            bundles = ([entry] for entry in entries)
-        return open_or_build(folder, bundles, runner.chunk, dataset)
+        task = [code_digest(type(dataset)), json.dumps(options, default=repr), dataset.split, runner.checks_columns]
+        reading = [
+            "completion_ids" in dataset.fields and dataset.text.prefers_text,
+            runner.exclusion and runner.exclusion.digest,
+        ]
+        return digest_of([self.tokenization.digest, *task, *reading])
+
+    def _part(
+        self, runner: TaskRunner, folder: Path, entries: Callable[[], Iterable[Entry]], size: int, first_source: int
+    ) -> Part:
+        def bundles() -> Iterable[Bundle]:
+            if isinstance(runner.dataset, MultiRowDataset):
+                return grouped(entries(), runner.dataset, runner.row, self.cache)
+            return ([entry] for entry in entries())
+
+        return Part(folder, runner.sources, bundles, runner.chunk, size, first_source)
+
+    def _entries(self, dataset: TaskDataset, sources: list[Source], digests: list[str]) -> Iterator[Entry]:
+        records = (
+            (at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields, self.cache)
+        )
+        yield from (Entry(number, source, record) for number, (source, record) in enumerate(records))
+        for source, before in zip(sources, digests, strict=True):
+            if source.suffix and source.digest() != before:
+                raise PacklightError(
+                    f"{source.name} changed while it was being read, so nothing was cached. Run this again once "
+                    "nothing writes to it."
+                )
+
+    def _group_keys(self, runner: TaskRunner, digest: str, key: str) -> NDArray[np.uint64]:
+        """The different keys of one source's groups. Their file begins with a digest of the rest."""
+        path = self.cache / "groups" / digest_of([key, digest])
+        with suppress(OSError):
+            if (data := path.read_bytes())[:32].decode(errors="replace") == digest_of([data[32:]]):
+                return np.frombuffer(data[32:], np.uint64)
+        entries = self._entries(runner.dataset, runner.sources, [digest])
+        keys = np.unique(np.fromiter((key_of(entry, runner.dataset, runner.row) for entry in entries), np.uint64))
+        with replacing(path) as file:
+            file.write(digest_of([keys.tobytes()]).encode() + keys.tobytes())
+        return keys
 
 
 def cache_folder(given: str | None) -> Path:
@@ -143,79 +215,3 @@ def source_digest(cls: type) -> str:
     with suppress(OSError):
         return digest_of(map(inspect.getsource, filter(inspect.isfunction, vars(cls).values())))
     return _WITHOUT_SOURCE.setdefault(cls, uuid.uuid4().hex)
-
-
-def open_or_build(folder: Path, bundles: Iterable[Bundle], convert: Convert, dataset: TaskDataset) -> Store:
-    """The store at `folder`, built first if it is missing or damaged."""
-    if not is_whole(folder):
-        with explained(folder.parent), FileLock(f"{folder}.lock"):
-            if not is_whole(folder):
-                _build(folder, bundles, convert, dataset)
-    return Store(folder)
-
-
-def _build(folder: Path, bundles: Iterable[Bundle], convert: Convert, dataset: TaskDataset) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    progress = tqdm(desc=f"Preparing {dataset.split}", unit=" rows", delay=1, leave=False, mininterval=0.5)
-    chunks = _mapped(convert, _chunks(bundles, progress.update))
-    with progress, replacing_folder(folder) as partial, closing(chunks):
-        write_store(partial, chunks, columns_of(dataset))
-
-
-def _chunks(bundles: Iterable[Bundle], count: Callable[[int], Any]) -> Iterator[list[Bundle]]:
-    chunk, chars = [], 0
-    for bundle in bundles:
-        chunk.append(bundle)
-        chars += sum(len(entry.record.text) for entry in bundle)
-        count(len(bundle))
-        if chars >= _CHUNK_CHARS:
-            yield chunk
-            chunk, chars = [], 0
-    if chunk:
-        yield chunk
-
-
-def _mapped(convert: Convert, chunks: Iterator[list[Bundle]]) -> Any:
-    """Converts the chunks in worker processes, in order. Few are in flight, so memory does not grow with the data."""
-    # Forked workers inherit the task and its tokenizer. Only Linux forks safely.
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    cores = min(len(os.sched_getaffinity(0)), _MAX_WORKERS) if can_fork else 1
-    head = list(islice(chunks, cores + 1))
-    yield from map(convert, head[:1])  # The first runs here, so the workers inherit a compiled template.
-    workers = min(cores, len(head) - 1)
-    if workers < 2:
-        yield from map(convert, chain(head[1:], chunks))
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (convert,))
-    pending: deque[Future[Any]] = deque()
-    try:
-        for chunk in chain(head[1:], chunks):
-            pending.append(pool.submit(_convert_in_worker, chunk))
-            if len(pending) > 3 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    except BrokenProcessPool:
-        raise PacklightError(
-            "A process that prepares the data was killed, most likely for lack of memory, so nothing was cached. Run "
-            "this again with more memory, or on fewer cores, as with `taskset -c 0-3`."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start_worker(convert: Convert) -> None:
-    global _worker_convert
-    _worker_convert = convert
-    gc.freeze()  # Otherwise the garbage collector would touch, and so copy, all that the parent has imported.
-
-    def leave_with_parent() -> None:
-        """Ends this worker if its parent is killed, because it would otherwise hold the cache's lock for ever."""
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=leave_with_parent, daemon=True).start()
-
-
-def _convert_in_worker(chunk: list[Bundle]) -> Any:
-    return _worker_convert(chunk)

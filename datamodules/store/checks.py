@@ -15,7 +15,7 @@ from datamodules.options import DataOptions
 from datamodules.sources.cells import brief, is_blank
 from datamodules.sources.row import RELABELLED, Row
 from datamodules.sources.rules import Rules
-from datamodules.store.account import FILTERED, OVERLONG
+from datamodules.store.account import DUPLICATE, FILTERED, OVERLONG
 from datamodules.store.dataset import TaskDataset, columns_of
 from datamodules.store.split import Split
 
@@ -40,7 +40,7 @@ def check_reading(split: Split, options: DataOptions, max_length: int) -> None:
 
 
 def check_dropped(split: Split, options: DataOptions, rows: NDArray[np.int64]) -> None:
-    chosen = [FILTERED, NO_WEIGHT, MARKED_BAD, *[OVERLONG] * (options.overlong == "drop")]
+    chosen = [FILTERED, DUPLICATE, NO_WEIGHT, MARKED_BAD, *[OVERLONG] * (options.overlong == "drop")]
     rows = rows[~split.account.is_dropped_as(*chosen)[rows]]
     dropped = rows[~split.account.is_dropped_as("")[rows]]
     if len(dropped) and len(dropped) >= options.most_dropped * len(rows) and options.most_dropped < 1:
@@ -94,13 +94,15 @@ def _check_relabelling(split: Split) -> None:
 
 def _check_sources_of_groups(split: Split) -> None:
     rows = split.used_rows
-    repeats = np.array([source.repeats for source in split.sources])[split.row_sources[rows]]
+    repeats = np.array([-1 - own.spec if own.token_share else own.repeats for own in split.sources])[
+        split.row_sources[rows]
+    ]
     examples = split.row_examples[rows]
     if len(mixed := np.flatnonzero((np.diff(examples) == 0) & (np.diff(repeats) != 0))):
         first, second = (split.locate(rows[at]) for at in (mixed[0], mixed[0] + 1))
         raise PacklightError(
-            f"{first} and {second} are one group, and their sources have different weights. Give the sources the same "
-            "weight, or keep their groups apart with --data.group_by."
+            f"{first} and {second} are one group, and their sources have different weights or shares. Give them the "
+            "same weight, or keep their groups apart with --data.group_by."
         )
 
 

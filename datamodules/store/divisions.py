@@ -1,17 +1,20 @@
 """Divides the rows: keeps those that are evaluated apart from those that are trained on, and makes the subsets."""
 
 import json
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.errors import PacklightError, printable
 from datamodules.options import BY_CONVERSATION, BY_PROMPT
 from datamodules.sources.cells import as_name, brief, is_blank, written
+from datamodules.store.account import DUPLICATE, IN_EVALUATION
 from datamodules.store.conversations import Keys, conversations, goes_on_from, joined
 from datamodules.store.split import Split
 
@@ -35,7 +38,7 @@ class Holdout:
 
     def rows(self, train: Split) -> NDArray[np.bool_]:
         """For each row of the store, whether it is held out."""
-        prompts = joined(keys_of([train], self.by)[0], train.row_examples)
+        prompts = joined(keys_of([train], self.by)[0], train.row_examples) * (train.standing == 0)
         keys, counts = np.unique(prompts[prompts != 0], return_counts=True)
         if self.folds:
             if len(keys) < self.folds:
@@ -87,7 +90,23 @@ def without_overlap(train: Split, others: list[Split], by: str) -> Split:
     """The training split, less its rows that share a conversation with any of the others."""
     own, *theirs = keys_of([train, *others], by)
     evaluated = np.concatenate([keys[split.used_rows] for keys, split in zip(theirs, others, strict=True)])
-    return train.without(np.isin(own, evaluated))
+    return train.without(np.isin(own, evaluated), IN_EVALUATION)
+
+
+def without_duplicates(split: Split) -> Split:
+    """The split, less each row whose examples are those of an earlier row, in their tokens, targets and labels."""
+    rows, digests = split.sizes["row"], split.sizes["digest"]
+    _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    seen, is_duplicate = set(), np.zeros(len(split.standing), np.bool_)
+    for row in np.unique(rows[counts[kinds] > 1]).tolist():  # Only rows whose ids occur twice have to be read.
+        digest = xxhash.xxh3_128()
+        for example in map(split.example, range(bisect_left(rows, row), bisect_left(rows, row + 1))):
+            arrays = [array for tokens in example.sequences for array in (tokens.ids, tokens.supervised)]
+            for array in map(np.asarray, (*arrays, *example.values.values())):
+                digest.update(f"{array.shape}".encode() + array.tobytes())
+        is_duplicate[row] = digest.intdigest() in seen
+        seen.add(digest.intdigest())
+    return split.without(is_duplicate, DUPLICATE)
 
 
 def remembered(train: Split, by: str) -> bytes:

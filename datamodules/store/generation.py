@@ -9,7 +9,7 @@ from datamodules.core.errors import BadRow, DropRow, PacklightError
 from datamodules.core.example import Example, Tokens
 from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
-from datamodules.formats.messages import MARKS
+from datamodules.formats.messages import MARKS, PromptText, as_turns, plain_text
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
@@ -41,17 +41,19 @@ class PromptDataset(MultiRowDataset):
     def group_key(self, row: Row) -> None:
         return None
 
-    def read_member(self, row: Row) -> Tokens:
+    def read_member(self, row: Row) -> Example:
         content, tools, ids = self._prompt(row)
         self._task.generation_rewards(row, [])  # A row that cannot be scored is turned down before any sampling.
         if content == [] or ids == []:
             raise DropRow("no_prompt")
         if ids is None:
-            return self.text.prompt(content, tools)
-        return Tokens(np.array(ids), np.zeros(len(ids), np.bool_)).without(range(len(ids) - self.text.prompt_limit))
+            turns = as_turns(content, "user")
+            return Example([self.text.prompt(content, tools)], prompt=PromptText(plain_text(turns), turns))
+        tokens = Tokens(np.array(ids), np.zeros(len(ids), np.bool_)).without(range(len(ids) - self.text.prompt_limit))
+        return Example([tokens], prompt=str(ids))
 
-    def combine(self, members: list[Tokens]) -> tuple[Example, list[int]]:
-        return Example(members), [1]
+    def combine(self, members: list[Example]) -> tuple[Example, list[int]]:
+        return members[0], [1]
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         prompt, written = self._prompt(row), row.peek_cell("prompt")

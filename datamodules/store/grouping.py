@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -36,10 +37,7 @@ def grouped(
             return pickle.load(file)
 
         for entry in entries:
-            key = None
-            with suppress(BadRow, DropRow):  # Such a row stands alone, and is turned down when it is read again.
-                key = dataset.group_key(row_of(entry))
-            keys.append(_ALONE if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="replace")))
+            keys.append(key_of(entry, dataset, row_of))
             offsets.append(file.tell())
             pickle.dump(entry, file)
 
@@ -48,6 +46,22 @@ def grouped(
             dataset.check_group_size(row_of(load(order[bounds[sizes.argmax()]])), int(sizes.max()))
         for start, end in pairwise(bounds):
             yield [load(place) for place in order[start:end]]
+
+
+def key_of(entry: Entry, dataset: Any, row_of: Callable[[Entry], Row]) -> int:
+    key = None
+    with suppress(BadRow, DropRow):  # Such a row stands alone, and is turned down when it is read again.
+        key = dataset.group_key(row_of(entry))
+    return _ALONE if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="replace"))
+
+
+def spans_of(keys: list[NDArray[np.uint64]]) -> list[int]:
+    """From the keys of each source, the bounds between the sources that no group runs across."""
+    every, sources = np.concatenate(keys), np.repeat(np.arange(len(keys)), list(map(len, keys)))
+    _, firsts, kinds = np.unique(every, return_index=True, return_inverse=True)
+    reach = np.arange(len(keys))
+    np.maximum.at(reach, sources[firsts[kinds]][every != _ALONE], sources[every != _ALONE])
+    return [0, *(np.flatnonzero(np.maximum.accumulate(reach) == np.arange(len(keys))) + 1).tolist()]
 
 
 def _groups(keys: NDArray[np.uint64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -14,19 +14,23 @@ import xxhash
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
 from datamodules.core.example import Column, Example, count_targets
 from datamodules.core.patching import replaced
+from datamodules.formats.spellings import Spellings
 from datamodules.formats.weights import read_weight
 from datamodules.options import BY_CONVERSATION, BY_PROMPT, DataOptions
 from datamodules.sources.cells import as_name, is_blank
 from datamodules.sources.row import Row
 from datamodules.sources.source import Source
-from datamodules.store.account import BAD_ROW, FILTERED, OVERLONG
+from datamodules.store.account import BAD_ROW, EXCLUDED, FILTERED, OVERLONG
 from datamodules.store.conversations import openings_of
 from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
+from datamodules.store.exclusion import Exclusion
 from datamodules.store.storage import Bundle, Chunk, Contribution, Entry, Remark, Sealed
 from datamodules.text.tokenization import Tokenization
 
 T = TypeVar("T")
 _MOST_UNREAD, _NAME_CHARS = 200, 200
+SKIPPING = "(--data.bad_rows skip leaves such rows out.)"
+"""How the message of a bad row ends."""
 _UNLIMITED = 1 << 30
 _NOT_SCORED = (
     "Rows whose answers do not fit max_length are not scored. Raise that or, to score the part that fits, give "
@@ -48,6 +52,9 @@ class TaskRunner:
     sources: list[Source]
     tokenization: Tokenization
     options: DataOptions
+    checks_columns: bool
+    """Whether each row must have every column that `columns` names."""
+    exclusion: Exclusion | None
     _lost: int = 0
     """The targets that the latest row or group has lost to a length which the user did not choose."""
 
@@ -74,6 +81,7 @@ class TaskRunner:
         def examples_of(row: Row) -> tuple[list[Example], _Standing]:
             self._check_columns(row)
             examples = self._fitted(partial(self.dataset.examples, row))
+            self._check_not_excluded(row, [example.prompt for example in examples], examples[0])
             return examples, self._standing(row)
 
         (result, remark), contribution = self._attempt(entry, examples_of), Contribution()
@@ -91,7 +99,7 @@ class TaskRunner:
             self._check_columns(row)  # Only now is it known which lists hold objects, whose keys count as columns.
             return member, self._standing(row)
 
-        def combined(_: Row) -> Example:
+        def combined(first: Row) -> Example:
             def examples() -> list[Example]:
                 example, own = dataset.combine([member for member, _ in members.values()])
                 counts[:] = counts or own  # A later call is only for the uncut lengths.
@@ -100,7 +108,10 @@ class TaskRunner:
             try:
                 if len({standing.weight for _, standing in members.values()}) > 1:
                     raise BadRow("weight", "the rows have different weights, and a group has one. Make them the same.")
-                return self._fitted(examples)[0]
+                (example,) = self._fitted(examples)
+                prompts = [dataset.member_prompt(member) or example.prompt for member, _ in members.values()]
+                self._check_not_excluded(first, prompts, example)
+                return example
             except BadRow as error:
                 field, problem = error.args
                 raise (
@@ -145,7 +156,7 @@ class TaskRunner:
         except BadRow as error:
             if self.options.bad_rows == "error":
                 where = source.locate(entry.record.line)
-                raise PacklightError(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
+                raise PacklightError(f"{where}, {error} {SKIPPING}") from None
             return None, Remark(BAD_ROW, str(error))
 
     def _standing(self, row: Row) -> _Standing:
@@ -181,8 +192,19 @@ class TaskRunner:
         return 0
 
     def _check_columns(self, row: Row) -> None:
-        if len(self.sources) == 1 and self.dataset.split != "predict":  # A column may be meant for another source.
+        if self.checks_columns:
             row.check_columns()
+
+    def _check_not_excluded(self, row: Row, prompts: list[str], example: Example) -> None:
+        """Looks at all that the user says. Where the task does not give that as turns, it looks at the tokens too."""
+        for prompt in prompts if self.exclusion else ():
+            turns, tokens = getattr(prompt, "turns", None), example.sequences[0]
+            texts = [turn["content"] for turn in turns if turn["role"] == "user"] if turns else [prompt]
+            if not turns or row.has(*Spellings.PROMPT_IDS):
+                texts.append(self.tokenization.codec.decode(tokens.ids[~tokens.supervised] if prompt else tokens.ids))
+            if self.exclusion and self.exclusion.finds(texts):
+                self._lost = 0
+                raise DropRow(EXCLUDED)
 
     def _checked(self, examples: list[Example]) -> list[Example]:
         if not examples:

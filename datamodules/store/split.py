@@ -2,17 +2,18 @@
 
 from bisect import bisect_left
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.core.digests import digest_of
+from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.example import Column, PreparedExample, Unit
 from datamodules.sources.row import Row
 from datamodules.sources.source import Source
-from datamodules.store.account import Account
-from datamodules.store.storage import Entry, Store, bounds_of
+from datamodules.store.account import LATER_REASONS, Account
+from datamodules.store.storage import CHECKSUMS, Entry, Store, bounds_of
 
 
 class Added(NamedTuple):
@@ -69,16 +70,15 @@ class Split:
         name: str,
         store: Store,
         sources: list[Source],
-        kept: NDArray[np.bool_] | None = None,
-        evaluated: NDArray[np.bool_] | None = None,
+        cache: Path,
+        standing: NDArray[np.int8] | None = None,
     ) -> None:
-        """`kept` selects rows of the store. Those that are `evaluated` elsewhere stay in the account, as dropped."""
-        kept = np.ones(len(store.rows), np.bool_) if kept is None else kept
-        evaluated = np.zeros_like(kept) if evaluated is None else evaluated & kept
-        self._kept, self._trained = kept, kept & ~evaluated
+        self.standing = standing = np.zeros(len(store.rows), np.int8) if standing is None else standing
+        """For each row of the store: 0, or -1 if another split has it, or the number of one of the `LATER_REASONS`."""
+        kept, self._trained = standing >= 0, standing == 0
         self.name, self.sources, self._store = name, sources, store
-        self.folder = store.folder
-        """The store's folder in the cache. Its name is the cache key."""
+        self.folder, self.cache = store.folder, cache
+        """The store's folder, which is in the cache or in a prepared folder, and the cache."""
         self.row_sources, self.row_prompts = store.rows["source"], store.rows["prompt"]
         """At each position, the number of the row's source, and a hash of its prompt that is 0 if it has no example."""
         self.row_names, self.row_examples = store.rows["named"], store.rows["example"]
@@ -95,7 +95,7 @@ class Split:
         """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
         self.row_numbers = self._numbers[self.sizes["row"]]
         """Each example's row in the input, or the first of its rows."""
-        self.account = Account(name, store, self.rows, evaluated, self.locate)
+        self.account = Account(name, store, self.rows, standing, self.locate)
         self.added = AddedColumns(self.sizes)
         self.named_subsets: dict[str, NDArray[np.int64]] = {}
         """The indices of the examples with each value of `metrics_by`."""
@@ -111,17 +111,27 @@ class Split:
         """Identifies what a model would be fed. Checkpoints hold it, so the way that it is computed must not change."""
         return digest_of([self._store.digest, np.packbits(self._trained).tobytes()])
 
+    @cached_property
+    def key(self) -> str:
+        """Identifies all that the store holds, its rows' text too."""
+        return file_digest(self.folder / CHECKSUMS)
+
     @property
     def has_targets(self) -> bool:
         return self._store.has_targets
 
     def keeping(self, kept: NDArray[np.bool_]) -> "Split":
         """The split of those of the store's rows that are `kept`."""
-        return Split(self.name, self._store, self.sources, kept)
+        return self._with(np.where(kept, self.standing, -1))
 
-    def without(self, evaluated: NDArray[np.bool_]) -> "Split":
-        """The split less the examples of those of the store's rows that are `evaluated` elsewhere."""
-        return Split(self.name, self._store, self.sources, self._kept, self.with_partners(evaluated))
+    def without(self, marked: NDArray[np.bool_], reason: str) -> "Split":
+        """The split less the examples of the `marked` rows of the store, which its account then has as dropped."""
+        return self._with(
+            np.where(self.with_partners(marked) & self._trained, LATER_REASONS.index(reason) + 1, self.standing)
+        )
+
+    def _with(self, standing: NDArray[Any]) -> "Split":
+        return Split(self.name, self._store, self.sources, self.cache, standing.astype(np.int8))
 
     def with_partners(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The marked rows that have an example, and all rows that make one together with any of them."""

@@ -6,18 +6,30 @@ from types import SimpleNamespace
 from typing import Any
 
 from datamodules.core.errors import PacklightError, check_choice
-from datamodules.core.ranks import Log
+from datamodules.core.ranks import Log, together
 from datamodules.formats.spellings import synonyms_among
 from datamodules.formats.weights import WEIGHT_FIELDS
 from datamodules.options import BY_CONVERSATION, SPLITS, DataOptions
 from datamodules.sources.cells import column_key
 from datamodules.sources.rules import Rules
-from datamodules.sources.source import resolve
+from datamodules.sources.source import Source, resolve
 from datamodules.store.cache import Converter
 from datamodules.store.checks import check_declared_values, check_dropped, check_filters, check_reading
+from datamodules.store.cluster import own_cores, prepare_together
 from datamodules.store.dataset import TaskDataset
-from datamodules.store.divisions import SEEN, Holdout, remembered, set_apart, subsets_of, without_overlap
+from datamodules.store.divisions import (
+    SEEN,
+    Holdout,
+    remembered,
+    set_apart,
+    subsets_of,
+    without_duplicates,
+    without_overlap,
+)
+from datamodules.store.parts import Part
+from datamodules.store.prepared import PreparedFolder, fixed_options
 from datamodules.store.split import Split
+from datamodules.store.workers import available_cores
 from datamodules.text.tokenization import Tokenization
 
 _NAMES_LISTED = 40
@@ -59,6 +71,9 @@ class Splits:
         self.trained_on = b""
         """The conversations of the training split, for a checkpoint, once that has been prepared."""
         self._converter = Converter(tokenization, options)
+        self._folder = None if options.prepared is None else PreparedFolder(options.prepared)
+        self._parts: dict[str, list[Part]] = {}
+        """Those that the ranks have prepared together."""
         self._opened: dict[str, TaskDataset] = {}
         self._closed: dict[str, Split] = {}
         self._named_as_unread: set[str] = set()
@@ -75,13 +90,13 @@ class Splits:
         """Whether there is such a split. This prepares it, as only the rows can tell if any are held out."""
         check_choice("The split", name, SPLITS)
         origin = "train" if name == "val" and self._holds_out else name
-        if origin in self.specs and origin not in self._opened:
+        if origin not in self._opened and (origin in self.specs or origin in self._names_in_folder()):
             self._open(origin)
         return name in self._opened
 
     def for_stage(self, stage: str | None) -> list[Split]:
         """The splits that one of Lightning's stages needs or, with no stage, all that there are."""
-        names = [STAGE_SPLITS[stage]] if stage in STAGE_SPLITS else list(self.specs) or ["train"]
+        names = [STAGE_SPLITS[stage]] if stage in STAGE_SPLITS else [*self.specs, *self._names_in_folder()] or ["train"]
         needed = {name: self[name] for name in names}
         if "train" in needed and self.has("val"):
             needed["val"] = self["val"]
@@ -118,30 +133,44 @@ class Splits:
     def close(self) -> None:
         """Makes each split read its sources again when it is next used, because the files may have changed."""
         self._closed |= {name: dataset.prepared_split for name, dataset in self._opened.items()}
-        self._opened = {}
+        self._opened, self._parts = {}, {}
+
+    def prepare_together(self) -> None:
+        """Divides all files among the ranks, which must all call this. Only the first then has the splits at hand."""
+        self._converter.cores = own_cores(self._converter.cores)
+        for name in self.specs:
+            with together():
+                sources = self._sources(name)
+            self._parts[name] = prepare_together(self._converter, self._new_dataset(name), sources, self.log)
+        self._converter.cores = available_cores()
+
+    def for_folder(self) -> list[Split]:
+        """All splits, as a prepared folder keeps them. The training examples have not yet borrowed from each other."""
+        return [self._unborrowed if split.name == "train" else split for split in self.for_stage(None)]
 
     @property
     def _holds_out(self) -> bool:
-        return "val" not in self.specs and bool(self._holdout)
+        return "val" not in self.specs and bool(self._holdout) and self._folder is None
+
+    def _names_in_folder(self) -> list[str]:
+        """The folder is first opened here, so that a checkpoint can predict on other rows without it."""
+        return list(self._folder.manifest["splits"]) if self._folder else []
+
+    def _sources(self, name: str) -> list[Source]:
+        return resolve(self.specs[name], name, self._rules, fields_of(self._dataset_class))
 
     def _new_dataset(self, name: str) -> TaskDataset:
         return self._dataset_class(self.tokenization.encoder, SimpleNamespace(**self._task_options), name)
 
     def _open(self, name: str) -> None:
         datasets = {name: self._new_dataset(name)}
-        sources = resolve(self.specs[name], name, self._rules, fields_of(self._dataset_class))
-        splits = [self._converter.load(datasets[name], sources)]
-        check_filters(splits[0], self._rules)
-        check_reading(splits[0], self._options, self.tokenization.encoder.max_length)
-        if name == "train" and self._holds_out:
-            datasets["val"] = self._new_dataset("val")
-            splits = self._converter.hold_out(splits[0], datasets["val"], self._holdout)
-            if len(splits) == 1:
-                self.log.once("There are too few prompts to hold any out, so there is no validation.")
-        elif name == "train" and self._holdout.folds:
-            self.log.once("No fold is held out, because val_data is given.")
+        if name in self.specs or self._folder is None:
+            splits = self._from_sources(name, datasets)
+        else:
+            self._folder.check(self._dataset_class, fixed_options(self._options, self._task_options), self.tokenization)
+            splits = [self._folder.split(name, self._converter.cache, self._rules, self.tokenization)]
         if name == "train" and len(splits[0]):
-            train = self._apart_from_evaluation(splits[0])
+            train = self._unborrowed = self._apart_from_evaluation(splits[0])
             self.trained_on = remembered(train, self._options.holdout_by)
             splits[0] = self._converter.with_other_examples(train, datasets[name])
         for split in splits:
@@ -159,6 +188,23 @@ class Splits:
             datasets[split.name].prepared_split = split
         self._name_unread_columns(splits)
         self._opened |= {split.name: datasets[split.name] for split in splits}
+
+    def _from_sources(self, name: str, datasets: dict[str, TaskDataset]) -> list[Split]:
+        """The split, and any that is held out of it, whose dataset is then added."""
+        parts = self._parts.get(name) or self._converter.parts(datasets[name], self._sources(name))
+        split = self._converter.load(datasets[name], parts)
+        check_filters(split, self._rules)
+        check_reading(split, self._options, self.tokenization.encoder.max_length)
+        if self._options.deduplicate and name != "predict":
+            split = without_duplicates(split)
+        if name == "train" and self._holds_out:
+            datasets["val"] = self._new_dataset("val")
+            if len(splits := self._converter.hold_out(split, parts, datasets["val"], self._holdout)) == 1:
+                self.log.once("There are too few prompts to hold any out, so there is no validation.")
+            return splits
+        if name == "train" and self._holdout.folds:
+            self.log.once("No fold is held out, because val_data is given.")
+        return [split]
 
     def _apart_from_evaluation(self, train: Split) -> Split:
         others = []

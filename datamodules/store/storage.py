@@ -1,11 +1,11 @@
 """The cache's format: a folder with one flat, memory-mapped file for each column, `meta.json` and checksums.
 
-Reading an example is a few slices of those arrays, with no decoding.
+Reading an example is a few slices of those arrays, with no decoding. Prepared folders, which users keep, have this
+format too, so a change to it needs a new version and a migration in `prepared.py`.
 """
 
 import json
 import mmap
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -23,12 +23,13 @@ from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.core.example import PLAIN_COLUMN, Column, Example, Tokens, common_prefix, count_targets
 from datamodules.sources.cells import Record
+from datamodules.sources.source import Source
 
 MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
 """What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
 layouts, and the length of its longest sequence."""
 
-_CHECKSUMS = "checksums.json"
+CHECKSUMS = "checksums.json"
 _READS_BETWEEN_RELEASES = 256
 _DTYPES: dict[str, Any] = {
     "rows": np.dtype(
@@ -166,7 +167,10 @@ class Chunk:
         return {name: column(name, parts) for name, parts in self.parts.items()}, self.remarks
 
 
-def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str, Column]) -> None:
+def write_store(
+    folder: Path, chunks: Iterable[Sealed], value_columns: dict[str, Column], sources: Sequence[Source]
+) -> None:
+    """Nothing is forced to the disk, as the checksums show any file that a power cut has left short."""
     remarks = {Remark(): 0}
     digests: dict[str, Any] = defaultdict(xxhash.xxh3_128)
     counts: dict[str, int] = defaultdict(int)
@@ -186,9 +190,6 @@ def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str,
                 files[name].write(column.data)
                 digests[name].update(column.data)
                 counts[name] += len(column)
-        for file in files.values():
-            file.flush()
-            os.fsync(file.fileno())
     for name, count in counts.items():
         if name.startswith("sizes.") and count != counts["examples"]:
             raise ValueError(f"Only some examples have the value '{name[6:]}'; give NaN where it is missing.")
@@ -197,16 +198,17 @@ def write_store(folder: Path, chunks: Iterable[Sealed], value_columns: dict[str,
     trained_on = sorted(name for name in fed if name not in absent)
     digest = digest_of(part.hexdigest() for part in (*map(digests.__getitem__, trained_on), *[weights] * is_weighted))
     described = {name: astuple(column) for name, column in value_columns.items()}
-    meta = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
+    meta: dict[str, Any] = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
+    meta["class_names"] = [source.class_names for source in sources]
     (folder / "meta.json").write_text(json.dumps(meta))
     checksums = {name: digest.hexdigest() for name, digest in digests.items()}
-    (folder / _CHECKSUMS).write_text(json.dumps(checksums | {"meta.json": file_digest(folder / "meta.json")}))
+    (folder / CHECKSUMS).write_text(json.dumps(checksums | {"meta.json": file_digest(folder / "meta.json")}))
 
 
 def is_whole(folder: Path) -> bool:
     """Whether the folder holds a store, and every file of it is as it was written."""
     try:
-        checksums = json.loads((folder / _CHECKSUMS).read_text())
+        checksums = json.loads((folder / CHECKSUMS).read_text())
         return all(file_digest(folder / name) == checksum for name, checksum in checksums.items())
     except (OSError, ValueError, PacklightError):
         return False
@@ -220,6 +222,9 @@ class Store:
         meta = json.loads((folder / "meta.json").read_text())
         self.digest: str = meta["digest"]
         """Identifies what a model would be fed, whatever file or code version it came from."""
+        self.class_names: list[dict[str, list[str]]] = meta["class_names"]
+        """Those of each of its sources."""
+        self._files = list(meta["counts"])
         self.remarks = [
             Remark._make(tuple(p) if isinstance(p, list) else p for p in parts) for parts in meta["remarks"]
         ]
@@ -246,6 +251,14 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         """A store is pickled as its path, so that a loader's workers map the files and do not get copies."""
         return Store, (self.folder,)
+
+    def as_chunk(self, first_number: int, first_source: int) -> Sealed:
+        """All its rows, for a larger store in which their numbers and their sources' numbers begin with these."""
+        columns = {name: self._columns[name] for name in self._files}
+        columns |= {name: columns[name].copy() for name in ("rows", "examples") if name in columns}
+        columns["rows"]["number"] += first_number
+        columns["rows"]["source"] += first_source
+        return columns, [self.remarks[number] for number in self.rows["remark"].tolist()]
 
     @cached_property
     def has_targets(self) -> bool:

@@ -11,12 +11,13 @@ from datamodules.core.errors import BadRow
 from datamodules.core.example import Tokens
 from datamodules.formats.context import Prompt
 from datamodules.formats.messages import as_turns
-from datamodules.formats.samples import Ids, Sample, read_prompt_ids, read_samples
+from datamodules.formats.samples import Ids, Sample, is_from_generate, read_prompt_ids, read_samples
 from datamodules.sources.row import Row
 from datamodules.text.codec import Codec
 from datamodules.text.fitting import fit_replies
 
-GAVE_WAY = "sampled_ids_differ_from_text"
+GAVE_WAY, HAS_SAMPLES = "sampled_ids_differ_from_text", "has sampled ids"
+NO_STOP, OTHER_FRAME = "sampled_ids_without_stop_token", "prompt_ids_framed_otherwise"
 _FRAME_CHARS = 8
 
 
@@ -51,6 +52,7 @@ class Matcher:
         samples, lacks_text = read_samples(row)
         if not samples:
             return replies
+        row.signs.add(HAS_SAMPLES)
         given, lacks_prompt = read_prompt_ids(row), "prompt" in row.assumed
         if self.prefers_text and not (lacks_text or lacks_prompt):
             return replies
@@ -63,7 +65,24 @@ class Matcher:
         is_our_tokenizer = (fits and given is not None) or any(found)
         for field, ids in (("prompt_ids", given), *((s.field, s.ids) for s in samples)) if is_our_tokenizer else ():
             self._check_vocabulary(field, ids)
-        found = [sample if fits and sample and sample.is_drawn.any() else None for sample in found]
+        found = [self._unpadded(row, sample) if fits and sample and sample.is_drawn.any() else None for sample in found]
+        for sample, reply in zip(found, replies, strict=True):
+            if (
+                sample
+                and given is not None
+                and len(given) > 1
+                and np.array_equal(sample.ids[: len(given)], given)
+                and lacks_text
+            ):
+                raise BadRow(
+                    sample.field, "they begin with the prompt's ids. Give only those that were drawn after it."
+                )
+            if (
+                sample
+                and sample.ids[-1] not in self.codec.possible_stops
+                and not (isinstance(reply, dict) and reply.get("unfinished"))
+            ):
+                row.note(NO_STOP)
         if not all(found) and (lacks_text or lacks_prompt):
             raise BadRow(
                 samples[0].field,
@@ -78,6 +97,15 @@ class Matcher:
             _with_sample(reply, prompt, given, sample, (sample or samples[min(at, len(samples) - 1)]).temperature)
             for at, (reply, sample) in enumerate(zip(replies, found, strict=True))
         ]
+
+    def _unpadded(self, row: Row, sample: Sample) -> Sample:
+        """Samplers fill short answers with pad tokens. `generate` does not, but may draw one."""
+        ids, codec = sample.ids, self.codec
+        end = int(np.flatnonzero(~np.isin(ids, [codec.pad_id, codec.eos_id])).max(initial=-1)) + 1
+        end += int(end < len(ids) and ids[end] == codec.eos_id)
+        if is_from_generate(row) or end == 0:
+            return sample
+        return sample._replace(ids=ids[:end], is_drawn=sample.is_drawn[:end], logprobs=sample.logprobs[:end])
 
     def _check_vocabulary(self, field: str, ids: Ids | None) -> None:
         if ids is not None and ids.max(initial=0) >= (size := self.codec.vocabulary_size):
@@ -122,13 +150,20 @@ class Matcher:
         ours = self.codec.decode(own)
         if was_cut:  # `generate` has cut it to another max_length than this run has.
             return _is_within(*sorted((ids.tolist(), own.tolist()), key=len))
-        for turn in as_turns(prompt.content, "user"):
+        turns = as_turns(prompt.content, "user")
+        last, cue = turns[-1]["content"].strip(), ours.rpartition(turns[-1]["content"].strip() or ours)[2]
+        if is_from_generate(row) and cue and last + cue in theirs and not theirs.startswith(ours):
+            return False  # It has this template, and its `prompt` had every turn, so one has been taken out since.
+        for turn in turns:
             before, text, after = ours.rpartition(turn["content"].strip() or ours)
             # Where both have the same frame, the text must fill it, or a shortened prompt would pass.
             left, right = (frame * (frame in theirs) for frame in (before[-_FRAME_CHARS:], after[:_FRAME_CHARS]))
             if text and text != ours and left + text + right not in theirs:
                 return False
-        return bool(ours.strip() != str(prompt.content).strip() or ours.strip() == theirs.strip())
+        if ours.strip() == str(prompt.content).strip() != theirs.strip():  # With no template, there is no frame.
+            return False
+        row.note(OTHER_FRAME)
+        return True
 
 
 def _is_within(shorter: list[int], longer: list[int]) -> bool:

@@ -39,7 +39,7 @@ def describe_run(module: LightningModule) -> RunRecord:
     recipes = Recipe.of(module), None if data is None else Recipe.of(data)
     record = RunRecord(*recipes, global_seed(), settings, commits)
     if isinstance(data, BaseDM):
-        is_on_sample, trained_on = not data.base_options.given_data, data.prepared_splits.trained_on
+        is_on_sample, trained_on = not data.base_options.has_data, data.prepared_splits.trained_on
         record = replace(record, is_on_sample=is_on_sample, trained_on=trained_on)
     return record
 

@@ -18,12 +18,14 @@ from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
 from datamodules.core.errors import printable
+from datamodules.core.urls import redacted
 from datamodules.core.writing import check_writable
 from datamodules.resume import lightning_internals
 from datamodules.resume.record import RunRecord
@@ -58,7 +60,7 @@ _NOISE = (
     "exists and is not empty",  # The best checkpoint is kept in the run's folder.
     "Metric `SpearmanCorrcoef`",
 )
-_OUR_COMMANDS = ("validate", "test", "predict", "generate", "inspect", "export")
+_OUR_COMMANDS = ("validate", "test", "predict", "generate", "inspect", "export", "prepare")
 _COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in _OUR_COMMANDS}
 
 
@@ -109,6 +111,8 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
             raise PacklightError(str(cause)) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        if self.subcommand == "prepare":  # It needs none of the devices that a config or SLURM describes.
+            return Commands(accelerator="cpu", devices=1, logger=False, plugins=[LightningEnvironment()])
         config = self.config_init[self.subcommand].trainer
         given, is_fit = self.config[self.subcommand], self.subcommand == "fit"  # `config.yaml` is written from `given`.
         folder = config.default_root_dir
@@ -157,7 +161,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
     def before_inspect(self) -> None:
         self.datamodule.follow_run(self._stored)
 
-    before_export = before_inspect
+    before_export = before_prepare = before_inspect
 
     def before_generate(self) -> None:
         self.trainer.is_seeded = self._is_seeded  # type: ignore[attr-defined]
@@ -194,7 +198,7 @@ def main(args: list[str] | None = None) -> None:
             _run_command(args)
     except (PacklightError, MisconfigurationException) as error:
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
-            print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+            print(f"Error: {printable(redacted(str(error)))}", file=sys.stderr, flush=True)
         else:
             time.sleep(2)  # Launchers end all ranks when one exits, and the first has yet to speak.
         sys.exit(1)

@@ -2,29 +2,31 @@
 
 import json as jsonlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError, check_at_least
+from datamodules.core.outbox import files_at
 from datamodules.core.patching import replaced
-from datamodules.core.writing import check_writable
-from datamodules.options import DATA_OPTIONS
+from datamodules.core.urls import is_url, redacted
+from datamodules.options import SOURCE_OPTIONS
 from datamodules.report.display import print_report, write_page
 from datamodules.report.predictions import check_suffix
 from datamodules.resume import lightning_internals
 from datamodules.resume.record import read_checkpoint
-from datamodules.sources.source import named_files
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask
 from tasks.checkpoints.export import check_destination, export_model
-from tasks.cli.generate import prompts_of, report_unfinished, sampling_step
+from tasks.cli.destinations import anywhere, output_file
+from tasks.cli.generate import prompts_of, sampling_step
 from tasks.cli.outputs import ShowResults, WriteResults
-from tasks.cli.ownership import RESULTS_FILE
+from tasks.cli.ownership import results_file
+from tasks.cli.prepare import prepare
 from tasks.evaluation.table import Table
 
 
@@ -75,12 +77,9 @@ class Commands(Trainer):
             results: The JSON file of the metrics, or null for none; by default test_results.json beside the
                 checkpoint or, without one, in the default_root_dir.
         """
-        if results == "auto":
-            folder = Path(ckpt_path).expanduser().parent if ckpt_path else Path(self.default_root_dir)
-            path: Path | None = folder / RESULTS_FILE
-        else:
-            path = _output_file(results, datamodule, ckpt_path) if results else None
-        return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only, path)
+        with _output_file(None if results == "auto" else results, datamodule, ckpt_path) as path:
+            path = results_file(ckpt_path, self.default_root_dir) if results == "auto" else path
+            return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only, path)
 
     def predict(  # type: ignore[override]
         self, model: Any, datamodule: BaseDM, ckpt_path: str | None = None, output: str = "predictions.jsonl"
@@ -89,12 +88,12 @@ class Commands(Trainer):
 
         Args:
             ckpt_path: The checkpoint to predict with; without one, the model is used as it is loaded.
-            output: The JSONL file to write or, for ArenaDM, a Kaggle submission if it ends in .csv.
+            output: The file or URL to write: .jsonl, .jsonl.gz, .parquet or, for a submission of ArenaDM, .csv.
         """
-        path = _output_file(output, datamodule, ckpt_path)
-        check_suffix(path, datamodule.submission_row)
-        self._predict_into(path, model, datamodule, ckpt_path)
-        rank_zero_info(f"Predictions are in {path}")
+        with _output_file(output, datamodule, ckpt_path) as path:
+            check_suffix(path, datamodule.submission_row)
+            self._predict_into(path, model, datamodule, ckpt_path)
+        rank_zero_info(f"Predictions are in {redacted(output)}")
 
     def generate(
         self,
@@ -111,7 +110,7 @@ class Commands(Trainer):
 
         Args:
             ckpt_path: The checkpoint to sample from; without one, the model is used as it is loaded.
-            output: The JSONL file to write.
+            output: The file or URL to write: .jsonl, .jsonl.gz or .parquet.
             samples: How many answers each prompt gets. A batch has batch_size times this many sequences.
             temperature: 0 gives the greedy answer. By default it is 1 for several samples, and otherwise 0.
             top_p: Sample only from the likeliest tokens that together have this probability.
@@ -122,14 +121,27 @@ class Commands(Trainer):
         check_at_least(1, max_new_tokens=max_new_tokens)
         temperature = float(samples > 1) if temperature is None else temperature
         sampling = Sampling(samples, temperature, top_p, datamodule.batch_loaders.options.seed or 0)
-        path, prompts = _output_file(output, datamodule, ckpt_path), prompts_of(datamodule)
-        check_suffix(path, None)
+        prompts = prompts_of(datamodule)
         if samples > 1 and not temperature:
             rank_zero_warn("At temperature 0 all samples of a prompt are the same. Give --temperature, such as 1.")
-        with replaced(model, "predict_step", sampling_step(model, prompts, max_new_tokens, sampling, self.is_seeded)):
+        step = sampling_step(model, prompts, max_new_tokens, sampling, self.is_seeded)
+        with _output_file(output, datamodule, ckpt_path) as path, replaced(model, "predict_step", step):
+            check_suffix(path, None)
             self._predict_into(path, model, prompts, ckpt_path, (sampling, max_new_tokens, self.is_seeded))
-        rank_zero_only(report_unfinished)(path)
-        rank_zero_info(f"Samples are in {path}")
+        rank_zero_info(f"Samples are in {redacted(output)}")
+
+    def prepare(
+        self, model: Any, datamodule: BaseDM, output: str, overwrite: bool = False, ckpt_path: str | None = None
+    ) -> None:
+        """Prepares all splits on all cores of all ranks, and writes a folder that `fit` takes as --data.prepared.
+
+        Args:
+            output: The folder or URL to write.
+            overwrite: Replace a prepared folder there even if the new one lacks some of its files or has other options.
+            ckpt_path: A checkpoint to take the DataModule and its options from.
+        """
+        datamodule.serve(model)
+        prepare(datamodule, output, overwrite)
 
     def inspect(
         self,
@@ -148,12 +160,13 @@ class Commands(Trainer):
             html: Also write the report to this file, as one self-contained page.
             json: Print the report as JSON, and nothing else on standard output.
         """
-        page = _output_file(html, datamodule, ckpt_path) if html else None
-        datamodule.serve(model)
-        report = datamodule.inspect(show)
-        if page:
-            write_page(report, page)
-            rank_zero_info(f"The page is in {html}")
+        with _output_file(html, datamodule, ckpt_path) as page:
+            datamodule.serve(model)
+            report = datamodule.inspect(show)
+            if page:
+                write_page(report, page)
+        if html:
+            rank_zero_info(f"The page is in {redacted(html)}")
         if json:
             print(jsonlib.dumps(report))
         else:
@@ -172,17 +185,20 @@ class Commands(Trainer):
 
         Args:
             ckpt_path: The checkpoint to export.
-            output: The folder to create.
+            output: The folder or URL to create.
             adapter: Write only the LoRA adapter, for PEFT to load, and do not merge it into the weights.
             dtype: Round the weights to this type; by default they are float32.
         """
         if not isinstance(model, BaseTask):
             raise PacklightError("Only the reference models, and subclasses of tasks.BaseTask, can be exported.")
-        path = check_destination(output)
-        model.trainer, self.datamodule = self, datamodule
-        _restore(model, ckpt_path)
-        export_model(model, datamodule, path, adapter, dtype, is_last_use=True)
-        rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {path}")
+        if is_url(output) and files_at(output):
+            raise PacklightError(f"{redacted(output)} is not empty. Export to a new folder, or remove that one first.")
+        with anywhere(output, datamodule.base_options.cache_dir) as local:
+            path = check_destination(local)
+            model.trainer, self.datamodule = self, datamodule
+            _restore(model, ckpt_path)
+            export_model(model, datamodule, path, adapter, dtype, is_last_use=True)
+        rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {redacted(output)}")
 
     def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None, settings: Any = None) -> None:
         settings = settings if isinstance(model, BaseTask) else self.model_options
@@ -198,22 +214,21 @@ class Commands(Trainer):
         output: str | None,
         verbose: bool,
         weights_only: bool | None,
-        results_file: Path | None = None,
+        results_path: Path | None = None,
     ) -> Any:
-        is_ours, path = isinstance(model, BaseTask), _output_file(output, data, ckpt_path) if output else None
-        if path:
-            check_suffix(path, None)
-            if not is_ours:
-                raise PacklightError("--output needs a reference model, or a subclass of tasks.BaseTask.")
-        run = super().validate if split == "val" else super().test
-        shown = ShowResults(
-            verbose, results_file, str(ckpt_path or model.hparams.get("model_name") or data.base_options.model_name)
-        )
-        with self._adding(shown), self._adding(WriteResults(path, data, split)) if path else nullcontext():
-            results = run(model, None, ckpt_path, verbose and not is_ours, data, weights_only)
+        is_ours, run = isinstance(model, BaseTask), super().validate if split == "val" else super().test
+        name = str(ckpt_path or model.hparams.get("model_name") or data.base_options.model_name)
+        shown = ShowResults(verbose, results_path, name)
+        with _output_file(output, data, ckpt_path) as path:
+            if path:
+                check_suffix(path, None)
+                if not is_ours:
+                    raise PacklightError("--output needs a reference model, or a subclass of tasks.BaseTask.")
+            with self._adding(shown), self._adding(WriteResults(path, data, split)) if path else nullcontext():
+                results = run(model, None, ckpt_path, verbose and not is_ours, data, weights_only)
         self.table = shown.table
-        if path:
-            rank_zero_info(f"Each row's results are in {path}")
+        if output:
+            rank_zero_info(f"Each row's results are in {redacted(output)}")
         return results
 
     @contextmanager
@@ -238,13 +253,6 @@ def _restore(model: BaseTask, ckpt_path: str) -> None:
     model.load_state_dict(state, strict=model.strict_loading)
 
 
-def _output_file(name: str, data: BaseDM, ckpt_path: str | None) -> Path:
-    """Refuses, before any work is done, a place where writing would fail or destroy one of the run's inputs."""
-    check_writable(name)
-    path = Path(name).expanduser()
-    if path.is_dir():
-        raise PacklightError(f"{path} is a folder. Give a file name.")
-    inputs = [ckpt_path, *(data.hparams[option] for option in DATA_OPTIONS)]
-    if path.exists() and any(map(path.samefile, named_files(inputs))):
-        raise PacklightError(f"{path} is an input of this run. Give another file name.")
-    return path
+def _output_file(name: str | None, data: BaseDM, ckpt_path: str | None) -> AbstractContextManager[Any]:
+    inputs = [ckpt_path, *(data.hparams[option] for option in SOURCE_OPTIONS)]
+    return output_file(name or None, inputs, data.base_options.cache_dir)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import PacklightError
 from datamodules.core.ranks import from_first_rank, rank_and_count
-from datamodules.core.writing import check_writable
+from datamodules.core.urls import redacted
 from datamodules.resume.arguments import parameters_of
-from datamodules.sources.source import named_files
 from datamodules.store.account import FILTERED
 from datamodules.store.divisions import subsets_of
+from datamodules.store.runner import SKIPPING
 from tasks.cli import flags as command_line
 from tasks.cli.contestants import Contest, Contestant
+from tasks.cli.destinations import output_file
 from tasks.cli.help_text import program
 from tasks.evaluation.comparison import Comparison
 from tasks.evaluation.judging import Answers, Judged, Line, add_judgement
@@ -85,14 +87,26 @@ def compare(words: list[str], run: Run) -> None:
     _check(options, contest, judge)
     comparison = Comparison(contest.sides[0].name, contest.sides[1].name)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        steps = _Steps(contest, flags, run, Path(scratch))
-        try:
-            steps.score(comparison)
-        except PacklightError as error:
-            if judge is None:
-                raise
-            comparison.note(f"Only the judge's figures are given, as the rows could not be tested: {error}")
-        gc.collect()  # A test that has failed may have left its model behind.
+        steps, refusal = _Steps(contest, flags, run, Path(scratch)), None
+        other = replace(contest, follows_first=True)
+        for attempt in [
+            steps,
+            *[_Steps(other, flags, run, Path(scratch))] * (other.data_class is not contest.data_class),
+        ]:
+            try:
+                attempt.score(comparison)
+                steps, refusal = attempt, None
+                break
+            except PacklightError as error:
+                if SKIPPING not in str(error):
+                    raise
+                refusal = refusal or str(error)  # The rows may be of the other model's task, or have no labels.
+        if refusal and judge is None:
+            raise PacklightError(refusal)
+        if refusal:
+            comparison.note(
+                f"The rows lack the labels of {contest.data_class.__name__}, so only the judge's figures are given."
+            )
         if judge:
             sampling = [f"--{name}={value}" for name in _SAMPLING if (value := getattr(options, name)) is not None]
             steps.judge(comparison, judge, sampling)
@@ -100,7 +114,9 @@ def compare(words: list[str], run: Run) -> None:
         raise PacklightError(
             f"These models cannot be compared on these rows. {' '.join(comparison.notes)} Give a --judge."
         )
-    for side in contest.sides:
+    for side, given in zip(contest.sides, (options.first, options.second), strict=True):
+        if Path(given, "best.ckpt").exists():
+            comparison.note(f"{given} stands for its last.ckpt. It also has a best.ckpt, which you can name.")
         if side.record.model and not side.record.trained_on:
             comparison.note(f"{side.name} does not record its training rows, so none of them can be set apart.")
     if rank_and_count()[0] == 0:
@@ -126,11 +142,12 @@ def _check(options: argparse.Namespace, contest: Contest, judge: Contestant | No
         raise PacklightError(
             f"A judge scores the answers of two language models, and a {contest.model_class.__name__} gives none."
         )
-    if options.html:
-        check_writable(options.html)
-        page, inputs = Path(options.html).expanduser(), [side.name for side in (*contest.sides, judge) if side]
-        if page.exists() and (page.is_dir() or any(map(page.samefile, named_files([*inputs, _test_data(contest)])))):
-            raise PacklightError(f"{page} is an input of this run, or a folder. Give another file name.")
+    with output_file(options.html, _inputs(contest, judge), given.get("data.cache_dir")):
+        pass
+
+
+def _inputs(contest: Contest, judge: Contestant | None = None) -> list[Any]:
+    return [*(side.name for side in (*contest.sides, judge) if side), _test_data(contest)]
 
 
 def _test_data(contest: Contest) -> Any:
@@ -145,8 +162,9 @@ def _report(comparison: Comparison, contest: Contest, options: argparse.Namespac
             if side.is_checkpoint
         }
         try:
-            write_comparison_page(Path(options.html).expanduser(), comparison, folders)
-            rank_zero_info(f"The page is in {options.html}")
+            with output_file(options.html, _inputs(contest), contest.given.get("data.cache_dir")) as page:
+                write_comparison_page(page, comparison, folders)
+            rank_zero_info(f"The page is in {redacted(options.html)}")
         except (PacklightError, OSError, ValueError) as error:
             rank_zero_warn(f"The page could not be written: {error}")
     if options.json == "true":

@@ -17,7 +17,17 @@ from tasks.options import TaskOptions
 from tasks.training.pairing import data_classes, find_class, is_pairing, model_classes, models_for
 from tasks.weights.loading import weights_digest
 
-_READING = ("test_data", "columns", "where", "relabel", "metrics_by", "bad_rows", "row_weights", "recorded_outputs")
+_READING = (
+    "test_data",
+    "prepared",
+    "columns",
+    "where",
+    "relabel",
+    "metrics_by",
+    "bad_rows",
+    "row_weights",
+    "recorded_outputs",
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,8 @@ class Contest:
 
     sides: tuple[Contestant, Contestant]
     given: dict[str, Any]
+    follows_first: bool = False
+    """Whether the first model's record comes before the second's."""
 
     def __post_init__(self) -> None:
         for side in self.sides:
@@ -80,7 +92,8 @@ class Contest:
                     f"{side.name} holds a {side.model_class.__name__}, and compare needs a subclass of tasks.BaseTask."
                 )
         kinds = [_kind(side) for side in self.sides]
-        if None not in kinds and kinds[0] != kinds[1]:
+        has_own_head = all(side.has_head for side in self.sides) and not {*kinds} <= model_classes().keys()
+        if None not in kinds and kinds[0] != kinds[1] and not has_own_head:  # A user's loss may be for the same scores.
             first, second = (f"{side.name} is a {kind}" for side, kind in zip(self.sides, kinds, strict=True))
             raise PacklightError(
                 f"These models cannot be compared, as their outputs mean different things: {first}, and {second}."
@@ -92,7 +105,7 @@ class Contest:
 
     @property
     def lead(self) -> Contestant:
-        return max(self.sides[::-1], key=lambda side: bool(side.record.data))
+        return max(self.sides if self.follows_first else self.sides[::-1], key=lambda side: bool(side.record.data))
 
     @property
     def data_class(self) -> type[BaseDM]:
@@ -128,7 +141,7 @@ class Contest:
         """Those that make a command run this model. The user's own come after them."""
         data, model, lead = self.data_class, self.model_class, self.lead
         of_data, of_model, own = dict(self.reading), dict[str, Any](), side.model_class
-        keeps_class = own and (for_prompts or (is_pairing(data, own) and _is_related(own, model)))
+        keeps_class = own and (for_prompts or (is_pairing(data, own) and (side.has_head or _is_related(own, model))))
         if keeps_class and not self.given.get("model"):
             model = own
         if not keeps_class and lead.record.model and _is_related(lead.model_class, model):
@@ -147,6 +160,10 @@ class Contest:
             weights = f"--model.init_from={side.name}"
         else:
             weights = side.flag
+        stored_data = [other.record.data.init_args for other in self.sides if other.record.data]
+        limits = [options["max_length"] for options in stored_data if options.get("max_length")]
+        if limits and model.batch_needs.predicts_tokens and "max_length" in parameters_of(data):
+            of_data["max_length"] = min(limits)  # A policy's figures are for the tokens that it is given.
         recipes = {"data": (data, of_data), "model": (model, of_model)}
         classes = [
             f"--{key}={json.dumps({'class_path': class_path(cls), 'init_args': options})}"

@@ -64,7 +64,7 @@ def complete(command: str, flags: list[str]) -> Completed:
     if not (isinstance(data, type) and issubclass(data, BaseDM)):
         raise PacklightError(f"--data must be a subclass of datamodules.BaseDM, and {data_name} is not.")
     model_name = given.get("model") or stored.model_class(data)
-    if not model_name and not data.models and command != "inspect":
+    if not model_name and not data.models and command not in ("inspect", "prepare"):
         raise PacklightError(f"{data.__name__} has no default model. Choose one with --model.")
     model = find_class(model_name, model_classes()) if model_name else (*models_for(data), BaseTask)[0]
     if not (isinstance(model, type) and issubclass(model, LightningModule)):

@@ -1,13 +1,9 @@
 """What the `generate` command runs in place of the user's DataModule, and of the model's `predict_step`."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
-
-from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM, Batch, Needs, TokenCollator
 from datamodules.store.cache import code_digest
@@ -65,14 +61,3 @@ def sampling_step(
 
 def _seed_of(model: BaseTask) -> int:
     return int(state_fingerprint(ModelView(model.backbone).model), 16)
-
-
-def report_unfinished(path: Path) -> None:
-    with path.open(encoding="utf-8") as file:
-        lines = (line for line in map(json.loads, file) if "skipped" not in line)
-        flags = [flag for line in lines for flag in line["unfinished"]]
-    remedy = " To let them end, raise --max_new_tokens." * any(flags)
-    share = sum(flags) / max(1, len(flags))
-    rank_zero_info(
-        f"{sum(flags)} of {len(flags)} samples ({share:.0%}) are unfinished, as they hit the token limit.{remedy}"
-    )

@@ -73,6 +73,8 @@ def print_short(command: str, parser: argparse.ArgumentParser) -> None:
     shown = [
         *of_command,
         f"--data.{split}_data",
+        *["--data.prepared"] * is_fit,
+        *["--data.val_data", "--data.deduplicate", "--data.exclude"] * (command == "prepare"),
         *_DATA,
         *_TRAINING_DATA * is_fit,
         *["--data.metrics_by"] * (split != "predict"),

@@ -2,6 +2,8 @@
 
 import json
 import uuid
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +82,8 @@ class WriteResults(Callback):
         results = self._journal.get if self._journal else lambda index: None
         dataset = splits.dataset(self._split)
         on_first_rank(lambda: write_predictions(self._path, splits[self._split], dataset, results, submission_row))
+        if self._split == "predict" and trainer.is_global_zero:
+            _report_unfinished(filter(None, map(results, range(len(splits[self._split])))))
         self._close(keep=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -90,13 +94,21 @@ class WriteResults(Callback):
             self._journal.close(keep)
 
     def _key(self, trainer: Trainer, module: LightningModule) -> str:
-        parts = [self._data.prepared_splits[self._split].folder.name, state_fingerprint(module)]
+        parts = [self._data.prepared_splits[self._split].key, state_fingerprint(module)]
         options = {name: value for name, value in module.hparams.items() if name != "forward_tokens"}
         parts += [type(module).__qualname__, repr(options), trainer.precision, repr(self._settings)]
         parts.append(source_digest(type(module)))
         if isinstance(module, BaseTask):
             parts.append(settings_fingerprint(ModelView(module.backbone)))
         return digest_of(parts)
+
+
+def _report_unfinished(results: Iterable[Result]) -> None:
+    """Only the results of `generate` have this list."""
+    counts = Counter(flag for result in results if "completion_ids" in result for flag in result.get("unfinished", ()))
+    if total := counts.total():
+        remedy = " To let them end, raise --max_new_tokens." * bool(counts[True])
+        rank_zero_info(f"{counts[True]} of {total} samples ({counts[True] / total:.0%}) hit the token limit.{remedy}")
 
 
 def _evaluated(module: BaseTask, batch: Batch, split: str) -> list[Result]:

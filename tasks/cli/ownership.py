@@ -16,7 +16,6 @@ from datamodules.core.writing import check_writable, claiming, explained
 from datamodules.resume.record import RunRecord, read_checkpoint
 from tasks.evaluation.replies import REPLIES_FILE
 
-RESULTS_FILE = "test_results.json"
 _CHECKPOINTS = ("last.ckpt", "best.ckpt", "checkpoints/*.ckpt")
 
 
@@ -66,6 +65,12 @@ def locked(name: str) -> Iterator[None]:
 
 def checkpoints_in(folder: str | Path) -> list[Path]:
     return [file for pattern in _CHECKPOINTS for file in Path(folder).expanduser().glob(pattern)]
+
+
+def results_file(checkpoint: str | None, folder: str) -> Path:
+    """Where `test` writes its metrics by default. Each checkpoint of a run has a file of its own."""
+    path = Path(checkpoint).expanduser() if checkpoint else Path(folder, "last.ckpt")
+    return path.with_name("test_results" + f".{path.stem}" * (path.stem != "last") + ".json")
 
 
 def holds_run(folder: str | Path) -> bool:
@@ -126,7 +131,8 @@ class RemoveEarlierRun(Callback):
 
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        others = [Path(trainer.default_root_dir, name) for name in (RESULTS_FILE, REPLIES_FILE, "report.html")]
+        patterns = ("test_results*.json", REPLIES_FILE, "report.html")
+        others = [file for pattern in patterns for file in Path(trainer.default_root_dir).glob(pattern)]
         for file in (*checkpoints_in(trainer.default_root_dir), *others):
             with explained(file):
                 file.unlink(missing_ok=True)

@@ -16,7 +16,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from datamodules.core.writing import explained, replacing
+from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume.record import CALLBACKS_KEY
+from datamodules.sources.source import without_credentials
 from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveLast, last_checkpoint
 from tasks.cli.help_text import program
@@ -42,6 +44,9 @@ class SaveConfig(SaveConfigCallback):
         config = self.config.clone()
         # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
         del config["ckpt_path"], config["weights_only"], config["overwrite"]
+        for key in (f"data.init_args.{name}" for name in SOURCE_OPTIONS):
+            if key in config:
+                config[key] = without_credentials(config[key])
         with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
             file.write(self.parser.dump(config, skip_unset=False, skip_validation=True))
 
@@ -76,7 +81,7 @@ class ClosingWords(Callback):
                 lines.append(f"There is no best checkpoint, as the run ended before it had a {saver.monitor}")
         if os.path.exists(path) and isinstance(pl_module, BaseTask):
             checkpoint = f"--ckpt_path {shlex.quote(path)}"
-            rows = " --data.predict_data FILE" if pl_module.attached_data().base_options.given_data else ""
+            rows = " --data.predict_data FILE" if pl_module.attached_data().base_options.has_data else ""
             start = shlex.quote(pl_module.hparams.init_from or pl_module.hparams.model_name)
             lines += [
                 "Next:",

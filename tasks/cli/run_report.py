@@ -43,7 +43,9 @@ class RunReport(Collect):
             lightning_internals.validate_at_end(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write(trainer, pl_module)
+        has_news = self._has_trained or self._validated_at is not None
+        if has_news or not Path(trainer.default_root_dir, "report.html").exists():
+            self._write(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._has_trained:  # A run that is refused leaves its folder as it was.

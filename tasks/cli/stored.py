@@ -1,17 +1,19 @@
 """Says what a command takes over from what was stored before: a checkpoint, an export, or an earlier run's config."""
 
 import json
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM, PacklightError
-from datamodules.options import DataOptions
+from datamodules.options import DATA_OPTIONS, DataOptions
 from datamodules.resume.arguments import parameters_of
 from datamodules.resume.inheritance import inherited_options, passes_on
 from datamodules.resume.migrations import missing_in_config
 from datamodules.resume.record import Recipe, RunRecord, class_path, read_checkpoint
+from datamodules.store.prepared import PreparedFolder
 from datamodules.text.pretrained import Pretrained
 from tasks.base import BaseTask
 from tasks.checkpoints.files import BATCH_SETTINGS
@@ -28,15 +30,22 @@ class Stored:
         self._command, self._given = command, given
         self.run = _stored_run(command, given)
         """The record of the checkpoint that the command resumes, uses or starts from."""
+        self._folder: PreparedFolder | None = None
+        self._data_of_folder: str | None = None
+        if given.get("data.prepared") and command != "prepare":
+            # A command that names its DataModule may not need the folder, and that one says what is wrong if it does.
+            with suppress(PacklightError) if given.get("data") or self.run.data else nullcontext():
+                folder = PreparedFolder(str(given["data.prepared"]))
+                self._data_of_folder, self._folder = folder.manifest["data"], folder
         self._model = _named_model(given) if reads_model and not given.get("ckpt_path") else None
         self._export = RunRecord.read_export(self._model) if self._model else RunRecord()
         is_for_training = command == "inspect" and "data.train_data" in given
-        self._is_training = command == "fit" or "model.init_from" in given or is_for_training
+        self._is_training = command in ("fit", "prepare") or "model.init_from" in given or is_for_training
         self._follows_export = passes_on(self._export, self._is_training)
 
     def data_class(self) -> str | None:
         recipe = self._export.data if self._follows_export else self.run.data
-        return recipe.class_path if recipe else None
+        return self._data_of_folder or (recipe.class_path if recipe else None)
 
     def model_class(self, data: type[BaseDM]) -> str | None:
         """The class that trained the model, if it fits. Otherwise a classifier gets the data's first with a head."""
@@ -53,7 +62,7 @@ class Stored:
                 return class_path(model)
         return None
 
-    def recipes(self, data: type, model: type, configs: list[Path]) -> dict[str, Recipe]:
+    def recipes(self, data: type[BaseDM], model: type, configs: list[Path]) -> dict[str, Recipe]:
         """The two classes with their stored options. Another DataModule gets only those that go with the weights."""
         run, export = self.run, self._export
         if run.model and run.model.class_path != class_path(model):
@@ -71,6 +80,8 @@ class Stored:
             of_data |= {"model_name": self._model.name} if "model_name" in parameters_of(data) else {}
             of_data |= inherited_options(export, data) if self._follows_export else {}
             of_model |= inherited_model_options(self._model, model, self._is_training)
+        if self._folder and (of_folder := self._folder.options_for(data.dataset_class)):
+            of_data = self._with_prepared(of_data, of_folder, data)
         for part, cls, options in (("data", data, of_data), ("model", model, of_model)):
             for config in configs:
                 missing = missing_in_config(config.read_text(encoding="utf-8-sig")).get(part, {})
@@ -78,6 +89,18 @@ class Stored:
                     rank_zero_info(f"{config} is from an earlier release, and keeps its --{part} defaults: {old}")
                     options.update(old)
         return {"data": Recipe(class_path(data), of_data), "model": Recipe(class_path(model), of_model)}
+
+    def _with_prepared(self, stored: dict[str, Any], own: dict[str, Any], data: type) -> dict[str, Any]:
+        """A prepared folder takes the place of a stored run's sources, and of its way to read them.
+
+        What the run's weights need stays, so that the DataModule refuses a folder that was prepared in another way.
+        """
+        if self._given.get("data.model_name", own["model_name"]) != own["model_name"] or "model_name" in stored:
+            del own["revision"]
+        needed = {*DataOptions.names("goes_with_weights"), *DataOptions.names("shapes_scores")}
+        kept = {name: value for name, value in stored.items() if name in needed and value is not None}
+        options = stored | dict.fromkeys(DATA_OPTIONS) | own | kept
+        return {name: value for name, value in options.items() if name in parameters_of(data)}
 
     def trainer_flags(self) -> list[str]:
         return _trainer_flags(self.run, self._given) if self._command == "fit" and self.run.trainer else []

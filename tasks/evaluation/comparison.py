@@ -28,8 +28,9 @@ _HIGHER_IS_BETTER = (
     "swap_agreement",
     "chosen_reward",
     "chosen_logprob",
+    "desirable_reward",
 )
-_LOWER_IS_BETTER = ("loss", "perplexity", "nll", "kl", "mae", "error", "unfinished")
+_LOWER_IS_BETTER = ("loss", "perplexity", "nll", "mae", "error", "unfinished", "undesirable_reward")
 _ROUNDING = 1e-6
 
 
@@ -88,9 +89,11 @@ class Comparison:
 
     def add(self, pairing: Pairing, sides: list[dict[str, Figures]], is_kept: Callable[[str], bool]) -> None:
         firsts, seconds = map(with_means_over_subsets, sides)
+        differences = [seconds[""][name] - firsts[""][name] for name in seconds[""] if name in firsts[""]]
+        are_alike = all(np.allclose([own.value, *own.errors], 0, atol=_ROUNDING) for own in differences)
         for part, at in pairing.parts.items():
             names = [name for name in seconds[part] if name in firsts[part] and is_kept(name)]
-            found = {name: _compared(name, firsts[part][name], seconds[part][name]) for name in names}
+            found = {name: _compared(name, firsts[part][name], seconds[part][name], are_alike) for name in names}
             (self.subsets.setdefault(part, {}) if part else self.metrics).update(found)
             self.examples.setdefault(part, len(at))
         if pairing.unpaired:
@@ -122,8 +125,9 @@ class Comparison:
             print_grid(headings, [[metric, *cells(figure)] for metric, figure in metrics.items()])
 
 
-def _compared(name: str, first: Estimate, second: Estimate) -> dict[str, Any]:
-    low, high = interval_of_difference(first, second)
+def _compared(name: str, first: Estimate, second: Estimate, are_alike: bool) -> dict[str, Any]:
+    """Models that `are_alike` in every metric on every row are one model, whose difference is known to be 0."""
+    low, high = (second.value - first.value,) * 2 if are_alike else interval_of_difference(first, second)
     numbers = {
         "first": first.value,
         "second": second.value,
@@ -133,12 +137,17 @@ def _compared(name: str, first: Estimate, second: Estimate) -> dict[str, Any]:
     }
     noise, plain = _ROUNDING * max(1, abs(first.value)), name.removesuffix(OVER_SUBSETS)
     words = ("higher", "lower")  # Of a length, say, neither more nor less is better.
-    if plain.endswith(_HIGHER_IS_BETTER) or plain == "desirable_reward":
+    if is_named(plain, _HIGHER_IS_BETTER):
         words = (BETTER, WORSE)
-    elif plain.endswith(_LOWER_IS_BETTER) or plain == "undesirable_reward":
+    elif is_named(plain, _LOWER_IS_BETTER):
         words = (WORSE, BETTER)
     verdict = words[0] if low > noise else words[1] if high < -noise else UNCLEAR
     return {key: finite(number) for key, number in numbers.items()} | {"verdict": verdict}
+
+
+def is_named(metric: str, endings: tuple[str, ...]) -> bool:
+    """Whether its name ends in one of these, as whole words."""
+    return f"_{metric}".endswith(tuple(f"_{ending}" for ending in endings))
 
 
 def cells(figure: dict[str, Any]) -> list[str]:

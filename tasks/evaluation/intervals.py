@@ -30,29 +30,42 @@ class Estimate:
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.errors - other.errors, min(self.clusters, other.clusters))
 
-    def interval(self) -> tuple[float, float]:
-        """Student's or, for a share, Wilson's, at the size of an independent sample that would be as precise."""
-        variance, t = float(self.errors @ self.errors), _student(self.clusters - 1)
-        if self.distinct and 0 <= self.value <= 1:
-            size, spread = self.clusters, self.value * (1 - self.value)
-            if variance > 1e-18 and spread > 0 and self.clusters > 1 and self.distinct > 1:
-                size = spread / variance * self.distinct / (self.distinct - 1) * (_student(self.distinct - 1) / t) ** 2
-            return wilson_interval(self.value, size)
+    @property
+    def size(self) -> float:
+        """For a share, the size of an independent sample that would be as precise."""
+        variance, spread = float(self.errors @ self.errors), self.value * (1 - self.value)
+        if not (variance > 1e-18 and spread > 0 and self.clusters > 1 and self.distinct > 1):
+            return self.clusters
+        widening = (_student(self.clusters - 1) / _student(self.distinct - 1)) ** 2
+        return spread / variance * self.distinct / (self.distinct - 1) / widening
+
+    @property
+    def is_share(self) -> bool:
+        return bool(self.distinct) and 0 <= self.value <= 1
+
+    def interval(self, added_variance: float = 0) -> tuple[float, float]:
+        """Student's or, for a share, Wilson's."""
+        if self.is_share:
+            return wilson_interval(self.value, self.size)
         if not self.clusters > 1:
             return math.nan, math.nan
-        return self.value - t * math.sqrt(variance), self.value + t * math.sqrt(variance)
+        spread = _student(self.clusters - 1) * math.sqrt(self.errors @ self.errors + added_variance)
+        return self.value - spread, self.value + spread
 
 
 def interval_of_difference(first: Estimate, second: Estimate) -> tuple[float, float]:
-    """That of the second less the first. If two shares' few rows show no spread, their own intervals serve."""
-    difference = second - first
-    low, high = difference.interval()
-    if not (first.distinct and second.distinct and 0 <= first.value <= 1 and 0 <= second.value <= 1):
-        return low, high
-    if math.isnan(low) or (high - low < 1e-9 and abs(difference.value) > 1e-9):
-        (first_low, first_high), (second_low, second_high) = first.interval(), second.interval()
-        return second_low - first_high, second_high - first_low
-    return max(low, -1.0), min(high, 1.0)
+    """That of the second less the first.
+
+    Two shares may differ on too few rows to show their spread. So half a row is added that each has won alone.
+    """
+    if not (first.is_share and second.is_share):
+        return (second - first).interval()
+    size = max(1, min(second.distinct, max(first.size, second.size)))
+    low, high = (second - first).interval(added_variance=1 / (size + 1) ** 2)
+    if math.isnan(low):
+        return -1.0, 1.0
+    middle, unseen = second.value - first.value, 3 / size  # What happens in no row may still have a chance this high.
+    return max(min(low, middle - unseen), -1.0), min(max(high, middle + unseen), 1.0)
 
 
 def mean_of(sums: Floats, counts: Floats, clusters: NDArray[np.int64], size: int, distinct: int = 0) -> Estimate:

@@ -62,8 +62,7 @@ def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, 
         )
     comparison.add(pairing, figures, lambda name: True)
 
-    longer = all_gaps[pairing.is_counted][..., 0]
-    if min((longer > 0).sum(), (longer < 0).sum()) < _FEW <= np.count_nonzero(longer):
+    if _is_one_sided(all_gaps[pairing.is_counted][..., 0]):
         comparison.note(
             "One model's answers are nearly always the longer ones, so length and quality cannot be told apart."
         )
@@ -91,9 +90,18 @@ def _table(side: Answers, wins: dict[int, Floats], number: int, counts_tokens: b
 def _add_controlled(first: Figures, second: Figures, wins: Floats, gaps: Floats, clusters: Any, size: int) -> None:
     name = "length_controlled_win_rate"
     found = jackknife(lambda is_kept: {name: length_controlled(wins[is_kept], gaps[is_kept])}, clusters, size)[name]
+    plain, longer = second["win_rate"], gaps[..., 0]
+    if found.errors @ found.errors < plain.errors @ plain.errors:  # Taking length out cannot make the rest surer.
+        found = replace(found, errors=plain.errors)
+    found = replace(found, distinct=plain.distinct, clusters=1 if _is_one_sided(longer) else found.clusters)
     for figures, own in ((first, replace(found, value=1 - found.value, errors=-found.errors)), (second, found)):
         later = {key: figures.pop(key) for key in ("length", "stopped")}
         figures.update({name: own, **later})
+
+
+def _is_one_sided(gaps: Floats) -> bool:
+    """Whether too few of the answers that differ in length do so in one of the two directions."""
+    return bool(min((gaps > 0).sum(), (gaps < 0).sum()) < _FEW <= np.count_nonzero(gaps))
 
 
 def length_controlled(wins: Floats, gaps: Floats) -> float:

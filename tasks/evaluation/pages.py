@@ -39,7 +39,15 @@ def write_run_page(folder: Path, title: str, results: Results | None, table: Tab
         replies.setdefault(line["prompt"], []).append(line)
     replies = {prompt: lines[:1] + lines[1:][1 - _MOST_STEPS :] for prompt, lines in replies.items()}
     parts = {"": results, **results["subsets"]} if results else {}
-    content = {"title": title, "name": str(folder), "parts": parts, "step": step, "replies": replies, "rows": rows}
+    content = {
+        "title": title,
+        "name": str(folder),
+        "parts": parts,
+        "step": step,
+        "has_best": (folder / "best.ckpt").exists(),
+        "replies": replies,
+        "rows": rows,
+    }
     _write(folder / "report.html", content | {"comparison": None, "charts": _charts({"": read_curves(folder)})})
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
-from tasks.evaluation.comparison import Comparison, Pairing
+from tasks.evaluation.comparison import Comparison, Pairing, is_named
 from tasks.evaluation.pages import ROWS_SHOWN, shown_row
+from tasks.evaluation.results import skipped_rows
 from tasks.evaluation.table import Table
 from tasks.options import TaskOptions
 from tasks.reference.stored import misfits
@@ -17,6 +18,8 @@ from tasks.weights.loading import is_same_vocabulary
 _ON_THE_LOSSES_SCALE = ("loss", "margin", "kl", "clipped", "reward")
 _OF_TEXT = ("logprob", "exact_match", "unfinished", "exact_match_over_subsets")
 """The endings of a policy's metrics that depend neither on its reference nor on where its tokens begin and end."""
+_OF_READING = ("max_length", "overlong", "defaults", "chat_template_kwargs")
+_ONE_LOSS = " To measure both in one way, give its flags, such as --model.loss sigmoid and --model.beta 0.1."
 _NOT_OF_THE_LOSS = ("reference_name", "max_new_tokens", "classes", "ratings", "pooling")
 
 
@@ -33,11 +36,15 @@ class Scored:
     reference: Any
     """Its reference's log-probs, if it has one."""
     rounding_step: float
+    reading: dict[str, Any]
+    """The options with which its DataModule makes tokens of a row."""
 
     @classmethod
     def of(cls, module: BaseTask, table: Table, trained_on: tuple[bytes, str]) -> "Scored":
         options = {k: v for k, v in module.hparams.items() if k not in (*TaskOptions.names(), *_NOT_OF_THE_LOSS)}
         vocabulary = module.attached_data().tokenizer.get_vocab() if module.batch_needs.predicts_tokens else None
+        data = module.attached_data()
+        reading = {name: data.hparams[name] for name in (*_OF_READING, *data.task_options)}
         added = table.split.added.by_run
         reference = next(
             (added[key].entries for key in ("reference_logprobs", "reference_token_logprobs") if key in added), None
@@ -49,6 +56,7 @@ class Scored:
             vocabulary,
             reference,
             ModelView(module.backbone).rounding_step,
+            reading,
         )
 
     def has_tokenizer_of(self, other: "Scored") -> bool:
@@ -94,14 +102,21 @@ def add_scores(comparison: Comparison, first: Scored, second: Scored) -> None:
 
     def is_kept(name: str) -> bool:
         if only_text:
-            return name.endswith(_OF_TEXT)
-        return same_loss or name == "log_loss" or not name.endswith(_ON_THE_LOSSES_SCALE)
+            return is_named(name, _OF_TEXT)
+        return same_loss or name == "log_loss" or not is_named(name, _ON_THE_LOSSES_SCALE)
 
     pairing = Pairing((first.table, second.table), [first.trained_on, second.trained_on])
     comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], is_kept)
     if only_text or not same_loss:
         reason = only_text or "The models' losses have different options, so figures on their scale cannot be compared."
-        comparison.note(f"{reason} Those are left out.")
+        comparison.note(f"{reason} Those are left out." + _ONE_LOSS * first.has_tokenizer_of(second))
+    if differing := [name for name, value in second.reading.items() if first.reading.get(name, value) != value]:
+        comparison.note(
+            f"Each model has its own {', '.join(differing)}. To give both the same, give it as a --data flag."
+        )
+    if skipped := skipped_rows(second.table.split):
+        reasons = ", ".join(f"{count} as {why}" for why, count in skipped.items())
+        comparison.note(f"{sum(skipped.values())} of {len(second.table.split.rows)} rows were skipped: {reasons}.")
     names = [
         name for name in ("loss", *comparison.metrics) if name in comparison.metrics and name in second.table.means
     ]

@@ -173,11 +173,11 @@ class ReferencePass:
     def _cached(self, name: str, selection: Selection, unit: Unit, score: Score, blank: NDArray[Any]) -> NDArray[Any]:
         """An entry for each `unit` of the split. Those that the model does not select are `blank`."""
         split = selection.split
-        cache, bounds = split.folder.parent, split.added.bounds(unit)
+        cache, bounds = split.cache, split.added.bounds(unit)
         cached = read_cached(cache, name, bounds[-1])
         if all(gathered(cached is not None)) and cached is not None:
             return cached
-        journal, is_saved = Journal(split.folder / f"logprobs-{name}.progress", name, len(split)), False
+        journal, is_saved = Journal(cache / "reference" / f"logprobs-{name}.progress", name, len(split)), False
 
         def by_example() -> Iterator[NDArray[Any]]:
             for index in range(len(split)):

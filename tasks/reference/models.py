@@ -137,6 +137,9 @@ class ReferenceModels:
                 other = start.weights.load_another(name, None, data) if name else start.load(key, data)
                 other.forward_tokens = backbone.forward_tokens
                 start.weights.check_tokenizer(other, name or start.weights.name, data, is_training=False)
+                loading.check_positions(
+                    ModelView(other.model).config, name or start.weights.name, data.prepared_splits.longest
+                )
                 if top and name:
                     loading.check_teacher(start.weights.files_of(name, data), data.tokenizer)
                 return other
@@ -145,7 +148,12 @@ class ReferenceModels:
                 weights = f"named {name}" if name else key
                 return kept.get(f"{weights} {sequences}", digest_of(arithmetic), compute)
 
-            cache_key = cache(lambda: digest_of([digest(name) if name else key, *arithmetic]))
+            @cache
+            def cache_key() -> str:
+                if top and name:
+                    return digest_of([kept.digest(f"named {name}", lambda: digest(name)), *arithmetic])
+                return digest_of([digest(name) if name else key, *arithmetic])
+
             description = name or "the starting model"
             return ReferencePass(
                 loaders, role, description, cache_key, model, view.rounding_step, each_token, top, keep
@@ -214,7 +222,11 @@ def _splits_of_run(trainer: Trainer, data: BaseDM) -> list[Split]:
     usual = {"fit": fitting, "validate": ["val"], "test": ["test"]}.get(stage, [])
     names = sorted({*usual, *data.served_splits} - {"predict"})
     splits = labelled_splits(loaders, names) if usual else []
-    if stage == "fit" and "test" in data.base_options.given_data and "test" not in names:
+    if (
+        stage == "fit"
+        and ("test" in data.base_options.given_data or data.base_options.prepared)
+        and "test" not in names
+    ):
         # A callback may evaluate on this, and the untrained weights are at hand only now. If the data cannot be
         # read, `test` will say so.
         with suppress(PacklightError):

@@ -73,6 +73,16 @@ class KeptLogprobs:
         self.used: dict[str, Any] = {}
         """Those that have been asked for, in the form that a checkpoint holds."""
 
+    def digest(self, name: str, compute: Callable[[], str]) -> str:
+        """That of a named model's files or, if those are gone, what it was. The cache may still have its results."""
+        try:
+            self.used[name] = compute()
+        except PacklightError:
+            if name not in self._known:
+                raise
+            self.used[name] = self._known[name]
+        return str(self.used[name])
+
     def get(self, name: str, arithmetic: str, compute: Callable[[], Floats]) -> Floats:
         """Those of another precision serve only if the weights cannot be had."""
         kept = self._known.get(name)

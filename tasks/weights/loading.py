@@ -114,6 +114,15 @@ def check_same_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str
             )
 
 
+def check_positions(config: Any, name: str, longest: int) -> None:
+    """For a second model, as the data was fitted to the first. One with rotary positions has no hard limit."""
+    limit = getattr(config, "max_position_embeddings", None) or longest
+    if longest > limit and not getattr(config, "rope_parameters", None):
+        raise PacklightError(
+            f"The data has sequences of {longest} tokens, and {name} takes {limit}. Give --data.max_length {limit}."
+        )
+
+
 def is_same_vocabulary(first: dict[str, int], second: dict[str, int]) -> bool:
     """Whether two tokenizers differ in no more than some added tokens."""
     return len(first.items() & second.items()) >= _SAME_TOKENIZER * min(len(first), len(second))

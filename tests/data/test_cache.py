@@ -7,7 +7,7 @@ import pytest
 from datamodules import PacklightError, PreferenceDM
 from datamodules.core.writing import explained
 from datamodules.preference import PreferenceDataset
-from datamodules.store import cache
+from datamodules.store import parts
 from tasks import DPO
 from tasks.reference.logprobs import ReferencePass
 from tests.helpers import TEMPLATES, distance, examples, fit, pairs, plain, save_tiny, write_jsonl
@@ -46,7 +46,7 @@ def test_only_what_changes_an_example_misses_the_cache(tiny, tmp_path, monkeypat
 def test_workers_give_the_same_examples_and_the_first_error(tiny, monkeypatch):
     rows = pairs(50)
     alone = plain(examples(PreferenceDM, rows, model_name=tiny, cache_dir="one")[0])
-    monkeypatch.setattr(cache, "_CHUNK_CHARS", 300)
+    monkeypatch.setattr(parts, "_CHUNK_CHARS", 300)
     assert plain(examples(PreferenceDM, rows, model_name=tiny, cache_dir="many")[0]) == alone
     rows[30] = rows[45] = {}
     with pytest.raises(PacklightError, match="row 30"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from datamodules import FeedbackDM, GroupDM, PacklightError, SupervisedDM
+from datamodules import GSM8KDM, FeedbackDM, GroupDM, PacklightError, SupervisedDM
 from datamodules.gsm8k import is_right
 from tests.helpers import assistant, examples, plain, read_jsonl, shared, text_of, trained_text, user
 
@@ -101,6 +101,47 @@ def test_a_samplers_own_frame_is_kept(shallow, tokenizer, row):
     assert "Monday" in text_of(data, example.sequences[0]) and targets(example) == row["completion_ids"]
 
 
+def test_a_turn_that_was_taken_out_of_generates_prompt_is_not_trained_on(shallow, tokenizer, row):
+    chat = [{"role": "system", "content": "The answer is 7."}, user(row["prompt"])]
+    row |= {"prompt_ids": tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]}
+    (example,), data = examples(GroupDM, [row | {"row": 0, "unfinished": [False, False]}], model_name=shallow)
+    assert "The answer" not in text_of(data, example.sequences[0])
+
+
+def test_padding_is_left_out_and_an_echo_of_the_prompt_is_refused(shallow, row, log):
+    row = without(row, "completion_logprobs")
+    padded = {"prompt_ids": [2, 2, *row["prompt_ids"]], "prompt_mask": [0, 0] + [1] * len(row["prompt_ids"])}
+    padded["completion_ids"] = [row["completion_ids"][0] + [2, 2], row["completion_ids"][1][:-1]]
+    (example,), _ = examples(GroupDM, [row | padded], model_name=shallow)
+    assert example.sequences[0].ids.tolist() == row["prompt_ids"] + row["completion_ids"][0]
+    assert "sampled_ids_without_stop_token" in log.text
+    echo = {"completion_ids": [row["prompt_ids"] + ids for ids in row["completion_ids"]]}
+    with pytest.raises(PacklightError, match="begin with the prompt's ids"):
+        examples(GroupDM, [without(row | echo, "completions")], model_name=shallow)
+
+
+def test_names_of_answers_are_no_token_ids(shallow, log):
+    row = {"prompt": "hi", "responses": ["a", "b"], "scores": [1, 0], "response_ids": ["r1", "r2"]}
+    assert examples(GroupDM, [row], model_name=shallow)[0] and "not read: response_ids" in log.text
+
+
+def test_a_label_beside_two_replies_is_ambiguous(shallow, row):
+    line = row | {name: row[name][:1] for name in row if name.startswith("completion")}
+    rows = [line | {"row": 0, "unfinished": [False], "completion": "old", "label": True}]
+    with pytest.raises(PacklightError, match="may be for either"):
+        examples(FeedbackDM, rows, model_name=shallow)
+    for columns, text in (({"completion": "completions.0"}, "the"), ({"completions": None}, "old")):
+        (example,), data = examples(FeedbackDM, rows, model_name=shallow, columns=columns)
+        assert trained_text(data, example.sequences[0]) == f"{text}<|im_end|>"
+
+
+def test_a_worked_answer_that_was_cut_off_gets_no_end_of_turn(shallow):
+    (example,), data = examples(
+        GSM8KDM, [{"question": "Hi", "answer": "So 3", "finish_reason": "length"}], model_name=shallow
+    )
+    assert trained_text(data, example.sequences[0]) == "So 3"
+
+
 def test_a_mask_leaves_out_what_the_model_did_not_draw(shallow, row):
     (example,), _ = examples(GroupDM, [row | {"response_mask": [[1, 0, 1, 1], [1] * 6]}], model_name=shallow)
     assert len(targets(example)[0]) == 3 and example.values["sampled_logprobs"][:3].tolist() == [-0.5, -2.5, -3.5]
@@ -119,7 +160,7 @@ def test_log_probs_do_not_outlast_a_cut_of_their_prompt(shallow, row):
         ({"completion_ids": [70, 80, -100, 2, 3, 4]}, "completion_ids.*-100 is not an id"),
         ({"completion_ids": ["a"] * 6}, "completion_ids.*finite numbers"),
         ({"prompt_ids": [1, 5000]}, "prompt_ids.*5000 is not an id"),
-        ({"completion_logprobs": [-1.0]}, "completion_logprobs.*a number for each sampled id"),
+        ({"completion_logprobs": [-1.0]}, "completion_logprobs.*a number for each id"),
         ({"completion_logprobs": [0.5] * 6}, "completion_logprobs.*above 0"),
         ({"temperature": -1}, "temperature"),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from tasks import RewardModel, target_counts
+from tasks import BaseTask, Outcome, RewardModel, target_counts
 from tasks.cli import main
 from tasks.weights.blueprint import Blueprint
 from tests.cli.flags import task_flags
@@ -78,6 +78,9 @@ def test_two_reward_models_are_paired_by_row_and_clustered_by_conversation(cli, 
     }.items():
         by_conversation = (b * 1.0 - a).reshape(2, 21).mean(0)
         mean, spread = by_conversation.mean(), 2.086 * by_conversation.std(ddof=1) / 21**0.5
+        if name == "accuracy":  # Half a row for each side widens this one a little.
+            spread, plain = found["metrics"][name]["high"] - mean, spread
+            assert plain < spread < 1.1 * plain
         expected = {
             "first": a.mean(),
             "second": b.mean(),
@@ -140,6 +143,7 @@ def test_a_policy_beside_its_start_its_next_round_and_another_class(cli, runs):
     }
     assert "both are measured against" in found["notes"][0] and "different options" in found["notes"][1]
 
+    assert "margin" in compared(cli, runs["dpo"], runs["sft"], held_out(6), "--data.columns=null")["metrics"]
     found = compared(cli, runs["sft"], runs["dpo"], held_out(6))
     cli("export", "--ckpt_path", runs["sft"], "--output=sft")
     sft = gaps(cli, "logprob", "--data=PreferenceDM", "--model=DPO", "--data.model_name=sft") - base
@@ -205,9 +209,8 @@ def test_win_rates_are_those_of_the_same_samples_under_the_judge(cli, runs):
         0 < is_tie.mean() < 1
         and metrics["win_rate"]["second"] == pytest.approx(wins.mean()) == 1 - metrics["win_rate"]["first"]
     )
-    assert metrics["win_rate"]["high"] == pytest.approx(
-        2 * wins.mean() - 1 + 2.001 * 2 * wins.mean(1).std(ddof=1) / 60**0.5, abs=1e-4
-    )
+    spread = 2.001 * (4 * wins.mean(1).var(ddof=1) / 60 + 1 / 61**2) ** 0.5  # The last term is the two half rows.
+    assert metrics["win_rate"]["high"] == pytest.approx(2 * wins.mean() - 1 + spread, abs=1e-4)
     assert found["subsets"]["b"]["win_rate"]["second"] == pytest.approx(wins[1::2].mean())
     assert (
         metrics["stopped"]["first"] == pytest.approx(1 - unfinished[0].mean())
@@ -221,6 +224,60 @@ def test_win_rates_are_those_of_the_same_samples_under_the_judge(cli, runs):
     assert metrics["win_rate"]["verdict"] == "better" and metrics["win_rate"]["second"] > 0.65
     assert metrics["length_controlled_win_rate"]["second"] == pytest.approx(0.5, abs=0.03)
     assert metrics["length_controlled_win_rate"]["verdict"] == "no clear difference"
+
+
+def test_a_judges_figures_know_conversations_and_training_rows(cli, runs):
+    def judged(rows):
+        return compared(
+            cli,
+            runs["base"],
+            runs["dpo"],
+            [{"prompt": row["prompt"]} for row in rows],
+            "--judge",
+            runs["weak"],
+            "--max_new_tokens=3",
+        )
+
+    found = judged([*pairs(3), *held_out(6)])
+    assert (
+        found["examples"] == 12
+        and "win_rate" in found["subsets"]["seen_in_training"]
+        and "lack the labels" in found["notes"][0]
+    )
+    assert judged(held_out(1))["metrics"]["length"]["low"] is None  # One conversation shows no spread.
+    assert "bta" in cli(
+        "compare",
+        "--first",
+        runs["base"],
+        "--second",
+        runs["dpo"],
+        "--judge",
+        runs["weak"],
+        "--data.test_data=rows.jsonl",
+        "--model.bta=1",
+        fails=True,
+    )
+
+
+class Hinge(BaseTask):
+    def head_size(self):
+        return 1
+
+    def outcome(self, batch):
+        chosen, rejected = self.scores(batch)[:, 0].chunk(2)
+        return Outcome((1 - chosen + rejected).relu(), {"accuracy": chosen > rejected, "inaccuracy": chosen < rejected})
+
+
+def test_a_loss_of_ones_own_and_runs_with_other_limits(cli, runs):
+    flags = [*task_flags("dpo", runs["base"]), "--data.train_data", write_jsonl("train.jsonl", pairs(8))]
+    cli("fit", *flags, f"--model={__name__}.Hinge", "--data.max_length=60", "--trainer.default_root_dir=hinge")
+    found = compared(cli, "hinge", runs["strong"], held_out(4))
+    assert found["metrics"].keys() == {"accuracy"} and any("its own max_length" in note for note in found["notes"])
+    cli("fit", *flags, "--model.lr=1e-9", "--data.max_length=45", "--trainer.default_root_dir=short")
+    cli("fit", *flags, "--model.lr=1e-9", "--trainer.default_root_dir=long")
+    assert compared(cli, "long", "short", held_out(4))["metrics"]["chosen_logprob"]["difference"] == pytest.approx(
+        0, abs=1e-3
+    )
 
 
 def test_models_that_cannot_be_compared_get_the_reason(cli, runs):

@@ -88,7 +88,20 @@ def test_the_same_holds_from_rows_of_text_through_the_tables_of_test_and_compare
 
 def test_two_rows_that_both_turn_right_prove_nothing():
     first, second = (mean_of(np.full(2, right), np.ones(2), np.arange(2), 2, 2) for right in (0.0, 1.0))
-    assert interval_of_difference(first, second)[0] < 0 and interval_of_difference(first, first) == (0, 0)
+    assert interval_of_difference(first, second)[0] < 0
+
+
+@pytest.mark.parametrize("count, gained, lost", [(50, 0.03, 0), (200, 0.01, 0), (200, 0.02, 0.005), (419, 0.01, 0.002)])
+def test_models_that_seldom_disagree_are_covered(count, gained, lost):
+    rng, rows, found = np.random.default_rng(0), np.arange(count), []
+    for draws in rng.random((1000, count)):
+        first, second = (
+            mean_of(own * 1.0, np.ones(count), rows, count, count)
+            for own in (draws > 0.4, (draws > 0.4 - gained) & (draws < 1 - lost))
+        )
+        low, high = interval_of_difference(first, second)
+        found.append(low <= gained - lost <= high)
+    assert np.mean(found) > 0.93
 
 
 def test_a_figure_that_is_no_mean_is_covered():

@@ -1,5 +1,6 @@
 """`Distill`, against its formula on stock logits."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import FeedbackDM, GroupDM, PacklightError, PretokenizedDM, SupervisedDM, make_batch
 from tasks import Backbone, Distill
 from tasks.backbone import heads
-from tasks.weights.model_weights import ModelWeights
 from tests.cli.flags import LAST, RUN
 from tests.helpers import GPT2, LAYOUTS, distance, fit, gradients, groups, metric, sample, save_tiny, thumbs, validate
 from tests.meters import Cost
@@ -119,7 +119,15 @@ def test_a_teacher_with_another_tokenizer_is_refused(shallow, teacher):
             fit(Distill(teacher_name=name), SupervisedDM(shallow, **options))
 
 
-def test_the_teacher_runs_once_into_a_small_cache_and_a_run_resumes(shallow, teacher, monkeypatch):
+def test_a_teacher_with_too_few_positions_is_refused(shallow, tokenizer):
+    short = save_tiny("short", tokenizer, "gpt2", max_position_embeddings=40)
+    with pytest.raises(PacklightError, match="max_length 40"):
+        fit(Distill(teacher_name=short), SupervisedDM(shallow))
+
+
+def test_the_teacher_runs_once_into_a_small_cache_and_a_run_resumes(shallow, teacher):
+    teacher = shutil.copytree(teacher, "teacher")
+
     def run(**options):
         data = SupervisedDM(shallow, sample("supervised"), val_fraction=0, cache_dir="cache")
         return fit(Distill(teacher_name=teacher, lr=1e-2), data, enable_checkpointing=True, **options), data
@@ -127,10 +135,11 @@ def test_the_teacher_runs_once_into_a_small_cache_and_a_run_resumes(shallow, tea
     whole, data = run(callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)])
     entries = 32 * sum(tokens.supervised.sum() for example in data.dataset("train") for tokens in example.sequences)
     (file,) = Path("cache/reference").iterdir()
-    assert 4 * entries < file.stat().st_size <= 8 * entries and not torch.load("step=1.ckpt")["packlight_reference"]
+    assert 4 * entries < file.stat().st_size <= 8 * entries
+    assert len(str(torch.load("step=1.ckpt")["packlight_reference"])) < 300
     file.write_bytes(file.read_bytes()[:-30] + bytes(30))
     assert run(ckpt_path="step=1.ckpt")[0].losses == whole.losses[1:]
-    monkeypatch.delattr(ModelWeights, "load_another")
+    shutil.rmtree(teacher)
     assert run(ckpt_path="step=2.ckpt")[0].losses == whole.losses[2:]
 
 
