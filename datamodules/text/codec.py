@@ -3,7 +3,6 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -17,10 +16,9 @@ from transformers import AutoConfig, AutoTokenizer
 from datamodules.core.errors import PacklightError
 from datamodules.core.example import Tokens
 from datamodules.text.pretrained import Pretrained
+from datamodules.text.words import Piece, WordMemo, splits_before_words
 
 Span = tuple[int, int]
-Piece = tuple[NDArray[np.int32], Callable[[int], Any]]
-"""Some text's ids, and the function that gives a token's span of characters."""
 
 # Two Unicode noncharacters. Put inside a control token's spelling, they keep the tokenizer from matching that token.
 # A normalizer then removes them, so the spelling is encoded as ordinary text.
@@ -165,11 +163,19 @@ class Codec:
 
     def _encode_piece(self, piece: str) -> Piece:
         if piece not in self._memo:
-            backend = self._escaping_backend if _ESCAPE in piece else self._backend
-            encoding = backend.encode(piece, add_special_tokens=False)
-            self._memo[piece] = np.array(encoding.ids, np.int32), encoding.token_to_chars
+            words = None if _ESCAPE in piece else self._words
+            self._memo[piece] = self._whole(piece) if words is None else words.encode(piece)
             self._memo_chars += len(piece)
         return self._memo[piece]
+
+    def _whole(self, piece: str) -> Piece:
+        backend = self._escaping_backend if _ESCAPE in piece else self._backend
+        encoding = backend.encode(piece, add_special_tokens=False)
+        return np.array(encoding.ids, np.int32), encoding.token_to_chars
+
+    @cached_property
+    def _words(self) -> WordMemo | None:
+        return WordMemo(self._backend) if splits_before_words(self._backend) else None
 
     @cached_property
     def _backend(self) -> Tokenizer:

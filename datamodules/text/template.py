@@ -6,6 +6,7 @@ All of that is learned by rendering. Replies are never searched for, because man
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache, partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -123,7 +124,7 @@ class Template:
         if self._wants_parts:
             messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            template = _compile_jinja_template(self.source)
+            template = _compiled(self.source)
             tools = tools or self._no_tools
             text = template.render(variables, messages=messages, tools=tools, add_generation_prompt=generate) + begun
             return with_calls_as_written(text)
@@ -336,6 +337,21 @@ def _with_replies_joined(messages: list[Message]) -> list[Message]:
             message = {**begun, **message, "content": begun["content"] + message["content"]}
         joined.append(message)
     return joined
+
+
+@lru_cache
+def _compiled(source: str) -> Any:
+    """The sandbox's verdict on an attribute depends only on the object's type, so it is asked once for each."""
+    template = _compile_jinja_template(source)
+    is_safe, verdicts = partial(type(template.environment).is_safe_attribute, template.environment), dict[Any, bool]()
+
+    def remembered(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = is_safe(owner, name, value)
+        return verdicts[key]
+
+    template.environment.is_safe_attribute = remembered
+    return template
 
 
 def _is_silent(message: Message) -> bool:

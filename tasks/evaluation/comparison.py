@@ -115,7 +115,7 @@ class Comparison:
         print(f"first:  {self.first}\nsecond: {self.second}", *self.notes, sep="\n")
         for name, metrics in (*self.subsets.items(), ("", self.metrics)):
             headings = [
-                f"{name or '(all)'}, {self.examples[name]:,} examples",
+                f"{name or 'all'} ({self.examples[name]:,})",
                 "first",
                 "second",
                 "difference",

@@ -22,7 +22,7 @@ from tasks.evaluation.table import Table
 Curves = dict[str, list[tuple[float, float]]]
 """Each logged metric's steps and values."""
 ROWS_SHOWN = 10
-_MOST_POINTS, _MOST_CHARS, _MOST_CELLS, _MOST_STEPS = 200, 1200, 12, 8
+_MOST_POINTS, _MOST_CHARS, _MOST_CELLS, _MOST_STEPS = 50, 1200, 12, 8
 _FIRST_CHARTS = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 
 
@@ -80,7 +80,7 @@ def read_curves(folder: Path) -> Curves:
 
 
 def _charts(runs: Mapping[str, Curves]) -> list[dict[str, Any]]:
-    """One for each metric, with a line for each stage of each run. Points are in per cent of the plot."""
+    """One for each metric, with a line for each stage of each run. A point is the mean of neighbouring steps."""
     lines: dict[str, list[dict[str, Any]]] = {}
     for run, curves in runs.items():
         for name, points in curves.items():
@@ -105,7 +105,8 @@ def _bar(low: float | None, value: float | None, high: float | None, least: floa
     """Where an interval's start, its value and its end lie between two bounds, in per cent."""
     if low is None or value is None or high is None:
         return []
-    return [round(100 * (number - least) / (most - least), 1) if most > least else 50 for number in (low, value, high)]
+    shares = [(number - least) / (most - least) if most > least else 0.5 for number in (low, value, high)]
+    return [round(100 * min(1, max(0, share)), 1) for share in shares]
 
 
 def _text(value: Any) -> str:

@@ -81,14 +81,16 @@ class Collect(Callback):
             elif not key.startswith("train"):
                 part["metrics"][metric] = {"value": finite(value), "low": None, "high": None}
         for name, (_, figures) in summary.items():
-            parts[name]["metrics"] |= {metric: as_data(estimate) for metric, estimate in figures.items()}  # type: ignore[operator]
+            parts[name]["metrics"] |= {metric: as_data(metric, estimate) for metric, estimate in figures.items()}  # type: ignore[operator]
         everything = parts.pop("", {"examples": 0, "metrics": {}})
         sources = list(dict.fromkeys(source.name for source in split.sources))
         return {"split": split.name, "data": sources, **everything, "subsets": parts, "skipped": skipped_rows(split)}
 
 
-def as_data(estimate: Estimate) -> dict[str, float | None]:
-    return dict(zip(("value", "low", "high"), map(finite, (estimate.value, *estimate.interval())), strict=True))
+def as_data(name: str, estimate: Estimate) -> dict[str, float | None]:
+    low, high = estimate.interval()
+    low = 0.0 if low < 0 and name == "calibration_error" else low
+    return {"value": finite(estimate.value), "low": finite(low), "high": finite(high)}
 
 
 def finite(number: float) -> float | None:
