@@ -32,6 +32,12 @@ def redacted(text: str) -> str:
     return text
 
 
+def file_under(url: str, name: str) -> str:
+    """The URL of a file in a folder. Any query stays at the end."""
+    folder, mark, query = url.partition("?")
+    return f"{folder.rstrip('/')}/{name}{mark}{query}"
+
+
 @contextmanager
 def reaching(url: str, purpose: str) -> Iterator[tuple[Any, str]]:
     """Gives the URL's file system and path. Whatever goes wrong in the block becomes a message for the user."""
@@ -77,8 +83,8 @@ class RemoteFile:
         return PurePosixPath(self.shown).suffix
 
     def digest(self) -> str:
-        """A store that marks each version of a file spares its download."""
-        if self.version:
+        """A store that marks each version of a file spares its download. A mark holds for one query alone."""
+        if self.version and "?" not in self.path:
             return digest_of([self.shown, self.size, self.version])
         with self._reading() as system, system.open(self.path, "rb", block_size=0) as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

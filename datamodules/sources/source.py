@@ -36,7 +36,10 @@ _NEVER_DATA = (
     *(".md", ".rst", ".pdf", ".html", ".docx", ".png", ".jpg", ".jpeg", ".svg", ".py", ".pyc", ".sh", ".ipynb"),
     *(".yaml", ".yml", ".toml", ".ini", ".log", ".lock", ".crc", ".md5", ".sha256", ".cff", ".bib"),
 )
-_NOTES = re.compile(r"(readme|licen[cs]e|notes?|notice|citation|changelog|dataset_infos?|_success)(\.|$)|~\$")
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|notes?|notice|citation|changelog|dataset_infos?)(\.|$)|~\$|_(success|(common_)?metadata|committed|started)"
+)
+_SPARKS_SCRATCH = "_temporary"
 _OF_SAVED_DATA = ("state.json", "dataset_dict.json")
 PREPARED_MARK = "prepared.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -278,7 +281,11 @@ def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, A
 def _folder_files(found: list[Any], folder: str, wanted: tuple[str, ...], is_explicit: bool) -> list[Any]:
     """All data files, also in subfolders, or, where the paths tell splits apart, those of the wanted split."""
     files = [file for file in found if not _is_about_data(file)]
-    if any(file.name == PREPARED_MARK for file in files):
+    stores = {PurePosixPath(str(file)).parents[1] for file in files if file.name == "standing" and "/" in str(file)}
+    marks = stores & {PurePosixPath(str(file)).parent for file in files if file.name == PREPARED_MARK}
+    files = [file for file in files if not marks & {*PurePosixPath(str(file)).parents}]
+    files = [file for file in files if _SPARKS_SCRATCH not in PurePosixPath(str(file)).relative_to(folder).parts]
+    if marks and not files:
         raise PacklightError(f"{folder} holds a prepared folder, and no rows to read. Give that as --data.prepared.")
     by_split: dict[str, list[Path]] = {}
     for file in files:

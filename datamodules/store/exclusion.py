@@ -23,6 +23,7 @@ _MANY, _AT_LEAST = 10, 3
 """Words are boilerplate if so many different prompts have them, or half of a small benchmark's and at least so many."""
 _UNSPACED = re.compile("([\u3040-\u30ff\u3400-\u9fff])")
 _PUNCTUATION = re.compile(r"[^\w\s]|_")
+_NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)| (?=\d{3}\b)")
 _FIELDS = (*Spellings.QUESTION, *Spellings.PROMPT_FIELDS, *Spellings.CHOSEN, *Spellings.REJECTED, "text")
 
 
@@ -36,15 +37,14 @@ class Exclusion:
     def finds(self, texts: Iterable[str]) -> bool:
         """Whether any of a row's texts, or all of them together, is an excluded prompt or shares a run with one."""
         forms = list(map(_forms, texts))
-        letters = ["".join(own[0]) for own in forms]
-        if not self._whole.isdisjoint([*letters, "".join(letters)]):
+        if not self._whole.isdisjoint(map(_letters, [*(own[1] for own in forms), sum((own[1] for own in forms), ())])):
             return True
         return any(not self._runs.isdisjoint(_runs(words)) for own in forms for words in set(own))
 
     def _index(self) -> tuple[set[str], set[Words]]:
         """The prompts' letters, and those of their runs of words that tell one prompt from another."""
         forms = set(map(_forms, self._prompts()))
-        if not (whole := {"".join(own[0]) for own in forms} - {""}):
+        if not (whole := {_letters(own[1]) for own in forms} - {""}):
             raise PacklightError("exclude: its sources hold no prompt. Check the path and any `where`.")
         many, runs = min(_MANY, max(_AT_LEAST, len(forms) / 2)), set[Words]()
         for prompts in zip(*forms, strict=True):
@@ -53,7 +53,7 @@ class Exclusion:
                 common = {at + n for at, piece in _pieces(words) if counts[piece] >= many for n in range(len(piece))}
                 # A run that is mostly a common preamble would match any row with that preamble and the same next word.
                 overlaps = [len(common.intersection(range(at, at + _RUN))) for at in range(len(words) - _RUN + 1)]
-                least = min([*overlaps, _RUN - _SHORTEST_FRAME])
+                least = min([*overlaps, _RUN - 1])
                 runs.update(words[at : at + _RUN] for at, overlap in enumerate(overlaps) if overlap == least)
         return whole, runs
 
@@ -85,6 +85,11 @@ def _forms(text: str) -> tuple[Words, Words]:
     """The text's words with punctuation left out, and with it as a space. A Chinese or Japanese sign is a word."""
     text = text.lower() if text.isascii() else _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text).casefold())
     return tuple(_PUNCTUATION.sub("", text).split()), tuple(_PUNCTUATION.sub(" ", text).split())
+
+
+def _letters(words: Words) -> str:
+    """All that counts of a whole prompt. Numbers stay apart, so that 12+3 is not 1+23, but 1,000 is 1000."""
+    return _NEEDLESS_SPACE.sub("", " ".join(words))
 
 
 def _runs(words: Words) -> Iterator[Words]:

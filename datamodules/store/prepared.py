@@ -7,6 +7,7 @@ Each split is a subfolder with the files of a store, and `standing`, which says 
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,14 +20,16 @@ from tqdm import tqdm
 from datamodules.core.declaring import plain
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
-from datamodules.core.urls import is_url, list_files, reaching, redacted
+from datamodules.core.urls import file_under, is_url, reaching, redacted
 from datamodules.core.writing import explained, replacing_folder
-from datamodules.options import DataOptions
+from datamodules.options import SPLITS, DataOptions
+from datamodules.sources.arrow import ARROW_SUFFIXES
 from datamodules.sources.cells import brief
+from datamodules.sources.files import TEXT_SUFFIXES, data_suffix
 from datamodules.sources.rules import RULE_OPTIONS, Rules
 from datamodules.sources.source import PREPARED_MARK, Absent, Source, portable
 from datamodules.store.split import Split
-from datamodules.store.storage import Store
+from datamodules.store.storage import FILES, Store
 from datamodules.text.sampled import HAS_SAMPLES
 from datamodules.text.tokenization import Tokenization
 
@@ -39,6 +42,17 @@ def fixed_options(options: DataOptions, task_options: Mapping[str, Any]) -> dict
     """Those that have shaped the examples or divided the rows, as JSON gives them back."""
     divides = {name: portable(getattr(options, name)) for name in DataOptions.names("divides_rows")}
     return _as_json({**options.cache_key, **divides, **task_options})
+
+
+def is_file_of_folder(name: str) -> bool:
+    """Whether a prepared folder could have a file at this path."""
+    split, _, file = name.partition("/")
+    is_value = (
+        "/" not in file
+        and file.startswith(("values.", "sizes."))
+        and data_suffix(Path(file)) not in (*TEXT_SUFFIXES, *ARROW_SUFFIXES)
+    )
+    return name == PREPARED_MARK or (split in SPLITS and (file in (*FILES, _STANDING) or is_value))
 
 
 def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization: Tokenization) -> Manifest:
@@ -64,9 +78,8 @@ class PreparedFolder:
     def manifest(self) -> Manifest:
         try:
             if is_url(self.name):
-                with reaching(self.name, "read") as (system, path):
+                with reaching(file_under(self.name, PREPARED_MARK), "read") as (system, file):
                     system.invalidate_cache()
-                    file = f"{path.rstrip('/')}/{PREPARED_MARK}"
                     text = system.cat_file(file) if system.exists(file) else None
             else:
                 text = Path(self.name, PREPARED_MARK).expanduser().read_bytes()
@@ -139,12 +152,15 @@ class PreparedFolder:
         with explained(cache), FileLock(f"{folder}.lock"):
             if self._first_wrong(folder):
                 shutil.rmtree(folder, ignore_errors=True)
-                files, root = list_files(self.name)
                 with replacing_folder(folder) as partial:
-                    for file in tqdm(files, "Fetching the prepared folder", unit=" files", delay=1, leave=False):
-                        if (name := str(file).removeprefix(f"{root}/")) in self.manifest["files"]:
-                            (partial / name).parent.mkdir(exist_ok=True)
-                            file.copy_to(partial / name)
+                    names = list(filter(is_file_of_folder, self.manifest["files"]))
+                    for name in tqdm(names, "Fetching the prepared folder", unit=" files", delay=1, leave=False):
+                        (partial / name).parent.mkdir(exist_ok=True)
+                        with (
+                            reaching(file_under(self.name, name), "read") as (system, file),
+                            suppress(FileNotFoundError),
+                        ):
+                            system.get_file(file, str(partial / name))
                     if wrong := self._first_wrong(partial):
                         raise self._damaged(f"{wrong} is missing or has changed")
         return folder

@@ -14,6 +14,7 @@ import xxhash
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
 from datamodules.core.example import Column, Example, count_targets
 from datamodules.core.patching import replaced
+from datamodules.formats.messages import as_turns
 from datamodules.formats.spellings import Spellings
 from datamodules.formats.weights import read_weight
 from datamodules.options import BY_CONVERSATION, BY_PROMPT, DataOptions
@@ -196,15 +197,21 @@ class TaskRunner:
             row.check_columns()
 
     def _check_not_excluded(self, row: Row, prompts: list[str], example: Example) -> None:
-        """Looks at all that the user says. Where the task does not give that as turns, it looks at the tokens too."""
-        for prompt in prompts if self.exclusion else ():
-            turns, tokens = getattr(prompt, "turns", None), example.sequences[0]
-            texts = [turn["content"] for turn in turns if turn["role"] == "user"] if turns else [prompt]
-            if not turns or row.has(*Spellings.PROMPT_IDS):
-                texts.append(self.tokenization.codec.decode(tokens.ids[~tokens.supervised] if prompt else tokens.ids))
-            if self.exclusion and self.exclusion.finds(texts):
-                self._lost = 0
-                raise DropRow(EXCLUDED)
+        """Looks at all that the system and the user say. Where the prompt may lack some of it, the tokens have it."""
+        if self.exclusion is None:
+            return
+        turns = [getattr(prompt, "turns", None) or as_turns(prompt, "user") for prompt in prompts]
+        texts = [[t["content"] for t in own if t["role"] == role] for own in turns for role in ("user", "system")]
+        is_of_ids = not hasattr(prompts[0], "turns") or row.has(*Spellings.PROMPT_IDS)
+        for tokens in example.sequences:
+            goes_on = len(example.sequences) > 1 and np.count_nonzero(np.diff(tokens.supervised)) > 2
+            if goes_on or (is_of_ids and tokens is example.sequences[0]):
+                texts.append(
+                    [self.tokenization.codec.decode(tokens.ids[~tokens.supervised] if prompts[0] else tokens.ids)]
+                )
+        if any(map(self.exclusion.finds, texts)):
+            self._lost = 0
+            raise DropRow(EXCLUDED)
 
     def _checked(self, examples: list[Example]) -> list[Example]:
         if not examples:

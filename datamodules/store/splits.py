@@ -169,6 +169,8 @@ class Splits:
         else:
             self._folder.check(self._dataset_class, fixed_options(self._options, self._task_options), self.tokenization)
             splits = [self._folder.split(name, self._converter.cache, self._rules, self.tokenization)]
+            if name == "train" and "val" in self.specs and (splits[0].standing < 0).any():
+                self.log.once("The rows that the folder has held out are not used, as val_data takes their place.")
         if name == "train" and len(splits[0]):
             train = self._unborrowed = self._apart_from_evaluation(splits[0])
             self.trained_on = remembered(train, self._options.holdout_by)

@@ -61,6 +61,9 @@ _DTYPES: dict[str, Any] = {
     "sizes": np.int32,
 }
 
+FILES = (*_DTYPES, "meta.json", CHECKSUMS)
+"""A store may have these, and `values.NAME` and `sizes.NAME` for each of its examples' values."""
+
 
 class Entry(NamedTuple):
     """A record, with its number among the rows of its split and the number of its source."""

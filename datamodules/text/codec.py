@@ -104,6 +104,10 @@ class Codec:
         self.eos_id: int = tokenizer.convert_tokens_to_ids(self.eos)
         self.pad_id: int = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts with empty memos."""
+        return {name: value for name, value in vars(self).items() if name != "_words"} | {"_memo": {}, "_memo_chars": 0}
+
     @cached_property
     def config(self) -> Any:
         """The model's text config, or None for a folder that holds only a tokenizer."""

@@ -60,9 +60,7 @@ class WordMemo(dict[str, bytes]):
 
 def splits_before_words(backend: Tokenizer) -> bool:
     """Whether the tokenizer is a byte-level one that always ends a token there, and looks at nothing across it."""
-    normalizer, splitter = (
-        json.loads(own.__getstate__()) if own else {} for own in (backend.normalizer, backend.pre_tokenizer)
-    )
+    normalizer, splitter = _settings(backend.normalizer), _settings(backend.pre_tokenizer)
     steps = splitter.get("pretokenizers", [splitter])
     kinds, patterns = {step.get("type") for step in steps}, str([step.get("pattern") for step in steps])
     added = backend.get_added_tokens_decoder().values()
@@ -80,3 +78,7 @@ def splits_before_words(backend: Tokenizer) -> bool:
     text = " ".join(f"{first} {second}" for first in _SAMPLES for second in _SAMPLES)
     split = backend.pre_tokenizer.pre_tokenize_str
     return [own for word in _BEFORE_WORD.split(text) for own, _ in split(word)] == [own for own, _ in split(text)]
+
+
+def _settings(step: Any) -> Any:
+    return {} if step is None else json.loads(step.__getstate__())

@@ -78,8 +78,10 @@ class Commands(Trainer):
                 checkpoint or, without one, in the default_root_dir.
         """
         with _output_file(None if results == "auto" else results, datamodule, ckpt_path) as path:
-            path = results_file(ckpt_path, self.default_root_dir) if results == "auto" else path
-            return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only, path)
+            path, name = (
+                (results_file(ckpt_path, self.default_root_dir), None) if results == "auto" else (path, results)
+            )
+            return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only, path, name)
 
     def predict(  # type: ignore[override]
         self, model: Any, datamodule: BaseDM, ckpt_path: str | None = None, output: str = "predictions.jsonl"
@@ -215,10 +217,11 @@ class Commands(Trainer):
         verbose: bool,
         weights_only: bool | None,
         results_path: Path | None = None,
+        results_name: str | None = None,
     ) -> Any:
         is_ours, run = isinstance(model, BaseTask), super().validate if split == "val" else super().test
         name = str(ckpt_path or model.hparams.get("model_name") or data.base_options.model_name)
-        shown = ShowResults(verbose, results_path, name)
+        shown = ShowResults(verbose, results_path, results_name, name)
         with _output_file(output, data, ckpt_path) as path:
             if path:
                 check_suffix(path, None)

@@ -24,7 +24,8 @@ def output_file(name: str | None, inputs: list[Any], cache_dir: str | None) -> I
         return
     name = name.removeprefix("file://")
     if is_url(name):
-        shown = redacted(name)
+        if (shown := redacted(name)).endswith("/"):
+            raise PacklightError(f"{shown} is a folder. Give a file name.")
         is_named = any(
             fnmatch(shown, pattern) for url in named_urls(inputs) for pattern in (url, f"{url.rstrip('/')}/*")
         )

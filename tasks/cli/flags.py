@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
-from datamodules.options import JINJA
+from datamodules.options import DATA_OPTIONS, JINJA
 from datamodules.resume.migrations import SAVED_CONFIG
 from datamodules.resume.record import RunRecord
 from datamodules.sources.rules import RULE_OPTIONS
@@ -53,6 +53,13 @@ def complete(command: str, flags: list[str]) -> Completed:
     if command in _USING_WEIGHTS and not asked and (checkpoint := _checkpoint_of_config(pairs, given)):
         rank_zero_info(f"This config is that of a run, so its checkpoint is used: {checkpoint}")
         pairs, given = [*pairs, ("--ckpt_path", checkpoint)], given | {"ckpt_path": checkpoint}
+    by_flags = _given([pair for pair in pairs if pair[0] not in _CONFIG])
+    if by_flags.get("data.prepared"):  # A config may be the one that the folder was prepared with.
+        pairs += [
+            (f"--{key}", "null")
+            for key in (f"data.{name}" for name in DATA_OPTIONS)
+            if given.get(key) and key not in by_flags
+        ]
     stored = Stored(command, given, reads_model=not asked)
 
     data_name = given.get("data") or stored.data_class()

@@ -17,6 +17,7 @@ from datamodules.batching.sampler import PlanSampler
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import on_first_rank, together
+from datamodules.core.urls import redacted
 from datamodules.report.predictions import write_predictions
 from datamodules.store.cache import source_digest
 from datamodules.store.journal import Journal, Result
@@ -145,9 +146,10 @@ def _by_example(batch: Batch, values: torch.Tensor) -> list[float | None]:
 class ShowResults(Collect):
     """Prints an evaluation's table and writes its file, in whichever process has run it."""
 
-    def __init__(self, prints: bool, path: Path | None, model: str) -> None:
+    def __init__(self, prints: bool, path: Path | None, shown: str | None, model: str) -> None:
+        """`shown` is the name that the user gave the file, which may be a URL that it is then sent to."""
         super().__init__()
-        self._prints, self._path, self._model = prints, path, model
+        self._prints, self._path, self._shown, self._model = prints, path, shown and redacted(shown), model
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not (trainer.is_global_zero and (self._prints or self._path) and self.table and (results := self.results())):
@@ -157,6 +159,6 @@ class ShowResults(Collect):
         if self._path:
             try:
                 write_results({"model": self._model, **results}, self._path)
-                rank_zero_info(f"The results are in {self._path}")
+                rank_zero_info(f"The results are in {self._shown or self._path}")
             except PacklightError as error:
                 rank_zero_warn(f"The results are not kept. {error}")

@@ -1,11 +1,11 @@
 """The `prepare` command: joins the ranks of a launcher, and puts the prepared folder in its place."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -17,16 +17,14 @@ from datamodules.core.outbox import check_reachable, files_at, send
 from datamodules.core.ranks import rank_and_count, together
 from datamodules.core.urls import is_url, reaching, redacted
 from datamodules.core.writing import check_writable, partial_folder
-from datamodules.options import SPLITS
 from datamodules.resume.record import class_path
 from datamodules.sources.source import PREPARED_MARK
 from datamodules.store.cache import cache_folder
-from datamodules.store.prepared import Manifest, PreparedFolder, fixed_options, write_folder
+from datamodules.store.prepared import Manifest, PreparedFolder, fixed_options, is_file_of_folder, write_folder
 
 _TO_JOIN, _TO_WORK = timedelta(minutes=15), timedelta(days=30)
 _FIRST_PORT = 15_000
 """As in Lightning, a SLURM job's number is added to it."""
-_OUR_FILE = re.compile(rf"{PREPARED_MARK}|({'|'.join(SPLITS)})/([a-z]+|(values|sizes)\..+|meta\.json|checksums\.json)")
 
 
 def prepare(data: BaseDM, output: str, overwrite: bool) -> None:
@@ -40,7 +38,7 @@ def prepare(data: BaseDM, output: str, overwrite: bool) -> None:
         with together():
             splits = data.prepared_splits
             if is_first:
-                _check_destination(output)
+                _check_destination(output, overwrite)
         splits.prepare_together()
     if not is_first:
         return
@@ -93,7 +91,7 @@ def _ranks_joined() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _check_destination(output: str) -> None:
+def _check_destination(output: str, overwrite: bool) -> None:
     """It may hold an earlier prepared folder, or what an interrupted upload has left of one, and nothing else."""
     if is_url(output):
         check_reachable(output)
@@ -108,22 +106,32 @@ def _check_destination(output: str) -> None:
             if path.is_file()
             else [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         )
-    if not all(map(_OUR_FILE.fullmatch, names)):
-        raise PacklightError(f"{redacted(output)} is not empty, and is no prepared folder. Choose a new folder.")
+    is_ours, has_manifest = not names, False
+    with suppress(PacklightError):
+        is_ours, has_manifest = set(names) <= {PREPARED_MARK, *PreparedFolder(output).manifest["files"]}, True
+    is_remnant = overwrite or (is_url(output) and (has_manifest or PREPARED_MARK not in names))
+    if not is_ours and not (is_remnant and all(map(is_file_of_folder, names))):
+        raise PacklightError(
+            f"{redacted(output)} is not empty, and is no prepared folder. Choose a new folder or, if it is a damaged "
+            "one, give --overwrite true."
+        )
 
 
 def _check_nothing_is_lost(output: str, new: Manifest) -> None:
     """An earlier folder's sources may be gone, so it gives way only to one with the same options and them all."""
 
-    def files(manifest: Manifest) -> set[tuple[str, str]]:
+    def files(manifest: Manifest) -> set[tuple[Any, ...]]:
         splits = manifest["splits"].items()
-        return {(split, file[-1]) for split, entries in splits for entry in entries for file in entry["files"]}
+        return {
+            (split, file[-1], entry["weight"], entry["token_share"])
+            for split, entries in splits
+            for entry in entries
+            for file in entry["files"]
+        }
 
     try:
         old = PreparedFolder(output).manifest
-    except PacklightError as error:
-        if "format version" in str(error):
-            raise
+    except PacklightError:  # There is none, or `_check_destination` would have refused it.
         return
     if not (files(old) <= files(new) and all(old[key] == new[key] for key in ("dataset", "options", "tokenizer"))):
         raise PacklightError(
@@ -145,7 +153,7 @@ def _move(folder: Path, place: Path) -> None:
 def _upload(folder: Path, url: str) -> None:
     """Until the new manifest is there, the old one's checksums refuse a mix of the two folders."""
     stale = [name for name in files_at(url) if not (folder / name).exists()]
-    send(folder, url, last=PREPARED_MARK)
     with reaching(url, "written") as (system, path):
         for name in stale:
             system.rm_file(f"{path.rstrip('/')}/{name}")
+    send(folder, url, last=PREPARED_MARK)

@@ -11,8 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import BaseDM
 from datamodules.core.errors import first_line
+from datamodules.core.ranks import from_first_rank
 from datamodules.resume import lightning_internals
-from tasks.evaluation.pages import write_run_page
+from tasks.evaluation.pages import read_curves, write_run_page
 from tasks.evaluation.results import Collect
 
 _SECONDS_BETWEEN_PAGES = 300
@@ -39,7 +40,8 @@ class RunReport(Collect):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(trainer, "datamodule", None)
         can_validate = trainer.enable_validation and isinstance(data, BaseDM) and data.has_split("val")
-        if can_validate and self._validated_at != trainer.global_step:
+        is_validated = self._validated_at == trainer.global_step
+        if can_validate and not is_validated and (self._has_trained or not _was_validated(trainer)):
             lightning_internals.validate_at_end(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,6 +62,15 @@ class RunReport(Collect):
                 title = f"{type(module).__name__} on {type(getattr(trainer, 'datamodule', None)).__name__}"
                 write_run_page(Path(trainer.default_root_dir), title, self.results(), self.table, self._validated_at)
         self._due = time.monotonic() + _SECONDS_BETWEEN_PAGES
+
+
+def _was_validated(trainer: Trainer) -> bool:
+    """For a resumed run that had no step left: whether its log has a validation of these weights."""
+    steps = []
+    with _never_failing():
+        curves = read_curves(Path(trainer.default_root_dir)) if trainer.is_global_zero else {}
+        steps = [points[-1][0] for name, points in curves.items() if name.startswith("val")]
+    return from_first_rank(max(steps, default=-2) >= trainer.global_step - 1)  # Steps are logged from 0.
 
 
 @contextmanager

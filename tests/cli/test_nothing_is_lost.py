@@ -94,8 +94,9 @@ def test_a_place_that_cannot_be_written_is_found_before_any_work(cli, shallow):
     flags = ["--data=PreferenceDM", "--data.model_name=no/such-model"]
     for command, flag in (("fit", "--trainer.default_root_dir"), ("predict", "--output"), ("test", "--output")):
         assert "Cannot write file/a" in cli(command, *flags, flag, "file/a", fails=True)
-        for url in ("memory://a", "file:///a"):
-            assert "is a URL" in cli(command, *flags, flag, url, fails=True)
+        assert ("is a URL" if command == "fit" else "cannot be written") in cli(
+            command, *flags, flag, "nowhere://a/b", fails=True
+        )
     assert "model_name" in cli("fit", *flags, fails=True) and [path.name for path in Path().iterdir()] == ["file"]
 
 

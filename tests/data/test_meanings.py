@@ -181,8 +181,8 @@ def test_a_folder_is_read_with_its_subfolders_or_refused(read):
         Path("data", name).write_text("Words.")
     assert plain(read(d.PreferenceDM, "data")) == plain(read(d.PreferenceDM, rows[:3]))
     assert plain(read(d.PreferenceDM, "parts", split="test")) == plain(read(d.PreferenceDM, rows[4:5]))
-    Path("data/b/more.jsonl.zst").write_text("")
-    with pytest.raises(d.PacklightError, match=r"more.jsonl.zst: unknown file type.*glob"):
+    Path("data/b/more.jsonl.xz").write_text("")
+    with pytest.raises(d.PacklightError, match=r"more.jsonl.xz: unknown file type.*glob"):
         read(d.PreferenceDM, "data")
 
 

@@ -180,7 +180,7 @@ def test_json_rows_may_straddle_the_readers_blocks(tmp_path, monkeypatch):
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     for block in (3, 7, 50, 101):
         monkeypatch.setattr(files, "_BLOCK", block)
-        records = list(files.read_text_file(tmp_path / "a.json", ()))
+        records = list(files.read_text_file(tmp_path / "a.json", "a.json", ()))
         assert [json.loads(record.text) for record in records] == rows
         assert [record.line for record in records] == list(range(2, 2 + 11 * 30, 11))
 
@@ -196,7 +196,7 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300_000_000,) * 2)
         for path in pathlib.Path().glob("*.gz"):
             try:
-                list(files.read_text_file(path, ["prompt"]))
+                list(files.read_text_file(path, path.name, ["prompt"]))
             except ValueError as error:
                 print(error)
     """

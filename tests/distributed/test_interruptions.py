@@ -86,4 +86,4 @@ def test_a_full_disk_gives_a_clear_error_and_loses_nothing(cli, shallow):
         assert "disk space" in cli("fit", "--ckpt_path", "run/last.ckpt", "--trainer.max_steps", 2, fails=True)
         assert "disk space" in cli("export", "--ckpt_path", "run/last.ckpt", "--output", "run/model", fails=True)
     assert torch.load("run/last.ckpt")["global_step"] == 1
-    assert sorted(os.listdir("run")) == ["config.yaml", "last.ckpt", "metrics.csv"]
+    assert sorted(os.listdir("run")) == ["config.yaml", "last.ckpt", "metrics.csv", "report.html"]

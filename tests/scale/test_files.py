@@ -83,6 +83,12 @@ def test_workers_that_take_whole_files_give_the_same_and_the_first_error(shallow
         examples(PreferenceDM, shards(rows, [4, 8, 12, 50, 55]), model_name=shallow, cache_dir="many")
 
 
+def test_what_spark_leaves_beside_its_files_is_not_read(shallow):
+    shards(pairs(4), [2], shards(pairs(2), []) + "/_temporary")
+    Path("shards/_committed_12").write_text("{}"), Path("shards/_metadata").touch()
+    assert len(examples(PreferenceDM, "shards", model_name=shallow)[0]) == 2
+
+
 def test_class_labels_keep_their_names_when_their_file_comes_from_the_cache(shallow):
     features = datasets.Features(
         {

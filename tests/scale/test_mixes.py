@@ -184,3 +184,21 @@ def test_groups_and_token_ids_are_excluded_and_evaluation_is_not(shallow, tokeni
         exclude=[{"prompt": "is it so"}],
     )
     assert [example.row for example in found] == [1]
+
+
+def test_a_question_is_found_in_any_turn_and_other_numbers_are_another_question(shallow):
+    question = " ".join(f"w{at}" for at in range(15))
+    runs = {side: [user("Hi"), assistant(side), user(question), assistant("a")] for side in ("chosen", "rejected")}
+    rows = [runs, {"system": question, **pairs(1)[0]}]
+    rows += [
+        {"prompt": f"What is {sum_}?", "chosen": "a", "rejected": "b"} for sum_ in ("12 + 3", "1+23", "123", "1000")
+    ]
+    benchmark = [{"prompt": text} for text in (question, "What is 12+3?", "What is 1,000?")]
+    assert [example.row for example in examples(PreferenceDM, rows, model_name=shallow, exclude=benchmark)[0]] == [3, 4]
+
+
+def test_prompts_that_differ_in_one_word_are_told_apart(shallow):
+    prompts = [f"{' '.join('abcdefghijklmn')} {at} {' '.join('opqrstuvwxyzAB')}" for at in range(31)]
+    rows = [{"prompt": f"Solve: {prompt}", "completion": "a"} for prompt in prompts]
+    found, _ = examples(SupervisedDM, rows, model_name=shallow, exclude=[{"prompt": text} for text in prompts[20:]])
+    assert [example.row for example in found] == list(range(20))

@@ -155,11 +155,35 @@ def test_an_earlier_folder_gives_way_only_if_nothing_is_lost(cli, shallow):
     assert "--overwrite true" in cli(*flags, fails=True) and contents("out") == before
     cli(*flags, "--overwrite")
     assert len(PreferenceDM(prepared="out").prepared_splits["train"].rows) == 8
+    mix = ["--data.train_data=[{path: shards, weight: 2}]"]
+    assert "--overwrite true" in cli(*flags, *mix, fails=True)
+    os.makedirs("own/train")
+    assert "is not empty" in cli(
+        *flags,
+        "--data.train_data",
+        write_jsonl("own/train/values.jsonl", pairs(2)),
+        "--output=own",
+        "--overwrite",
+        fails=True,
+    )
+    for _ in range(2):
+        cli(*flags, "--output=shards/inside")
     assert "is not empty" in cli(*flags, "--output=shards", "--overwrite", fails=True)
 
 
+def test_the_config_of_the_folder_may_be_given_with_it(cli, shallow):
+    Path("mix.yaml").write_text(
+        f"data: {{class_path: datamodules.PreferenceDM, init_args: {{model_name: {shallow}, train_data: a.jsonl}}}}"
+    )
+    write_jsonl("a.jsonl", pairs(4))
+    cli("prepare", "--config=mix.yaml", "--output=out")
+    os.remove("a.jsonl")
+    cli("fit", "--config=mix.yaml", "--data.prepared=out", *RUN)
+    assert metric("run", "train/examples") == [4]
+
+
 def test_the_stored_folder_of_format_1_trains_along_its_curve(cli):
-    stored = ROOT / "tests/fixtures/prepared-1"
+    stored = ROOT / "tests/release/prepared-1"
     cli(
         "fit",
         "--data.prepared",

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -139,6 +140,8 @@ def test_a_signature_in_a_url_is_used_and_never_kept(cli, shallow, log, tmp_path
         said += cli("fit", *flags, f"--data.train_data={url.replace('a.jsonl', 'b.jsonl')}", fails=True) + cli(
             "fit", *LAST, fails=True
         )
+        shutil.copytree("out", served / "out")
+        assert len(PreferenceDM(prepared=url.replace("a.jsonl.gz", "out"), cache_dir="cache").dataset("train")) == 6
         server.shutdown()
     assert metric("run", "train/examples") == [6] and "b.jsonl.gz cannot be" in said and "hunter2" not in said
     assert leaks("hunter2", log) == []
