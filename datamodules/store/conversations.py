@@ -71,7 +71,7 @@ def conversations(parts: Sequence[tuple[Keys, NDArray[np.int32]]]) -> list[Keys]
     """For each row of each part, its conversation's key, or 0. A part is all rows' openings, and each row's count."""
     openings, counts = (np.concatenate(column) for column in zip(*parts, strict=True))
     hashes, ends = openings & np.uint64(_HASH), np.cumsum(counts, dtype=np.int64)
-    requests = np.unique(hashes[openings & _ENDS_REQUEST > 0])
+    requests, _ = np.unique(hashes[openings & _ENDS_REQUEST > 0], return_counts=True)  # Counting makes it faster.
     places, numbers = _found(hashes, requests)
     rows = ends.searchsorted(places, "right")
 

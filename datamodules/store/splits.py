@@ -68,8 +68,7 @@ class Splits:
         self._dataset_class, self._task_options, self._metrics_by = dataset_class, task_options, options.metrics_by
         self._options, self._rules = options, rules_for(options, dataset_class)
         self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
-        self.trained_on = b""
-        """The conversations of the training split, for a checkpoint, once that has been prepared."""
+        self._trained_on: bytes | None = b""
         self._converter = Converter(tokenization, options)
         self._folder = None if options.prepared is None else PreparedFolder(options.prepared)
         self._parts: dict[str, list[Part]] = {}
@@ -125,6 +124,13 @@ class Splits:
         splits = [own.prepared_split for own in self._opened.values() if not own.prepared_split.has_targets]
         return _longest(splits, self.tokenization.encoder.prompt_limit)
 
+    @property
+    def trained_on(self) -> bytes:
+        """The conversations of the training split, for a checkpoint, once that has been prepared."""
+        if self._trained_on is None:
+            self._trained_on = remembered(self._unborrowed, self._options.holdout_by)
+        return self._trained_on
+
     def unread_columns(self, split: Split) -> list[str]:
         return [
             name for name in split.account.unread_columns() if column_key(name) != column_key(self._metrics_by or "")
@@ -173,7 +179,7 @@ class Splits:
                 self.log.once("The rows that the folder has held out are not used, as val_data takes their place.")
         if name == "train" and len(splits[0]):
             train = self._unborrowed = self._apart_from_evaluation(splits[0])
-            self.trained_on = remembered(train, self._options.holdout_by)
+            self._trained_on = None
             splits[0] = self._converter.with_other_examples(train, datasets[name])
         for split in splits:
             summary, advice = split.account.summary(len(split)), split.account.advice()
