@@ -66,6 +66,21 @@ def _nearest(counts: NDArray[np.int64], wanted: int) -> list[int]:
     return (taken or [int(counts.argmin())] if wanted else [])[: len(counts) - 1]
 
 
+def check_holdout_column(split: Split, by: str) -> None:
+    """If `holdout_by` names a column, every row that gave an example must have a value there."""
+    if by not in (BY_PROMPT, BY_CONVERSATION) and len(lacking := _unnamed_rows(split)):
+        first = int(lacking[0])
+        raise PacklightError(
+            f"{split.locate(first)} has no value in the column {brief(by)}, which holdout_by names. Its columns are: "
+            f"{split.source_row(split.stored_row(first).number).column_names()}. Name one that every row has, or give "
+            "--data.holdout_by conversation."
+        )
+
+
+def _unnamed_rows(split: Split) -> NDArray[np.int64]:
+    return split.used_rows[split.row_names[split.used_rows] == 0]
+
+
 def keys_of(splits: list[Split], by: str) -> list[Keys]:
     """For each row of each split, a key that all rows of its conversation have, or 0 if it gave no example.
 
@@ -73,15 +88,8 @@ def keys_of(splits: list[Split], by: str) -> list[Keys]:
     """
     if by == BY_PROMPT:
         return [split.row_prompts for split in splits]
-    lacking = [split.used_rows[split.row_names[split.used_rows] == 0] for split in splits]
-    if by != BY_CONVERSATION and len(lacking[0]):
-        split, first = splits[0], int(lacking[0][0])
-        raise PacklightError(
-            f"{split.locate(first)} has no value in the column {brief(by)}, which holdout_by names. Its columns are: "
-            f"{split.source_row(split.stored_row(first).number).column_names()}. Name one that every row has, or give "
-            "--data.holdout_by conversation."
-        )
-    if any(map(len, lacking)):
+    check_holdout_column(splits[0], by)
+    if any(len(_unnamed_rows(split)) for split in splits):
         return conversations([split.openings for split in splits])
     return [split.row_names for split in splits]
 

@@ -20,6 +20,7 @@ from datamodules.store.dataset import TaskDataset
 from datamodules.store.divisions import (
     SEEN,
     Holdout,
+    check_holdout_column,
     remembered,
     set_apart,
     subsets_of,
@@ -68,7 +69,9 @@ class Splits:
         self._dataset_class, self._task_options, self._metrics_by = dataset_class, task_options, options.metrics_by
         self._options, self._rules = options, rules_for(options, dataset_class)
         self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
-        self._trained_on: bytes | None = b""
+        self._unborrowed: Split | None = None
+        """The training split, before its examples have borrowed from each other."""
+        self._trained_on: bytes | None = None
         self._converter = Converter(tokenization, options)
         self._folder = None if options.prepared is None else PreparedFolder(options.prepared)
         self._parts: dict[str, list[Part]] = {}
@@ -127,9 +130,9 @@ class Splits:
     @property
     def trained_on(self) -> bytes:
         """The conversations of the training split, for a checkpoint, once that has been prepared."""
-        if self._trained_on is None:
+        if self._trained_on is None and self._unborrowed is not None:
             self._trained_on = remembered(self._unborrowed, self._options.holdout_by)
-        return self._trained_on
+        return self._trained_on or b""
 
     def unread_columns(self, split: Split) -> list[str]:
         return [
@@ -152,7 +155,7 @@ class Splits:
 
     def for_folder(self) -> list[Split]:
         """All splits, as a prepared folder keeps them. The training examples have not yet borrowed from each other."""
-        return [self._unborrowed if split.name == "train" else split for split in self.for_stage(None)]
+        return [(self._unborrowed or split) if split.name == "train" else split for split in self.for_stage(None)]
 
     @property
     def _holds_out(self) -> bool:
@@ -178,6 +181,7 @@ class Splits:
             if name == "train" and "val" in self.specs and (splits[0].standing < 0).any():
                 self.log.once("The rows that the folder has held out are not used, as val_data takes their place.")
         if name == "train" and len(splits[0]):
+            check_holdout_column(splits[0], self._options.holdout_by)
             train = self._unborrowed = self._apart_from_evaluation(splits[0])
             self._trained_on = None
             splits[0] = self._converter.with_other_examples(train, datasets[name])

@@ -93,8 +93,9 @@ def test_a_column_decides(tiny):
     assert data.inspect()["splits"]["train"]["unread_columns"] == []
     data = d.PreferenceDM(tiny, rows, test_data=[{**pairs(1, 9)[0], "task": 3}], holdout_by="task", val_fraction=0)
     assert sides(data, ["train"]) == [{row for row in range(40) if row % 10 != 3}]
-    with pytest.raises(d.PacklightError, match=r"row 0 has no value in the column 'tusk'.*prompt, chosen"):
-        d.PreferenceDM(tiny, rows, holdout_by="tusk").dataset("train")
+    for fraction in (0.2, 0):  # With nothing held out, only a checkpoint needs the column, and that is too late.
+        with pytest.raises(d.PacklightError, match=r"row 0 has no value in the column 'tusk'.*prompt, chosen"):
+            d.PreferenceDM(tiny, rows, holdout_by="tusk", val_fraction=fraction).dataset("train")
 
 
 def first_request(row):
