@@ -102,11 +102,9 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
 )
 @pytest.mark.sampled(
     "arena-arena/pandalm.csv",
-    "reward-preference/hh_helpful.jsonl",
     "dpo-preference/sharegpt_pairs.json",
     "process-process_reward/math_shepherd.jsonl",
     "critic-process_reward/prm800k_raw.jsonl",
-    "supervised-chat/sharegpt_tools.json",
 )
 def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
     path = shared(f"data/{file}")
@@ -142,7 +140,7 @@ def test_fit_needs_no_other_flag_and_says_what_comes_next(cli, shallow, log):
         ("fit --data PreferenceDM --data.packing tight", r"packing.*one of .*'shared'.*tight"),
         ("fit --data PreferenceDM --data.columns {promt:x}", "promt"),
         ('fit --data PreferenceDM --data.train_data {"path":"bad.jsonl","columns":{"promt":"x"}}', "promt"),
-        ("predict --data PreferenceDM --output out.jsonl.gz", "JSON lines, not .gz"),
+        ("predict --data PreferenceDM --output out.jsonl.xz", "JSON lines or Parquet, not .*xz"),
         ("predict --data PreferenceDM --data.train_data b*.jsonl --output bad.jsonl", "is an input"),
         ("inspect --data PreferenceDM --data.val_data [bad.jsonl] --html bad.jsonl", "is an input"),
         ("fit --data PreferenceDM --data.train_data a.jsonl b.jsonl", "several sources as one quoted word"),

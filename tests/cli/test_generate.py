@@ -248,13 +248,24 @@ def test_a_reward_models_output_is_a_training_file_with_its_own_scores(cli, shal
         ("groups/tau_airline.jsonl", ["DPO"], ["--data.columns={messages: traj}", "--data.group_by=task_id"], 176),
         ("feedback/thumbs.json", ["KTO", "SFT"], [], 300),
     ],
-    ids=str,
+    ids=["ranked", "rollouts", "agents", "thumbs"],
 )
+@pytest.mark.sampled("rollouts")
 def test_the_real_files_train_predict_and_export(cli, shallow, file, models, flags, lines):
     data = ["--data", "FeedbackDM" if "thumbs" in file else "GroupDM", "--data.model_name", shallow, *flags]
-    data += ["--data.max_length=512", "--data.train_data", shared(file), "--data.predict_data", shared(file)]
+    path = shared(f"data/{file}")
+    data += ["--data.max_length=512", "--data.train_data", path, "--data.predict_data", path]
     for model in models:
-        cli("fit", *data, "--model", model, "--trainer.max_steps=1", "--trainer.limit_val_batches=0", *RUN)
+        cli(
+            "fit",
+            *data,
+            "--model",
+            model,
+            "--trainer.max_steps=1",
+            "--trainer.limit_val_batches=0",
+            *RUN,
+            "--overwrite",
+        )
         cli("export", *LAST, "--output", model)
     cli("predict", *LAST)
     assert ["skipped" in line for line in read_jsonl("predictions.jsonl")] == [False] * lines

@@ -84,10 +84,8 @@ def test_a_second_fit_is_refused_unless_it_overwrites_the_whole_run(cli, shallow
     assert "missing.jsonl" in cli("fit", *flags, *RUN, "--overwrite", "--data.val_data=missing.jsonl", fails=True)
     assert files() == before
     cli("fit", *flags, *RUN, "--overwrite", "--trainer.max_steps=1")
-    assert (
-        sorted(os.listdir("run")) == ["config.yaml", "last.ckpt", "metrics.csv"]
-        and len(metric("run", "train/loss")) == 1
-    )
+    assert sorted(os.listdir("run")) == ["config.yaml", "last.ckpt", "metrics.csv", "report.html"]
+    assert len(metric("run", "train/loss")) == 1
     assert "already holds a run" in cli("fit", "--config=run/config.yaml", fails=True)
 
 

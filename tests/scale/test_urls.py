@@ -53,8 +53,10 @@ def relay(tmp_path_factory):
 
 def test_s3(relay, cli, shallow, log):
     """One test has all of S3, so that only one of pytest's workers starts the server."""
+    bucket = fsspec.filesystem("s3", use_listings_cache=False)
+    bucket.batch_size = 1  # A SeaweedFS that has just started can fail uploads that arrive together.
     for check in (a_listing_of_several_pages, a_read_that_fails_halfway, outputs_and_the_guide):
-        check(fsspec.filesystem("s3"), relay, cli, shallow)
+        check(bucket, relay, cli, shallow)
     assert leaks(SECRET, log) == []
 
 
