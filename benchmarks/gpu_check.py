@@ -170,8 +170,9 @@ def _pairs(model: str, scratch: Path, attempts: _Attempts) -> list[str]:
 
 def _tests() -> tuple[list[str], bool]:
     command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "-rs", "--tb=short", "--show-capture=no"]
+    env = os.environ | {"ALL_CASES": "1"}
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS["for the tests"])
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_SECONDS["for the tests"])
     except subprocess.TimeoutExpired:
         return [f"They did not finish within {_SECONDS['for the tests']} s."], False
     return ["```text", (result.stdout + result.stderr).strip()[-8000:], "```"], result.returncode == 0

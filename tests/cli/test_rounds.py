@@ -70,6 +70,7 @@ def test_the_drawn_ids_are_the_targets_under_any_template(cli, models, template)
 
 
 @pytest.mark.parametrize("name, template", [("phi-3-mini", None), ("phi-3-mini", "none"), ("", "none")])
+@pytest.mark.sampled("phi-3-mini-None", "-none")
 def test_so_they_are_for_any_prompt_and_with_sentencepiece(cli, tokenizer, name, template):
     sampler = stopping("sampler", AutoTokenizer.from_pretrained(tokenizer_name(name)) if name else tokenizer)
     scorer = save_classifier("scorer", sampler)

@@ -107,8 +107,8 @@ def test_a_checkpoint_and_its_export_do_not_differ(cli, runs):
     assert "export does not record its training rows" in found["notes"][0]
 
 
-@pytest.mark.sampled("arena", "process", "critic", "gsm8k", "grpo", "kto")
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.sampled("arena", "process", "critic", "gsm8k")
 def test_every_model_class_gets_the_figures_of_test(cli, shallow, like_the_default, task):
     shallow = like_the_default if task == "pretokenized" else shallow  # That sample's ids need the whole tokenizer.
     cli("fit", *task_flags(task, shallow), "--model.lr=1e-2", "--trainer.default_root_dir=run")

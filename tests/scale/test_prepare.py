@@ -37,8 +37,8 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-@pytest.mark.sampled("dpo", "kto", "gsm8k", "arena", "group reward")
 @pytest.mark.parametrize("task", [*TASKS, *OTHER_PAIRINGS])
+@pytest.mark.sampled("dpo", "gsm8k", "group reward")
 def test_a_moved_folder_trains_along_the_same_curve_with_no_sources_and_no_cache(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     rows = make()
