@@ -27,8 +27,10 @@ from datamodules import PacklightError
 from datamodules.core.errors import printable
 from datamodules.core.urls import redacted
 from datamodules.core.writing import check_writable
+from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume import lightning_internals
 from datamodules.resume.record import RunRecord
+from datamodules.sources.source import without_credentials
 from tasks.backbone.view import is_out_of_memory
 from tasks.base import BaseTask
 from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, is_missing_metric, last_checkpoint
@@ -62,6 +64,16 @@ _NOISE = (
 )
 _OUR_COMMANDS = ("validate", "test", "predict", "generate", "inspect", "export", "prepare")
 _COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in _OUR_COMMANDS}
+
+
+class _Parser(LightningArgumentParser):
+    def dump(self, namespace: Any, *args: Any, **kwargs: Any) -> str:
+        """This is the text of `config.yaml` and of `--print_config`. It has no credential that a source's URL holds."""
+        config = namespace.clone()
+        for key in (f"data.init_args.{name}" for name in SOURCE_OPTIONS):
+            if key in config:
+                config[key] = without_credentials(config[key])
+        return super().dump(config, *args, **kwargs)
 
 
 class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
@@ -212,6 +224,7 @@ def _run_command(args: list[str]) -> LightningCLI:
         **classes,
         stored=stored,
         is_seeded=is_seeded,
+        parser_class=_Parser,
         trainer_class=Commands,
         trainer_defaults={
             "log_every_n_steps": 1,

@@ -16,9 +16,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from datamodules.core.writing import explained, replacing
-from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume.record import CALLBACKS_KEY
-from datamodules.sources.source import without_credentials
 from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveLast, last_checkpoint
 from tasks.cli.help_text import program
@@ -44,9 +42,6 @@ class SaveConfig(SaveConfigCallback):
         config = self.config.clone()
         # Without these, the file repeats the run instead of resuming it, and serves the other commands too.
         del config["ckpt_path"], config["weights_only"], config["overwrite"]
-        for key in (f"data.init_args.{name}" for name in SOURCE_OPTIONS):
-            if key in config:
-                config[key] = without_credentials(config[key])
         with replacing(Path(trainer.default_root_dir, "config.yaml"), "w", encoding="utf-8") as file:
             file.write(self.parser.dump(config, skip_unset=False, skip_validation=True))
 

@@ -127,7 +127,7 @@ class Guarded(SimpleHTTPRequestHandler):
         pass
 
 
-def test_a_signature_in_a_url_is_used_and_never_kept(cli, shallow, log, tmp_path_factory):
+def test_a_signature_in_a_url_is_used_and_never_kept(cli, shallow, log, capsys, tmp_path_factory):
     served = tmp_path_factory.mktemp("served")
     (served / "a.jsonl.gz").write_bytes(gzip.compress(as_lines(pairs(6))))
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Guarded, directory=served)) as server:
@@ -147,6 +147,9 @@ def test_a_signature_in_a_url_is_used_and_never_kept(cli, shallow, log, tmp_path
         server.shutdown()
     assert metric("run", "train/examples") == [6] and "b.jsonl.gz cannot be" in said and "hunter2" not in said
     assert leaks("hunter2", log) == []
+    with pytest.raises(SystemExit):
+        cli("fit", *flags, "--print_config")
+    assert f"train_data: {redacted(url)}\n" in (printed := capsys.readouterr().out) and "hunter2" not in printed
 
 
 @pytest.mark.parametrize(
