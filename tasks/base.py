@@ -141,7 +141,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     @property
     def prefers_text(self) -> bool:
         """Whether the model reads a sample's text, as one with a head of its own does, and not its sampled ids."""
-        return type(self).head_size is not BaseTask.head_size
+        return has_own_head(type(self))
 
     def attached_data(self) -> BaseDM:
         """The DataModule of the run that this module is in."""
@@ -489,6 +489,11 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
                 self.log(f"{stage}/{name}{suffix}", value, prog_bar=name + suffix == "loss", batch_size=1)
             if stage == "train":
                 self.log("train/lr", trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
+
+
+def has_own_head(model_class: type | None) -> bool:
+    """Whether models of this class put a new head in place of the language model's."""
+    return getattr(model_class, "head_size", BaseTask.head_size) is not BaseTask.head_size
 
 
 class _AheadOfOthers(Callback):

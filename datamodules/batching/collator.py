@@ -14,6 +14,7 @@ from datamodules.store.dataset import TaskDataset, columns_of
 
 Batch = dict[str, Any]
 IGNORED_LABEL = -100
+"""The label that transformers uses for a token that is not trained."""
 
 
 class Padding(NamedTuple):

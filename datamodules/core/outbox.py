@@ -34,10 +34,8 @@ def delivered(name: str, cache: Path, is_writer: bool) -> Iterator[str]:
 def check_reachable(url: str) -> None:
     """Writes a small file beside the URL and removes it, so that a refusal comes before the work."""
     with reaching(url, "written") as (system, path):
-        probe = f"{path.rstrip('/')}.{uuid.uuid4().hex[:8]}.probe"
-        probe = (
-            probe if "/" in path.strip("/") else f"{path.rstrip('/')}/.{uuid.uuid4().hex[:8]}.probe"
-        )  # A whole bucket.
+        is_bucket = "/" not in path.strip("/")  # Nothing can stand beside one, so the file goes inside.
+        probe = f"{path.rstrip('/')}{'/' * is_bucket}.{uuid.uuid4().hex[:8]}.probe"
         _make_folder(system, probe)
         system.pipe_file(probe, b"")
         with suppress(OSError):  # Some buckets allow no deletion.

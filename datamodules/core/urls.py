@@ -111,11 +111,8 @@ def list_files(url: str) -> tuple[list[RemoteFile], str | None]:
     """The files of a URL, a glob or a folder with its subfolders, in order, and the folder's name if it is one."""
     with reaching(url, "listed") as (system, path):
         system.invalidate_cache()
-        is_glob, folder = (
-            bool(re.search(r"[*?[]", redacted(url).partition("::")[0].partition("://")[2].partition("/")[2] or path)),
-            None,
-        )
-        if is_glob:
+        after_host, folder = redacted(url).partition("::")[0].partition("://")[2].partition("/")[2], None
+        if re.search(r"[*?[]", after_host or path):
             found = system.glob(path, detail=True)
         elif (info := system.info(path))["type"] == "directory":
             found, folder = system.find(path, detail=True), redacted(system.unstrip_protocol(path)).rstrip("/")

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.core.writing import replacing
-from datamodules.report.line_files import write_lines
+from datamodules.report.line_files import Line, write_lines
 from datamodules.sources.cells import column_key
 from datamodules.sources.files import data_suffix
 from datamodules.sources.row import Row
@@ -21,7 +21,6 @@ _OURS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (".arrow", ".feather", ".tsv", ".xlsx", ".ckpt", ".zip", ".bz2", ".xz")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
-Line = dict[str, Any]
 Results = Callable[[int], Line | None]
 """Gives the result of the example with this index, if it has one."""
 SubmissionRow = Callable[[int, Line | None], Line]

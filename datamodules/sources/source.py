@@ -41,7 +41,8 @@ _NOTES = re.compile(
 )
 _SPARKS_SCRATCH = "_temporary"
 _OF_SAVED_DATA = ("state.json", "dataset_dict.json")
-PREPARED_MARK = "prepared.json"
+PREPARED_MARK, STANDING = "prepared.json", "standing"
+"""The files that mark a prepared folder, and each of its splits."""
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -116,13 +117,10 @@ class Source:
             columns = (*(self.rules.mapped.get(field, field) for field in fields), *self.rules.where)
             yield from read_text_file(data, self.name, {column_key(c.split(".")[0]) for c in columns}, self.sheet)
             return
-        rows = (
-            arrow.file_rows(data, self.name)
-            if self.suffix
-            else data
-            if isinstance(data, list)
-            else arrow.dataset_rows(data)
-        )
+        if self.suffix:
+            rows = arrow.file_rows(data, self.name)
+        else:
+            rows = iter(data) if isinstance(data, list) else arrow.dataset_rows(data)
         for index, row in enumerate(rows):
             if index == 0 and not isinstance(data, list):
                 self.class_names.update(arrow.class_names(data))
@@ -281,7 +279,7 @@ def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, A
 def _folder_files(found: list[Any], folder: str, wanted: tuple[str, ...], is_explicit: bool) -> list[Any]:
     """All data files, also in subfolders, or, where the paths tell splits apart, those of the wanted split."""
     files = [file for file in found if not _is_about_data(file)]
-    stores = {PurePosixPath(str(file)).parents[1] for file in files if file.name == "standing" and "/" in str(file)}
+    stores = {PurePosixPath(str(file)).parents[1] for file in files if file.name == STANDING and "/" in str(file)}
     marks = stores & {PurePosixPath(str(file)).parent for file in files if file.name == PREPARED_MARK}
     files = [file for file in files if not marks & {*PurePosixPath(str(file)).parents}]
     files = [file for file in files if _SPARKS_SCRATCH not in PurePosixPath(str(file)).relative_to(folder).parts]

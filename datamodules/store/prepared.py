@@ -27,7 +27,7 @@ from datamodules.sources.arrow import ARROW_SUFFIXES
 from datamodules.sources.cells import brief
 from datamodules.sources.files import TEXT_SUFFIXES, data_suffix
 from datamodules.sources.rules import RULE_OPTIONS, Rules
-from datamodules.sources.source import PREPARED_MARK, Absent, Source, portable
+from datamodules.sources.source import PREPARED_MARK, STANDING, Absent, Source, portable
 from datamodules.store.split import Split
 from datamodules.store.storage import FILES, Store
 from datamodules.text.sampled import HAS_SAMPLES
@@ -35,7 +35,6 @@ from datamodules.text.tokenization import Tokenization
 
 FORMAT_VERSION = 1
 Manifest = dict[str, Any]
-_STANDING = "standing"
 
 
 def fixed_options(options: DataOptions, task_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,14 +51,14 @@ def is_file_of_folder(name: str) -> bool:
         and file.startswith(("values.", "sizes."))
         and data_suffix(Path(file)) not in (*TEXT_SUFFIXES, *ARROW_SUFFIXES)
     )
-    return name == PREPARED_MARK or (split in SPLITS and (file in (*FILES, _STANDING) or is_value))
+    return name == PREPARED_MARK or (split in SPLITS and (file in (*FILES, STANDING) or is_value))
 
 
 def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization: Tokenization) -> Manifest:
     """`head` has the DataModule's path as `data`, the name of its `dataset` class, its `model` and its `options`."""
     for split in splits:
         shutil.copytree(split.folder, folder / split.name, copy_function=shutil.copyfile)
-        (folder / split.name / _STANDING).write_bytes(split.standing.tobytes())
+        (folder / split.name / STANDING).write_bytes(split.standing.tobytes())
     files = {file.relative_to(folder).as_posix(): file_digest(file) for file in sorted(folder.glob("*/*"))}
     manifest = {"format_version": FORMAT_VERSION, **head, "tokenizer": _identity(tokenization)}
     manifest |= {"prefers_text": tokenization.encoder.prefers_text, "files": files}
@@ -124,7 +123,7 @@ class PreparedFolder:
         folder = self._checked(cache) / name
         store, sources = Store(folder), _sources(self.manifest["splits"][name], rules)
         sources = [replace(source, class_names=names) for source, names in zip(sources, store.class_names, strict=True)]
-        split = Split(name, store, sources, cache, np.fromfile(folder / _STANDING, np.int8))
+        split = Split(name, store, sources, cache, np.fromfile(folder / STANDING, np.int8))
         longest, encoder = int(split.sizes["longest"].max(initial=0)), tokenization.encoder
         if longest > encoder.max_length:
             raise PacklightError(
@@ -141,11 +140,13 @@ class PreparedFolder:
     def _checked(self, cache: Path) -> Path:
         """The folder on this machine, once all its files have been found whole. One at a URL is copied to the cache."""
         if self._local is None:
-            folder = self._downloaded(cache) if is_url(self.name) else Path(self.name).expanduser()
-            if wrong := self._first_wrong(folder):
-                raise self._damaged(f"{wrong} is missing or has changed")
-            self._local = folder
+            self._local = self._downloaded(cache) if is_url(self.name) else self._whole(Path(self.name).expanduser())
         return self._local
+
+    def _whole(self, folder: Path) -> Path:
+        if wrong := self._first_wrong(folder):
+            raise self._damaged(f"{wrong} is missing or has changed")
+        return folder
 
     def _downloaded(self, cache: Path) -> Path:
         folder = cache / f"prepared-{_checksum(self.manifest)}"
@@ -161,8 +162,7 @@ class PreparedFolder:
                             suppress(FileNotFoundError),
                         ):
                             system.get_file(file, str(partial / name))
-                    if wrong := self._first_wrong(partial):
-                        raise self._damaged(f"{wrong} is missing or has changed")
+                    self._whole(partial)
         return folder
 
     def _first_wrong(self, folder: Path) -> str | None:

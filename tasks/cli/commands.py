@@ -20,7 +20,7 @@ from datamodules.report.predictions import check_suffix
 from datamodules.resume import lightning_internals
 from datamodules.resume.record import read_checkpoint
 from tasks.backbone.sampling import Sampling
-from tasks.base import BaseTask
+from tasks.base import BaseTask, has_own_head
 from tasks.checkpoints.export import check_destination, export_model
 from tasks.cli.destinations import anywhere, output_file
 from tasks.cli.generate import prompts_of, sampling_step
@@ -77,10 +77,9 @@ class Commands(Trainer):
             results: The JSON file of the metrics, or null for none; by default test_results.json beside the
                 checkpoint or, without one, in the default_root_dir.
         """
-        with _output_file(None if results == "auto" else results, datamodule, ckpt_path) as path:
-            path, name = (
-                (results_file(ckpt_path, self.default_root_dir), None) if results == "auto" else (path, results)
-            )
+        name = None if results == "auto" else results
+        with _output_file(name, datamodule, ckpt_path) as given:
+            path = results_file(ckpt_path, self.default_root_dir) if results == "auto" else given
             return self._evaluate("test", model, datamodule, ckpt_path, output, verbose, weights_only, path, name)
 
     def predict(  # type: ignore[override]
@@ -118,7 +117,7 @@ class Commands(Trainer):
             top_p: Sample only from the likeliest tokens that together have this probability.
             max_new_tokens: The most tokens in an answer. One that reaches the limit is marked as unfinished.
         """
-        if not isinstance(model, BaseTask) or type(model).head_size is not BaseTask.head_size:
+        if not isinstance(model, BaseTask) or has_own_head(type(model)):
             raise PacklightError(f"generate needs a language model such as DPO or SFT, not a {type(model).__name__}.")
         check_at_least(1, max_new_tokens=max_new_tokens)
         temperature = float(samples > 1) if temperature is None else temperature

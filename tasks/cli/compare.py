@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from datamodules import PacklightError
 from datamodules.core.ranks import from_first_rank, rank_and_count
 from datamodules.core.urls import redacted
+from datamodules.report.line_files import Line
 from datamodules.resume.arguments import parameters_of
 from datamodules.store.account import FILTERED
 from datamodules.store.divisions import subsets_of
@@ -28,7 +30,7 @@ from tasks.cli.contestants import Contest, Contestant
 from tasks.cli.destinations import output_file
 from tasks.cli.help_text import program
 from tasks.evaluation.comparison import Comparison
-from tasks.evaluation.judging import Answers, Judged, Line, add_judgement
+from tasks.evaluation.judging import Answers, Judged, add_judgement
 from tasks.evaluation.pages import write_comparison_page
 from tasks.evaluation.scoring import Scored, add_scores
 from tasks.reward import RewardModel
@@ -87,20 +89,7 @@ def compare(words: list[str], run: Run) -> None:
     _check(options, contest, judge)
     comparison = Comparison(contest.sides[0].name, contest.sides[1].name)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        steps, refusal = _Steps(contest, flags, run, Path(scratch)), None
-        other = replace(contest, follows_first=True)
-        for attempt in [
-            steps,
-            *[_Steps(other, flags, run, Path(scratch))] * (other.data_class is not contest.data_class),
-        ]:
-            try:
-                attempt.score(comparison)
-                steps, refusal = attempt, None
-                break
-            except PacklightError as error:
-                if SKIPPING not in str(error):
-                    raise
-                refusal = refusal or str(error)  # The rows may be of the other model's task, or have no labels.
+        steps, refusal = _score(comparison, contest, partial(_Steps, flags=flags, run=run, scratch=Path(scratch)))
         if refusal and judge is None:
             raise PacklightError(refusal)
         if refusal:
@@ -121,6 +110,22 @@ def compare(words: list[str], run: Run) -> None:
             comparison.note(f"{side.name} does not record its training rows, so none of them can be set apart.")
     if rank_and_count()[0] == 0:
         _report(comparison, contest, options)
+
+
+def _score(
+    comparison: Comparison, contest: Contest, steps_for: Callable[[Contest], "_Steps"]
+) -> tuple["_Steps", str | None]:
+    """Scores the rows as the second model's task or else as the first's. If neither reads them, it gives the reason."""
+    other, refusal = replace(contest, follows_first=True), None
+    for attempt in [contest] if other.data_class is contest.data_class else [contest, other]:
+        try:
+            (steps := steps_for(attempt)).score(comparison)
+            return steps, None
+        except PacklightError as error:
+            if SKIPPING not in str(error):
+                raise
+            refusal = refusal or str(error)
+    return steps_for(contest), refusal
 
 
 def _check(options: argparse.Namespace, contest: Contest, judge: Contestant | None) -> None:

@@ -11,7 +11,7 @@ from datamodules.resume.arguments import parameters_of
 from datamodules.resume.inheritance import inherited_options
 from datamodules.resume.record import RunRecord, class_path, read_checkpoint
 from datamodules.text.pretrained import Pretrained
-from tasks.base import BaseTask
+from tasks.base import BaseTask, has_own_head
 from tasks.checkpoints.scoring import OF_ADAPTERS
 from tasks.options import TaskOptions
 from tasks.training.pairing import data_classes, find_class, is_pairing, model_classes, models_for
@@ -62,9 +62,7 @@ class Contestant:
 
     @property
     def has_head(self) -> bool:
-        return (
-            self.record.has_head or getattr(self.model_class, "head_size", BaseTask.head_size) is not BaseTask.head_size
-        )
+        return self.record.has_head or has_own_head(self.model_class)
 
     @property
     def trained_on(self) -> tuple[bytes, str]:
@@ -92,8 +90,8 @@ class Contest:
                     f"{side.name} holds a {side.model_class.__name__}, and compare needs a subclass of tasks.BaseTask."
                 )
         kinds = [_kind(side) for side in self.sides]
-        has_own_head = all(side.has_head for side in self.sides) and not {*kinds} <= model_classes().keys()
-        if None not in kinds and kinds[0] != kinds[1] and not has_own_head:  # A user's loss may be for the same scores.
+        is_own_class = all(side.has_head for side in self.sides) and not {*kinds} <= model_classes().keys()
+        if None not in kinds and kinds[0] != kinds[1] and not is_own_class:  # A user's loss may be for the same scores.
             first, second = (f"{side.name} is a {kind}" for side, kind in zip(self.sides, kinds, strict=True))
             raise PacklightError(
                 f"These models cannot be compared, as their outputs mean different things: {first}, and {second}."
@@ -123,7 +121,7 @@ class Contest:
         choices: list[Any] = [
             cls for cls in (self.lead.model_class, *models_for(data)) if cls and is_pairing(data, cls)
         ]
-        fitting = [cls for cls in choices if (cls.head_size is not BaseTask.head_size) == has_head]
+        fitting = [cls for cls in choices if has_own_head(cls) == has_head]
         return next(iter(fitting or choices * (not has_head)), self.lead.model_class or BaseTask)
 
     @property
@@ -151,9 +149,8 @@ class Contest:
             inherited = inherited_options(lead.record, data)
             its_own = () if side.name == lead.base_name else DataOptions.names("goes_with_weights")
             of_data |= {name: value for name, value in inherited.items() if name not in its_own}
-        if (
-            side.is_checkpoint and model is not own and side.record.model
-        ):  # Another class can only start from its weights.
+        if side.is_checkpoint and model is not own and side.record.model:
+            # Another class can only start from its weights.
             of_data |= inherited_options(side.record, data)
             stored = side.record.model.init_args
             of_model |= {k: stored[k] for k in ("model_name", "train_stop_token", *OF_ADAPTERS) if k in stored}

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules import PacklightError
 from datamodules.core.writing import check_writable, claiming, explained
 from datamodules.resume.record import RunRecord, read_checkpoint
+from tasks.evaluation.pages import REPORT_FILE
 from tasks.evaluation.replies import REPLIES_FILE
 
 _CHECKPOINTS = ("last.ckpt", "best.ckpt", "checkpoints/*.ckpt")
@@ -131,7 +132,7 @@ class RemoveEarlierRun(Callback):
 
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        patterns = ("test_results*.json", REPLIES_FILE, "report.html")
+        patterns = ("test_results*.json", REPLIES_FILE, REPORT_FILE)
         others = [file for pattern in patterns for file in Path(trainer.default_root_dir).glob(pattern)]
         for file in (*checkpoints_in(trainer.default_root_dir), *others):
             with explained(file):

@@ -20,6 +20,7 @@ from datamodules.resume.record import CALLBACKS_KEY
 from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveLast, last_checkpoint
 from tasks.cli.help_text import program
+from tasks.evaluation.pages import REPORT_FILE
 
 _RESTORED = re.compile(
     r"tasks\.(SaveBest|SampleReplies)|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)"
@@ -64,7 +65,7 @@ class ClosingWords(Callback):
         overall = {k: v for k, v in trainer.callback_metrics.items() if "val" in k and k.count("/") < 2}
         if metrics := [f"{name} {value:.4g}" for name, value in overall.items()]:
             ending += f" {', '.join(metrics)}"
-        report = os.path.join(folder, "report.html")
+        report = os.path.join(folder, REPORT_FILE)
         lines = [ending, f"Results are in {folder}" + f"; open {report}" * os.path.exists(report)]
         is_saved = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
         path = last_checkpoint(folder) if is_saved else ""

@@ -13,7 +13,7 @@ from datamodules import BaseDM
 from datamodules.core.errors import first_line
 from datamodules.core.ranks import from_first_rank
 from datamodules.resume import lightning_internals
-from tasks.evaluation.pages import read_curves, write_run_page
+from tasks.evaluation.pages import REPORT_FILE, read_curves, write_run_page
 from tasks.evaluation.results import Collect
 
 _SECONDS_BETWEEN_PAGES = 300
@@ -46,7 +46,7 @@ class RunReport(Collect):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         has_news = self._has_trained or self._validated_at is not None
-        if has_news or not Path(trainer.default_root_dir, "report.html").exists():
+        if has_news or not Path(trainer.default_root_dir, REPORT_FILE).exists():
             self._write(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

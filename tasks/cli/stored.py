@@ -15,7 +15,7 @@ from datamodules.resume.migrations import missing_in_config
 from datamodules.resume.record import Recipe, RunRecord, class_path, read_checkpoint
 from datamodules.store.prepared import PreparedFolder
 from datamodules.text.pretrained import Pretrained
-from tasks.base import BaseTask
+from tasks.base import BaseTask, has_own_head
 from tasks.checkpoints.files import BATCH_SETTINGS
 from tasks.checkpoints.scoring import inherited_model_options
 from tasks.cli.run_folder import is_restored
@@ -55,10 +55,10 @@ class Stored:
         if command == "inspect" or not (self._follows_export or export.has_head):
             return None
         recorded = self._class_of_export(data)
-        if recorded and export.has_head and command != "fit" and _has_head(recorded):
+        if recorded and export.has_head and command != "fit" and has_own_head(recorded):
             return class_path(recorded)  # No other class would read its head in the same way.
         for model in filter(None, [recorded, *models_for(data)]):
-            if _has_head(model) == export.has_head and (command == "generate" or is_pairing(data, model)):
+            if has_own_head(model) == export.has_head and (command == "generate" or is_pairing(data, model)):
                 return class_path(model)
         return None
 
@@ -145,10 +145,6 @@ def _named_model(given: dict[str, Any]) -> Pretrained | None:
     name = given.get("model.model_name") or given.get("data.model_name")
     revision = given.get("data.revision") if name == given.get("data.model_name") else None
     return Pretrained(str(name), revision and str(revision)) if name else None
-
-
-def _has_head(model: type) -> bool:
-    return getattr(model, "head_size", BaseTask.head_size) is not BaseTask.head_size
 
 
 def _trainer_flags(stored: RunRecord, given: dict[str, Any]) -> list[str]:

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.report.line_files import Line
 from datamodules.store.split import Split
 from tasks.evaluation.comparison import Comparison, Pairing
 from tasks.evaluation.intervals import Floats, jackknife
+from tasks.evaluation.pages import ROWS_SHOWN
 from tasks.evaluation.table import Figures, Table
 
-Line = dict[str, Any]
 _PULL_TO_A_HALF, _PULL_OF_LENGTH = 0.25, 1e-6
 """The ridge penalties. Where length alone could explain every win, they make it the explanation."""
 _FEW = 5
-_ROWS_SHOWN = 10
 
 
 @dataclass
@@ -69,7 +69,7 @@ def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, 
     if not counts_tokens:
         comparison.note("The models have different tokenizers, so length is in characters.")
     differences = [(judged.rewards[row][1] - judged.rewards[row][0], row) for row in rows[pairing.is_counted].tolist()]
-    shown = sorted(differences, key=lambda entry: -np.abs(entry[0]).max())[:_ROWS_SHOWN]
+    shown = sorted(differences, key=lambda entry: -np.abs(entry[0]).max())[:ROWS_SHOWN]
     comparison.rows["Answers on which the judge differs most"] = [
         _shown(row, int(np.abs(gap).argmax()), sides, judged) for gap, row in shown if gap.any()
     ]

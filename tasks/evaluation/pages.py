@@ -21,7 +21,7 @@ from tasks.evaluation.table import Table
 
 Curves = dict[str, list[tuple[float, float]]]
 """Each logged metric's steps and values."""
-ROWS_SHOWN = 10
+REPORT_FILE, ROWS_SHOWN = "report.html", 10
 _MOST_POINTS, _MOST_CHARS, _MOST_CELLS, _MOST_STEPS = 50, 1200, 12, 8
 _FIRST_CHARTS = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 
@@ -48,7 +48,7 @@ def write_run_page(folder: Path, title: str, results: Results | None, table: Tab
         "replies": replies,
         "rows": rows,
     }
-    _write(folder / "report.html", content | {"comparison": None, "charts": _charts({"": read_curves(folder)})})
+    _write(folder / REPORT_FILE, content | {"comparison": None, "charts": _charts({"": read_curves(folder)})})
 
 
 def write_comparison_page(path: Path, comparison: Comparison, folders: Mapping[str, Path]) -> None:
