@@ -14,6 +14,8 @@ from tasks.evaluation.results import finite, print_grid
 from tasks.evaluation.table import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+_ON_TRAINING_ROWS = " on training rows"
+"""How a clear verdict ends if it rests on such rows alone, so that no reader and no script takes it for a gain."""
 _HIGHER_IS_BETTER = (
     "accuracy",
     "top1",
@@ -94,6 +96,8 @@ class Comparison:
         for part, at in pairing.parts.items():
             names = [name for name in seconds[part] if name in firsts[part] and is_kept(name)]
             found = {name: _compared(name, firsts[part][name], seconds[part][name], are_alike) for name in names}
+            for figure in found.values() if pairing.is_seen[at].all() else ():
+                figure["verdict"] += _ON_TRAINING_ROWS * (figure["verdict"] != UNCLEAR)
             (self.subsets.setdefault(part, {}) if part else self.metrics).update(found)
             self.examples.setdefault(part, len(at))
         if pairing.unpaired:

@@ -158,7 +158,9 @@ def test_rows_that_either_model_was_trained_on_stand_apart(cli, runs):
         found["subsets"].keys() == {"seen_in_training", "not_seen_in_training"}
         and "3 of the examples" in found["notes"][0]
     )
-    assert "every one of these rows" in compared(cli, runs["weak"], runs["strong"], pairs(3))["notes"][0]
+    seen = compared(cli, runs["weak"], runs["strong"], pairs(8))
+    assert "every one of these rows" in seen["notes"][0] and seen["metrics"]["loss"]["high"] < 0
+    assert seen["metrics"]["loss"]["verdict"] == "better on training rows"
 
 
 def test_one_model_is_in_memory_at_a_time_and_progress_is_shown(cli, runs, monkeypatch, log):
