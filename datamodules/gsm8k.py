@@ -16,7 +16,6 @@ from datamodules.formats.samples import with_own_end
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
-from datamodules.text.encoder import TextEncoder
 
 DIGITS = r"(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"
 NUMBER = re.compile(rf"((?<![\w)])-)?({DIGITS})(?:/({DIGITS}))?")
@@ -116,7 +115,7 @@ def is_right(generation: str, answer: str, answer_format: str, cue: str = "") ->
     return bool(verify(parsed_latex(answer, is_gold=True), parsed_latex(generation)))
 
 
-def _cue(text: TextEncoder) -> str:
+def cue_of(text: Any) -> str:
     """What the template writes between a question and its reply."""
     return "" if text.verbatim else text.user_frame()[1]
 
@@ -179,7 +178,7 @@ class GSM8KDataset(TokenDataset):
     def generation_rewards(self, row: Row, completions: list[str]) -> list[float] | None:
         if not row.has("answer", "solution"):
             return None
-        answer, cue = self.gold_answer(row), _cue(self.text)
+        answer, cue = self.gold_answer(row), cue_of(self.text)
         return [int(is_right(completion, answer, self.options.answer_format, cue)) for completion in completions]
 
 
@@ -211,5 +210,5 @@ class GSM8KDM(BaseDM):
         super().__init__(*args, **kwargs)
 
     def generation_metrics(self, batch: Batch, generations: list[str]) -> dict[str, list[float]]:
-        cue, pairs = _cue(self.tokenization.encoder), zip(generations, batch["answers"], strict=True)
+        cue, pairs = cue_of(self.tokenization.encoder), zip(generations, batch["answers"], strict=True)
         return {"exact_match": [is_right(reply, gold, self.hparams.answer_format, cue) for reply, gold in pairs]}

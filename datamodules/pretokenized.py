@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.base import BaseDM
-from datamodules.batching.collator import IGNORED_LABEL, TokenCollator
+from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Column, Example, Tokens
 from datamodules.formats.context import Prompt
@@ -16,6 +16,8 @@ from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
 
+IGNORE = -100
+"""The label that transformers uses for a token that is not trained."""
 ROUNDING = 0.02
 """How far above 0 half precision may put the logarithm of a sum of probabilities."""
 
@@ -35,10 +37,10 @@ class PretokenizedDataset(TokenDataset):
         ids = read_ids(row, field, self.vocabulary_size)
         supervised = np.arange(len(ids)) > 0  # Nothing predicts the first token.
         if row.has("labels"):
-            labels = read_ids(row, "labels", self.vocabulary_size, also=IGNORED_LABEL)
-            if len(labels) != len(ids) or ((labels != ids) & (labels != IGNORED_LABEL)).any():
+            labels = read_ids(row, "labels", self.vocabulary_size, also=IGNORE)
+            if len(labels) != len(ids) or ((labels != ids) & (labels != IGNORE)).any():
                 raise BadRow("labels", f"they must repeat '{field}', unshifted, with -100 where nothing is trained.")
-            supervised &= labels != IGNORED_LABEL
+            supervised &= labels != IGNORE
         elif row.has("prompt_ids") or (self.split != "predict" and not row.has(*Spellings.TOKEN_MASKS)):
             # A row that has neither field is told about the one that usually goes with its ids.
             wanted = "prompt_ids" if field == "ids" or row.has("prompt_ids") else "labels"
