@@ -235,7 +235,8 @@ class _Steps:
                 raise PacklightError(
                     "compare needs the losses that BaseTask's own test_step finds, and there are none."
                 )
-            return Scored.of(cli.model, cli.trainer.table, side.trained_on)
+            is_plain = not (side.is_checkpoint or side.record.model)
+            return Scored.of(cli.model, cli.trainer.table, side.trained_on, side.name if is_plain else None)
 
     def _answer(self, side: Contestant, sampling: list[str]) -> tuple[Answers, dict[str, int]]:
         """Both models get the same seed, and so the same random numbers."""

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
 from tasks.evaluation.comparison import Comparison, Pairing, is_named
 from tasks.evaluation.pages import ROWS_SHOWN, shown_row
 from tasks.evaluation.results import skipped_rows
 from tasks.evaluation.table import Table
 from tasks.options import TaskOptions
-from tasks.reference.stored import misfits
+from tasks.reference.stored import rounding_error
 from tasks.weights.loading import is_same_vocabulary
 
 _ON_THE_LOSSES_SCALE = ("loss", "margin", "kl", "clipped", "reward")
 _OF_TEXT = ("logprob", "exact_match", "unfinished", "exact_match_over_subsets")
 """The endings of a policy's metrics that depend neither on its reference nor on where its tokens begin and end."""
+_NO_REWARD = 1e-4
 _OF_READING = ("max_length", "overlong", "defaults", "chat_template_kwargs")
 _ONE_LOSS = " To measure both in one way, give its flags, such as --model.loss sigmoid and --model.beta 0.1."
 _NOT_OF_THE_LOSS = ("reference_name", "max_new_tokens", "classes", "ratings", "pooling")
@@ -35,12 +35,15 @@ class Scored:
     """That of a policy, whose metrics are for its own tokens."""
     reference: Any
     """Its reference's log-probs, if it has one."""
+    is_own_reference: bool
+    """Whether that is known from the names alone. In half precision, its rewards would not show it."""
     rounding_step: float
     reading: dict[str, Any]
     """The options with which its DataModule makes tokens of a row."""
 
     @classmethod
-    def of(cls, module: BaseTask, table: Table, trained_on: tuple[bytes, str]) -> "Scored":
+    def of(cls, module: BaseTask, table: Table, trained_on: tuple[bytes, str], plain_name: str | None) -> "Scored":
+        """`plain_name` is that of a model which is neither a checkpoint nor an export."""
         options = {k: v for k, v in module.hparams.items() if k not in (*TaskOptions.names(), *_NOT_OF_THE_LOSS)}
         vocabulary = module.attached_data().tokenizer.get_vocab() if module.batch_needs.predicts_tokens else None
         data = module.attached_data()
@@ -49,15 +52,9 @@ class Scored:
         reference = next(
             (added[key].entries for key in ("reference_logprobs", "reference_token_logprobs") if key in added), None
         )
-        return cls(
-            table,
-            trained_on,
-            {"": type(module), **options},
-            vocabulary,
-            reference,
-            ModelView(module.backbone).rounding_step,
-            reading,
-        )
+        is_own = plain_name is not None and module.hparams.get("reference_name") in (None, plain_name)
+        step = module.reference_models.rounding_step
+        return cls(table, trained_on, {"": type(module), **options}, vocabulary, reference, is_own, step, reading)
 
     def has_tokenizer_of(self, other: "Scored") -> bool:
         return (
@@ -72,16 +69,16 @@ class Scored:
         targets = (
             np.repeat(sizes["targets"] / sizes["sequences"], sizes["sequences"]) if is_summed else np.ones_like(ours)
         )
-        return not misfits(ours, theirs, targets, max(self.rounding_step, other.rounding_step)).any()
+        step = max(self.rounding_step, other.rounding_step)
+        return not (np.abs(ours - theirs) > rounding_error(step, theirs, targets)).any()
 
     def count_ties_as_chance(self) -> bool:
         """A policy that is its own reference gives every answer a reward of 0. It says whether this one is."""
         means = self.table.means
         if self.reference is None or not {"margin", "accuracy", "chosen_reward"} <= means.keys():
             return False
-        if np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max() > max(
-            1e-4, 32 * self.rounding_step
-        ):
+        largest = np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max()
+        if not self.is_own_reference and largest > _NO_REWARD:
             return False
         means["accuracy"][:, 0] = means["accuracy"][:, 1] / 2
         means.pop("top1", None)

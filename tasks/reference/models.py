@@ -67,6 +67,8 @@ class ReferenceModels:
         """Maps the fingerprint of the weights as they were loaded to the digest of their files."""
         self.kept: dict[str, Any] = {}
         """The log-probs of the last `fit`, in the form that its checkpoints hold."""
+        self.rounding_step = 0.0
+        """That of the arithmetic in which the latest run's log-probs were computed."""
 
     @property
     def starts(self) -> dict[str, str]:
@@ -162,6 +164,7 @@ class ReferenceModels:
         for role, name in roles.items():
             with trainer.precision_plugin.forward_context():
                 reference = pass_of(role, name)
+                self.rounding_step = reference.rounding_step
                 for split in splits:
                     split.added.by_run |= reference.columns(split)
                     _check_not_displaced(split, reference)

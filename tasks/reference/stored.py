@@ -18,7 +18,7 @@ def misfits(found: Floats, actual: Floats, targets: Floats, step: float) -> Floa
     Those `found` may have been computed in bf16. But if most agree far more closely than that, all must.
     """
     errors = np.abs(found - actual)
-    tight, loose = (_rounding(s, actual, targets) for s in (step, max(step, torch.finfo(torch.bfloat16).eps)))
+    tight, loose = (rounding_error(s, actual, targets) for s in (step, max(step, torch.finfo(torch.bfloat16).eps)))
     usual = np.nanmedian(errors / tight)
     return np.nan_to_num(errors - np.clip(_OUTLIER * usual * tight, tight, loose)).clip(0)
 
@@ -37,6 +37,6 @@ def refuse_misfits(split: Split, stored: Floats, actual: Floats, excess: Floats,
         )
 
 
-def _rounding(step: float, logprobs: Floats, targets: Floats) -> Floats:
+def rounding_error(step: float, logprobs: Floats, targets: Floats) -> Floats:
     """How far rounding can move a summed log-prob. Errors at single tokens mostly cancel, hence the square root."""
     return (max(16 * step, 1e-3) * np.sqrt(targets) + max(step / 4, 2e-6) * np.abs(logprobs)).astype(np.float32)

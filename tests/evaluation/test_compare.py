@@ -150,6 +150,38 @@ def test_a_policy_beside_its_start_its_next_round_and_another_class(cli, runs):
     assert found["metrics"]["margin"]["first"] == pytest.approx(0.1 * sft.mean(), abs=1e-4)
 
 
+def test_a_model_of_another_class_that_has_barely_moved_is_not_its_own_reference(cli, runs):
+    cli(
+        "fit",
+        "--data=SupervisedDM",
+        f"--data.model_name={runs['base']}",
+        "--model.lr=2e-5",
+        "--trainer.default_root_dir=sft",
+    )
+    cli("export", "--ckpt_path=sft/last.ckpt", "--output=moved")
+    found = compared(cli, runs["base"], "sft", held_out(6), "--data=PreferenceDM")["metrics"]
+    base, moved = (
+        gaps(cli, "logprob", "--data=PreferenceDM", "--model=DPO", "--data.model_name", name)
+        for name in (runs["base"], "moved")
+    )
+    assert found["accuracy"]["second"] == (moved > base).mean()
+    assert found["margin"]["second"] == pytest.approx(0.1 * (moved - base).mean(), rel=0.05)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_in_half_precision_only_the_start_counts_as_its_own_reference(cli, runs, precision):
+    cli(
+        "fit",
+        "--data=PreferenceDM",
+        f"--data.model_name={runs['base']}",
+        "--model.lr=3e-4",
+        "--trainer.default_root_dir=dpo",
+    )
+    found = compared(cli, runs["base"], "dpo", held_out(6), f"--trainer.precision={precision}")
+    assert found["metrics"]["accuracy"]["first"] == 0.5 and found["metrics"]["margin"]["second"] != 0
+    assert [note[:15] for note in found["notes"] if "the reference itself" in note] == ["The first model"]
+
+
 def test_rows_that_either_model_was_trained_on_stand_apart(cli, runs):
     clean = compared(cli, runs["strong"], runs["base"], held_out(4))
     found = compared(cli, runs["strong"], runs["base"], [*pairs(3), *held_out(4)])
