@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import GSM8KDM, PreferenceDM, read_pair
-from datamodules.formats.messages import as_turns
+from datamodules.formats.typed_messages import as_dicts, as_turns, as_typed
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS_PER_STEP = 8
@@ -78,8 +78,8 @@ def usable_rows(file: str, task: str, model: str, count: int | None) -> list[dic
                 k: v["content"] if isinstance(v, dict) else v
                 for k, v in zip(("chosen", "rejected"), sides, strict=True)
             }
-        turns = {name: as_turns(reply, "assistant") for name, reply in replies.items()}
-        rows.append({"prompt": as_turns(prompt, "user"), **turns, "length": length})
+        turns = {name: as_messages(reply, "assistant") for name, reply in replies.items()}
+        rows.append({"prompt": as_messages(prompt, "user"), **turns, "length": length})
     return rows
 
 
@@ -113,3 +113,8 @@ def print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:
     print("\n| " + " | ".join(headings) + " |\n|" + "---|" * len(headings), flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def as_messages(value: Any, role: str) -> list[dict[str, Any]]:
+    """A string or a conversation, as TRL takes it."""
+    return as_dicts(as_turns(as_typed(value), role))

@@ -15,7 +15,6 @@ import torch
 from benchmarks import common
 from benchmarks.runs import TRL_SETTINGS, Run, measure
 from datamodules import GroupDM
-from datamodules.formats.messages import as_turns
 
 _GPU = torch.cuda.is_available()
 _MAX_LENGTH = 2048
@@ -31,9 +30,12 @@ def _groups_and_pairs(file: str, model: str, count: int | None) -> tuple[list[An
         groups.append({"prompt": prompt, "completions": answers, "scores": scores})
         for a, b in permutations(range(len(answers)), 2):
             if scores[a] > scores[b] and answers[a] != answers[b]:
-                sides = {"chosen": as_turns(answers[a], "assistant"), "rejected": as_turns(answers[b], "assistant")}
+                sides = {
+                    "chosen": common.as_messages(answers[a], "assistant"),
+                    "rejected": common.as_messages(answers[b], "assistant"),
+                }
                 length = max(len(example.sequences[a]), len(example.sequences[b]))
-                pairs.append({"prompt": as_turns(prompt, "user"), **sides, "length": length})
+                pairs.append({"prompt": common.as_messages(prompt, "user"), **sides, "length": length})
     return groups, pairs
 
 

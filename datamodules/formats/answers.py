@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
-from datamodules.formats.context import Prompt, continued, with_context
+from datamodules.formats.context import Prompt, continued, in_context
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message, PromptText
 from datamodules.formats.pairs import (
     PromptAndReplies,
     Reply,
@@ -20,8 +19,9 @@ from datamodules.formats.pairs import (
     split_sides,
     up_to_last_reply,
 )
-from datamodules.formats.samples import assume_text, is_from_generate, marked, unfinished_flags, with_own_end
+from datamodules.formats.samples import assume_text, is_from_generate, marked, unfinished_flags, with_end
 from datamodules.formats.spellings import Shape, Spellings, read_first_fit
+from datamodules.formats.typed_messages import Message, MessageDict, PromptText, as_dicts, as_turns, plain_text
 from datamodules.sources.cells import as_boolean, brief, written
 from datamodules.sources.row import Row
 
@@ -35,9 +35,10 @@ class _Rank(float):
 
 
 class Answer(NamedTuple):
-    prompt: str | list[Message]
+    prompt: str | list[MessageDict]
     """It is a list of messages whenever the reply is a trajectory."""
-    reply: Reply
+    reply: Any
+    """A string, a message or a list of turns."""
     tools: Tools
     score: float
     """Higher is better, so a rank is negated. It is NaN if the row has no scores."""
@@ -49,7 +50,7 @@ class Answer(NamedTuple):
         """Whether the score comes from a rank."""
         return isinstance(self.score, _Rank)
 
-    def with_reply(self, reply: Reply) -> "Answer":
+    def with_reply(self, reply: Any) -> "Answer":
         return self._replace(reply=reply)
 
 
@@ -90,23 +91,25 @@ def read_answers(
     else:
         given, replies = read_first_fit(_SHAPES, row, items, verbatim)
         found = (_scores(row, items, may_lack=ordered) if labelled else None) or []
-    prompt, tools, name = with_context(row, given)
+    prompt, tools, text = in_context(row, given)
     scores = (labelled and found) or [math.nan] * len(replies)
 
     # A trajectory may open with the assistant's greeting, and then its first user turn is what sets it apart.
-    turns = messages.as_turns(prompt, "user")
+    turns = as_turns(prompt, "user")
     opening = through_first_user_turn(turns, replies[0])
-    name += messages.plain_text(opening[len(turns) :])
-    group = None if is_list else json.dumps([opening, tools], sort_keys=True)
+    name = text + plain_text(opening[len(turns) :])
+    group = None if is_list else json.dumps([as_dicts(opening), tools], sort_keys=True)
     if group_by is not None:
         name = group = f"{group_by} {_group_name(row, group_by)}"
     if is_list:
         replies = list(map(marked, replies, unfinished_flags(row, len(replies))))
-        replies = list(map(with_own_end, items.values(), replies)) or replies
+        replies = list(map(with_end, items.values(), replies)) or replies
     else:
-        replies = [with_own_end(row, replies[0])]
-    name = PromptText(name, [*turns, *(replies[0] if isinstance(replies[0], list) else ())])
-    answers = [Answer(prompt, reply, tools, score, name) for reply, score in zip(replies, scores, strict=True)]
+        replies = [with_end(row, replies[0])]
+    text = PromptText(name, [*turns, *(replies[0] if isinstance(replies[0], list) else ())])
+    text.answered([as_turns(reply, "assistant")[len(opening) - len(turns) :] for reply in replies], opening)
+    shown = as_dicts(prompt)
+    answers = [Answer(shown, reply, tools, score, text) for reply, score in zip(as_dicts(replies), scores, strict=True)]
     return Answers(answers, is_list, group)
 
 
@@ -127,13 +130,13 @@ def has_completion(row: Row) -> bool:
     if not row.has(*_SINGLE) or row.maps(*_SINGLE):
         return row.has(*_SINGLE)
     last = _closing_reply(row)
-    return last is None or (row.has("completion") and str(row.peek("completion")).strip() != last["content"].strip())
+    return last is None or (row.has("completion") and str(row.peek("completion")).strip() != last.text.strip())
 
 
 def _closing_reply(row: Row) -> Message | None:
     with row.peeking():
-        turns = messages.read_messages(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
-    return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
+        turns = messages.conversation_in(row, *_CONVERSATION) if row.has(*_CONVERSATION) else []
+    return turns[-1] if turns and turns[-1].role == "assistant" else None
 
 
 def _has_samples(row: Row) -> bool:
@@ -196,19 +199,19 @@ def _trajectory(row: Row, items: dict[str, Row], verbatim: bool) -> PromptAndRep
             "trajectory.",
         )
     turns = up_to_last_reply("messages", read_conversation(row))
-    first = next(at for at, turn in enumerate(turns) if turn["role"] == "assistant")
+    first = next(at for at, turn in enumerate(turns) if turn.role == "assistant")
     prompt, rest = turns[:first], turns[first:]
-    if row.has("prompt") and not any(turn["role"] == "user" for turn in prompt):
-        prompt = prompt + messages.as_turns(messages.read_text_or_messages(row, "prompt"), "user")
-    return prompt, [rest[0] if len(rest) == 1 and "weight" not in rest[0] else rest]
+    if row.has("prompt") and not any(turn.role == "user" for turn in prompt):
+        prompt = prompt + as_turns(messages.read_text_or_messages(row, "prompt"), "user")
+    return prompt, [rest[0] if len(rest) == 1 and rest[0].weight else rest]
 
 
 _SHAPES = (Shape(_listed_answers, _is_list), Shape(_single_answer, has_completion), Shape(_trajectory))
 
 
 def _prompt_and_replies(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndReplies:
-    turns = {name: messages.as_turns(side, "assistant") for name, side in sides.items()}
-    are_continuations = all(side and side[0]["role"] == "assistant" for side in turns.values())
+    turns = {name: as_turns(side, "assistant") for name, side in sides.items()}
+    are_continuations = all(side and side[0].role == "assistant" for side in turns.values())
     if are_continuations and any(len(side) > 1 for side in turns.values()):
         return prompt_before(row, [up_to_last_reply(name, side) for name, side in turns.items()], verbatim)
     return split_sides(row, sides, verbatim)
@@ -233,7 +236,7 @@ def through_first_user_turn(prompt: list[Message], reply: Reply) -> list[Message
     """The prompt or, if it has no user turn, the conversation up to the reply that follows the first one."""
     opening = list(prompt)
     for turn in reply if isinstance(reply, list) else ():
-        if turn["role"] == "assistant" and any(earlier["role"] == "user" for earlier in opening):
+        if turn.role == "assistant" and any(earlier.role == "user" for earlier in opening):
             break
         opening.append(turn)
     return opening
@@ -313,7 +316,7 @@ def _group_name(row: Row, column: str) -> str:
 
 
 class Feedback(NamedTuple):
-    prompt: str | list[Message]
+    prompt: str | list[MessageDict]
     """Everything before the reply."""
     reply: Any
     """A string or a message. If `trajectories` were asked for, it may be a list of turns."""
@@ -333,11 +336,11 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
     field, side = _side(row)
     given, (reply,) = split_sides(row, {field: side}, verbatim)
     if trajectories and isinstance(side, list) and isinstance(given, list):
-        asked = max((at for at, turn in enumerate(side) if turn["role"] == "user"), default=-1)
-        is_completion = field == "completion" and side[0]["role"] == "assistant"
-        if len(turns := side if is_completion else side[asked + 1 :]) > 1 and turns[0]["role"] == "assistant":
+        asked = max((at for at, turn in enumerate(side) if turn.role == "user"), default=-1)
+        is_completion = field == "completion" and side[0].role == "assistant"
+        if len(turns := side if is_completion else side[asked + 1 :]) > 1 and turns[0].role == "assistant":
             given, reply = given[: 1 - len(turns)], turns
-    prompt, tools, prompt_text = with_context(row, given)
+    prompt, tools, prompt_text = in_context(row, given)
     if (
         labelled
         and is_from_generate(row)
@@ -349,7 +352,7 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
             "--data.columns '{completion: completions.0}' for the sample, or '{completions: null}' for its own."
         )
     is_good = as_boolean(row.require(*Spellings.THUMB)[0], row.label(*Spellings.THUMB)) if labelled else None
-    return Feedback(prompt, with_own_end(row, reply), is_good, tools, prompt_text)
+    return Feedback(as_dicts(prompt), as_dicts(with_end(row, reply)), is_good, tools, prompt_text.answered([reply]))
 
 
 def _side(row: Row) -> tuple[str, Side]:
@@ -359,7 +362,7 @@ def _side(row: Row) -> tuple[str, Side]:
     if has_completion(row) or not row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION):
         return "completion", messages.read_text_or_messages(row, *Spellings.COMPLETION)
     turns = read_conversation(row)
-    if not any(turn["role"] == "user" for turn in turns) and not row.has("prompt"):
+    if not any(turn.role == "user" for turn in turns) and not row.has("prompt"):
         raise BadRow("messages", "the conversation has no user turn, so its reply answers nothing.")
     return "messages", turns
 
@@ -375,9 +378,10 @@ def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) ->
     if prompt is None:
         prompt = split_sides(row, {}, verbatim)[0]
         if isinstance(prompt, list) and prompt and trajectories and not row.has("prompt"):
-            has_ended = prompt[-1]["role"] == "assistant" or row.has(*Spellings.SCORES)
+            has_ended = prompt[-1].role == "assistant" or row.has(*Spellings.SCORES)
             prompt = through_first_user_turn([], prompt) if has_ended else prompt
-        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and not row.has("prompt"):
+        while isinstance(prompt, list) and prompt and prompt[-1].role == "assistant" and not row.has("prompt"):
             prompt = prompt[:-1]
         prompt = continued(row, prompt)
-    return Prompt(*with_context(row, prompt)[:2])
+    prompt, tools, _ = in_context(row, prompt)
+    return Prompt(as_dicts(prompt), tools)

@@ -6,9 +6,10 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.context import as_text, context_as_text, is_conversation, prompt_as_text
-from datamodules.formats.messages import PromptText, as_turns, read_messages, read_text_or_messages
+from datamodules.formats.context import context_as_text, is_conversation, prompt_as_text
+from datamodules.formats.messages import conversation_in, read_text_or_messages
 from datamodules.formats.spellings import WINNERS, Shape, Spellings, read_first_fit
+from datamodules.formats.typed_messages import Message, PromptText, as_turns, turns_of
 from datamodules.sources.cells import brief, comparable, parse
 from datamodules.sources.row import Row
 
@@ -29,16 +30,17 @@ class Battle(NamedTuple):
     @property
     def prompt_text(self) -> str:
         """The prompts as one string, for `Example.prompt`."""
-        asked = [getattr(turn.prompt, "turns", None) or as_turns(turn.prompt, "user") for turn in self.turns]
-        return PromptText("\n".join(turn.prompt for turn in self.turns), [m for turns in asked for m in turns])
+        asked = [message for turn in self.turns for message in turns_of(turn.prompt)]
+        replies = [[Message.of("assistant", turn[side]) for turn in self.turns] for side in (1, 2)]
+        context = getattr(self.turns[0].prompt, "context", "")
+        return PromptText("\n".join(turn.prompt for turn in self.turns), asked, context).answered(replies)
 
 
 def read_battle(row: Row, labelled: bool = True) -> Battle:
     """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
     first, *later = read_turns(row)
     context = context_as_text(row, "\n".join(turn.prompt for turn in (first, *later)))
-    asked = getattr(first.prompt, "turns", None) or as_turns(first.prompt, "user")
-    turns = [first._replace(prompt=PromptText(context + first.prompt, asked)), *later]
+    turns = [first._replace(prompt=PromptText(context + first.prompt, turns_of(first.prompt), context)), *later]
     return Battle(turns, read_winner(row) if labelled else [math.nan] * 3)
 
 
@@ -98,7 +100,7 @@ def _in_cells(row: Row) -> list[list[str]]:
     fields = ("prompt", "response_a", "response_b")
     if has_prompt_as_messages(row):
         replies = (as_turns(read_text_or_messages(row, field), "assistant") for field in fields[1:])
-        return [[prompt_as_text(row)], *(["\n".join(map(as_text, turns))] for turns in replies)]
+        return [[prompt_as_text(row)], *(["\n".join(map(Message.as_text, turns))] for turns in replies)]
     cells = [str(row.get(field)).lstrip() for field in fields]
     is_list = [isinstance(row.get("prompt"), str) and _LIST_OF_TURNS.fullmatch(cell) for cell in cells]
     seems_lists = is_list[0] or all(is_list[1:])
@@ -120,14 +122,13 @@ def _texts(row: Row, field: str) -> list[str]:
 def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
     prompts: list[str] = []
     responses: list[str] = []
-    for given in read_messages(row, field):
-        message = {"role": given["role"], "content": as_text(given)}
-        if message["role"] != "assistant" and prompts and len(responses) < len(prompts):
-            prompts[-1] += "\n\n" + message["content"]
-        elif message["role"] != "assistant":
-            prompts.append(message["content"])
+    for message in conversation_in(row, field):
+        if message.role != "assistant" and prompts and len(responses) < len(prompts):
+            prompts[-1] += "\n\n" + message.as_text()
+        elif message.role != "assistant":
+            prompts.append(message.as_text())
         elif len(responses) < len(prompts):
-            responses.append(message["content"])
+            responses.append(message.as_text())
         else:
             raise BadRow(field, "an assistant turn has no user turn before it.")
     return prompts, responses + [""] * (len(prompts) - len(responses))

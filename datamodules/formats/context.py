@@ -3,13 +3,22 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
-from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content, with_calls_as_written
-from datamodules.formats.messages import Message, PromptText, as_turns, plain_text
+from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
 from datamodules.formats.spellings import Spellings
+from datamodules.formats.typed_messages import (
+    Message,
+    MessageDict,
+    PromptText,
+    as_dicts,
+    as_turns,
+    as_typed,
+    plain_text,
+)
 from datamodules.sources.cells import brief
 from datamodules.sources.row import Row
 
@@ -21,14 +30,14 @@ _PARTS_AS_TEXT = re.compile(r"""\[\{["'](text|type)["']:|\{["']parts["']:""")
 class Prompt(NamedTuple):
     """What a language model is asked to answer."""
 
-    content: Content
+    content: str | list[MessageDict]
     tools: Tools = None
     ids: list[int] | None = None
     """The prompt's tokens, if the row brings them. `content` is then only for people to read."""
 
 
 class InContext(NamedTuple):
-    prompt: Content
+    prompt: str | list[MessageDict]
     tools: Tools
     prompt_text: str
     """The prompt as one string, whichever way it was spelled and less any `system` column, for `Example.prompt`."""
@@ -48,8 +57,14 @@ def read_prompt_field(row: Row, *fields: str) -> Content:
     return messages.read_text_or_messages(row, *fields)
 
 
-def with_context(row: Row, prompt: Content) -> InContext:
+def with_context(row: Row, prompt: str | list[MessageDict]) -> InContext:
     """The prompt with whatever else the row says of it, unless it holds that already. Media make a bad row."""
+    whole, tools, text = in_context(row, as_typed(prompt))
+    return InContext(as_dicts(whole), tools, text)
+
+
+def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
+    """`with_context` for typed messages."""
     tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
     text = None
     if row.mentions(*Spellings.CONTEXT):
@@ -60,11 +75,11 @@ def with_context(row: Row, prompt: Content) -> InContext:
         text, prompt, variables = plain_text(prompt), _with_system(row, prompt), _template_variables(row)
         tools = tools or _tools(row) or as_tools(row, "chat_template_kwargs", variables.pop("tools", None) or [])
         if variables:
-            prompt = [{**turn, "template_kwargs": variables} for turn in as_turns(prompt, "user")]
+            prompt = [replace(turn, template_kwargs=variables) for turn in as_turns(prompt, "user")]
     turns = as_turns(prompt, "user")
-    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
+    if not any(turn.role == "user" and turn.text.strip() for turn in turns):
         row.note("empty_prompt")
-    return InContext(prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns))
+    return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns)
 
 
 def prompt_as_text(row: Row) -> str:
@@ -72,12 +87,12 @@ def prompt_as_text(row: Row) -> str:
     field = "context" if row.peek("prompt") is None and is_conversation(row, "context") else "prompt"
     if not is_conversation(row, field):
         return row.text(field)
-    *earlier, last = turns = messages.read_messages(row, field)
-    return PromptText("\n\n".join([*map(_with_role, earlier), as_text(last)]), turns)
+    *earlier, last = turns = messages.conversation_in(row, field)
+    return PromptText("\n\n".join([*map(_with_role, earlier), last.as_text()]), turns)
 
 
 def _with_role(turn: Message) -> str:
-    return f"{turn['role'].capitalize()}: {as_text(turn)}"
+    return f"{turn.role.capitalize()}: {turn.as_text()}"
 
 
 def context_as_text(row: Row, text: str) -> str:
@@ -91,7 +106,7 @@ def context_as_text(row: Row, text: str) -> str:
         return ""
     _refuse_media(row)
     turns = _history(row)
-    turns = [] if _in_order([turn["content"].strip() for turn in turns], text) else turns
+    turns = [] if _in_order([turn.text.strip() for turn in turns], text) else turns
     history = list(map(_with_role, turns))
     tools = [json.dumps(tool, ensure_ascii=False) for tool in _tools(row) or ()]
     system = _system(row)[0]
@@ -101,7 +116,7 @@ def context_as_text(row: Row, text: str) -> str:
 
 def asked_text(prompt: Content) -> str:
     """The text of all turns but the assistant's. A reply that quotes a passage does not give it to the model."""
-    return plain_text([turn for turn in as_turns(prompt, "user") if turn["role"] != "assistant"])
+    return plain_text([turn for turn in as_turns(prompt, "user") if turn.role != "assistant"])
 
 
 def holds(whole: str, part: str) -> bool:
@@ -114,22 +129,14 @@ def holds(whole: str, part: str) -> bool:
     return not part
 
 
-def as_text(message: Message) -> str:
-    """All that a message says, its reasoning and its calls included."""
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    return "\n".join(
-        filter(None, [message.get("reasoning_content"), message["content"], *map(with_calls_as_written, calls)])
-    )
-
-
 def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content:
     """A prompt from a field of its own. If it ends in the start of a reply, that is marked, and the reply goes on.
 
     If it ends in a copy of one of the `replies`, it is a whole conversation, and loses that turn.
     """
-    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+    if isinstance(prompt, str) or not prompt or prompt[-1].role != "assistant" or prompt[-1].calls:
         return prompt
-    if prompt[-1]["content"].strip() in map(str.strip, replies):
+    if prompt[-1].text.strip() in map(str.strip, replies):
         return prompt[:-1]
     if not row.has("prompt", "input") and row.has(*Spellings.CONVERSATION):
         raise BadRow(
@@ -138,7 +145,7 @@ def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content
             "the conversation's column as the prompt, with --data.columns '{prompt: COLUMN}'.",
         )
     row.note("reply_continues_the_prompt")
-    return [*prompt[:-1], {**prompt[-1], "continued": True}]
+    return [*prompt[:-1], replace(prompt[-1], continued=True)]
 
 
 def _refuse_media(row: Row) -> None:
@@ -177,19 +184,19 @@ def _passages(row: Row, prompt: str) -> list[str]:
     return passages
 
 
-def _with_passage(prompt: Content, passage: str) -> Content:
+def _with_passage(prompt: Any, passage: str) -> Any:
     """Adds it to the first user turn, since every reply may rest on it."""
     if isinstance(prompt, str):
         return f"{prompt}\n\n{passage}" if prompt.strip() else passage
     for at, turn in enumerate(prompt):
-        if turn["role"] == "user":
-            return [*prompt[:at], {**turn, "content": _with_passage(turn["content"], passage)}, *prompt[at + 1 :]]
+        if turn.role == "user":
+            return [*prompt[:at], turn.with_text(_with_passage(turn.text, passage)), *prompt[at + 1 :]]
     system = _system_turns(prompt)
-    return [*system, {"role": "user", "content": passage}, *prompt[len(system) :]]
+    return [*system, Message.of("user", passage), *prompt[len(system) :]]
 
 
 def _system_turns(turns: list[Message]) -> list[Message]:
-    return [turn for turn in turns[:1] if turn["role"] == "system"]
+    return [turn for turn in turns[:1] if turn.role == "system"]
 
 
 def _with_history(row: Row, prompt: Content) -> Content:
@@ -197,7 +204,7 @@ def _with_history(row: Row, prompt: Content) -> Content:
     system, history = _system_turns(turns), _history(row)
     if system and _system_turns(history) == system:
         history = history[1:]
-    said = [[turn["content"].strip() for turn in conversation] for conversation in (history, turns[len(system) :])]
+    said = [[turn.text.strip() for turn in conversation] for conversation in (history, turns[len(system) :])]
     if said[0] == said[1][: len(history)] or (
         isinstance(prompt, str) and len(history) > 1 and _in_order(said[0], prompt)
     ):
@@ -205,7 +212,7 @@ def _with_history(row: Row, prompt: Content) -> Content:
     row.note("history_added_to_the_prompt")
     return [
         *system,
-        *({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in history),
+        *(replace(turn, weight=0) if turn.role == "assistant" else turn for turn in history),
         *turns[len(system) :],
     ]
 
@@ -218,15 +225,15 @@ def _in_order(texts: list[str], whole: str) -> bool:
 def _history(row: Row) -> list[Message]:
     """Alpaca's list of [user, assistant] exchanges, a list of messages, or a `context` that is one."""
     if is_conversation(row, "context") and row.optional("context")[1] and not row.was_read("context"):
-        return messages.read_messages(row, "context")
+        return messages.conversation_in(row, "context")
     value = row.optional("history")[1]
     if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):
-        return messages.parse_transcript(row.text("history")) or [{"role": "user", "content": value}]
+        return messages.parse_transcript(row.text("history")) or [Message.of("user", value)]
     if isinstance(value, list) and len(value) % 2 and all(isinstance(item, str) for item in value):
         return []  # These are no exchanges, so the column is named as unread.
     exchanges = row.items("history") if isinstance(value, list | str) else []
     if exchanges and isinstance(exchanges[0], dict):
-        return messages.read_messages(row, "history")
+        return messages.conversation_in(row, "history")
     if len(exchanges) % 2 == 0 and all(isinstance(item, str) for item in exchanges):
         exchanges = [exchanges[at : at + 2] for at in range(0, len(exchanges), 2)]
     turns = []
@@ -234,7 +241,7 @@ def _history(row: Row) -> list[Message]:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise BadRow("history", f'expected exchanges like ["question", "answer"], found {brief(exchange)}.')
         for role, said in zip(("user", "assistant"), exchange, strict=True):
-            turns.append({"role": role, "content": row.as_text("history", said)})
+            turns.append(Message.of(role, row.as_text("history", said)))
     return turns
 
 
@@ -261,11 +268,11 @@ def _with_system(row: Row, prompt: Content) -> Content:
     if not text.strip():
         return prompt
     if not _system_turns(turns):
-        return [{"role": "system", "content": text}, *turns]
-    if is_default or holds(turns[0]["content"], text):
+        return [Message.of("system", text), *turns]
+    if is_default or holds(turns[0].text, text):
         return prompt
     row.note("system_column_joined_to_system_turn")
-    return [{**turns[0], "content": "\n\n".join(filter(None, [text, turns[0]["content"]]))}, *turns[1:]]
+    return [turns[0].with_text("\n\n".join(filter(None, [text, turns[0].text]))), *turns[1:]]
 
 
 def _tools(row: Row) -> Tools:

@@ -4,11 +4,19 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import messages
-from datamodules.formats.context import continued, has_prompt, read_prompt_field, with_context
-from datamodules.formats.message_parts import UNPARSED, Tools
-from datamodules.formats.messages import Message, PromptText
-from datamodules.formats.samples import with_own_end
+from datamodules.formats.context import continued, has_prompt, in_context, read_prompt_field
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.samples import with_end
 from datamodules.formats.spellings import ROLES, Shape, Spellings, read_first_fit
+from datamodules.formats.typed_messages import (
+    UNPARSED,
+    Message,
+    MessageDict,
+    PromptText,
+    as_dicts,
+    as_turns,
+    plain_text,
+)
 from datamodules.sources.cells import BOOLEANS, TRUTH, as_boolean, column_key, comparable
 from datamodules.sources.row import Row
 
@@ -16,14 +24,16 @@ _PARTS = ("prompt", "instruction", *Spellings.COMPLETION)
 MARKED_BAD = "marked_bad"
 _LATER_TURNS = (
     "its reply goes on with a tool's answer, which would be trained as the model's own words. Give the run as "
-    "`messages` or, to train on all of the text, give --data.ambiguous read."
+    "`messages`. If all of the text is the model's, give the reply as a list of one message."
 )
 _SPEAKERS = ("role", "from", "speaker", "author")
+_Read = tuple[str | list[Message] | None, str | list[Message], Tools, PromptText]
+"""The fields of a `Dialogue`, with typed messages."""
 _THUMBS = (*Spellings.THUMB, *Spellings.OTHER_THUMB)
 
 
 class Dialogue(NamedTuple):
-    prompt: str | list[Message] | None
+    prompt: str | list[MessageDict] | None
     """What comes before the first reply. It is a list of messages whenever `completion` is one, and None for a row of
     plain text, which is then the completion."""
     completion: Any
@@ -40,20 +50,22 @@ def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
     """
     if labelled:
         drop_if_marked_bad(row)
-    dialogue = read_first_fit(_SHAPES, row, labelled)
-    for turn in dialogue.completion if isinstance(dialogue.completion, list) else ():
-        if turn.get("weight") != 0 and any(UNPARSED in c["function"]["arguments"] for c in turn.get("tool_calls", ())):
+    prompt, completion, tools, prompt_text = read_first_fit(_SHAPES, row, labelled)
+    for turn in completion if isinstance(completion, list) else ():
+        if turn.weight != 0 and any(UNPARSED in call.arguments for call in turn.calls):
             raise BadRow(
                 "messages", "a call's arguments are not valid JSON. Mend them, or give its turn a weight of 0."
             )
-    if isinstance(dialogue.completion, str) and dialogue.prompt and messages.has_decoded_turn(dialogue.completion):
+    if isinstance(completion, str) and prompt and messages.has_decoded_turn(completion):
         row.doubt(_LATER_TURNS)
-    if dialogue.prompt is not None and (ended := with_own_end(row, dialogue.completion)) is not dialogue.completion:
-        return dialogue._replace(completion=ended)
-    return dialogue
+    if prompt is not None:
+        completion = with_end(row, completion)
+        if replies := as_turns(completion, "assistant"):
+            prompt_text.answered(replies[-1:], [*as_turns(prompt, "user"), *replies[:-1]])
+    return Dialogue(as_dicts(prompt), as_dicts(completion), tools, prompt_text)
 
 
-def _plain_text(row: Row, labelled: bool) -> Dialogue:
+def _plain_text(row: Row, labelled: bool) -> _Read:
     if not row.maps("text") and row.mentions(*_SPEAKERS) and column_key(str(row.peek(*_SPEAKERS))[:40]) in ROLES:
         raise BadRow(
             "text",
@@ -61,7 +73,7 @@ def _plain_text(row: Row, labelled: bool) -> Dialogue:
             "conversation as `messages` or, to train on every text, give --data.columns '{text: text}'.",
         )
     text = row.text("text")
-    return Dialogue(None, text, None, PromptText("", messages.as_turns(text, "user")))
+    return None, text, None, PromptText("", as_turns(text, "user"))
 
 
 def _is_plain_text(row: Row) -> bool:
@@ -74,36 +86,36 @@ def _is_conversation(row: Row) -> bool:
     return row.peek(*_PARTS) is None and not row.has("query", "input")
 
 
-def _conversation(row: Row, labelled: bool) -> Dialogue:
-    whole, tools, _ = with_context(row, read_conversation(row))
-    prompt = turns = messages.as_turns(whole, "user")
+def _conversation(row: Row, labelled: bool) -> _Read:
+    whole, tools, _ = in_context(row, read_conversation(row))
+    prompt = turns = as_turns(whole, "user")
     completion: list[Message] = []
     if not labelled:
-        while prompt and prompt[-1]["role"] == "assistant":
+        while prompt and prompt[-1].role == "assistant":
             prompt = prompt[:-1]
     else:
-        if replies := [index for index, message in enumerate(turns) if message["role"] == "assistant"]:
+        if replies := [index for index, message in enumerate(turns) if message.role == "assistant"]:
             prompt, completion = turns[: replies[0]], turns[replies[0] : replies[-1] + 1]
-        if turns and turns[-1]["role"] == "user" and row.has(*Spellings.COMPLETION):
-            reply = messages.as_turns(messages.read_text_or_messages(row, *Spellings.COMPLETION), "assistant")
+        if turns and turns[-1].role == "user" and row.has(*Spellings.COMPLETION):
+            reply = as_turns(messages.read_text_or_messages(row, *Spellings.COMPLETION), "assistant")
             completion = [*turns[len(prompt) :], *reply]
-        elif replies and turns[-1]["role"] == "user":
+        elif replies and turns[-1].role == "user":
             row.note("unanswered_last_turn_left_out")
-    return Dialogue(prompt, completion, tools, PromptText(messages.plain_text(prompt), turns))
+    return prompt, completion, tools, PromptText(plain_text(prompt), turns)
 
 
-def _prompt_and_completion(row: Row, labelled: bool) -> Dialogue:
+def _prompt_and_completion(row: Row, labelled: bool) -> _Read:
     is_in_input = row.peek("prompt") is None and row.has("input") and not row.has("query")
     given = read_prompt_field(row, "input" if is_in_input else "prompt")
     if isinstance(given, list):
         reply = messages.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
-        given = continued(row, given, [turn["content"] for turn in messages.as_turns(reply, "assistant")[:1]])
-    prompt, tools, _ = with_context(row, given)
+        given = continued(row, given, [turn.text for turn in as_turns(reply, "assistant")[:1]])
+    prompt, tools, _ = in_context(row, given)
     completion = messages.read_text_or_messages(row, *Spellings.COMPLETION) if labelled else []
     if labelled and not isinstance(completion, str):
-        prompt = messages.as_turns(prompt, "user")
-    turns = [*messages.as_turns(prompt, "user"), *messages.as_turns(completion, "assistant")]
-    return Dialogue(prompt, completion, tools, PromptText(messages.plain_text(prompt), turns))
+        prompt = as_turns(prompt, "user")
+    turns = [*as_turns(prompt, "user"), *as_turns(completion, "assistant")]
+    return prompt, completion, tools, PromptText(plain_text(prompt), turns)
 
 
 _SHAPES = (
@@ -115,7 +127,7 @@ _SHAPES = (
 
 def read_conversation(row: Row) -> list[Message]:
     is_usual = row.has(*Spellings.CONVERSATION) or not row.has(*Spellings.OTHER_CONVERSATION)
-    return messages.read_messages(row, *(Spellings.CONVERSATION if is_usual else Spellings.OTHER_CONVERSATION))
+    return messages.conversation_in(row, *(Spellings.CONVERSATION if is_usual else Spellings.OTHER_CONVERSATION))
 
 
 def drop_if_marked_bad(row: Row) -> None:

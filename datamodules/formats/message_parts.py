@@ -1,21 +1,18 @@
 """What stands inside a conversation besides plain text: parts of content, tool calls, their results, and tools."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import spellings
+from datamodules.formats.typed_messages import UNPARSED, Message, ToolCall
 from datamodules.sources.arrow import without_added_keys
 from datamodules.sources.cells import brief, column_key, holds_value
 from datamodules.sources.row import Row
 
 Tools = list[dict[str, Any]] | None
 TEXT_ONLY = "Packlight trains on text only."
-UNPARSED = "unparsed_arguments"
-"""The one argument of a call whose arguments are no JSON object. It holds their text, which a template prints back."""
-_UNPARSED_CALL = re.compile(rf'\{{\s*"{UNPARSED}":\s*("(?:[^"\\]|\\.)*")\s*\}}')
 
 
 class Keys:
@@ -39,18 +36,29 @@ class Keys:
             del self.left[copy]
         return value
 
+    def unread(self, *meaningless: str) -> list[str]:
+        """The keys that hold a value and have not been taken, as the object spells them."""
+        filled = (key for key in self.given if holds_value(self.left.get(column_key(key))))
+        return [key for key in filled if column_key(key) not in meaningless]
+
+    def is_ignored(self, key: str) -> bool:
+        return self.row.ignores(self.column_name(key))
+
+    def column_name(self, key: str) -> str:
+        """What `columns` calls one of the keys, such as `messages.weight`."""
+        return f"{self.row.column_of(self.name.partition('[')[0])}.{key}".lstrip(".")
+
     def finish(self, *meaningless: str) -> None:
-        for key in self.given:
-            if column_key(key) not in meaningless and holds_value(self.left.get(column_key(key))):
-                self.row.leave_unread(self.name, key)
+        for key in self.unread(*meaningless):
+            self.row.leave_unread(self.name, key)
 
 
 @dataclass
 class Content:
     text: str = ""
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
     """Tool results, as messages. Anthropic, Gemini and Bedrock keep them inside a user turn."""
 
 
@@ -66,7 +74,7 @@ def read_content(row: Row, name: str, value: Any) -> Content:
     return content
 
 
-def read_call(row: Row, name: str, value: Any) -> dict[str, Any]:
+def read_call(row: Row, name: str, value: Any) -> ToolCall:
     call = Keys(row, name, value)
     function = Keys(row, name, inner) if (inner := call.take("function")) and inner != call.left.get("name") else call
     called = function.take("name", "tool_name")
@@ -83,13 +91,15 @@ def read_call(row: Row, name: str, value: Any) -> dict[str, Any]:
             raise
         row.note("malformed_call_kept_as_written")
         arguments = {UNPARSED: arguments}
-    function_call = {"name": called, "arguments": arguments}
-    return {**({"id": identity} if identity else {}), "type": "function", "function": function_call}
+    return ToolCall(called, arguments, identity or None)
 
 
-def with_calls_as_written(text: str) -> str:
-    """Puts the text of `UNPARSED` arguments in place of the JSON object that has stood in for it."""
-    return _UNPARSED_CALL.sub(lambda match: json.loads(match[1]), text) if UNPARSED in text else text
+def read_result(result: Keys) -> Message:
+    """A tool's result that stands inside another message."""
+    row, name = result.row, result.name
+    text = result_text(row, name, result.take(*spellings.RESULT_KEYS))
+    tool, call_id = (row.as_text(name, result.take(*keys) or "") for keys in (("name",), spellings.RESULT_ID_KEYS))
+    return Message.of("tool", text, call_id=call_id or None, name=tool)
 
 
 def result_text(row: Row, name: str, value: Any) -> str:
@@ -125,9 +135,7 @@ def _add_part(content: Content, part: Keys) -> None:
         content.calls.append(read_call(row, name, part.given))
         return
     if kind == "result":
-        result = {"role": "tool", "content": result_text(row, name, part.take(*spellings.RESULT_KEYS))}
-        links = {"name": part.take("name"), "tool_call_id": part.take(*spellings.RESULT_ID_KEYS)}
-        content.results.append(result | {key: row.as_text(name, link) for key, link in links.items() if link})
+        content.results.append(read_result(part))
     else:
         text = part.take(*spellings.TEXT_KEYS, spelled)
         while isinstance(text, dict):  # Bedrock nests its reasoning twice, and OpenAI's assistants their text once.

@@ -1,24 +1,27 @@
-"""Reads the common spellings of conversations, and gives the one that chat templates take."""
+"""Reads the common spellings of conversations as typed messages."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
-from typing import Any, Self
+from typing import Any
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import spellings
-from datamodules.formats.message_parts import TEXT_ONLY, Content, Keys, read_call, read_content, result_text
+from datamodules.formats.message_parts import (
+    TEXT_ONLY,
+    Content,
+    Keys,
+    read_call,
+    read_content,
+    read_result,
+    result_text,
+)
 from datamodules.formats.spellings import Spellings
+from datamodules.formats.tool_results import in_call_order
+from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, as_dicts
 from datamodules.sources.cells import as_boolean, brief, column_key, comparable, holds_value
 from datamodules.sources.row import Row
-
-Message = dict[str, Any]
-"""`role` and `content`, and perhaps `tool_calls`, `reasoning_content`, `name` and `tool_call_id`. Packlight's own
-marks are `weight: 0` for a reply that is only context, and those in `MARKS`."""
-
-MARKS = ("continued", "template_kwargs")
-"""`continued` is on a prompt's last turn if the reply goes on from it. `template_kwargs` holds a row's own."""
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*(["'])(\w+)["']\s*:""")
 _FIRST_KEYS = ("role", "from", "content", "messages")
@@ -30,8 +33,12 @@ _DECODED_END = re.compile(r"((assistant|model)\r?\n|\n(assistant|model))\s*(<thi
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
-def read_messages(row: Row, *fields: str) -> list[Message]:
+def read_messages(row: Row, *fields: str) -> list[MessageDict]:
     """Reads a field that must hold a conversation, in any of the usual spellings."""
+    return as_dicts(conversation_in(row, *fields))
+
+
+def conversation_in(row: Row, *fields: str) -> list[Message]:
     field = row.require(*fields)[0]
     return as_messages(row, field, row.items(field))
 
@@ -67,27 +74,7 @@ def parse_transcript(text: str) -> list[Message]:
     if before or "Assistant" not in turns[::2]:
         return []
     said = zip(turns[::2], turns[1::2], strict=True)
-    return [{"role": spellings.ROLES[who.lower()], "content": text} for who, text in said]
-
-
-def as_turns(value: str | list[Message], role: str) -> list[Message]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
-
-
-def plain_text(value: str | list[Message]) -> str:
-    """The same string for the same prompt, whichever way it was spelled."""
-    return "\n".join(message["content"] for message in as_turns(value, "user"))
-
-
-class PromptText(str):
-    """A prompt as one string, which remembers the turns of its conversation, so that a hold-out can go by those."""
-
-    turns: list[Message]
-
-    def __new__(cls, text: str, turns: Sequence[Message] = ()) -> Self:
-        prompt = super().__new__(cls, text)
-        prompt.turns = list(turns)
-        return prompt
+    return [Message.of(spellings.ROLES[who.lower()], text) for who, text in said]
 
 
 def is_decoded_chat(text: str) -> bool:
@@ -103,12 +90,12 @@ def has_decoded_turn(text: str) -> bool:
 def decoded_turns(text: str) -> list[Message]:
     _, *parts = _DECODED_TURN.split(_DECODED_END.sub("", text))
     said = (part.removesuffix("\r") for part in parts[1::2])
-    return [{"role": spellings.ROLES[who], "content": part} for who, part in zip(parts[::2], said, strict=True)]
+    return [Message.of(spellings.ROLES[who], part) for who, part in zip(parts[::2], said, strict=True)]
 
 
 def parse_decoded_chat(text: str) -> list[Message]:
     turns = decoded_turns(text)
-    if not re.fullmatch("s?(ua)*u", "".join(turn["role"][0] for turn in turns)):
+    if not re.fullmatch("s?(ua)*u", "".join(turn.role[0] for turn in turns)):
         raise BadRow(
             "prompt",
             "it has been through a chat template and lost its control tokens, and its turns cannot be told apart. Give "
@@ -124,30 +111,62 @@ def as_messages(row: Row, field: str, items: list[Any]) -> list[Message]:
         if not isinstance(item, dict):
             example = '{"role": "user", "content": "..."}'
             raise BadRow(f"{field}[{index}]", f"expected a message like {example}, found {brief(item)}.")
+        count = len(messages)
         if len(item) == 2 and item.get("role") in ("user", "assistant") and isinstance(item.get("content"), str):
-            messages.append(item)
-        elif item.get("type") == "reasoning" and not item.get("role"):
-            reasoning = "\n\n".join(filter(None, [reasoning, _reasoning_item(Keys(row, f"{field}[{index}]", item))]))
-            continue
+            messages.append(Message.of(item["role"], item["content"]))
         else:
             keys = Keys(row, f"{field}[{index}]", item)
+            if (thought := _reasoning_item(keys)) is not None:
+                reasoning = _paragraphs(reasoning, thought)
+                continue
             if not _add_exchange(messages, keys):
                 _add_message(messages, keys)
             keys.finish()
-        if reasoning and messages[-1]["role"] == "assistant":
-            reasoning = "\n\n".join(filter(None, [messages[-1].get("reasoning_content"), reasoning]))
-            messages[-1], reasoning = messages[-1] | dict.fromkeys(("reasoning_content", "thinking"), reasoning), ""
+            _check_result_has_call(messages[max(0, count - 1) : count + 1], keys.name)
+        if reasoning:
+            at = min(count, len(messages) - 1)
+            if (reply := messages[at]).role != "assistant":
+                break
+            own = reply.reasoning.text if reply.reasoning else ""
+            messages[at], reasoning = reply.with_reasoning(Reasoning(_paragraphs(own, reasoning))), ""
     if reasoning:
-        raise BadRow(field, "it ends in reasoning that no reply follows. Add the reply, or remove the row.")
-    return messages
+        raise BadRow(field, "it has reasoning that no reply follows. Add the reply, or remove that reasoning.")
+    return in_call_order(messages, field)
 
 
-def _reasoning_item(keys: Keys) -> str:
-    """OpenAI's Responses API gives reasoning an item of its own, before the reply that it leads to."""
-    parts = keys.take("content", "summary", "text") or []
-    keys.finish("type", "id", "status")
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _reasoning_item(keys: Keys) -> str | None:
+    """The text of an item that is only the next reply's reasoning, as in OpenAI's Responses API and in Harmony."""
+    is_analysis = column_key(str(keys.left.get("channel"))) == "analysis" and _speaker(keys.left) == "assistant"
+    if is_analysis and not _recipient(keys) and not any(map(keys.left.get, spellings.CALL_KEYS)):
+        parts = keys.take(*spellings.CONTENT_KEYS)
+        keys.finish(*spellings.ROLE_KEYS, "channel", "recipient")
+    elif keys.left.get("type") == "reasoning" and not keys.left.get("role"):
+        parts = keys.take("content", "summary", "text")
+        keys.finish("type", "id", "status")
+    else:
+        return None
     contents = (read_content(keys.row, keys.name, part) for part in (parts if isinstance(parts, list) else [parts]))
-    return "\n\n".join(content.text or content.reasoning for content in contents)
+    return _paragraphs(*(content.text or content.reasoning for content in contents))
+
+
+def _speaker(cells: dict[str, Any]) -> str | None:
+    return spellings.ROLES.get(column_key(str(next(filter(None, map(cells.get, spellings.ROLE_KEYS)), ""))[:40]))
+
+
+def _recipient(keys: Keys) -> str:
+    """The tool to which a message in Harmony is addressed, which makes the message a call."""
+    recipient = keys.left.get("recipient")
+    is_tool = "channel" in keys.left and isinstance(recipient, str) and recipient not in ("all", "user", "assistant")
+    return str(recipient).removeprefix("functions.") if is_tool else ""
+
+
+def _check_result_has_call(pair: list[Message], name: str) -> None:
+    if [turn.role for turn in pair] == ["assistant", "tool"] and not pair[0].calls and not pair[0].text.strip():
+        raise BadRow(name, "this tool's result follows an empty turn. Give that turn its call, under `tool_calls`.")
 
 
 def _add_exchange(messages: list[Message], keys: Keys) -> bool:
@@ -160,8 +179,8 @@ def _add_exchange(messages: list[Message], keys: Keys) -> bool:
     for role, names in spellings.EXCHANGE_KEYS.items():
         text = keys.take(*names)
         if holds_value(text) or (text is not None and role != "system"):
-            weight = {} if is_trained or role != "assistant" else {"weight": 0}
-            messages.append({"role": role, "content": keys.row.as_text(keys.name, text), **weight})
+            weight = int(is_trained or role != "assistant")
+            messages.append(Message.of(role, keys.row.as_text(keys.name, text), weight=weight))
     return True
 
 
@@ -175,31 +194,65 @@ def _add_message(messages: list[Message], keys: Keys) -> None:
     if keys.left.get("type") == "message":
         keys.take("type")
 
-    role = spellings.ROLES[speaker]
+    role, recipient = spellings.ROLES[speaker], _recipient(keys)
     content = _content(keys, speaker)
-    message: Message = {"role": role, "content": content.text}
-    if content.calls:
-        message["tool_calls"] = content.calls
-    if reasoning := content.reasoning or keys.take(*spellings.REASONING_KEYS):
-        message["reasoning_content"] = message["thinking"] = row.as_text(name, reasoning)
-    links = {"name": keys.take("name"), "tool_call_id": keys.take("tool_call_id", "call_id")}
-    message.update({key: row.as_text(name, link) for key, link in links.items() if link})
-    if role == "assistant" and not _is_trained(keys):
-        message["weight"] = 0
-    elif role != "assistant":  # Only a flag that asks for such a turn to be trained is worth a report.
+    if role == "assistant" and recipient:
+        content.calls.append(read_call(row, name, {"name": recipient, "arguments": content.text}))
+        content.text = ""
+    if "channel" in keys.left and column_key(str(keys.left["channel"])) in ("analysis", "commentary", "final"):
+        keys.left = {key: value for key, value in keys.left.items() if key not in ("channel", "recipient")}
+    reasoning = content.reasoning or row.as_text(name, keys.take(*spellings.REASONING_KEYS) or "")
+    author, call_id = (row.as_text(name, keys.take(*own) or "") for own in (("name",), spellings.ANSWERED_CALL_KEYS))
+    if role != "assistant":  # Only a flag that asks for such a turn to be trained is worth a report.
         keys.left = {key: value for key, value in keys.left.items() if key not in spellings.TRAINED_KEYS or value}
+    weight = int(role != "assistant" or _is_trained(keys))
+    message = Message.of(role, content.text, reasoning, content.calls, call_id or None, weight=weight, name=author)
+    responses = _responses(keys) if role == "assistant" and content.calls else []
+    if role == "assistant" and not content.text.strip() and not content.calls:
+        _check_no_call_is_hidden(keys)
 
-    names = {call.get("id"): call["function"]["name"] for m in messages[-1:] for call in m.get("tool_calls", ())}
-    for result in content.results:
-        messages.append({"name": called, **result} if (called := names.get(result.get("tool_call_id"))) else result)
+    tools = {call.id: call.name for turn in messages[-1:] for call in turn.calls}
+    messages += [replace(result, name=result.name or tools.get(result.call_id, "")) for result in content.results]
     is_separate_call = speaker == "tool_call" or "call_id" in keys.given  # These formats give each call a message.
-    if is_separate_call and content.calls and messages and messages[-1]["role"] == "assistant":
+    if responses:  # The text of such a turn is the answer that follows the results.
+        messages += [message.with_text(""), *responses]
+        messages += [Message.of(role, content.text, weight=weight)] if content.text.strip() else []
+    elif (is_separate_call or recipient) and content.calls and messages and messages[-1].role == "assistant":
         has_flag = any(keys.given.get(key) is not None for key in (*spellings.TRAINED_KEYS, *spellings.UNTRAINED_KEYS))
-        if has_flag and message.get("weight") != messages[-1].get("weight"):
+        if has_flag and weight != messages[-1].weight:
             raise BadRow(name, "this call is in one turn with the message before it, and only one of them is trained.")
-        messages[-1] = {**messages[-1], "tool_calls": [*messages[-1].get("tool_calls", ()), *content.calls]}
+        turn = messages[-1].with_calls([*messages[-1].calls, *content.calls])
+        turn = turn.with_text(_paragraphs(turn.text, content.text))
+        thoughts = _paragraphs(turn.reasoning.text if turn.reasoning else "", reasoning)
+        messages[-1] = turn.with_reasoning(Reasoning(thoughts) if thoughts else None)
     elif not content.results or content.text or content.calls:
         messages.append(message)
+
+
+def _responses(keys: Keys) -> list[Message]:
+    """Gemma 4 keeps the results inside the turn that made the calls."""
+    given = keys.take(*spellings.RESPONSE_KEYS) or []
+    given = keys.row.parse(given, keys.name) if isinstance(given, str) else given
+    results = []
+    for item in given if isinstance(given, list) else [given]:
+        result = Keys(keys.row, keys.name, item)
+        if not result.left.keys() & spellings.RESULT_KEYS:
+            raise BadRow(keys.name, f"a tool's result needs a 'response', found {brief(result.given)}.")
+        results.append(read_result(result))
+        result.finish("role", "type")
+    return results
+
+
+def _check_no_call_is_hidden(keys: Keys) -> None:
+    """An empty reply beside keys that no reader knows is most likely a call in a spelling of its own."""
+    known = (*Spellings.UNFINISHED, *Spellings.SAMPLED)
+    if unknown := [key for key in keys.unread(*known) if not keys.is_ignored(key)]:
+        ignoring = ", ".join(f"{keys.column_name(key)}: null" for key in unknown[:10])
+        raise BadRow(
+            keys.name,
+            f"the turn is empty, and has keys that are not read: {', '.join(unknown[:10]):.200}. If they hold a call, "
+            f"give it under `tool_calls`. If the turn is meant to be empty, give --data.columns '{{{ignoring:.400}}}'.",
+        )
 
 
 def _content(keys: Keys, speaker: str) -> Content:
@@ -234,14 +287,13 @@ def _is_trained(keys: Keys) -> bool:
     is_trained = True
     for key in (*spellings.TRAINED_KEYS, *spellings.UNTRAINED_KEYS):
         flag = keys.left.get(key)
-        if not holds_value(flag) or keys.row.ignores(
-            name := f"{keys.row.column_of(keys.name.partition('[')[0])}.{key}"
-        ):
+        if not holds_value(flag) or keys.is_ignored(key):
             continue
         if isinstance(number := comparable(flag), Decimal) and number not in (0, 1):
             keys.row.doubt(
                 f"a turn has a {key} other than 0 or 1, and only a whole row can be weighted. To train such turns in "
-                f"full, give --data.columns '{{{name}: null}}'. To leave one out, give it a {key} of 0."
+                f"full, give --data.columns '{{{keys.column_name(key)}: null}}'. To leave one out, give it a "
+                f"{key} of 0."
             )
         else:
             is_trained &= as_boolean(f"{keys.name}.{key}", keys.take(key)) != (key in spellings.UNTRAINED_KEYS)

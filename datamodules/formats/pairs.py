@@ -7,11 +7,11 @@ from typing import NamedTuple
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import messages
 from datamodules.formats.battles import has_prompt_as_messages, judged_turns, read_turns, read_winner
-from datamodules.formats.context import asked_text, continued, read_prompt_field, with_context
+from datamodules.formats.context import asked_text, continued, in_context, read_prompt_field
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message
 from datamodules.formats.spellings import Shape, Spellings, read_first_fit
+from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, plain_text
 from datamodules.sources.row import Row
 
 Reply = str | Message | list[Message]
@@ -21,7 +21,7 @@ Side = str | list[Message]
 
 _LISTS_IN_CELLS = (
     "its chosen and its rejected are lists, as in all rows. If they list several replies, read them with --data "
-    "GroupDM. If each reply is itself a list, give --data.ambiguous read."
+    "GroupDM. If each reply is itself a list, save the rows as JSON lines."
 )
 _LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]\s*""", re.DOTALL)
 _REPLY_MARK = "\n\nAssistant:"
@@ -33,8 +33,8 @@ PromptAndReplies = tuple[str | list[Message], list[Reply]]
 
 
 class Pair(NamedTuple):
-    prompt: str | list[Message]
-    replies: list[Reply]
+    prompt: str | list[MessageDict]
+    replies: list[str | MessageDict | list[MessageDict]]
     """The chosen reply, then the rejected one. If one is a trajectory, both are, and the prompt is a list too."""
     tools: Tools
     prompt_text: str
@@ -49,8 +49,8 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
     given, replies = split_sides(row, read_first_fit(_SHAPES, row, labelled), verbatim)
     if isinstance(replies[0], list):
         row.note("trajectories")
-    prompt, tools, prompt_text = with_context(row, given)
-    return Pair(prompt, replies, tools, prompt_text)
+    prompt, tools, prompt_text = in_context(row, given)
+    return Pair(as_dicts(prompt), as_dicts(replies), tools, prompt_text.answered(replies))
 
 
 def present_sides(row: Row) -> dict[str, Side]:
@@ -88,26 +88,26 @@ def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndRe
             raise BadRow([*sides][-1], "the transcripts differ before the last turn, which needs a chat template.")
         sides = dict(zip(sides, map(messages.parse_transcript, texts), strict=True))
     history, replies = _split_conversations(sides)
-    if any(message["role"] == "user" for message in history):
+    if any(message.role == "user" for message in history):
         return _behind_prompt(row, history, sides), replies
     prompt, replies = prompt_before(row, replies, verbatim)
-    return (messages.as_turns(prompt, "user") + history if history else prompt), replies
+    return (as_turns(prompt, "user") + history if history else prompt), replies
 
 
 def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> PromptAndReplies:
     """The prompt that stands in a field of its own, and the replies as they follow it."""
     prompt = read_prompt_field(row, *Spellings.PROMPT)
-    said = [reply if isinstance(reply, str) else reply["content"] for reply in replies if not isinstance(reply, list)]
+    said = [reply if isinstance(reply, str) else reply.text for reply in replies if not isinstance(reply, list)]
     prompt = continued(row, prompt, said) if replies else prompt
     is_transcript = isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not verbatim
     if is_transcript and (turns := messages.parse_transcript(str(prompt))[:-1]):
         return turns, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
-    return messages.as_turns(prompt, "user") if any(isinstance(r, list) for r in replies) else prompt, replies
+    return as_turns(prompt, "user") if any(isinstance(r, list) for r in replies) else prompt, replies
 
 
 def up_to_last_reply(field: str, turns: list[Message]) -> list[Message]:
     """The turns without any that follow the assistant's last, since nothing that is trained depends on those."""
-    replies = [at for at, message in enumerate(turns) if message["role"] == "assistant"]
+    replies = [at for at, message in enumerate(turns) if message.role == "assistant"]
     if not replies:
         raise BadRow(field, "the last turn must be the assistant's reply.")
     return turns[: replies[-1] + 1]
@@ -148,7 +148,7 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     """The winner and the loser. A row to predict on that has no winner keeps its order."""
     sides: list[Side]
     if row.has("conversation_a", "conversation_b"):
-        sides = [_judged(row, messages.read_messages(row, field)) for field in ("conversation_a", "conversation_b")]
+        sides = [_judged(row, messages.conversation_in(row, field)) for field in ("conversation_a", "conversation_b")]
     elif has_prompt_as_messages(row) or (
         isinstance(row.peek("prompt"), str | None) and not str(row.peek("response_a")).lstrip().startswith("[")
     ):
@@ -157,7 +157,7 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
         turns = read_turns(row)
         sides = [
             [
-                {"role": role, "content": text}
+                Message.of(role, text)
                 for turn in turns
                 for role, text in (("user", turn.prompt), ("assistant", turn[side]))
             ]
@@ -170,7 +170,7 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
 
 
 def _judged(row: Row, conversation: list[Message]) -> list[Message]:
-    starts = [*(at for at, turn in enumerate(conversation) if turn["role"] == "user"), len(conversation)]
+    starts = [*(at for at, turn in enumerate(conversation) if turn.role == "user"), len(conversation)]
     return conversation[: starts[judged_turns(row, len(starts) - 1)]]
 
 
@@ -179,9 +179,9 @@ def _sides_beside_rejected(row: Row, labelled: bool) -> dict[str, Side]:
     rejected = messages.read_text_or_messages(row, *Spellings.REJECTED)
     if row.has(*Spellings.COMPLETION) or not row.has(*Spellings.CONVERSATION):
         return {"chosen": messages.read_text_or_messages(row, *Spellings.COMPLETION, "chosen"), "rejected": rejected}
-    chosen, turns = read_conversation(row), messages.as_turns(rejected, "assistant")
-    if turns and turns[0]["role"] == "assistant":  # It takes the place of all that follows the last user turn.
-        asked = max((at for at, turn in enumerate(chosen) if turn["role"] == "user"), default=-1)
+    chosen, turns = read_conversation(row), as_turns(rejected, "assistant")
+    if turns and turns[0].role == "assistant":  # It takes the place of all that follows the last user turn.
+        asked = max((at for at, turn in enumerate(chosen) if turn.role == "user"), default=-1)
         turns = chosen[: asked + 1] + turns
     return {"messages": chosen, "rejected": turns}
 
@@ -200,27 +200,25 @@ def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> 
     if row.was_read(*Spellings.PROMPT):
         return history  # The sides were made from it.
     prompt = read_prompt_field(row, *Spellings.PROMPT)
-    turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or messages.as_turns(
-        prompt, "user"
-    )
-    asked, said = asked_text(history), " ".join(map(messages.plain_text, sides.values()))
+    turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or as_turns(prompt, "user")
+    asked, said = asked_text(history), " ".join(map(plain_text, sides.values()))
     held = {is_reply: "".join(text.split()) for is_reply, text in ((False, asked), (True, said))}
-    lacking = [turn for turn in turns if "".join(turn["content"].split()) not in held[turn["role"] == "assistant"]]
+    lacking = [turn for turn in turns if "".join(turn.text.split()) not in held[turn.role == "assistant"]]
     if not lacking:
         return history
     row.note("prompt_put_before_the_sides")
-    is_all_new = not any(turn["role"] == "user" and turn not in lacking for turn in turns)
+    is_all_new = not any(turn.role == "user" and turn not in lacking for turn in turns)
     lacking = turns if is_all_new else lacking
-    system = [turn for turn in history[:1] if turn["role"] == "system"]
+    system = [turn for turn in history[:1] if turn.role == "system"]
     lacking, rest = [turn for turn in lacking if turn not in system], history[len(system) :]
-    if lacking[-1]["role"] == rest[0]["role"] == "user":
-        rest = [{**rest[0], "content": f"{lacking.pop()['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    if lacking[-1].role == rest[0].role == "user":
+        rest = [rest[0].with_text(f"{lacking.pop().text}\n\n{rest[0].text}"), *rest[1:]]
     return [*system, *lacking, *rest]
 
 
 def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Reply]]:
     """The turns with which all sides begin, and the rest of each."""
-    whole = {field: messages.as_turns(side, "assistant") for field, side in sides.items()}
+    whole = {field: as_turns(side, "assistant") for field, side in sides.items()}
     conversations = [up_to_last_reply(field, turns) for field, turns in whole.items()]
     common, most = 0, min(map(len, conversations), default=1) - 1
     while common < most and all(turns[common] == conversations[0][common] for turns in conversations):
@@ -228,9 +226,9 @@ def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Re
     tails = [turns[common:] for turns in conversations]
     have_parted = any(tail[0] != tails[0][0] for tail in tails)
     for (field, turns), tail in reversed(list(zip(whole.items(), tails, strict=True))):
-        if not have_parted and turns[-1]["role"] != "assistant":
+        if not have_parted and turns[-1].role != "assistant":
             raise BadRow(field, "the last turn must be the assistant's reply.")
-        if tail[0]["role"] != "assistant" or (not have_parted and len(tail) > 1):
+        if tail[0].role != "assistant" or (not have_parted and len(tail) > 1):
             raise BadRow(field, _DIFFERENT_PROMPTS)
     history = conversations[0][:common] if conversations else []
     if any(len(tail) > 1 for tail in tails):
@@ -255,4 +253,4 @@ def _split_transcripts(sides: list[str], verbatim: bool) -> PromptAndReplies | N
 def _holds_prompt(row: Row, transcript: str) -> bool:
     """Whether the transcript contains the row's prompt. If not, it is only a reply that looks like a dialogue."""
     prompt = read_prompt_field(row, *Spellings.PROMPT) if row.has(*Spellings.PROMPT, "instruction") else []
-    return all(turn["content"].strip() in transcript for turn in messages.as_turns(prompt, "user"))
+    return all(turn.text.strip() in transcript for turn in as_turns(prompt, "user"))

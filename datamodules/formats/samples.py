@@ -1,6 +1,7 @@
 """What a sampler records beside an answer's text: the ids that it drew, their log-probs, and whether it was cut off."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,8 @@ from numpy.typing import NDArray
 
 from datamodules.core.errors import BadRow
 from datamodules.formats.context import has_prompt
-from datamodules.formats.messages import as_turns
 from datamodules.formats.spellings import CUT_OFF, Spellings
+from datamodules.formats.typed_messages import Message, as_dicts, as_turns, as_typed
 from datamodules.sources.cells import BOOLEANS, as_boolean, brief, column_key, is_blank
 from datamodules.sources.row import Row
 
@@ -155,10 +156,15 @@ def unfinished_flags(row: Row, count: int) -> list[bool]:
 
 def with_own_end(row: Row, reply: Any) -> Any:
     """A row's one reply, marked if it was cut off. What the row says of other, generated answers does not count."""
+    return as_dicts(with_end(row, as_typed(reply)))
+
+
+def with_end(row: Row, reply: Any) -> Any:
+    """`with_own_end` for typed messages."""
     field, last = _unfinished_field(row), reply[-1] if isinstance(reply, list) and reply else reply
     if not field or not last:
         return reply
-    text, cell = last["content"] if isinstance(last, dict) else last, row.peek(field)
+    text, cell = last.text if isinstance(last, Message) else last, row.peek(field)
     listed, generated = row.peek_cell("completions"), row.peek_cell("generation")
     if isinstance(cell, list) or str(cell).lstrip().startswith("["):
         with row.peeking():
@@ -175,9 +181,8 @@ def marked(reply: Any, is_unfinished: bool) -> Any:
     """The reply, which is a string, a message or a list of turns. An unfinished one gets no end-of-turn token."""
     if not is_unfinished:
         return reply
-    if isinstance(reply, list):
-        return [*reply[:-1], {**reply[-1], "unfinished": True}]
-    return {**(as_turns(reply, "assistant")[0] if isinstance(reply, str) else reply), "unfinished": True}
+    last = replace(as_turns(reply, "assistant")[-1], unfinished=True)
+    return [*reply[:-1], last] if isinstance(reply, list) else last
 
 
 def _unfinished_field(row: Row) -> str:

@@ -173,7 +173,10 @@ PART_KINDS = {
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 CALL_ID_KEYS = ("id", "call_id", "tooluseid")
 RESULT_ID_KEYS = ("tool_use_id", "tooluseid", "tool_call_id", "call_id", "id")
-RESULT_KEYS = ("content", "response", "output", "value")
+ANSWERED_CALL_KEYS = ("tool_call_id", "call_id", "tool_use_id", "tooluseid", "toolcallid")
+"""The keys by which a tool's message names the call that it answers."""
+RESULT_KEYS = ("content", "response", "output", "value", "result")
+RESPONSE_KEYS = ("tool_responses", "tool_results", "tool_response", "toolresponses")
 DECLARATION_KEYS = ("functiondeclarations", "function_declarations")
 SCHEMA_KEYS = ("input_schema", "inputSchema")
 

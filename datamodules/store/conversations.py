@@ -14,7 +14,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from datamodules.formats.messages import Message, as_turns, decoded_turns, is_decoded_chat, parse_transcript
+from datamodules.formats.messages import decoded_turns, is_decoded_chat, parse_transcript
+from datamodules.formats.typed_messages import Message, turns_of
 
 Keys = NDArray[np.uint64]
 
@@ -38,9 +39,9 @@ _GREETING = re.compile(
 
 def openings_of(prompt: str, tokens: bytes) -> list[int]:
     """A row with no request goes by its `tokens`."""
-    turns = getattr(prompt, "turns", None) or as_turns(prompt, "user")
-    if len(turns) == 1 and turns[0]["content"].lstrip().startswith("Human:"):
-        turns = parse_transcript(turns[0]["content"]) or turns
+    turns = turns_of(prompt)
+    if len(turns) == 1 and turns[0].text.lstrip().startswith("Human:"):
+        turns = parse_transcript(turns[0].text) or turns
     elif is_decoded_chat(decoded := _CONTROL_TOKEN.sub("", next(_asked(turns), ""))):
         turns = decoded_turns(decoded)
     requests = list(_asked(turns))
@@ -58,13 +59,13 @@ def openings_of(prompt: str, tokens: bytes) -> list[int]:
                 keys.append(digest.intdigest() & _HASH)
         keys[-1] |= _ENDS_REQUEST | _IS_SHORT * (len(text) <= _SHORT_CHARS and not any(map(str.isdigit, text)))
     # If all that the user says is passed over, the task is in the system turn.
-    system = "".join(turn["content"] for turn in turns[:1] if turn["role"] == "system")
+    system = "".join(turn.text for turn in turns[:1] if turn.role == "system")
     digest.update(b"\0" + (system.encode(errors="replace") if requests else tokens))
     return [*keys, digest.intdigest() & _HASH | _ENDS_REQUEST]
 
 
 def _asked(turns: list[Message]) -> Iterator[str]:
-    return (turn["content"] for turn in turns if turn["role"] == "user" and turn["content"].strip())
+    return (turn.text for turn in turns if turn.role == "user" and turn.text.strip())
 
 
 def conversations(parts: Sequence[tuple[Keys, NDArray[np.int32]]]) -> list[Keys]:

@@ -11,8 +11,8 @@ from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.formats.answers import read_prompt
 from datamodules.formats.context import has_prompt
-from datamodules.formats.messages import as_turns
 from datamodules.formats.spellings import Spellings
+from datamodules.formats.typed_messages import as_turns, as_typed
 from datamodules.sources.row import Row
 from datamodules.sources.rules import Rules
 from datamodules.sources.source import EXCLUDE, resolve
@@ -78,7 +78,8 @@ def _prompt_of(row: Row) -> str:
             f"it is missing. Columns found: {row.column_names()}. Name it, as in "
             "'{path: FILE, columns: {prompt: COLUMN}}'.",
         )
-    return "\n".join(turn["content"] for turn in as_turns(read_prompt(row).content, "user") if turn["role"] == "user")
+    turns = as_turns(as_typed(read_prompt(row).content), "user")
+    return "\n".join(turn.text for turn in turns if turn.role == "user")
 
 
 def _forms(text: str) -> tuple[Words, Words]:

@@ -1,5 +1,6 @@
 """Reads any task's rows as prompts to generate from, and turns the samples into lines that `GroupDM` takes."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,8 +10,8 @@ from datamodules.core.errors import BadRow, DropRow, PacklightError
 from datamodules.core.example import Example, Tokens
 from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
-from datamodules.formats.messages import MARKS, PromptText, as_turns, plain_text
 from datamodules.formats.spellings import Spellings
+from datamodules.formats.typed_messages import PromptText, as_dicts, as_turns, as_typed, plain_text
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.text.encoder import TextEncoder
@@ -47,7 +48,7 @@ class PromptDataset(MultiRowDataset):
         if content == [] or ids == []:
             raise DropRow("no_prompt")
         if ids is None:
-            turns = as_turns(content, "user")
+            turns = as_turns(as_typed(content), "user")
             return Example([self.text.prompt(content, tools)], prompt=PromptText(plain_text(turns), turns))
         tokens = Tokens(np.array(ids), np.zeros(len(ids), np.bool_)).without(range(len(ids) - self.text.prompt_limit))
         return Example([tokens], prompt=str(ids))
@@ -58,8 +59,8 @@ class PromptDataset(MultiRowDataset):
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         prompt, written = self._prompt(row), row.peek_cell("prompt")
         if isinstance(prompt.content, list):
-            ours = (*MARKS, "weight")  # No turn of a prompt is trained.
-            prompt = prompt._replace(content=[{k: v for k, v in m.items() if k not in ours} for m in prompt.content])
+            turns = [replace(m, weight=1, continued=False, template_kwargs=None) for m in as_typed(prompt.content)]
+            prompt = prompt._replace(content=as_dicts(turns))
         rewards = self._task.generation_rewards(row, result["completions"])
         optional = {
             "input_prompt": written if written != prompt.content else None,

@@ -14,8 +14,8 @@ import xxhash
 from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
 from datamodules.core.example import Column, Example, count_targets
 from datamodules.core.patching import replaced
-from datamodules.formats.messages import as_turns
 from datamodules.formats.spellings import Spellings
+from datamodules.formats.typed_messages import turns_of
 from datamodules.formats.weights import read_weight
 from datamodules.options import BY_CONVERSATION, BY_PROMPT, DataOptions
 from datamodules.sources.cells import as_name, is_blank
@@ -200,8 +200,8 @@ class TaskRunner:
         """Looks at all that the system and the user say. Where the prompt may lack some of it, the tokens have it."""
         if self.exclusion is None:
             return
-        turns = [getattr(prompt, "turns", None) or as_turns(prompt, "user") for prompt in prompts]
-        texts = [[t["content"] for t in own if t["role"] == role] for own in turns for role in ("user", "system")]
+        turns = list(map(turns_of, prompts))
+        texts = [[t.text for t in own if t.role == role] for own in turns for role in ("user", "system")]
         is_of_ids = not hasattr(prompts[0], "turns") or row.has(*Spellings.PROMPT_IDS)
         for tokens in example.sequences:
             goes_on = len(example.sequences) > 1 and np.count_nonzero(np.diff(tokens.supervised)) > 2

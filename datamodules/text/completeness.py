@@ -1,18 +1,17 @@
 """Templates silently leave out what they lack. This finds what is missing from a rendering, and rewrites it as text."""
 
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.message_parts import UNPARSED, Tools, with_calls_as_written
-from datamodules.formats.messages import Message
-from datamodules.text.template import Template, split_reasoning, turn
-
-_WORD = re.compile(r"(?<![/<|\w])\w+")
-"""Words in tags, and switches such as `/no_think`, do not count, because a template may act on them and drop them."""
+from datamodules.formats.message_parts import Tools
+from datamodules.formats.typed_messages import Message
+from datamodules.text.rendering import turn
+from datamodules.text.statements import lacks, leaves, statements
+from datamodules.text.template import Template
 
 
 def check_printed(template: Template, messages: list[Message], tools: Tools, text: str, trained: list[int]) -> None:
@@ -25,12 +24,12 @@ def check_printed(template: Template, messages: list[Message], tools: Tools, tex
         )
     replies = set(trained)
     for at, message in enumerate(messages):
-        if "name" in message and _lacks(text, message["name"]):
+        if message.name and lacks(text, message.name):
             template.notes.add("name_left_out_by_template")
-        is_context = message["role"] == "assistant" and at not in replies
-        if is_context and (reasoning := split_reasoning(message)[0]) and _lacks(text, reasoning):
+        is_context = message.role == "assistant" and at not in replies
+        if is_context and message.reasoning and lacks(text, message.reasoning.text.strip()):
             template.notes.add("earlier_reasoning_left_out_by_template")
-    if tools and any(_lacks(text, said) for said in _leaves(tools, with_keys=False) if said not in _SCHEMA_WORDS):
+    if tools and any(lacks(text, said) for said in leaves(tools, with_keys=False) if said not in _SCHEMA_WORDS):
         template.notes.add("part_of_a_tool_left_out_by_template")
 
 
@@ -43,39 +42,13 @@ def first_unprinted(
     """Describes the first thing that `text` lacks. A trained turn may instead be in the sequence that ends with it."""
     cursor = 0
     for at, message in enumerate(messages):
-        for said in _statements(message):
+        for said in statements(message):
             if (found := text.find(said, cursor)) >= 0:
                 cursor = found
-            elif _lacks(text, said) and (at not in trained or _lacks(template.render(messages[: at + 1], tools), said)):
-                return f"the text {said[:40]!r} of a turn of the {message['role']}"
+            elif lacks(text, said) and (at not in trained or lacks(template.render(messages[: at + 1], tools), said)):
+                return f"the text {said[:40]!r} of a turn of the {message.role}"
     names = [str(tool["function"].get("name", "")) for tool in tools or () if isinstance(tool.get("function"), dict)]
-    return next((f"the tool {name!r}" for name in names if _lacks(text, name)), None)
-
-
-def _statements(message: Message) -> Iterator[str]:
-    yield (split_reasoning(message)[1] if message["role"] == "assistant" else message["content"]).strip()
-    for call in message.get("tool_calls", ()):
-        yield call["function"]["name"]
-        yield from (said for said in _leaves(call["function"]["arguments"], with_keys=True) if said != UNPARSED)
-
-
-def _leaves(value: Any, with_keys: bool) -> Iterator[str]:
-    """The strings and numbers in a JSON value. Templates spell true, false and null in their own ways."""
-    if isinstance(value, dict):
-        value = [*(value if with_keys else ()), *value.values()]
-    if isinstance(value, list):
-        for item in value:
-            yield from _leaves(item, with_keys)
-    elif value is not None and not isinstance(value, bool):
-        yield value if isinstance(value, str) else json.dumps(value)
-
-
-def _lacks(text: str, said: str) -> bool:
-    """A template may trim, quote or escape a text, so one that is not there as it is counts if all its words are."""
-    if said in text:
-        return False
-    words, text = {*_WORD.findall(said.lower())}, text.lower()
-    return any(word not in text and json.dumps(word)[1:-1] not in text for word in words)
+    return next((f"the tool {name!r}" for name in names if lacks(text, name)), None)
 
 
 class Rewritten(NamedTuple):
@@ -95,8 +68,8 @@ def printable_form(
 
     If no form is printed in full, this gives the first, whose rendering then says what is wrong.
     """
-    uses_tools = bool(tools) or any("tool_calls" in m or m["role"] == "tool" for turns in conversations for m in turns)
-    has_later_system = any(message["role"] == "system" for turns in conversations for message in turns[1:])
+    uses_tools = bool(tools) or any(m.calls or m.role == "tool" for turns in conversations for m in turns)
+    has_later_system = any(message.role == "system" for turns in conversations for message in turns[1:])
     if uses_tools and template.has_tools:
         conversations = [_with_named_results(turns) for turns in conversations]
     tools_as_text = [False, True] if uses_tools and template.has_tools else [uses_tools]
@@ -112,15 +85,15 @@ def printable_form(
 
 def _with_named_results(messages: list[Message]) -> list[Message]:
     """If two functions' calls have one id, names the results. A template would look up the last call with that id."""
-    calls = {(call.get("id"), call["function"]["name"]) for m in messages for call in m.get("tool_calls", ())}
+    calls = {(call.id, call.name) for message in messages for call in message.calls}
     if len(calls) == len(dict(calls)):
         return messages
     named: list[Message] = []
     latest: dict[Any, str] = {}
     for message in messages:
-        latest |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ()) if "id" in call}
-        name = latest.get(message.get("tool_call_id"))
-        named.append({"name": name, **message} if name else message)
+        latest |= {call.id: call.name for call in message.calls if call.id}
+        name = latest.get(message.call_id)
+        named.append(replace(message, name=message.name or name) if name else message)
     return named
 
 
@@ -132,18 +105,12 @@ def _is_printed(template: Template, messages: list[Message], tools: Tools, train
 
 
 def _with_own_words(message: Message, word: str) -> Message:
-    marked = dict(message)
-    if split_reasoning(message)[1].strip():
-        marked["content"] += f" {word}t"
-    if calls := message.get("tool_calls"):
-        marked["tool_calls"] = [
-            {
-                **call,
-                "function": {**call["function"], "arguments": {**call["function"]["arguments"], "qzx": f"{word}{at}c"}},
-            }
-            for at, call in enumerate(calls)
-        ]
-    return marked
+    if message.text.strip():
+        message = message.with_text(f"{message.text} {word}t")
+    calls = [
+        replace(call, arguments={**call.arguments, "qzx": f"{word}{at}c"}) for at, call in enumerate(message.calls)
+    ]
+    return message.with_calls(calls) if calls else message
 
 
 def _rewritten(
@@ -156,54 +123,51 @@ def _rewritten(
     if tools_as_text:
         notes.add("tools_written_as_text")
         conversations, tools = [_tools_as_text(turns, tools) for turns in conversations], None
-    if not template.has_system and any(len(turns) > 1 and turns[0]["role"] == "system" for turns in conversations):
+    if not template.has_system and any(len(turns) > 1 and turns[0].role == "system" for turns in conversations):
         notes.add("system_turn_joined_to_user_turn")
         conversations = [_system_as_user(turns[:1], turns[1:]) for turns in conversations]
     return Rewritten(conversations, tools, notes)
 
 
 def _joined(first: Message, second: Message, role: str) -> Message:
-    return {**second, "role": role, "content": f"{first['content']}\n\n{second['content']}"}
+    return replace(second.with_text(f"{first.text}\n\n{second.text}"), role=role)
 
 
 def _system_as_user(system: list[Message], rest: list[Message]) -> list[Message]:
-    if not system or system[0]["role"] != "system":
+    if not system or system[0].role != "system":
         return system + rest
-    if rest and rest[0]["role"] != "assistant":
-        return [_joined(system[0], rest[0], rest[0]["role"]), *rest[1:]]
-    return [{**system[0], "role": "user"}, *rest]
+    if rest and rest[0].role != "assistant":
+        return [_joined(system[0], rest[0], rest[0].role), *rest[1:]]
+    return [replace(system[0], role="user"), *rest]
 
 
 def _without_later_system(messages: list[Message]) -> list[Message]:
     """A later system turn joins the opening one or a user turn beside it, or else becomes a user turn."""
     rewritten, was_system = messages[:1], False
     for message in messages[1:]:
-        is_system, before = message["role"] == "system", rewritten[-1]["role"]
-        if (is_system and before in ("system", "user")) or (was_system and before == message["role"] == "user"):
+        is_system, before = message.role == "system", rewritten[-1].role
+        if (is_system and before in ("system", "user")) or (was_system and before == message.role == "user"):
             rewritten[-1] = _joined(rewritten[-1], message, before)
         else:
-            rewritten.append({**message, "role": "user"} if is_system else message)
+            rewritten.append(replace(message, role="user") if is_system else message)
         was_system = is_system
     return rewritten
 
 
 def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
-    def dump(value: Any) -> str:
-        return with_calls_as_written(json.dumps(value, ensure_ascii=False))
-
     rewritten: list[Message] = []
     for message in messages:
-        calls = [f"<tool_call>\n{dump(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        if message["role"] == "tool":
-            plain = turn("user", f"<tool_response>\n{message['content']}\n</tool_response>")
-            if rewritten and rewritten[-1]["role"] == "user":
-                plain["content"] = f"{rewritten.pop()['content']}\n{plain['content']}"
-        rewritten.append(plain)
+        if message.role == "tool":
+            text = f"<tool_response>\n{message.text}\n</tool_response>"
+            if rewritten and rewritten[-1].role == "user":
+                text = f"{rewritten.pop().text}\n{text}"
+            rewritten.append(turn("user", text))
+        else:
+            calls = [f"<tool_call>\n{call.as_json()}\n</tool_call>" for call in message.calls]
+            rewritten.append(message.with_calls(()).with_text("\n".join(filter(None, [message.text, *calls]))))
     if tools:
-        listing = "You may call these tools:\n" + "\n".join(map(dump, tools))
-        if rewritten and rewritten[0]["role"] == "system":
-            listing = f"{rewritten.pop(0)['content']}\n\n{listing}"
+        listing = "You may call these tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        if rewritten and rewritten[0].role == "system":
+            listing = f"{rewritten.pop(0).text}\n\n{listing}"
         rewritten.insert(0, turn("system", listing))
     return rewritten

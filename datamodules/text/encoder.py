@@ -14,15 +14,17 @@ from datamodules.core.example import Tokens
 from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message, as_turns, is_decoded_chat, parse_decoded_chat, plain_text
+from datamodules.formats.messages import is_decoded_chat, parse_decoded_chat
+from datamodules.formats.tool_results import in_call_order
+from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed
 from datamodules.sources.row import Row
 from datamodules.text import sampled
 from datamodules.text.codec import Codec, Encoded
 from datamodules.text.completeness import Rewritten, check_printed, printable_form
 from datamodules.text.fitting import LOST_REPLIES, Fitter, fit_replies, prompt_limit, trained_turns
-from datamodules.text.template import Template, is_open, turn
+from datamodules.text.rendering import turn
+from datamodules.text.template import Template, is_open
 
-_THINK_TAGS = ("<think>", "</think>")
 _PLACEHOLDER = "\ufdd2"
 
 
@@ -99,24 +101,28 @@ class TextEncoder:
         pieces = [whole.ids[at : at + self.max_length] for at in range(0, len(whole) - 1, self.max_length - 1)]
         return [Tokens(ids, np.arange(len(ids)) > 0) for ids in pieces]
 
-    def replies(self, prompt: str | list[Message], replies: list[str | Message], tools: Tools = None) -> list[Tokens]:
+    def replies(
+        self, prompt: str | list[MessageDict], replies: list[str | MessageDict], tools: Tools = None
+    ) -> list[Tokens]:
         """One sequence for each reply, supervised through its end-of-turn token. All keep the same prompt.
 
         A message with `unfinished: True` was cut off while it was generated, and so gets no end-of-turn token.
         """
         self._asked.append(asked := Prompt(prompt, tools))
-        if all(sampled.sampled_text(reply) is None for reply in replies):
-            return self._replies_from_text(prompt, replies, tools)
-        from_text = partial(self._replies_from_text, prompt, tools=tools)
-        return sampled.encode_replies(asked, replies, from_text, self.max_length, opening=1)
+        from_text, typed = partial(self._replies_from_text, as_typed(prompt), tools=tools), as_typed(replies)
+        if all(sampled.sampled_text(reply) is None for reply in typed):
+            return from_text(typed)
+        return sampled.encode_replies(asked, typed, from_text, self.max_length, opening=1)
 
-    def as_sampled(self, row: Row, prompt: str | list[Message], replies: list[Any], tools: Tools = None) -> list[Any]:
+    def as_sampled(
+        self, row: Row, prompt: str | list[MessageDict], replies: list[Any], tools: Tools = None
+    ) -> list[Any]:
         """All of a row's replies, in a form for which `replies` gives the ids that the row says were drawn.
 
         Ids that do not decode to the row's text give way to it. So do all ids if the model has a head of its own.
         """
         matcher = sampled.Matcher(self._codec, self.prompt, self.without_turn_end, self.prefers_text)
-        return matcher.attached(row, Prompt(prompt, tools), replies)
+        return as_dicts(matcher.attached(row, Prompt(prompt, tools), as_typed(replies)))
 
     def sampled_values(self, sequences: list[Tokens]) -> dict[str, Any]:
         """For an example's `values`: any `sampled_logprobs` of these sequences' targets, and any `temperature`."""
@@ -132,20 +138,20 @@ class TextEncoder:
         end = "" if self.verbatim else self._template.plain_end.strip()
         return reply.rstrip().removesuffix(end) if end and reply.rstrip().endswith(end) else reply
 
-    def conversation(self, messages: list[Message], tools: Tools = None, context: int = 0) -> list[Tokens]:
+    def conversation(self, messages: list[MessageDict], tools: Tools = None, context: int = 0) -> list[Tokens]:
         """Every assistant turn supervised once: in one sequence, or in several if the template rewrites history.
 
         The first `context` messages are not supervised. A long conversation is split into several too.
         """
-        (messages,), fitter = self._adapted([_up_to_last_target(messages, context)], tools, trained_turns)
-        whole = self._checked_whole(messages, fitter)
-        splits = self._overlong == "split" or (self._splits and len(trained_turns(messages)) > 1)
+        (turns,), fitter = self._adapted([_up_to_last_target(as_typed(messages), context)], tools, trained_turns)
+        whole = self._checked_whole(turns, fitter)
+        splits = self._overlong == "split" or (self._splits and len(trained_turns(turns)) > 1)
         if splits and len(whole) > self.max_length:
-            return self._split(messages, fitter)
-        return self._counting_losses(messages, fitter.conversation(messages, whole))
+            return self._split(turns, fitter)
+        return self._counting_losses(turns, fitter.conversation(turns, whole))
 
     def continuations(
-        self, prompt: str | list[Message], replies: list[Any], tools: Tools = None, may_split: bool = True
+        self, prompt: str | list[MessageDict], replies: list[Any], tools: Tools = None, may_split: bool = True
     ) -> list[list[Tokens]]:
         """Like `replies`, but a reply may also be a trajectory: a list of turns, whose assistant turns are supervised.
 
@@ -155,8 +161,8 @@ class TextEncoder:
         if not any(isinstance(reply, list) for reply in replies):
             return [[tokens] for tokens in self.replies(prompt, replies, tools)]
         self._asked.append(Prompt(prompt, tools))
-        opening = self._turns(prompt)
-        rests = [[reply] if isinstance(reply, dict) else as_turns(reply, "assistant") for reply in replies]
+        opening = self._turns(as_typed(prompt))
+        rests = [as_turns(reply, "assistant") for reply in as_typed(replies)]
         sides = [_up_to_last_target(opening + rest, len(opening)) for rest in rests]
         sides, fitter = self._adapted(sides, tools, trained_turns)
         lengths = [len(self._checked_whole(messages, fitter)) for messages in sides]
@@ -171,7 +177,7 @@ class TextEncoder:
         )
         return fitted
 
-    def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Tokens:
+    def prompt(self, prompt: str | list[MessageDict], tools: Tools = None) -> Tokens:
         """A prompt to generate from, with nothing supervised."""
         self._asked.append(Prompt(prompt, tools))
         limit = self.prompt_limit
@@ -179,7 +185,7 @@ class TextEncoder:
             tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
             opening = int(bool(self._codec.bos))
             return tokens.without(np.arange(opening, opening + len(tokens) - limit))
-        (history,), fitter = self._adapted([self._turns(prompt)], tools, lambda _: [])
+        (history,), fitter = self._adapted([self._turns(as_typed(prompt))], tools, lambda _: [])
         text = fitter.template.render(history, fitter.tools, generate=True)
         check_printed(fitter.template, history, fitter.tools, text, [])
         whole = self._codec.encode(text).tokens([])
@@ -222,12 +228,12 @@ class TextEncoder:
 
     def _replies_from_text(self, prompt: str | list[Message], replies: list[Any], tools: Tools) -> list[Tokens]:
         last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
-        are_strings = all(isinstance(reply, str) or reply.get("unfinished") for reply in replies)
+        are_strings = all(isinstance(reply, str) or (reply.unfinished and not reply.reasoning) for reply in replies)
         if self._joins_strings and isinstance(prompt, str) and are_strings:
             whole = self._joined(prompt, last)
             opening = int(bool(self._codec.bos) or whole[0].ids[0] == self._codec.tokenizer.bos_token_id)
             return fit_replies(whole, opening, self.max_length)
-        if any(reply.get("weight") == 0 for reply in last):
+        if any(reply.weight == 0 for reply in last):
             raise DropRow("nothing_to_train")
         sides, fitter = self._adapted([[*self._turns(prompt), reply] for reply in last], tools, _last_turn)
         history, last = sides[0][:-1], [messages[-1] for messages in sides]
@@ -244,11 +250,11 @@ class TextEncoder:
     def _turns(self, prompt: str | list[Message]) -> list[Message]:
         """The prompt's turns. One that holds a whole decoded conversation would otherwise get the template twice."""
         turns = as_turns(prompt, "user")
-        if self.verbatim or not (turns and turns[-1]["role"] == "user" and is_decoded_chat(turns[-1]["content"])):
+        if self.verbatim or not (turns and turns[-1].role == "user" and is_decoded_chat(turns[-1].text)):
             return turns
         self._template.notes.add("decoded_prompt_split_into_turns")
-        inner = [turns[-1] | turn for turn in parse_decoded_chat(turns[-1]["content"])]
-        return inner if inner[0]["role"] == "system" else turns[:-1] + inner
+        inner = [replace(turns[-1], role=turn.role, parts=turn.parts) for turn in parse_decoded_chat(turns[-1].text)]
+        return inner if inner[0].role == "system" else turns[:-1] + inner
 
     def _refuse_templated(self, text: str) -> None:
         if not self.verbatim and self._template.is_applied_to(text):
@@ -262,38 +268,34 @@ class TextEncoder:
         self, conversations: list[list[Message]], tools: Tools, trained_in: Callable[[list[Message]], list[int]]
     ) -> tuple[list[list[Message]], Fitter]:
         """The conversations in a form that their template prints in full, with control tokens escaped."""
-        self._refuse_templated(next((m["content"] for m in conversations[0] if m["role"] == "user"), ""))
+        self._refuse_templated(next((m.text for m in conversations[0] if m.role == "user"), ""))
         tools = tools or self._templates.tools
         template = self._templates.for_tools if tools else self._templates.usual
-        if any(len(message) > 2 for turns in conversations for message in turns):
-            variables = (name for message in conversations[0] for name in message.get("template_kwargs", ()))
-            if any(name not in template.source for name in variables):
-                template.notes.add("template_kwarg_not_used_by_template")
-            conversations = [self._with_own_marks(turns) for turns in conversations]
+        variables = next(filter(None, [message.template_kwargs for message in conversations[0]]), None)
+        if any(name not in template.source for name in variables or ()):
+            template.notes.add("template_kwarg_not_used_by_template")
+        if variables or self.is_encoder:
+            conversations = [[self._with_own_marks(m, variables) for m in turns] for turns in conversations]
+        conversations = [template.with_reasoning_parsed(in_call_order(turns)) for turns in conversations]
         conversations, tools, notes = printable_form(template, conversations, tools, self._escaped, trained_in)
         template.notes.update(notes)
         return conversations, Fitter(
             self._codec, template, tools, self.max_length, keeps_system=self._overlong == "split"
         )
 
-    def _with_own_marks(self, messages: list[Message]) -> list[Message]:
+    def _with_own_marks(self, message: Message, variables: dict[str, Any] | None) -> Message:
         """A row's template variables must outlast any turns that are cut, and an encoder's text must always end."""
-        variables = next(({"template_kwargs": m["template_kwargs"]} for m in messages if "template_kwargs" in m), {})
-        unwanted = "unfinished" if self.is_encoder else None
-        return [{key: value for key, value in m.items() if key != unwanted} | variables for m in messages]
+        return replace(message, template_kwargs=variables, unfinished=message.unfinished and not self.is_encoder)
 
     def _escaped(self, form: Rewritten) -> Rewritten:
-        is_plain = not form.tools and all(len(message) == 2 for turns in form.conversations for message in turns)
-        if is_plain and not any(self._codec.has_control_token(plain_text(turns)) for turns in form.conversations):
-            return form
-        escaped = self.escape(form.conversations)
-        for turns, originals in zip(escaped, form.conversations, strict=True):
-            for message, given in zip(turns, originals, strict=True):
-                # Templates look for these tags in a reply, and some tokenizers count them as control tokens.
-                if message["role"] == "assistant" and message["content"] != given["content"]:
-                    for tag in _THINK_TAGS:
-                        message["content"] = message["content"].replace(self._codec.escape(tag), tag)
-        return Rewritten(escaped, self.escape(form.tools), form.notes)
+        def escaped(message: Message) -> Message:
+            has_only_text = len(message.parts) == 1 and not (message.name or message.template_kwargs or message.extras)
+            is_safe = has_only_text and message.role != "tool" and not self._codec.has_control_token(message.text)
+            return message if is_safe else message.mapped(self.escape)
+
+        return Rewritten(
+            [list(map(escaped, turns)) for turns in form.conversations], self.escape(form.tools), form.notes
+        )
 
     def _checked_whole(self, messages: list[Message], fitter: Fitter) -> Tokens:
         """The uncut sequence of a conversation's last reply."""
@@ -317,8 +319,7 @@ class TextEncoder:
         eos = self._codec.eos
         head = self._opened(self.escape(prompt))
         texts = [
-            head + self.escape(m["content"]).removesuffix(eos) + eos * (self.is_encoder or not is_open(m))
-            for m in replies
+            head + self.escape(m.text).removesuffix(eos) + eos * (self.is_encoder or not is_open(m)) for m in replies
         ]
         whole = [self._codec.encode(text).tokens([(len(head), len(text))]) for text in texts]
         if any(tokens.supervised[0] for tokens in whole):
@@ -333,7 +334,7 @@ def _last_turn(messages: list[Message]) -> list[int]:
 
 def _up_to_last_target(messages: list[Message], context: int) -> list[Message]:
     """The conversation as far as it has a reply to train. Replies among the first `context` messages are not."""
-    messages = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages[:context]] + messages[context:]
+    messages = [replace(m, weight=0) if m.role == "assistant" else m for m in messages[:context]] + messages[context:]
     if not (trained := trained_turns(messages)):
         raise DropRow("nothing_to_train")
     return messages[: trained[-1] + 1]

@@ -11,9 +11,10 @@ import numpy as np
 from datamodules.core.errors import TooLong
 from datamodules.core.example import Tokens, common_prefix
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.messages import Message
+from datamodules.formats.typed_messages import Message
 from datamodules.text.codec import Codec
-from datamodules.text.template import Rendered, Template, turn
+from datamodules.text.rendering import turn
+from datamodules.text.template import Rendered, Template
 
 _FEW_TOKENS = 16
 NO_ROOM = "no_room_for_a_target"
@@ -143,7 +144,7 @@ class Fitter:
         def has_room(exchange: int) -> bool:
             start, end = starts[exchange : exchange + 2]
             room = budget - self._prompt_length(system + _emptied(history[start:end]) + history[end:])
-            return room >= max(1, sum(bool(message["content"].strip()) for message in history[start:end]))
+            return room >= max(1, sum(bool(message.text.strip()) for message in history[start:end]))
 
         first = bisect_left(range(len(starts) - 1), True, key=has_room)
         kept = history[starts[first] :]
@@ -151,7 +152,7 @@ class Fitter:
 
     def _last_steps(self, system: list[Message], exchange: list[Message], budget: int) -> list[Message]:
         """Drops an agent's oldest calls with their results, if they would leave no room for the user's request."""
-        steps = [at for at, message in enumerate(exchange) if message["role"] == "assistant"]
+        steps = [at for at, message in enumerate(exchange) if message.role == "assistant"]
         request = exchange[: steps[0]] if len(steps) > 1 else []
         least = request if self.keeps_system else _emptied(request)
         if not request or self._prompt_length(system + least + exchange[steps[0] :]) < budget:
@@ -193,7 +194,7 @@ class Fitter:
         encoded = self.codec.encode(text)
         spans = [encoded.inside(*span) for span in self.template.contents(messages, self.tools, text, generate)]
         turns = [range(first, last) for first, last in spans if first < last <= end]
-        if len(turns) > 2 - self.keeps_system and messages[0]["role"] == "system":
+        if len(turns) > 2 - self.keeps_system and messages[0].role == "system":
             turns.insert(len(turns) - 2 + self.keeps_system, turns.pop(0))
         if len(turns) > 1 and count >= len(turns[0]):
             reached = bisect_left(list(accumulate(map(len, turns))), count) + 1
@@ -204,21 +205,19 @@ class Fitter:
 
 
 def trained_turns(messages: list[Message]) -> list[int]:
-    return [
-        at
-        for at, m in enumerate(messages)
-        if m["role"] == "assistant" and m.get("weight") != 0 and "continued" not in m
-    ]
+    return [at for at, message in enumerate(messages) if message.is_trained]
 
 
 def _exchanges(messages: list[Message]) -> tuple[list[Message], list[int]]:
     """The opening system turn, if there is one, and where each exchange starts."""
-    system = [message for message in messages[:1] if message["role"] == "system"]
-    return system, [len(system), *[at for at, message in enumerate(messages) if message["role"] == "user"][1:]]
+    system = [message for message in messages[:1] if message.role == "system"]
+    return system, [len(system), *[at for at, message in enumerate(messages) if message.role == "user"][1:]]
 
 
 def _emptied(messages: list[Message]) -> list[Message]:
-    return [{**message, "content": ""} for message in messages]
+    """The messages without the text that `Template.contents` offers for cutting."""
+    kept = (m.with_reasoning(None) if m.reasoning and m.reasoning.is_inline else m for m in messages)
+    return [message.with_text("") for message in kept]
 
 
 def prompt_budget(prompt: int, reply: int, frame: int, limit: int) -> int:

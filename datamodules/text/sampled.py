@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from datamodules.core.errors import BadRow
 from datamodules.core.example import Tokens
 from datamodules.formats.context import Prompt
-from datamodules.formats.messages import as_turns
 from datamodules.formats.samples import Ids, Sample, is_from_generate, read_prompt_ids, read_samples
+from datamodules.formats.typed_messages import Message, as_turns, as_typed
 from datamodules.sources.row import Row
 from datamodules.text.codec import Codec
 from datamodules.text.fitting import fit_replies
@@ -80,7 +80,7 @@ class Matcher:
             if (
                 sample
                 and sample.ids[-1] not in self.codec.possible_stops
-                and not (isinstance(reply, dict) and reply.get("unfinished"))
+                and not (isinstance(reply, Message) and reply.unfinished)
             ):
                 row.note(NO_STOP)
         if not all(found) and (lacks_text or lacks_prompt):
@@ -117,9 +117,10 @@ class Matcher:
 
     def _find(self, reply: Any, samples: list[Sample], at: int) -> Sample | None:
         """The answers may have been sorted or filtered since they were sampled, so every sample is tried."""
-        if isinstance(reply, list) or (isinstance(reply, dict) and "tool_calls" in reply):
+        if isinstance(reply, list) or (isinstance(reply, Message) and reply.calls):
             return None
-        text, thought = (reply, "") if isinstance(reply, str) else (reply["content"], reply.get("reasoning_content"))
+        (message,) = as_turns(reply, "assistant")
+        text, thought = message.text, message.reasoning.text if message.reasoning else ""
         for sample in (*samples[at:], *samples[:at]):
             for form in self._texts(sample.ids):
                 if (thought.strip() in form and form.rstrip().endswith(text.strip())) if thought else form == text:
@@ -150,12 +151,12 @@ class Matcher:
         ours = self.codec.decode(own)
         if was_cut:  # `generate` has cut it to another max_length than this run has.
             return _is_within(*sorted((ids.tolist(), own.tolist()), key=len))
-        turns = as_turns(prompt.content, "user")
-        last, cue = turns[-1]["content"].strip(), ours.rpartition(turns[-1]["content"].strip() or ours)[2]
+        turns = as_turns(as_typed(prompt.content), "user")
+        last, cue = turns[-1].text.strip(), ours.rpartition(turns[-1].text.strip() or ours)[2]
         if is_from_generate(row) and cue and last + cue in theirs and not theirs.startswith(ours):
             return False  # It has this template, and its `prompt` had every turn, so one has been taken out since.
         for turn in turns:
-            before, text, after = ours.rpartition(turn["content"].strip() or ours)
+            before, text, after = ours.rpartition(turn.text.strip() or ours)
             # Where both have the same frame, the text must fill it, or a shortened prompt would pass.
             left, right = (frame * (frame in theirs) for frame in (before[-_FRAME_CHARS:], after[:_FRAME_CHARS]))
             if text and text != ours and left + text + right not in theirs:
@@ -175,13 +176,13 @@ def _is_within(shorter: list[int], longer: list[int]) -> bool:
 def _with_sample(reply: Any, prompt: Prompt, prompt_ids: Ids, sample: Sample | None, temperature: float) -> Any:
     if isinstance(reply, list):
         return reply
-    text = SampledText(reply if isinstance(reply, str) else reply["content"])
+    text = SampledText(reply if isinstance(reply, str) else reply.text)
     text.prompt, text.prompt_ids, text.sample, text.temperature = prompt, prompt_ids, sample, temperature
-    return text if isinstance(reply, str) else reply | {"content": text}
+    return text if isinstance(reply, str) else reply.with_text(text)
 
 
 def sampled_text(reply: Any) -> SampledText | None:
-    text = reply["content"] if isinstance(reply, dict) else reply
+    text = reply.text if isinstance(reply, Message) else reply
     return text if isinstance(text, SampledText) else None
 
 

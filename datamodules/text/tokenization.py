@@ -15,7 +15,8 @@ from datamodules.sources.row import Row
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import Templates, TextEncoder
 from datamodules.text.pretrained import Pretrained
-from datamodules.text.template import Template, own_templates
+from datamodules.text.rendering import own_templates
+from datamodules.text.template import Template
 
 USUAL_LENGTH = 2048
 """Most rows are shorter. Without a `max_length`, nothing is padded or planned for more unless the data has it."""

@@ -1,0 +1,54 @@
+"""Matches tools' results to the calls of the turn before them, since templates print results by their position."""
+
+from itertools import groupby
+
+from datamodules.core.errors import BadRow
+from datamodules.formats.typed_messages import Message, ToolCall
+
+
+def in_call_order(messages: list[Message], field: str = "messages") -> list[Message]:
+    """The conversation with each run of results in the order of its calls. Files may reuse ids from turn to turn."""
+    if all(message.role != "tool" for message in messages):
+        return messages
+    ordered: list[Message] = []
+    calls: list[ToolCall] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        turns = list(run)
+        if role == "tool" and calls:
+            earlier_ids = {str(call.id) for turn in ordered for call in turn.calls} if len(calls) == 1 else set()
+            turns = _sorted(turns, calls, earlier_ids, field)
+        calls = [call for turn in turns for call in turn.calls]
+        ordered += turns
+    return ordered
+
+
+def _sorted(results: list[Message], calls: list[ToolCall], earlier_ids: set[str], field: str) -> list[Message]:
+    """A result belongs to the call with its id. Without an id it goes by its tool's name, and then by its position."""
+    places: dict[int, int] = {}
+    by_id: dict[str, list[int]] = {}
+    for place, call in enumerate(calls):
+        if call.id:
+            by_id.setdefault(str(call.id), []).append(place)
+    for number, result in enumerate(results):
+        if same := by_id.get(str(result.call_id)):
+            places[number] = same.pop(0) if len(same) > 1 else same[0]
+        elif result.call_id and by_id and (len(calls) > 1 or str(result.call_id) in earlier_ids):
+            raise BadRow(
+                field,
+                f"a tool's result has the id {result.call_id!r:.60}, and no call in the turn before it has that id. "
+                "Put each result after its call, with that call's id.",
+            )
+    unanswered = sorted(set(range(len(calls))) - set(places.values()))
+    for by_name in (True, False):
+        for number, result in enumerate(results):
+            fitting = (place for place in unanswered if not by_name or calls[place].name == result.name)
+            if number not in places and (place := next(fitting, -1)) >= 0:
+                places[number] = place
+                unanswered.remove(place)
+    if unanswered and unanswered[0] < max(places.values()):
+        raise BadRow(
+            field,
+            f"the call of {calls[unanswered[0]].name!r:.60} has no result, and a later call of its turn has one, "
+            "which would be shown in its place. Give each call a result, or remove that call.",
+        )
+    return [results[number] for number in sorted(range(len(results)), key=lambda at: places.get(at, len(calls)))]

@@ -1,0 +1,243 @@
+"""The one form that a message has between the readers and the chat template, whichever way its file spelled it.
+
+Public functions take and give messages as dictionaries. `as_typed` and `as_dicts` convert at that boundary.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+MessageDict = dict[str, Any]
+"""`role` and `content`, and perhaps `tool_calls`, `reasoning_content`, `name` and `tool_call_id`. Packlight adds
+`weight`, `unfinished`, `continued` and `template_kwargs`, which `Message` explains."""
+
+UNPARSED = "unparsed_arguments"
+"""The one argument of a call whose arguments are no JSON object. It holds their text, which a template prints back."""
+_UNPARSED_CALL = re.compile(rf'\{{\s*"{UNPARSED}":\s*("(?:[^"\\]|\\.)*")\s*\}}')
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+    opening: str = ""
+    """The mark that stood before it in the reply's text, such as `<think>`, with the white space around that."""
+    closing: str = ""
+    """The mark that stood after it. Both marks are empty if the reasoning had a field of its own."""
+
+    @property
+    def is_inline(self) -> bool:
+        return bool(self.opening or self.closing)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Any
+    id: Any = None
+
+    @property
+    def function(self) -> dict[str, Any]:
+        return {"name": self.name, "arguments": self.arguments}
+
+    def as_json(self) -> str:
+        return with_calls_as_written(json.dumps(self.function, ensure_ascii=False))
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    text: str
+    call_id: Any = None
+
+
+Part = Text | Reasoning | ToolCall | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    """`system`, `user`, `assistant` or `tool`."""
+    parts: tuple[Part, ...]
+    """Any reasoning, then the text or the tool's result, then any calls."""
+    weight: float = 1
+    """It is 0 for a reply that is only context."""
+    name: str = ""
+    """The speaker or, for a result, the tool."""
+    unfinished: bool = False
+    """Whether the reply was cut off while it was generated."""
+    continued: bool = False
+    """Whether this is the start of a reply, which ends a prompt, and from which the reply goes on."""
+    template_kwargs: dict[str, Any] | None = None
+    """The row's own variables for the template."""
+    extras: dict[str, Any] | None = None
+    """Other keys that a task has put in a message. The template gets them as they are."""
+
+    @classmethod
+    def of(
+        cls,
+        role: str,
+        text: str = "",
+        reasoning: str = "",
+        calls: Sequence[ToolCall] = (),
+        call_id: Any = None,
+        **marks: Any,
+    ) -> Self:
+        body = ToolResult(text, call_id) if role == "tool" else Text(text)
+        return cls(role, (Reasoning(reasoning), body, *calls) if reasoning else (body, *calls), **marks)
+
+    @property
+    def body(self) -> Text | ToolResult:
+        return self.parts[isinstance(self.parts[0], Reasoning)]  # type: ignore[return-value]
+
+    @property
+    def text(self) -> str:
+        return self.body.text
+
+    @property
+    def reasoning(self) -> Reasoning | None:
+        return first if isinstance(first := self.parts[0], Reasoning) else None
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        return self.parts[1 + isinstance(self.parts[0], Reasoning) :]  # type: ignore[return-value]
+
+    @property
+    def call_id(self) -> Any:
+        return body.call_id if isinstance(body := self.body, ToolResult) else None
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role == "assistant" and self.weight != 0 and not self.continued
+
+    def with_text(self, text: str) -> Self:
+        body = self.body
+        return replace(self, parts=tuple(replace(body, text=text) if part is body else part for part in self.parts))
+
+    def with_reasoning(self, reasoning: Reasoning | None) -> Self:
+        return replace(self, parts=(*filter(None, [reasoning]), self.body, *self.calls))
+
+    def with_calls(self, calls: Sequence[ToolCall]) -> Self:
+        return replace(self, parts=(*filter(None, [self.reasoning]), self.body, *calls))
+
+    def mapped(self, change: Callable[[Any], Any]) -> Self:
+        """The message with a function applied to all that a user wrote in it: strings, and JSON values."""
+        parts = (
+            ToolCall(change(part.name), change(part.arguments), change(part.id))
+            if isinstance(part, ToolCall)
+            else ToolResult(change(part.text), change(part.call_id))
+            if isinstance(part, ToolResult)
+            else replace(part, text=change(part.text))
+            for part in self.parts
+        )
+        others = {name: change(getattr(self, name)) for name in ("name", "template_kwargs", "extras")}
+        return replace(self, parts=tuple(parts), **others)
+
+    def as_text(self) -> str:
+        """All that the message says, its reasoning and its calls included."""
+        said = (part.as_json() if isinstance(part, ToolCall) else part.text for part in self.parts)
+        return "\n".join(filter(None, said))
+
+    def as_dict(self) -> MessageDict:
+        message: MessageDict = {"role": self.role, "content": self.text}
+        if len(self.parts) > 1:
+            if calls := self.calls:
+                message["tool_calls"] = [
+                    ({"id": call.id} if call.id else {}) | {"type": "function", "function": call.function}
+                    for call in calls
+                ]
+            if reasoning := self.reasoning:  # Templates differ in which of the two keys they read.
+                message["reasoning_content"] = message["thinking"] = reasoning.text
+        if self.name:
+            message["name"] = self.name
+        if self.role == "tool" and self.call_id:
+            message["tool_call_id"] = self.call_id
+        if self.weight != 1:
+            message["weight"] = self.weight
+        if self.unfinished or self.continued or self.template_kwargs:
+            message |= {name: mark for name in _MARKS if (mark := getattr(self, name))}
+        return message | self.extras if self.extras else message
+
+    @classmethod
+    def from_dict(cls, message: MessageDict) -> Self:
+        if len(message) == 2 and isinstance(message.get("content"), str):
+            return cls.of(message["role"], message["content"])
+        left = dict(message)
+        text, thoughts = left.pop("content", None), [left.pop(key, None) for key in ("reasoning_content", "thinking")]
+        calls = [
+            ToolCall(call["function"]["name"], call["function"].get("arguments", {}), call.get("id"))
+            for call in left.pop("tool_calls", None) or ()
+        ]
+        marks = {name: left.pop(name) for name in ("weight", "name", *_MARKS) if left.get(name) is not None}
+        role, call_id = left.pop("role"), left.pop("tool_call_id", None)
+        text = "" if text is None else text
+        return cls.of(role, text, thoughts[0] or thoughts[1], calls, call_id, **marks, extras=left or None)
+
+
+_MARKS = ("unfinished", "continued", "template_kwargs")
+
+
+def as_typed(value: Any) -> Any:
+    """A `Message` for each dictionary in a value that is one, or a list that holds some. Strings stay as they are."""
+    if isinstance(value, list):
+        return list(map(as_typed, value))
+    return Message.from_dict(value) if isinstance(value, dict) else value
+
+
+def as_dicts(value: Any) -> Any:
+    """The reverse of `as_typed`."""
+    if isinstance(value, list):
+        return list(map(as_dicts, value))
+    return value.as_dict() if isinstance(value, Message) else value
+
+
+def as_turns(value: str | Message | list[Message], role: str) -> list[Message]:
+    """A string as the one turn of this role, a message as a list of one, and a conversation as it is."""
+    if isinstance(value, list):
+        return value
+    return [Message(role, (Text(value),)) if isinstance(value, str) else value]
+
+
+def plain_text(value: str | list[Message]) -> str:
+    """The same string for the same prompt, whichever way it was spelled."""
+    return value if isinstance(value, str) else "\n".join([message.text for message in value])
+
+
+def with_calls_as_written(text: str) -> str:
+    """Puts the text of `UNPARSED` arguments in place of the JSON object that has stood in for it."""
+    return _UNPARSED_CALL.sub(lambda match: json.loads(match[1]), text) if UNPARSED in text else text
+
+
+class PromptText(str):
+    """A prompt as one string, for `Example.prompt`. It remembers its conversation, by which the rows are split."""
+
+    turns: list[Message]
+    """Turns that hold all the row's requests, tool results and system turn."""
+    prompt: list[Message]
+    """The turns that the `replies` answer."""
+    replies: list[list[Message]]
+    """Each is one message, or the turns of a trajectory."""
+    context: str
+    """What a task that uses no template has put before the prompt."""
+
+    def __new__(cls, text: str, turns: Sequence[Message] = (), context: str = "") -> Self:
+        made = super().__new__(cls, text)
+        made.turns = made.prompt = list(turns)
+        made.replies, made.context = [], context
+        return made
+
+    def answered(self, replies: Sequence[Any], prompt: list[Message] | None = None) -> Self:
+        """Records the row's replies, and the prompt that they answer if that is not all of `turns`."""
+        self.replies = [as_turns(reply, "assistant") for reply in replies]
+        self.prompt = self.turns if prompt is None else prompt
+        return self
+
+
+def turns_of(prompt: str) -> list[Message]:
+    """The turns of an `Example.prompt`, which a user's task may give as a plain string."""
+    return getattr(prompt, "turns", None) or as_turns(prompt, "user")

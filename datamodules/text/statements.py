@@ -1,0 +1,38 @@
+"""Says whether a template's output holds what a message says, although the template may trim, quote or escape it."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from datamodules.formats.typed_messages import UNPARSED, Message
+
+_WORD = re.compile(r"(?<![/<|\w])\w+")
+"""Words in tags, and switches such as `/no_think`, do not count, because a template may act on them and drop them."""
+
+
+def statements(message: Message) -> Iterator[str]:
+    """The message's text, and the name and the arguments of each of its calls."""
+    yield message.text.strip()
+    for call in message.calls:
+        yield call.name
+        yield from (said for said in leaves(call.arguments, with_keys=True) if said != UNPARSED)
+
+
+def leaves(value: Any, with_keys: bool) -> Iterator[str]:
+    """The strings and numbers in a JSON value. Templates spell true, false and null in their own ways."""
+    if isinstance(value, dict):
+        value = [*(value if with_keys else ()), *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from leaves(item, with_keys)
+    elif value is not None and not isinstance(value, bool):
+        yield value if isinstance(value, str) else json.dumps(value)
+
+
+def lacks(text: str, said: str) -> bool:
+    """Whether a statement is missing from the text. One that is not there as it is counts if all its words are."""
+    if said in text:
+        return False
+    words, text = {*_WORD.findall(said.lower())}, text.lower()
+    return any(word not in text and json.dumps(word)[1:-1] not in text for word in words)
