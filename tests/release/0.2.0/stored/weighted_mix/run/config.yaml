@@ -1,0 +1,107 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 2
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: run
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: tasks.DPO
+  init_args:
+    loss: sigmoid
+    beta: 0.1
+    label_smoothing: 0.0
+    gamma: 0.5
+    nll_weight: 0.0
+    reference_name: null
+    ranking: pairwise
+    discopop_tau: 0.05
+    model_name: null
+    lr: 0.01
+    schedule: constant
+    warmup: 0.0
+    weight_decay: 0.0
+    lora_rank: 2
+    lora_alpha: null
+    lora_modules: null
+    gradient_checkpointing: false
+    dropout: false
+    init_from: null
+    forward_tokens: null
+    quantize: null
+    compile: false
+data:
+  class_path: datamodules.PreferenceDM
+  init_args:
+    model_name: model
+    train_data:
+    - path: rows.jsonl
+      weight: 0.5
+    - path: more.jsonl
+      weight: 2
+    val_data: null
+    test_data: null
+    predict_data: null
+    val_fraction: 0.25
+    folds: null
+    fold: null
+    metrics_by: null
+    columns: null
+    where: null
+    relabel: null
+    defaults: null
+    chat_template: null
+    chat_template_kwargs: null
+    special_tokens: null
+    revision: null
+    trust_remote_code: false
+    max_length: null
+    overlong: truncate
+    bad_rows: error
+    batch_size: 4
+    max_tokens: null
+    packing: auto
+    group_prompts: false
+    padding_side: right
+    pad_to_multiple_of: null
+    pad_to_max_length: false
+    seed: null
+    num_workers: 0
+    cache_dir: null

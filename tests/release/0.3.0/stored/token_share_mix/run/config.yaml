@@ -1,0 +1,116 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 2
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: run
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: tasks.SFT
+  init_args:
+    max_new_tokens: 8
+    model_name: null
+    lr: 0.01
+    schedule: constant
+    warmup: 0.0
+    weight_decay: 0.0
+    balancing_weight: null
+    lora_rank: 2
+    lora_alpha: null
+    lora_modules: null
+    train_stop_token: true
+    quantize: null
+    init_from: null
+    gradient_checkpointing: false
+    dropout: false
+    forward_tokens: null
+    compile: false
+data:
+  class_path: datamodules.SupervisedDM
+  init_args:
+    train_on: all
+    model_name: model
+    train_data:
+    - path: rows.jsonl
+      token_share: 0.7
+    - path: more.jsonl
+      token_share: 0.3
+    val_data: null
+    test_data: null
+    predict_data: null
+    prepared: null
+    deduplicate: false
+    exclude: null
+    val_fraction: 0.25
+    folds: null
+    fold: null
+    holdout_by: conversation
+    overlap: drop
+    metrics_by: null
+    columns: null
+    where: null
+    relabel: null
+    defaults: null
+    row_weights: true
+    recorded_outputs: true
+    ambiguous: refuse
+    most_dropped: 0.9
+    stored_logprobs: check
+    chat_template: null
+    chat_template_kwargs: null
+    special_tokens: null
+    add_stop_token: true
+    reasoning: keep
+    revision: null
+    trust_remote_code: false
+    max_length: null
+    length_cap: 32768
+    overlong: null
+    bad_rows: error
+    batch_size: 4
+    max_tokens: null
+    packing: auto
+    group_prompts: false
+    padding_side: right
+    pad_to_multiple_of: null
+    pad_to_max_length: false
+    seed: null
+    num_workers: 0
+    cache_dir: null
