@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.core.errors import PacklightError
 from datamodules.options import DATA_OPTIONS
 
@@ -27,6 +28,8 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
 """How earlier releases behaved. Even in Python, a checkpoint's value of these holds unless another is given."""
 UNKNOWN = "unknown"
 """The key of weights that an export did not record."""
+EARLY_PACKS = ", as 0.2.0 packed it"
+"""Follows a run's flat layout if its packs may have been planned as padded ones, which format 2 did not record."""
 
 SAVED_CONFIG = "# lightning.pytorch=="
 """How a config begins that a run has written, and that therefore lists every option."""
@@ -125,6 +128,8 @@ def _to_format_3(saved: Saved, states: dict[str, Saved]) -> None:
         identity.update(order=order, per_step=int(per_step))
         if max_tokens:
             layout = "bucketed" if order == "bucketed" else layout
+            if layout in FLAT_LAYOUTS and not shares and "weights" in saved:  # One's own module declares its own needs.
+                layout += EARLY_PACKS
             identity.update(
                 max_tokens=int(max_tokens), layout=layout, multiple=int(multiple), shares_tokens=bool(shares)
             )

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -13,6 +14,7 @@ from datamodules.batching.plan import Plan
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.resume import lightning_internals
+from datamodules.resume.migrations import EARLY_PACKS
 from datamodules.resume.record import Identity, Position, Progress
 
 
@@ -48,9 +50,20 @@ class Resumption:
         """The epoch and the step at which the run begins or goes on. They are final once `begin` has been called."""
         return (self._stored.position.epoch, self._stored.position.step) if self._stored else (0, 0)
 
+    def keep_plan(self, trainer: Any) -> None:
+        """Plans the steps as padded ones if the stored run did, even if its model no longer pads batches again."""
+        if self._stored is None:
+            return
+        then, data = self._stored.identity, trainer.datamodule
+        if then.order == "bucketed" or (str(then.layout).endswith(EARLY_PACKS) and _is_hybrid(trainer.model)):
+            data.declare_needs(replace(data.batch_loaders.needs, repads=True))
+
     def begin(self, identity: Identity) -> None:
         """Records this run's identity, and refuses to continue a stored run that has another."""
-        self._identity, stored = identity, self._stored
+        stored = self._stored
+        if stored and stored.identity.layout == f"{identity.layout}{EARLY_PACKS}":
+            identity = replace(identity, layout=stored.identity.layout)  # So later checkpoints have the mark too.
+        self._identity = identity
         if stored is None or stored.identity == identity:
             return
         excused = replace(stored.identity, data=identity.data, shares_tokens=identity.shares_tokens)
@@ -76,12 +89,19 @@ class Resumption:
         if self._stored is None or self._has_gone_on:  # The learning-rate finder restores a checkpoint in mid-run.
             self._stored = lightning_internals.record_in_restoration(trainer).progress[name]
         self._is_waiting = True
+        self.keep_plan(trainer)
         lightning_internals.restore_position(trainer, self._stored.position, self._go_on)
 
     def _go_on(self) -> Position:
         assert self._stored is not None
         self._is_waiting, self._has_gone_on = False, True
         return self._stored.position
+
+
+def _is_hybrid(model: Any) -> bool:
+    """Whether it has the layers of LFM2 or Qwen3.5, for which 0.2.0 padded each flat batch again."""
+    kinds = (getattr(getattr(part, "config", None), "layer_types", None) or () for part in model.modules())
+    return not {"conv", "linear_attention"}.isdisjoint(chain.from_iterable(kinds))
 
 
 def _changes(then: Identity, now: Identity) -> str:

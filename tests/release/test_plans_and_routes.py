@@ -1,0 +1,157 @@
+"""Runs of 0.2.0 and 0.3.0 on each route and with each kind of plan, and what else those releases stored.
+
+Each run was stopped after its second step. Beside it are its rows, its `predictions.jsonl` for `predict.jsonl`, the
+numbers of the rows that it validated on in `held_out.json`, and the metrics of the `whole` run. The released code made
+them all, from the models in `0.2.0/stored`, and they are never made again.
+"""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from datamodules import PreferenceDM
+from tasks import DPO
+from tests.helpers import fit, metric, read_jsonl, write_jsonl
+
+RELEASES = Path(__file__).parent
+OF_BOTH = (
+    "tokenwise tokenwise_max_tokens lfm2 lfm2_shared_max_tokens qwen3_5 encoder bucketed group_prompts "
+    "max_tokens_shared max_tokens_bucketed weighted_mix"
+)
+OF_THE_SECOND = "lfm2_shared lfm2_max_tokens lfm2_packed_max_tokens qwen3_5_grouped_max_tokens max_tokens_packed"
+OF_THE_THIRD = (
+    "holdout folds holdout_by_column token_share_mix lora prepared no_stop_token last_turn critic_template think_tags"
+)
+RUNS = [
+    *(f"0.2.0/{name}" for name in f"{OF_BOTH} {OF_THE_SECOND}".split()),
+    *(f"0.3.0/{name}" for name in f"{OF_BOTH} {OF_THE_THIRD}".split()),
+]
+LAST = "--ckpt_path=run/last.ckpt"
+
+
+def unpack(run):
+    release, name = run.split("/")
+    for models in ("model", "models"):
+        shutil.copytree(RELEASES / "0.2.0/stored" / models, models)
+    shutil.copytree(RELEASES / release / "stored" / name, ".", dirs_exist_ok=True)
+
+
+def approximately(value):
+    if isinstance(value, dict):
+        return {name: approximately(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(approximately, value))
+    return pytest.approx(value, 1e-5, 1e-3) if isinstance(value, float) else value
+
+
+def assert_predicts(cli, *flags, stored="predictions.jsonl"):
+    cli("predict", *flags, "--data.predict_data=predict.jsonl", "--output=again.jsonl")
+    assert read_jsonl("again.jsonl") == approximately(read_jsonl(stored))
+
+
+def assert_validates_on_its_rows(cli):
+    cli("validate", LAST, "--output=validated.jsonl")
+    assert [line["row"] for line in read_jsonl("validated.jsonl")] == json.loads(Path("held_out.json").read_text())
+
+
+def assert_whole_curve():
+    assert len(metric("whole", "train/loss")) > 2
+    for name in ("train/loss", "train/examples"):
+        assert metric("run", name) == pytest.approx(metric("whole", name), abs=1e-4)
+    assert metric("run", "val/loss")[-1] == pytest.approx(metric("whole", "val/loss")[-1], abs=1e-4)
+
+
+@pytest.mark.sampled(
+    *(run for run in RUNS if run.startswith("0.3.0")),
+    *("0.2.0/lfm2", "0.2.0/qwen3_5_grouped_max_tokens", "0.2.0/max_tokens_packed"),
+)
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_predicts_exports_and_keeps_its_curve_and_its_held_out_rows(cli, run):
+    unpack(run)
+    assert_predicts(cli, LAST)
+    cli("export", LAST, "--output=exported")
+    assert Path("exported/model.safetensors").exists()
+    cli("fit", LAST)
+    assert_whole_curve()
+    assert_validates_on_its_rows(cli)
+
+
+@pytest.mark.parametrize(
+    "run", ["0.2.0/blank_completions", "0.3.0/blank_completions", "0.3.0/dropped_as_overlap", "0.3.0/tool_turns"]
+)
+def test_a_run_whose_examples_have_changed_resumes_and_keeps_its_held_out_rows(cli, run):
+    """A quarter of the completions are blank; sound rows were dropped for sharing an instruction with `val_data`; tool
+    results are out of order, and some empty turns have their call under unknown keys."""
+    unpack(run)
+    assert_validates_on_its_rows(cli)
+    cli("fit", LAST)
+    assert torch.load("run/last.ckpt")["global_step"] == len(metric("run", "train/loss")) > 2
+    assert_validates_on_its_rows(cli)
+
+
+@pytest.mark.sampled("lfm2", "lfm2_shared_max_tokens", "lfm2_packed_max_tokens")
+@pytest.mark.parametrize(
+    "name", [run[6:] for run in RUNS if run.startswith(("0.2.0/lfm2", "0.2.0/qwen", "0.2.0/max_tokens_packed"))]
+)
+def test_a_run_keeps_the_plan_of_the_second_release_in_python_and_when_it_is_resumed_again(name):
+    """That release padded the flat batches of a hybrid again, and planned them so. Those of a Llama it did not."""
+    unpack(f"0.2.0/{name}")
+    stored, curve = torch.load("run/last.ckpt")["packlight"], metric("whole", "train/loss")
+    for path, step in (("run/last.ckpt", 2), ("again/step=3.ckpt", 3)):
+        module, data = DPO(**stored["model"]["init_args"]), PreferenceDM(**stored["data"]["init_args"])
+        saver = ModelCheckpoint("again", "{step}", every_n_train_steps=3, save_top_k=-1)
+        options = {"max_epochs": int(metric("whole", "epoch")[-1]) + 1, "gradient_clip_val": 1.0}
+        watch = fit(module, data, [saver], path, enable_checkpointing=True, **options)
+        assert watch.losses == pytest.approx(curve[step:], abs=1e-4)
+        assert all("paths" in batch for batch in watch.batches)
+
+
+def test_a_hybrids_run_of_the_second_release_resumes_with_its_config_too(cli):
+    unpack("0.2.0/lfm2")
+    cli("fit", "--config=run/config.yaml", LAST, "--trainer.max_steps=-1")
+    assert_whole_curve()
+
+
+@pytest.mark.sampled("lfm2_shared_max_tokens-max_tokens=800")
+@pytest.mark.parametrize("name, batch", [("lfm2", "batch_size=2"), ("lfm2_shared_max_tokens", "max_tokens=800")])
+def test_a_hybrids_run_of_the_second_release_is_refused_for_a_users_change(cli, name, batch):
+    unpack(f"0.2.0/{name}")
+    assert "the seed was 0" in cli("fit", LAST, "--data.seed=1", fails=True)
+    assert "the global batch" in cli("fit", LAST, f"--data.{batch}", "--trainer.accumulate_grad_batches=1", fails=True)
+    assert "the order of examples" in cli("fit", LAST, "--data.packing=packed", fails=True)
+    write_jsonl("rows.jsonl", [row | {"chosen": "yes"} for row in read_jsonl("rows.jsonl")])
+    assert "the training data changed" in cli("fit", LAST, fails=True)
+
+
+@pytest.mark.parametrize(
+    "name, folder",
+    [("lora", "export"), ("lora", "adapter"), ("no_stop_token", "export"), ("critic_template", "export")],
+)
+def test_an_export_of_the_third_release_scores_as_it_did_and_as_its_checkpoint(cli, name, folder):
+    unpack(f"0.3.0/{name}")
+    assert_predicts(cli, f"--data.model_name={folder}", stored=f"{folder}.jsonl")
+    assert read_jsonl("again.jsonl") == approximately(read_jsonl("predictions.jsonl"))
+
+
+def test_a_prepared_folder_of_the_third_release_has_its_test_split_and_trains_a_new_run(cli):
+    unpack("0.3.0/prepared")
+    cli("test", LAST, "--output=again.jsonl")
+    assert read_jsonl("again.jsonl") == approximately(read_jsonl("tested.jsonl"))
+    cli("fit", "--config=run/config.yaml", "--trainer.max_steps=-1", "--overwrite=true")
+    assert_whole_curve()
+    assert_validates_on_its_rows(cli)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_pickled_model_of_the_third_release_gives_its_logits_and_still_shares(log, family):
+    folder = RELEASES / "0.3.0/stored/pickled"
+    model, stored = pickle.loads((folder / f"{family}.pkl").read_bytes()), torch.load(folder / "logits.pt")
+    ids = stored["input_ids"]
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    torch.testing.assert_close(logits[:, -4:], stored[family], atol=1e-4, rtol=1e-4)
+    assert "computes each shared prefix once" in log.text
