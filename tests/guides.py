@@ -4,9 +4,10 @@ import re
 import shlex
 from pathlib import Path
 
-from tests.helpers import ROOT, SMOL
+from tests.helpers import ROOT
 
 DOCS = ROOT / "docs"
+MODELS = r"HuggingFaceTB/SmolLM2-\d+M(-Instruct)?|Qwen/Qwen2\.5-1\.5B-Instruct"
 
 
 def blocks(page, language, folder=DOCS):
@@ -17,9 +18,9 @@ def blocks(page, language, folder=DOCS):
 def commands(page, model, language="bash", folder=DOCS):
     """The words of each Packlight command on a page, with its shell variables filled in."""
     for block in blocks(page, language, folder):
-        text = re.sub(rf"{SMOL.removesuffix('-Instruct')}(-Instruct)?", model, block.replace("\\\n", ""))
+        text = re.sub(MODELS, model, block.replace("\\\n", ""))
         text = text.replace("datamodules/", f"{ROOT}/datamodules/")
-        for name, value in reversed(re.findall(r"^(\w+)=(.*)", text, re.MULTILINE)):
+        for name, value in reversed(re.findall(r"^(?:\$ )?(\w+)=(.*)", text, re.MULTILINE)):
             text = text.replace(f"${name}", "" if value.startswith("$(") else value.strip('"'))
         for command in re.findall(r"(?:train\.py|packlight) (\w+ -.*)", re.sub(r" # .*", "", text)):
             words = shlex.split(command)
