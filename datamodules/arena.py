@@ -27,7 +27,7 @@ Turn = tuple[str, str, str]
 
 
 class ArenaDataset(TaskDataset):
-    fields = ("prompt", *Spellings.BATTLE, "turn", "id", *Spellings.CONTEXT)
+    fields = ("prompt", *Spellings.BATTLE, *Spellings.SIGNED_PREFERENCE, "turn", "id", *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
         battle = read_battle(row, labelled=self.split != "predict")
@@ -176,6 +176,10 @@ class ArenaDM(BaseDM):
             if len(PLACEHOLDER.findall(template)) != 1:
                 raise PacklightError(f"{name}_template must hold exactly one placeholder, such as {{text}}.")
         super().__init__(*args, **kwargs)
+
+    @property
+    def uses_chat_template(self) -> bool:  # type: ignore[override]
+        return bool(self.hparams.use_chat_template)
 
     def submission_row(self, number: int, result: dict[str, Any] | None) -> dict[str, Any]:
         """A line of a Kaggle submission. That format cannot mark a skipped row, so such a row gets even odds."""

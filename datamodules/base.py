@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -14,17 +14,20 @@ from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.needs import Needs
 from datamodules.batching.sampler import Loader, Loop, restore_floats
+from datamodules.core.conventions import Conventions
 from datamodules.core.declaring import plain, takes
 from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.example import Example
 from datamodules.core.ranks import Log, gathered, global_seed, together
-from datamodules.options import SOURCE_OPTIONS, DataOptions
+from datamodules.options import SOURCE_OPTIONS, SPLITS, VERBATIM, DataOptions
 from datamodules.report.summary import summarize
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.inheritance import check_sample_fits, inherited_options, passes_on
+from datamodules.resume.migrations import conventions_of
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
+from datamodules.resume.stored_splits import held_out_rows, may_have_changed_by_release, seen_examples
 from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
 from datamodules.store.prepared import PreparedFolder
@@ -48,6 +51,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     """The data to use when none is given: the path of two files, less their `.train.jsonl` and `.eval.jsonl`."""
     non_scoring_options: ClassVar[tuple[str, ...]] = ()
     """The task's options that have no effect on a model's outputs. An export passes on all the others."""
+    uses_chat_template: ClassVar[bool] = True
+    """If the task lays out its own text, the options for a template are refused, and an export gets none."""
     submission_row: Callable[[int, dict[str, Any] | None], dict[str, Any]] | None = None
     """A method that lets `predict` write CSV. It gets a row's number and its result, and gives the cells by column."""
 
@@ -75,6 +80,10 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self._plain_sampler: Any = None
         self._has_run = self._is_for_training = False
         self._of_checkpoint: dict[str, Any] = {}
+        self._stored = RunRecord()
+        """The run that has trained the model, whose tokens and held-out rows this DataModule keeps to."""
+        self._conventions, self._stored_options = Conventions(), list[dict[str, Any]]()
+        self._earlier_splits: Splits | None = None
 
     # What a program uses.
 
@@ -126,7 +135,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if self._arguments.inherited is None:  # Outside a Trainer, only the sources say what the data is for.
             given = self.base_options.given_data
             self._inherit_options(None, is_training="train" in given or not given)
-        return Tokenization(self.base_options, self.model_files(self.base_options.model_name))
+        self._check_template_is_used()
+        return Tokenization(self.base_options, self.model_files(self.base_options.model_name), self._conventions)
 
     @cached_property
     def prepared_splits(self) -> Splits:
@@ -135,7 +145,17 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if not self.base_options.has_data and self.bundled_sample:
             self.notices.once(f"No data was given, so {type(self).__name__} uses its bundled sample.")
             specs = sample_specs(self.bundled_sample)
-        return Splits(specs, self.base_options, tokenization, self.dataset_class, self.task_options, self.notices)
+        splits = Splits(specs, self.base_options, tokenization, self.dataset_class, self.task_options, self.notices)
+        splits.stored_holdout = self._held_out_rows
+        if not self._conventions.checks_own_data:
+            then = self._stored.data.init_args if self._stored.data else self.hparams
+            is_own = {name: then.get(f"{name}_data") == self.hparams[f"{name}_data"] for name in SPLITS}
+            splits.unchecked = frozenset(
+                name for name in SPLITS if is_own[name] or (name == "train" and self._is_for_training)
+            )
+        if self._earlier_splits:
+            splits.succeed(self._earlier_splits)
+        return splits
 
     @property
     def batch_loaders(self) -> Loaders:
@@ -158,7 +178,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         return Pretrained(name, self.base_options.revision, self.base_options.trust_remote_code, self.hub_commits)
 
     def follow_run(self, record: RunRecord) -> None:
-        """Takes hub models from the commits that a stored run used, unless the user now names another revision."""
+        """Keeps to a stored run's held-out rows and conventions, and to its commits unless the user names another."""
         commits, name = dict(record.commits), self.base_options.model_name
         if self.base_options.revision not in (None, record.data and record.data.init_args.get("revision")):
             commits.pop(name, None)
@@ -166,6 +186,12 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._forget_parts()
         self.hub_commits.update(commits)
         self._of_checkpoint = record.followed_options("data")
+        self._keep_to(record)
+
+    def record_of_rows(self) -> RunRecord:
+        """What a checkpoint keeps of this DataModule's rows, and of the way in which they became tokens."""
+        splits = self.prepared_splits
+        return RunRecord(conventions=self._conventions, held_out=splits.held_out, trained_on=splits.trained_on)
 
     def serve(self, module: Any) -> None:
         """Prepares samples from their text, and not from their ids, if the module says that it `prefers_text`."""
@@ -176,6 +202,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
         """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
+        self._resumption.keep_plan(trainer)  # Under FSDP, this is asked before the checkpoint is restored.
         batches, limit = len(self._training_loader(Loop(trainer.accumulate_grad_batches))), trainer.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         steps, (epoch, step) = -(-batches // trainer.accumulate_grad_batches), self._resumption.start()
@@ -244,7 +271,10 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         return restore_floats(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._resumption.state_dict(self.trainer)
+        if not (state := self._resumption.state_dict(self.trainer)):
+            return state
+        held_out = self.prepared_splits.held_out
+        return state | {"conventions": self._conventions.as_dict(), "held_out": held_out and asdict(held_out)}
 
     def teardown(self, stage: str) -> None:
         self._has_run = True
@@ -260,22 +290,55 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._is_for_training |= self.trainer.state.fn == "fit"
             module = self.trainer.lightning_module
             trained = record or getattr(module, "trained_run", None)
+            if trained and stage != "fit":
+                self._keep_to(trained)
             name = getattr(module, "hparams", {}).get("model_name")
             export = self._inherit_options(name, is_training=self._is_for_training or trained is not None)
             self.serve(module)
             if self.bundled_sample and not (self.base_options.has_data or self._is_for_training):
                 check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
-        self.prepared_splits.for_stage(stage)
+        splits = self.prepared_splits
+        splits.for_stage(stage)
         if trained and stage in ("validate", "test"):
-            by = trained.data.init_args.get("holdout_by") if trained.data else None
-            self.prepared_splits.report_apart(STAGE_SPLITS[stage], trained.trained_on, by)
+            splits.report_apart(STAGE_SPLITS[stage], seen_examples(trained, splits, STAGE_SPLITS[stage]))
+        elif stage == "fit" and "val" in splits.specs and self.base_options.overlap == "drop":
+            splits.report_apart("val", splits.seen_examples("val"))
+
+    def _keep_to(self, run: RunRecord) -> None:
+        if run is self._stored:
+            return
+        self._stored, splits = run, vars(self).get("prepared_splits")
+        if run.is_before_format_4 or (splits and run.held_out and run.held_out != splits.held_out):
+            self._forget_parts(keeps_tokenization=True)
+        if run.conventions:
+            self._take_conventions(run.conventions)
+
+    def _held_out_rows(self, *division: Any) -> Any:
+        return held_out_rows(self._stored, *division)
+
+    def _take_conventions(self, conventions: Conventions) -> None:
+        if conventions != self._conventions:
+            self._conventions = conventions
+            self._forget_parts()
+
+    def _check_template_is_used(self) -> None:
+        """A stored run's template is not the user's choice, and so is never refused."""
+        stored = [*self._stored_options, self._stored.data.init_args if self._stored.data else {}]
+        for name in () if self.uses_chat_template else ("chat_template", "chat_template_kwargs"):
+            if self.hparams[name] not in (None, {}, VERBATIM, *(options.get(name) for options in stored)):
+                raise PacklightError(
+                    f"{type(self).__name__} lays out its own text, so {name} would change no token. Give "
+                    f"--data.{name} null, and put any frame in the rows' text."
+                )
 
     def _inherit_options(self, of_module: Any, is_training: bool) -> RunRecord:
         """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
         of_folder: dict[str, Any] = {}
+        conventions = Conventions()
         with suppress(PacklightError):  # What is wrong with a prepared folder is said once one of its splits is needed.
-            folder = self.base_options.prepared
-            of_folder = PreparedFolder(folder).options_for(self.dataset_class) if folder else {}
+            if folder := self.base_options.prepared and PreparedFolder(self.base_options.prepared):
+                of_folder, manifest = folder.options_for(self.dataset_class), folder.manifest
+                conventions = Conventions(**manifest.get("conventions", conventions_of(manifest["options"])))
         name = of_module if isinstance(of_module, str) else self.base_options.model_name
         if self._arguments.is_unset("model_name") and not isinstance(of_module, str):
             name = of_folder.get("model_name", name)
@@ -283,12 +346,17 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         wanted = self._of_checkpoint | ({"model_name": name} if export.data else {})
         if passes_on(export, is_training):
             wanted = inherited_options(export, type(self)) | wanted
+            conventions = export.conventions or conventions
             self.hub_commits.update(export.commits | self.hub_commits)
             if export.lacks:
                 self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
         if name != of_folder.get("model_name") and (export.data or not self._arguments.is_unset("model_name")):
             of_folder.pop("revision", None)
-        wanted = of_folder | wanted
+        wanted, self._stored_options = (
+            of_folder | wanted,
+            [dict(of_folder), export.data.init_args if export.data else {}],
+        )
+        self._take_conventions(self._stored.conventions or conventions)
         if changed := {k: v for k, v in self._arguments.inherit(self, wanted).items() if plain(v) != self.hparams[k]}:
             of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}
             self.base_options = replace(self.base_options, **of_base)
@@ -296,9 +364,10 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._forget_parts()
         return export
 
-    def _forget_parts(self) -> None:
-        for part in ("tokenization", "prepared_splits"):
-            vars(self).pop(part, None)
+    def _forget_parts(self, keeps_tokenization: bool = False) -> None:
+        self._earlier_splits = vars(self).pop("prepared_splits", self._earlier_splits)
+        if not keeps_tokenization:
+            vars(self).pop("tokenization", None)
 
     def _settle_seed(self, seed: int | None) -> None:
         """A seed that was left unset becomes an option like any other, so that checkpoints record it."""
@@ -308,7 +377,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def _training_loader(self, loop: Loop) -> Loader:
         loaders = self.batch_loaders
         loader = loaders.loader("train", loop, training=True)
-        self._resumption.begin(identity_of(loaders, loader.sampler.plan))  # type: ignore[union-attr]
+        identity = identity_of(loaders, loader.sampler.plan)  # type: ignore[union-attr]
+        self._resumption.begin(identity, partial(may_have_changed_by_release, self._stored, loaders.splits))
         self.served_splits.add("train")
         return loader
 

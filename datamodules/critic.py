@@ -26,8 +26,9 @@ class CriticDataset(TaskDataset):
         if raw is None:
             prompt, continuation = row.text("prompt"), row.text("continuation")
             rating = math.nan if self.split == "predict" else read_rating(row)
-            tokens = self.rated_sequence(context_as_text(row, prompt) + prompt, continuation)
-            return [Example([tokens], {"rating": rating}, prompt)]
+            context = context_as_text(row, prompt)
+            tokens = self.rated_sequence(context + prompt, continuation)
+            return [Example([tokens], {"rating": rating}, prompt, context=context, reply=continuation)]
         problem, steps = raw
         examples, context = [], context_as_text(row, problem) + problem + "\n"
         for step in steps:
@@ -84,6 +85,7 @@ class CriticDM(BaseDM):
     collator_class = CriticCollator
     models = ("Critic",)
     bundled_sample = "critic"
+    uses_chat_template = False
 
     def __init__(
         self, *args: Any, prompt_max_len: int | None = None, continuation_max_len: int | None = None, **kwargs: Any

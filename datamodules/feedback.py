@@ -2,33 +2,43 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
-from datamodules.core.errors import check_choice
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.answers import read_feedback, read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.spellings import Spellings
+from datamodules.preference import ScoresSamples
 from datamodules.sources.row import Row
-from datamodules.store.dataset import TaskDataset
 
 
-class FeedbackDataset(TaskDataset):
-    recorded_fields = (*Spellings.UNFINISHED, *Spellings.SAMPLED)
-    fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "completions", *Spellings.THUMB, *recorded_fields)
+class FeedbackDataset(ScoresSamples):
+    fields = (
+        *(*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "completions", *Spellings.THUMB),
+        *(*Spellings.UNFINISHED, *Spellings.SAMPLED),
+    )
     sequence_values = ("mismatched",)
 
     def examples(self, row: Row) -> list[Example]:
+        if len(samples := self.samples(row)) > 1:
+            replies = self.text.as_sampled(row, samples[0].prompt, [s.reply for s in samples], samples[0].tools)
+            return [
+                self.example(s.prompt, r, None, s.tools, s.prompt_text) for s, r in zip(samples, replies, strict=True)
+            ]
         prompt, reply, is_good, tools, prompt_text = read_feedback(
-            row, self.split != "predict", self.text.verbatim, trajectories=self.options.judged == "completion"
+            row, self.split != "predict", self.text.verbatim, trajectories=self.text.judges_every_turn
         )
-        (sequences,) = self.text.continuations(prompt, self.text.as_sampled(row, prompt, [reply], tools), tools)
+        (reply,) = self.text.as_sampled(row, prompt, [reply], tools)
+        return [self.example(prompt, reply, is_good, tools, prompt_text)]
+
+    def example(self, prompt: Any, reply: Any, is_good: bool | None, tools: Any, prompt_text: str) -> Example:
+        (sequences,) = self.text.continuations(prompt, [reply], tools)
         values = {"desirable": math.nan if is_good is None else is_good, "mismatched": [0] * len(sequences)}
-        return [Example(sequences, values, prompt_text)]
+        return Example(sequences, values, prompt_text)
 
     def with_other_example(self, example: Example, other: Example) -> Example:
         """Adds a last sequence: this example's prompt, and as much of the other one's reply as fits behind it."""
@@ -63,14 +73,6 @@ class FeedbackDM(BaseDM):
     collator_class = FeedbackCollator
     models: ClassVar[tuple[str, ...]] = ("KTO", "SFT", "Distill")
     bundled_sample = "feedback"
-
-    def __init__(self, *args: Any, judged: Literal["completion", "last_turn"] = "completion", **kwargs: Any) -> None:
-        """
-        Args:
-            judged: Whether a thumb is for every assistant turn of an agent's completion, or only for the last.
-        """
-        check_choice("judged", judged, ("completion", "last_turn"))
-        super().__init__(*args, **kwargs)
 
     @staticmethod
     def best_sequences(example: Example) -> list[int]:

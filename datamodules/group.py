@@ -41,7 +41,6 @@ class GroupDataset(MultiRowDataset):
         *Spellings.UNFINISHED,
         *Spellings.SAMPLED,
     )
-    recorded_fields = (*Spellings.UNFINISHED[1:], *Spellings.SAMPLED)
     value_columns = MappingProxyType(
         {"sampled_logprobs": Column("target", fill=np.nan), "temperature": Column("sequence", fill=1)}
     )
@@ -58,7 +57,9 @@ class GroupDataset(MultiRowDataset):
 
     def check_group_size(self, row: Row, rows: int) -> None:
         if self.split != "predict" and rows > (limit := self.options.max_group_size):
-            name = f"{self.read(row).group:.80}" if self.options.group_by else "the same prompt"
+            read = self.read(row)
+            prompt = "the same prompt" if read.answers[0].prompt_text.strip() else "a blank prompt"
+            name = f"{read.group:.80}" if self.options.group_by else prompt
             raise PacklightError(
                 f"{rows} rows have {name} (first: {row.place}); max_group_size is {limit}. {TOO_LARGE}"
             )
@@ -107,7 +108,7 @@ class GroupDataset(MultiRowDataset):
         if np.isnan(scores).any():
             raise BadRow("score", "only some rows of its group have one. Give all of them a score, or none.")
         if scores.min() == scores.max():
-            raise DropRow("no_preference", advice=ALL_TIED)
+            raise DropRow("no_preference", advice=ALL_TIED, is_ordinary=len(scores) > 1)
         return scores
 
     def sequences(self, answers: list[Any]) -> list[list[Tokens]]:

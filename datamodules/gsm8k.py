@@ -130,7 +130,6 @@ class GSM8KDataset(TokenDataset):
         *Spellings.CONTEXT,
         *Spellings.UNFINISHED,
     )
-    recorded_fields = Spellings.UNFINISHED
 
     def examples(self, row: Row) -> list[Example]:
         prompt, tools, question = with_context(row, self.question(row))
@@ -143,12 +142,9 @@ class GSM8KDataset(TokenDataset):
         is_math = row.has("solution") and not (row.has("question") and row.has("answer"))
         if is_math:
             self.gold_answer(row)
-        return [
-            Example(
-                self.text.replies(prompt, [with_own_end(row, row.text("solution" if is_math else "answer"))], tools),
-                prompt=question,
-            )
-        ]
+        reply = with_own_end(row, row.text("solution" if is_math else "answer"))
+        self.drop_if_blank(reply, question)
+        return [Example(self.text.replies(prompt, [reply], tools), prompt=question)]
 
     def generation_prompt(self, row: Row) -> Prompt:
         return Prompt(*with_context(row, self.question(row))[:2])

@@ -75,7 +75,7 @@ class DataOptions(Options):
 
     # Which rows are left out.
     deduplicate: bool = option(False, keeps_examples=True, divides_rows=True)
-    """Keep only the first of the rows that give the same example."""
+    """Of rows that give the same example, keep only the first that has the largest weight."""
     exclude: Any = option(None, convert=lambda sources: sources, keeps_examples=True, divides_rows=True)
     """Sources, such as a benchmark's, whose prompts are not trained on, whatever their case and punctuation."""
 
@@ -87,9 +87,10 @@ class DataOptions(Options):
     fold: int | None = option(None, keeps_examples=True, divides_rows=True)
     """Which of the folds is held out, counted from 0; by default the first."""
     holdout_by: str = BY_CONVERSATION
-    """What stays on one side of a hold-out or fold: `conversation`, the exact `prompt`, or the value of a column."""
+    """What stays on one side of a hold-out or fold: the rows of a `conversation` or question, those with the exact
+    `prompt`, or those with the same value in a column."""
     overlap: Literal["drop", "allow"] = option("drop", keeps_examples=True, divides_rows=True)
-    """What happens to training rows that share a conversation with val_data or test_data."""
+    """What happens to training rows that have or contain a prompt of val_data or test_data."""
     metrics_by: str | None = option(None, keeps_examples=True)
     """A column, or `source`; evaluation also gives each metric for each of its values."""
 
@@ -105,10 +106,6 @@ class DataOptions(Options):
     """A field's value where a row has none, such as `{system: Be brief.}`."""
     row_weights: bool = True
     """Multiply a row's loss by its `weight`, and drop a row whose weight is 0 or whose `train` is false."""
-    recorded_outputs: bool = True
-    """Read what a sampler or a teacher has recorded in a row: ids, log-probs, and why an answer ended."""
-    ambiguous: Literal["refuse", "read"] = option("refuse", keeps_examples=True)
-    """Whether a file whose labels could mean two things is refused, or is read in the way that the message names."""
     most_dropped: float = option(0.9, at_least=0, keeps_examples=True)
     """Refuse data of which this share of the rows is dropped, other than by your own filters; 1 allows any."""
     stored_logprobs: Literal["check", "use", "ignore"] = option("check", keeps_examples=True)
@@ -121,8 +118,6 @@ class DataOptions(Options):
     """Variables for the template, such as `{enable_thinking: false}`."""
     special_tokens: list[str] | None = option(None, goes_with_weights=True)
     """Tokens to add to the tokenizer; the model gets rows for them, which LoRA trains too."""
-    add_stop_token: bool = option(True, goes_with_weights=True)
-    """Close a reply with EOS if the template ends its turn in plain text, at which generation cannot stop."""
     reasoning: Literal["keep", "template"] = option("keep", goes_with_weights=True)
     """Whether a reply keeps its reasoning even if the template leaves that out."""
     revision: str | None = option(None, keeps_examples=True, goes_with_weights=True)
@@ -130,9 +125,7 @@ class DataOptions(Options):
     trust_remote_code: bool = option(False, keeps_examples=True, is_not_stored=True)
     """Run the Python code that model_name comes with."""
     max_length: int | None = option(None, at_least=2, goes_with_weights=True)
-    """The most tokens in one sequence; by default the model's limit, up to length_cap."""
-    length_cap: int = option(32_768, at_least=2, goes_with_weights=True)
-    """The most that max_length is by default."""
+    """The most tokens in one sequence; by default the model's limit, up to 32,768."""
     overlong: Literal["truncate", "split", "drop", "error"] | None = option(None, shapes_scores=True)
     """What happens to a row that does not fit max_length; by default a conversation is split, which trains every
     reply, and the rest is truncated, unless that would lose much or change a score."""

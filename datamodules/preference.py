@@ -10,7 +10,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.answers import read_feedback, read_prompt
+from datamodules.formats.answers import read_answers, read_feedback, read_prompt
 from datamodules.formats.context import Prompt
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.spellings import Spellings
@@ -18,20 +18,41 @@ from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
 
 
-class PreferenceDataset(TaskDataset):
+class ScoresSamples(TaskDataset):
+    """The base for a task whose `predict` also scores the `completions` that `generate` has added to its rows."""
+
+    def samples(self, row: Row) -> list[Any]:
+        """The row's sampled answers, which count in place of any reply that it had before."""
+        has_samples = self.split == "predict" and row.has("completions") and row.has_column("unfinished")
+        return read_answers(row, labelled=False, verbatim=self.text.verbatim).answers if has_samples else []
+
+    def row_results(self, row: Row, results: list[dict[str, Any]]) -> dict[str, Any]:
+        """Samples get the `rewards` or `logprobs` and the `best` that `GroupDM` would give them."""
+        lists = super().row_results(row, results)
+        name = next((name for name in ("chosen_reward", "chosen_logprob", "logprob") if name in lists), None)
+        if name is None or not self.samples(row):
+            return lists
+        return {f"{name.removeprefix('chosen_')}s": lists[name], "best": int(np.argmax(lists[name]))}
+
+
+class PreferenceDataset(ScoresSamples):
     fields: ClassVar[tuple[str, ...]] = (
         *(*Spellings.PROMPT_FIELDS, *Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.COMPLETION, *Spellings.BATTLE),
-        *("turn", "margin", "chosen_logprob", "rejected_logprob"),
+        *(*Spellings.SIGNED_PREFERENCE, "completions", "turn", "margin", "chosen_logprob", "rejected_logprob"),
     )
     stored: ClassVar[dict[str, str]] = {"reference_chosen": "chosen_logprob", "reference_rejected": "rejected_logprob"}
     """For each log-prob that a row may bring, its batch key and the field that holds it."""
 
     def examples(self, row: Row) -> list[Example]:
-        if self.is_single(row):  # Its one sequence is both sides, which the `shared` layout computes once.
+        # A single reply's one sequence is both sides, which the `shared` layout computes once.
+        if samples := self.samples(row):
+            return [self.pair(row, s.prompt, [s.reply, s.reply], s.tools, s.prompt_text) for s in samples]
+        if self.is_single(row):
             prompt, reply, _, tools, text = read_feedback(row, labelled=False, verbatim=self.text.verbatim)
-            replies = [reply, reply]
-        else:
-            prompt, replies, tools, text = read_pair(row, self.text.verbatim, labelled=self.split != "predict")
+            return [self.pair(row, prompt, [reply, reply], tools, text)]
+        return [self.pair(row, *read_pair(row, self.text.verbatim, labelled=self.split != "predict"))]
+
+    def pair(self, row: Row, prompt: Any, replies: list[Any], tools: Any, text: str) -> Example:
         sides = self.text.continuations(prompt, replies, tools, may_split=False)
         sequences = [tokens for side in sides for tokens in side]
         if len(sequences) > 2:
@@ -48,15 +69,18 @@ class PreferenceDataset(TaskDataset):
         for key, field in self.stored.items():
             if values[key] > 0:
                 raise BadRow(field, f"a log-prob cannot be above 0, found {values[key]}. Mend or remove it.")
-        return [Example([chosen, rejected], {"margin": row.number("margin", default=0), **values}, text)]
+        return Example([chosen, rejected], {"margin": row.number("margin", default=0), **values}, text)
 
     def is_single(self, row: Row) -> bool:
         """Whether a row to predict on has one reply, and no other to compare it with."""
-        if self.split != "predict" or row.peek(*Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.BATTLE) is not None:
+        sides = (*Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.BATTLE, *Spellings.SIGNED_PREFERENCE)
+        if self.split != "predict" or row.peek(*sides) is not None:
             return False
         return row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION, *Spellings.COMPLETION)
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
+        if self.samples(row):
+            return self.row_results(row, [result])
         if not self.is_single(row):
             return result
         return {k.removeprefix("chosen_"): value for k, value in result.items() if not k.startswith("rejected_")}

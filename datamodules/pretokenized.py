@@ -24,7 +24,6 @@ ROUNDING = 0.02
 
 class PretokenizedDataset(TokenDataset):
     fields = ("ids", "prompt_ids", "input_ids", "labels", "attention_mask", *Spellings.TOKEN_MASKS, *Spellings.TEACHER)
-    recorded_fields = Spellings.TEACHER
     value_columns = MappingProxyType(
         {
             "teacher_ids": Column("target", "int32", (-1,), fill=-1),

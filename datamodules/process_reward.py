@@ -62,7 +62,8 @@ class ProcessRewardDataset(TaskDataset):
         text, limit = self.text, self.text.max_length
         if not problem.strip():
             row.note("empty_prompt")
-        pieces[0] = context_as_text(row, problem) + pieces[0]
+        context = context_as_text(row, problem)
+        pieces[0] = context + pieces[0]
         pieces = [text.escape(piece) + placeholder for piece in pieces]
         pieces[0] = text.bos + pieces[0].removeprefix(text.bos)
         encoded = text.encode("".join(pieces))
@@ -76,7 +77,7 @@ class ProcessRewardDataset(TaskDataset):
         tokens = tokens.clipped(ends[kept - 1])
         tokens = tokens.without(bool(text.bos) + np.arange(len(tokens) - limit))
         good, classes = zip(*labels[:kept], strict=True)
-        return [Example([tokens], {"step_labels": good, "step_classes": classes}, problem)]
+        return [Example([tokens], {"step_labels": good, "step_classes": classes}, problem, context=context)]
 
     def weight(self, example: Example) -> int:
         return int(example.sequences[0].supervised.sum())
@@ -210,6 +211,7 @@ class ProcessRewardDM(BaseDM):
     collator_class = ProcessRewardCollator
     models = ("ProcessRewardModel",)
     bundled_sample = "process_reward"
+    uses_chat_template = False
     non_scoring_options = ("first_step",)
 
     def __init__(

@@ -18,10 +18,18 @@ class TokenDataset(TaskDataset):
     def weight(self, example: Example) -> int:
         return sum(int(tokens.supervised.sum()) for tokens in example.sequences)
 
+    def drop_if_blank(self, replies: Any, prompt: str) -> None:
+        """Blank replies would teach only the stop token. `replies` is a string, a message or a list of turns."""
+        turns = replies if isinstance(replies, list) else [replies]
+        turns = [{"role": "assistant", "content": turn} if isinstance(turn, str) else turn for turn in turns]
+        trained = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
+        said = (turn["content"].strip() or turn.keys() & {"tool_calls", "reasoning_content"} for turn in trained)
+        if trained and not any(said):
+            raise DropRow("blank_reply", prompt=prompt)
+
 
 class SupervisedDataset(TokenDataset):
     fields = (*Spellings.PROMPT_FIELDS, *Spellings.COMPLETION, "text", *Spellings.THUMB, *Spellings.UNFINISHED)
-    recorded_fields = Spellings.UNFINISHED
 
     def examples(self, row: Row) -> list[Example]:
         prompt, completion, tools, prompt_text = read_dialogue(row, labelled=self.split != "predict")
@@ -32,10 +40,12 @@ class SupervisedDataset(TokenDataset):
         elif prompt is None:
             sequences = self.text.plain(str(completion))
         elif not isinstance(completion, list):
+            self.drop_if_blank(completion, prompt_text)
             sequences = self.text.replies(prompt, [completion], tools)
         else:
             turns: list[Any] = [*prompt, *completion]
             first_trained = len(turns) - 1 if self.options.train_on == "last" else len(prompt)
+            self.drop_if_blank(turns[first_trained:], prompt_text)
             sequences = self.text.conversation(turns, tools, context=first_trained)
         return [Example(sequences, prompt=prompt_text)]
 

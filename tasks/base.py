@@ -18,9 +18,8 @@ from datamodules.core.patching import replaced
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
-from datamodules.resume.record import RunRecord
+from datamodules.resume.record import RunRecord, with_training_rows
 from datamodules.resume.resumption import cannot_resume
-from datamodules.store.divisions import remembered_together
 from datamodules.text.pretrained import Pretrained
 from tasks.backbone.layout import layout_for_run
 from tasks.backbone.model import Backbone
@@ -369,9 +368,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     def _run_record(self) -> RunRecord:
         run, weights = describe_run(self), self.model_weights
-        earlier = weights.start_trained_on, (self.trained_run or RunRecord()).trained_on
         run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
-        run = replace(run, trained_on=remembered_together(run.trained_on, *earlier))
+        run = with_training_rows(run, weights.start_run, self.trained_run or RunRecord())
         return replace(run, starts=self.reference_models.settled_starts, optimization=asdict(self._optimization))
 
     def _load(self) -> None:

@@ -24,12 +24,17 @@ class BadRow(PacklightError):
 class DropRow(Exception):
     """A well-formed row that teaches nothing. It is left out and counted under the reason given."""
 
-    advice = ""
+    advice, is_ordinary, prompt = "", False, ""
 
-    def __init__(self, *args: object, advice: str = "") -> None:
-        """Any `advice` is logged once, after the count of the rows."""
+    def __init__(self, *args: object, advice: str = "", is_ordinary: bool = False, prompt: str = "") -> None:
+        """
+        Args:
+            advice: It is logged once, after the count of the rows.
+            is_ordinary: Whether a sound file may be mostly such rows, so that `most_dropped` does not count them.
+            prompt: The row's `Example.prompt`, if that is known. An evaluated row then still keeps it out of training.
+        """
         super().__init__(*args)
-        self.advice = advice
+        self.advice, self.is_ordinary, self.prompt = advice, is_ordinary, prompt
 
 
 class TooLong(DropRow):

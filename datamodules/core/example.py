@@ -1,7 +1,7 @@
 """Examples and their token sequences, which is what every task turns its rows into."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -81,7 +81,12 @@ class Example:
     values: Mapping[str, ArrayLike] = field(default_factory=dict)
     """Numbers or lists of numbers; each name becomes a batch key. NaN stands for a missing number."""
     prompt: str = ""
-    """Rows with the same prompt, or of which one continues the other, fall on the same side of the validation split."""
+    """What the row asks. It decides which rows are held out together, and which overlap with an evaluated row."""
+    _: KW_ONLY
+    context: str = ""
+    """What the task has put before a prompt that is a plain string. For the splits, it counts as a system turn."""
+    reply: str = ""
+    """The text that goes on from such a prompt. A training row that begins with both overlaps with this row."""
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
-from datamodules.formats.context import Prompt, continued, in_context
+from datamodules.formats.context import FILL_IN_PROMPTS, Prompt, continued, in_context, is_blank_prompt
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.pairs import (
@@ -97,6 +97,10 @@ def read_answers(
     # A trajectory may open with the assistant's greeting, and then its first user turn is what sets it apart.
     turns = as_turns(prompt, "user")
     opening = through_first_user_turn(turns, replies[0])
+    if not is_blank_prompt(opening):
+        row.signs.add("a prompt")
+    elif not is_list:
+        row.doubt(f"its prompt is blank, and other rows have one. {FILL_IN_PROMPTS}", beside="a prompt")
     name = text + plain_text(opening[len(turns) :])
     group = None if is_list else json.dumps([as_dicts(opening), tools], sort_keys=True)
     if group_by is not None:
@@ -333,7 +337,7 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
     With `trajectories` it is the whole completion or, of a conversation, all that follows the last user turn.
     """
     assume_text(row)
-    field, side = _side(row)
+    field, side = _side(row, is_predicted=not labelled)
     given, (reply,) = split_sides(row, {field: side}, verbatim)
     if trajectories and isinstance(side, list) and isinstance(given, list):
         asked = max((at for at, turn in enumerate(side) if turn.role == "user"), default=-1)
@@ -355,9 +359,10 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
     return Feedback(as_dicts(prompt), as_dicts(with_end(row, reply)), is_good, tools, prompt_text.answered([reply]))
 
 
-def _side(row: Row) -> tuple[str, Side]:
+def _side(row: Row, is_predicted: bool) -> tuple[str, Side]:
     """The field that holds the reply, and its value. It may be the only one of the row's `completions`."""
-    if not row.has(*_SINGLE, *_CONVERSATION) and row.has("completions") and len(items := _items(row)) == 1:
+    is_sample = (is_predicted and _has_samples(row)) or not row.has(*_SINGLE, *_CONVERSATION)
+    if is_sample and row.has("completions") and len(items := _items(row)) == 1:
         return "completion", _nested_side(*items.popitem())
     if has_completion(row) or not row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION):
         return "completion", messages.read_text_or_messages(row, *Spellings.COMPLETION)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from datamodules.core.errors import BadRow
 from datamodules.formats.context import context_as_text, is_conversation, prompt_as_text
 from datamodules.formats.messages import conversation_in, read_text_or_messages
-from datamodules.formats.spellings import WINNERS, Shape, Spellings, read_first_fit
+from datamodules.formats.spellings import Shape, read_first_fit
 from datamodules.formats.typed_messages import Message, PromptText, as_turns, turns_of
-from datamodules.sources.cells import brief, comparable, parse
+from datamodules.formats.winners import read_winner, with_numbered_responses
+from datamodules.sources.cells import comparable, parse
 from datamodules.sources.row import Row
 
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
@@ -38,6 +39,7 @@ class Battle(NamedTuple):
 
 def read_battle(row: Row, labelled: bool = True) -> Battle:
     """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
+    with_numbered_responses(row)
     first, *later = read_turns(row)
     context = context_as_text(row, "\n".join(turn.prompt for turn in (first, *later)))
     turns = [first._replace(prompt=PromptText(context + first.prompt, turns_of(first.prompt), context)), *later]
@@ -63,25 +65,6 @@ def judged_turns(row: Row, turns: int) -> int:
     if judged < turns:
         row.note("turns_after_the_vote_left_out")
     return min(turns, int(judged))
-
-
-def read_winner(row: Row) -> list[float]:
-    if not row.has("winner") and any(row.get(column) is not None for column in Spellings.WINNER_SHARES):
-        shares = [row.number(column, default=0.0) for column in Spellings.WINNER_SHARES]
-        if min(shares) < 0 or abs(sum(shares) - 1) > 0.02:
-            raise BadRow(
-                ", ".join(Spellings.WINNER_SHARES), f"found {shares}. Mark one winner, or give shares that add up to 1."
-            )
-        return [share / sum(shares) for share in shares]
-    given = row.label("winner")
-    winner = WINNERS.get(re.sub(r"[\s_()\[\]-]", "", str(given).lower()))
-    if winner is None:
-        raise BadRow(
-            "winner",
-            f"found {brief(given)}. Use model_a, model_b or tie, or translate it as in "
-            "--data.relabel '{winner: {1: model_a, 2: model_b}}'.",
-        )
-    return [float(index == winner) for index in range(3)]
 
 
 def _in_conversations(row: Row) -> list[list[str]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
 from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.spellings import Spellings, names_media
 from datamodules.formats.typed_messages import (
     Message,
     MessageDict,
@@ -19,10 +19,11 @@ from datamodules.formats.typed_messages import (
     as_typed,
     plain_text,
 )
-from datamodules.sources.cells import brief
+from datamodules.sources.cells import brief, column_key
 from datamodules.sources.row import Row
 
 Content = str | list[Message]
+FILL_IN_PROMPTS = "Give every row its prompt, also where it is that of the row above."
 _TURNS_AS_TEXT = re.compile(r"""\[\{["'](role|from)["']: ?["']""")
 _PARTS_AS_TEXT = re.compile(r"""\[\{["'](text|type)["']:|\{["']parts["']:""")
 
@@ -67,8 +68,8 @@ def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
     """`with_context` for typed messages."""
     tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
     text = None
+    _refuse_media(row)
     if row.mentions(*Spellings.CONTEXT):
-        _refuse_media(row)
         for passage in _passages(row, asked_text(prompt)):
             prompt = _with_passage(prompt, passage)
         prompt = _with_history(row, prompt)
@@ -78,8 +79,15 @@ def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
             prompt = [replace(turn, template_kwargs=variables) for turn in as_turns(prompt, "user")]
     turns = as_turns(prompt, "user")
     if not any(turn.role == "user" and turn.text.strip() for turn in turns):
+        if row.is_from_table and is_blank_prompt(turns):  # A table often has it only on the first row that answers it.
+            raise BadRow("prompt", f"it is blank. {FILL_IN_PROMPTS}")
         row.note("empty_prompt")
     return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns)
+
+
+def is_blank_prompt(turns: list[Message]) -> bool:
+    requests = [turn.text.strip() for turn in turns if turn.role == "user"]
+    return bool(requests) and not any(requests)
 
 
 def prompt_as_text(row: Row) -> str:
@@ -102,9 +110,9 @@ def context_as_text(row: Row, text: str) -> str:
     """
     if not text.strip():
         row.note("empty_prompt")
+    _refuse_media(row)
     if not row.mentions(*Spellings.CONTEXT):
         return ""
-    _refuse_media(row)
     turns = _history(row)
     turns = [] if _in_order([turn.text.strip() for turn in turns], text) else turns
     history = list(map(_with_role, turns))
@@ -149,7 +157,7 @@ def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content
 
 
 def _refuse_media(row: Row) -> None:
-    for field in filter(row.mentions, Spellings.MEDIA):
+    for field in map(column_key, filter(names_media, (*row.cells, *row.rules.mapped, *row.rules.defaults))):
         if isinstance(row.optional(field)[1], str | list | dict):
             raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
 

@@ -189,7 +189,7 @@ def _add_message(messages: list[Message], keys: Keys) -> None:
     speaker = column_key(str(keys.take(*spellings.ROLE_KEYS))[:40])
     if speaker not in spellings.ROLES:
         raise BadRow(name, f"the role is {brief(speaker)}. Use system, user, assistant or tool.")
-    if media := [key for key in Spellings.MEDIA if keys.left.get(key)]:
+    if media := [key for key, value in keys.left.items() if value and spellings.names_media(key)]:
         raise BadRow(name, f"the message has '{media[0]}'. {TEXT_ONLY}")
     if keys.left.get("type") == "message":
         keys.take("type")

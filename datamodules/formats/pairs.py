@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import messages
-from datamodules.formats.battles import has_prompt_as_messages, judged_turns, read_turns, read_winner
+from datamodules.formats.battles import has_prompt_as_messages, judged_turns, read_turns
 from datamodules.formats.context import asked_text, continued, in_context, read_prompt_field
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.spellings import Shape, Spellings, read_first_fit
 from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, plain_text
+from datamodules.formats.winners import has_winner, read_winner, with_numbered_responses
 from datamodules.sources.row import Row
 
 Reply = str | Message | list[Message]
@@ -46,6 +47,7 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
 
     Two responses and a winner make a pair too. If the row is `labelled`, a tie raises `DropRow`.
     """
+    with_numbered_responses(row)
     given, replies = split_sides(row, read_first_fit(_SHAPES, row, labelled), verbatim)
     if isinstance(replies[0], list):
         row.note("trajectories")
@@ -54,15 +56,12 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
 
 
 def present_sides(row: Row) -> dict[str, Side]:
+    with_numbered_responses(row)
     if row.has(*Spellings.REJECTED) and not _lacks_chosen(row):
         return sides_of_group(row)[0]
-    if has_two_sides(row):
+    if row.has(*Spellings.REJECTED, "response_b", "conversation_b"):
         return read_first_fit(_SHAPES, row, False)
     return {"chosen": listed_sides(row, *Spellings.CHOSEN)[0]} if row.has(*Spellings.CHOSEN) else {}
-
-
-def has_two_sides(row: Row) -> bool:
-    return row.has(*Spellings.REJECTED, "response_b", "conversation_b")
 
 
 def sides_of_group(row: Row, as_lists: bool = False) -> tuple[dict[str, Side], list[float]]:
@@ -163,7 +162,7 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
             ]
             for side in (1, 2)
         ]
-    a, b, tie = read_winner(row) if labelled or row.has("winner", *Spellings.WINNER_SHARES) else (0, 0, 1)
+    a, b, tie = read_winner(row) if labelled or has_winner(row) else (0, 0, 1)
     if labelled and (a == b or tie > max(a, b)):
         raise DropRow("tie")
     return dict(zip(("chosen", "rejected"), sides[::-1] if b > a else sides, strict=True))

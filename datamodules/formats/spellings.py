@@ -3,13 +3,18 @@
 In a tuple of names the first that a row has is read, and in a table of shapes the first that fits.
 """
 
+import re
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from datamodules.sources.cells import BOOLEANS
+from datamodules.sources.cells import BOOLEANS, column_key
 from datamodules.sources.row import Row
 
 _PLACES = ("url", "urls", "uri", "link", "path", "paths", "file")
+_MEDIA_COLUMN = re.compile(
+    r"(image|img|picture|photo|audio|video)s?_?(file_?)?(url|uri|link|path|file|name|fn|base64|b64|bytes)s?|imgs"
+)
 
 
 class Spellings:
@@ -58,6 +63,8 @@ class Spellings:
     SCORES = (*LIST_SCORES, *SCORE)
     WINNER_SHARES = ("winner_model_a", "winner_model_b", "winner_tie")
     BATTLE = ("response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_SHARES)
+    SIGNED_PREFERENCE = ("overall_preference", "preference_strength")
+    """Below 0, the first of two numbered responses is the better one."""
 
     # What a sampler or a teacher has recorded.
     PROMPT_IDS = ("prompt_ids", "prompt_token_ids")
@@ -121,6 +128,12 @@ _SYNONYMS = (
     *(Spellings.SYSTEM, Spellings.QUESTION, Spellings.WEIGHT, ("rank", "ranks")),
     tuple(name for name in Spellings.SCORES if not name.startswith("rank")),
 )
+
+
+@lru_cache(1024)
+def names_media(column: str) -> bool:
+    """Whether a column holds an image, a sound or a video, or says where one is, as `image_filename` does."""
+    return column_key(column) in Spellings.MEDIA or bool(_MEDIA_COLUMN.fullmatch(column_key(column)))
 
 
 def synonyms_among(fields: Collection[str]) -> tuple[tuple[str, ...], ...]:

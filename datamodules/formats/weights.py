@@ -7,6 +7,8 @@ from datamodules.sources.row import Row
 
 WEIGHT_FIELDS = (*Spellings.WEIGHT, *Spellings.TRAINED)
 NO_WEIGHT = "zero_weight"
+WEIGHTED_BY = "weighted by "
+"""A sign, which is followed by the column that holds a row's weight."""
 
 
 def read_weight(row: Row, is_training: bool) -> float:
@@ -25,6 +27,7 @@ def read_weight(row: Row, is_training: bool) -> float:
         raise BadRow(
             first, f"the row also has another {second}. Ignore one, as in --data.columns '{{{second}: null}}'."
         )
+    row.signs.update(WEIGHTED_BY + (row.spelling(row.column_of(field)) or field) for field in weights)
     if (weight := next(iter(weights.values()), 1.0)) == 0:
         raise DropRow(NO_WEIGHT)
     return weight

@@ -25,6 +25,8 @@ def print_report(report: dict[str, Any], console: Console | None = None) -> None
     for name, split in report["splits"].items():
         console.print()
         console.rule(_text(f"{name}: {split['rows']:,} rows, {split['examples']:,} examples", "bold"), align="left")
+        if split["weighting"]:
+            console.print(_text(split["weighting"], "yellow"))
         counts = {"truncated": split["truncated"], **split["dropped"], **split["noted"]}
         for reason, places in split["places"].items():
             label = f"dropped ({reason})" if reason in split["dropped"] else reason

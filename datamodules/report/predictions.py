@@ -14,8 +14,8 @@ from datamodules.sources.cells import column_key
 from datamodules.sources.files import data_suffix
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
-from datamodules.store.divisions import SEEN
 from datamodules.store.split import Split
+from datamodules.store.subsets import SEEN
 
 _OURS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (".arrow", ".feather", ".tsv", ".xlsx", ".ckpt", ".zip", ".bz2", ".xz")
@@ -75,8 +75,8 @@ def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Lin
             result = {"skipped": ": ".join(filter(None, [remark.dropped, remark.message])) or unreached}
         elif len(found) == 1:
             result = dataset.row_result(row, split.example(stored.example), stored.sequences, found[0])
-        else:  # A row that gave several examples gets a list for each result.
-            result = {name: [one[name] for one in found] for name in found[0]}
+        else:
+            result = dataset.row_results(row, found)
         if split.name != "predict":  # The row's labels keep their names, so that it can be trained on as it was.
             own = {*superseded, *(field for field in dataset.fields if row.has_column(row.column_of(field)))}
             result = {f"predicted_{name}" if name in own else name: value for name, value in result.items()}

@@ -13,6 +13,7 @@ from datamodules.batching import layouts
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.mixing import ingredients_of
 from datamodules.core.example import Tokens
+from datamodules.store.checks import weighting
 from datamodules.store.dataset import TaskDataset
 from datamodules.store.split import Split
 
@@ -35,13 +36,11 @@ def summarize(task: str, loaders: Loaders, show: int) -> dict[str, Any]:
     splits = {split.name: split for split in loaders.splits.for_stage(None)}
     report = {name: _split_report(loaders, split, show) for name, split in splits.items()}
     for name in ("val", "test"):
-        if "train" in splits and name in splits:
-            prompts, trained = (splits[key].row_prompts for key in (name, "train"))
-            if len(both := np.flatnonzero((prompts != 0) & np.isin(prompts, trained[splits["train"].used_rows]))):
-                report[name]["warnings"].append(
-                    f"{len(both)} rows have a prompt that is also in train, which flatters the {name} metrics "
-                    f"(first: {splits[name].locate(both[0])})."
-                )
+        if "train" in splits and name in splits and len(seen := loaders.splits.seen_examples(name)):
+            report[name]["warnings"].append(
+                f"{len(seen)} rows have a prompt that is also in train, which flatters the {name} metrics "
+                f"(first: {splits[name].locate(splits[name].sizes['row'][seen[0]])})."
+            )
     header = {
         "task": task,
         "model_name": loaders.options.model_name,
@@ -72,6 +71,7 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
         "sources": _sources(loaders, split),
         "unread_columns": loaders.splits.unread_columns(split),
+        "weighting": weighting(split),
         "noted": {note: len(rows) for note, rows in noted.items()},
         "places": {
             reason: [
@@ -94,7 +94,8 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
             for i in range(min(show, len(split)))
         ],
     }
-    return {**report, "warnings": [*_warnings(split, report), *filter(None, [contradictions(split, dataset)])]}
+    warnings = [*_warnings(split, report), contradictions(split, dataset)]
+    return {**report, "warnings": list(filter(None, warnings))}
 
 
 def _sources(loaders: Loaders, split: Split) -> list[dict[str, Any]]:

@@ -28,6 +28,8 @@ from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
 from datamodules.core.patching import replaced
 from datamodules.options import DataOptions
+from datamodules.resume.arguments import parameters_of
+from datamodules.resume.migrations import REMOVED_OPTIONS
 from datamodules.resume.record import Position, RunRecord
 
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
@@ -115,10 +117,15 @@ class LoadsWithRecord:
         load_state = saving._load_state
 
         def load_with_record(cls: Any, checkpoint: dict[str, Any], **options: Any) -> Any:
-            for name in DataOptions.names("is_not_stored") if issubclass(cls, LightningDataModule) else ():
+            is_data = issubclass(cls, LightningDataModule)
+            removed = set(REMOVED_OPTIONS) - parameters_of(cls).keys()
+            for name in (*DataOptions.names("is_not_stored"), *removed) if is_data else ():
                 checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].pop(name, None)
             with restoring(checkpoint):
-                return load_state(cls, checkpoint, **options)
+                loaded: Any = load_state(cls, checkpoint, **options)
+                if is_data:
+                    loaded.follow_run(_BEING_LOADED.get())
+                return loaded
 
         with replaced(saving, "_load_state", load_with_record):
             return super().load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]

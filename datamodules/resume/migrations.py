@@ -1,6 +1,7 @@
 """Brings what earlier releases stored up to the present format. A migration changes data, and never behaviour.
 
-Where a default has changed, a migration writes the old value as an ordinary option, so the run keeps its curve.
+Where a default has changed, a migration writes the old value as an ordinary option, so the run keeps its curve. Where
+no option gives the old behaviour, it sets one of the record's `Conventions`.
 """
 
 import copy
@@ -10,22 +11,27 @@ from typing import Any
 import yaml
 
 from datamodules.batching.layouts import FLAT_LAYOUTS
+from datamodules.core.conventions import Conventions
 from datamodules.core.errors import PacklightError
 from datamodules.options import DATA_OPTIONS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 KEY = "packlight"
 """Where a checkpoint, or an export's config, has the record of its run."""
-_OLD_TEXT = {"add_stop_token": False, "reasoning": "template", "overlong": "truncate", "judged": "last_turn"}
+_OLD_TEXT = {"reasoning": "template", "overlong": "truncate"}
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {
         **{"stored_logprobs": "use", "holdout_by": "prompt", "overlap": "allow", "row_weights": False},
-        **{"ambiguous": "read", "most_dropped": 1.0, "length_cap": 2048, "recorded_outputs": False},
-        **_OLD_TEXT,
+        **{"most_dropped": 1.0, **_OLD_TEXT},
     },
     "model": {"balancing_weight": 0.0, "train_stop_token": False},
 }
 """How earlier releases behaved. Even in Python, a checkpoint's value of these holds unless another is given."""
+REMOVED_OPTIONS = ("add_stop_token", "length_cap", "judged", "recorded_outputs", "ambiguous")
+"""The data options that only format 3 had."""
+_BEFORE_FORMAT_3 = {"add_stop_token": False, "judged": "last_turn"}
+OF_DATA = ("conventions", "held_out")
+"""The fields of a record that a DataModule's state has too, as a user's own module may write no record."""
 UNKNOWN = "unknown"
 """The key of weights that an export did not record."""
 EARLY_PACKS = ", as 0.2.0 packed it"
@@ -52,13 +58,21 @@ def migrated(checkpoint: dict[str, Any]) -> tuple[Saved, dict[str, Saved]]:
         _to_format_2(saved, states, checkpoint)
     if version < 3:
         _to_format_3(saved, states)
-    return saved, states
+    if version < 4:
+        options = saved["data"]["init_args"] if "data" in saved else checkpoint.get("datamodule_hyper_parameters", {})
+        before = _BEFORE_FORMAT_3 | {"length_cap": 2048, "recorded_outputs": False} if version < 3 else {}
+        _to_format_4(saved, options | before)
+        if version < 3 and "data" not in saved:
+            saved["old_defaults"] = OLD_DEFAULTS["data"]
+    return {name: state[name] for state in states.values() for name in OF_DATA if name in state} | saved, states
 
 
 def migrated_export(saved: Saved) -> Saved:
     """Before format 3, an export had the paths of its two classes, and its options as flags."""
     if "format_version" in saved:
         _check_format(saved["format_version"])
+        if saved["format_version"] < 4:
+            return saved | {"conventions": conventions_of(saved["data"]["init_args"] | {"recorded_outputs": True})}
         return saved
     parts = {
         part: {"class_path": path, "init_args": {}}
@@ -68,6 +82,7 @@ def migrated_export(saved: Saved) -> Saved:
         part, _, name = flag.partition(".")
         parts[part]["init_args"][name] = value
     parts["data"]["init_args"] |= _OLD_TEXT
+    parts["conventions"] = conventions_of(_BEFORE_FORMAT_3)
     lacks = "any --data.defaults, such as a system prompt, --data.overlong, or the options of its loss"
     has_no_reference = saved["classes"][0].rpartition(".")[2] in ("SFT", "ProcessRewardModel")
     return parts | {"lacks": lacks, "starts": {} if has_no_reference else dict.fromkeys(("first", "latest"), UNKNOWN)}
@@ -78,6 +93,17 @@ def missing_in_config(text: str) -> dict[str, Saved]:
     config = yaml.safe_load(text) if text.startswith(SAVED_CONFIG) else {}
     saved = {part: config[part].get("init_args", {}) for part in OLD_DEFAULTS if isinstance(config.get(part), dict)}
     return {part: {k: v for k, v in OLD_DEFAULTS[part].items() if k not in options} for part, options in saved.items()}
+
+
+def conventions_of(options: Saved) -> Saved:
+    """The `Conventions` of what a release before format 4 made with these options."""
+    return {
+        "adds_stop_token": options.get("add_stop_token", True),
+        "length_cap": options.get("length_cap", Conventions.length_cap),
+        "translates_reasoning": False,
+        "judges_every_turn": options.get("judged") != "last_turn",
+        "reads_recorded_outputs": options.get("recorded_outputs", True),
+    }
 
 
 def _check_format(version: int) -> None:
@@ -135,3 +161,9 @@ def _to_format_3(saved: Saved, states: dict[str, Saved]) -> None:
             )
         # The first release misread some rows, weighed each file of a glob, and counted shared tokens in full.
         state["is_verifiable"] = identity.pop("weights", "by file") == "by source"
+
+
+def _to_format_4(saved: Saved, options: Saved) -> None:
+    """Format 3 did not record the rows that it held out, and knew its training rows by their conversations."""
+    saved["conventions"] = conventions_of(options) | {"checks_own_data": False}
+    saved["trained_conversations"], saved["is_before_format_4"] = saved.pop("trained_on", b""), True

@@ -2,16 +2,19 @@
 
 import pickle
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from datamodules.core.conventions import Conventions
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.options import DataOptions
 from datamodules.resume.arguments import parameters_of, stored_arguments
-from datamodules.resume.migrations import FORMAT_VERSION, KEY, OLD_DEFAULTS, migrated, migrated_export
+from datamodules.resume.migrations import FORMAT_VERSION, KEY, OLD_DEFAULTS, REMOVED_OPTIONS, migrated, migrated_export
+from datamodules.store.overlap import remembered_together
+from datamodules.store.split import HeldOut
 from datamodules.text.pretrained import Pretrained
 
 CALLBACKS_KEY = "packlight_callbacks"
@@ -32,7 +35,7 @@ class Recipe:
 
     def arguments_for(self, cls: type) -> dict[str, Any]:
         """A class whose constructor does not take one of the `OLD_DEFAULTS` gets that when it joins a run."""
-        untaken = {*OLD_DEFAULTS["data"], *OLD_DEFAULTS["model"]} - parameters_of(cls).keys()
+        untaken = {*OLD_DEFAULTS["data"], *OLD_DEFAULTS["model"], *REMOVED_OPTIONS} - parameters_of(cls).keys()
         return {name: value for name, value in self.init_args.items() if name not in untaken}
 
 
@@ -133,8 +136,18 @@ class RunRecord:
     is_on_sample: bool | None = None
     """Whether the run was given no data, and so used a bundled sample."""
 
+    conventions: Conventions | None = None
+    """They hold for every DataModule that feeds this model."""
+    held_out: HeldOut | None = None
     trained_on: bytes = b""
-    """The 64-bit hashes of the conversations in the training data."""
+    """The 64-bit keys of the training rows."""
+    trained_conversations: bytes = b""
+    """The hashes by which format 3 knew the training rows, if a run of that format has trained the weights."""
+
+    # Only a migration sets these.
+    is_before_format_4: bool = False
+    old_defaults: dict[str, Any] = field(default_factory=dict)
+    """The values of the data's options whose defaults have changed, where the checkpoint has no `data`."""
 
     # Only an export has these.
     lineage: list[str] = field(default_factory=list)
@@ -178,7 +191,7 @@ class RunRecord:
 
     def followed_options(self, part: str) -> dict[str, Any]:
         """This run's values of those options of its `model` or its `data` whose defaults have changed."""
-        stored = recipe.init_args if (recipe := getattr(self, part)) else {}
+        stored = recipe.init_args if (recipe := getattr(self, part)) else self.old_defaults
         return {name: stored[name] for name in OLD_DEFAULTS[part] if name in stored}
 
     def as_dict(self) -> dict[str, Any]:
@@ -186,7 +199,18 @@ class RunRecord:
         elsewhere = ("callbacks", "progress", "global_step", "has_optimizer", "has_head")
         saved = {name: value for name, value in asdict(self).items() if value and name not in elsewhere}
         saved |= {"is_on_sample": self.is_on_sample}
+        saved |= {"conventions": self.conventions.as_dict()} if self.conventions else {}
         return {"format_version": FORMAT_VERSION, **saved}
+
+
+def with_training_rows(run: RunRecord, *earlier: RunRecord) -> RunRecord:
+    """The record of a run that knows the training rows of the earlier runs from which its weights come."""
+    runs = run, *earlier
+    return replace(
+        run,
+        trained_on=remembered_together(*(own.trained_on for own in runs)),
+        trained_conversations=remembered_together(*(own.trained_conversations for own in runs)),
+    )
 
 
 def class_path(cls: type) -> str:
@@ -201,7 +225,8 @@ def _typed(saved: dict[str, Any]) -> dict[str, Any]:
         saved["weights"] = WeightsRecord(**weights | {"origin": Origin(**weights["origin"])})
     for name in DataOptions.names("is_not_stored") if saved.get("data") else ():
         saved["data"]["init_args"].pop(name, None)  # A file must not be able to switch on remote code.
-    return saved | {name: Recipe(**saved[name]) for name in ("model", "data") if name in saved}
+    types = {"model": Recipe, "data": Recipe, "conventions": Conventions, "held_out": HeldOut}
+    return saved | {name: cls(**saved[name]) for name, cls in types.items() if saved.get(name) is not None}
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Goes on with a stored run exactly, or refuses with what has changed."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -58,8 +59,11 @@ class Resumption:
         if then.order == "bucketed" or (str(then.layout).endswith(EARLY_PACKS) and _is_hybrid(trainer.model)):
             data.declare_needs(replace(data.batch_loaders.needs, repads=True))
 
-    def begin(self, identity: Identity) -> None:
-        """Records this run's identity, and refuses to continue a stored run that has another."""
+    def begin(self, identity: Identity, is_our_change: Callable[[], bool]) -> None:
+        """Records this run's identity, and refuses to continue a stored run that has another through the user's doing.
+
+        `is_our_change` says whether this release may read the stored run's files differently.
+        """
         stored = self._stored
         if stored and stored.identity.layout == f"{identity.layout}{EARLY_PACKS}":
             identity = replace(identity, layout=stored.identity.layout)  # So later checkpoints have the mark too.
@@ -67,8 +71,9 @@ class Resumption:
         if stored is None or stored.identity == identity:
             return
         excused = replace(stored.identity, data=identity.data, shares_tokens=identity.shares_tokens)
-        if stored.is_verifiable or excused != identity:
-            raise cannot_resume(_changes(stored.identity if stored.is_verifiable else excused, identity))
+        is_excused = not stored.is_verifiable or (stored.identity.data != identity.data and is_our_change())
+        if not is_excused or excused != identity:
+            raise cannot_resume(_changes(excused if is_excused else stored.identity, identity))
         warnings.warn(
             "The release that began this run read or packed its rows differently, or the data has changed. The run "
             "keeps its weights, optimizer and step, and begins this epoch anew.",

@@ -269,6 +269,11 @@ class Row:
         """Whether `columns` says to ignore a column, or a key inside one."""
         return column_key(column) in self.rules.ignored
 
+    def read_from(self, field: str, column: str) -> None:
+        """Reads a field from this column from now on, as if `columns` said so."""
+        self._mapped = {**self._mapped, field: column}
+        self._fields.add(field)
+
     def unmap(self, *fields: str) -> None:
         """Reads these fields under their own names from now on, whatever `columns` says."""
         self._mapped = {field: column for field, column in self._mapped.items() if field not in fields}
@@ -300,9 +305,12 @@ class Row:
         """Records something that was done to this row. The log and `inspect` count the rows under each name."""
         self.notes.add(name)
 
-    def doubt(self, problem: str, unless: str = "", rows: int = 1) -> None:
-        """Refuses the file as ambiguous if so many `rows` have this problem, `unless` any has that sign."""
-        self.signs.add(json.dumps([problem, unless, rows]))
+    def doubt(self, problem: str, unless: str = "", rows: int = 1, beside: str = "") -> None:
+        """Refuses the file as ambiguous if so many `rows` have this problem, `unless` any has that sign.
+
+        With `beside`, it is refused only if some row has that sign.
+        """
+        self.signs.add(json.dumps([problem, unless, rows, beside]))
 
     def was_read(self, *fields: str) -> bool:
         """Whether the column of the first present field has been read."""

@@ -14,7 +14,7 @@ DUPLICATE, EXCLUDED = "duplicate", "excluded"
 LATER_REASONS = (IN_EVALUATION, DUPLICATE)
 """Why a row is dropped although it has an example. Prepared folders hold each one's place here, counted from 1."""
 _ADVICE = {
-    IN_EVALUATION: "Rows that share a conversation with val_data or test_data are not trained on, unless "
+    IN_EVALUATION: "Rows that have or contain a prompt of val_data or test_data are not trained on, unless "
     "--data.overlap is allow."
 }
 
@@ -45,6 +45,10 @@ class Account:
     def is_dropped_as(self, *reasons: str) -> NDArray[np.bool_]:
         """For each row of the store, whether it was dropped for one of these reasons. A used row has the reason ""."""
         return np.array([remark.dropped in reasons for remark in self._remarks])[self._numbers]
+
+    def is_ordinary_drop(self) -> NDArray[np.bool_]:
+        """For each row of the store, whether it was dropped for a reason that says nothing against its file."""
+        return np.array([remark.is_ordinary for remark in self._remarks])[self._numbers]
 
     def signs(self, rows: NDArray[np.int64]) -> dict[str, tuple[int, int]]:
         """For each sign that any of these rows has, how many have it, and the first of them."""

@@ -18,18 +18,18 @@ from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
+from datamodules.core.example import Example
 from datamodules.core.writing import explained, replacing
 from datamodules.options import DataOptions
 from datamodules.sources.source import Source
 from datamodules.store.borrowing import next_with_other_prompt, revised_chunk
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
-from datamodules.store.divisions import Holdout
 from datamodules.store.exclusion import Exclusion
 from datamodules.store.grouping import grouped, key_of, spans_of
 from datamodules.store.parts import Part, joined
 from datamodules.store.runner import TaskRunner
-from datamodules.store.split import Split
-from datamodules.store.storage import Bundle, Entry
+from datamodules.store.split import RowKeys, Split
+from datamodules.store.storage import Bundle, Entry, bounds_of
 from datamodules.store.workers import available_cores, mapped
 from datamodules.text.tokenization import Tokenization
 
@@ -72,19 +72,20 @@ class Converter:
         for start, end in pairwise(bounds):
             own, entries = sources[start:end], partial(self._entries, dataset, sources[start:end], digests[start:end])
             folder, size = self.cache / digest_of([key, *digests[start:end]]), sum(source.size for source in own)
-            parts.append(self._part(replace(runner, sources=own), folder, entries, size, start))
+            part = self._part(replace(runner, sources=own), folder, entries, size, start)
+            parts.append(replace(part, digests=digests[start:end]))
         return parts
 
     def load(self, dataset: TaskDataset, parts: list[Part]) -> Split:
         sources = [source for part in parts for source in part.sources]
         return Split(dataset.split, joined(parts, sources, dataset, self.cores), sources, self.cache)
 
-    def hold_out(self, train: Split, parts: list[Part], dataset: TaskDataset, holdout: Holdout) -> list[Split]:
-        """Moves whole conversations to a validation split. They are prepared again, as evaluation may differ.
+    def hold_out(self, train: Split, parts: list[Part], dataset: TaskDataset, held: NDArray[np.bool_]) -> list[Split]:
+        """Moves the `held` rows to a validation split. They are prepared again, as evaluation may differ.
 
         Each of the training split's `parts` gives a part of its own, so a new file changes only a few of them.
         """
-        held = holdout.rows(train)
+        held = train.with_partners(held) & (train.standing == 0)
         if not held.any():
             return [train]
         runner, found = self._runner(dataset, train.sources), []
@@ -125,12 +126,24 @@ class Converter:
         )
         return Split(train.name, joined([part], train.sources, dataset, self.cores), train.sources, self.cache)
 
+    def other_keys(self, split: Split, dataset: TaskDataset, keys_of: Callable[[Example], list[int]]) -> RowKeys:
+        """Runs the task on a split's rows again, for keys that its store does not have."""
+        options = replace(self.options, bad_rows="skip", overlong=self.options.overlong and "truncate")
+        runner = TaskRunner(dataset, split.sources, self.tokenization, options, False, None, self.cache, keys_of)
+        order = np.argsort(split.numbers)
+        folder = self.cache / digest_of([self._key(runner), split.key, keys_of.__name__])
+        part = self._part(runner, folder, lambda: map(split.entry, order.tolist()), 0, 0)
+        again = Split(split.name, joined([part], split.sources, dataset, self.cores), split.sources, self.cache)
+        (keys, counts), places = again.keys, np.argsort(again.numbers)[np.argsort(order)]
+        starts, counts = bounds_of(counts)[places], counts[places]
+        return keys[np.repeat(starts - bounds_of(counts)[:-1], counts) + np.arange(len(keys))], counts
+
     def _runner(self, dataset: TaskDataset, sources: list[Source]) -> TaskRunner:
         excludes = dataset.split == "train" and self.options.exclude is not None
         exclusion = Exclusion(self.options.exclude, self.cache) if excludes else None
         # Among several sources, `columns` may name a column that is meant for another.
         checks_columns = len(sources) == 1 and dataset.split != "predict" and bool(sources[0].rules.mapped)
-        return TaskRunner(dataset, sources, self.tokenization, self.options, checks_columns, exclusion)
+        return TaskRunner(dataset, sources, self.tokenization, self.options, checks_columns, exclusion, self.cache)
 
     def _key(self, runner: TaskRunner) -> str:
         """All that decides what a row becomes, except its source."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.formats.dialogues import MARKED_BAD
-from datamodules.formats.weights import NO_WEIGHT
+from datamodules.formats.weights import NO_WEIGHT, WEIGHTED_BY
 from datamodules.options import DataOptions
 from datamodules.sources.cells import brief, is_blank
 from datamodules.sources.row import RELABELLED, Row
@@ -26,22 +26,21 @@ _MOST_LOST = 0.1
 
 def check_reading(split: Split, options: DataOptions, max_length: int) -> None:
     """For a split as it was read, before any row is held out."""
+    for rows in _by_entry(split) if split.name != "predict" else ():
+        _check_doubts(split, rows)
     if split.name == "predict" or not len(split):
         return
     for rows in _by_entry(split):
-        if options.ambiguous == "refuse":
-            _check_doubts(split, rows)
         check_dropped(split, options, rows)
     if split.name == "train":
         _check_lost_targets(split, max_length)
-        if options.ambiguous == "refuse":
-            _check_relabelling(split)
-            _check_sources_of_groups(split)
+        _check_relabelling(split)
+        _check_sources_of_groups(split)
 
 
 def check_dropped(split: Split, options: DataOptions, rows: NDArray[np.int64]) -> None:
     chosen = [FILTERED, DUPLICATE, NO_WEIGHT, MARKED_BAD, *[OVERLONG] * (options.overlong == "drop")]
-    rows = rows[~split.account.is_dropped_as(*chosen)[rows]]
+    rows = rows[~(split.account.is_dropped_as(*chosen) | split.account.is_ordinary_drop())[rows]]
     dropped = rows[~split.account.is_dropped_as("")[rows]]
     if len(dropped) and len(dropped) >= options.most_dropped * len(rows) and options.most_dropped < 1:
         remarks = list(map(split.account.remark, dropped))
@@ -63,8 +62,8 @@ def _by_entry(split: Split) -> Iterator[NDArray[np.int64]]:
 def _check_doubts(split: Split, rows: NDArray[np.int64]) -> None:
     signs = split.account.signs(rows)
     for sign, (count, first) in signs.items():
-        problem, unless, least = json.loads(sign) if sign.startswith("[") else ("", "", 0)
-        if problem and count >= least and unless not in signs:
+        problem, unless, least, beside = json.loads(sign) if sign.startswith("[") else ("", "", 0, "")
+        if problem and count >= least and unless not in signs and beside in ("", *signs):
             raise PacklightError(f"{split.locate(first)} is ambiguous: {problem}")
 
 
@@ -104,6 +103,20 @@ def _check_sources_of_groups(split: Split) -> None:
             f"{first} and {second} are one group, and their sources have different weights or shares. Give them the "
             "same weight, or keep their groups apart with --data.group_by."
         )
+
+
+def weighting(split: Split) -> str:
+    """Names the column that weights the loss, since one called `weight` may mean something else."""
+    columns = [
+        sign.removeprefix(WEIGHTED_BY) for sign in split.account.signs(split.rows) if sign.startswith(WEIGHTED_BY)
+    ]
+    if not (columns and split.is_weighted):
+        return ""
+    weights, ignoring = split.sizes["weight"], ", ".join(f"{column}: null" for column in columns)
+    return (
+        f"{split.name}: each row's loss is multiplied by its {' or '.join(map(brief, columns))}, which runs from "
+        f"{weights.min():g} to {weights.max():g}. If that is no loss weight, give --data.columns '{{{ignoring}}}'."
+    )
 
 
 def check_declared_values(dataset: TaskDataset, split: Split) -> None:

@@ -22,8 +22,6 @@ class TaskDataset(Dataset[Example]):
 
     fields: ClassVar[tuple[str, ...]] = ()
     """The names that `examples` reads; the `columns` option may rename any of them."""
-    recorded_fields: ClassVar[tuple[str, ...]] = ()
-    """Those of the `fields` that hold a model's outputs, and that `recorded_outputs: false` leaves unread."""
     token_values: ClassVar[tuple[str, ...]] = ()
     """The names of those `values` that have one number for each target, in one flat list that goes through the
     example's sequences in turn. Batches align them with `target_index`."""
@@ -87,6 +85,10 @@ class TaskDataset(Dataset[Example]):
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         """What the line of a row gets of its example's predicted `result`. The row gave these of the `sequences`."""
         return result
+
+    def row_results(self, row: Row, results: list[dict[str, Any]]) -> dict[str, Any]:
+        """The line of a row that gave several examples. By default it has a list for each result."""
+        return {name: [result[name] for result in results] for name in results[0]}
 
     def source_row(self, row: int) -> Row:
         """The input row with this number, which a batch has under `row`."""

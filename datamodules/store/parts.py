@@ -37,6 +37,8 @@ class Part:
     first_source: int = 0
     first_number: int | None = None
     """Where its rows' numbers begin in the split, if they do not simply follow those of the part before."""
+    digests: Sequence[str] = ()
+    """Those of its sources."""
 
 
 def joined(parts: Sequence[Part], sources: list[Source], dataset: TaskDataset, cores: int) -> Store:

@@ -33,7 +33,7 @@ from datamodules.store.storage import FILES, Store
 from datamodules.text.sampled import HAS_SAMPLES
 from datamodules.text.tokenization import Tokenization
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Manifest = dict[str, Any]
 
 
@@ -62,6 +62,7 @@ def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization
     files = {file.relative_to(folder).as_posix(): file_digest(file) for file in sorted(folder.glob("*/*"))}
     manifest = {"format_version": FORMAT_VERSION, **head, "tokenizer": _identity(tokenization)}
     manifest |= {"prefers_text": tokenization.encoder.prefers_text, "files": files}
+    manifest["conventions"] = tokenization.conventions.as_dict()
     manifest["splits"] = {split.name: _described(split.sources) for split in splits}
     (folder / PREPARED_MARK).write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
     return manifest

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,14 +18,15 @@ from datamodules.core.patching import replaced
 from datamodules.formats.spellings import Spellings
 from datamodules.formats.typed_messages import turns_of
 from datamodules.formats.weights import read_weight
+from datamodules.formats.winners import UnknownWinner
 from datamodules.options import BY_CONVERSATION, BY_PROMPT, DataOptions
 from datamodules.sources.cells import as_name, is_blank
 from datamodules.sources.row import Row
 from datamodules.sources.source import Source
 from datamodules.store.account import BAD_ROW, EXCLUDED, FILTERED, OVERLONG
-from datamodules.store.conversations import openings_of
 from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
 from datamodules.store.exclusion import Exclusion
+from datamodules.store.row_keys import keys_of
 from datamodules.store.storage import Bundle, Chunk, Contribution, Entry, Remark, Sealed
 from datamodules.text.tokenization import Tokenization
 
@@ -33,6 +35,7 @@ _MOST_UNREAD, _NAME_CHARS = 200, 200
 SKIPPING = "(--data.bad_rows skip leaves such rows out.)"
 """How the message of a bad row ends."""
 _UNLIMITED = 1 << 30
+_ROWS_LOOKED_AT = 20_000
 _NOT_SCORED = (
     "Rows whose answers do not fit max_length are not scored. Raise that or, to score the part that fits, give "
     "--data.overlong truncate."
@@ -56,6 +59,10 @@ class TaskRunner:
     checks_columns: bool
     """Whether each row must have every column that `columns` names."""
     exclusion: Exclusion | None
+    scratch: Path
+    keys_of: Callable[[Example], list[int]] = keys_of
+    _dropped_prompt: str = ""
+    """The prompt of the latest row that was dropped, if the task has given it."""
     _lost: int = 0
     """The targets that the latest row or group has lost to a length which the user did not choose."""
 
@@ -90,8 +97,11 @@ class TaskRunner:
             examples, (weight, named) = result
             numbers = [chunk.add_example(example, self.dataset.weight(example), weight) for example in examples]
             is_cut, first = any(tokens.cut for example in examples for tokens in example.sequences), examples[0]
-            openings = openings_of(first.prompt, first.sequences[0].ids.tobytes())
-            contribution = Contribution(numbers[0], range(len(first.sequences)), is_cut, first.prompt, openings, named)
+            keys = self.keys_of(first)
+            contribution = Contribution(numbers[0], range(len(first.sequences)), is_cut, first.prompt, keys, named)
+        elif prompt := self._dropped_prompt:
+            keys, named = self.keys_of(Example([], prompt=prompt)), self._named(self.row(entry))
+            contribution = Contribution(prompt=prompt, keys=keys, named=named)
         chunk.add_row(entry, remark, contribution, self._lost)
 
     def _add_group(self, chunk: Chunk, dataset: MultiRowDataset, bundle: Bundle) -> None:
@@ -133,8 +143,8 @@ class TaskRunner:
                     members.items(), pairwise([0, *accumulate(counts)]), strict=True
                 ):
                     is_cut = any(tokens.cut for tokens in example.sequences[slice(*span)])
-                    openings = openings_of(dataset.member_prompt(member) or prompt, example.sequences[0].ids.tobytes())
-                    contributions[at] = Contribution(number, range(*span), is_cut, prompt, openings, standing.named)
+                    keys = self.keys_of(replace(example, prompt=dataset.member_prompt(member) or prompt))
+                    contributions[at] = Contribution(number, range(*span), is_cut, prompt, keys, standing.named)
         for at, (entry, remark, contribution) in enumerate(zip(bundle, remarks, contributions, strict=True)):
             chunk.add_row(entry, remark, contribution, self._lost * (at == 0))
 
@@ -142,6 +152,7 @@ class TaskRunner:
         """What the action makes of a row, or None if it turns the row down and the options let the run go on."""
         text_notes, source, row, self._lost = self.tokenization.notes, self.sources[entry.source], None, 0
         text_notes.clear()
+        self._dropped_prompt = ""
         try:
             row = self.row(entry)
             result, unread = action(row), sorted({name[:_NAME_CHARS] for name in row.unread()})
@@ -153,24 +164,37 @@ class TaskRunner:
                     f"{source.locate(entry.record.line)}: the row is longer than the limit allows. Raise max_length "
                     f"(now {self.dataset.text.max_length}), or set --data.overlong to truncate or drop."
                 ) from None
-            return None, Remark(str(drop), advice=drop.advice, signs=tuple(sorted(row.signs if row else ())))
+            self._dropped_prompt, signs = drop.prompt, tuple(sorted(row.signs if row else ()))
+            return None, Remark(str(drop), advice=drop.advice, signs=signs, is_ordinary=drop.is_ordinary)
         except BadRow as error:
             if self.options.bad_rows == "error":
                 where = source.locate(entry.record.line)
+                if isinstance(error, UnknownWinner):
+                    raise PacklightError(f"{where}, {error.with_advice(self._values(source, 'winner'))}") from None
                 raise PacklightError(f"{where}, {error} {SKIPPING}") from None
             return None, Remark(BAD_ROW, str(error))
 
+    def _values(self, source: Source, field: str) -> set[str]:
+        """What a source's first rows have in a field."""
+        values = set()
+        with suppress(PacklightError):
+            for record in islice(source.records(self.dataset.fields, self.scratch), _ROWS_LOOKED_AT):
+                with suppress(BadRow):
+                    if (row := source.row(record.text, record.line)).is_wanted() and row.has(field):
+                        values.add(str(row.peek_label(field)))
+        return values
+
     def _standing(self, row: Row) -> _Standing:
-        split, column = self.dataset.split, self.options.holdout_by
-        if split == "predict":
+        if (split := self.dataset.split) == "predict":
             return _Standing(1.0, 0)
         weight = read_weight(row, is_training=split == "train") if self.options.row_weights else 1.0
-        if column in (BY_CONVERSATION, BY_PROMPT) or is_blank(value := row.cell(column)):
-            return _Standing(weight, 0)
+        return _Standing(weight, self._named(row))
+
+    def _named(self, row: Row) -> int:
+        if (column := self.options.holdout_by) in (BY_CONVERSATION, BY_PROMPT) or is_blank(value := row.cell(column)):
+            return 0
         name = as_name(value)
-        return _Standing(
-            weight, xxhash.xxh3_64_intdigest(f"{name if isinstance(name, str) else name.as_integer_ratio()}".encode())
-        )
+        return xxhash.xxh3_64_intdigest(f"{name if isinstance(name, str) else name.as_integer_ratio()}".encode())
 
     def _fitted(self, make: Callable[[], list[Example]]) -> list[Example]:
         """The task's examples. Unless the user has chosen a limit, no score may rest on a part of an answer."""

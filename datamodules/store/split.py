@@ -1,6 +1,9 @@
 """One prepared split: its examples, the way back to their rows, and the values that models have added to them."""
 
+import re
 from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +17,9 @@ from datamodules.sources.row import Row
 from datamodules.sources.source import Source
 from datamodules.store.account import LATER_REASONS, Account
 from datamodules.store.storage import CHECKSUMS, Entry, Store, bounds_of
+
+RowKeys = tuple[NDArray[np.uint64], NDArray[np.int32]]
+"""The keys of all rows of a store, end to end, and each row's count of them."""
 
 
 class Added(NamedTuple):
@@ -40,12 +46,46 @@ class AddedColumns:
             self._bounds[unit] = np.arange(len(sizes) + 1) if unit == "example" else bounds_of(sizes[f"{unit}s"])
         return self._bounds[unit]
 
+    def take_over(self, earlier: list["AddedColumns"]) -> bool:
+        """Takes the program's columns from splits that were read before, if those have all of this one's examples."""
+        places = {own: (split, at) for split in earlier for at, own in enumerate(split.identities())}
+        found = [places.get(own) for own in self.identities()]
+        if not all(found):
+            return False
+        for name, (column, _) in earlier[0].by_program.items():
+            parts = [
+                s.by_program[name].entries[slice(*s.bounds(column.unit)[at : at + 2])] for s, at in filter(None, found)
+            ]
+            self.by_program[name] = Added(column, np.concatenate(parts))
+        return True
+
+    def identities(self) -> list[tuple[int, ...]]:
+        return self._sizes[["digest", "sequences", "targets"]].tolist()
+
     def of_example(self, index: int) -> tuple[dict[str, NDArray[Any]], dict[str, Column]]:
         """One example's values and their columns."""
         values, columns = {}, {}
         for name, (column, entries) in (self.by_program | self.by_run).items():
             values[name], columns[name] = entries[slice(*self.bounds(column.unit)[index : index + 2])], column
         return values, columns
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows that a run has held out, as its checkpoints record them."""
+
+    key: str
+    """A digest of the sources, and of the options that divided them."""
+    rows: bytes
+    """A bit for each row, in input order."""
+
+    @classmethod
+    def of(cls, key: str, train: "Split") -> "HeldOut":
+        return cls(key, np.packbits(train.standing[np.argsort(train.numbers)] < 0).tobytes())
+
+    def mask(self, train: "Split") -> NDArray[np.bool_]:
+        """For each row of the store, whether it is one of them."""
+        return np.unpackbits(np.frombuffer(self.rows, np.uint8), count=len(train.numbers))[train.numbers] > 0
 
 
 class StoredRow(NamedTuple):
@@ -72,6 +112,7 @@ class Split:
         sources: list[Source],
         cache: Path,
         standing: NDArray[np.int8] | None = None,
+        keys: RowKeys | None = None,
     ) -> None:
         self.standing = standing = np.zeros(len(store.rows), np.int8) if standing is None else standing
         """For each row of the store: 0, or -1 if another split has it, or the number of one of the `LATER_REASONS`."""
@@ -80,20 +121,21 @@ class Split:
         self.folder, self.cache = store.folder, cache
         """The store's folder, which is in the cache or in a prepared folder, and the cache."""
         self.row_sources, self.row_prompts = store.rows["source"], store.rows["prompt"]
-        """At each position, the number of the row's source, and a hash of its prompt that is 0 if it has no example."""
+        """At each position, the number of the row's source, and a hash of its prompt that is 0 if that is unknown."""
         self.row_names, self.row_examples = store.rows["named"], store.rows["example"]
         """The same for its value in the `holdout_by` column, and for its example's number in the store, or -1."""
-        self.openings = store.openings, store.rows["openings"]
+        self._keys = keys or (None if store.keys is None else (store.keys, store.rows["keys"]))
         self.used_rows = np.flatnonzero(self._trained & (self.row_examples >= 0))
         """The positions of the rows that have an example here."""
-        self._numbers = store.rows["number"]
-        self._input_order = np.argsort(self._numbers, kind="stable")
+        self.numbers = store.rows["number"]
+        """At each position, the row's number in the input."""
+        self._input_order = np.argsort(self.numbers, kind="stable")
         self.rows = self._input_order[kept[self._input_order]]
         """The positions of the split's rows, in input order."""
         self._indices = np.flatnonzero(self._trained[store.examples["row"]])
         self.sizes = store.examples[self._indices]
         """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
-        self.row_numbers = self._numbers[self.sizes["row"]]
+        self.row_numbers = self.numbers[self.sizes["row"]]
         """Each example's row in the input, or the first of its rows."""
         self.account = Account(name, store, self.rows, standing, self.locate)
         self.added = AddedColumns(self.sizes)
@@ -120,6 +162,20 @@ class Split:
     def has_targets(self) -> bool:
         return self._store.has_targets
 
+    @property
+    def keys(self) -> RowKeys:
+        assert self._keys is not None
+        return self._keys
+
+    def with_keys(self, make: Callable[["Split"], RowKeys]) -> "Split":
+        """The split with keys that are made for it, if its store has none."""
+        return (
+            self if self._keys else Split(self.name, self._store, self.sources, self.cache, self.standing, make(self))
+        )
+
+    def has_text(self, pattern: re.Pattern[bytes]) -> bool:
+        return self._store.has_text(pattern)
+
     def keeping(self, kept: NDArray[np.bool_]) -> "Split":
         """The split of those of the store's rows that are `kept`."""
         return self._with(np.where(kept, self.standing, -1))
@@ -131,11 +187,15 @@ class Split:
         )
 
     def _with(self, standing: NDArray[Any]) -> "Split":
-        return Split(self.name, self._store, self.sources, self.cache, standing.astype(np.int8))
+        return Split(self.name, self._store, self.sources, self.cache, standing.astype(np.int8), self._keys)
 
     def with_partners(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The marked rows that have an example, and all rows that make one together with any of them."""
         return np.isin(self.row_examples, self.row_examples[marked]) & (self.row_examples >= 0)
+
+    def examples_of(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """The indices of the examples to which any of the marked rows has contributed."""
+        return np.flatnonzero(self.with_partners(marked)[self.sizes["row"]])
 
     def example(self, index: int) -> PreparedExample:
         index = range(len(self))[index]
@@ -161,8 +221,8 @@ class Split:
 
     def position(self, number: int) -> int:
         """Where the store has the input row with this number."""
-        at = bisect_left(self._input_order, number, key=self._numbers.__getitem__)
-        if at == len(self._numbers) or self._numbers[self._input_order[at]] != number:
+        at = bisect_left(self._input_order, number, key=self.numbers.__getitem__)
+        if at == len(self.numbers) or self.numbers[self._input_order[at]] != number:
             raise IndexError(f"The {self.name} split has no row {number}.")
         return int(self._input_order[at])
 

@@ -1,35 +1,34 @@
 """Decides which data each of a DataModule's splits is made of, and prepares a split when it is first asked for."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
 
+from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError, check_choice
+from datamodules.core.example import Example
 from datamodules.core.ranks import Log, together
-from datamodules.formats.spellings import synonyms_among
+from datamodules.formats.spellings import Spellings, synonyms_among
 from datamodules.formats.weights import WEIGHT_FIELDS
-from datamodules.options import BY_CONVERSATION, SPLITS, DataOptions
+from datamodules.options import SPLITS, DataOptions
 from datamodules.sources.cells import column_key
 from datamodules.sources.rules import Rules
 from datamodules.sources.source import Source, resolve
 from datamodules.store.cache import Converter
-from datamodules.store.checks import check_declared_values, check_dropped, check_filters, check_reading
+from datamodules.store.checks import check_declared_values, check_dropped, check_filters, check_reading, weighting
 from datamodules.store.cluster import own_cores, prepare_together
-from datamodules.store.dataset import TaskDataset
-from datamodules.store.divisions import (
-    SEEN,
-    Holdout,
-    check_holdout_column,
-    remembered,
-    set_apart,
-    subsets_of,
-    without_duplicates,
-    without_overlap,
-)
+from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.store.duplicates import without_duplicates
+from datamodules.store.holdout import Holdout, Ints, Mask, check_holdout_column
+from datamodules.store.overlap import remembered, seen_rows, without_overlap
 from datamodules.store.parts import Part
 from datamodules.store.prepared import PreparedFolder, fixed_options
-from datamodules.store.split import Split
+from datamodules.store.row_keys import keys_of
+from datamodules.store.split import HeldOut, RowKeys, Split
+from datamodules.store.subsets import SEEN, set_apart, subsets_of
 from datamodules.store.workers import available_cores
 from datamodules.text.tokenization import Tokenization
 
@@ -48,9 +47,12 @@ def fields_of(dataset_class: type[TaskDataset]) -> tuple[str, ...]:
     return (*dataset_class.fields, *WEIGHT_FIELDS) if dataset_class.fields else ()
 
 
-def rules_for(options: DataOptions, dataset_class: type[TaskDataset]) -> Rules:
-    fields = fields_of(dataset_class)
-    unread = () if options.recorded_outputs else dataset_class.recorded_fields
+def rules_for(options: DataOptions, dataset_class: type[TaskDataset], reads_recorded_outputs: bool = True) -> Rules:
+    fields, unread = fields_of(dataset_class), list[str]()
+    if not reads_recorded_outputs:
+        ends = Spellings.UNFINISHED[issubclass(dataset_class, MultiRowDataset) :]  # Groups have always read the first.
+        recorded = (*ends, *Spellings.TEACHER, *Spellings.SAMPLED * ("completion_ids" in fields))
+        unread = [field for field in recorded if field in fields]
     return Rules(dict.fromkeys(unread), synonyms=synonyms_among(fields)).updated(vars(options), fields)
 
 
@@ -65,12 +67,17 @@ class Splits:
         log: Log,
     ) -> None:
         """`specs` has the sources of each split that has any, in a form that `train_data` takes."""
-        self.specs, self.tokenization, self.log = specs, tokenization, log
+        self.specs, self.options, self.tokenization, self.log = specs, options, tokenization, log
+        self.stored_holdout: Callable[[Splits, Split, Holdout, str], Mask | None] | None = None
+        """Gives the rows that a stored run has held out, from the rows, the rule, and a key of those two."""
+        self.unchecked: frozenset[str] = frozenset()
+        """The splits that a run of an earlier release began with, and that today's checks must not refuse."""
+        self.held_out: HeldOut | None = None
+        """The rows that are held out, once the training split has been prepared."""
         self._dataset_class, self._task_options, self._metrics_by = dataset_class, task_options, options.metrics_by
-        self._options, self._rules = options, rules_for(options, dataset_class)
+        self._rules = rules_for(options, dataset_class, tokenization.conventions.reads_recorded_outputs)
         self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
         self._unborrowed: Split | None = None
-        """The training split, before its examples have borrowed from each other."""
         self._trained_on: bytes | None = None
         self._converter = Converter(tokenization, options)
         self._folder = None if options.prepared is None else PreparedFolder(options.prepared)
@@ -104,17 +111,32 @@ class Splits:
             needed["val"] = self["val"]
         return [needed[name] for name in SPLITS if name in needed]
 
-    def report_apart(self, name: str, trained_on: bytes, run_by: str | None) -> None:
-        """Gives the examples of an evaluation that a model was trained on a subset of their own.
+    def seen_examples(self, name: str) -> Ints:
+        """The indices of a split's examples that overlap with the rows of the training split."""
+        return self[name].examples_of(seen_rows(self[name], self.trained_on, self.options.holdout_by))
 
-        Its run has kept their conversations, and their keys under its own `holdout_by`, which is `run_by`.
-        """
-        by = self._options.holdout_by if run_by in (None, self._options.holdout_by) else BY_CONVERSATION
-        if trained_on and (count := set_apart(self[name], trained_on, by)):
+    def report_apart(self, name: str, seen: Ints) -> None:
+        """Gives the examples of an evaluation that a model is trained on a subset of their own."""
+        if len(seen):
+            set_apart(split := self[name], seen)
             self.log.once(
-                f"{count} of the {len(self[name])} {name} examples share a conversation with this model's training "
-                f"data, and flatter it. They are reported apart, as {SEEN}."
+                f"{len(seen)} of the {len(split)} {name} examples are in this model's training data, and flatter it "
+                f"(first: {split.locate(split.sizes['row'][seen[0]])}). They are reported apart, as {SEEN}."
             )
+
+    def other_keys(self, split: Split, keys_of: Callable[[Example], list[int]]) -> RowKeys:
+        """Keys that a split's store does not have. Making them takes as long as preparing it, so they are cached."""
+        return self._converter.other_keys(split, self._new_dataset(split.name), keys_of)
+
+    def kept_out_of_training(self) -> list[Split]:
+        """The evaluated rows with which no training row may overlap."""
+        names = [name for name in ("val", "test") if name in self.specs and self.options.overlap == "drop"]
+        return [split for name in names for split in (self._readable_test_rows() if name == "test" else [self[name]])]
+
+    @property
+    def before_borrowing(self) -> Split:
+        """The training split, before its examples have borrowed from each other."""
+        return self["train"] if self._unborrowed is None else self._unborrowed
 
     @property
     def longest(self) -> int:
@@ -129,9 +151,9 @@ class Splits:
 
     @property
     def trained_on(self) -> bytes:
-        """The conversations of the training split, for a checkpoint, once that has been prepared."""
+        """The keys of the training rows, for a checkpoint, once that has been prepared."""
         if self._trained_on is None and self._unborrowed is not None:
-            self._trained_on = remembered(self._unborrowed, self._options.holdout_by)
+            self._trained_on = remembered(self._unborrowed, self.options.holdout_by)
         return self._trained_on or b""
 
     def unread_columns(self, split: Split) -> list[str]:
@@ -144,6 +166,11 @@ class Splits:
         self._closed |= {name: dataset.prepared_split for name, dataset in self._opened.items()}
         self._opened, self._parts = {}, {}
 
+    def succeed(self, earlier: "Splits") -> None:
+        """Takes the place of splits that were made with other options, and keeps what a program has added to them."""
+        earlier.close()
+        self._closed = earlier._closed
+
     def prepare_together(self) -> None:
         """Divides all files among the ranks, which must all call this. Only the first then has the splits at hand."""
         self._converter.cores = own_cores(self._converter.cores)
@@ -154,8 +181,8 @@ class Splits:
         self._converter.cores = available_cores()
 
     def for_folder(self) -> list[Split]:
-        """All splits, as a prepared folder keeps them. The training examples have not yet borrowed from each other."""
-        return [(self._unborrowed or split) if split.name == "train" else split for split in self.for_stage(None)]
+        """All splits, as a prepared folder keeps them."""
+        return [self.before_borrowing if split.name == "train" else split for split in self.for_stage(None)]
 
     @property
     def _holds_out(self) -> bool:
@@ -176,12 +203,13 @@ class Splits:
         if name in self.specs or self._folder is None:
             splits = self._from_sources(name, datasets)
         else:
-            self._folder.check(self._dataset_class, fixed_options(self._options, self._task_options), self.tokenization)
-            splits = [self._folder.split(name, self._converter.cache, self._rules, self.tokenization)]
+            self._folder.check(self._dataset_class, fixed_options(self.options, self._task_options), self.tokenization)
+            stored = self._folder.split(name, self._converter.cache, self._rules, self.tokenization)
+            splits = [stored.with_keys(lambda split: self.other_keys(split, keys_of))]
             if name == "train" and "val" in self.specs and (splits[0].standing < 0).any():
                 self.log.once("The rows that the folder has held out are not used, as val_data takes their place.")
         if name == "train" and len(splits[0]):
-            check_holdout_column(splits[0], self._options.holdout_by)
+            check_holdout_column(splits[0], self.options.holdout_by)
             train = self._unborrowed = self._apart_from_evaluation(splits[0])
             self._trained_on = None
             splits[0] = self._converter.with_other_examples(train, datasets[name])
@@ -191,7 +219,7 @@ class Splits:
                 names = ", ".join(source.name for source in split.sources[:3])
                 problem = f"No example is left in {names or f'{name}_data'} ({summary})."
                 raise PacklightError(" ".join([problem, *advice]))
-            for line in (summary, *advice):
+            for line in filter(None, (summary, weighting(split), *advice)):
                 self.log.once(line)
             self._keep_added_columns(split)
             if self._metrics_by and split.name in ("val", "test"):
@@ -203,33 +231,61 @@ class Splits:
 
     def _from_sources(self, name: str, datasets: dict[str, TaskDataset]) -> list[Split]:
         """The split, and any that is held out of it, whose dataset is then added."""
-        parts = self._parts.get(name) or self._converter.parts(datasets[name], self._sources(name))
-        split = self._converter.load(datasets[name], parts)
+        converter = self._skipping() if name in self.unchecked else self._converter
+        parts = self._parts.get(name) or converter.parts(datasets[name], self._sources(name))
+        split = converter.load(datasets[name], parts)
         check_filters(split, self._rules)
-        check_reading(split, self._options, self.tokenization.encoder.max_length)
-        if self._options.deduplicate and name != "predict":
+        if name not in self.unchecked:
+            check_reading(split, self.options, self.tokenization.encoder.max_length)
+        if self.options.deduplicate and name != "predict":
             split = without_duplicates(split)
         if name == "train" and self._holds_out:
             datasets["val"] = self._new_dataset("val")
-            if len(splits := self._converter.hold_out(split, parts, datasets["val"], self._holdout)) == 1:
+            key = digest_of([self._holdout, self.options.deduplicate, *(own for part in parts for own in part.digests)])
+            held = self.stored_holdout(self, split, self._holdout, key) if self.stored_holdout else None
+            splits = converter.hold_out(
+                split, parts, datasets["val"], self._holdout.rows(split) if held is None else held
+            )
+            self.held_out = HeldOut.of(key, splits[0])
+            if len(splits) == 1:
                 self.log.once("There are too few prompts to hold any out, so there is no validation.")
             return splits
         if name == "train" and self._holdout.folds:
             self.log.once("No fold is held out, because val_data is given.")
         return [split]
 
+    def _skipping(self) -> Converter:
+        return replace(self._converter, options=replace(self.options, bad_rows="skip"))
+
     def _apart_from_evaluation(self, train: Split) -> Split:
-        others = []
-        for name in ("val", "test") if self._options.overlap == "drop" else ():
-            try:
-                others += [self[name]] if name in self.specs else []
-            except PacklightError as error:
-                if name == "val":
-                    raise
-                self.log.once(f"test_data is not compared with the training rows, as it cannot be used yet: {error}")
-        if others and len(train := without_overlap(train, others, self._options.holdout_by)):
-            check_dropped(train, self._options, train.rows)
+        if evaluated := self.kept_out_of_training():
+            train = without_overlap(train, evaluated, self.options.holdout_by)
+            if len(train) and "train" not in self.unchecked:
+                check_dropped(train, self.options, train.rows)
         return train
+
+    def _readable_test_rows(self) -> list[Split]:
+        """Training need not wait for test_data to be mended. Until then, its readable rows are kept out."""
+        try:
+            return [self["test"]]
+        except PacklightError as error:
+            problem = str(error)
+        try:
+            sources = self._sources("test")
+        except PacklightError:
+            self.log.once(f"test_data is not compared with the training rows, as it cannot be used yet: {problem}")
+            return []
+        self.log.once(f"test_data cannot be used yet, but its readable rows are kept out of training: {problem}")
+        converter, datasets = self._skipping(), map(self._new_dataset, ("test", "predict"))
+        try:
+            return [converter.load(dataset, converter.parts(dataset, sources)) for dataset in datasets]
+        except PacklightError as error:
+            if "train" in self.unchecked:
+                return []
+            raise PacklightError(
+                f"The rows of test_data cannot be kept out of training, as it cannot be read: {error} Mend it, or give "
+                "--data.test_data null."
+            ) from None
 
     def _name_unread_columns(self, splits: list[Split]) -> None:
         names = sorted({name for split in splits for name in self.unread_columns(split)} - self._named_as_unread)
@@ -240,13 +296,13 @@ class Splits:
             self.log.once(f"These columns hold values but are not read: {listed}. To use one, see --data.columns.")
 
     def _keep_added_columns(self, split: Split) -> None:
-        """Carries what `add_reference` added over to a split that was read again, if its examples are the same."""
-        before = self._closed.pop(split.name, None)
-        if before is None or not before.added.by_program:
+        """Carries what `add_reference` added over to a split that was read again, if it has no new example."""
+        before = self._closed.get(split.name)
+        if before is None or not (names := before.added.by_program.keys()):
             return
         if before.digest == split.digest:
             split.added.by_program = before.added.by_program
-        else:
+        elif not split.added.take_over([s.added for s in self._closed.values() if s.added.by_program.keys() == names]):
             warnings.warn(
                 f"The {split.name} data has changed, so its reference log-probs are gone. Call add_reference again.",
                 stacklevel=1,

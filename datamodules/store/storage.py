@@ -6,6 +6,7 @@ format too, so a change to it needs a new version and a migration in `prepared.p
 
 import json
 import mmap
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -35,10 +36,7 @@ _DTYPES: dict[str, Any] = {
     "rows": np.dtype(
         [
             *((name, "i8") for name in ("number", "line", "example")),
-            *(
-                (name, "i4")
-                for name in ("source", "bytes", "remark", "first_sequence", "sequences", "lost", "openings")
-            ),
+            *((name, "i4") for name in ("source", "bytes", "remark", "first_sequence", "sequences", "lost", "keys")),
             *((name, "u8") for name in ("prompt", "named")),
             ("is_cut", "?"),
         ]
@@ -52,7 +50,8 @@ _DTYPES: dict[str, Any] = {
         ]
     ),
     "text": np.uint8,
-    "openings": np.uint64,
+    "keys": np.uint64,
+    "openings": np.uint64,  # Only format 1 of prepared folders has this file, in place of `keys`.
     "prompts": np.uint8,
     "ids": np.int32,
     "supervised": np.bool_,
@@ -84,8 +83,8 @@ class Contribution(NamedTuple):
     sequences: range = range(0)
     is_cut: bool = False
     prompt: str | None = None
-    openings: Sequence[int] = ()
-    """The keys that say which conversation the row belongs to."""
+    keys: Sequence[int] = ()
+    """The hashes by which the row is held out, and its overlap is found."""
     named: int = 0
     """A hash of its value in the column that `holdout_by` names."""
 
@@ -100,6 +99,8 @@ class Remark(NamedTuple):
     unread: tuple[str, ...] = ()
     """The columns that hold values and were not read."""
     signs: tuple[str, ...] = ()
+    is_ordinary: bool = False
+    """Whether a sound file may consist mostly of rows that are dropped for this reason."""
 
 
 Sealed = tuple[dict[str, NDArray[Any]], list[Remark]]
@@ -147,13 +148,13 @@ class Chunk:
     def add_row(self, entry: Entry, remark: Remark, contribution: Contribution, lost: int = 0) -> None:
         """`lost` counts the row's targets that were cut or dropped for their length."""
         data = entry.record.text.encode(errors="replace")
-        example, sequences, is_cut, prompt, openings, named = contribution
-        self.parts["openings"].append(np.array(openings, np.uint64))
+        example, sequences, is_cut, prompt, keys, named = contribution
+        self.parts["keys"].append(np.array(keys, np.uint64))
         key = 0 if prompt is None else xxhash.xxh3_64_intdigest(prompt.encode(errors="replace") or data)
         self.parts["text"].append(np.frombuffer(data, np.uint8))
         place = entry.number, entry.record.line, example, entry.source
         self.parts["rows"].append(
-            (*place, len(data), 0, sequences.start, len(sequences), lost, len(openings), key, named, is_cut)
+            (*place, len(data), 0, sequences.start, len(sequences), lost, len(keys), key, named, is_cut)
         )
         self.remarks.append(remark)
 
@@ -240,8 +241,8 @@ class Store:
         }
         self._unreleased = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
-        self.openings: NDArray[np.uint64] = self._columns["openings"]
-        """Those of all rows, end to end."""
+        self.keys: NDArray[np.uint64] | None = None if "openings" in self._files else self._columns["keys"]
+        """Those of all rows, end to end. Format 1 of prepared folders has none."""
         self._sequence_bounds = bounds_of(self.examples["sequences"])
         self._token_bounds = bounds_of(self._columns["lengths"])
         self._prompt_bounds = bounds_of(self.examples["prompt_bytes"])
@@ -295,6 +296,10 @@ class Store:
             matching = matching[ids[starts[matching] + position] == token]
             counts[matching] += 1
         return np.minimum.reduceat(counts, self._sequence_bounds[:-1])
+
+    def has_text(self, pattern: re.Pattern[bytes]) -> bool:
+        """Whether the pattern occurs in the rows as they were read."""
+        return pattern.search(self._maps.get("text", b"")) is not None
 
     def entry(self, position: int) -> Entry:
         """A row as it was read."""

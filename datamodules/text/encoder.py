@@ -52,6 +52,7 @@ class TextEncoder:
         verbatim: bool,
         overlong: str | None,
         has_default_limits: bool,
+        judges_every_turn: bool,
     ) -> None:
         self.max_length = max_length
         """The most tokens in one sequence."""
@@ -72,6 +73,8 @@ class TextEncoder:
         self._overlong = overlong
         self.has_default_limits = has_default_limits
         """Whether the user has chosen neither `max_length` nor `overlong`, and so has not agreed to any loss."""
+        self.judges_every_turn = judges_every_turn
+        """It is false only for a stored run in which a thumb was for a completion's last turn alone."""
         self._codec, self._templates, self._template = codec, templates, templates.usual
         self._joins_strings = verbatim or (templates.usual.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)

@@ -10,6 +10,7 @@ from typing import Any
 # This is private, but the public function copies every message on each call. Tests compare the results of the two.
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from datamodules.core.conventions import Conventions
 from datamodules.core.errors import BadRow, PacklightError, first_line
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, Text, ToolCall, with_calls_as_written
@@ -67,10 +68,9 @@ class Renderer:
         source: str,
         kwargs: dict[str, Any],
         notes: set[str],
+        conventions: Conventions,
         needs_tools: bool = False,
-        adds_stop: bool = True,
         keeps_reasoning: bool = True,
-        translates_reasoning: bool = True,
     ) -> None:
         plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
         self.is_plain = not source
@@ -82,13 +82,14 @@ class Renderer:
         variables = {"bos_token": "", "documents": None, **codec.tokenizer.special_tokens_map, **kwargs}
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts, self._gap, self._codec = False, "", codec
-        self._format = ReasoningFormat()
+        self._format = ReasoningFormat(reads_own_marks=False)
         self._own_marks = re.compile("|".join(map(re.escape, {*_MARKER.findall(source), *_THINK_TAGS})))
         self._no_tools: Tools = [] if needs_tools else None
         """A template that is made for tools may loop over them without asking whether there are any."""
         try:
-            self._probe(codec, adds_stop)
-            self._format = self._probe_reasoning() if translates_reasoning else ReasoningFormat(reads_own_marks=False)
+            self._probe(codec, conventions.adds_stop_token)
+            if conventions.translates_reasoning:
+                self._format = self._probe_reasoning()
         except BadRow as error:
             raise PacklightError(
                 f"The chat template cannot be masked exactly: {error} "
@@ -116,7 +117,7 @@ class Renderer:
     def with_reasoning_parsed(self, messages: list[Message]) -> list[Message]:
         """Makes a part of any reasoning in the replies' text. A reply that goes on from its prompt stays as it is."""
         cue = self.cue
-        if variables := messages[0].template_kwargs:  # They may switch thinking on or off.
+        if variables := messages and messages[0].template_kwargs:  # They may switch thinking on or off.
             cue = self.render([turn("user", _U1, template_kwargs=variables)], generate=True)
         is_opened, parsed = self._format.marks.is_opened_by(cue), list[Message]()
         for message in messages:

@@ -13,7 +13,7 @@ from datamodules.core.errors import BadRow
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.typed_messages import Message, Reasoning, ToolCall
 from datamodules.text.codec import Codec, Span
-from datamodules.text.reasoning import is_begun_by_prompt
+from datamodules.text.reasoning import THINK, is_begun_by_prompt
 from datamodules.text.rendering import DIALOGUE, OPEN_MARKER, Renderer, turn
 from datamodules.text.statements import lacks, statements
 
@@ -177,7 +177,7 @@ class Template(Renderer):
             return reply.text
         if (reasoning := reply.reasoning) is None:
             return self._as_begun(reply.text)
-        if self._format.is_given_inline(reasoning) and not self._format.marks.is_opened_by(prompt):
+        if reasoning.is_inline and (self._format.marks is THINK or self._format.is_given_inline(reasoning)):
             return self._as_begun(reasoning.opening + reasoning.text + reasoning.closing + reply.text)
         is_closed = bool(reply.text or reasoning.closing.strip())
         return self._as_begun(self._format.after(prompt, reasoning, is_closed) + reply.text)

@@ -1,11 +1,13 @@
 """Sets up the tokenizer, the chat template and the text encoder from a DataModule's options."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import tokenizers
 import transformers
 
+from datamodules.core.conventions import Conventions
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow, PacklightError
 from datamodules.formats.message_parts import as_tools
@@ -47,14 +49,15 @@ _CHATML_SOURCE = r"""
 class Tokenization:
     """Everything that turns text into tokens. Tasks see only `encoder`; generation and export need the rest."""
 
-    def __init__(self, options: DataOptions, model: Pretrained) -> None:
+    def __init__(self, options: DataOptions, model: Pretrained, conventions: Conventions) -> None:
+        self.conventions = conventions
         is_chatml = options.chat_template == CHATML
         tokens = tuple(dict.fromkeys([*CHATML_MARKERS * is_chatml, *(options.special_tokens or ())]))
         markers = _markers(tokens, chatml_source("") if is_chatml else options.chat_template, model)
         self.codec = codec = Codec(model, markers, tuple(token for token in tokens if token not in markers))
         self.trained_tokens = {token: codec.tokenizer.convert_tokens_to_ids(token) for token in tokens}
         """The tokens whose rows a model must have and must train, with their ids."""
-        cap = min(options.length_cap, USUAL_LENGTH) if options.pad_to_max_length else options.length_cap
+        cap = min(conventions.length_cap, USUAL_LENGTH) if options.pad_to_max_length else conventions.length_cap
         max_length = options.max_length or min(cap, codec.model_limit)
         if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
             raise PacklightError(
@@ -73,7 +76,7 @@ class Tokenization:
             codec,
             kwargs=kwargs,
             notes=self.notes,
-            adds_stop=options.add_stop_token,
+            conventions=conventions,
             keeps_reasoning=options.reasoning == "keep",
         )
         self.template = template(source)
@@ -83,13 +86,14 @@ class Tokenization:
         except BadRow as error:
             raise PacklightError(f"chat_template_kwargs, {error}") from None
         templates = Templates(self.template, self.tool_template, tools)
+        has_default_limits = not (options.max_length or options.overlong)
         self.encoder = TextEncoder(
-            codec, templates, max_length, verbatim, options.overlong, not (options.max_length or options.overlong)
+            codec, templates, max_length, verbatim, options.overlong, has_default_limits, conventions.judges_every_turn
         )
 
         settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
         settings += [codec.vocabulary_size, for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
-        self.digest = digest_of([*settings, *_LIBRARY_VERSIONS])
+        self.digest = digest_of([*settings, replace(conventions, checks_own_data=True), *_LIBRARY_VERSIONS])
         """Changes whenever the same text could give other tokens."""
 
     @property

@@ -35,12 +35,11 @@ def describe_run(module: LightningModule) -> RunRecord:
         del settings["val_check_interval"]
     if trainer.gradient_clip_algorithm:
         settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
-    commits = dict(data.hub_commits) if isinstance(data, BaseDM) else {}
-    recipes = Recipe.of(module), None if data is None else Recipe.of(data)
-    record = RunRecord(*recipes, global_seed(), settings, commits)
+    recipe = None if data is None else Recipe.of(data)
+    record = data.record_of_rows() if isinstance(data, BaseDM) else RunRecord()
+    record = replace(record, model=Recipe.of(module), data=recipe, seed=global_seed(), trainer=settings)
     if isinstance(data, BaseDM):
-        is_on_sample, trained_on = not data.base_options.has_data, data.prepared_splits.trained_on
-        record = replace(record, is_on_sample=is_on_sample, trained_on=trained_on)
+        record = replace(record, commits=dict(data.hub_commits), is_on_sample=not data.base_options.has_data)
     return record
 
 

@@ -27,6 +27,7 @@ def export_record(module: Any, data: BaseDM) -> dict[str, Any]:
         Recipe(run.model.class_path, options),
         Recipe(run.data.class_path, exported_options(run, type(data))),
         commits=weights.commits,
+        conventions=replace(data.tokenization.conventions, reads_recorded_outputs=True, checks_own_data=True),
         is_on_sample=module.trained_run.is_on_sample if module.trained_run else None,
         lineage=[*lineage(type(module)), *lineage(type(data))],
     )

@@ -22,9 +22,10 @@ from datamodules.core.ranks import from_first_rank, rank_and_count
 from datamodules.core.urls import redacted
 from datamodules.report.line_files import Line
 from datamodules.resume.arguments import parameters_of
+from datamodules.resume.stored_splits import seen_examples
 from datamodules.store.account import FILTERED
-from datamodules.store.divisions import subsets_of
 from datamodules.store.runner import SKIPPING
+from datamodules.store.subsets import subsets_of
 from tasks.cli import flags as command_line
 from tasks.cli.contestants import Contest, Contestant
 from tasks.cli.destinations import output_file
@@ -106,7 +107,7 @@ def compare(words: list[str], run: Run) -> None:
     for side, given in zip(contest.sides, (options.first, options.second), strict=True):
         if Path(given, "best.ckpt").exists():
             comparison.note(f"{given} stands for its last.ckpt. It also has a best.ckpt, which you can name.")
-        if side.record.model and not side.record.trained_on:
+        if side.record.model and not (side.record.trained_on or side.record.trained_conversations):
             comparison.note(f"{side.name} does not record its training rows, so none of them can be set apart.")
     if rank_and_count()[0] == 0:
         _report(comparison, contest, options)
@@ -236,7 +237,8 @@ class _Steps:
                     "compare needs the losses that BaseTask's own test_step finds, and there are none."
                 )
             is_plain = not (side.is_checkpoint or side.record.model)
-            return Scored.of(cli.model, cli.trainer.table, side.trained_on, side.name if is_plain else None)
+            seen = seen_examples(side.record, cli.datamodule.prepared_splits, "test")
+            return Scored.of(cli.model, cli.trainer.table, seen, side.name if is_plain else None)
 
     def _answer(self, side: Contestant, sampling: list[str]) -> tuple[Answers, dict[str, int]]:
         """Both models get the same seed, and so the same random numbers."""
@@ -252,7 +254,8 @@ class _Steps:
             split = data.prepared_splits["predict"]
             if column := data.base_options.metrics_by:
                 split.named_subsets = subsets_of(split, column)
-            return Answers(split, self._lines(), side.trained_on), data.tokenizer.get_vocab()
+            seen = seen_examples(side.record, data.prepared_splits, "predict")
+            return Answers(split, self._lines(), seen), data.tokenizer.get_vocab()
 
     @property
     def _own_flags(self) -> list[str]:

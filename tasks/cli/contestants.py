@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import BaseDM, PacklightError
-from datamodules.options import BY_CONVERSATION, DataOptions
+from datamodules.options import DataOptions
 from datamodules.resume.arguments import parameters_of
 from datamodules.resume.inheritance import inherited_options
 from datamodules.resume.record import RunRecord, class_path, read_checkpoint
@@ -26,7 +26,6 @@ _READING = (
     "metrics_by",
     "bad_rows",
     "row_weights",
-    "recorded_outputs",
 )
 
 
@@ -63,11 +62,6 @@ class Contestant:
     @property
     def has_head(self) -> bool:
         return self.record.has_head or has_own_head(self.model_class)
-
-    @property
-    def trained_on(self) -> tuple[bytes, str]:
-        options = self.record.data.init_args if self.record.data else {}
-        return self.record.trained_on, options.get("holdout_by") or BY_CONVERSATION
 
     @property
     def flag(self) -> str:

@@ -14,8 +14,9 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
-from datamodules.options import DATA_OPTIONS, JINJA
-from datamodules.resume.migrations import SAVED_CONFIG
+from datamodules.options import DATA_OPTIONS, JINJA, VERBATIM
+from datamodules.resume.arguments import parameters_of
+from datamodules.resume.migrations import REMOVED_OPTIONS, SAVED_CONFIG
 from datamodules.resume.record import RunRecord
 from datamodules.sources.rules import RULE_OPTIONS
 from tasks.base import BaseTask
@@ -85,6 +86,7 @@ def complete(command: str, flags: list[str]) -> Completed:
     ahead = [*(f"--{key}={json.dumps(asdict(recipe))}" for key, recipe in recipes.items()), *stored.trainer_flags()]
     own = _given([pair for pair in pairs if not any(map(_is_from_run, _config_files([pair])))])
     is_seeded = bool(own.keys() & {"seed_everything", "data.seed"})
+    pairs = [_without_removed_options(*pair, data) for pair in pairs]
     return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES, stored.run, is_seeded)
 
 
@@ -95,6 +97,26 @@ def settings_of(flags: list[str]) -> dict[str, Any]:
 
 def flags_under(flags: list[str], prefixes: tuple[str, ...]) -> list[str]:
     return [_spelled(flag, value) for flag, value in _pairs(flags) if flag.startswith(prefixes)]
+
+
+def _without_removed_options(flag: str, value: str | None, data: type[BaseDM]) -> tuple[str, str | None]:
+    """A config file that has options of an earlier release is given to the parser as text, without them."""
+    if not value or not (flag in _CONFIG or (flag == "--data" and value.endswith(".yaml"))):
+        return flag, value
+    config = _yaml(value)
+    section = config.get("data") if flag in _CONFIG and isinstance(config, dict) else config
+    options = section.get("init_args", section) if isinstance(section, dict) else None
+    removed = [name for name in REMOVED_OPTIONS if name in (options or ()) and name not in parameters_of(data)]
+    if not options or not removed:
+        return flag, value
+    if data.uses_chat_template is False or options.get("use_chat_template") is False:
+        removed += [
+            name for name in ("chat_template", "chat_template_kwargs") if options.get(name) not in (None, VERBATIM)
+        ]
+    for name in removed:
+        del options[name]
+    rank_zero_info(f"{value} is from an earlier release. These options of it no longer apply: {', '.join(removed)}.")
+    return flag, yaml.safe_dump(config)
 
 
 def _is_from_run(config: Path) -> bool:

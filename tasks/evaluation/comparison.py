@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from datamodules import PacklightError
-from datamodules.store.divisions import SEEN, UNSEEN, seen_examples
 from datamodules.store.split import Split
+from datamodules.store.subsets import SEEN, UNSEEN
 from tasks.evaluation.intervals import Estimate, interval_of_difference
 from tasks.evaluation.results import finite, print_grid
 from tasks.evaluation.table import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets
@@ -41,8 +41,8 @@ class Pairing:
     """The examples that both models have scored, in the same order."""
 
     tables: tuple[Table, Table]
-    trained_on: list[tuple[bytes, str]]
-    """What each model's checkpoint remembers of its training rows, and by which `holdout_by`."""
+    seen: list[Indices]
+    """For each model, the examples of its table that it was trained on."""
 
     def __post_init__(self) -> None:
         keys = [_keys(table.split)[table.is_scored] for table in self.tables]
@@ -56,8 +56,8 @@ class Pairing:
         split, own = self.tables[1].split, self.indices[1]
         self.clusters = np.unique(self.tables[1].conversations[own], return_inverse=True)[1]
         self.is_seen = np.zeros(len(own), np.bool_)
-        for table, indices, (known, by) in zip(self.tables, self.indices, self.trained_on, strict=True):
-            self.is_seen |= np.isin(indices, seen_examples(table.split, known, by))
+        for indices, seen in zip(self.indices, self.seen, strict=True):
+            self.is_seen |= np.isin(indices, seen)
         self.is_counted = self.is_seen if self.is_seen.all() else ~self.is_seen
         parts = {name: np.isin(own, at) & self.is_counted for name, at in split.named_subsets.items()}
         if self.is_seen.any():

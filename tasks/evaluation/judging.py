@@ -11,7 +11,7 @@ from datamodules.store.split import Split
 from tasks.evaluation.comparison import Comparison, Pairing
 from tasks.evaluation.intervals import Floats, jackknife
 from tasks.evaluation.pages import ROWS_SHOWN
-from tasks.evaluation.table import Figures, Table
+from tasks.evaluation.table import Figures, Indices, Table
 
 _PULL_TO_A_HALF, _PULL_OF_LENGTH = 0.25, 1e-6
 """The ridge penalties. Where length alone could explain every win, they make it the explanation."""
@@ -25,7 +25,8 @@ class Answers:
     split: Split
     lines: dict[int, Line]
     """The lines of `generate`, by row."""
-    trained_on: tuple[bytes, str]
+    seen: Indices
+    """The prompts that it was trained on."""
 
 
 @dataclass
@@ -48,7 +49,7 @@ def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, 
         characters = np.array([[len(text) for text, _ in own] for own in texts])
         gaps[row] = np.stack([np.diff(own, axis=0)[0] for own in (characters, judged.tokens[row])], 1)
     first_table, second_table = (_table(side, wins, number, counts_tokens) for number, side in enumerate(sides))
-    pairing = Pairing((first_table, second_table), [side.trained_on for side in sides])
+    pairing = Pairing((first_table, second_table), [side.seen for side in sides])
     figures, rows = [pairing.figures(0), pairing.figures(1)], sides[1].split.row_numbers[pairing.indices[1]]
     all_wins, all_gaps = (np.stack([own[row] for row in rows]) for own in (wins, gaps))
     for name, at in pairing.parts.items():

@@ -9,7 +9,7 @@ from tasks.base import BaseTask
 from tasks.evaluation.comparison import Comparison, Pairing, is_named
 from tasks.evaluation.pages import ROWS_SHOWN, shown_row
 from tasks.evaluation.results import skipped_rows
-from tasks.evaluation.table import Table
+from tasks.evaluation.table import Indices, Table
 from tasks.options import TaskOptions
 from tasks.reference.stored import rounding_error
 from tasks.weights.loading import is_same_vocabulary
@@ -28,7 +28,8 @@ class Scored:
     """What is kept of a model once it has been tested, and its weights are gone."""
 
     table: Table
-    trained_on: tuple[bytes, str]
+    seen: Indices
+    """The examples that it was trained on."""
     loss: dict[str, Any]
     """Its class, and the options of its loss."""
     vocabulary: dict[str, int] | None
@@ -42,7 +43,7 @@ class Scored:
     """The options with which its DataModule makes tokens of a row."""
 
     @classmethod
-    def of(cls, module: BaseTask, table: Table, trained_on: tuple[bytes, str], plain_name: str | None) -> "Scored":
+    def of(cls, module: BaseTask, table: Table, seen: Indices, plain_name: str | None) -> "Scored":
         """`plain_name` is that of a model which is neither a checkpoint nor an export."""
         options = {k: v for k, v in module.hparams.items() if k not in (*TaskOptions.names(), *_NOT_OF_THE_LOSS)}
         vocabulary = module.attached_data().tokenizer.get_vocab() if module.batch_needs.predicts_tokens else None
@@ -54,7 +55,7 @@ class Scored:
         )
         is_own = plain_name is not None and module.hparams.get("reference_name") in (None, plain_name)
         step = module.reference_models.rounding_step
-        return cls(table, trained_on, {"": type(module), **options}, vocabulary, reference, is_own, step, reading)
+        return cls(table, seen, {"": type(module), **options}, vocabulary, reference, is_own, step, reading)
 
     def has_tokenizer_of(self, other: "Scored") -> bool:
         return (
@@ -102,7 +103,7 @@ def add_scores(comparison: Comparison, first: Scored, second: Scored) -> None:
             return is_named(name, _OF_TEXT)
         return same_loss or name == "log_loss" or not is_named(name, _ON_THE_LOSSES_SCALE)
 
-    pairing = Pairing((first.table, second.table), [first.trained_on, second.trained_on])
+    pairing = Pairing((first.table, second.table), [first.seen, second.seen])
     comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], is_kept)
     if only_text or not same_loss:
         reason = only_text or "The models' losses have different options, so figures on their scale cannot be compared."

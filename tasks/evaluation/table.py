@@ -13,8 +13,9 @@ from torch import Tensor
 
 from datamodules import Batch
 from datamodules.core.ranks import gathered
-from datamodules.store.divisions import SEEN, conversation_of_examples
+from datamodules.store.holdout import units_of_examples
 from datamodules.store.split import Split
+from datamodules.store.subsets import SEEN
 from tasks.evaluation.intervals import Estimate, Floats, average, jackknife, mean_of
 from tasks.metrics import Outcome, owners_of, term_weights
 
@@ -42,7 +43,7 @@ class Table:
 
     @cached_property
     def conversations(self) -> NDArray[np.uint64]:
-        return conversation_of_examples(self.split)
+        return units_of_examples(self.split)
 
     def summary(self) -> dict[str, tuple[int, Figures]]:
         """The number of examples and the figures of everything, under "", and of each subset."""

@@ -129,7 +129,6 @@ def test_a_thumb_is_for_every_turn_of_a_trajectory(tiny, trained, template):
     for row in rows:
         text = "".join(trained(d.FeedbackDM, [row], **options))
         assert text.count("moon") == text.count("Done.") == 1 and "RESULT" not in text and "EARLIER" not in text
-    assert "moon" not in trained(d.FeedbackDM, [whole], judged="last_turn", **options)[0]
 
     model, (found, data) = (
         AutoModelForCausalLM.from_pretrained(tiny),

@@ -262,7 +262,7 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
             rows.append(mangled(source.draw, row) if source.draw(st.booleans()) else row)
 
     collect()
-    lenient = {"bad_rows": "skip", "ambiguous": "read", "most_dropped": 1, "overlong": "truncate"}
+    lenient = {"bad_rows": "skip", "most_dropped": 1, "overlong": "truncate"}
     _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, **lenient)
     prepared = data.prepared_splits[split]
     dropped = [row for own in prepared.account.remarked()[0].values() for row in own]

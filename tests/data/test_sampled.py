@@ -173,12 +173,11 @@ def test_wrong_ids_and_log_probs_make_a_bad_row_that_is_named(shallow, row, has_
         examples(GroupDM, rows, model_name=shallow)
 
 
-def test_the_old_default_reads_only_the_text(shallow, row):
+def test_with_the_recorded_columns_ignored_only_the_text_is_read(shallow, row):
     texts = {name: row[name] for name in ("prompt", "completions", "rewards")}
-    (_, old), (_, clean) = (
-        examples(GroupDM, [own], model_name=shallow, recorded_outputs=own is texts)
-        for own in (row | {"finish_reason": ["length", "stop"]}, texts)
-    )
+    whole = row | {"finish_reason": ["length", "stop"]}
+    _, old = examples(GroupDM, [whole], model_name=shallow, columns=dict.fromkeys(whole.keys() - texts.keys()))
+    _, clean = examples(GroupDM, [texts], model_name=shallow)
     assert old.prepared_splits["train"].digest == clean.prepared_splits["train"].digest
 
 

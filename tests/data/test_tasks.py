@@ -95,8 +95,8 @@ def test_supervised_shapes_and_turns(tiny, log):
     ]
     found, _ = examples(d.SupervisedDM, rows, model_name=tiny)
     assert len(found) == 5 and all_same(found) and "1 dropped (nothing_to_train)" in log.text
-    chat = [{"messages": [*HISTORY, assistant("")]}]
-    for train_on, expected in (("all", "Hello<|im_end|><|im_end|>"), ("last", "<|im_end|>")):
+    chat = [{"messages": [*HISTORY, assistant("Bye")]}]
+    for train_on, expected in (("all", "Hello<|im_end|>Bye<|im_end|>"), ("last", "Bye<|im_end|>")):
         (example,), data = examples(d.SupervisedDM, chat, model_name=tiny, train_on=train_on)
         assert trained_text(data, example.sequences[0]) == expected
 

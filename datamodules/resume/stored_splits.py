@@ -1,0 +1,73 @@
+"""What a stored run says about rows: which it held out, which it was trained on, and whether it read them as we do."""
+
+import re
+
+import numpy as np
+
+from datamodules.options import BY_CONVERSATION, DataOptions
+from datamodules.resume import released_splits
+from datamodules.resume.record import RunRecord
+from datamodules.store.account import BAD_ROW, IN_EVALUATION
+from datamodules.store.holdout import Holdout, Ints, Mask
+from datamodules.store.overlap import seen_rows
+from datamodules.store.split import RowKeys, Split
+from datamodules.store.splits import Splits
+
+_READ_DIFFERENTLY = re.compile(
+    rb"""(?i)(think|thought|reason|channel|tool|function|call|observation|_ids|logprob|choices|meta_info|preference)"""
+    rb"""\w*\\*["'>|\]]"""
+)
+"""The keys and the marks of rows whose reading changed with format 4. It may find too many, but not too few."""
+
+
+def held_out_rows(run: RunRecord, splits: Splits, train: Split, holdout: Holdout, key: str) -> Mask | None:
+    """The rows that the run held out, or None if it divided other rows, whose sources and options have another key."""
+    if not run.is_before_format_4:
+        return run.held_out.mask(train) if run.held_out and run.held_out.key == key else None
+    is_newly_bad = train.account.is_dropped_as(BAD_ROW) & (splits.options.bad_rows == "error")
+    if run.trained_conversations and (is_newly_bad.any() or splits.options.exclude is not None):
+        # The rule would choose other rows among those that are left, but the checkpoint knows which it trained on.
+        return ~released_splits.seen_rows(train, _openings(splits, train), run.trained_conversations, holdout.by)
+    openings = _openings(splits, train) if holdout.by == BY_CONVERSATION else None
+    return released_splits.held_out(train, holdout, openings, int(is_newly_bad.sum()))
+
+
+def seen_examples(run: RunRecord, splits: Splits, name: str) -> Ints:
+    """The indices of a split's examples that the run's model was trained on."""
+    split, by = splits[name], splits.options.holdout_by
+    is_seen = seen_rows(split, run.trained_on, by)
+    if run.trained_conversations:
+        by = by if run.data is None or run.data.init_args.get("holdout_by") == by else BY_CONVERSATION
+        is_seen |= released_splits.seen_rows(split, _openings(splits, split), run.trained_conversations, by)
+    return split.examples_of(is_seen)
+
+
+def may_have_changed_by_release(run: RunRecord, splits: Splits) -> bool:
+    """Whether this release may make other training examples than the run's own did, although its files are the same."""
+    if not run.is_before_format_4:
+        return False
+    train, options = splits.before_borrowing, splits.options
+    has_new_drops = train.account.is_dropped_as("blank_reply", *[BAD_ROW] * (options.bad_rows == "error")).any()
+    has_other_filter = options.exclude is not None or (options.deduplicate and train.is_weighted)
+    is_from_sources = options.prepared is None
+    if is_from_sources and (has_new_drops or has_other_filter or train.has_text(_READ_DIFFERENTLY)):
+        return True
+    return _has_other_overlap(splits, train, options)
+
+
+def _has_other_overlap(splits: Splits, train: Split, options: DataOptions) -> bool:
+    if not (evaluated := splits.kept_out_of_training()):
+        return False
+    is_dropped = train.account.is_dropped_as(IN_EVALUATION)
+    if any(split.account.is_dropped_as(BAD_ROW).any() for split in evaluated) and options.bad_rows == "error":
+        return True
+    both = [train, *evaluated]
+    then = released_splits.overlapping(both, [_openings(splits, split) for split in both], options.holdout_by)
+    return bool(((then & (train.standing == 0)) | (is_dropped & ~then)).any())
+
+
+def _openings(splits: Splits, split: Split) -> RowKeys:
+    """Rows that have no key today, such as excluded ones, had no openings either."""
+    openings, counts = splits.other_keys(split, released_splits.openings_of)
+    has_key = split.row_prompts != 0
+    return openings[np.repeat(has_key, counts)], counts * has_key
