@@ -67,8 +67,9 @@ def assert_whole_curve():
 
 
 @pytest.mark.sampled(
-    *(run for run in RUNS if run.startswith("0.3.0")),
-    *("0.2.0/lfm2", "0.2.0/qwen3_5_grouped_max_tokens", "0.2.0/max_tokens_packed"),
+    *(f"0.3.0/{name}" for name in OF_THE_THIRD.split()),
+    *(f"0.3.0/{name}" for name in "tokenwise_max_tokens lfm2 encoder group_prompts max_tokens_shared".split()),
+    *("0.2.0/qwen3_5", "0.2.0/max_tokens_packed"),
 )
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_predicts_exports_and_keeps_its_curve_and_its_held_out_rows(cli, run):
