@@ -62,20 +62,22 @@ def prepare(data: BaseDM, output: str, overwrite: bool) -> None:
 
 @contextmanager
 def _ranks_joined() -> Iterator[None]:
-    """Joins the processes that torchrun or srun has started, if there are several."""
+    """Joins the processes that torchrun or srun has started, if there are several.
+
+    A batch script has `SLURM_NTASKS` too, though it is one process. Only srun sets the variables of a job step.
+    """
     env = os.environ
     rank, count = (
         (env.get("RANK"), env.get("WORLD_SIZE"))
         if "RANK" in env
-        else (env.get("SLURM_PROCID"), env.get("SLURM_NTASKS"))
+        else (env.get("SLURM_PROCID"), env.get("SLURM_STEP_NUM_TASKS"))
     )
     if dist.is_initialized() or rank is None or int(count or 1) == 1:
         yield
         return
     if "RANK" not in env:
-        env.setdefault(
-            "MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(env.get("SLURM_NODELIST", "127.0.0.1"))
-        )
+        nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
+        env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
         env.setdefault("MASTER_PORT", str(_FIRST_PORT + int(env.get("SLURM_JOB_ID", "0")[-4:])))
     rank_zero_info(f"Waiting for {count} ranks.")
     try:

@@ -217,6 +217,7 @@ def test_one_rank_and_two_give_the_same_folder_also_after_a_kill(cli, shallow):
     flags = ["prepare", *task_flags("grpo", shallow), "--data.train_data=runs", "--data.val_fraction=0.3"]
     cli(*flags, "--output=groups")
     slurm = {"SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port()), "SLURM_JOB_NAME": "a"}
+    slurm |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1"}
     with ExitStack() as stack:  # These ranks have no cache in common.
         places = [{"SLURM_PROCID": n, "SLURM_NODEID": n, "SLURM_LOCALID": "0"} for n in "01"]
         ranks = [
@@ -227,6 +228,16 @@ def test_one_rank_and_two_give_the_same_folder_also_after_a_kill(cli, shallow):
         ]
         assert "on rank 1" in "".join(rank.finish() for rank in ranks)
     assert contents("slurm") == contents("groups")
+
+
+def test_a_batch_script_without_srun_prepares_alone(cli, shallow, monkeypatch):
+    flags = ["prepare", *task_flags("dpo", shallow), f"--data.train_data={write_jsonl('a.jsonl', pairs(6))}"]
+    cli(*flags, "--output=plain")
+    for name, value in {"NTASKS": "4", "PROCID": "0", "LOCALID": "0", "JOB_ID": "7", "NODELIST": "127.0.0.1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr("torch.distributed.rendezvous", lambda *_, **__: pytest.fail("It waits for other ranks."))
+    cli(*flags, "--output=batch")
+    assert contents("batch") == contents("plain")
 
 
 def test_a_bad_row_on_any_rank_ends_them_all_with_its_line(shallow):
