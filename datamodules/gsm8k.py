@@ -1,6 +1,7 @@
 """Maths problems with worked solutions, whose final answers can be scored."""
 
 import re
+import unicodedata
 from fractions import Fraction
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -17,9 +18,18 @@ from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
 
-DIGITS = r"(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"
-NUMBER = re.compile(rf"((?<![\w)])-)?({DIGITS})(?:/({DIGITS}))?")
-MARKED = re.compile(rf"####[\s*]*(?=-?{DIGITS})(?!\d+[.):] +[^\W\d])")
+DIGITS = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)"
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+"""The scripts in which a number follows a word with no space, so that a dash before it is a minus and no hyphen."""
+NUMBER = re.compile(rf"(?:((?:(?<![\w)])|(?<=[{UNSPACED}]))-)|\+)?({DIGITS})(?:/({DIGITS}))?")
+SIGNS = str.maketrans("\u2212\u2013\ufe63\uff0d\uff0b\uff0e\u066b\u066c\uff0f\uff05", "----+..,/%")
+"""Other scripts' minus, plus, decimal point, thousands separator, slash and per cent sign."""
+SEPARATOR = r"(?:,?(?:\\[,;:! ]|\\thinspace) ?|[, ~'\u2019\u00a0\u2007\u2009\u202f\uff0c])"
+GROUPED = re.compile(
+    rf"(?<!\d)(?<!\d[.,/])(?:\d{{1,3}}({SEPARATOR})\d{{3}}(?:\1\d{{3}})*|\d\d?(?:,\d\d){{1,8}},\d{{3}}|\d{{1,3}}(?:\.\d{{3}}){{2,8}})(?!\d)"
+)
+"""Digits in threes with one separator throughout, in India's groups, or with points that cannot be decimal points."""
+MARKED = re.compile(rf"####[\s*]*(?=[-+]?{DIGITS})(?!\d+[.):] +[^\W\d])")
 """GSM8K's mark before an answer, and not Markdown's before a heading such as `#### 1. Add`."""
 FRACTION = re.compile(r"\\[dt]?frac *(?:\{(-?[\d.]+)\}|(\d)) *(?:\{([\d.]+)\}|(\d))")
 MIXED = re.compile(r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac *\{(\d{1,9})\} *\{(\d{1,9})\}")
@@ -27,6 +37,8 @@ FORMULA_GOES_ON = re.compile(r" ?(\\(sqrt|pi|times|cdot)|[\u221a\u03c0]|\^\{?-?\
 DECORATION = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}|\\(?:text|mathbf|textbf)|\^\{?\\circ|\\[,;! %]|[{}%\\]")
 MOST_DIGITS = 1000
 UNIT = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}\^\{?[23]\}?")
+LATIN_UNIT = re.compile(r"(?: +[a-zA-Z]|[kcm][gmlL]\b|°)[a-zA-Z /²³]*")
+"""A unit stands apart from its number unless it is a metric symbol, because `2x` is a formula."""
 TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 REASONING = {
     **{f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "reasoning", "thought", "seed:think")},
@@ -55,16 +67,15 @@ def final_number(text: str, is_gold: bool = False) -> Fraction | None:
 
     In a gold answer, that last number must not be a piece of a formula.
     """
-    text = MIXED.sub(improper, text.replace("\u2212", "-").replace("{,}", ","))
+    text = MIXED.sub(improper, with_plain_numbers(text))
     text = FRACTION.sub(lambda m: f"{m[1] or m[2]}/{m[3] or m[4]}", text)
-    text = text.replace("\\$", "").replace("$", "")
     if mark := MARKED.search(text):
         match = NUMBER.match(text, mark.end())
         match = None if match and FORMULA_GOES_ON.match(text, match.end()) else match
     elif (boxed := last_boxed(text)) is not None:
-        match = re.fullmatch(
-            rf"{NUMBER.pattern}(?: +[a-zA-Z ]+)?", DECORATION.sub("", UNIT.sub("", boxed)).rpartition("=")[2].strip()
-        )
+        result = DECORATION.sub("", UNIT.sub("", boxed)).rpartition("=")[2].strip().replace("- ", "-")
+        match = NUMBER.match(result)
+        match = match if match and is_unit(result[match.end() :].removesuffix(".")) else None
     else:
         words = [word.strip(".,;:!?()*%") for word in text.split() if any(map(str.isdigit, word))]
         match = next(reversed(list(NUMBER.finditer(text))), None)
@@ -73,6 +84,26 @@ def final_number(text: str, is_gold: bool = False) -> Fraction | None:
         return None
     numerator, denominator = (Fraction((part or "1").replace(",", "")) for part in (match[2], match[3]))
     return (-numerator if match[1] else numerator) / denominator if denominator else None
+
+
+def with_plain_numbers(text: str) -> str:
+    """The text with ASCII signs, and with no currency symbols or thousands separators."""
+    text = text.translate(SIGNS).replace("{,}", ",").replace("\\$", "$")
+    text = GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text)
+    return text.translate({ord(char): None for char in set(text) if unicodedata.category(char) == "Sc"})
+
+
+def is_unit(text: str) -> bool:
+    """Whether what follows a number leaves its value as it is, as `kg` and `个` do, and `x`, `π` and `万` do not."""
+    if LATIN_UNIT.fullmatch(text):
+        return True
+    if text[:1].isascii() and text[:1].strip():
+        return False
+    is_word = all(char in " /℃℉" or unicodedata.category(char)[0] in "LM" for char in text)
+    letters = text.strip()
+    is_numeral = letters != "" and unicodedata.numeric(letters[0], None) is not None and letters[1:] not in ("克", "米")
+    is_symbol = len(letters) == 1 and unicodedata.name(letters, "").startswith(("GREEK", "MATHEMATICAL"))
+    return is_word and not is_numeral and not is_symbol
 
 
 def improper(mixed: re.Match[str]) -> str:
