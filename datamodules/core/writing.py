@@ -20,6 +20,8 @@ _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, or choose another place."),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a place that you may write to."),
 }
+_swept: set[Path] = set()
+"""The folders from which this run has removed what killed writers left."""
 
 
 @contextmanager
@@ -48,6 +50,7 @@ def _cannot_write(path: str | Path, cause: OSError) -> PacklightError:
 
 def check_writable(name: str | Path) -> None:
     """Raises `PacklightError` unless a file of this name could be made. It leaves nothing behind."""
+    sweep_again()
     if "://" in str(name):
         raise PacklightError(
             f"{redacted(str(name))} is a URL, and this must be in a local or mounted folder. Give a path."
@@ -96,7 +99,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def partial_folder(path: Path) -> AbstractContextManager[Path]:
-    """A temporary folder beside `path`. If its process is killed, the next writer there removes it."""
+    """A temporary folder beside `path`. If its process is killed, the next run that writes there removes it."""
     return _partial_for(path, is_folder=True)
 
 
@@ -106,16 +109,28 @@ def _partial_for(path: Path, is_folder: bool) -> Iterator[Path]:
     partial = _partial_name(path)
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for leftover in path.parent.glob(".*.????????.partial"):
-            with suppress(OSError), claiming(leftover) as is_abandoned:
-                if is_abandoned:
-                    _remove(leftover)
+        _sweep_once(path.parent.absolute())
         with claiming(partial):
             partial.mkdir() if is_folder else partial.touch()
             try:
                 yield partial
             finally:
                 _remove(partial)
+
+
+def sweep_again() -> None:
+    """Marks the start of a run, since one process may hold several. A run checks its outputs or opens its sources."""
+    _swept.clear()
+
+
+def _sweep_once(folder: Path) -> None:
+    """Listing a cache for each of its shards would take quadratic time, so a run lists each folder once."""
+    if folder not in _swept:
+        for leftover in folder.glob(".*.????????.partial"):
+            with suppress(OSError), claiming(leftover) as is_abandoned:
+                if is_abandoned:
+                    _remove(leftover)
+        _swept.add(folder)
 
 
 def _partial_name(path: Path) -> Path:

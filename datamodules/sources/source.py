@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.errors import PacklightError
 from datamodules.core.urls import RemoteFile, is_url, list_files, redacted
-from datamodules.core.writing import partial_folder
+from datamodules.core.writing import partial_folder, sweep_again
 from datamodules.sources import arrow
 from datamodules.sources.cells import Record, brief, column_key
 from datamodules.sources.files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
@@ -129,6 +129,7 @@ class Source:
 
 def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> list[Source]:
     """The sources that a `*_data` option, or `exclude`, names. `split` picks from those that have several."""
+    sweep_again()
     sources, option = [], split if split == EXCLUDE else f"{split}_data"
     for number, entry in enumerate(_entries(spec)):
         options = dict(entry) if isinstance(entry, Mapping) and not arrow.is_dataset(entry) else {"path": entry}
