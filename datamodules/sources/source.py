@@ -103,6 +103,14 @@ class Source:
             content = arrow.dataset_digest(self.data)
         return digest_of([content, self.rules, self.sheet])
 
+    def check_unchanged(self, digest: str) -> None:
+        """Refuses a file that no longer has the digest that was taken before it was read."""
+        if self.suffix and self.digest() != digest:
+            raise PacklightError(
+                f"{self.name} changed while it was being read, so nothing was cached. Run this again once "
+                "nothing writes to it."
+            )
+
     def records(self, fields: Collection[str], scratch: Path) -> Iterator[Record]:
         """A remote file is first copied whole into `scratch`, so that a broken download never looks like its end."""
         if not isinstance(self.data, RemoteFile):
