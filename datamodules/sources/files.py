@@ -25,6 +25,7 @@ from datamodules.sources.cells import (
     as_json,
     column_key,
 )
+from datamodules.sources.limits import Blanks
 from datamodules.sources.tables import excel_table, text_table
 
 EXCEL_SUFFIX = ".xlsx"
@@ -61,6 +62,11 @@ def read_text_file(path: Path, name: str, known_columns: Collection[str], sheet:
     except Unreadable as fault:
         raise PacklightError(f"{name}, line {fault.args[0]}: {fault.args[1]}") from None
     except OSError as error:
+        if "too much memory for decoding" in str(error):
+            raise PacklightError(
+                f"{name} was compressed with a window above 128 MiB, as by `zstd --long=31`, and cannot be read. "
+                f"Recompress it: zstd -dc --long=31 OLD{suffix}.zst | zstd -o NEW{suffix}.zst"
+            ) from None
         raise PacklightError(f"{name} cannot be read: {error}.") from None
 
 
@@ -85,15 +91,26 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield _checked(line, number)
 
 
+def _json_lines(file: TextIO) -> Iterator[Record]:
+    blanks = Blanks()
+    for number, line in enumerate(_lines(file), 1):
+        if line.isspace():
+            blanks.skip(number, 1, len(line))
+        else:
+            blanks.allow(len(line))
+            yield Record(number, line)
+
+
 def _json_values(file: TextIO, is_array: bool) -> Iterator[Record]:
     """Streams the items of an array, or values that follow one another, holding one block at a time."""
-    decoder = json.JSONDecoder(parse_int=str)
+    decoder, blanks = json.JSONDecoder(parse_int=str), Blanks()
     text, at, line = _checked(file.read(_BLOCK), 1), 0, 1
     if is_array:
         text = text.replace("[", " ", 1)
     while True:
         start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
+        blanks.skip(line, breaks := text.count("\n", at, start), start - at)
+        line, at = line + breaks, start
         if is_array and text.startswith("]", at):
             is_array, at = False, at + 1
             continue
@@ -115,6 +132,7 @@ def _json_values(file: TextIO, is_array: bool) -> Iterator[Record]:
             if is_array:
                 raise Unreadable(line, "the file ends before its closing ']'. It may be incomplete.") from None
             return
+        blanks.allow(end - at)
         yield Record(line, text[at:end])
         line, at = line + text.count("\n", at, end), end
 
@@ -123,10 +141,8 @@ def _rows_of_json(file: TextIO, start: str, is_json: bool, known_columns: Collec
     """Tells apart an array of rows, rows that follow one another, and one object that holds a whole table."""
     holds_chats = "messages" in known_columns and "role" not in known_columns
     is_array = start.startswith("[") and not (holds_chats and _CHAT_ON_A_LINE.match(start))
-    if is_array or is_json or _INDENTED.match(start):
-        records = _json_values(file, is_array)
-    else:
-        records = (Record(number, line) for number, line in enumerate(_lines(file), 1) if line.strip())
+    is_by_line = not (is_array or is_json or _INDENTED.match(start))
+    records = _json_lines(file) if is_by_line else _json_values(file, is_array)
     first = list(islice(records, 1 if is_array else 2))
     if len(first) == 1 and not is_array and (rows := _table_in(first[0].text, known_columns)):
         first = [Record(first[0].line, as_json(row).encode(errors="backslashreplace").decode()) for row in rows]

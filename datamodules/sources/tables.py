@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime, time
@@ -9,10 +10,13 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.sources.cells import MAX_ROW_CHARS, NUMBER, TOO_LARGE, Record, Unreadable, column_key
+from datamodules.sources.limits import MAX_MERGED_CELLS, MAX_UNPACKED_EXCEL, Blanks, check_unpacked
 
+_MERGED_RANGE = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 _HEADER_SEARCH_LINES = 30
 TOTALS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean")
 """What a spreadsheet calls a row that sums up the others."""
@@ -48,42 +52,69 @@ def excel_table(path: Path, name: str, sheet: str | None, known_columns: Collect
     from openpyxl import load_workbook
 
     try:
+        _check_workbook(path)
         with warnings.catch_warnings(action="ignore"):  # These are about styles and the like.
             book = load_workbook(path, data_only=True)
     except Exception as error:  # A damaged archive, and the XML in it, raise many unrelated types.
         raise PacklightError(f"{name} cannot be read as an Excel file: {first_line(error)}") from None
-    filled = [page.title for page in book.worksheets if any(c is not None for row in page.values for c in row)]
+    filled = [page.title for page in book.worksheets if any(c.value is not None for c in _stored_cells(page))]
     if (sheet is None and len(filled) > 1) or (sheet is not None and str(sheet) not in book.sheetnames):
         raise PacklightError(
             f"{name} has the sheets {', '.join(filled)}. Choose one with '{{path: {name}, sheet: {filled[0]}}}'."
         )
     names = filled if sheet is None else [str(sheet)]
     rows = _sheet_rows(book[names[0]]) if names else []
-    top = range(min(len(rows), _HEADER_SEARCH_LINES))
-    skipped = max(top, key=lambda index: _merit(rows[index][1], index, known_columns), default=0)
-    yield from _records(iter(rows[skipped:]), known_columns, "Give each column a heading.")
+    top = [_padded(cells, 0) for _, cells in rows[:_HEADER_SEARCH_LINES]]
+    skipped = max(range(len(top)), key=lambda index: _merit(top[index], index, known_columns), default=0)
+    width = max(map(len, top), default=0)
+    padded = ((line, _padded(cells, width)) for line, cells in rows[skipped:])
+    yield from _records(padded, known_columns, "Give each column a heading.")
+
+
+def _check_workbook(path: Path) -> None:
+    """openpyxl holds a whole workbook in memory, with an object for each cell of a merged range."""
+    from openpyxl.worksheet.cell_range import CellRange
+
+    with ZipFile(path) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+        check_unpacked("it", path.stat().st_size, unpacked, MAX_UNPACKED_EXCEL, "Save it as CSV.")
+        merged = (found for member in archive.infolist() for found in _MERGED_RANGE.findall(archive.read(member)))
+        sizes = (CellRange(found.decode()).size for found in merged)
+        if sum(size["rows"] * size["columns"] for size in sizes) > MAX_MERGED_CELLS:
+            raise ValueError(f"it has more than the limit of {MAX_MERGED_CELLS:,} merged cells. Unmerge them.")
+
+
+def _stored_cells(sheet: Any) -> Iterable[Any]:
+    """`iter_rows` would make every empty cell up to the last, and one stray cell can make that 17 billion."""
+    return sheet._cells.values()
+
+
+def _padded(cells: dict[int, str], width: int) -> list[str]:
+    return [cells.get(column, "") for column in range(1, max(width, *cells) + 1)]
 
 
 class _Error(str):
     """The text of a cell whose formula has failed, such as `#N/A`."""
 
 
-def _sheet_rows(sheet: Any) -> list[tuple[int, list[str]]]:
-    """The rows that are not empty. A cell that is merged over several of them holds for each."""
-    table = enumerate(sheet.iter_rows(min_row=1, min_col=1), 1)
-    rows = {line: typed for line, cells in table if any(typed := list(map(_as_typed, cells)))}
+def _sheet_rows(sheet: Any) -> list[tuple[int, dict[int, str]]]:
+    """The rows that are not empty, by column. A cell that is merged over several of them holds for each."""
+    rows: dict[int, dict[int, str]] = {}
+    for cell in _stored_cells(sheet):
+        if cell.value is not None and (text := _as_typed(cell)):
+            rows.setdefault(cell.row, {})[cell.column] = text
     for merged in sheet.merged_cells.ranges:
         for line in range(merged.min_row + 1, merged.max_row + 1):
             if line in rows and merged.min_row in rows:
-                rows[line][merged.min_col - 1] = rows[merged.min_row][merged.min_col - 1]
-    return list(rows.items())
+                rows[line][merged.min_col] = rows[merged.min_row].get(merged.min_col, "")
+    return sorted(rows.items())
 
 
 def _as_typed(cell: Any) -> str:
     """Excel keeps every number as a float, every date with a time, and control characters escaped."""
     from openpyxl.utils.escape import unescape
 
-    value = "" if cell.value is None else cell.value
+    value = cell.value
     if cell.data_type == "e":
         return _Error(value)
     if isinstance(value, datetime) and value.time() == time():
@@ -110,6 +141,9 @@ def _records(rows: Cells, known_columns: Collection[str], remedy: str) -> Iterat
         for at, name in enumerate(names)
     ]
     for line, cells in rows:
+        if sum(map(len, cells)) > MAX_ROW_CHARS:  # Excel stores a text once, however many cells hold it.
+            yield Record(line, "{}", TOO_LARGE)
+            continue
         problem = ""
         if any(keys[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
             problem = f"the row has {len(cells)} cells and the header has {len(header)}. {remedy}"
@@ -131,7 +165,7 @@ def _is_total(cells: list[str]) -> bool:
 
 
 def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) -> Cells:
-    line, held = skipped + 1, 0
+    line, held, blanks = skipped + 1, 0, Blanks()
 
     def within_limit() -> Iterator[str]:
         """csv's own limit is for one cell, and other libraries raise it for the whole process."""
@@ -144,8 +178,11 @@ def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) 
     reader = csv.reader(within_limit(), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if "".join(cells).strip():
+                blanks.allow(held)
                 yield line, cells
+            else:
+                blanks.skip(line, skipped + reader.line_num + 1 - line, held)
             line, held = skipped + reader.line_num + 1, 0
     except csv.Error:
         remedy = 'Put the cell in double quotes, and write a quote inside it as "".'
