@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.urls import redacted
-from datamodules.sources.cells import column_key
+from datamodules.sources.arrow_batches import BATCH_ROWS, file_batches, spans
+from datamodules.sources.cells import TOO_DEEP, TOO_LARGE, column_key
+from datamodules.sources.retyped import may_hold_retyped, retyped_argument
 
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
-_BATCH_ROWS = 256
+Rows = Iterator[tuple[dict[str, Any], str]]
+"""Each row, with its problem if it has one."""
 
 
 def is_dataset(value: object) -> bool:
@@ -38,7 +42,6 @@ def frame_rows(frame: Any) -> list[dict[str, Any]]:
 def class_names(data: Any) -> dict[str, list[str]]:
     """The names of each `ClassLabel` column of a Dataset or a file, whose cells are only their indices."""
     import datasets
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     if isinstance(data, Path):
@@ -74,40 +77,55 @@ def dataset_digest(dataset: Any) -> str:
     if dataset.format["type"] == "custom":
         raise PacklightError("A Dataset's transform runs on each read, so it cannot be cached. Apply it with `map`.")
     digest = xxhash.xxh3_128(str(dataset.features).encode())
-    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
-        for batch in table.to_batches():
-            digest.update(batch.serialize())
+    for table in dataset.with_format("arrow").iter(BATCH_ROWS):
+        for start, stop, _ in spans(table):
+            for batch in table[start:stop].to_batches():
+                digest.update(batch.serialize())
     return digest.hexdigest()
 
 
-def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
-    for row in dataset.with_format(None):
-        yield {column: without_added_keys(value) for column, value in row.items()}
+def dataset_rows(dataset: Any) -> Rows:
+    plain, first = dataset.with_format(None), 0
+    for table in dataset.with_format("arrow").iter(BATCH_ROWS):
+        for start, stop, is_too_large in spans(table):
+            yield from [({}, TOO_LARGE)] if is_too_large else _rows(plain[first + start : first + stop], table.schema)
+        first += len(table)
 
 
-def file_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
-    import datasets
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+def file_rows(path: Path, name: str) -> Rows:
     try:
         with pa.memory_map(str(path)) as file:
-            if path.suffix.lower() == ".parquet":
-                batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
-            elif file.read_at(6, 0) == b"ARROW1":
-                batches = pa.ipc.open_file(file).read_all().to_batches()
-            else:
-                batches = pa.ipc.open_stream(file)
-            for batch in batches:
-                # `datasets` would round the numbers in a column of Arrow's JSON type.
-                texts = {
-                    field.name: batch[field.name].to_pylist() for field in batch.schema if field.type == pa.json_()
-                }
-                rows = dataset_rows(datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused"))
-                for at, row in enumerate(rows):
-                    yield row | {name: json.loads(own[at]) for name, own in texts.items() if own[at] is not None}
+            for batch in file_batches(file, is_parquet=path.suffix.lower() == ".parquet"):
+                for start, stop, is_too_large in spans(pa.Table.from_batches([batch])):
+                    yield from [({}, TOO_LARGE)] if is_too_large else _batch_rows(batch[start:stop])
+    except MemoryError:
+        raise PacklightError(
+            f"{name} cannot be read: a part of it does not fit in memory. Shorten its largest rows, or save it in "
+            "smaller row groups or record batches."
+        ) from None
+    except RecursionError:
+        raise PacklightError(f"{name} cannot be read: {TOO_DEEP}") from None
     except (OSError, ValueError, pa.ArrowException) as error:
         raise PacklightError(f"{name} cannot be read: {first_line(error)}") from None
+
+
+def _batch_rows(batch: Any) -> Rows:
+    import datasets
+
+    # A slice of a list column keeps all of the column's items, which `datasets` would cast. A copy has only its own.
+    batch = pa.concat_batches([batch])
+    columns = datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused")[:]
+    # `datasets` would round the numbers in a column of Arrow's JSON type.
+    texts = {field.name: batch[field.name].to_pylist() for field in batch.schema if field.type == pa.json_()}
+    for at, (row, problem) in enumerate(_rows(columns, batch.schema)):
+        yield row | {name: json.loads(own[at]) for name, own in texts.items() if own[at] is not None}, problem
+
+
+def _rows(columns: dict[str, list[Any]], schema: Any) -> Rows:
+    suspects = [field for field in schema if may_hold_retyped(field.type)]
+    for cells in zip(*columns.values(), strict=True):
+        row = dict(zip(columns, map(without_added_keys, cells), strict=True))
+        yield row, retyped_argument(row, suspects) if suspects else ""
 
 
 def without_added_keys(value: Any, real: tuple[str, ...] = ()) -> Any:

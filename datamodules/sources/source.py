@@ -125,14 +125,14 @@ class Source:
             columns = (*(self.rules.mapped.get(field, field) for field in fields), *self.rules.where)
             yield from read_text_file(data, self.name, {column_key(c.split(".")[0]) for c in columns}, self.sheet)
             return
-        if self.suffix:
-            rows = arrow.file_rows(data, self.name)
-        else:
-            rows = iter(data) if isinstance(data, list) else arrow.dataset_rows(data)
-        for index, row in enumerate(rows):
-            if index == 0 and not isinstance(data, list):
+        if isinstance(data, list):
+            yield from (Record(index, _as_json(row)) for index, row in enumerate(data))
+            return
+        rows = arrow.file_rows(data, self.name) if self.suffix else arrow.dataset_rows(data)
+        for index, (row, problem) in enumerate(rows):
+            if index == 0:
                 self.class_names.update(arrow.class_names(data))
-            yield Record(index, _as_json(row))
+            yield Record(index, _as_json(row), problem)
 
 
 def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> list[Source]:

@@ -158,4 +158,5 @@ VALUES = st.recursive(
 )
 def test_parquet_gives_back_any_lines(lines):
     write_lines(Path("a.parquet"), lambda: lines)
-    assert [{k: v for k, v in row.items() if v is not None} for row in arrow.file_rows(Path("a.parquet"), "a")] == lines
+    rows = [row for row, _ in arrow.file_rows(Path("a.parquet"), "a")]
+    assert [{k: v for k, v in row.items() if v is not None} for row in rows] == lines
