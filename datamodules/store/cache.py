@@ -172,11 +172,7 @@ class Converter:
         )
         yield from (Entry(number, source, record) for number, (source, record) in enumerate(records))
         for source, before in zip(sources, digests, strict=True):
-            if source.suffix and source.digest() != before:
-                raise PacklightError(
-                    f"{source.name} changed while it was being read, so nothing was cached. Run this again once "
-                    "nothing writes to it."
-                )
+            source.check_unchanged(before)
 
     def _group_keys(self, runner: TaskRunner, digest: str, key: str) -> NDArray[np.uint64]:
         """The different keys of one source's groups. Their file begins with a digest of the rest."""
