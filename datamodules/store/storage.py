@@ -229,9 +229,7 @@ class Store:
         self.class_names: list[dict[str, list[str]]] = meta["class_names"]
         """Those of each of its sources."""
         self._files = list(meta["counts"])
-        self.remarks = [
-            Remark._make(tuple(p) if isinstance(p, list) else p for p in parts) for parts in meta["remarks"]
-        ]
+        self.remarks = [Remark(*(tuple(p) if isinstance(p, list) else p for p in parts)) for parts in meta["remarks"]]
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
         self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
         for name in meta["counts"]:

@@ -43,6 +43,7 @@ _USUAL_OPENINGS = (
 )
 _HIDDEN = "\ufdd4"
 """Put inside a mark that a reply quotes, this noncharacter keeps the template from acting on the mark."""
+_MARK_START = re.compile(r"<|\[(?=/?[A-Z_]+\])")
 _U1, _A1, _U2, _A2, _OTHER = "QZXuserone", "QZXreplyone", "QZXusertwo", "QZXreplytwo", "QZXother"
 _CALL = ToolCall("f", {"x": _A2}, "call00001")
 
@@ -83,7 +84,6 @@ class Renderer:
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts, self._gap, self._codec = False, "", codec
         self._format = ReasoningFormat(reads_own_marks=False)
-        self._own_marks = re.compile("|".join(map(re.escape, {*_MARKER.findall(source), *_THINK_TAGS})))
         self._no_tools: Tools = [] if needs_tools else None
         """A template that is made for tools may loop over them without asking whether there are any."""
         try:
@@ -137,10 +137,10 @@ class Renderer:
         """The last step: a message as templates expect it. They must not act on marks that a reply only quotes."""
         given = message.as_dict()
         if message.role == "assistant":
-            given["content"] = self._hidden(given["content"])
+            given["content"] = _hidden(given["content"])
             if (reasoning := message.reasoning) is not None:
                 del given["reasoning_content"], given["thinking"]
-                thought = self._hidden(reasoning.text)
+                thought = _hidden(reasoning.text)
                 if self._format.is_given_inline(reasoning):
                     given["content"] = reasoning.opening + thought + reasoning.closing + given["content"]
                 elif thought:
@@ -148,11 +148,6 @@ class Renderer:
         if self._wants_parts:
             given["content"] = [{"type": "text", "text": given["content"]}]
         return given
-
-    def _hidden(self, text: str) -> str:
-        if "<" not in text and "[" not in text:
-            return text
-        return self._own_marks.sub(lambda mark: mark[0][0] + _HIDDEN + mark[0][1:], text)
 
     def _with_replies_joined(self, messages: list[Message]) -> list[Message]:
         """Makes one turn of the start of a reply that ends a prompt, and the reply that goes on from it."""
@@ -268,6 +263,10 @@ def _compiled(source: str) -> Any:
 
     template.environment.is_safe_attribute = remembered
     return template
+
+
+def _hidden(text: str) -> str:
+    return _MARK_START.sub(rf"\g<0>{_HIDDEN}", text) if "<" in text or "[" in text else text
 
 
 def _is_silent(message: Message) -> bool:

@@ -1,15 +1,19 @@
-"""Nothing that is evaluated shares a conversation with what is trained on."""
+"""No question is both trained on and held out, and training loses only rows that give an evaluated one away."""
 
 import json
 import random
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
 import datamodules as d
-from tasks import DPO, RewardModel
+from datamodules.resume.record import RunRecord
+from datamodules.store.holdout import Holdout
+from tasks import DPO, SFT, Backbone, RewardModel, add_reference
 from tests.cli.flags import LAST, RUN
 from tests.helpers import (
     assistant,
@@ -51,6 +55,157 @@ def test_no_conversation_is_on_both_sides_and_the_share_is_kept(tiny, seed, open
     train, val = sides(d.SupervisedDM(tiny, rows, **options))
     assert not {rows[row]["id"] for row in train} & {rows[row]["id"] for row in val}
     assert len(train) + len(val) == len(rows) and len(val) / len(rows) == pytest.approx(0.2, abs=0.03)
+
+
+def in_english(number, rng):
+    options = [f"{word} {number % 7}" for word in ("red", "green", "blue", "grey")]
+    rng.shuffle(options)
+    return f"Look at box {number}. Which colour is it?\n" + "\n".join(map("{}. {}".format, "ABCD", options))
+
+
+def in_chinese(number, rng):
+    return f"\u7b2c{number}\u4e2a\u76d2\u5b50\u662f\u4ec0\u4e48\u989c\u8272\uff1f" + "".join(
+        rng.sample("\u7ea2\u7eff\u84dd\u7070", 4)
+    )
+
+
+TEMPLATES = [
+    "Task {k}: {question}",
+    "You are helper {k}. Work in style {k}. Question: {question}",
+    "{question}\nReply in manner {k}.",
+    'Read text {k} well!\n"{question}"\nNow do step {k}.',
+    "\u8bf7\u56de\u7b54\u95ee\u9898{k}\uff1a{question}",
+    "\u6a21\u677f{k}\u3002\u95ee\u9898:{question}",
+]
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from([in_english, in_chinese]),
+    st.sampled_from(TEMPLATES),
+    st.sampled_from([2, 4, 12, 25]),
+    st.booleans(),
+)
+def test_no_question_is_on_both_sides_under_any_template_or_order_of_options(tiny, seed, ask, template, count, folds):
+    rng, rows = random.Random(seed), []
+    for number in range(40):
+        for k in rng.sample(range(count), rng.randint(count * 3 // 4, count)):
+            prompt = spelled(template.format(k=k, question=ask(number, rng)), rng)
+            rows.append({"prompt": prompt, "completion": "A", "id": number})
+    rng.shuffle(rows)
+    options = {"folds": 5, "fold": seed % 5} if folds else {}
+    train, val = sides(d.SupervisedDM(tiny, rows, **options))
+    assert not {rows[row]["id"] for row in train} & {rows[row]["id"] for row in val}
+    assert len(train) + len(val) == len(rows) and len(val) / len(rows) == pytest.approx(
+        0.2 if folds else 0.05, abs=0.02
+    )
+
+
+SHOTS = [user("What is 1+1?"), assistant("2"), user("What is 2+2?"), assistant("4")]
+OPENING_ALIKE = {
+    "few-shot turns": lambda n: {"messages": [*SHOTS, user(f"What is {n}+7?"), assistant(f"{n + 7}")]},
+    "few-shot text": lambda n: {"prompt": f"Q: What is 1+1?\nA: 2\n\nQ: What is {n}+7?\nA:", "completion": "So."},
+    "opener": lambda n: {"messages": [user("Hallo"), assistant("Hallo!"), user(f"Wo ist {n}?"), assistant("Da.")]},
+    "opener in a line": lambda n: {"prompt": "\u4f60\u597d\u3002" + f"{n}" * (n > 0), "completion": "So."},
+    "instruction": lambda n: {"instruction": f"Do task {n % 9}.", "input": f"On {n}." * (n > 8), "output": "Done."},
+    "passage": lambda n: {"system": f"Passage {n}.", "prompt": f"Do task {n % 9} on it.", "completion": "Done."},
+    "passage in a column": lambda n: {"context": f"Passage {n}.", "prompt": "Sum it up.", "completion": "Done."},
+    "tool result": lambda n: {
+        "messages": [
+            user("Do the next task."),
+            assistant("", tool_calls=[{"function": {"name": "next"}}]),
+            {"role": "tool", "content": f"Task {n}."},
+            assistant("Done."),
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("kind", OPENING_ALIKE)
+@settings(max_examples=3)
+@given(st.integers(0, 10**6), st.integers(1, 30))
+def test_a_random_split_of_rows_that_open_alike_loses_no_row_and_can_be_held_out(tiny, kind, seed, count):
+    rows = list(map(OPENING_ALIKE[kind], range(120)))
+    random.Random(seed).shuffle(rows)
+    assert len(d.SupervisedDM(tiny, rows[count:], rows[:count]).dataset("train")) == 120 - count
+    assert len(d.SupervisedDM(tiny, rows, rows[:count]).dataset("train")) == 120 - count
+    assert 0.1 <= len(sides(d.SupervisedDM(tiny, rows, val_fraction=0.15))[1]) / 120 <= 0.24
+
+
+@pytest.mark.parametrize(
+    "data_class, row",
+    [
+        (d.CriticDM, {"continuation": "So.", "rating": 1}),
+        (d.ArenaDM, {"response_a": "a", "response_b": "b", "winner": "tie"}),
+        (d.ProcessRewardDM, {"completions": ["So."], "labels": [True]}),
+    ],
+)
+def test_a_passage_tells_rows_apart_also_in_a_task_without_a_template(tiny, data_class, row):
+    rows = [{"context": f"Passage {n}.", "prompt": "Is it so?", **row} for n in range(12)]
+    assert sides(data_class(tiny, rows[:10], rows[8:]), ["train"]) == [set(range(8))]
+
+
+def test_a_row_that_contains_an_evaluated_prompt_with_its_reply_is_dropped(tiny):
+    first, second, third = ([user(f"Ask {n}"), assistant(f"Say {n}")] for n in range(3))
+    other = [user("Ask 0"), assistant("No")]
+    chats = [[*first, *third], [*third, *second], [*other, *third], third, other]
+    data = d.SupervisedDM(tiny, [{"messages": chat} for chat in chats], [{"messages": first}, {"messages": second}])
+    assert sides(data, ["train"]) == [{2, 3}]
+    steps = [("Why?\n", "One."), ("Why?\nOne.\n", "Two."), ("Why?\nOne. Two. ", "Three."), ("Why?\nNo.\n", "Two.")]
+    rows = [{"prompt": prompt, "continuation": step, "rating": 1} for prompt, step in steps]
+    assert sides(d.CriticDM(tiny, rows[1:], rows[:1]), ["train"]) == [{2}]
+
+
+def test_only_a_system_turn_that_most_of_a_file_shares_is_ignored(tiny):
+    def row(system, number):
+        return {"system": system, "prompt": f"Ask {number}", "completion": "So."}
+
+    usual, mixed = [row("Be kind.", n) for n in range(4)], [row(f"Be {n}.", n) for n in range(4)]
+    assert sides(d.SupervisedDM(tiny, usual, [row("Be brief.", 0), row("Be brief.", 1)]), ["train"]) == [{2, 3}]
+    assert sides(d.SupervisedDM(tiny, mixed, [row("Be 0.", 0), row("Be 0.", 1)]), ["train"]) == [{1, 2, 3}]
+
+
+def test_an_evaluated_few_shot_example_drops_nothing_and_is_reported_as_seen(shallow):
+    rows = list(map(OPENING_ALIKE["few-shot turns"], range(30)))
+    data = d.SupervisedDM(shallow, rows, [{"messages": SHOTS[2:]}, rows[0], OPENING_ALIKE["opener"](0)])
+    fit(module := SFT(), data, max_steps=1, val_check_interval=1)
+    assert len(data.dataset("train")) == 29
+    assert module.trainer.callback_metrics["val/examples/seen_in_training"] == 1
+
+
+def test_the_readable_rows_of_bad_test_data_are_kept_out(tiny):
+    rows = pairs(12)
+    test = [*rows[:3], {"prompt": rows[3]["prompt"], "chosen": "only one side"}, {"prompt": "Of nothing"}]
+    for name, broken in (("a.jsonl", "{"), ("b.json", "")):
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in test) + broken)
+        data = d.PreferenceDM(tiny, rows, test_data=name, val_fraction=0)
+        assert sides(data, ["train"]) == [set(range(3, 12))]
+        with pytest.raises(d.PacklightError, match="line 4"):
+            data.dataset("test")
+    unlabelled = [{"prompt": row["prompt"]} for row in rows[:5]]
+    assert len(d.SupervisedDM(tiny, thumbs(12)[::2], test_data=unlabelled, val_fraction=0).dataset("train")) == 3
+    Path("c.json").write_text(json.dumps(rows)[:-40])
+    with pytest.raises(d.PacklightError, match=r"cannot be kept out of training.*c.json, line 1.*test_data null"):
+        d.PreferenceDM(tiny, rows, test_data="c.json").dataset("train")
+
+
+def test_a_checkpoint_keeps_its_held_out_rows_whatever_the_rule_would_choose(shallow, monkeypatch):
+    """This stands for a later release with another rule. A reference that the program has added follows the rows."""
+    rows = pairs(20)
+    fit(module := DPO(), first := d.PreferenceDM(shallow, rows, val_fraction=0.2), max_steps=1)
+    module.trainer.save_checkpoint("first.ckpt")
+    monkeypatch.setattr(Holdout, "rows", lambda self, train: train.numbers < 3)
+    data = d.PreferenceDM(shallow, rows, val_fraction=0.2)
+    add_reference(data, Backbone(AutoModelForCausalLM.from_pretrained(shallow)))
+    references = {
+        e.row: e.values["reference_logprobs"].tolist() for name in ("train", "val") for e in data.dataset(name)
+    }
+    assert sides(data) != sides(first)
+    data.follow_run(RunRecord.read(torch.load("first.ckpt")))
+    assert sides(data) == sides(first)
+    assert all(e.values["reference_logprobs"].tolist() == references[e.row] for e in data.dataset("train"))
+    assert len(fit(DPO(), d.PreferenceDM(shallow, rows, val_fraction=0.2), ckpt_path="first.ckpt").rows) == 1
 
 
 def test_steps_stay_with_their_question_unless_the_exact_prompt_is_asked_for(tiny):

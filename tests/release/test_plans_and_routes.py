@@ -8,6 +8,7 @@ them all, from the models in `0.2.0/stored`, and they are never made again.
 import json
 import pickle
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PreferenceDM
-from tasks import DPO
-from tests.helpers import fit, metric, read_jsonl, write_jsonl
+from tasks import DPO, RewardModel
+from tests.helpers import fit, metric, predict, read_jsonl, write_jsonl
 
 RELEASES = Path(__file__).parent
 OF_BOTH = (
@@ -54,9 +55,17 @@ def assert_predicts(cli, *flags, stored="predictions.jsonl"):
     assert read_jsonl("again.jsonl") == approximately(read_jsonl(stored))
 
 
+def is_dropped_today(row):
+    return row.get("completion") == "" or any("action" in turn for turn in row.get("messages", ()))
+
+
 def assert_validates_on_its_rows(cli):
+    """Those that are dropped today are left out."""
     cli("validate", LAST, "--output=validated.jsonl")
-    assert [line["row"] for line in read_jsonl("validated.jsonl")] == json.loads(Path("held_out.json").read_text())
+    rows = read_jsonl("rows.jsonl") if Path("rows.jsonl").exists() else []  # A prepared folder has no sources.
+    held = json.loads(Path("held_out.json").read_text())
+    kept = [number for number in held if not (number < len(rows) and is_dropped_today(rows[number]))]
+    assert [line["row"] for line in read_jsonl("validated.jsonl")] == kept != []
 
 
 def assert_whole_curve():
@@ -90,9 +99,14 @@ def test_a_run_whose_examples_have_changed_resumes_and_keeps_its_held_out_rows(c
     results are out of order, and some empty turns have their call under unknown keys."""
     unpack(run)
     assert_validates_on_its_rows(cli)
-    cli("fit", LAST)
-    assert torch.load("run/last.ckpt")["global_step"] == len(metric("run", "train/loss")) > 2
+    with pytest.warns(UserWarning, match="begins this epoch anew"):
+        cli("fit", LAST, "--trainer.max_steps=3")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*begins this epoch anew")
+        cli("fit", LAST)
+    assert torch.load("run/last.ckpt")["global_step"] == len(metric("run", "train/loss")) > 3
     assert_validates_on_its_rows(cli)
+    assert "seen_in_training" not in Path("validated.jsonl").read_text()
 
 
 @pytest.mark.sampled("lfm2", "lfm2_shared_max_tokens", "lfm2_packed_max_tokens")
@@ -137,6 +151,43 @@ def test_an_export_of_the_third_release_scores_as_it_did_and_as_its_checkpoint(c
     unpack(f"0.3.0/{name}")
     assert_predicts(cli, f"--data.model_name={folder}", stored=f"{folder}.jsonl")
     assert read_jsonl("again.jsonl") == approximately(read_jsonl("predictions.jsonl"))
+
+
+def test_removed_options_live_on_in_a_runs_later_checkpoints_and_exports_and_in_python(cli):
+    unpack("0.3.0/no_stop_token")
+    rewards = [line["chosen_reward"] for line in read_jsonl("predictions.jsonl")]
+    stored = torch.load("run/last.ckpt")["packlight"]["data"]["init_args"]
+    module = RewardModel.load_from_checkpoint("run/last.ckpt")
+    for data in (
+        PreferenceDM.load_from_checkpoint("run/last.ckpt", predict_data="predict.jsonl"),
+        PreferenceDM(
+            predict_data="predict.jsonl", **{k: stored[k] for k in ("model_name", "chat_template", "overlong")}
+        ),
+    ):
+        assert [line["chosen_reward"] for line in predict(module, data)] == approximately(rewards)
+    cli("fit", "--config=run/config.yaml", LAST, "--trainer.max_steps=3", "--model.lr=0")
+    cli("export", LAST, "--output=later")
+    for flag in (LAST, "--data.model_name=later"):
+        assert_predicts(cli, flag)
+    assert "add_stop_token" in cli("predict", LAST, "--data.add_stop_token=false", fails=True)
+
+
+@pytest.mark.parametrize("name", ["no_stop_token", "last_turn", "critic_template"])
+def test_a_config_with_removed_options_starts_a_run_under_todays_rules(cli, log, name):
+    unpack(f"0.3.0/{name}")
+    cli("fit", "--config=run/config.yaml", "--trainer.default_root_dir=anew", "--trainer.max_steps=1")
+    assert (
+        "no longer apply: add_stop_token" in log.text and not torch.load("anew/last.ckpt")["packlight"]["conventions"]
+    )
+
+
+def test_a_run_of_the_third_release_knows_its_training_rows_and_is_refused_on_others(cli):
+    unpack("0.3.0/holdout")
+    cli("test", LAST, "--data.test_data=rows.jsonl", "--output=tested.jsonl")
+    unseen = [line["row"] for line in read_jsonl("tested.jsonl") if not line.get("seen_in_training")]
+    assert unseen == json.loads(Path("held_out.json").read_text())
+    write_jsonl("rows.jsonl", read_jsonl("rows.jsonl")[1:])
+    assert "the training data changed" in cli("fit", LAST, fails=True)
 
 
 def test_a_prepared_folder_of_the_third_release_has_its_test_split_and_trains_a_new_run(cli):
