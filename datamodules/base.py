@@ -191,7 +191,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def record_of_rows(self) -> RunRecord:
         """What a checkpoint keeps of this DataModule's rows, and of the way in which they became tokens."""
         splits = self.prepared_splits
-        return RunRecord(conventions=self._conventions, held_out=splits.held_out, trained_on=splits.trained_on)
+        record = RunRecord(conventions=self._conventions, has_joined_strings=splits.has_joined_strings)
+        return replace(record, held_out=splits.held_out, trained_on=splits.trained_on)
 
     def serve(self, module: Any) -> None:
         """Prepares samples from their text, and not from their ids, if the module says that it `prefers_text`."""

@@ -138,6 +138,8 @@ class RunRecord:
 
     conventions: Conventions | None = None
     """They hold for every DataModule that feeds this model."""
+    has_joined_strings: bool = False
+    """Whether a training row's prompt and reply were joined with no template."""
     held_out: HeldOut | None = None
     trained_on: bytes = b""
     """The 64-bit keys of the training rows."""

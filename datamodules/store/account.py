@@ -50,6 +50,9 @@ class Account:
         """For each row of the store, whether it was dropped for a reason that says nothing against its file."""
         return np.array([remark.is_ordinary for remark in self._remarks])[self._numbers]
 
+    def has_sign(self, sign: str) -> bool:
+        return any(sign in remark.signs for remark in self._remarks)
+
     def signs(self, rows: NDArray[np.int64]) -> dict[str, tuple[int, int]]:
         """For each sign that any of these rows has, how many have it, and the first of them."""
         numbers, firsts, counts = np.unique(self._numbers[rows], return_index=True, return_counts=True)

@@ -51,9 +51,14 @@ def seen_rows(split: Split, trained_on: bytes, by: str) -> Mask:
     """For each row of the store, whether it overlaps with one of the training rows that are `remembered`."""
     known, is_seen = np.frombuffer(trained_on, "<u8"), np.zeros(len(split.standing), np.bool_)
     rows, keys = _keys(split, Kind.ANSWERED, split.used_rows)
-    is_seen[rows[np.isin(keys, known)]] = True
-    is_seen[split.used_rows[np.isin(_values(split, by, split.used_rows), known)]] = True
+    is_seen[rows[_is_among(keys, known)]] = True
+    is_seen[split.used_rows[_is_among(_values(split, by, split.used_rows), known)]] = True
     return is_seen
+
+
+def _is_among(keys: Keys, known: Keys) -> Mask:
+    """`known` is sorted, and may be far longer."""
+    return known.searchsorted(keys) < known.searchsorted(keys, "right")
 
 
 def _keys(split: Split, with_reply: Kind, among: Ints) -> tuple[Ints, Keys]:

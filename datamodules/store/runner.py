@@ -135,7 +135,8 @@ class TaskRunner:
             example, common = self._attempt(bundle[min(members)], combined)
             for at in members:
                 notes = () if common.dropped else tuple(sorted({*common.notes, *remarks[at].notes}))
-                remarks[at] = common._replace(notes=notes, unread=remarks[at].unread, signs=remarks[at].signs)
+                signs = tuple(sorted({*common.signs, *remarks[at].signs}))
+                remarks[at] = common._replace(notes=notes, unread=remarks[at].unread, signs=signs)
             if example:
                 weight, prompt = members[min(members)][1].weight, example.prompt or bundle[0].record.text
                 number = chunk.add_example(example, dataset.weight(example), weight, rows_ahead=min(members))
@@ -152,11 +153,12 @@ class TaskRunner:
         """What the action makes of a row, or None if it turns the row down and the options let the run go on."""
         text_notes, source, row, self._lost = self.tokenization.notes, self.sources[entry.source], None, 0
         text_notes.clear()
+        self.dataset.text.signs.clear()
         self._dropped_prompt = ""
         try:
             row = self.row(entry)
             result, unread = action(row), sorted({name[:_NAME_CHARS] for name in row.unread()})
-            notes, signs = tuple(sorted(row.notes | text_notes)), tuple(sorted(row.signs))
+            notes, signs = tuple(sorted(row.notes | text_notes)), tuple(sorted(row.signs | self.dataset.text.signs))
             return result, Remark(notes=notes, unread=tuple(unread[:_MOST_UNREAD]), signs=signs)
         except DropRow as drop:
             if isinstance(drop, TooLong) and self.options.overlong == "error":

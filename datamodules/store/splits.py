@@ -30,6 +30,7 @@ from datamodules.store.row_keys import keys_of
 from datamodules.store.split import HeldOut, RowKeys, Split
 from datamodules.store.subsets import SEEN, set_apart, subsets_of
 from datamodules.store.workers import available_cores
+from datamodules.text.encoder import JOINED_STRINGS
 from datamodules.text.tokenization import Tokenization
 
 _NAMES_LISTED = 40
@@ -155,6 +156,11 @@ class Splits:
         if self._trained_on is None and self._unborrowed is not None:
             self._trained_on = remembered(self._unborrowed, self.options.holdout_by)
         return self._trained_on or b""
+
+    @property
+    def has_joined_strings(self) -> bool:
+        """Whether any training row went through no template, although a conversation would have."""
+        return (train := self._unborrowed) is not None and train.account.has_sign(JOINED_STRINGS)
 
     def unread_columns(self, split: Split) -> list[str]:
         return [

@@ -25,6 +25,8 @@ from datamodules.text.fitting import LOST_REPLIES, Fitter, fit_replies, prompt_l
 from datamodules.text.rendering import turn
 from datamodules.text.template import Template, is_open
 
+JOINED_STRINGS = "joined strings"
+"""A sign: a prompt and its reply were joined as they are, with no template."""
 _PLACEHOLDER = "\ufdd2"
 
 
@@ -79,6 +81,8 @@ class TextEncoder:
         self._joins_strings = verbatim or (templates.usual.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)
         self._splits = overlong in ("split", None)
+        self.signs: set[str] = set()
+        """What the current row's text shows of its file, like `Row.signs`."""
         self._asked: deque[Prompt] = deque(maxlen=0)
 
     @property
@@ -233,6 +237,7 @@ class TextEncoder:
         last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]
         are_strings = all(isinstance(reply, str) or (reply.unfinished and not reply.reasoning) for reply in replies)
         if self._joins_strings and isinstance(prompt, str) and are_strings:
+            self.signs.add(JOINED_STRINGS)
             whole = self._joined(prompt, last)
             opening = int(bool(self._codec.bos) or whole[0].ids[0] == self._codec.tokenizer.bos_token_id)
             return fit_replies(whole, opening, self.max_length)

@@ -87,8 +87,9 @@ class _Export:
         if not is_policy and not weights.is_adapter:
             weights.config.label2id = {name: index for index, name in weights.config.id2label.items()}
             weights.config.get_text_config().pad_token_id = getattr(weights.config, "pad_token_id", None)
-        if not data.uses_chat_template or (text.encoder.verbatim and not is_policy):
-            tokenizer.chat_template = None  # It would not give the text that the model was trained to score.
+        has_joined = bool(module.trained_run and module.trained_run.has_joined_strings)
+        if not data.uses_chat_template or (not is_policy if text.encoder.verbatim else has_joined):
+            tokenizer.chat_template = None  # It would not give the text that the model was trained on.
         elif not text.encoder.verbatim:
             defaults = _defaults(data.base_options.chat_template_kwargs or {})
             tokenizer.chat_template = defaults + template

@@ -11,6 +11,7 @@ import datamodules as d
 from tasks import KTO, Classifier, Critic, ProcessRewardModel, RewardModel
 from tests.cli.flags import LAST, RUN
 from tests.helpers import (
+    GPT2,
     assistant,
     examples,
     fit,
@@ -20,6 +21,7 @@ from tests.helpers import (
     predict,
     read_jsonl,
     sample,
+    save_tiny,
     shared,
     thumbs,
     trained_text,
@@ -195,3 +197,18 @@ def test_an_export_has_a_template_only_if_that_gives_the_trained_text(shallow):
         fit(module := RewardModel(), d.PreferenceDM(shallow, pairs(2), chat_template=template))
         module.export(f"{template}-out")
         assert (AutoTokenizer.from_pretrained(f"{template}-out").chat_template is None) == (template == "none")
+
+
+def test_the_export_of_a_model_without_a_template_scores_as_it_was_trained():
+    base = save_tiny("base", AutoTokenizer.from_pretrained(GPT2), "gpt2", hidden_size=8, num_hidden_layers=1)
+    for name, rows in (
+        ("strings", pairs(2)),
+        ("messages", [row | {"prompt": [user(row["prompt"])]} for row in pairs(2)]),
+    ):
+        fit(module := RewardModel(lr=1e-2), d.PreferenceDM(base, rows))
+        module.export(name)
+        assert (AutoTokenizer.from_pretrained(name).chat_template is None) == (name == "strings")
+        got, expected = (
+            predict(m, d.PreferenceDM(n, predict_data=rows)) for m, n in ((RewardModel(), name), (module, base))
+        )
+        assert got == [pytest.approx(line, abs=1e-5) for line in expected]
