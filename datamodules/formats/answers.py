@@ -8,6 +8,7 @@ from datamodules.core.errors import BadRow
 from datamodules.formats import messages
 from datamodules.formats.context import FILL_IN_PROMPTS, Prompt, continued, in_context, is_blank_prompt
 from datamodules.formats.dialogues import read_conversation
+from datamodules.formats.engines import open_response
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.pairs import (
     PromptAndReplies,
@@ -259,6 +260,7 @@ def _scores(row: Row, items: dict[str, Row], may_lack: bool) -> list[float] | No
         if not chosen and any(row.has_column(row.column_of(field)) for field in mapped):
             raise BadRow(mapped[0], "its value is missing. Give every answer a score, or remove the row.")
         found = chosen or found
+    found = [entry for entry in found if entry[0] != "reward_score"] or found  # verl's is read if there is no other.
     if len(found) > 1:
         names = list(dict.fromkeys(field for field, _ in found))
         raise BadRow(
@@ -378,6 +380,7 @@ def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) ->
     A conversation loses its last reply. With `trajectories`, one that has ended or been scored loses all its replies.
     """
     _check_against_own_output(row)
+    open_response(row)
     sides = {} if _has_samples(row) else present_sides(row)
     prompt = split_sides(row, sides, verbatim)[0] if sides else prompt_of_answers(row, verbatim)
     if prompt is None:

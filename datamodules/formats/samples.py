@@ -1,7 +1,9 @@
 """What a sampler records beside an answer's text: the ids that it drew, their log-probs, and whether it was cut off."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +11,19 @@ from numpy.typing import NDArray
 
 from datamodules.core.errors import BadRow
 from datamodules.formats.context import has_prompt
-from datamodules.formats.spellings import CUT_OFF, Spellings
+from datamodules.formats.endings import Stop, is_cut_off, is_listed, read_stops, unfinished_field
+from datamodules.formats.engines import open_response
+from datamodules.formats.padded import remove_padding
+from datamodules.formats.spellings import Spellings
 from datamodules.formats.typed_messages import Message, as_dicts, as_turns, as_typed
-from datamodules.sources.cells import BOOLEANS, as_boolean, brief, column_key, is_blank
+from datamodules.sources.cells import brief
 from datamodules.sources.row import Row
 
 Ids = NDArray[np.int64]
 _ROUNDING = 1e-3
+_LEAST_LOGPROB = math.log(2**-64)
+"""No sampler draws a token that is less likely, so a lower value is a placeholder, such as vLLM's -9999."""
+_NOT_FINITE = ("-inf", "-infinity", "nan")
 
 
 class Sample(NamedTuple):
@@ -25,13 +33,16 @@ class Sample(NamedTuple):
     is_drawn: NDArray[np.bool_]
     """False for ids that the model did not draw, such as padding or a tool's answer."""
     logprobs: NDArray[np.float32]
-    """They are NaN if the row has none."""
+    """They are NaN where the row has none, and the run then computes them."""
     temperature: float
     """That of the log-probs, which is 1 for a greedy answer."""
+    stop: Stop
 
 
 def assume_text(row: Row, is_item: bool = False) -> None:
     """Gives a row that has only ids their numbers in place of its text, so that it has a shape like any other."""
+    open_response(row)
+    remove_padding(row)
     if not row.mentions(*Spellings.SAMPLED_IDS, *Spellings.PROMPT_IDS):
         return
     answers = (*Spellings.LISTS, *Spellings.COMPLETION, *Spellings.CONVERSATION, *Spellings.CHOSEN)
@@ -52,10 +63,17 @@ def read_samples(row: Row) -> tuple[list[Sample], bool]:
         return _samples_in(row, row, ""), not row.assumed.isdisjoint(("completion", "completions"))
     field, _, listed = row.locate(*Spellings.LISTS)
     samples, lacks_text = list[Sample](), False
-    for at, cells in enumerate(row.items(field) if isinstance(listed, list) or str(listed)[:2] == "[{" else ()):
-        if isinstance(cells, dict) and (item := row.within(field, cells)).has(*Spellings.SAMPLED_IDS):
-            assume_text(item, is_item=True)
-            samples, lacks_text = samples + _samples_in(item, row, f"{field}[{at}]."), lacks_text or bool(item.assumed)
+    items = row.items(field) if isinstance(listed, list) or str(listed)[:2] == "[{" else []
+    for at, cells in enumerate(items):
+        if not isinstance(cells, dict):
+            continue
+        assume_text(item := row.within(field, cells), is_item=True)
+        if item.has(*Spellings.SAMPLED_IDS):
+            found = _samples_in(item, row, f"{field}[{at}].")
+            if row.mentions(*Spellings.FINISH_REASON, *Spellings.STOP):  # The row may say how each answer ended.
+                stop = read_stops(row, len(items))[at]
+                found = [sample if sample.stop != Stop() else sample._replace(stop=stop) for sample in found]
+            samples, lacks_text = samples + found, lacks_text or bool(item.assumed)
     return samples, lacks_text
 
 
@@ -89,14 +107,14 @@ def _samples_in(owner: Row, row: Row, prefix: str) -> list[Sample]:
     lists = given if _is_nested(given) else [given]
     names = [f"{prefix}{field}" + f"[{at}]" * _is_nested(given) for at in range(len(lists))]
     ids = list(map(_ids, names, lists))
-    logprobs, masks = (
-        _aligned(owner, fields, ids, prefix) for fields in (Spellings.SAMPLED_LOGPROBS, Spellings.SAMPLED_MASK)
-    )
-    if any((numbers > _ROUNDING).any() for numbers in logprobs):
+    masks = [mask != 0 for mask in _aligned(owner, Spellings.SAMPLED_MASK, ids, prefix)]
+    logprobs = _aligned(owner, Spellings.SAMPLED_LOGPROBS, ids, prefix)
+    if any((numbers[mask] > _ROUNDING).any() for numbers, mask in zip(logprobs, masks, strict=True)):
         field = prefix + owner.require(*Spellings.SAMPLED_LOGPROBS)[0]
         raise BadRow(field, "a log-prob is above 0. Give the natural logarithm of each drawn token's probability.")
     temperatures = _temperatures(owner if owner.has("temperature") else row, len(ids))
-    return list(map(Sample, names, ids, [mask != 0 for mask in masks], logprobs, temperatures))
+    stops = read_stops(owner, len(ids))
+    return list(map(Sample, names, ids, masks, logprobs, temperatures, stops))
 
 
 def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -> list[NDArray[np.float32]]:
@@ -105,7 +123,11 @@ def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -
         return [np.full(len(sample), np.nan, np.float32) for sample in ids]
     field = owner.require(*fields)[0]
     given = owner.items(field)
-    found = [_numbers(prefix + field, numbers) for numbers in (given if _is_nested(given) else [given])]
+    lists = given if any(isinstance(cells, list) for cells in given) else [given]
+    read = _logprobs if fields == Spellings.SAMPLED_LOGPROBS else _numbers
+    if read is _logprobs and len(lists) == len(ids):
+        lists = [[None] * len(own) if cells is None else cells for cells, own in zip(lists, ids, strict=True)]
+    found = [read(prefix + field, cells) for cells in lists]
     if (lengths := list(map(len, found))) != (wanted := list(map(len, ids))):
         problem = f"it needs a number for each id, and its lists have {brief(lengths)} for {brief(wanted)} ids."
         raise BadRow(prefix + field, problem)
@@ -126,6 +148,22 @@ def _numbers(field: str, cells: Any) -> NDArray[np.float64]:
     return np.array(cells, np.float64)
 
 
+def _logprobs(field: str, cells: Any) -> NDArray[np.float64]:
+    """NaN takes the place of a value that cannot be a drawn token's log-prob."""
+
+    def is_placeholder(cell: Any) -> bool:
+        if isinstance(cell, int | float):
+            return cell < _LEAST_LOGPROB
+        return cell is None or str(cell).lower() in _NOT_FINITE
+
+    if not isinstance(cells, list):
+        return _numbers(field, cells)
+    known = [not is_placeholder(cell) for cell in cells]
+    numbers = np.full(len(cells), np.nan)
+    numbers[known] = _numbers(field, list(compress(cells, known)))
+    return numbers
+
+
 def _ids(field: str, cells: Any) -> Ids:
     numbers = _numbers(field, cells)
     if len(wrong := numbers[(numbers < 0) | (numbers % 1 != 0) | (numbers >= 2**31)]):
@@ -143,15 +181,15 @@ def _spelled(ids: Any) -> str:
 
 def unfinished_flags(row: Row, count: int) -> list[bool]:
     """For a row that lists so many answers, whether each was cut off while it was generated."""
-    if not (field := _unfinished_field(row)):
+    if not (field := unfinished_field(row)):
         return [False] * count
-    is_listed = isinstance(cell := row.peek(field), list) or str(cell).lstrip().startswith("[")
-    if not is_listed and field != "unfinished" and count > 1:
+    has_list = is_listed(row, field)
+    if not has_list and field != "unfinished" and count > 1:
         return [False] * count  # It cannot be known which answer is meant, so the column is named as unread.
-    cells = row.items(field) if is_listed or count > 1 else [row.get(field)]
+    cells = row.items(field) if has_list or count > 1 else [row.get(field)]
     if len(cells) != count:
         raise BadRow(field, f"the lists differ in length: it has {len(cells)} entries for {count} answers.")
-    return [_is_cut_off(field, cell) for cell in cells]
+    return [is_cut_off(row, field, cell) for cell in cells]
 
 
 def with_own_end(row: Row, reply: Any) -> Any:
@@ -161,20 +199,21 @@ def with_own_end(row: Row, reply: Any) -> Any:
 
 def with_end(row: Row, reply: Any) -> Any:
     """`with_own_end` for typed messages."""
-    field, last = _unfinished_field(row), reply[-1] if isinstance(reply, list) and reply else reply
+    open_response(row)
+    field, last = unfinished_field(row), reply[-1] if isinstance(reply, list) and reply else reply
     if not field or not last:
         return reply
-    text, cell = last.text if isinstance(last, Message) else last, row.peek(field)
-    listed, generated = row.peek_cell("completions"), row.peek_cell("generation")
-    if isinstance(cell, list) or str(cell).lstrip().startswith("["):
+    text = last.text if isinstance(last, Message) else last
+    listed, generated = row.peek_cell("completions") or row.peek("completions"), row.peek_cell("generation")
+    if is_listed(row, field):
         with row.peeking():
             flags = row.items(field)
             listed = row.parse(listed, "completions") if isinstance(listed, str) else listed or [text]
         if len(flags) != len(listed) or text not in listed:
             return reply
-        return marked(reply, _is_cut_off(field, row.items(field)[listed.index(text)]))
+        return marked(reply, is_cut_off(row, field, row.items(field)[listed.index(text)]))
     is_of_another = field == "unfinished" and row.has_column("row") and generated not in (None, text)
-    return reply if is_of_another else marked(reply, _is_cut_off(field, row.get(field)))
+    return reply if is_of_another else marked(reply, is_cut_off(row, field, row.get(field)))
 
 
 def marked(reply: Any, is_unfinished: bool) -> Any:
@@ -183,19 +222,3 @@ def marked(reply: Any, is_unfinished: bool) -> Any:
         return reply
     last = replace(as_turns(reply, "assistant")[-1], unfinished=True)
     return [*reply[:-1], last] if isinstance(reply, list) else last
-
-
-def _unfinished_field(row: Row) -> str:
-    if not row.mentions(*Spellings.UNFINISHED):
-        return ""
-    # In Packlight's own output, `truncated` says that max_length has cut the row.
-    is_theirs = row.maps("truncated") or not row.has_column("row")
-    present = [field for field in Spellings.UNFINISHED if row.has(field) and (field != "truncated" or is_theirs)]
-    return row.locate(*present)[0] if present else ""
-
-
-def _is_cut_off(field: str, cell: Any) -> bool:
-    word = column_key(str(cell.get("type") if isinstance(cell, dict) else cell)[:40])  # SGLang gives an object.
-    if field in Spellings.FINISH_REASON or word in CUT_OFF or word in ("stop", "eos", "end_turn"):
-        return word in CUT_OFF
-    return not is_blank(cell) and (as_boolean(field, cell) if field == "unfinished" else BOOLEANS.get(word, False))

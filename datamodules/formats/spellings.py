@@ -59,7 +59,7 @@ class Spellings:
     OTHER_THUMB = ("thumb", "thumbs", "thumbs_up", "is_good", "desirable", "is_correct", "correct", "feedback")
     LISTS = ("completions", "responses", "answers")
     LIST_SCORES = ("scores", "rewards", "ranks")
-    SCORE = ("score", "reward", "overall_score", "rank")
+    SCORE = ("score", "reward", "overall_score", "rank", "reward_score")
     SCORES = (*LIST_SCORES, *SCORE)
     WINNER_SHARES = ("winner_model_a", "winner_model_b", "winner_tie")
     BATTLE = ("response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_SHARES)
@@ -80,8 +80,13 @@ class Spellings:
         "old_log_probs",
     )
     SAMPLED_MASK = ("completion_mask", "response_mask", "loss_mask")
-    SAMPLED = (*PROMPT_IDS, *SAMPLED_IDS, *SAMPLED_LOGPROBS, *SAMPLED_MASK, "prompt_mask", "temperature")
-    FINISH_REASON = ("finish_reason", "finish_reasons", "finishreason", "stop_reason", "stopreason", "done_reason")
+    STOP = ("stop_reason", "matched_stop", "stop_sequence", "stopping_word")
+    """The stop string or the stop token's id. With no other finish reason beside it, `stop_reason` may be that."""
+    SAMPLED = (*PROMPT_IDS, *SAMPLED_IDS, *SAMPLED_LOGPROBS, *SAMPLED_MASK, "prompt_mask", "temperature", *STOP[1:])
+    FINISH_REASON = (
+        *("finish_reason", "finish_reasons", "finishreason", "done_reason", "stop_type"),
+        *("stop_reason", "stopreason"),
+    )
     UNFINISHED = ("unfinished", "is_unfinished", *FINISH_REASON, "is_truncated", "truncated")
     TEACHER = ("teacher_ids", "teacher_logprobs")
 
@@ -125,7 +130,7 @@ class Spellings:
 
 _SYNONYMS = (
     *(Spellings.COMPLETION, Spellings.CHOSEN, Spellings.REJECTED, Spellings.THUMB, Spellings.STEP_LABELS),
-    *(Spellings.SYSTEM, Spellings.QUESTION, Spellings.WEIGHT, ("rank", "ranks")),
+    *(Spellings.SYSTEM, Spellings.QUESTION, Spellings.WEIGHT, Spellings.FINISH_REASON, ("rank", "ranks")),
     tuple(name for name in Spellings.SCORES if not name.startswith("rank")),
 )
 
@@ -141,9 +146,23 @@ def synonyms_among(fields: Collection[str]) -> tuple[tuple[str, ...], ...]:
     return tuple(names for names in _SYNONYMS if set(names) <= set(fields))
 
 
+FINISHED = (
+    *("stop", "eos", "eos_token", "end_turn", "complete", "completed", "finish", "finished"),
+    *("stop_sequence", "stop_criteria_met", "word", "tool_calls", "tool_call", "tool_use", "function_call"),
+)
+"""The finish reasons with which serving engines say that the model came to its end, to a stop string or to a call."""
 CUT_OFF = (
+    # A limit was reached.
     *("length", "model_length", "max_length", "max_tokens", "max_new_tokens", "max_output_tokens", "token_limit"),
-    *("model_context_window_exceeded", "truncated", "abort", "aborted", "content_filter"),
+    *("limit", "model_context_window_exceeded", "truncated", "incomplete", "error_limit", "too_many_tool_calls"),
+    # The request was ended from outside, or failed.
+    *("abort", "aborted", "cancelled", "canceled", "user_cancel", "timeout", "pause_turn", "load", "unload"),
+    *("error", "failed", "repetition", "other", "unspecified", "unexpected_tool_call", "missing_thought_signature"),
+    *("malformed_function_call", "malformed_tool_use", "malformed_model_output", "malformed_response"),
+    # A filter stepped in.
+    *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "error_toxic", "safety", "recitation"),
+    *("language", "blocklist", "prohibited_content", "spii", "model_armor", "no_image", "image_safety"),
+    *("image_prohibited_content", "image_recitation", "image_other"),
 )
 """The finish reasons with which serving engines say that the model had not come to an end."""
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from datamodules.core.errors import BadRow
 from datamodules.core.example import Tokens
 from datamodules.formats.context import Prompt
+from datamodules.formats.endings import unknown_reason
 from datamodules.formats.samples import Ids, Sample, is_from_generate, read_prompt_ids, read_samples
 from datamodules.formats.typed_messages import Message, as_turns, as_typed
 from datamodules.sources.row import Row
@@ -53,7 +54,8 @@ class Matcher:
         if not samples:
             return replies
         row.signs.add(HAS_SAMPLES)
-        given, lacks_prompt = read_prompt_ids(row), "prompt" in row.assumed
+        given, lacks_prompt = self._unpadded_prompt(row), "prompt" in row.assumed
+        self._check_stops(samples)
         if self.prefers_text and not (lacks_text or lacks_prompt):
             return replies
         if self.codec.is_encoder or (lacks_text and len(samples) != len(replies)):
@@ -79,6 +81,7 @@ class Matcher:
                 )
             if (
                 sample
+                and not sample.stop.at
                 and sample.ids[-1] not in self.codec.possible_stops
                 and not (isinstance(reply, Message) and reply.unfinished)
             ):
@@ -97,6 +100,19 @@ class Matcher:
             _with_sample(reply, prompt, given, sample, (sample or samples[min(at, len(samples) - 1)]).temperature)
             for at, (reply, sample) in enumerate(zip(replies, found, strict=True))
         ]
+
+    def _unpadded_prompt(self, row: Row) -> Ids | None:
+        """Pad tokens before a prompt are padding even without a mask. One stays if that token is also BOS."""
+        ids, pad = read_prompt_ids(row), self.codec.pad_id
+        if ids is None or not len(ids) or is_from_generate(row):
+            return ids
+        return ids[max(0, int((ids != pad).argmax()) - (pad == self.codec.tokenizer.bos_token_id)) :]
+
+    def _check_stops(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            stop, is_known = sample.stop, sample.ids.max(initial=0) < self.codec.vocabulary_size
+            if stop.may_be_reason and is_known and stop.at not in self.codec.decode(sample.ids):
+                raise unknown_reason("stop_reason", stop.at)
 
     def _unpadded(self, row: Row, sample: Sample) -> Sample:
         """Samplers fill short answers with pad tokens. `generate` does not, but may draw one."""
@@ -122,20 +138,31 @@ class Matcher:
         (message,) = as_turns(reply, "assistant")
         text, thought = message.text, message.reasoning.text if message.reasoning else ""
         for sample in (*samples[at:], *samples[:at]):
-            for form in self._texts(sample.ids):
+            for form in self._texts(sample):
                 if (thought.strip() in form and form.rstrip().endswith(text.strip())) if thought else form == text:
                     return sample
-        return None
+        is_in_place = at < len(samples) and self._has_unnamed_stop(samples[at], text)
+        return samples[at] if is_in_place else None
 
-    def _texts(self, ids: Ids) -> Iterator[str]:
-        """The ways in which samplers write these ids as text."""
+    def _has_unnamed_stop(self, sample: Sample, text: str) -> bool:
+        """An answer that has finished without a stop token has met a stop string, which is what follows its text."""
+        stop, ids = sample.stop, sample.ids
+        if stop.at or not stop.has_finished or not len(ids) or ids[-1] in self.codec.possible_stops:
+            return False
+        return any(form.startswith(text) for form in self._texts(sample))
+
+    def _texts(self, sample: Sample) -> Iterator[str]:
+        """The ways in which samplers write these ids as text. It may end before a stop string, or right after it."""
+        ids, stop = sample.ids, sample.stop.at
         if ids.max(initial=0) >= self.codec.vocabulary_size:
             return
-        has_stop = len(ids) and ids[-1] in self.codec.possible_stops
+        has_stop = len(ids) and (ids[-1] in self.codec.possible_stops or str(ids[-1]) == stop)
         for part in (ids[:-1], ids) if has_stop else (ids,):
             for skips in (False, True):
                 for text in (self.codec.decode(part, goes_on, skips) for goes_on in (False, True)):
                     yield from (text, self.without_turn_end(text))
+                    for start in (text.find(stop), text.rfind(stop)) if stop and stop in text else ():
+                        yield from (text[:start], text[: start + len(stop)])
 
     def _is_prompt(self, row: Row, ids: Ids, prompt: Prompt) -> bool:
         """A sampler may frame the prompt in its own way, as with today's date, so only the turns' text must agree."""
