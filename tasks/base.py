@@ -31,6 +31,7 @@ from tasks.checkpoints.scoring import OF_ADAPTERS, inherited_model_options
 from tasks.metrics import Outcome, Tally, log_options, term_weights
 from tasks.options import TaskOptions
 from tasks.reference.models import KEPT_KEY, ReferenceModels
+from tasks.reference.ratios import RatioCheck
 from tasks.training.cautions import check_head, check_term_count, report_frozen_parts, watching
 from tasks.training.experts import BalanceExperts, balancing_weight
 from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
@@ -86,6 +87,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self._lent_data: BaseDM | None = None
         """Stands in for a Trainer's DataModule during an export."""
         self._has_begun = self._is_first_step = False
+        self._ratio_check = RatioCheck()
         self._tallies: dict[str, dict[str, Tally]] = defaultdict(dict)
         """For each stage, the tally of everything under "", and that of each subset under "/SUBSET"."""
 
@@ -298,6 +300,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
             self._tallies.pop("train", None)  # The learning-rate finder's steps are never logged.
+            self._ratio_check = RatioCheck()
         if self.hparams.dropout:  # The seed follows from the position, so a resumed run draws the same masks.
             seed = self.attached_data().base_options.seed
             torch.manual_seed(hash((seed, self.current_epoch, batch_idx, self.global_rank)))
@@ -314,6 +317,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
                 loss, outcome = self._loss(batch)
         if is_first and outcome.losses is not None:
             check_term_count(batch, self.attached_data(), outcome.losses)
+        ratio = batch.pop("sampler_ratio", None)
+        if self.global_step == 0 and ratio is not None and self.attached_data().base_options.stored_logprobs == "check":
+            self._ratio_check.add(batch, ratio)
         self._tally("train", batch, Outcome(outcome.losses, outcome.means))
         return loss
 
@@ -505,4 +511,5 @@ class _AheadOfOthers(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if isinstance(pl_module, BaseTask):
+            pl_module._ratio_check.settle(has_dropout=bool(pl_module.hparams.dropout))
             pl_module._log_tally("train")

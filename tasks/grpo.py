@@ -3,16 +3,12 @@
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from datamodules import Batch, Needs, check_at_least
 from tasks.base import BaseTask
 from tasks.groups import Groups
 from tasks.metrics import Outcome
-
-OFF_POLICY = 0.02
-"""The share of clipped tokens at the first step that rounding does not explain."""
 
 
 class GRPO(BaseTask):
@@ -59,21 +55,13 @@ class GRPO(BaseTask):
         advantage = Groups(batch).advantages(options.scale_rewards)[batch["target_sequence"]]
         previous: Tensor = batch["previous_token_logprobs"]
         ratio = torch.exp(logprobs - previous)
+        batch["sampler_ratio"] = ratio.detach()  # The first step checks it.
         high = options.epsilon if options.epsilon_high is None else options.epsilon_high
         gain, clipped_gain = ratio * advantage, ratio.clamp(1 - options.epsilon, 1 + high) * advantage
         drift = batch.get("reference_token_logprobs", previous) - logprobs
         kl = torch.expm1(drift) - drift
         loss = -torch.min(gain, clipped_gain) + (options.beta * ratio * kl if options.beta else 0)
         return Outcome(loss, {"clipped": clipped_gain < gain, "kl": kl})
-
-    def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.trainer.training and self.global_step == 0 and metrics.get("clipped", 0) > OFF_POLICY:
-            rank_zero_warn(
-                f"{metrics['clipped']:.0%} of the tokens are clipped at the first step, so the rows' log-probs are not "
-                "this model's. Start from the model that sampled them, as with --model.init_from, and check the rows' "
-                "temperature. To take this model for the sampler, give --data.stored_logprobs ignore."
-            )
-        return metrics
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         logprobs, groups = self.logprobs(batch), Groups(batch)

@@ -122,7 +122,7 @@ class ReferencePass:
         return {f"{self.role}_{part}": Added(Column("target", kinds[part], (k,)), entries[part]) for part in kinds}
 
     def _of_targets(self, selection: Selection) -> Floats:
-        """A sampler's own log-probs are the truth about its samples, so they are not checked against a model."""
+        """A sampler's own log-probs are the truth about its samples, so only `RatioCheck` looks at them."""
         is_previous = self.loaders.needs.as_sampled and self.role == "previous"
         split, is_used = selection.split, is_previous and self.loaders.options.stored_logprobs != "ignore"
         if not is_used or "sampled_logprobs" not in split.example(0).values:

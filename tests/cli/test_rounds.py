@@ -181,8 +181,7 @@ def test_with_stored_log_probs_grpo_is_its_formula_and_makes_no_reference_pass(c
             terms.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
     (expected := torch.cat(terms).mean()).backward()
     monkeypatch.delattr(ReferencePass, "_cached")
-    with pytest.warns(UserWarning, match="are not this model's"):
-        watch = fit(GRPO("moved", **options), GroupDM(tiny, rows, val_fraction=0))
+    watch = fit(GRPO("moved", **options), GroupDM(tiny, rows, val_fraction=0))
     assert watch.losses == [pytest.approx(expected.item(), abs=1e-5)]
     assert distance({k.removeprefix("backbone.model."): v for k, v in watch.gradients.items()}, gradients(model)) < 1e-4
 
