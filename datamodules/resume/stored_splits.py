@@ -14,7 +14,7 @@ from datamodules.store.split import RowKeys, Split
 from datamodules.store.splits import Splits
 
 _READ_DIFFERENTLY = re.compile(
-    rb"""(?i)(think|thought|reason|channel|tool|function|call|observation|_ids|logprob|choices|meta_info|preference)"""
+    rb"""(?i)(think|thought|reason|channel|tool|function|call|observation|_ids|log_?prob|stop_|choices|meta_info)"""
     rb"""\w*\\*["'>|\]]"""
 )
 """The keys and the marks of rows whose reading changed with format 4. It may find too many, but not too few."""

@@ -153,6 +153,11 @@ class Split:
         """Identifies what a model would be fed. Checkpoints hold it, so the way that it is computed must not change."""
         return digest_of([self._store.digest, np.packbits(self._trained).tobytes()])
 
+    @property
+    def store_digest(self) -> str:
+        """Identifies the examples of the whole store, whichever of them this split has."""
+        return self._store.digest
+
     @cached_property
     def key(self) -> str:
         """Identifies all that the store holds, its rows' text too."""

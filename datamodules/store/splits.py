@@ -227,7 +227,7 @@ class Splits:
                 raise PacklightError(" ".join([problem, *advice]))
             for line in filter(None, (summary, weighting(split), *advice)):
                 self.log.once(line)
-            self._keep_added_columns(split)
+            self._keep_added_columns(split, splits[0])
             if self._metrics_by and split.name in ("val", "test"):
                 split.subsets = split.named_subsets = subsets_of(split, self._metrics_by)
             check_declared_values(datasets[split.name], split)
@@ -301,14 +301,19 @@ class Splits:
             listed = ", ".join(names[:_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
             self.log.once(f"These columns hold values but are not read: {listed}. To use one, see --data.columns.")
 
-    def _keep_added_columns(self, split: Split) -> None:
-        """Carries what `add_reference` added over to a split that was read again, if it has no new example."""
+    def _keep_added_columns(self, split: Split, origin: Split) -> None:
+        """Carries what `add_reference` added over to a split that was read again, if its examples are the same.
+
+        They may have been divided anew between `origin` and the split that is held out of it.
+        """
         before = self._closed.get(split.name)
         if before is None or not (names := before.added.by_program.keys()):
             return
+        is_same_data = self._closed.get(origin.name, before).store_digest == origin.store_digest
+        earlier = [own.added for own in self._closed.values() if own.added.by_program.keys() == names]
         if before.digest == split.digest:
             split.added.by_program = before.added.by_program
-        elif not split.added.take_over([s.added for s in self._closed.values() if s.added.by_program.keys() == names]):
+        elif not (is_same_data and split.added.take_over(earlier)):
             warnings.warn(
                 f"The {split.name} data has changed, so its reference log-probs are gone. Call add_reference again.",
                 stacklevel=1,

@@ -229,7 +229,7 @@ class Store:
         self.class_names: list[dict[str, list[str]]] = meta["class_names"]
         """Those of each of its sources."""
         self._files = list(meta["counts"])
-        self.remarks = [Remark(*(tuple(p) if isinstance(p, list) else p for p in parts)) for parts in meta["remarks"]]
+        self.remarks = list(map(_remark, meta["remarks"]))
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
         self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
         for name in meta["counts"]:
@@ -317,6 +317,12 @@ class Store:
     @cached_property
     def _text_bounds(self) -> NDArray[np.int64]:
         return bounds_of(self.rows["bytes"])
+
+
+def _remark(parts: list[Any]) -> Remark:
+    """Format 1 of prepared folders lacks the last field."""
+    fields: list[Any] = [tuple(part) if isinstance(part, list) else part for part in parts]
+    return Remark(*fields)
 
 
 def _shaped(numbers: NDArray[Any], column: Column, count: int) -> NDArray[Any]:

@@ -36,6 +36,7 @@ def test_ids_equal_apply_chat_template(name):
         [{"role": "system", "content": "Be brief."}, user(a), assistant(b), user(b), assistant(a)]
         for a in texts
         for b in texts
+        if (a + b).strip()  # A row whose replies are all blank is dropped.
     ]
     found, data = examples(SupervisedDM, [{"messages": chat} for chat in chats], model_name=tokenizer_name(name))
     stop = "<|end|>" if name == "phi-3-mini" else "<|im_end|>"
