@@ -19,7 +19,7 @@ from datamodules.formats.message_parts import (
 )
 from datamodules.formats.spellings import Spellings
 from datamodules.formats.tool_results import in_call_order
-from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, as_dicts
+from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, Text, as_dicts
 from datamodules.sources.cells import as_boolean, brief, column_key, comparable, holds_value
 from datamodules.sources.row import Row
 
@@ -113,7 +113,7 @@ def as_messages(row: Row, field: str, items: list[Any]) -> list[Message]:
             raise BadRow(f"{field}[{index}]", f"expected a message like {example}, found {brief(item)}.")
         count = len(messages)
         if len(item) == 2 and item.get("role") in ("user", "assistant") and isinstance(item.get("content"), str):
-            messages.append(Message.of(item["role"], item["content"]))
+            messages.append(Message(item["role"], (Text(item["content"]),)))
         else:
             keys = Keys(row, f"{field}[{index}]", item)
             if (thought := _reasoning_item(keys)) is not None:

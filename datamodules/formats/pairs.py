@@ -1,6 +1,7 @@
 """The shapes in which a prompt and several replies to it are published, such as a chosen and a rejected one."""
 
 import re
+from itertools import islice
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -220,7 +221,9 @@ def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Re
     whole = {field: as_turns(side, "assistant") for field, side in sides.items()}
     conversations = [up_to_last_reply(field, turns) for field, turns in whole.items()]
     common, most = 0, min(map(len, conversations), default=1) - 1
-    while common < most and all(turns[common] == conversations[0][common] for turns in conversations):
+    for first, *others in islice(zip(*conversations, strict=False), most):
+        if others.count(first) < len(others):
+            break
         common += 1
     tails = [turns[common:] for turns in conversations]
     have_parted = any(tail[0] != tails[0][0] for tail in tails)

@@ -1,6 +1,7 @@
 """Matches tools' results to the calls of the turn before them, since templates print results by their position."""
 
 from itertools import groupby
+from operator import attrgetter
 
 from datamodules.core.errors import BadRow
 from datamodules.formats.typed_messages import Message, ToolCall
@@ -8,21 +9,20 @@ from datamodules.formats.typed_messages import Message, ToolCall
 
 def in_call_order(messages: list[Message], field: str = "messages") -> list[Message]:
     """The conversation with each run of results in the order of its calls. Files may reuse ids from turn to turn."""
-    if all(message.role != "tool" for message in messages):
+    if "tool" not in [message.role for message in messages]:
         return messages
     ordered: list[Message] = []
     calls: list[ToolCall] = []
-    for role, run in groupby(messages, lambda message: message.role):
+    for role, run in groupby(messages, attrgetter("role")):
         turns = list(run)
-        if role == "tool" and calls:
-            earlier_ids = {str(call.id) for turn in ordered for call in turn.calls} if len(calls) == 1 else set()
-            turns = _sorted(turns, calls, earlier_ids, field)
-        calls = [call for turn in turns for call in turn.calls]
+        if role == "tool" and calls and [turn.call_id for turn in turns] != [call.id or "" for call in calls]:
+            turns = _sorted(turns, calls, ordered, field)
+        calls = [call for turn in turns for call in turn.calls] if role == "assistant" else []
         ordered += turns
     return ordered
 
 
-def _sorted(results: list[Message], calls: list[ToolCall], earlier_ids: set[str], field: str) -> list[Message]:
+def _sorted(results: list[Message], calls: list[ToolCall], earlier: list[Message], field: str) -> list[Message]:
     """A result belongs to the call with its id. Without an id it goes by its tool's name, and then by its position."""
     places: dict[int, int] = {}
     by_id: dict[str, list[int]] = {}
@@ -32,7 +32,11 @@ def _sorted(results: list[Message], calls: list[ToolCall], earlier_ids: set[str]
     for number, result in enumerate(results):
         if same := by_id.get(str(result.call_id)):
             places[number] = same.pop(0) if len(same) > 1 else same[0]
-        elif result.call_id and by_id and (len(calls) > 1 or str(result.call_id) in earlier_ids):
+        elif (
+            result.call_id
+            and by_id
+            and (len(calls) > 1 or any(c.id == result.call_id for t in earlier for c in t.calls))
+        ):
             raise BadRow(
                 field,
                 f"a tool's result has the id {result.call_id!r:.60}, and no call in the turn before it has that id. "

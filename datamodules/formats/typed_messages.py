@@ -6,7 +6,7 @@ Public functions take and give messages as dictionaries. `as_typed` and `as_dict
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 MessageDict = dict[str, Any]
@@ -16,14 +16,15 @@ MessageDict = dict[str, Any]
 UNPARSED = "unparsed_arguments"
 """The one argument of a call whose arguments are no JSON object. It holds their text, which a template prints back."""
 _UNPARSED_CALL = re.compile(rf'\{{\s*"{UNPARSED}":\s*("(?:[^"\\]|\\.)*")\s*\}}')
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Text:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reasoning:
     text: str
     opening: str = ""
@@ -36,7 +37,7 @@ class Reasoning:
         return bool(self.opening or self.closing)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCall:
     name: str
     arguments: Any
@@ -47,10 +48,10 @@ class ToolCall:
         return {"name": self.name, "arguments": self.arguments}
 
     def as_json(self) -> str:
-        return with_calls_as_written(json.dumps(self.function, ensure_ascii=False))
+        return with_calls_as_written(_as_json(self.function))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolResult:
     text: str
     call_id: Any = None
@@ -59,8 +60,10 @@ class ToolResult:
 Part = Text | Reasoning | ToolCall | ToolResult
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Message:
+    """Neither it nor its parts are ever changed. They are not frozen only because that makes them slow to create."""
+
     role: str
     """`system`, `user`, `assistant` or `tool`."""
     parts: tuple[Part, ...]
@@ -77,6 +80,12 @@ class Message:
     """The row's own variables for the template."""
     extras: dict[str, Any] | None = None
     """Other keys that a task has put in a message. The template gets them as they are."""
+    text: str = field(init=False, compare=False, repr=False)
+    """That of its `body`."""
+
+    def __post_init__(self) -> None:
+        parts: Any = self.parts
+        self.text = parts[type(parts[0]) is Reasoning].text
 
     @classmethod
     def of(
@@ -96,10 +105,6 @@ class Message:
         return self.parts[isinstance(self.parts[0], Reasoning)]  # type: ignore[return-value]
 
     @property
-    def text(self) -> str:
-        return self.body.text
-
-    @property
     def reasoning(self) -> Reasoning | None:
         return first if isinstance(first := self.parts[0], Reasoning) else None
 
@@ -116,14 +121,19 @@ class Message:
         return self.role == "assistant" and self.weight != 0 and not self.continued
 
     def with_text(self, text: str) -> Self:
-        body = self.body
-        return replace(self, parts=tuple(replace(body, text=text) if part is body else part for part in self.parts))
+        body = ToolResult(text, self.call_id) if isinstance(self.body, ToolResult) else Text(text)
+        return self._with_parts(self.reasoning, body, self.calls)
 
     def with_reasoning(self, reasoning: Reasoning | None) -> Self:
-        return replace(self, parts=(*filter(None, [reasoning]), self.body, *self.calls))
+        return self._with_parts(reasoning, self.body, self.calls)
 
     def with_calls(self, calls: Sequence[ToolCall]) -> Self:
-        return replace(self, parts=(*filter(None, [self.reasoning]), self.body, *calls))
+        return self._with_parts(self.reasoning, self.body, calls)
+
+    def _with_parts(self, reasoning: Reasoning | None, body: Part, calls: Sequence[ToolCall]) -> Self:
+        parts = (reasoning, body, *calls) if reasoning else (body, *calls)
+        marks = self.weight, self.name, self.unfinished, self.continued, self.template_kwargs, self.extras
+        return type(self)(self.role, parts, *marks)
 
     def mapped(self, change: Callable[[Any], Any]) -> Self:
         """The message with a function applied to all that a user wrote in it: strings, and JSON values."""
@@ -140,6 +150,8 @@ class Message:
 
     def as_text(self) -> str:
         """All that the message says, its reasoning and its calls included."""
+        if len(self.parts) == 1:
+            return self.text
         said = (part.as_json() if isinstance(part, ToolCall) else part.text for part in self.parts)
         return "\n".join(filter(None, said))
 
@@ -165,8 +177,8 @@ class Message:
 
     @classmethod
     def from_dict(cls, message: MessageDict) -> Self:
-        if len(message) == 2 and isinstance(message.get("content"), str):
-            return cls.of(message["role"], message["content"])
+        if len(message) == 2 and message["role"] != "tool" and isinstance(message.get("content"), str):
+            return cls(message["role"], (Text(message["content"]),))
         left = dict(message)
         text, thoughts = left.pop("content", None), [left.pop(key, None) for key in ("reasoning_content", "thinking")]
         calls = [
@@ -185,14 +197,14 @@ _MARKS = ("unfinished", "continued", "template_kwargs")
 def as_typed(value: Any) -> Any:
     """A `Message` for each dictionary in a value that is one, or a list that holds some. Strings stay as they are."""
     if isinstance(value, list):
-        return list(map(as_typed, value))
+        return [Message.from_dict(item) if isinstance(item, dict) else as_typed(item) for item in value]
     return Message.from_dict(value) if isinstance(value, dict) else value
 
 
 def as_dicts(value: Any) -> Any:
     """The reverse of `as_typed`."""
     if isinstance(value, list):
-        return list(map(as_dicts, value))
+        return [item.as_dict() if isinstance(item, Message) else as_dicts(item) for item in value]
     return value.as_dict() if isinstance(value, Message) else value
 
 

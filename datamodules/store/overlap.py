@@ -61,7 +61,7 @@ def _is_among(keys: Keys, known: Keys) -> Mask:
     return known.searchsorted(keys) < known.searchsorted(keys, "right")
 
 
-def _keys(split: Split, with_reply: Kind, among: Ints) -> tuple[Ints, Keys]:
+def _keys(split: Split, with_reply: int, among: Ints) -> tuple[Ints, Keys]:
     """The keys of these rows' prompts and of one other kind, each with its row. Keys that match are equal.
 
     A key covers the row's system turn. If that turn is to be ignored, the row also has each key without it.

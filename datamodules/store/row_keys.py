@@ -5,7 +5,7 @@ Letter case and spacing never count. The three lowest bits of a key say what it 
 
 import re
 from collections.abc import Iterator
-from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
 import xxhash
@@ -18,7 +18,7 @@ from datamodules.formats.typed_messages import Message, turns_of
 Keys = NDArray[np.uint64]
 
 
-class Kind(IntEnum):
+class Kind:
     SENTENCE = 0
     """A sentence of the requests, then of the tool results, then of the system turn."""
     SYSTEM = 1
@@ -35,10 +35,13 @@ _FULL_WIDTH_ENDS = "\u3002\uff0e\uff1f\uff01\uff1a\u0964\u061f\u06d4"
 _QUOTES = "\"'\u201c\u201d\u2018\u2019\u00ab\u00bb\u300c\u300d*`"
 # An ASCII mark ends a sentence before a space, or beside a letter of a script that may have no spaces.
 _SENTENCE_END = re.compile(
-    rf"[.?!:{_FULL_WIDTH_ENDS}](?:(?<=[{_FULL_WIDTH_ENDS}])|[{_QUOTES}]*(?=\s)|(?=[\u0e00-\uffff])|(?<=[\u0e00-\uffff].))"
+    rf"[.?!:\n\r{_FULL_WIDTH_ENDS}](?:(?<=[\n\r{_FULL_WIDTH_ENDS}])|[{_QUOTES}]*(?=\s)|(?=[\u0e00-\uffff])|(?<=[\u0e00-\uffff].))"
 )
 _PUNCTUATION = f".?!:,;#>-(){_FULL_WIDTH_ENDS}{_QUOTES}"
-_SPACE_BETWEEN_DIGITS = re.compile(r"(\d)\s+(?=\d)")
+_SPACES = b" \t\n\r\f\v"
+_SPACE_BETWEEN_DIGITS = re.compile(rb"([0-9])\s+(?=[0-9])")
+_AS_CLASSES, _HAS_SUCH_SPACE = bytes.maketrans(b"123456789" + _SPACES, b"0" * 9 + b" " * 6), re.compile(b"0 +0").search
+_OTHER_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 
@@ -49,17 +52,15 @@ def keys_of(example: Example) -> list[int]:
     if context := example.context or getattr(example.prompt, "context", ""):
         prompt = [Message.of("system", context), *prompt]
     turns = prompt + replies[0] if replies else prompt
-    said = [turn.text for role in ("user", "tool", "system") for turn in turns if turn.role == role]
-    sentences = dict.fromkeys(
-        "".join(own.split()).strip(_PUNCTUATION) for own in _sentences("\n".join(said).casefold())
-    )
-    keys = [_key(sentence.encode(errors="replace"), Kind.SENTENCE) for sentence in sentences if sentence]
+    said = [turn.text for role in ("user", "tool") for turn in turns if turn.role == role]
+    system = "\n".join([turn.text for turn in turns if turn.role == "system"])
+    of_system, system_key = _keys_of_system(system)
+    keys = list(dict.fromkeys([*_sentence_keys("\n".join(said)), *of_system]))
     if not keys:
         tokens = b"".join([example.prompt.encode(errors="replace"), *(own.ids.tobytes() for own in example.sequences)])
         return [_key(tokens, Kind.SENTENCE), _key(tokens, Kind.PROMPT)]
-    if any(turn.role != "system" and turn.text.strip() for turn in prompt):
-        if system := _plain("".join(turn.text for turn in prompt if turn.role == "system")):
-            keys.append(_key(system, Kind.SYSTEM))
+    if system and any(turn.role != "system" and turn.text.strip() for turn in prompt):
+        keys += [system_key] if of_system else []
         prompt = [turn for turn in prompt if turn.role != "system"]
     if example.reply:
         return [*keys, *_keys_of_text("".join(turn.text for turn in prompt), example.reply)]
@@ -70,53 +71,76 @@ def with_transcript_parsed(turns: list[Message]) -> list[Message]:
     """A prompt that is taken verbatim may be an hh-rlhf transcript, or have been through a chat template."""
     if len(turns) == 1 and turns[0].text.lstrip().startswith("Human:"):
         return parse_transcript(turns[0].text) or turns
-    request = next((turn.text for turn in turns if turn.role == "user" and turn.text.strip()), "")
-    return decoded_turns(decoded) if is_decoded_chat(decoded := _CONTROL_TOKEN.sub("", request)) else turns
+    for turn in turns:
+        if turn.role == "user" and turn.text.strip():
+            decoded = _CONTROL_TOKEN.sub("", turn.text) if "<|" in turn.text else turn.text
+            return decoded_turns(decoded) if is_decoded_chat(decoded) else turns
+    return turns
 
 
-def _keys_of_turns(prompt: list[Message], replies: list[list[Message]]) -> Iterator[int]:
-    """A conversation of several replies contains each beginning that ends in a reply, and each single exchange."""
-    asked = [(turn.role, _plain(turn.as_text())) for turn in prompt]
-    yield _key(b"".join(text for _, text in asked), Kind.PROMPT)
+def _keys_of_turns(prompt: list[Message], replies: list[list[Message]]) -> list[int]:
+    keys: list[int] = []
+    request = _add_turns(prompt, asked := xxhash.xxh3_64(), b"", keys)
+    keys.append(asked.intdigest() & HASH_BITS | Kind.PROMPT)
     for reply in replies:
-        turns = [*asked, *((turn.role, _plain(turn.as_text())) for turn in reply)]
-        yield _key(b"".join(text for _, text in turns), Kind.ANSWERED)
-        if len(turns) > 2:
-            beginning, request = xxhash.xxh3_64(), b""
-            for role, text in turns:
-                beginning.update(text)
-                if role == "assistant":
-                    yield beginning.intdigest() & HASH_BITS | Kind.CONTAINED
-                    if request:
-                        yield _key(request + text, Kind.CONTAINED)
-                request = text if role == "user" else b""
+        # A single exchange contains only itself, and that is found by its prompt.
+        _add_turns(reply, answered := asked.copy(), request, keys if len(prompt) + len(reply) > 2 else [])
+        keys.append(answered.intdigest() & HASH_BITS | Kind.ANSWERED)
+    return keys
+
+
+def _add_turns(turns: list[Message], digest: xxhash.xxh3_64, request: bytes, contained: list[int]) -> bytes:
+    """Lists each beginning that ends in a reply, and each single exchange. Returns any request that is still open."""
+    for turn in turns:
+        digest.update(text := _plain(turn.as_text()))
+        if turn.role == "assistant":
+            contained.append(digest.intdigest() & HASH_BITS | Kind.CONTAINED)
+            if request:
+                contained.append(_key(request + text, Kind.CONTAINED))
+        request = text if turn.role == "user" else b""
+    return request
 
 
 def _keys_of_text(prompt: str, reply: str) -> Iterator[int]:
     """A plain text contains each of its beginnings that ends with a sentence."""
     beginning = xxhash.xxh3_64()
-    for sentence in filter(None, map(_plain, _sentences(prompt))):
+    for sentence in filter(None, _with_ends_marked(prompt).split(b"\0")):
         beginning.update(sentence)
         yield beginning.intdigest() & HASH_BITS | Kind.CONTAINED
     yield beginning.intdigest() & HASH_BITS | Kind.PROMPT
-    beginning.update(b"".join(map(_plain, _sentences(reply))))
+    beginning.update(_with_ends_marked(reply).replace(b"\0", b""))
     yield beginning.intdigest() & HASH_BITS | Kind.ANSWERED
 
 
-def _sentences(text: str) -> list[str]:
-    return _SENTENCE_END.sub(lambda end: end[0] + "\n", text).splitlines()
+def _sentence_keys(text: str) -> list[int]:
+    sentences = "".join(_SENTENCE_END.sub("\0", text).casefold().split()).split("\0")
+    bare = [sentence.strip(_PUNCTUATION).encode(errors="replace") for sentence in sentences]
+    return [xxhash.xxh3_64_intdigest(sentence) & HASH_BITS for sentence in bare if sentence]
+
+
+@lru_cache(4)
+def _keys_of_system(text: str) -> tuple[list[int], int]:
+    return _sentence_keys(text), _key(_plain(text), Kind.SYSTEM)
+
+
+def _with_ends_marked(text: str) -> bytes:
+    return _plain(_SENTENCE_END.sub(lambda end: end[0] + "\0", text))
 
 
 def _plain(text: str) -> bytes:
     """The text without case and spacing. Numbers stay apart, so that `1 23` is not `12 3`."""
-    return "".join(_SPACE_BETWEEN_DIGITS.sub(r"\1_", text.casefold()).split()).encode(errors="replace")
+    text = text.lower() if text.isascii() else _OTHER_SPACE.sub(" ", text).casefold()
+    data = text.encode(errors="replace")
+    if _HAS_SUCH_SPACE(data.translate(_AS_CLASSES)):  # That is far quicker to find out than the replacement.
+        data = _SPACE_BETWEEN_DIGITS.sub(rb"\1_", data)
+    return data.translate(None, _SPACES)
 
 
-def _key(data: bytes, kind: Kind) -> int:
+def _key(data: bytes, kind: int) -> int:
     return xxhash.xxh3_64_intdigest(data) & HASH_BITS | kind
 
 
-def of_kinds(keys: Keys, counts: NDArray[np.int32], *kinds: Kind) -> tuple[NDArray[np.int64], Keys]:
+def of_kinds(keys: Keys, counts: NDArray[np.int32], *kinds: int) -> tuple[NDArray[np.int64], Keys]:
     """From all rows' keys and each row's count of them: the row of each key of these kinds, and that key."""
     is_wanted = np.isin(np.arange(KIND_BITS + 1), kinds)[keys & np.uint64(KIND_BITS)]
     return np.repeat(np.arange(len(counts)), counts)[is_wanted], keys[is_wanted]

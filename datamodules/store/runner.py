@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -66,9 +66,13 @@ class TaskRunner:
     _lost: int = 0
     """The targets that the latest row or group has lost to a length which the user did not choose."""
 
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
+        return columns_of(self.dataset)
+
     def chunk(self, bundles: list[Bundle]) -> Sealed:
         """The rows and their examples."""
-        chunk = Chunk(columns_of(self.dataset))
+        chunk = Chunk(self._columns)
         for bundle in bundles:
             self.tokenization.codec.trim_memo()
             if isinstance(self.dataset, MultiRowDataset):
@@ -249,7 +253,7 @@ class TaskRunner:
                     raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {limit}.")
                 if tokens.cut and self.options.overlong in ("drop", "error"):
                     raise TooLong(OVERLONG)
-            for name, column in columns_of(self.dataset).items():
+            for name, column in self._columns.items():
                 if name in example.values:
                     _check_size(name, column, example)
         return examples

@@ -16,7 +16,7 @@ from datamodules.formats.context import Prompt
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.messages import is_decoded_chat, parse_decoded_chat
 from datamodules.formats.tool_results import in_call_order
-from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed
+from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed, plain_text
 from datamodules.sources.row import Row
 from datamodules.text import sampled
 from datamodules.text.codec import Codec, Encoded
@@ -296,14 +296,15 @@ class TextEncoder:
         return replace(message, template_kwargs=variables, unfinished=message.unfinished and not self.is_encoder)
 
     def _escaped(self, form: Rewritten) -> Rewritten:
-        def escaped(message: Message) -> Message:
-            has_only_text = len(message.parts) == 1 and not (message.name or message.template_kwargs or message.extras)
-            is_safe = has_only_text and message.role != "tool" and not self._codec.has_control_token(message.text)
-            return message if is_safe else message.mapped(self.escape)
+        def escaped(turns: list[Message]) -> list[Message]:
+            others = [
+                m for m in turns if len(m.parts) > 1 or m.role == "tool" or m.name or m.template_kwargs or m.extras
+            ]
+            if self._codec.has_control_token(plain_text(turns) + repr(others)):
+                return [message.mapped(self.escape) for message in turns]
+            return turns
 
-        return Rewritten(
-            [list(map(escaped, turns)) for turns in form.conversations], self.escape(form.tools), form.notes
-        )
+        return Rewritten(list(map(escaped, form.conversations)), self.escape(form.tools), form.notes)
 
     def _checked_whole(self, messages: list[Message], fitter: Fitter) -> Tokens:
         """The uncut sequence of a conversation's last reply."""

@@ -6,6 +6,7 @@ has opened the block. Anywhere else, such a mark is text.
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from datamodules.formats.typed_messages import Message, Reasoning
@@ -41,6 +42,8 @@ class ReasoningFormat:
 
     def parsed(self, reply: Message, is_opened: bool) -> Message:
         """The reply with any reasoning in its text as a part. `is_opened` says that the prompt has opened the block."""
+        if not is_opened and not reply.text.lstrip().startswith(self._openings):
+            return reply
         text, field = reply.text, reply.reasoning
         for marks in (THINK, self.marks)[: 1 + self.reads_own_marks]:
             opening, closing = marks.opening.strip(), marks.closing.strip()
@@ -60,6 +63,10 @@ class ReasoningFormat:
                 found = Reasoning("\n\n".join(filter(None, dict.fromkeys([field.text.strip(), thought]))))
             return reply.with_text(answer).with_reasoning(found)
         return reply
+
+    @cached_property
+    def _openings(self) -> tuple[str, str]:
+        return THINK.opening.strip(), self.marks.opening.strip()
 
     def is_given_inline(self, reasoning: Reasoning) -> bool:
         """Whether the template gets this reasoning as it was written, in the reply's text."""

@@ -7,6 +7,8 @@ from functools import lru_cache, partial
 from os.path import commonprefix
 from typing import Any
 
+from jinja2.runtime import LoopContext
+
 # This is private, but the public function copies every message on each call. Tests compare the results of the two.
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -41,9 +43,9 @@ _USUAL_OPENINGS = (
     *(f"{start}{role}" for start in ("<|im_start|>", "<|start|>", "<start_of_turn>") for role in ("system", "user")),
     *("<|start_header_id|>", "<|user|>", "<|system|>", "[INST]", "<\uff5cUser\uff5c>", "<|START_OF_TURN_TOKEN|>"),
 )
+_MEMO_MESSAGES = 1024
 _HIDDEN = "\ufdd4"
 """Put inside a mark that a reply quotes, this noncharacter keeps the template from acting on the mark."""
-_MARK_START = re.compile(r"<|\[(?=/?[A-Z_]+\])")
 _U1, _A1, _U2, _A2, _OTHER = "QZXuserone", "QZXreplyone", "QZXusertwo", "QZXreplytwo", "QZXother"
 _CALL = ToolCall("f", {"x": _A2}, "call00001")
 
@@ -84,6 +86,9 @@ class Renderer:
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
         self._wants_parts, self._gap, self._codec = False, "", codec
         self._format = ReasoningFormat(reads_own_marks=False)
+        self._known_marks = re.compile("|".join(map(re.escape, sorted({*_MARKER.findall(source), *_THINK_TAGS, "<|"}))))
+        self._given: dict[int, tuple[Message, MessageDict]] = {}
+        """Recent messages by their `id`, with what the template gets of each. A turn is rendered many times."""
         self._no_tools: Tools = [] if needs_tools else None
         """A template that is made for tools may loop over them without asking whether there are any."""
         try:
@@ -96,22 +101,30 @@ class Renderer:
                 "Give another with --data.chat_template FILE, or 'none' for the built-in plain format."
             ) from None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """In a copy, the messages have other ids."""
+        return vars(self) | {"_given": {}}
+
     def render(self, messages: list[Message], tools: Tools = None, generate: bool = False) -> str:
         variables, turns, begun = self._variables, messages, None
-        if own := next(filter(None, [message.template_kwargs for message in messages]), None):
-            variables = variables | own
-        if any(message.continued for message in messages):
+        if marked := [message for message in messages if message.template_kwargs or message.continued]:
+            variables = variables | next((m.template_kwargs for m in marked if m.template_kwargs), {})
             turns = self._with_replies_joined(messages)
             if generate and turns[-1].continued:
                 turns, begun = turns[:-1], turns[-1].text
-        given = {"messages": list(map(self._as_given, turns)), "tools": tools or self._no_tools}
+        if len(memo := self._given) > _MEMO_MESSAGES:
+            memo.clear()
+        dicts = [(memo.get(id(m)) or memo.setdefault(id(m), (m, self._as_given(m))))[1] for m in turns]
+        if self._wants_parts:
+            dicts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in dicts]
+        given = {"messages": dicts, "tools": tools or self._no_tools}
         try:
             text = _compiled(self.source).render(variables, **given, add_generation_prompt=generate)
         except Exception as error:  # A template is a program, and fails as one.
             if not generate and len(messages) > 1 and _is_silent(messages[-1]):  # A model may stop at once.
                 return self.render(messages[:-1], tools, generate=True) + self.stop
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
-        text = with_calls_as_written(text.replace(_HIDDEN, ""))
+        text = with_calls_as_written(text.replace(_HIDDEN, "") if _HIDDEN in text else text)
         return text if begun is None else text + self._as_begun(self._format.less_opening(text, begun))
 
     def with_reasoning_parsed(self, messages: list[Message]) -> list[Message]:
@@ -119,10 +132,11 @@ class Renderer:
         cue = self.cue
         if variables := messages and messages[0].template_kwargs:  # They may switch thinking on or off.
             cue = self.render([turn("user", _U1, template_kwargs=variables)], generate=True)
-        is_opened, parsed = self._format.marks.is_opened_by(cue), list[Message]()
+        is_opened, parsed, goes_on = self._format.marks.is_opened_by(cue), [], False
         for message in messages:
-            is_whole = message.role == "assistant" and not message.continued and not (parsed and parsed[-1].continued)
+            is_whole = message.role == "assistant" and not message.continued and not goes_on
             parsed.append(self._format.parsed(message, is_opened) if is_whole else message)
+            goes_on = message.continued
         return parsed
 
     def is_applied_to(self, text: str) -> bool:
@@ -137,17 +151,20 @@ class Renderer:
         """The last step: a message as templates expect it. They must not act on marks that a reply only quotes."""
         given = message.as_dict()
         if message.role == "assistant":
-            given["content"] = _hidden(given["content"])
+            given["content"] = self._hidden(given["content"])
             if (reasoning := message.reasoning) is not None:
                 del given["reasoning_content"], given["thinking"]
-                thought = _hidden(reasoning.text)
+                thought = self._hidden(reasoning.text)
                 if self._format.is_given_inline(reasoning):
                     given["content"] = reasoning.opening + thought + reasoning.closing + given["content"]
                 elif thought:
                     given["reasoning_content"] = given["thinking"] = thought
-        if self._wants_parts:
-            given["content"] = [{"type": "text", "text": given["content"]}]
         return given
+
+    def _hidden(self, text: str) -> str:
+        if "<" not in text and "[" not in text:
+            return text
+        return self._known_marks.sub(lambda mark: mark[0][0] + _HIDDEN + mark[0][1:], text)
 
     def _with_replies_joined(self, messages: list[Message]) -> list[Message]:
         """Makes one turn of the start of a reply that ends a prompt, and the reply that goes on from it."""
@@ -252,7 +269,7 @@ class Renderer:
 
 @lru_cache
 def _compiled(source: str) -> Any:
-    """The sandbox's verdict on an attribute depends only on the object's type, so it is asked once for each."""
+    """The sandbox is asked once for each type and attribute, and not at all for a message's keys or a loop's place."""
     template = _compile_jinja_template(source)
     is_safe, verdicts = partial(type(template.environment).is_safe_attribute, template.environment), dict[Any, bool]()
 
@@ -261,12 +278,16 @@ def _compiled(source: str) -> Any:
             verdicts[key] = is_safe(owner, name, value)
         return verdicts[key]
 
-    template.environment.is_safe_attribute = remembered
+    def attribute(owner: Any, name: str) -> Any:
+        if type(owner) is LoopContext and name in ("first", "last", "index0"):
+            return getattr(owner, name)
+        is_key = type(owner) is dict and name in owner and name not in vars(dict)
+        return owner[name] if is_key else checked(owner, name)
+
+    checked = partial(type(template.environment).getattr, template.environment)
+    template.environment.is_safe_attribute, template.environment.getattr = remembered, attribute
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
     return template
-
-
-def _hidden(text: str) -> str:
-    return _MARK_START.sub(rf"\g<0>{_HIDDEN}", text) if "<" in text or "[" in text else text
 
 
 def _is_silent(message: Message) -> bool:

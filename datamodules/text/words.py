@@ -19,8 +19,8 @@ from tokenizers import Tokenizer
 Piece = tuple[NDArray[np.int32], Callable[[int], Any]]
 """Some text's ids, and the function that gives a token's span of characters."""
 
-_BEFORE_WORD = re.compile("(?= [!-~])(?<=[!-~])")
-"""A single space between two ASCII signs. Libraries disagree on what else is white space."""
+_words_of = re.compile("(?s).[^ ]*+(?:(?: (?![!-~])|(?<![!-~]) )[^ ]*+)*+").findall
+"""Splits a text before each single space between two ASCII signs. Libraries disagree on what else is white space."""
 _SAMPLES = ("a", "Z", "word", "7", "2024", ".", "'s", "(", "_x", "a\nb", "a  b", "?!")
 _LONGEST_WORD, _MOST_WORDS, _ID_BYTES = 40, 200_000, 4
 
@@ -42,7 +42,7 @@ class WordMemo(dict[str, bytes]):
 
     def encode(self, text: str) -> Piece:
         """What the tokenizer gives for the whole text. A text with few spaces, as in Chinese, goes to it whole."""
-        words = _BEFORE_WORD.split(text)
+        words = _words_of(text)
         if len(text) > _LONGEST_WORD * len(words):
             whole = self._encode(text)
             return np.array(whole.ids, np.int32), whole.token_to_chars
@@ -77,7 +77,7 @@ def splits_before_words(backend: Tokenizer) -> bool:
         return False
     text = " ".join(f"{first} {second}" for first in _SAMPLES for second in _SAMPLES)
     split = backend.pre_tokenizer.pre_tokenize_str
-    return [own for word in _BEFORE_WORD.split(text) for own, _ in split(word)] == [own for own, _ in split(text)]
+    return [own for word in _words_of(text) for own, _ in split(word)] == [own for own, _ in split(text)]
 
 
 def _settings(step: Any) -> Any:
