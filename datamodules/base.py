@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -24,7 +24,7 @@ from datamodules.report.summary import summarize
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.inheritance import check_sample_fits, inherited_options, passes_on
-from datamodules.resume.migrations import conventions_of
+from datamodules.resume.migrations import OF_DATA, conventions_of
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
 from datamodules.resume.stored_splits import held_out_rows, may_have_changed_by_release, seen_examples
@@ -83,6 +83,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self._stored = RunRecord()
         """The run that has trained the model, whose tokens and held-out rows this DataModule keeps to."""
         self._conventions, self._stored_options = Conventions(), list[dict[str, Any]]()
+        self._evaluated_export = RunRecord()
         self._earlier_splits: Splits | None = None
 
     # What a program uses.
@@ -191,8 +192,15 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def record_of_rows(self) -> RunRecord:
         """What a checkpoint keeps of this DataModule's rows, and of the way in which they became tokens."""
         splits = self.prepared_splits
-        record = RunRecord(conventions=self._conventions, has_joined_strings=splits.has_joined_strings)
-        return replace(record, held_out=splits.held_out, trained_on=splits.trained_on)
+        return RunRecord(
+            conventions=self._conventions,
+            has_joined_strings=splits.has_joined_strings,
+            held_out=splits.held_out,
+            has_released_holdout=self._stored.has_released_holdout,
+            trained_on=splits.trained_on,
+            trained_conversations=self._stored.trained_conversations,
+            old_defaults={name: self.hparams[name] for name in self._of_checkpoint},
+        )
 
     def serve(self, module: Any) -> None:
         """Prepares samples from their text, and not from their ids, if the module says that it `prefers_text`."""
@@ -272,10 +280,10 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         return restore_floats(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        if not (state := self._resumption.state_dict(self.trainer)):
-            return state
-        held_out = self.prepared_splits.held_out
-        return state | {"conventions": self._conventions.as_dict(), "held_out": held_out and asdict(held_out)}
+        state = self._resumption.state_dict(self.trainer)
+        if state and not hasattr(getattr(self.trainer, "lightning_module", None), "trained_run"):
+            state |= {name: value for name, value in self.record_of_rows().as_dict().items() if name in OF_DATA}
+        return state
 
     def teardown(self, stage: str) -> None:
         self._has_run = True
@@ -292,6 +300,9 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             module = self.trainer.lightning_module
             trained = record or getattr(module, "trained_run", None)
             if trained and stage != "fit":
+                self._of_checkpoint = (
+                    trained.followed_options("data") if trained.has_released_holdout else self._of_checkpoint
+                )
                 self._keep_to(trained)
             name = getattr(module, "hparams", {}).get("model_name")
             export = self._inherit_options(name, is_training=self._is_for_training or trained is not None)
@@ -309,13 +320,13 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if run is self._stored:
             return
         self._stored, splits = run, vars(self).get("prepared_splits")
-        if run.is_before_format_4 or (splits and run.held_out and run.held_out != splits.held_out):
+        if run.has_released_holdout or (splits and run.held_out and run.held_out != splits.held_out):
             self._forget_parts(keeps_tokenization=True)
         if run.conventions:
             self._take_conventions(run.conventions)
 
     def _held_out_rows(self, *division: Any) -> Any:
-        return held_out_rows(self._stored, *division)
+        return held_out_rows(self._stored if self._stored.conventions else self._evaluated_export, *division)
 
     def _take_conventions(self, conventions: Conventions) -> None:
         if conventions != self._conventions:
@@ -353,10 +364,9 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                 self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
         if name != of_folder.get("model_name") and (export.data or not self._arguments.is_unset("model_name")):
             of_folder.pop("revision", None)
-        wanted, self._stored_options = (
-            of_folder | wanted,
-            [dict(of_folder), export.data.init_args if export.data else {}],
-        )
+        wanted = of_folder | wanted
+        self._stored_options = [of_folder, export.data.init_args if export.data else {}]
+        self._evaluated_export = RunRecord() if is_training else export
         self._take_conventions(self._stored.conventions or conventions)
         if changed := {k: v for k, v in self._arguments.inherit(self, wanted).items() if plain(v) != self.hparams[k]}:
             of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}

@@ -90,7 +90,7 @@ class DataOptions(Options):
     """What stays on one side of a hold-out or fold: the rows of a `conversation` or question, those with the exact
     `prompt`, or those with the same value in a column."""
     overlap: Literal["drop", "allow"] = option("drop", keeps_examples=True, divides_rows=True)
-    """What happens to training rows that have or contain a prompt of val_data or test_data."""
+    """What happens to training rows that have a prompt of val_data or test_data, or contain one with its reply."""
     metrics_by: str | None = option(None, keeps_examples=True)
     """A column, or `source`; evaluation also gives each metric for each of its values."""
 

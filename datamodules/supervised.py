@@ -1,5 +1,6 @@
 """Conversations and prompt-completion rows, for supervised fine-tuning."""
 
+import re
 from typing import Any, ClassVar, Literal
 
 from datamodules.base import BaseDM
@@ -10,6 +11,8 @@ from datamodules.formats.dialogues import read_dialogue
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
+
+THINK_TAGS = re.compile("</?think>")
 
 
 class TokenDataset(TaskDataset):
@@ -23,7 +26,10 @@ class TokenDataset(TaskDataset):
         turns = replies if isinstance(replies, list) else [replies]
         turns = [{"role": "assistant", "content": turn} if isinstance(turn, str) else turn for turn in turns]
         trained = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
-        said = (turn["content"].strip() or turn.keys() & {"tool_calls", "reasoning_content"} for turn in trained)
+        said = (
+            THINK_TAGS.sub("", turn["content"]).strip() or turn.keys() & {"tool_calls", "reasoning_content"}
+            for turn in trained
+        )
         if trained and not any(said):
             raise DropRow("blank_reply", prompt=prompt)
 

@@ -21,7 +21,7 @@ from datamodules.formats.pairs import (
     up_to_last_reply,
 )
 from datamodules.formats.samples import assume_text, is_from_generate, marked, unfinished_flags, with_end
-from datamodules.formats.spellings import Shape, Spellings, read_first_fit
+from datamodules.formats.spellings import CALL_KEYS, Shape, Spellings, read_first_fit
 from datamodules.formats.typed_messages import Message, MessageDict, PromptText, as_dicts, as_turns, plain_text
 from datamodules.sources.cells import as_boolean, brief, written
 from datamodules.sources.row import Row
@@ -111,7 +111,7 @@ def read_answers(
         replies = list(map(with_end, items.values(), replies)) or replies
     else:
         replies = [with_end(row, replies[0])]
-    text = PromptText(name, [*turns, *(replies[0] if isinstance(replies[0], list) else ())])
+    text = PromptText(name, [*turns, *(replies[0] if isinstance(replies[0], list) else ())], tools=tools)
     text.answered([as_turns(reply, "assistant")[len(opening) - len(turns) :] for reply in replies], opening)
     shown = as_dicts(prompt)
     answers = [Answer(shown, reply, tools, score, text) for reply, score in zip(as_dicts(replies), scores, strict=True)]
@@ -232,6 +232,9 @@ def _nested_side(name: str, item: Row) -> Side:
         if item.has("role") or item.has("from"):
             scores = {item.spelling(item.column_of(field)) for field in Spellings.SCORES}
             return messages.as_messages(item, "", [{key: item.cell(key) for key in item.cells if key not in scores}])
+        if parts := {key: item.get(key) for key in (*CALL_KEYS, "reasoning_content") if item.has(key)}:
+            text = item.get(*_NESTED_TEXT)
+            return messages.as_messages(item, "", [{"role": "assistant", "content": text, **parts}])
         return messages.read_text_or_messages(item, *_NESTED_TEXT)
     except BadRow as error:
         raise BadRow(name, error.args[1]) from None

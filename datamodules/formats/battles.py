@@ -105,8 +105,16 @@ def _texts(row: Row, field: str) -> list[str]:
 def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
     prompts: list[str] = []
     responses: list[str] = []
+    is_waiting = False
     for message in conversation_in(row, field):
-        if message.role != "assistant" and prompts and len(responses) < len(prompts):
+        # A tool's result, and what the assistant makes of it, belong to the response that called the tool.
+        if (
+            responses
+            and len(responses) == len(prompts)
+            and (message.role == "tool" or (is_waiting and message.role == "assistant"))
+        ):
+            responses[-1] += "\n\n" + message.as_text()
+        elif message.role != "assistant" and prompts and len(responses) < len(prompts):
             prompts[-1] += "\n\n" + message.as_text()
         elif message.role != "assistant":
             prompts.append(message.as_text())
@@ -114,4 +122,5 @@ def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
             responses.append(message.as_text())
         else:
             raise BadRow(field, "an assistant turn has no user turn before it.")
+        is_waiting = message.role == "tool"
     return prompts, responses + [""] * (len(prompts) - len(responses))

@@ -82,7 +82,7 @@ def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
         if row.is_from_table and is_blank_prompt(turns):  # A table often has it only on the first row that answers it.
             raise BadRow("prompt", f"it is blank. {FILL_IN_PROMPTS}")
         row.note("empty_prompt")
-    return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns)
+    return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns, tools=tools)
 
 
 def is_blank_prompt(turns: list[Message]) -> bool:

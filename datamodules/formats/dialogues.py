@@ -72,12 +72,14 @@ def _plain_text(row: Row, labelled: bool) -> _Read:
             "the row is one message, with a role, so a user's words would be trained too. Give each row a whole "
             "conversation as `messages` or, to train on every text, give --data.columns '{text: text}'.",
         )
-    text = row.text("text")
+    if not (text := row.text("text")).strip():
+        raise DropRow("blank_reply")
     return None, text, None, PromptText("", as_turns(text, "user"))
 
 
 def _is_plain_text(row: Row) -> bool:
-    return row.has("text") and (row.maps("text") or not (has_prompt(row) or row.has(*Spellings.COMPLETION)))
+    is_there = row.has("text") or (row.is_from_table and row.has_column("text") and not row.mentions(*_PARTS))
+    return is_there and (row.maps("text") or not (has_prompt(row) or row.has(*Spellings.COMPLETION)))
 
 
 def _is_conversation(row: Row) -> bool:
@@ -101,7 +103,7 @@ def _conversation(row: Row, labelled: bool) -> _Read:
             completion = [*turns[len(prompt) :], *reply]
         elif replies and turns[-1].role == "user":
             row.note("unanswered_last_turn_left_out")
-    return prompt, completion, tools, PromptText(plain_text(prompt), turns)
+    return prompt, completion, tools, PromptText(plain_text(prompt), turns, tools=tools)
 
 
 def _prompt_and_completion(row: Row, labelled: bool) -> _Read:
@@ -115,7 +117,7 @@ def _prompt_and_completion(row: Row, labelled: bool) -> _Read:
     if labelled and not isinstance(completion, str):
         prompt = as_turns(prompt, "user")
     turns = [*as_turns(prompt, "user"), *as_turns(completion, "assistant")]
-    return prompt, completion, tools, PromptText(plain_text(prompt), turns)
+    return prompt, completion, tools, PromptText(plain_text(prompt), turns, tools=tools)
 
 
 _SHAPES = (

@@ -49,7 +49,7 @@ def is_listed(row: Row, field: str) -> bool:
 def is_cut_off(row: Row, field: str, cell: Any) -> bool:
     """What one answer's entry in the `unfinished_field` means. An unknown finish reason makes a bad row."""
     reason = _reason(row, field, cell)
-    if (meaning := _meaning(reason)) is not None:
+    if (meaning := meaning_of(reason)) is not None:
         return meaning
     if is_blank(reason):
         return False
@@ -80,7 +80,7 @@ def read_stops(row: Row, count: int) -> list[Stop]:
     named = [_entries(row, name, count) for name in Spellings.STOP if row.mentions(name)]
     stops = []
     for number, cell in enumerate(reasons):
-        meaning = _meaning(_reason(row, field, cell))
+        meaning = meaning_of(_reason(row, field, cell))
         given = [cell.get("matched")] if isinstance(cell, dict) else []
         given += [entries[number] for entries in named]
         at = next((_spelled(stop) for stop in given if stop not in (None, "")), "")
@@ -108,7 +108,7 @@ def _reason(row: Row, field: str, cell: Any) -> Any:
     return row.within(field, {field: cell["type"]}).get(field)
 
 
-def _meaning(reason: Any) -> bool | None:
+def meaning_of(reason: Any) -> bool | None:
     """Whether a known finish reason says that the answer was cut off. `END_TURN` and `endTurn` are one reason."""
     word = column_key(str(reason)[:60]).replace("_", "")
     return _IS_CUT_OFF.get(word.removeprefix("finishreason").removeprefix("."))

@@ -13,6 +13,7 @@ from datamodules.sources.row import Row
 
 Tools = list[dict[str, Any]] | None
 TEXT_ONLY = "Packlight trains on text only."
+_LINKS = (spellings.TOOL_NAME_KEYS, (*spellings.RESULT_ID_KEYS, "id"))
 
 
 class Keys:
@@ -98,7 +99,7 @@ def read_result(result: Keys) -> Message:
     """A tool's result that stands inside another message."""
     row, name = result.row, result.name
     text = result_text(row, name, result.take(*spellings.RESULT_KEYS))
-    tool, call_id = (row.as_text(name, result.take(*keys) or "") for keys in (("name",), spellings.RESULT_ID_KEYS))
+    tool, call_id = (row.as_text(name, result.take(*keys) or "") for keys in _LINKS)
     return Message.of("tool", text, call_id=call_id or None, name=tool)
 
 
@@ -107,16 +108,17 @@ def result_text(row: Row, name: str, value: Any) -> str:
     items = value if isinstance(value, list) else []
     if items and all(isinstance(item, dict) and item.keys() == {"json"} for item in items):
         return "\n".join(json.dumps(item["json"], ensure_ascii=False) for item in items)
-    is_parts = all(isinstance(item, str) or (isinstance(item, dict) and _is_part(item)) for item in items)
-    if isinstance(value, dict) or not is_parts:
+    is_parts = any(map(_is_part, items)) and all(isinstance(item, str) or _is_part(item) for item in items)
+    if isinstance(value, dict | list) and not is_parts:
         return json.dumps(value, ensure_ascii=False)
     return read_content(row, name, value).text
 
 
-def _is_part(item: dict[str, Any]) -> bool:
-    words = [item.get("type"), *item]
-    is_text = isinstance(item.get("text", item.get("value") if item.get("type") == "text" else None), str)
-    return is_text or any(str(word).startswith(spellings.Spellings.MEDIA) for word in words)
+def _is_part(item: Any) -> bool:
+    """A part of content names its kind, as its `type` or as its one key. Any other object is the tool's own data."""
+    if not isinstance(item, dict) or not (kind := str(item.get("type") or (len(item) == 1 and next(iter(item))))):
+        return False
+    return spellings.PART_KINDS.get(kind) == "text" or kind.removeprefix("input_").startswith(spellings.Spellings.MEDIA)
 
 
 def _add_part(content: Content, part: Keys) -> None:
@@ -142,6 +144,8 @@ def _add_part(content: Content, part: Keys) -> None:
             nested = Keys(row, name, text)
             text = nested.take("reasoningtext", *spellings.TEXT_KEYS)
             nested.finish()
+        if isinstance(text, list):  # Mistral's reasoning is itself a list of parts.
+            text = read_content(row, name, text).text
         if text is None:
             raise BadRow(name, f"the part {brief(part.given)} has no 'text'.")
         setattr(content, kind, getattr(content, kind) + row.as_text(name, text))

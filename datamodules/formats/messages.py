@@ -8,6 +8,7 @@ from typing import Any
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import spellings
+from datamodules.formats.endings import meaning_of
 from datamodules.formats.message_parts import (
     TEXT_ONLY,
     Content,
@@ -154,7 +155,8 @@ def _reasoning_item(keys: Keys) -> str | None:
 
 
 def _speaker(cells: dict[str, Any]) -> str | None:
-    return spellings.ROLES.get(column_key(str(next(filter(None, map(cells.get, spellings.ROLE_KEYS)), ""))[:40]))
+    given = next(filter(None, map(cells.get, spellings.ROLE_KEYS)), "")
+    return spellings.ROLES.get(column_key(str(given.get("role") if isinstance(given, dict) else given)[:40]))
 
 
 def _recipient(keys: Keys) -> str:
@@ -185,52 +187,84 @@ def _add_exchange(messages: list[Message], keys: Keys) -> bool:
 
 
 def _add_message(messages: list[Message], keys: Keys) -> None:
-    row, name = keys.row, keys.name
-    speaker = column_key(str(keys.take(*spellings.ROLE_KEYS))[:40])
-    if speaker not in spellings.ROLES:
-        raise BadRow(name, f"the role is {brief(speaker)}. Use system, user, assistant or tool.")
-    if media := [key for key, value in keys.left.items() if value and spellings.names_media(key)]:
-        raise BadRow(name, f"the message has '{media[0]}'. {TEXT_ONLY}")
-    if keys.left.get("type") == "message":
-        keys.take("type")
-
-    role, recipient = spellings.ROLES[speaker], _recipient(keys)
-    content = _content(keys, speaker)
+    """Adds an object's turn, and any results that stand inside it."""
+    speaker = _take_speaker(keys)
+    role, recipient, responses = spellings.ROLES[speaker], _recipient(keys), _responses(keys)
+    content = _content(keys, speaker, may_be_empty=bool(responses))
     if role == "assistant" and recipient:
-        content.calls.append(read_call(row, name, {"name": recipient, "arguments": content.text}))
+        content.calls.append(read_call(keys.row, keys.name, {"name": recipient, "arguments": content.text}))
         content.text = ""
-    if "channel" in keys.left and column_key(str(keys.left["channel"])) in ("analysis", "commentary", "final"):
+    if column_key(str(keys.left.get("channel"))) in ("analysis", "commentary", "final"):
         keys.left = {key: value for key, value in keys.left.items() if key not in ("channel", "recipient")}
-    reasoning = content.reasoning or row.as_text(name, keys.take(*spellings.REASONING_KEYS) or "")
-    author, call_id = (row.as_text(name, keys.take(*own) or "") for own in (("name",), spellings.ANSWERED_CALL_KEYS))
-    if role != "assistant":  # Only a flag that asks for such a turn to be trained is worth a report.
-        keys.left = {key: value for key, value in keys.left.items() if key not in spellings.TRAINED_KEYS or value}
-    weight = int(role != "assistant" or _is_trained(keys))
-    message = Message.of(role, content.text, reasoning, content.calls, call_id or None, weight=weight, name=author)
-    responses = _responses(keys) if role == "assistant" and content.calls else []
-    if role == "assistant" and not content.text.strip() and not content.calls:
+    message = _message(keys, role, content, messages)
+    if role == "assistant" and not (content.text.strip() or content.calls or responses):
         _check_no_call_is_hidden(keys)
-
-    tools = {call.id: call.name for turn in messages[-1:] for call in turn.calls}
-    messages += [replace(result, name=result.name or tools.get(result.call_id, "")) for result in content.results]
-    is_separate_call = speaker == "tool_call" or "call_id" in keys.given  # These formats give each call a message.
-    if responses:  # The text of such a turn is the answer that follows the results.
-        messages += [message.with_text(""), *responses]
-        messages += [Message.of(role, content.text, weight=weight)] if content.text.strip() else []
-    elif (is_separate_call or recipient) and content.calls and messages and messages[-1].role == "assistant":
-        has_flag = any(keys.given.get(key) is not None for key in (*spellings.TRAINED_KEYS, *spellings.UNTRAINED_KEYS))
-        if has_flag and weight != messages[-1].weight:
-            raise BadRow(name, "this call is in one turn with the message before it, and only one of them is trained.")
-        turn = messages[-1].with_calls([*messages[-1].calls, *content.calls])
-        turn = turn.with_text(_paragraphs(turn.text, content.text))
-        thoughts = _paragraphs(turn.reasoning.text if turn.reasoning else "", reasoning)
-        messages[-1] = turn.with_reasoning(Reasoning(thoughts) if thoughts else None)
-    elif not content.results or content.text or content.calls:
+    if responses and content.calls:  # The text of such a turn is the answer that follows the results.
+        messages.append(message.with_text(""))
+        message = message.with_reasoning(None).with_calls(())
+    if results := [*content.results, *responses]:
+        tools = {call.id: call.name for turn in messages[-1:] for call in turn.calls}
+        messages += [replace(result, name=result.name or tools.get(result.call_id, "")) for result in results]
+    is_separate_call = speaker == "tool_call" or "call_id" in keys.given or recipient  # Each call has a message.
+    if is_separate_call and message.calls and messages and messages[-1].role == "assistant":
+        messages[-1] = _with_later_call(messages[-1], message, keys)
+    elif not results or message.text or message.calls:
         messages.append(message)
 
 
+def _take_speaker(keys: Keys) -> str:
+    given = keys.take(*spellings.ROLE_KEYS)
+    if isinstance(given, dict) and "role" in given:  # Harmony's `author`.
+        given, keys.left = given["role"], {"name": given.get("name")} | keys.left
+    if (speaker := column_key(str(given)[:40])) not in spellings.ROLES:
+        raise BadRow(keys.name, f"the role is {brief(speaker)}. Use system, user, assistant or tool.")
+    if media := [key for key, value in keys.left.items() if value and spellings.names_media(key)]:
+        raise BadRow(keys.name, f"the message has '{media[0]}'. {TEXT_ONLY}")
+    if keys.left.get("type") == "message":
+        keys.take("type")
+    return speaker
+
+
+def _message(keys: Keys, role: str, content: Content, earlier: list[Message]) -> Message:
+    """The content, with what the object's other keys say of it."""
+
+    def text(*names: str) -> str:
+        return keys.row.as_text(keys.name, keys.take(*names) or "")
+
+    reasoning = content.reasoning or text(*spellings.REASONING_KEYS)
+    if role == "assistant":
+        marks = {"weight": int(_is_trained(keys)), "unfinished": _is_cut_off(keys), "name": text("name")}
+        return Message.of(role, content.text, reasoning, content.calls, **marks)
+    # Only a flag that asks for such a turn to be trained is worth a report.
+    keys.left = {key: value for key, value in keys.left.items() if key not in spellings.TRAINED_KEYS or value}
+    if role != "tool":
+        return Message.of(role, content.text, reasoning, content.calls, name=text("name"))
+    call_id, name = text(*spellings.RESULT_ID_KEYS), text(*spellings.TOOL_NAME_KEYS).removeprefix("functions.")
+    if not call_id and (own := keys.left.get("id")):  # That may also be the message's own id.
+        calls = next((turn.calls for turn in reversed(earlier) if turn.calls), ())
+        call_id = text("id") if any(call.id == own for call in calls) else ""
+    return Message.of(role, content.text, reasoning, content.calls, call_id or None, name=name)
+
+
+def _is_cut_off(keys: Keys) -> bool:
+    for key in keys.left.keys() & Spellings.FINISH_REASON:
+        if not (keys.is_ignored(key) or keys.row.ignores(key)) and (meaning := meaning_of(keys.left[key])) is not None:
+            keys.take(key)
+            return meaning
+    return False
+
+
+def _with_later_call(turn: Message, call: Message, keys: Keys) -> Message:
+    has_flag = any(keys.given.get(key) is not None for key in (*spellings.TRAINED_KEYS, *spellings.UNTRAINED_KEYS))
+    if has_flag and call.weight != turn.weight:
+        raise BadRow(keys.name, "this call is in one turn with the message before it, and only one of them is trained.")
+    thoughts = _paragraphs(*(own.reasoning.text for own in (turn, call) if own.reasoning))
+    turn = turn.with_calls([*turn.calls, *call.calls]).with_text(_paragraphs(turn.text, call.text))
+    return turn.with_reasoning(Reasoning(thoughts) if thoughts else None)
+
+
 def _responses(keys: Keys) -> list[Message]:
-    """Gemma 4 keeps the results inside the turn that made the calls."""
+    """Gemma 4 keeps results inside the turn that made the calls, or inside the next."""
     given = keys.take(*spellings.RESPONSE_KEYS) or []
     given = keys.row.parse(given, keys.name) if isinstance(given, str) else given
     results = []
@@ -255,7 +289,7 @@ def _check_no_call_is_hidden(keys: Keys) -> None:
         )
 
 
-def _content(keys: Keys, speaker: str) -> Content:
+def _content(keys: Keys, speaker: str, may_be_empty: bool) -> Content:
     row, name = keys.row, keys.name
     is_result = spellings.ROLES[speaker] == "tool"
     names = (*spellings.CONTENT_KEYS, *["output"] * is_result)
@@ -266,7 +300,7 @@ def _content(keys: Keys, speaker: str) -> Content:
     value, calls = keys.take(*names), keys.take(*spellings.CALL_KEYS)
     if speaker in spellings.CALL_ROLES:
         value, calls = "", value
-    if not calls and not has_content:
+    if not (calls or has_content or may_be_empty):
         raise BadRow(name, f"the message has no 'content'. Its keys are: {', '.join(keys.given)}.")
     holds_results = isinstance(value, list) and "parts" in keys.given
     content = (

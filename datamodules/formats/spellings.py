@@ -13,7 +13,7 @@ from datamodules.sources.row import Row
 
 _PLACES = ("url", "urls", "uri", "link", "path", "paths", "file")
 _MEDIA_COLUMN = re.compile(
-    r"(image|img|picture|photo|audio|video)s?_?(file_?)?(url|uri|link|path|file|name|fn|base64|b64|bytes)s?|imgs"
+    r"(image|img|picture|photo|audio|video)s?_?(file_?)?(url|uri|link|path|file|name|src|base64|b64|bytes|\d+)s?|imgs|(picture|photo)s?"
 )
 
 
@@ -204,9 +204,8 @@ PART_KINDS = {
 }
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 CALL_ID_KEYS = ("id", "call_id", "tooluseid")
-RESULT_ID_KEYS = ("tool_use_id", "tooluseid", "tool_call_id", "call_id", "id")
-ANSWERED_CALL_KEYS = ("tool_call_id", "call_id", "tool_use_id", "tooluseid", "toolcallid")
-"""The keys by which a tool's message names the call that it answers."""
+RESULT_ID_KEYS = ("tool_call_id", "call_id", "tool_use_id", "tooluseid", "toolcallid", "tool_id")
+TOOL_NAME_KEYS = ("name", "tool_name", "function_name")
 RESULT_KEYS = ("content", "response", "output", "value", "result")
 RESPONSE_KEYS = ("tool_responses", "tool_results", "tool_response", "toolresponses")
 DECLARATION_KEYS = ("functiondeclarations", "function_declarations")

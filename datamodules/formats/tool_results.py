@@ -17,7 +17,8 @@ def in_call_order(messages: list[Message], field: str = "messages") -> list[Mess
         turns = list(run)
         if role == "tool" and calls and [turn.call_id for turn in turns] != [call.id or "" for call in calls]:
             turns = _sorted(turns, calls, ordered, field)
-        calls = [call for turn in turns for call in turn.calls] if role == "assistant" else []
+        if role in ("assistant", "tool"):  # A user may speak between the calls and their results.
+            calls = [call for turn in turns for call in turn.calls]
         ordered += turns
     return ordered
 

@@ -196,7 +196,7 @@ _MARKS = ("unfinished", "continued", "template_kwargs")
 
 def as_typed(value: Any) -> Any:
     """A `Message` for each dictionary in a value that is one, or a list that holds some. Strings stay as they are."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [Message.from_dict(item) if isinstance(item, dict) else as_typed(item) for item in value]
     return Message.from_dict(value) if isinstance(value, dict) else value
 
@@ -236,11 +236,12 @@ class PromptText(str):
     """Each is one message, or the turns of a trajectory."""
     context: str
     """What a task that uses no template has put before the prompt."""
+    tools: Any
 
-    def __new__(cls, text: str, turns: Sequence[Message] = (), context: str = "") -> Self:
+    def __new__(cls, text: str, turns: Sequence[Message] = (), context: str = "", tools: Any = None) -> Self:
         made = super().__new__(cls, text)
         made.turns = made.prompt = list(turns)
-        made.replies, made.context = [], context
+        made.replies, made.context, made.tools = [], context, tools
         return made
 
     def answered(self, replies: Sequence[Any], prompt: list[Message] | None = None) -> Self:

@@ -76,7 +76,11 @@ def with_numbered_responses(row: Row) -> None:
 
 
 def has_winner(row: Row) -> bool:
-    return row.has("winner", *Spellings.WINNER_SHARES, *Spellings.SIGNED_PREFERENCE)
+    return row.has("winner", *Spellings.WINNER_SHARES) or (_is_numbered(row) and row.has(*Spellings.SIGNED_PREFERENCE))
+
+
+def _is_numbered(row: Row) -> bool:
+    return column_key(row.column_of("response_a")) in _NUMBERED["response_a"]
 
 
 def read_winner(row: Row) -> list[float]:
@@ -92,8 +96,15 @@ def read_winner(row: Row) -> list[float]:
     given = row.label(*fields)
     if (winner := _class_of(given)) is None:
         field, column, _ = row.locate(*fields)
-        if field == "winner" and column_key(column) not in Spellings.SIGNED_PREFERENCE:
+        if not _is_numbered(row) or (field == "winner" and column_key(column) not in Spellings.SIGNED_PREFERENCE):
             raise UnknownWinner(row, given)
         strength = row.as_number(field, given)
+        if strength < 0 or row.mentions("context"):
+            row.signs.add("signed preferences")
+        row.doubt(
+            f"no {column} is below 0, so it may number the responses, or say how strongly the second is preferred. "
+            f"Translate each value to {_A}, {_B} or {_TIE}, as in --data.relabel '{{{field}: {{VALUE: {_B}}}}}'.",
+            unless="signed preferences",
+        )
         winner = 0 if strength < 0 else 1 if strength else 2
     return [float(index == winner) for index in range(3)]

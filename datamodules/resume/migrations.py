@@ -30,7 +30,7 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
 REMOVED_OPTIONS = ("add_stop_token", "length_cap", "judged", "recorded_outputs", "ambiguous")
 """The data options that only format 3 had."""
 _BEFORE_FORMAT_3 = {"add_stop_token": False, "judged": "last_turn"}
-OF_DATA = ("conventions", "held_out")
+OF_DATA = ("conventions", "held_out", "has_released_holdout", "trained_on", "trained_conversations", "old_defaults")
 """The fields of a record that a DataModule's state has too, as a user's own module may write no record."""
 UNKNOWN = "unknown"
 """The key of weights that an export did not record."""
@@ -72,7 +72,8 @@ def migrated_export(saved: Saved) -> Saved:
     if "format_version" in saved:
         _check_format(saved["format_version"])
         if saved["format_version"] < 4:
-            return saved | {"conventions": conventions_of(saved["data"]["init_args"] | {"recorded_outputs": True})}
+            conventions = conventions_of(saved["data"]["init_args"] | {"recorded_outputs": True})
+            return saved | {"conventions": conventions, "has_released_holdout": True}
         return saved
     parts = {
         part: {"class_path": path, "init_args": {}}
@@ -82,10 +83,11 @@ def migrated_export(saved: Saved) -> Saved:
         part, _, name = flag.partition(".")
         parts[part]["init_args"][name] = value
     parts["data"]["init_args"] |= _OLD_TEXT
-    parts["conventions"] = conventions_of(_BEFORE_FORMAT_3)
+    found: Saved = {"conventions": conventions_of(_BEFORE_FORMAT_3), "has_released_holdout": True}
     lacks = "any --data.defaults, such as a system prompt, --data.overlong, or the options of its loss"
     has_no_reference = saved["classes"][0].rpartition(".")[2] in ("SFT", "ProcessRewardModel")
-    return parts | {"lacks": lacks, "starts": {} if has_no_reference else dict.fromkeys(("first", "latest"), UNKNOWN)}
+    starts = {} if has_no_reference else dict.fromkeys(("first", "latest"), UNKNOWN)
+    return parts | found | {"lacks": lacks, "starts": starts}
 
 
 def missing_in_config(text: str) -> dict[str, Saved]:
@@ -166,4 +168,5 @@ def _to_format_3(saved: Saved, states: dict[str, Saved]) -> None:
 def _to_format_4(saved: Saved, options: Saved) -> None:
     """Format 3 did not record the rows that it held out, and knew its training rows by their conversations."""
     saved["conventions"] = conventions_of(options) | {"checks_own_data": False}
-    saved["trained_conversations"], saved["is_before_format_4"] = saved.pop("trained_on", b""), True
+    saved |= {"trained_conversations": saved.pop("trained_on", b""), "is_before_format_4": True}
+    saved["has_released_holdout"] = True

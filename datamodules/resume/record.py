@@ -141,15 +141,15 @@ class RunRecord:
     has_joined_strings: bool = False
     """Whether a training row's prompt and reply were joined with no template."""
     held_out: HeldOut | None = None
+    has_released_holdout: bool = False
+    """Whether the rule of formats 1 to 3 has chosen the held-out rows. An export has only this to find them by."""
     trained_on: bytes = b""
     """The 64-bit keys of the training rows."""
     trained_conversations: bytes = b""
     """The hashes by which format 3 knew the training rows, if a run of that format has trained the weights."""
-
-    # Only a migration sets these.
     is_before_format_4: bool = False
     old_defaults: dict[str, Any] = field(default_factory=dict)
-    """The values of the data's options whose defaults have changed, where the checkpoint has no `data`."""
+    """The values of the data's options whose defaults have changed, for a checkpoint that has no `data`."""
 
     # Only an export has these.
     lineage: list[str] = field(default_factory=list)

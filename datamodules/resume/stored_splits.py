@@ -1,6 +1,7 @@
 """What a stored run says about rows: which it held out, which it was trained on, and whether it read them as we do."""
 
 import re
+from functools import partial
 
 import numpy as np
 
@@ -14,22 +15,28 @@ from datamodules.store.split import RowKeys, Split
 from datamodules.store.splits import Splits
 
 _READ_DIFFERENTLY = re.compile(
-    rb"""(?i)(think|thought|reason|channel|tool|function|call|observation|_ids|log_?prob|stop_|choices|meta_info)"""
-    rb"""\w*\\*["'>|\]]"""
+    rb"""(?ix) (think|reason|channel|tool|function|call|_ids|log_?prob|stop_|choices|meta_info) \w* \\* ["'] \s* :
+    | ["'] (tool|function|observation|ipython) \w* \\* ["']
+    | (think|thinking|channel) \|? [>\]]"""
 )
-"""The keys and the marks of rows whose reading changed with format 4. It may find too many, but not too few."""
+"""The keys, the roles and the marks of rows whose reading changed with format 4. It may also find others."""
 
 
 def held_out_rows(run: RunRecord, splits: Splits, train: Split, holdout: Holdout, key: str) -> Mask | None:
     """The rows that the run held out, or None if it divided other rows, whose sources and options have another key."""
-    if not run.is_before_format_4:
-        return run.held_out.mask(train) if run.held_out and run.held_out.key == key else None
-    is_newly_bad = train.account.is_dropped_as(BAD_ROW) & (splits.options.bad_rows == "error")
-    if run.trained_conversations and (is_newly_bad.any() or splits.options.exclude is not None):
-        # The rule would choose other rows among those that are left, but the checkpoint knows which it trained on.
-        return ~released_splits.seen_rows(train, _openings(splits, train), run.trained_conversations, holdout.by)
-    openings = _openings(splits, train) if holdout.by == BY_CONVERSATION else None
-    return released_splits.held_out(train, holdout, openings, int(is_newly_bad.sum()))
+    if run.held_out and run.held_out.key == key:
+        return run.held_out.mask(train)
+    if not run.has_released_holdout:
+        return None
+    openings = _openings(splits, train) if holdout.by == BY_CONVERSATION or run.trained_conversations else None
+    unknown = int(train.account.is_dropped_as(BAD_ROW).sum()) if splits.options.bad_rows == "error" else 0
+    by_rule = partial(released_splits.held_out, train, holdout, openings if holdout.by == BY_CONVERSATION else None)
+    if not (openings and run.trained_conversations and (unknown or splits.options.exclude is not None)):
+        return by_rule(unknown)
+    # The rule may choose otherwise among the rows that are left, but the checkpoint knows which it was trained on.
+    is_untrained = ~released_splits.seen_rows(train, openings, run.trained_conversations, holdout.by)
+    held = is_untrained & (by_rule(0) | ~_released_overlap(splits, train))
+    return held if held[train.used_rows].any() else by_rule(unknown)  # An earlier stage may have had them all.
 
 
 def seen_examples(run: RunRecord, splits: Splits, name: str) -> Ints:
@@ -61,9 +68,15 @@ def _has_other_overlap(splits: Splits, train: Split, options: DataOptions) -> bo
     is_dropped = train.account.is_dropped_as(IN_EVALUATION)
     if any(split.account.is_dropped_as(BAD_ROW).any() for split in evaluated) and options.bad_rows == "error":
         return True
-    both = [train, *evaluated]
-    then = released_splits.overlapping(both, [_openings(splits, split) for split in both], options.holdout_by)
+    then = _released_overlap(splits, train)
     return bool(((then & (train.standing == 0)) | (is_dropped & ~then)).any())
+
+
+def _released_overlap(splits: Splits, train: Split) -> Mask:
+    if not (evaluated := splits.kept_out_of_training()):
+        return np.zeros(len(train.standing), np.bool_)
+    both = [train, *evaluated]
+    return released_splits.overlapping(both, [_openings(splits, split) for split in both], splits.options.holdout_by)
 
 
 def _openings(splits: Splits, split: Split) -> RowKeys:

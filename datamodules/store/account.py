@@ -14,8 +14,7 @@ DUPLICATE, EXCLUDED = "duplicate", "excluded"
 LATER_REASONS = (IN_EVALUATION, DUPLICATE)
 """Why a row is dropped although it has an example. Prepared folders hold each one's place here, counted from 1."""
 _ADVICE = {
-    IN_EVALUATION: "Rows that have or contain a prompt of val_data or test_data are not trained on, unless "
-    "--data.overlap is allow."
+    IN_EVALUATION: "Rows that overlap with val_data or test_data are not trained on, unless --data.overlap is allow."
 }
 
 

@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from datamodules.core.errors import PacklightError
 from datamodules.options import BY_CONVERSATION, BY_PROMPT
 from datamodules.sources.cells import brief
-from datamodules.store.row_keys import Keys, Kind, is_common, of_kinds
+from datamodules.store.row_keys import Keys, Kind, is_common, of_each_row, of_kinds
 from datamodules.store.split import Split
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 _MOST_QUESTIONS = 10
 """A sentence that leads into more questions than this is one of a file's prompt templates."""
+_FAR_MORE_COMMON = 3
+"""If what follows a sentence is over so many times as common, it is a question's options or a template's ending."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,19 @@ class Holdout:
 
     def rows(self, train: Split) -> Mask:
         """For each row of the store, whether it is held out."""
-        units = merged(units_of(train, self.by), train.row_examples)
-        keys, sizes = np.unique(units[units != 0], return_counts=True)
+        for is_fine in (False, True):
+            units = merged(units_of(train, self.by, is_fine), train.row_examples)
+            keys, sizes = np.unique(units[units != 0], return_counts=True)
+            if len(sizes) >= self.folds if self.folds else _nearest(sizes, self.fraction):
+                break
         return np.isin(units, keys[self.in_fold(sizes) if self.folds else _nearest(sizes, self.fraction)])
 
     def in_fold(self, sizes: Ints) -> Ints:
         """The units of this fold. Dealing them in turn, the largest first, gives folds of nearly equal size."""
         if len(sizes) < (self.folds or 0):
             raise PacklightError(
-                f"folds is {self.folds}, and train_data has only {len(sizes)} different prompts or conversations."
+                f"folds is {self.folds}, and train_data has only {len(sizes)} different prompts or conversations. "
+                "Lower folds, or give --data.holdout_by prompt or a column."
             )
         return np.argsort(-sizes, kind="stable")[self.fold :: self.folds]
 
@@ -59,8 +65,11 @@ def _nearest(sizes: Ints, fraction: float) -> list[int]:
     return taken[: len(sizes) - 1]
 
 
-def units_of(split: Split, by: str) -> Keys:
-    """For each row of the store, the key of its unit, or 0 if the row has no example in this split."""
+def units_of(split: Split, by: str, is_fine: bool = False) -> Keys:
+    """For each row of the store, the key of its unit, or 0 if the row has no example in this split.
+
+    If the units are too large to hold any out, `is_fine` also takes an instruction with many inputs for boilerplate.
+    """
     check_holdout_column(split, by)
     is_used = np.zeros(len(split.standing), np.bool_)
     is_used[split.used_rows] = True
@@ -70,37 +79,49 @@ def units_of(split: Split, by: str) -> Keys:
     rows, sentences = rows[is_used[rows]], sentences[is_used[rows]]
     _, numbers, counts = np.unique(sentences, return_inverse=True, return_counts=True)
     is_boilerplate = is_common(counts, len(split.used_rows))
-    while True:
+    while True:  # One template may stand inside another.
         rest = np.flatnonzero(~is_boilerplate[numbers])
-        if not len(more := _templates(rows[rest], numbers[rest], counts)):
+        if not len(more := _templates(rows[rest], numbers[rest], counts, is_fine)):
             break
         is_boilerplate[more] = True
     units = np.zeros(len(is_used), np.uint64)
     np.add.at(units, rows, sentences)
     firsts = rest[_is_first(rows[rest])]
     units[rows[firsts]] = sentences[firsts]
-    return np.where(units == 0, split.row_prompts, units) * is_used
+    return merged(np.where(units == 0, split.row_prompts, units) * is_used, _same_prompts(split))
 
 
-def _templates(rows: Ints, sentences: Ints, counts: Ints) -> Ints:
+def _same_prompts(split: Split) -> Ints:
+    """A number for each row, which rows with the same prompt share, even if a line break falls elsewhere in it."""
+    prompts = of_each_row(*split.keys, Kind.PROMPT) ^ of_each_row(*split.keys, Kind.SYSTEM)
+    _, numbers, counts = np.unique(prompts, return_inverse=True, return_counts=True)
+    is_alone = is_common(counts, len(split.used_rows))[numbers] | (prompts == 0)  # Agents' runs may all begin alike.
+    return np.where(is_alone, len(counts) + np.arange(len(numbers)), numbers)
+
+
+def _templates(rows: Ints, sentences: Ints, counts: Ints, is_fine: bool) -> Ints:
     """The sentences of prompt templates. `rows` and `sentences` list, in order, all that is not yet boilerplate.
 
-    The rows that open with one sentence go on alike up to some point. That much is a template if many different
-    sentences follow which also occur without it, and are no more common than it is. The last condition tells a
-    template before its questions from a question before its options, or before the endings of templates.
+    The rows that have one opening sentence go on alike up to some sentence, which is each row's follower. What stands
+    before the followers is a template if many different ones of them look like questions.
     """
     is_first = _is_first(rows)
-    openers = sentences[is_first][np.cumsum(is_first) - 1]
+    openers = sentences[is_first][np.cumsum(is_first) - 1]  # At each place, the sentence that opens its row.
     opened = np.bincount(sentences[is_first], minlength=len(counts))
     is_candidate = opened[openers] > _MOST_QUESTIONS
     rows, sentences, openers = rows[is_candidate], sentences[is_candidate], openers[is_candidate]
-    _, pairs, together = np.unique(openers * len(counts) + sentences, return_inverse=True, return_counts=True)
-    differing = np.flatnonzero(together[pairs] < opened[openers])
+
+    _, pairs, pair_counts = np.unique(openers * len(counts) + sentences, return_inverse=True, return_counts=True)
+    with_opener = pair_counts[pairs]  # At each place, how many rows have both that sentence and that opener.
+    differing = np.flatnonzero(with_opener < opened[openers])
     followers = differing[_is_first(rows[differing])]
-    own = counts[sentences[followers]]
-    questions = followers[(together[pairs[followers]] < own) & (own <= counts[openers[followers]])]
-    questions = questions[np.unique(pairs[questions], return_index=True)[1]]
-    is_template = np.bincount(openers[questions], minlength=len(counts)) > _MOST_QUESTIONS
+
+    in_all = counts[sentences[followers]]
+    occurs_elsewhere = is_fine | (with_opener[followers] < in_all)
+    questions = followers[occurs_elsewhere & (in_all <= _FAR_MORE_COMMON * counts[openers[followers]])]
+    different = questions[np.unique(pairs[questions], return_index=True)[1]]
+    is_template = np.bincount(openers[different], minlength=len(counts)) > _MOST_QUESTIONS
+
     ends = np.full(rows.max(initial=0) + 1, len(rows))
     ends[rows[followers]] = followers
     return sentences[is_template[openers] & (np.arange(len(rows)) < ends[rows])]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from datamodules.sources.cells import column_key
 from datamodules.store.account import IN_EVALUATION
 from datamodules.store.holdout import Ints, Mask
-from datamodules.store.row_keys import HASH_BITS, KIND_BITS, Keys, Kind, is_common, of_kinds
+from datamodules.store.row_keys import HASH_BITS, KIND_BITS, Keys, Kind, is_common, of_each_row, of_kinds
 from datamodules.store.split import Split
 
 
@@ -70,15 +70,9 @@ def _keys(split: Split, with_reply: int, among: Ints) -> tuple[Ints, Keys]:
     is_among = np.isin(rows, among, kind="table")
     rows, keys = rows[is_among], keys[is_among]
     keys = np.where(keys & np.uint64(KIND_BITS) == Kind.PROMPT, keys, keys & np.uint64(HASH_BITS))
-    systems = _systems(split)
+    systems = of_each_row(*split.keys, Kind.SYSTEM)
     is_ignored = _is_usual(systems, split.row_sources, split.keys[1] > 0)[rows] & (systems[rows] != 0)
     return np.r_[rows, rows[is_ignored]], np.r_[keys ^ systems[rows], keys[is_ignored]]
-
-
-def _systems(split: Split) -> Keys:
-    systems, (rows, keys) = np.zeros(len(split.standing), np.uint64), of_kinds(*split.keys, Kind.SYSTEM)
-    systems[rows] = keys
-    return systems
 
 
 def _is_usual(systems: Keys, files: NDArray[np.int32], is_read: Mask) -> Mask:

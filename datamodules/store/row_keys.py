@@ -4,6 +4,7 @@ Letter case and spacing never count. The three lowest bits of a key say what it 
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -22,7 +23,7 @@ class Kind:
     SENTENCE = 0
     """A sentence of the requests, then of the tool results, then of the system turn."""
     SYSTEM = 1
-    """The system turn, which the other kinds leave out."""
+    """The system turn and the tools, which the other kinds leave out."""
     PROMPT = 2
     ANSWERED = 3
     """The prompt together with one of its replies."""
@@ -31,17 +32,16 @@ class Kind:
 
 
 KIND_BITS, HASH_BITS = 7, (1 << 64) - 8
-_FULL_WIDTH_ENDS = "\u3002\uff0e\uff1f\uff01\uff1a\u0964\u061f\u06d4"
+_OTHER_ENDS = "\u3002\u0964\u061f\u06d4\u1362\u1367\u104b\u17d4"
+"""The full stops and question marks of other scripts, apart from those that NFKC turns into ASCII's."""
 _QUOTES = "\"'\u201c\u201d\u2018\u2019\u00ab\u00bb\u300c\u300d*`"
-# An ASCII mark ends a sentence before a space, or beside a letter of a script that may have no spaces.
 _SENTENCE_END = re.compile(
-    rf"[.?!:\n\r{_FULL_WIDTH_ENDS}](?:(?<=[\n\r{_FULL_WIDTH_ENDS}])|[{_QUOTES}]*(?=\s)|(?=[\u0e00-\uffff])|(?<=[\u0e00-\uffff].))"
+    rf"[.?!:<\n\r{_OTHER_ENDS}](?:(?<=<)/?\w+>|(?<!<)(?:(?<!\d[.:])|(?!\d)))"  # `3.5` and `10:30` go on.
 )
-_PUNCTUATION = f".?!:,;#>-(){_FULL_WIDTH_ENDS}{_QUOTES}"
+_PUNCTUATION = f".?!:,;#>-(){_QUOTES}"
 _SPACES = b" \t\n\r\f\v"
 _SPACE_BETWEEN_DIGITS = re.compile(rb"([0-9])\s+(?=[0-9])")
 _AS_CLASSES, _HAS_SUCH_SPACE = bytes.maketrans(b"123456789" + _SPACES, b"0" * 9 + b" " * 6), re.compile(b"0 +0").search
-_OTHER_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 
@@ -59,8 +59,10 @@ def keys_of(example: Example) -> list[int]:
     if not keys:
         tokens = b"".join([example.prompt.encode(errors="replace"), *(own.ids.tobytes() for own in example.sequences)])
         return [_key(tokens, Kind.SENTENCE), _key(tokens, Kind.PROMPT)]
-    if system and any(turn.role != "system" and turn.text.strip() for turn in prompt):
-        keys += [system_key] if of_system else []
+    if tools := getattr(example.prompt, "tools", None):
+        system_key = _key(f"{system_key} {tools}".encode(errors="replace"), Kind.SYSTEM)
+    if (of_system or tools) and any(turn.role != "system" and turn.text.strip() for turn in prompt):
+        keys.append(system_key)
         prompt = [turn for turn in prompt if turn.role != "system"]
     if example.reply:
         return [*keys, *_keys_of_text("".join(turn.text for turn in prompt), example.reply)]
@@ -113,7 +115,7 @@ def _keys_of_text(prompt: str, reply: str) -> Iterator[int]:
 
 
 def _sentence_keys(text: str) -> list[int]:
-    sentences = "".join(_SENTENCE_END.sub("\0", text).casefold().split()).split("\0")
+    sentences = "".join(_SENTENCE_END.sub("\0", _folded(text)).split()).split("\0")
     bare = [sentence.strip(_PUNCTUATION).encode(errors="replace") for sentence in sentences]
     return [xxhash.xxh3_64_intdigest(sentence) & HASH_BITS for sentence in bare if sentence]
 
@@ -124,13 +126,17 @@ def _keys_of_system(text: str) -> tuple[list[int], int]:
 
 
 def _with_ends_marked(text: str) -> bytes:
-    return _plain(_SENTENCE_END.sub(lambda end: end[0] + "\0", text))
+    return _plain(_SENTENCE_END.sub(lambda end: end[0] + "\0", _folded(text)))
+
+
+def _folded(text: str) -> str:
+    """NFKC makes full-width and decomposed characters, and other kinds of space, the usual ones."""
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
 
 def _plain(text: str) -> bytes:
     """The text without case and spacing. Numbers stay apart, so that `1 23` is not `12 3`."""
-    text = text.lower() if text.isascii() else _OTHER_SPACE.sub(" ", text).casefold()
-    data = text.encode(errors="replace")
+    data = _folded(text).encode(errors="replace")
     if _HAS_SUCH_SPACE(data.translate(_AS_CLASSES)):  # That is far quicker to find out than the replacement.
         data = _SPACE_BETWEEN_DIGITS.sub(rb"\1_", data)
     return data.translate(None, _SPACES)
@@ -144,6 +150,13 @@ def of_kinds(keys: Keys, counts: NDArray[np.int32], *kinds: int) -> tuple[NDArra
     """From all rows' keys and each row's count of them: the row of each key of these kinds, and that key."""
     is_wanted = np.isin(np.arange(KIND_BITS + 1), kinds)[keys & np.uint64(KIND_BITS)]
     return np.repeat(np.arange(len(counts)), counts)[is_wanted], keys[is_wanted]
+
+
+def of_each_row(keys: Keys, counts: NDArray[np.int32], kind: int) -> Keys:
+    """For a kind of which a row has at most one key: that key, or 0."""
+    found, (rows, own) = np.zeros(len(counts), np.uint64), of_kinds(keys, counts, kind)
+    found[rows] = own
+    return found
 
 
 def is_common(counts: NDArray[np.int64], rows: int) -> NDArray[np.bool_]:

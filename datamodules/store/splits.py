@@ -51,9 +51,14 @@ def fields_of(dataset_class: type[TaskDataset]) -> tuple[str, ...]:
 def rules_for(options: DataOptions, dataset_class: type[TaskDataset], reads_recorded_outputs: bool = True) -> Rules:
     fields, unread = fields_of(dataset_class), list[str]()
     if not reads_recorded_outputs:
-        ends = Spellings.UNFINISHED[issubclass(dataset_class, MultiRowDataset) :]  # Groups have always read the first.
-        recorded = (*ends, *Spellings.TEACHER, *Spellings.SAMPLED * ("completion_ids" in fields))
-        unread = [field for field in recorded if field in fields]
+        recorded = {
+            *Spellings.UNFINISHED,
+            *Spellings.TEACHER,
+            *(Spellings.SAMPLED if "completion_ids" in fields else ()),
+        }
+        if issubclass(dataset_class, MultiRowDataset):
+            recorded.remove("unfinished")  # Groups have always read that.
+        unread = [field for field in fields if field in recorded]
     return Rules(dict.fromkeys(unread), synonyms=synonyms_among(fields)).updated(vars(options), fields)
 
 
@@ -254,7 +259,9 @@ class Splits:
             )
             self.held_out = HeldOut.of(key, splits[0])
             if len(splits) == 1:
-                self.log.once("There are too few prompts to hold any out, so there is no validation.")
+                self.log.once(
+                    "There are too few prompts to hold any out, so there is no validation. Raise val_fraction."
+                )
             return splits
         if name == "train" and self._holdout.folds:
             self.log.once("No fold is held out, because val_data is given.")
@@ -264,11 +271,14 @@ class Splits:
         return replace(self._converter, options=replace(self.options, bad_rows="skip"))
 
     def _apart_from_evaluation(self, train: Split) -> Split:
-        if evaluated := self.kept_out_of_training():
-            train = without_overlap(train, evaluated, self.options.holdout_by)
-            if len(train) and "train" not in self.unchecked:
-                check_dropped(train, self.options, train.rows)
-        return train
+        if not (evaluated := self.kept_out_of_training()):
+            return train
+        rest = without_overlap(train, evaluated, self.options.holdout_by)
+        if "train" in self.unchecked:
+            return rest if len(rest) else train
+        if len(rest):
+            check_dropped(rest, self.options, rest.rows)
+        return rest
 
     def _readable_test_rows(self) -> list[Split]:
         """Training need not wait for test_data to be mended. Until then, its readable rows are kept out."""

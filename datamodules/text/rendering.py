@@ -111,7 +111,7 @@ class Renderer:
             variables = variables | next((m.template_kwargs for m in marked if m.template_kwargs), {})
             turns = self._with_replies_joined(messages)
             if generate and turns[-1].continued:
-                turns, begun = turns[:-1], turns[-1].text
+                turns, begun = turns[:-1], self._with_real_tags(turns[-1].text)
         if len(memo := self._given) > _MEMO_MESSAGES:
             memo.clear()
         dicts = [(memo.get(id(m)) or memo.setdefault(id(m), (m, self._as_given(m))))[1] for m in turns]
@@ -174,13 +174,14 @@ class Renderer:
                 start = joined.pop()
                 message = message.with_reasoning(message.reasoning or start.reasoning)
                 message = self._format.parsed(message.with_text(self._with_real_tags(start.text + message.text)), False)
-            joined.append(message.with_text(self._with_real_tags(message.text)) if message.continued else message)
+            joined.append(message)
         return joined
 
     def _with_real_tags(self, text: str) -> str:
-        """Some tokenizers count the tags of a leading `<think>` block as control tokens, which have been escaped."""
-        for tag in _THINK_TAGS if text.lstrip().startswith(self._codec.escape(_THINK_TAGS[0])) else ():
-            text = text.replace(self._codec.escape(tag), tag, 1)
+        """Some tokenizers count the tags of a reply's `<think>` block as control tokens, which have been escaped."""
+        opening, closing = map(self._codec.escape, _THINK_TAGS)
+        if text.lstrip().startswith(opening) or THINK.is_opened_by(self.cue):
+            text = re.sub(rf"^(\s*){re.escape(opening)}", r"\1<think>", text).replace(closing, "</think>", 1)
         return text
 
     def _as_begun(self, text: str) -> str:

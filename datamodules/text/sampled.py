@@ -1,5 +1,6 @@
 """Lets the ids that a sampler drew take the place of an answer's text, if they are still the ids of that text."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,12 @@ from datamodules.formats.typed_messages import Message, as_turns, as_typed
 from datamodules.sources.row import Row
 from datamodules.text.codec import Codec
 from datamodules.text.fitting import fit_replies
+from datamodules.text.statements import lacks, statements
 
 GAVE_WAY, HAS_SAMPLES = "sampled_ids_differ_from_text", "has sampled ids"
 NO_STOP, OTHER_FRAME = "sampled_ids_without_stop_token", "prompt_ids_framed_otherwise"
 _FRAME_CHARS = 8
+_MARK = re.compile(r"\s*(\S*[^\w\s.!?])?\s*|\n*\S+")
 
 
 class SampledText(str):
@@ -133,23 +136,32 @@ class Matcher:
 
     def _find(self, reply: Any, samples: list[Sample], at: int) -> Sample | None:
         """The answers may have been sorted or filtered since they were sampled, so every sample is tried."""
-        if isinstance(reply, list) or (isinstance(reply, Message) and reply.calls):
+        if isinstance(reply, list):
             return None
         (message,) = as_turns(reply, "assistant")
         text, thought = message.text, message.reasoning.text if message.reasoning else ""
         for sample in (*samples[at:], *samples[:at]):
             for form in self._texts(sample):
-                if (thought.strip() in form and form.rstrip().endswith(text.strip())) if thought else form == text:
+                if message.calls:  # Each model has its own way to write them.
+                    is_same = not any(lacks(form, said) for said in (thought.strip(), *statements(message)))
+                else:
+                    is_same = (
+                        thought.strip() in form and form.rstrip().endswith(text.strip()) if thought else form == text
+                    )
+                if is_same:
                     return sample
-        is_in_place = at < len(samples) and self._has_unnamed_stop(samples[at], text)
+        is_in_place = at < len(samples) and not message.calls and self._has_unnamed_stop(samples[at], text)
         return samples[at] if is_in_place else None
 
     def _has_unnamed_stop(self, sample: Sample, text: str) -> bool:
-        """An answer that has finished without a stop token has met a stop string, which is what follows its text."""
+        """An answer that has finished without a stop token has met a stop string, which is what follows its text.
+
+        That is one mark, such as `</answer>`, `User:` or `END`. Any other rest is text that has been removed since.
+        """
         stop, ids = sample.stop, sample.ids
         if stop.at or not stop.has_finished or not len(ids) or ids[-1] in self.codec.possible_stops:
             return False
-        return any(form.startswith(text) for form in self._texts(sample))
+        return any(form.startswith(text) and _MARK.fullmatch(form, len(text)) for form in self._texts(sample))
 
     def _texts(self, sample: Sample) -> Iterator[str]:
         """The ways in which samplers write these ids as text. It may end before a stop string, or right after it."""

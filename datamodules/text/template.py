@@ -53,12 +53,12 @@ class Template(Renderer):
         rendered = []
         for reply in replies:
             if prompt is not None and is_open(reply):  # A template might close the reasoning that it stops in.
-                text = prompt + self._as_generated(prompt, history[-1], reply)
-                rendered.append(Rendered(len(history) + 1, text, [(len(prompt), len(text))]))
-                continue
-            text, start = self._with_reply(prompt, history, reply, tools)
-            end = len(text.removesuffix(self._trailer).rstrip())
-            self._check_complete(reply, text[start:end])
+                text, start = self._with_unfinished_reply(prompt, history, reply, tools)
+                end = len(text)
+            else:
+                text, start = self._with_reply(prompt, history, reply, tools)
+                end = len(text.removesuffix(self._trailer).rstrip())
+                self._check_complete(reply, text[start:end])
             rendered.append(Rendered(len(history) + 1, text, [(start, end)]))
         return rendered
 
@@ -126,14 +126,16 @@ class Template(Renderer):
         """The conversation's text, and where the reply starts. The model's real generation prompt stands before it."""
         text = self.render([*history, reply], tools)
         is_prefix = prompt is not None and text.startswith(prompt)
-        goes_on = prompt is not None and history[-1].continued and not reply.calls
-        if prompt and goes_on and not is_prefix and "</think>" in reply.text:  # The template has rewritten the block.
-            return prompt + reply.text + self.stop, len(prompt)
+        if prompt and history[-1].continued and not (is_prefix or reply.calls):
+            written = self._with_real_tags(history[-1].text + reply.text)
+            if "</think>" in written:  # The template has rewritten the block that the prompt began.
+                return prompt + written.removeprefix(self._with_real_tags(history[-1].text)) + self.stop, len(prompt)
         if self._keeps_reasoning and (reasoning := reply.reasoning):
             wanted = reasoning.text.strip()
             if is_begun_by_prompt(reasoning) and self._format.reads_own_marks:
                 wanted += reasoning.closing + reply.text.rstrip()
-            if wanted not in text[len(prompt or "") * is_prefix :]:
+            is_left_open = not is_prefix and reasoning.is_inline and self._format.marks.is_opened_by(prompt or "")
+            if is_left_open or wanted not in text[len(prompt or "") * is_prefix :]:
                 return self._with_reasoning_written(prompt, history, reply, tools), len(prompt or "")
         if is_prefix:
             return text, len(prompt or "")
@@ -171,16 +173,23 @@ class Template(Renderer):
         indent = answer.text[: len(answer.text) - len(answer.text.lstrip())] * is_as_written
         return prompt + thought + indent + text[self._locate(history, text, tools) :].lstrip()
 
-    def _as_generated(self, prompt: str, before: Message, reply: Message) -> str:
-        """An unfinished reply as it follows the generation prompt."""
-        if before.continued:
-            return reply.text
-        if (reasoning := reply.reasoning) is None:
-            return self._as_begun(reply.text)
-        if reasoning.is_inline and (self._format.marks is THINK or self._format.is_given_inline(reasoning)):
-            return self._as_begun(reasoning.opening + reasoning.text + reasoning.closing + reply.text)
-        is_closed = bool(reply.text or reasoning.closing.strip())
-        return self._as_begun(self._format.after(prompt, reasoning, is_closed) + reply.text)
+    def _with_unfinished_reply(
+        self, prompt: str, history: list[Message], reply: Message, tools: Tools
+    ) -> tuple[str, int]:
+        """The text up to where the reply was cut off, and where it starts."""
+        reasoning, marks = reply.reasoning, self._format.marks
+        if history[-1].continued:
+            return prompt + reply.text, len(prompt)
+        if reasoning and reasoning.is_inline and (marks is THINK or self._format.is_given_inline(reasoning)):
+            written = reasoning.opening + reasoning.text + reasoning.closing + reply.text  # As it was sampled.
+        elif reasoning and not reply.text:
+            written = self._format.after(prompt, reasoning, is_closed=bool(reasoning.closing.strip()))
+        elif reasoning or (marks is not THINK and not marks.is_opened_by(prompt)):  # The answer may need a frame.
+            text, start = self._with_reply(prompt, history, reply.with_text(reply.text + _END), tools)
+            return text.rpartition(_END)[0], start
+        else:
+            written = reply.text
+        return prompt + self._as_begun(written), len(prompt)
 
     def _locate(self, history: list[Message], text: str, tools: Tools) -> int:
         """Finds the start of a reply that the generation prompt does not lead up to, by rendering a stand-in."""

@@ -29,6 +29,7 @@ def export_record(module: Any, data: BaseDM) -> dict[str, Any]:
         commits=weights.commits,
         conventions=replace(data.tokenization.conventions, reads_recorded_outputs=True, checks_own_data=True),
         is_on_sample=module.trained_run.is_on_sample if module.trained_run else None,
+        has_released_holdout=bool(module.trained_run and module.trained_run.has_released_holdout),
         lineage=[*lineage(type(module)), *lineage(type(data))],
     )
     if None in roles.values():

@@ -82,6 +82,8 @@ def complete(command: str, flags: list[str]) -> Completed:
     if asked:
         return Completed(asked[-1:], {"model_class": model, "datamodule_class": data})
 
+    if removed := [name for name in REMOVED_OPTIONS if f"data.{name}" in by_flags and name not in parameters_of(data)]:
+        raise PacklightError(f"The option {removed[0]} has been removed. CHANGELOG.md says what takes its place.")
     recipes = stored.recipes(data, model, _config_files(pairs))
     ahead = [*(f"--{key}={json.dumps(asdict(recipe))}" for key, recipe in recipes.items()), *stored.trainer_flags()]
     own = _given([pair for pair in pairs if not any(map(_is_from_run, _config_files([pair])))])

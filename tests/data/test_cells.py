@@ -41,6 +41,7 @@ def dropped(data):
         (d.SupervisedDM, {"instruction": "a", "output": "b"}, {"instruction": "c", "output": ""}),
         (d.SupervisedDM, {"messages": [user("a"), assistant("b")]}, {"messages": [user("c"), assistant(None)]}),
         (d.SupervisedDM, {"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "", "unfinished": True}),
+        (d.SupervisedDM, {"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "<think></think>"}),
         (d.GSM8KDM, {"question": "a", "answer": "#### 1"}, {"question": "c", "answer": ""}),
     ],
 )
@@ -108,6 +109,15 @@ def test_helpsteer_opens_as_it_is(tiny, columns):
     assert [example.values["label_probabilities"].argmax() for example in found] == [0, 0, 0, 2, 1, 1, 1]
 
 
+def test_a_preference_is_signed_only_in_helpsteers_shape(tiny):
+    rows = [{"prompt": f"{n}", "response1": "first", "response2": "second", "overall_preference": n} for n in (1, 2)]
+    with pytest.raises(d.PacklightError, match="no overall_preference is below 0"):
+        winners(tiny, rows)
+    assert winners(tiny, rows, relabel={"overall_preference": {1: "model_a", 2: "model_b"}}) == ["first", "second"]
+    with pytest.raises(d.PacklightError, match="field 'winner': it is missing"):
+        winners(tiny, [{"prompt": "Q", "response_a": "first", "response_b": "second", "preference_strength": 3}])
+
+
 def test_the_files_of_known_faults(tiny):
     assert dropped(examples(d.SupervisedDM, shared("faults/blank_completions.csv"), model_name=tiny)[1]) == {
         "blank_reply": 2
@@ -129,7 +139,9 @@ def test_a_column_that_weights_the_loss_is_named_with_its_range(cli, shallow, lo
     assert "multiplied" not in cli("inspect", *flags, "--data.columns={Weight: null}")
 
 
-@pytest.mark.parametrize("column", ["image_filename", "Image Name", "imageFileName", "img_file", "photo_urls"])
+@pytest.mark.parametrize(
+    "column", ["image_filename", "Image Name", "imageFileName", "img_file", "photo_urls", "image_1"]
+)
 def test_a_column_that_names_an_image_makes_a_bad_row(tiny, column):
     for data_class, rows in ((d.PreferenceDM, pairs(1)), (d.CriticDM, sample("critic")[:1])):
         rows = [rows[0] | {column: "cat.png", "image_count": "0", "filename": "a.txt"}]

@@ -269,3 +269,16 @@ def test_an_unknown_reason_is_refused_with_remedies_that_work(shallow, data_clas
     for option, expected in (("relabel", [True, False]), ("columns", [True, True])):
         rule = {option: yaml.safe_load(remedies[option])}
         assert replies(data_class, name, ["stop", reason], shallow, **rule) == expected
+
+
+def test_ids_give_way_to_a_text_whose_end_was_removed_and_stay_for_a_call(tiny, tokenizer):
+    def row(drawn, reward, **fields):
+        return {"prompt": "Q", "completion_ids": tokenizer(drawn)["input_ids"], "reward": reward, **fields}
+
+    calls = [{"function": {"name": "stock", "arguments": {"item": "pins"}}}]
+    rows = [
+        row("yes and some junk", 0, completion="yes", finish_reason="stop"),
+        row("stock(item=pins)", 1, completion=[{"role": "assistant", "content": "", "tool_calls": calls}]),
+    ]
+    (group,), data = examples(GroupDM, rows, model_name=tiny)
+    assert [trained_text(data, tokens) for tokens in group.sequences] == ["yes<|im_end|>", "stock(item=pins)"]

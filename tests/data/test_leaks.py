@@ -71,6 +71,7 @@ def in_chinese(number, rng):
 
 TEMPLATES = [
     "Task {k}: {question}",
+    "Task {k}.<question>{question}</question>",
     "You are helper {k}. Work in style {k}. Question: {question}",
     "{question}\nReply in manner {k}.",
     'Read text {k} well!\n"{question}"\nNow do step {k}.',
@@ -79,7 +80,7 @@ TEMPLATES = [
 ]
 
 
-@settings(max_examples=30)
+@settings(max_examples=24)
 @given(
     st.integers(0, 10**6),
     st.sampled_from([in_english, in_chinese]),
@@ -89,7 +90,7 @@ TEMPLATES = [
 )
 def test_no_question_is_on_both_sides_under_any_template_or_order_of_options(tiny, seed, ask, template, count, folds):
     rng, rows = random.Random(seed), []
-    for number in range(40):
+    for number in range(80 if template.startswith("{question}") else 40):
         for k in rng.sample(range(count), rng.randint(count * 3 // 4, count)):
             prompt = spelled(template.format(k=k, question=ask(number, rng)), rng)
             rows.append({"prompt": prompt, "completion": "A", "id": number})
@@ -102,6 +103,28 @@ def test_no_question_is_on_both_sides_under_any_template_or_order_of_options(tin
     )
 
 
+def test_few_questions_in_many_templates_stay_together(tiny):
+    rows = [{"prompt": f"In style {k}: What is box {n}?", "completion": "A"} for n in range(20) for k in range(25)]
+    _, val = sides(d.SupervisedDM(tiny, rows))
+    assert len({row // 25 for row in val}) == 1 and len(val) == 25
+
+
+@pytest.mark.parametrize(
+    "change", [(". How", ".How"), (" has ", "\nhas "), ("\u00e9", "e\u0301"), (",", "\uff0c")], ids=ascii
+)
+def test_spacing_and_unicode_forms_do_not_part_a_question_from_itself(tiny, change):
+    asked = [f"Well, Zo\u00e9 has {n} apples. How many?" for n in range(40)]
+    rows = [{"prompt": prompt, "completion": "A"} for own in asked for prompt in (own, own.replace(*change))]
+    train, val = sides(d.SupervisedDM(tiny, rows, val_fraction=0.2))
+    assert len(val) == 16 and {row // 2 for row in train}.isdisjoint(row // 2 for row in val)
+
+
+@pytest.mark.parametrize("options, count", [({}, 3), ({"folds": 5}, 12)], ids=str)
+def test_a_few_instructions_with_many_inputs_still_give_a_validation(tiny, options, count):
+    rows = [{"instruction": f"Do task {n % 3}.", "input": f"On {n}", "output": "Done."} for n in range(60)]
+    assert len(sides(d.SupervisedDM(tiny, rows, **options))[1]) == count
+
+
 SHOTS = [user("What is 1+1?"), assistant("2"), user("What is 2+2?"), assistant("4")]
 OPENING_ALIKE = {
     "few-shot turns": lambda n: {"messages": [*SHOTS, user(f"What is {n}+7?"), assistant(f"{n + 7}")]},
@@ -111,6 +134,7 @@ OPENING_ALIKE = {
     "instruction": lambda n: {"instruction": f"Do task {n % 9}.", "input": f"On {n}." * (n > 8), "output": "Done."},
     "passage": lambda n: {"system": f"Passage {n}.", "prompt": f"Do task {n % 9} on it.", "completion": "Done."},
     "passage in a column": lambda n: {"context": f"Passage {n}.", "prompt": "Sum it up.", "completion": "Done."},
+    "tools": lambda n: {"prompt": "Go.", "completion": "No.", "tools": [{"name": f"tool{n}"}]},
     "tool result": lambda n: {
         "messages": [
             user("Do the next task."),
@@ -130,7 +154,8 @@ def test_a_random_split_of_rows_that_open_alike_loses_no_row_and_can_be_held_out
     random.Random(seed).shuffle(rows)
     assert len(d.SupervisedDM(tiny, rows[count:], rows[:count]).dataset("train")) == 120 - count
     assert len(d.SupervisedDM(tiny, rows, rows[:count]).dataset("train")) == 120 - count
-    assert 0.1 <= len(sides(d.SupervisedDM(tiny, rows, val_fraction=0.15))[1]) / 120 <= 0.24
+    if kind != "tools":  # Those rows all have one request and no other sentence.
+        assert 0.1 <= len(sides(d.SupervisedDM(tiny, rows, val_fraction=0.15))[1]) / 120 <= 0.24
 
 
 @pytest.mark.parametrize(

@@ -127,14 +127,20 @@ def test_a_reply_after_a_result_is_trained_whole_behind_its_real_generation_prom
     assert not data.inspect()["splits"]["train"]["noted"]
 
 
-def test_a_prompt_that_opens_the_reasoning_itself_gets_no_second_mark(tiny):
+@pytest.mark.parametrize("are_control_tokens", [False, True])
+def test_a_prompt_that_opens_the_reasoning_itself_gets_no_second_mark(tiny, are_control_tokens):
+    tags = {"special_tokens": ["<think>", "</think>"]} if are_control_tokens else {}
     rows = [{"prompt": [user("Q"), assistant("<think>\nSo")], "completion": " be it.\n</think>\n\nYes"}]
     for template in ("qwen3_5_think", "deepseek_r1_distill", "qwen3"):
         ((example,), data) = examples(
-            d.SupervisedDM, rows, model_name=tiny, chat_template=str(TEMPLATES / f"{template}.jinja")
+            d.SupervisedDM, rows, model_name=tiny, chat_template=str(TEMPLATES / f"{template}.jinja"), **tags
         )
         text = text_of(data, example.sequences[0])
         assert "<think>\nSo be it.\n</think>\n\nYes" in text and text.count("<think>") == 1
+        assert example.sequences[0].ids.tolist() == data.tokenizer(text)["input_ids"]
+    assert trained(tiny, [user("Q"), assistant("<think>\n\n</think>\n\nHi")], "deepseek_r1_distill").startswith(
+        "\n</think>"
+    )
 
 
 CALLS = assistant("", tool_calls=[call(0, "pins"), call(1, "nuts", "price")])
@@ -170,14 +176,60 @@ def blocks(key, *items):
             *({"role": "tool", "content": text, "channel": "commentary"} for text in "92"),
             assistant("Done.", channel="final"),
         ],
+        [CALLS, assistant("Done.", tool_responses=[{"name": "price", "response": 2}, {"response": 9}])],
+        [CALLS, {"role": "user", "tool_responses": [{"response": 9}, {"response": 2}]}, assistant("Done.")],
+        *(
+            [CALLS, {"role": "tool", "content": "2", **link}, {"role": "tool", "content": "9"}, assistant("Done.")]
+            for link in ({"tool_name": "price"}, {"id": "call00001"})
+        ),
+        [
+            CALLS,
+            {"author": {"role": "tool", "name": "functions.price"}, "content": "2"},
+            {"author": {"role": "tool"}, "content": "9"},
+            {"author": {"role": "assistant"}, "content": [{"type": "text", "text": "Done."}]},
+        ],
     ],
-    ids=["ids", "names", "some ids", "anthropic", "gemma", "harmony"],
 )
 def test_results_follow_their_calls_in_every_spelling(tiny, turns):
     options = {"model_name": tiny, "chat_template": str(TEMPLATES / "qwen2_5.jinja")}
     rows = [{"messages": CLEAN}, {"messages": [user("Q"), *turns]}]
     (clean, other), data = examples(d.SupervisedDM, rows, **options)
     assert plain([clean]) == plain([other]) and data.inspect()["splits"]["train"]["unread_columns"] == []
+
+
+@pytest.mark.parametrize(
+    "content, text",
+    [
+        (["a.txt", "b.txt"], '["a.txt", "b.txt"]'),
+        ([{"title": "T", "text": "body", "image_url": "u"}], '[{"title": "T", "text": "body", "image_url": "u"}]'),
+        ([], "[]"),
+        ([{"type": "text", "text": "a"}, {"text": "b"}], "ab"),
+    ],
+)
+def test_a_result_that_is_a_list_is_joined_only_if_it_lists_parts(content, text):
+    chat = [CALLS, user("Any news?"), result(1, "2"), result(0, content)]
+    messages = d.read_messages(d.Row(json.dumps({"messages": chat})), "messages")
+    assert [turn["content"] for turn in messages[2:]] == [text, "2"]
+
+
+@pytest.mark.parametrize("template", ["gptoss", "glm5", "gemma4", "qwen3", "inkling"])
+def test_a_reply_that_was_cut_off_is_the_start_of_the_finished_one(tiny, template):
+    for more in ({"reasoning_content": "Think."}, *[{}] * (template in ("gptoss", "inkling"))):
+        whole = trained(tiny, [user("Q"), assistant("It is Oslo.", **more)], template)
+        cut = trained(tiny, [user("Q"), assistant("It is", finish_reason="length", **more)], template)
+        assert cut == whole.partition(" Oslo.")[0]
+
+
+def test_calls_in_a_groups_answers_and_in_a_battles_responses_are_kept(tiny):
+    answers = [{"text": "", "tool_calls": [call(0, "pins")], "reasoning_content": "Look.", "reward": 1}]
+    rows = [{"prompt": "Q", "completions": [*answers, {"text": "No.", "reward": 0}]}]
+    (group,), data = examples(d.GroupDM, rows, model_name=tiny)
+    assert re.search("Look.*pins", trained_text(data, group.sequences[0]), re.DOTALL)
+    other = [*CLEAN[:2], result(0, "71"), result(1, "72"), assistant("Over.")]
+    (battle,), data = examples(
+        d.ArenaDM, [{"conversation_a": CLEAN, "conversation_b": other, "winner": "a"}], model_name=tiny
+    )
+    assert re.search(r"A:.*pins.*9.*Done\..*B:.*pins.*71.*Over\.", text_of(data, battle.sequences[0]), re.DOTALL)
 
 
 def test_ids_that_are_reused_from_turn_to_turn_are_matched_within_their_turn():
@@ -214,7 +266,7 @@ def test_a_call_that_is_written_as_text_trains_and_an_empty_reply_can_be_declare
 def test_a_tasks_own_keys_in_a_message_reach_the_template(tiny):
     source = "{% for m in messages %}<{{ m.role }}>{{ m.mood }}{{ m.content }}<|im_end|>{% endfor %}"
     data = d.SupervisedDM(tiny, chat_template=source + "{{ '<assistant>' if add_generation_prompt }}")
-    (tokens,) = data.tokenization.encoder.replies([{**user("Q"), "mood": "calm "}], ["A"])
+    (tokens,) = data.tokenization.encoder.replies([{**user("Q"), "mood": "calm "}], ("A",))
     assert text_of(data, tokens) == "<user>calm Q<|im_end|><assistant>A<|im_end|>"
 
 

@@ -9,13 +9,19 @@ import json
 import pickle
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import datamodules
 from datamodules import PreferenceDM
+from datamodules.resume import released_splits
+from datamodules.resume.record import RunRecord
 from tasks import DPO, RewardModel
 from tests.helpers import fit, metric, predict, read_jsonl, write_jsonl
 
@@ -179,6 +185,60 @@ def test_a_config_with_removed_options_starts_a_run_under_todays_rules(cli, log,
     assert (
         "no longer apply: add_stop_token" in log.text and not torch.load("anew/last.ckpt")["packlight"]["conventions"]
     )
+
+
+def test_an_export_validates_on_the_rows_that_its_run_of_the_third_release_held_out(cli):
+    unpack("0.3.0/holdout")
+    fraction = torch.load("run/last.ckpt")["packlight"]["data"]["init_args"]["val_fraction"]
+    cli("fit", LAST, "--trainer.max_steps=3")
+    cli("export", LAST, "--output=later")
+    data = ["--data.model_name=later", "--data.train_data=rows.jsonl", f"--data.val_fraction={fraction}"]
+    cli("validate", *data, "--output=validated.jsonl")
+    assert [line["row"] for line in read_jsonl("validated.jsonl")] == json.loads(Path("held_out.json").read_text())
+
+
+def test_rows_that_a_run_dropped_for_its_test_data_do_not_join_its_held_out_rows():
+    """The run is made to look as if it had dropped a conversation for its `test_data`, beside an `exclude` file."""
+    unpack("0.3.0/holdout")
+    record, held = RunRecord.read(torch.load("run/last.ckpt")), json.loads(Path("held_out.json").read_text())
+    options = record.data.arguments_for(cls := getattr(datamodules, record.data.class_path.rpartition(".")[2]))
+    tested = next(row for number, row in enumerate(read_jsonl("rows.jsonl")) if number not in held)
+    data = cls(**options | {"test_data": [tested], "exclude": [{"prompt": "Nothing like it"}]})
+    openings = data.prepared_splits.other_keys(data.prepared_splits["test"], released_splits.openings_of)[0]
+    known = np.frombuffer(record.trained_conversations, "<u8")
+    rest = known[~np.isin(known, openings & ~np.uint64(3))]
+    assert len(rest) < len(known)
+    data.follow_run(replace(record, trained_conversations=rest.tobytes()))
+    assert data.prepared_splits["val"].row_numbers.tolist() == held
+
+
+def test_ones_own_module_keeps_the_defaults_and_the_rows_of_the_second_release_in_its_later_checkpoints():
+    class Own(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return self.weight * len(batch["row"])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def data():
+        given = ("model_name", "train_data", "val_fraction", "batch_size", "seed")
+        return PreferenceDM(**{name: options[name] for name in given}, packing="shared")
+
+    unpack("0.2.0/holdout")
+    stored = torch.load("run/last.ckpt")
+    options, own = stored.pop("packlight")["data"]["init_args"], Own()
+    stored |= {"state_dict": own.state_dict(), "optimizer_states": [own.configure_optimizers().state_dict()]}
+    torch.save(stored | {"lr_schedulers": [], "callbacks": {}}, "2.ckpt")
+    held = []
+    for step in (2, 3):
+        fit(own := Own(), resumed := data(), ckpt_path=f"{step}.ckpt", max_steps=step + 1)
+        own.trainer.save_checkpoint(f"{step + 1}.ckpt")
+        held.append(resumed.prepared_splits["val"].row_numbers.tolist())
+    assert held[0] == held[1] != data().prepared_splits["val"].row_numbers.tolist() and own.global_step == 4
 
 
 def test_a_run_of_the_third_release_knows_its_training_rows_and_is_refused_on_others(cli):
