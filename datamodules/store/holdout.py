@@ -12,15 +12,13 @@ from numpy.typing import NDArray
 from datamodules.core.errors import PacklightError
 from datamodules.options import BY_CONVERSATION, BY_PROMPT
 from datamodules.sources.cells import brief
-from datamodules.store.row_keys import Keys, Kind, is_common, of_each_row, of_kinds
+from datamodules.store.row_keys import HASH_BITS, Keys, Kind, is_common, of_each_row, of_kinds
 from datamodules.store.split import Split
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 _MOST_QUESTIONS = 10
 """A sentence that leads into more questions than this is one of a file's prompt templates."""
-_FAR_MORE_COMMON = 3
-"""If what follows a sentence is over so many times as common, it is a question's options or a template's ending."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +73,15 @@ def units_of(split: Split, by: str, is_fine: bool = False) -> Keys:
     is_used[split.used_rows] = True
     if by != BY_CONVERSATION:
         return (split.row_prompts if by == BY_PROMPT else split.row_names) * is_used
-    rows, sentences = of_kinds(*split.keys, Kind.SENTENCE)
-    rows, sentences = rows[is_used[rows]], sentences[is_used[rows]]
+    rows, sentences = of_kinds(*split.keys, Kind.SENTENCE, Kind.QUESTION)
+    rows, marked = rows[is_used[rows]], sentences[is_used[rows]]
+    sentences = marked & np.uint64(HASH_BITS)
     _, numbers, counts = np.unique(sentences, return_inverse=True, return_counts=True)
     is_boilerplate = is_common(counts, len(split.used_rows))
+    is_question = np.bincount(numbers, marked != sentences) > 0
     while True:  # One template may stand inside another.
         rest = np.flatnonzero(~is_boilerplate[numbers])
-        if not len(more := _templates(rows[rest], numbers[rest], counts, is_fine)):
+        if not len(more := _templates(rows[rest], numbers[rest], counts, is_question, is_fine)):
             break
         is_boilerplate[more] = True
     units = np.zeros(len(is_used), np.uint64)
@@ -99,11 +99,13 @@ def _same_prompts(split: Split) -> Ints:
     return np.where(is_alone, len(counts) + np.arange(len(numbers)), numbers)
 
 
-def _templates(rows: Ints, sentences: Ints, counts: Ints, is_fine: bool) -> Ints:
+def _templates(rows: Ints, sentences: Ints, counts: Ints, is_question: Mask, is_fine: bool) -> Ints:
     """The sentences of prompt templates. `rows` and `sentences` list, in order, all that is not yet boilerplate.
 
     The rows that have one opening sentence go on alike up to some sentence, which is each row's follower. What stands
-    before the followers is a template if many different ones of them look like questions.
+    before the followers is a template if many different ones of them look like questions: they also occur
+    without it, and end in a question mark or are no more common than it is. Shuffled options and the endings of
+    templates are more common than the question that they follow.
     """
     is_first = _is_first(rows)
     openers = sentences[is_first][np.cumsum(is_first) - 1]  # At each place, the sentence that opens its row.
@@ -118,7 +120,8 @@ def _templates(rows: Ints, sentences: Ints, counts: Ints, is_fine: bool) -> Ints
 
     in_all = counts[sentences[followers]]
     occurs_elsewhere = is_fine | (with_opener[followers] < in_all)
-    questions = followers[occurs_elsewhere & (in_all <= _FAR_MORE_COMMON * counts[openers[followers]])]
+    could_be_asked = is_question[sentences[followers]] | (in_all <= counts[openers[followers]])
+    questions = followers[occurs_elsewhere & could_be_asked]
     different = questions[np.unique(pairs[questions], return_index=True)[1]]
     is_template = np.bincount(openers[different], minlength=len(counts)) > _MOST_QUESTIONS
 

@@ -29,6 +29,8 @@ class Kind:
     """The prompt together with one of its replies."""
     CONTAINED = 4
     """A part of the conversation that could be another row's prompt and reply."""
+    QUESTION = 5
+    """A sentence that ends in a question mark."""
 
 
 KIND_BITS, HASH_BITS = 7, (1 << 64) - 8
@@ -38,7 +40,7 @@ _QUOTES = "\"'\u201c\u201d\u2018\u2019\u00ab\u00bb\u300c\u300d*`"
 _SENTENCE_END = re.compile(
     rf"[.?!:<\n\r{_OTHER_ENDS}](?:(?<=<)/?\w+>|(?<!<)(?:(?<!\d[.:])|(?!\d)))"  # `3.5` and `10:30` go on.
 )
-_PUNCTUATION = f".?!:,;#>-(){_QUOTES}"
+_PUNCTUATION = f"\1.?!:,;#>-(){_QUOTES}"
 _SPACES = b" \t\n\r\f\v"
 _SPACE_BETWEEN_DIGITS = re.compile(rb"([0-9])\s+(?=[0-9])")
 _AS_CLASSES, _HAS_SUCH_SPACE = bytes.maketrans(b"123456789" + _SPACES, b"0" * 9 + b" " * 6), re.compile(b"0 +0").search
@@ -115,9 +117,11 @@ def _keys_of_text(prompt: str, reply: str) -> Iterator[int]:
 
 
 def _sentence_keys(text: str) -> list[int]:
-    sentences = "".join(_SENTENCE_END.sub("\0", _folded(text)).split()).split("\0")
-    bare = [sentence.strip(_PUNCTUATION).encode(errors="replace") for sentence in sentences]
-    return [xxhash.xxh3_64_intdigest(sentence) & HASH_BITS for sentence in bare if sentence]
+    keys, marked = [], _SENTENCE_END.sub("\0", _folded(text).replace("?", "\1?"))
+    for sentence in "".join(marked.split()).split("\0"):
+        if bare := sentence.strip(_PUNCTUATION):
+            keys.append(_key(bare.encode(errors="replace"), Kind.QUESTION if sentence[-1] == "\1" else Kind.SENTENCE))
+    return keys
 
 
 @lru_cache(4)

@@ -80,7 +80,7 @@ TEMPLATES = [
 ]
 
 
-@settings(max_examples=24)
+@settings(max_examples=30)
 @given(
     st.integers(0, 10**6),
     st.sampled_from([in_english, in_chinese]),
@@ -90,7 +90,7 @@ TEMPLATES = [
 )
 def test_no_question_is_on_both_sides_under_any_template_or_order_of_options(tiny, seed, ask, template, count, folds):
     rng, rows = random.Random(seed), []
-    for number in range(80 if template.startswith("{question}") else 40):
+    for number in range(40):
         for k in rng.sample(range(count), rng.randint(count * 3 // 4, count)):
             prompt = spelled(template.format(k=k, question=ask(number, rng)), rng)
             rows.append({"prompt": prompt, "completion": "A", "id": number})
