@@ -88,7 +88,16 @@ def units_of(split: Split, by: str, is_fine: bool = False) -> Keys:
     np.add.at(units, rows, sentences)
     firsts = rest[_is_first(rows[rest])]
     units[rows[firsts]] = sentences[firsts]
-    return merged(np.where(units == 0, split.row_prompts, units) * is_used, _same_prompts(split))
+    units = merged(np.where(units == 0, split.row_prompts, units) * is_used, _same_prompts(split))
+    return merged(units, _same_in_any_order(rows[rest], sentences[rest], len(units)))
+
+
+def _same_in_any_order(rows: Ints, sentences: Keys, count: int) -> Ints:
+    """A number for each row, which rows share that have the same of these sentences, as when options stand first."""
+    sums = np.arange(count, dtype=np.uint64)  # A row with none of them is alone.
+    sums[rows] = 0
+    np.add.at(sums, rows, sentences)
+    return np.unique(sums, return_inverse=True)[1]
 
 
 def _same_prompts(split: Split) -> Ints:

@@ -120,6 +120,7 @@ def _sentence_keys(text: str) -> list[int]:
     keys, marked = [], _SENTENCE_END.sub("\0", _folded(text).replace("?", "\1?"))
     for sentence in "".join(marked.split()).split("\0"):
         if bare := sentence.strip(_PUNCTUATION):
+            bare = bare[2:] if bare[1:2] == ")" else bare  # A label such as `B)` changes with the order of a list.
             keys.append(_key(bare.encode(errors="replace"), Kind.QUESTION if sentence[-1] == "\1" else Kind.SENTENCE))
     return keys
 

@@ -103,6 +103,19 @@ def test_no_question_is_on_both_sides_under_any_template_or_order_of_options(tin
     )
 
 
+@pytest.mark.parametrize("label", ["{}. ", "{}) ", "({}) ", "- "])
+def test_options_and_a_passage_may_stand_before_their_question_in_any_order(tiny, label):
+    rng, rows = random.Random(0), []
+    for number in range(40):
+        for _ in range(4):
+            options = rng.sample([f"{word} {number}" for word in ("red", "green", "blue", "grey")], 4)
+            listed = "\n".join(label.format(letter) + option for letter, option in zip("ABCD", options, strict=True))
+            parts = rng.sample([listed, f"Box {number} is here.", f"Which colour has lid {number}?"], 3)
+            rows.append({"prompt": "\n".join(parts), "completion": "A"})
+    train, val = sides(d.SupervisedDM(tiny, rows, val_fraction=0.2))
+    assert len(val) == 32 and {row // 4 for row in train}.isdisjoint(row // 4 for row in val)
+
+
 def test_few_questions_in_many_templates_stay_together(tiny):
     rows = [{"prompt": f"In style {k}: What is box {n}?", "completion": "A"} for n in range(20) for k in range(25)]
     _, val = sides(d.SupervisedDM(tiny, rows))
