@@ -58,10 +58,11 @@ class CriticDataset(TaskDataset):
         start = int(tokens.supervised.argmax())
         if len(tokens) - start - 1 > (options.continuation_max_len or math.inf):
             tokens = tokens.clipped(start + options.continuation_max_len + closing, closing)
-        tokens = tokens.without(np.arange(start - (options.prompt_max_len or start)))
+        if start > (options.prompt_max_len or start):
+            tokens = tokens.without(np.arange(start - options.prompt_max_len))
         if bos:  # It is added after the cut, so that it is never lost.
             bos_id = text.tokenizer.convert_tokens_to_ids(bos)
-            tokens = Tokens(np.r_[bos_id, tokens.ids], np.r_[False, tokens.supervised], tokens.cut)
+            tokens = Tokens(np.append(bos_id, tokens.ids), np.append(False, tokens.supervised), tokens.cut)
         return text.fit(tokens, int(bool(bos)), closing)
 
 
