@@ -26,6 +26,7 @@ from datamodules.sources.cells import TOO_LARGE
 from datamodules.sources.row import Row
 from datamodules.sources.rules import Rules
 from datamodules.sources.source import EXCLUDE, resolve
+from datamodules.store.row_keys import is_among
 
 Words = tuple[str, ...]
 Hashes = NDArray[np.int64]
@@ -77,7 +78,7 @@ class Exclusion:
             if (alike := index.whole.get(hash("".join(words)))) and hash(_letters(words)) in alike:
                 return True
         long = (words for own in forms for words in set(own) if len(words) >= _RUN)
-        return any(_is_in(_runs(words), index.runs).any() for words in long)
+        return any(is_among(_runs(words), index.runs).any() for words in long)
 
     @cached_property
     def _index(self) -> _Index:
@@ -193,12 +194,6 @@ def _distinct(groups: Iterable[Hashes]) -> Hashes:
     return np.concatenate([hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]]])
 
 
-def _is_in(hashes: Hashes, ordered: Hashes) -> NDArray[np.bool_]:
-    if not len(ordered):
-        return np.zeros(len(hashes), bool)
-    return ordered.take(ordered.searchsorted(hashes), mode="clip") == hashes
-
-
 def _common(prompts: Iterable[_Pieces], many: float) -> Hashes:
     """The pieces that so many of the prompts have, sorted."""
     pieces, counts = np.unique(np.concatenate(list(map(_distinct, prompts))), return_counts=True)
@@ -211,9 +206,9 @@ def _telling_runs(pieces: _Pieces, common: Hashes) -> Hashes:
     A run that is mostly a common preamble would match any row with that preamble and the same next word.
     """
     window = np.ones(_RUN, int)
-    is_boilerplate = np.convolve(_is_in(pieces.runs, common), window) > 0
+    is_boilerplate = np.convolve(is_among(pieces.runs, common), window) > 0
     for frames, from_that_end in ((pieces.openings, is_boilerplate), (pieces.endings, is_boilerplate[::-1])):
-        if len(found := _is_in(frames, common).nonzero()[0]):
+        if len(found := is_among(frames, common).nonzero()[0]):
             from_that_end[: _SHORTEST_FRAME + found[-1]] = True
     overlaps = np.correlate(is_boilerplate, window)
     return pieces.runs[overlaps == min(overlaps.min(), _RUN - 1)]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from datamodules.sources.cells import column_key
 from datamodules.store.account import IN_EVALUATION
 from datamodules.store.holdout import Ints, Mask
-from datamodules.store.row_keys import HASH_BITS, KIND_BITS, Keys, Kind, is_common, of_each_row, of_kinds
+from datamodules.store.row_keys import HASH_BITS, KIND_BITS, Keys, Kind, is_among, is_common, of_each_row, of_kinds
 from datamodules.store.split import Split
 
 
@@ -51,14 +51,9 @@ def seen_rows(split: Split, trained_on: bytes, by: str) -> Mask:
     """For each row of the store, whether it overlaps with one of the training rows that are `remembered`."""
     known, is_seen = np.frombuffer(trained_on, "<u8"), np.zeros(len(split.standing), np.bool_)
     rows, keys = _keys(split, Kind.ANSWERED, split.used_rows)
-    is_seen[rows[_is_among(keys, known)]] = True
-    is_seen[split.used_rows[_is_among(_values(split, by, split.used_rows), known)]] = True
+    is_seen[rows[is_among(keys, known)]] = True
+    is_seen[split.used_rows[is_among(_values(split, by, split.used_rows), known)]] = True
     return is_seen
-
-
-def _is_among(keys: Keys, known: Keys) -> Mask:
-    """`known` is sorted, and may be far longer."""
-    return known.searchsorted(keys) < known.searchsorted(keys, "right")
 
 
 def _keys(split: Split, with_reply: int, among: Ints) -> tuple[Ints, Keys]:
@@ -67,8 +62,8 @@ def _keys(split: Split, with_reply: int, among: Ints) -> tuple[Ints, Keys]:
     A key covers the row's system turn. If that turn is to be ignored, the row also has each key without it.
     """
     rows, keys = of_kinds(*split.keys, Kind.PROMPT, with_reply)
-    is_among = np.isin(rows, among, kind="table")
-    rows, keys = rows[is_among], keys[is_among]
+    is_wanted = np.isin(rows, among, kind="table")
+    rows, keys = rows[is_wanted], keys[is_wanted]
     keys = np.where(keys & np.uint64(KIND_BITS) == Kind.PROMPT, keys, keys & np.uint64(HASH_BITS))
     systems = of_each_row(*split.keys, Kind.SYSTEM)
     is_ignored = _is_usual(systems, split.row_sources, split.keys[1] > 0)[rows] & (systems[rows] != 0)

@@ -164,6 +164,13 @@ def of_each_row(keys: Keys, counts: NDArray[np.int32], kind: int) -> Keys:
     return found
 
 
+def is_among(hashes: NDArray[np.integer], known: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Like `np.isin`, but quick if `known`, which must be sorted, is far longer."""
+    if not len(known):
+        return np.zeros(len(hashes), np.bool_)
+    return known.take(known.searchsorted(hashes), mode="clip") == hashes
+
+
 def is_common(counts: NDArray[np.int64], rows: int) -> NDArray[np.bool_]:
     """Whether more than 20 rows, and more than a tenth of all rows, have something."""
     return counts > max(20, rows / 10)
