@@ -1,7 +1,6 @@
 """The DataModule that every task extends. It owns the options, the tokenizer, the splits and their loaders."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -14,23 +13,23 @@ from datamodules.batching.collator import Batch, Collator
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.needs import Needs
 from datamodules.batching.sampler import Loader, Loop, restore_floats
-from datamodules.core.conventions import Conventions
 from datamodules.core.declaring import plain, takes
 from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.example import Example
 from datamodules.core.ranks import Log, gathered, global_seed, together
-from datamodules.options import SOURCE_OPTIONS, SPLITS, VERBATIM, DataOptions
+from datamodules.options import SOURCE_OPTIONS, VERBATIM, DataOptions
 from datamodules.report.summary import summarize
 from datamodules.resume import lightning_internals
-from datamodules.resume.arguments import Arguments, RecordsArguments
-from datamodules.resume.inheritance import check_sample_fits, inherited_options, passes_on
-from datamodules.resume.migrations import OF_DATA, conventions_of
+from datamodules.resume.arguments import GIVEN, Arguments, RecordsArguments
+from datamodules.resume.migrations import OF_DATA
+from datamodules.resume.origins import Origins
+from datamodules.resume.program import resolve_for
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
-from datamodules.resume.stored_splits import held_out_rows, may_have_changed_by_release, seen_examples
+from datamodules.resume.stored import NO_RUN
+from datamodules.resume.stored_splits import may_have_changed_by_release
 from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
-from datamodules.store.prepared import PreparedFolder
 from datamodules.store.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
@@ -79,11 +78,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self._failure: PacklightError | None = None
         self._plain_sampler: Any = None
         self._has_run = self._is_for_training = False
-        self._of_checkpoint: dict[str, Any] = {}
-        self._stored = RunRecord()
-        """The run that has trained the model, whose tokens and held-out rows this DataModule keeps to."""
-        self._conventions, self._stored_options = Conventions(), list[dict[str, Any]]()
-        self._evaluated_export = RunRecord()
+        self.origins = Origins()
+        """The stored runs whose options, tokens and rows this DataModule keeps to."""
         self._earlier_splits: Splits | None = None
 
     # What a program uses.
@@ -100,6 +96,11 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def has_split(self, split: str) -> bool:
         """Whether there is data for this split, given or held out."""
         return self.prepared_splits.has(split)
+
+    @property
+    def validates(self) -> bool:
+        """Whether `fit` has rows to validate on. Those that the starting weights were trained on do not count."""
+        return self.has_split("val") and not self.prepared_splits["val"].is_left_out
 
     def collator(self, split: str) -> Callable[[list[Example]], Batch]:
         """A picklable `collate_fn` for the items of `dataset(split)`. Its `loss_scale` gives the batch's own mean."""
@@ -133,11 +134,12 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     @cached_property
     def tokenization(self) -> Tokenization:
         """The tokenizer and the chat template."""
-        if self._arguments.inherited is None:  # Outside a Trainer, only the sources say what the data is for.
+        if self.origins.resolved is None:  # Outside a Trainer, only the sources say what the data is for.
             given = self.base_options.given_data
-            self._inherit_options(None, is_training="train" in given or not given)
+            self._take_options("fit" if "train" in given or not given else "test", None)
         self._check_template_is_used()
-        return Tokenization(self.base_options, self.model_files(self.base_options.model_name), self._conventions)
+        files = self.model_files(self.base_options.model_name)
+        return Tokenization(self.base_options, files, self.origins.conventions)
 
     @cached_property
     def prepared_splits(self) -> Splits:
@@ -147,13 +149,9 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self.notices.once(f"No data was given, so {type(self).__name__} uses its bundled sample.")
             specs = sample_specs(self.bundled_sample)
         splits = Splits(specs, self.base_options, tokenization, self.dataset_class, self.task_options, self.notices)
-        splits.stored_holdout = self._held_out_rows
-        if not self._conventions.checks_own_data:
-            then = self._stored.data.init_args if self._stored.data else self.hparams
-            is_own = {name: then.get(f"{name}_data") == self.hparams[f"{name}_data"] for name in SPLITS}
-            splits.unchecked = frozenset(
-                name for name in SPLITS if is_own[name] or (name == "train" and self._is_for_training)
-            )
+        splits.stored_holdout = self.origins.held_out_rows
+        splits.unchecked = self.origins.unchecked_splits(self.hparams, self._is_for_training)
+        splits.checks_exclude = self._arguments.sources["exclude"] == GIVEN
         if self._earlier_splits:
             splits.succeed(self._earlier_splits)
         return splits
@@ -186,20 +184,20 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if name in self.hub_commits.keys() & commits.keys() and self.hub_commits[name] != commits[name]:
             self._forget_parts()
         self.hub_commits.update(commits)
-        self._of_checkpoint = record.followed_options("data")
+        self.origins.checkpoint = record
         self._keep_to(record)
 
     def record_of_rows(self) -> RunRecord:
         """What a checkpoint keeps of this DataModule's rows, and of the way in which they became tokens."""
-        splits = self.prepared_splits
+        splits, run = self.prepared_splits, self.origins.run
         return RunRecord(
-            conventions=self._conventions,
+            conventions=self.origins.conventions,
             has_joined_strings=splits.has_joined_strings,
             held_out=splits.held_out,
-            has_released_holdout=self._stored.has_released_holdout,
+            has_released_holdout=run.has_released_holdout,
             trained_on=splits.trained_on,
-            trained_conversations=self._stored.trained_conversations,
-            old_defaults={name: self.hparams[name] for name in self._of_checkpoint},
+            trained_conversations=run.trained_conversations,
+            old_defaults={name: self.hparams[name] for name in run.followed_options("data")},
         )
 
     def serve(self, module: Any) -> None:
@@ -245,6 +243,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                 raise failure
         with together():
             self._open_stage(stage)
+        self.origins.set_seen_rows_apart(self.prepared_splits, stage)
         if self.trainer is not None and stage == self.trainer.state.fn:  # A callback may set up another stage mid-run.
             self.run_needs, self.served_splits = None, set()
         if stage == "fit":
@@ -268,7 +267,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
         is_optional = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if is_optional and not self.has_split("val") else self._evaluation_loader("val")
+        return [] if is_optional and not self.validates else self._evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
         return self._evaluation_loader("test")
@@ -294,86 +293,56 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._has_run = False
         if record := lightning_internals.stored_run(self.trainer):
             self.follow_run(record)
-        trained = record
         if self.trainer is not None:
             self._is_for_training |= self.trainer.state.fn == "fit"
             module = self.trainer.lightning_module
-            trained = record or getattr(module, "trained_run", None)
-            if trained and stage != "fit":
-                self._of_checkpoint = (
-                    trained.followed_options("data") if trained.has_released_holdout else self._of_checkpoint
-                )
+            if (
+                not record
+                and getattr(module, "followed_checkpoint", self.origins.checkpoint) is not self.origins.checkpoint
+            ):
+                self.origins.checkpoint = NO_RUN  # This module has nothing to do with an earlier call's checkpoint.
+            if not record and (trained := getattr(module, "trained_run", None)) and stage != "fit":
                 self._keep_to(trained)
-            name = getattr(module, "hparams", {}).get("model_name")
-            export = self._inherit_options(name, is_training=self._is_for_training or trained is not None)
+            self._take_options("fit" if self._is_for_training else self.trainer.state.fn or "fit", module)
             self.serve(module)
             if self.bundled_sample and not (self.base_options.has_data or self._is_for_training):
-                check_sample_fits(trained or export, STAGE_SPLITS.get(stage or "", "train"))
-        splits = self.prepared_splits
-        splits.for_stage(stage)
-        if trained and stage in ("validate", "test"):
-            splits.report_apart(STAGE_SPLITS[stage], seen_examples(trained, splits, STAGE_SPLITS[stage]))
-        elif stage == "fit" and "val" in splits.specs and self.base_options.overlap == "drop":
-            splits.report_apart("val", splits.seen_examples("val"))
+                self.origins.check_sample_fits(STAGE_SPLITS.get(stage or "", "train"))
+        self.prepared_splits.for_stage(stage)
 
     def _keep_to(self, run: RunRecord) -> None:
-        if run is self._stored:
+        if run is self.origins.run:
             return
-        self._stored, splits = run, vars(self).get("prepared_splits")
-        if run.has_released_holdout or (splits and run.held_out and run.held_out != splits.held_out):
-            self._forget_parts(keeps_tokenization=True)
-        if run.conventions:
-            self._take_conventions(run.conventions)
-
-    def _held_out_rows(self, *division: Any) -> Any:
-        return held_out_rows(self._stored if self._stored.conventions else self._evaluated_export, *division)
-
-    def _take_conventions(self, conventions: Conventions) -> None:
-        if conventions != self._conventions:
-            self._conventions = conventions
+        conventions, self.origins.run, splits = self.origins.conventions, run, vars(self).get("prepared_splits")
+        if self.origins.conventions != conventions:
             self._forget_parts()
+        elif run.has_released_holdout or (splits and run.held_out and run.held_out != splits.held_out):
+            self._forget_parts(keeps_tokenization=True)
 
     def _check_template_is_used(self) -> None:
         """A stored run's template is not the user's choice, and so is never refused."""
-        stored = [*self._stored_options, self._stored.data.init_args if self._stored.data else {}]
         for name in () if self.uses_chat_template else ("chat_template", "chat_template_kwargs"):
-            if self.hparams[name] not in (None, {}, VERBATIM, *(options.get(name) for options in stored)):
+            if self.hparams[name] not in (None, {}, VERBATIM, *self.origins.stored_values(name)):
                 raise PacklightError(
                     f"{type(self).__name__} lays out its own text, so {name} would change no token. Give "
                     f"--data.{name} null, and put any frame in the rows' text."
                 )
 
-    def _inherit_options(self, of_module: Any, is_training: bool) -> RunRecord:
-        """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
-        of_folder: dict[str, Any] = {}
-        conventions = Conventions()
-        with suppress(PacklightError):  # What is wrong with a prepared folder is said once one of its splits is needed.
-            if folder := self.base_options.prepared and PreparedFolder(self.base_options.prepared):
-                of_folder, manifest = folder.options_for(self.dataset_class), folder.manifest
-                conventions = Conventions(**manifest.get("conventions", conventions_of(manifest["options"])))
-        name = of_module if isinstance(of_module, str) else self.base_options.model_name
-        if self._arguments.is_unset("model_name") and not isinstance(of_module, str):
-            name = of_folder.get("model_name", name)
-        export = RunRecord.read_export(self.model_files(name))
-        wanted = self._of_checkpoint | ({"model_name": name} if export.data else {})
-        if passes_on(export, is_training):
-            wanted = inherited_options(export, type(self)) | wanted
-            conventions = export.conventions or conventions
+    def _take_options(self, command: str, module: Any) -> None:
+        """Fills in the options that were left unset, from a checkpoint, an export or a prepared folder."""
+        conventions = self.origins.conventions
+        self.origins.resolved = resolved = resolve_for(command, self, module, self.origins.checkpoint, self.trainer)
+        if export := self.origins.followed_export:
             self.hub_commits.update(export.commits | self.hub_commits)
             if export.lacks:
+                name = resolved.stored.model_name
                 self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
-        if name != of_folder.get("model_name") and (export.data or not self._arguments.is_unset("model_name")):
-            of_folder.pop("revision", None)
-        wanted = of_folder | wanted
-        self._stored_options = [of_folder, export.data.init_args if export.data else {}]
-        self._evaluated_export = RunRecord() if is_training else export
-        self._take_conventions(self._stored.conventions or conventions)
-        if changed := {k: v for k, v in self._arguments.inherit(self, wanted).items() if plain(v) != self.hparams[k]}:
+        changed = {k: v for k, v in resolved.changes_for(self, "data").items() if plain(v) != self.hparams[k]}
+        if changed:
             of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}
             self.base_options = replace(self.base_options, **of_base)
             self.hparams.update(changed)
+        if changed or self.origins.conventions != conventions:
             self._forget_parts()
-        return export
 
     def _forget_parts(self, keeps_tokenization: bool = False) -> None:
         self._earlier_splits = vars(self).pop("prepared_splits", self._earlier_splits)
@@ -389,7 +358,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         loaders = self.batch_loaders
         loader = loaders.loader("train", loop, training=True)
         identity = identity_of(loaders, loader.sampler.plan)  # type: ignore[union-attr]
-        self._resumption.begin(identity, partial(may_have_changed_by_release, self._stored, loaders.splits))
+        self._resumption.begin(identity, partial(may_have_changed_by_release, self.origins.run, loaders.splits))
         self.served_splits.add("train")
         return loader
 

@@ -7,6 +7,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, TokenCollator
 from datamodules.core.errors import DropRow, check_choice
 from datamodules.core.example import Example
+from datamodules.formats.context import Prompt
 from datamodules.formats.dialogues import read_dialogue
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
@@ -54,6 +55,10 @@ class SupervisedDataset(TokenDataset):
             self.drop_if_blank(turns[first_trained:], prompt_text)
             sequences = self.text.conversation(turns, tools, context=first_trained)
         return [Example(sequences, prompt=prompt_text)]
+
+    def generation_prompt(self, row: Row) -> Prompt:
+        prompt, _, tools, _ = read_dialogue(row, labelled=False)
+        return Prompt([] if prompt is None else prompt, tools)
 
 
 class SupervisedDM(BaseDM):

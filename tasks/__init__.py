@@ -1,28 +1,60 @@
-"""The engine that runs Packlight's batches, and the reference models. Only what `__all__` lists is public."""
+"""The engine that runs Packlight's batches, and the reference models. Only what `__all__` lists is public.
 
-from tasks.backbone.model import Backbone
-from tasks.backbone.sequences import sequence_sums, target_counts
-from tasks.backbone.sharing import share_prefixes
-from tasks.base import BaseTask
-from tasks.checkpoints.files import SaveBest
-from tasks.classifier import Classifier
-from tasks.contract import check_contract
-from tasks.critic import Critic
-from tasks.distill import Distill
-from tasks.dpo import DPO
-from tasks.evaluation.replies import SampleReplies
-from tasks.groups import Groups
-from tasks.grpo import GRPO
-from tasks.inpo import INPO
-from tasks.kto import KTO
-from tasks.metrics import Outcome
-from tasks.process_reward import ProcessRewardModel
-from tasks.reference.logprobs import add_reference
-from tasks.reward import RewardModel
-from tasks.sft import SFT
-from tasks.training.signals import SaveOnSigterm
-from tasks.weights.sharding import ShardedStrategy
+A name is imported when it is first used, so that the command line can print its help without loading torch.
+"""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tasks.backbone.model import Backbone
+    from tasks.backbone.sequences import sequence_sums, target_counts
+    from tasks.backbone.sharing import share_prefixes
+    from tasks.base import BaseTask
+    from tasks.checkpoints.files import SaveBest
+    from tasks.classifier import Classifier
+    from tasks.contract import check_contract
+    from tasks.critic import Critic
+    from tasks.distill import Distill
+    from tasks.dpo import DPO
+    from tasks.evaluation.replies import SampleReplies
+    from tasks.groups import Groups
+    from tasks.grpo import GRPO
+    from tasks.inpo import INPO
+    from tasks.kto import KTO
+    from tasks.metrics import Outcome
+    from tasks.process_reward import ProcessRewardModel
+    from tasks.reference.logprobs import add_reference
+    from tasks.reward import RewardModel
+    from tasks.sft import SFT
+    from tasks.training.signals import SaveOnSigterm
+    from tasks.weights.sharding import ShardedStrategy
+
+_MODULES = {
+    "Backbone": "backbone.model",
+    "sequence_sums": "backbone.sequences",
+    "target_counts": "backbone.sequences",
+    "share_prefixes": "backbone.sharing",
+    "BaseTask": "base",
+    "SaveBest": "checkpoints.files",
+    "Classifier": "classifier",
+    "check_contract": "contract",
+    "Critic": "critic",
+    "Distill": "distill",
+    "DPO": "dpo",
+    "SampleReplies": "evaluation.replies",
+    "Groups": "groups",
+    "GRPO": "grpo",
+    "INPO": "inpo",
+    "KTO": "kto",
+    "Outcome": "metrics",
+    "ProcessRewardModel": "process_reward",
+    "add_reference": "reference.logprobs",
+    "RewardModel": "reward",
+    "SFT": "sft",
+    "SaveOnSigterm": "training.signals",
+    "ShardedStrategy": "weights.sharding",
+}
 __all__ = [
     "DPO",
     "GRPO",
@@ -48,3 +80,13 @@ __all__ = [
     "share_prefixes",
     "target_counts",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tasks' has no attribute '{name}'")
+    return globals().setdefault(name, getattr(import_module(f"tasks.{_MODULES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,16 +1,16 @@
 """The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
 
 import os
-from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from datamodules.core.declaring import takes
@@ -18,17 +18,20 @@ from datamodules.core.patching import replaced
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
+from datamodules.resume.program import resolve_for
 from datamodules.resume.record import RunRecord, with_training_rows
+from datamodules.resume.resolver import GRADIENT_CLIP, OF_WEIGHTS
 from datamodules.resume.resumption import cannot_resume
-from datamodules.text.pretrained import Pretrained
+from datamodules.resume.stored import NO_RUN
+from datamodules.store.subsets import SEEN
 from tasks.backbone.layout import layout_for_run
 from tasks.backbone.model import Backbone
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.backbone.sequences import to_device
 from tasks.checkpoints.export import export_model
 from tasks.checkpoints.files import describe_run, rebuild_datamodule
-from tasks.checkpoints.scoring import OF_ADAPTERS, inherited_model_options
-from tasks.metrics import Outcome, Tally, log_options, term_weights
+from tasks.checkpoints.rounding import warn_of_rounding
+from tasks.metrics import Outcome, Tally, Units, log_options
 from tasks.options import TaskOptions
 from tasks.reference.models import KEPT_KEY, ReferenceModels
 from tasks.reference.ratios import RatioCheck
@@ -38,6 +41,7 @@ from tasks.training.failures import ExplainFailures, check_loss_is_finite, diver
 from tasks.training.memory import is_declared_a_sum, loss_in_turns, set_limits, try_costliest
 from tasks.training.optimizer import Optimization
 from tasks.training.pairing import check_pairing
+from tasks.training.progress import Throughput, clip_gradients
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
 from tasks.weights.dtypes import AUTOCAST
 from tasks.weights.model_weights import ModelWeights, has_more_tokens
@@ -61,6 +65,13 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     then needs no second forward pass, and that limit has a default. A subclass that changes the loss declares anew."""
     references_each_token: ClassVar[bool] = False
     """Whether batches get `ROLE_token_logprobs`, with a number for each target, in place of `ROLE_logprobs`."""
+    answer_metric: ClassVar[str] = "loss"
+    """The metric on which the answer of `compare` rests."""
+    higher_is_better: ClassVar[Mapping[str, bool]] = MappingProxyType(
+        dict.fromkeys(("accuracy", "top1", "exact_match", "auroc", "spearman", "f1"), True)
+        | dict.fromkeys(("loss", "log_loss", "nll", "perplexity", "mae", "calibration_error"), False)
+    )
+    """The metrics whose rise is always good, or always bad. `compare` calls any other only higher or lower."""
 
     hparams: Any
     backbone: Backbone
@@ -76,7 +87,14 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self.hparams.update(self._arguments.subclass_options | vars(options))
         self.strict_loading = not options.lora
         self.last_outcome: Outcome | None = None
-        """That of the latest batch of a validation or a test, from which intervals and each row's loss are taken."""
+        """That of the latest batch of a validation or a test, from which each row's loss is taken."""
+        self.last_tally: Tally | None = None
+        """That of the latest validation or test, from which intervals are taken."""
+        self.last_validation: dict[str, float] = {}
+        """The metrics of the present weights, if those have been validated. A model card shows them."""
+        self.units = Units()
+        self.followed_checkpoint = NO_RUN
+        """The checkpoint of an earlier call of a Trainer, whose options this module has taken."""
         self._restored = RunRecord()
         """The record of the checkpoint that was last loaded."""
         self.trained_run: RunRecord | None = None
@@ -88,8 +106,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """Stands in for a Trainer's DataModule during an export."""
         self._has_begun = self._is_first_step = False
         self._ratio_check = RatioCheck()
-        self._tallies: dict[str, dict[str, Tally]] = defaultdict(dict)
-        """For each stage, the tally of everything under "", and that of each subset under "/SUBSET"."""
+        self._tallies: dict[str, Tally] = {}
+        self._throughput, self._gradient_clip = Throughput(), GRADIENT_CLIP
 
     # What a subclass writes.
 
@@ -192,7 +210,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         with replaced(self, "_lent_data", datamodule):
             data = self.attached_data()
             self._load()
-            export_model(self, data, folder, adapter, dtype, is_last_use=False)
+            kept = export_model(self, data, folder, adapter, dtype, is_last_use=False)
+        warn_of_rounding(kept, 'module.export(FOLDER, dtype="bfloat16")')
 
     # Setting up a run.
 
@@ -248,6 +267,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if run.weights is None:
             raise PacklightError(f"This checkpoint was not saved by {type(self).__name__} or another Packlight model.")
         self._restored = self.trained_run = run
+        self.last_validation = run.validation
         self._load()
         if self._trainer_if_any is not None and self.trainer.state.fn == "fit":
             if run.data and run.data.class_path.rpartition(".")[2] != type(self.attached_data()).__name__:
@@ -271,6 +291,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """
         if KEY in state_dict:
             self.trained_run = RunRecord.read(state_dict[KEY])
+            self.last_validation = self.trained_run.validation
         if not hasattr(self, "backbone") and self._trainer_if_any is None:
             with suppress(PacklightError):
                 self._load()
@@ -320,16 +341,16 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         ratio = batch.pop("sampler_ratio", None)
         if self.global_step == 0 and ratio is not None and self.attached_data().base_options.stored_logprobs == "check":
             self._ratio_check.add(batch, ratio)
-        self._tally("train", batch, Outcome(outcome.losses, outcome.means))
+        self._tally("train", batch, Outcome(outcome.losses, outcome.means, unit=outcome.unit))
+        self._throughput.add(self._tallies["train"], batch)
         return loss
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
-        """Clips gradients with torch's own functions, because Lightning's clipping refuses fused optimizers."""
-        if gradient_clip_val:
-            clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
-            clip(self.parameters(), gradient_clip_val)
+        """Logs the gradient's norm, and clips it to 1 unless the Trainer or a resumed run has another value."""
+        limit = self._gradient_clip if gradient_clip_val is None else gradient_clip_val
+        self.log("train/grad_norm", clip_gradients(self.parameters(), limit, gradient_clip_algorithm), batch_size=1)
 
     def validation_step(self, batch: Batch) -> None:
         self._tally("val", batch, self.outcome(batch))
@@ -375,21 +396,24 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     def _run_record(self) -> RunRecord:
         run, weights = describe_run(self), self.model_weights
         run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
-        run = with_training_rows(run, weights.start_run, self.trained_run or RunRecord())
+        run = with_training_rows(run, *weights.earlier_runs, self.trained_run or NO_RUN)
+        run = replace(
+            run, trainer=run.trainer | {"gradient_clip_val": self._gradient_clip}, validation=self.last_validation
+        )
         return replace(run, starts=self.reference_models.settled_starts, optimization=asdict(self._optimization))
 
     def _load(self) -> None:
         """Loads the model unless that has been done, and gives it the dtypes of any run that is under way."""
         trainer, is_new = self._trainer_if_any, not hasattr(self, "backbone")
         if is_new:
+            self._take_options()
             self.hparams.model_name = self.hparams.model_name or self.attached_data().base_options.model_name
             stored = lightning_internals.stored_run(trainer) or self._restored
-            self._inherit_options()
             outputs, predicts = self.head_size(), self.batch_needs.predicts_tokens
             self.model_weights = ModelWeights(self.base_options, outputs, self._data_if_any, stored, predicts)
             self.reference_models = ReferenceModels(self.model_weights)
         elif self._is_running:
-            self._inherit_options()
+            self._take_options()
         if is_new or self._is_running:
             self.model_weights.adapt_to(trainer)
         if self._is_running:
@@ -407,16 +431,15 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if self._is_running:
             self._settle_dtypes()
 
-    def _inherit_options(self) -> None:
-        """Gives the options that were left unset the values of a checkpoint, or of the export that the model is."""
-        name, data = self.hparams.model_name, self._data_if_any
-        source = data.model_files(name) if data else Pretrained(name)
-        stored = lightning_internals.stored_run(self._trainer_if_any)
-        is_training = bool(stored or self.trained_run) or (self._is_running and self.trainer.state.fn == "fit")
-        wanted = inherited_model_options(source, type(self), is_training)
-        wanted |= stored.followed_options("model") if stored else {}
-        settled = OF_ADAPTERS if hasattr(self, "backbone") else ()
-        self.hparams.update({k: v for k, v in self._arguments.inherit(self, wanted).items() if k not in settled})
+    def _take_options(self) -> None:
+        """Fills in the options that were left unset, from a checkpoint or from the export that the model is."""
+        trainer = self._trainer_if_any
+        self.followed_checkpoint = lightning_internals.stored_run(trainer) or self.followed_checkpoint
+        command = "fit" if self._is_running and self.trainer.state.fn == "fit" else "test"
+        resolved = resolve_for(command, self._data_if_any, self, self.followed_checkpoint, trainer)
+        settled = OF_WEIGHTS if hasattr(self, "backbone") else ()
+        self.hparams.update({k: v for k, v in resolved.changes_for(self, "model").items() if k not in settled})
+        self._gradient_clip = resolved.settings["trainer.gradient_clip_val"].value
         self.strict_loading &= not self.hparams.lora_rank
 
     def _settle_dtypes(self) -> None:
@@ -466,31 +489,43 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             check_head(weights, self.backbone, is_predicting=trainer.state.fn == "predict")
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
-        outcome = self.outcome(batch)
+        outcome = self._with_unit(batch, self.outcome(batch))
         assert outcome.losses is not None
-        weights = term_weights(batch, outcome.losses)
+        weights = self.units.weights(batch, outcome)
         losses = outcome.losses if weights is None else outcome.losses.flatten() * weights
         return losses.sum() * batch["loss_scale"], outcome
 
+    def _with_unit(self, batch: Batch, outcome: Outcome) -> Outcome:
+        """A model whose needs have a loss term for each target has thereby declared its unit."""
+        is_on_targets = outcome.losses is not None and outcome.losses.numel() == len(batch["target_sequence"])
+        is_declared = outcome.unit is None and is_on_targets and self.batch_needs.loss_term == "target"
+        return replace(outcome, unit="target") if is_declared else outcome
+
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
+        outcome = self._with_unit(batch, outcome)
         self.last_outcome = None if stage == "train" else outcome
-        tallies = self._tallies[stage]
-        for suffix in ("", f"/{batch['subset']}") if isinstance(batch.get("subset"), str) else ("",):
-            if suffix not in tallies:
-                tallies[suffix] = Tally(self.device)
-            tallies[suffix].update(
-                outcome, 0 if batch["filler"] else len(batch["row"]), term_weights(batch, outcome.losses)
+        if stage not in self._tallies:
+            counts_seen = self.attached_data().origins.counts_seen
+            self._tallies[stage] = Tally(
+                self.device, self.units, stage != "train", apart=() if counts_seen else (SEEN,)
             )
+        self._tallies[stage].update(batch, outcome)
 
     def _log_tally(self, stage: str) -> None:
         """This waits for the device, so in training it comes after the backward pass."""
-        trainer = self.trainer
-        for suffix, tally in self._tallies.pop(stage, {}).items():
-            metrics = self.with_derived_metrics(tally.compute())
-            if not suffix and trainer.state.fn == "fit" and "loss" in metrics:
+        trainer, tally = self.trainer, self._tallies.pop(stage, None)
+        self.last_tally = None if stage == "train" else tally
+        self.last_validation = {} if stage == "train" else self.last_validation
+        for subset, metrics in tally.compute().items() if tally else ():
+            progress = self._throughput.end_step(metrics) if stage == "train" else {}
+            metrics = self.with_derived_metrics(metrics) | progress
+            if not subset and trainer.state.fn == "fit" and "loss" in metrics:
                 check_loss_is_finite(trainer, stage, metrics["loss"])
+            if not subset and stage == "val" and not trainer.sanity_checking:
+                self.last_validation = {name: float(value) for name, value in metrics.items()}
             for name, value in metrics.items():
-                self.log(f"{stage}/{name}{suffix}", value, prog_bar=name + suffix == "loss", batch_size=1)
+                key = f"{stage}/{name}/{subset}" if subset else f"{stage}/{name}"
+                self.log(key, value, prog_bar=key == f"{stage}/loss", batch_size=1)
             if stage == "train":
                 self.log("train/lr", trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
 
@@ -506,8 +541,13 @@ class _AheadOfOthers(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, BaseTask):
             pl_module._begin_run()
+            pl_module._throughput.pause()
 
-    on_validation_start = on_test_start = on_predict_start = on_train_start
+    on_train_epoch_start = on_validation_start = on_test_start = on_predict_start = on_train_start
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if isinstance(pl_module, BaseTask):
+            pl_module._throughput.begin_batch()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if isinstance(pl_module, BaseTask):

@@ -15,6 +15,7 @@ class Classifier(BaseTask):
 
     batch_needs = Needs(keys=("label_probabilities",))
     sums_over_examples = True
+    answer_metric = "log_loss"
 
     def __init__(self, *args: Any, classes: list[str] | None = None, **kwargs: Any) -> None:
         """
@@ -36,10 +37,14 @@ class Classifier(BaseTask):
         loss = -(labels * logprobs).sum(1)
         is_right = logprobs.argmax(1) == labels.argmax(1)
         if self.training:
-            return Outcome(loss, {"log_loss": loss, "accuracy": is_right})
+            return Outcome(loss, {"log_loss": loss, "accuracy": is_right}, unit="example")
         calibration = {"calibration_error": (calibration_error, logprobs.amax(1).exp(), is_right)}
         return Outcome(
-            loss, {"log_loss": loss, "accuracy": is_right}, calibration, judge_checks(batch, scores, is_right)
+            loss,
+            {"log_loss": loss, "accuracy": is_right},
+            calibration,
+            judge_checks(batch, scores, is_right),
+            unit="example",
         )
 
     def predictions(self, batch: Batch) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Critic(BaseTask):
             loss, means["accuracy"] = F.cross_entropy(outputs, classes, reduction="none"), predicted == rating
         else:
             loss = (predicted - rating) ** 2
-        return Outcome(loss, means, {"spearman": (spearman_corrcoef, predicted, rating)})
+        return Outcome(loss, means, {"spearman": (spearman_corrcoef, predicted, rating)}, unit="example")
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         return {"predicted_rating": rate(self, batch)[1]}

@@ -44,7 +44,9 @@ class Distill(SFT):
             return super().outcome(batch)
         logprobs, hits, student = self.backbone.token_logprobs_among(batch, batch["teacher_ids"])
         kl = top_k_divergence(batch["teacher_logprobs"], student)
-        return Outcome(kl - self.hparams.nll_weight * logprobs, {"kl": kl, "nll": -logprobs, "accuracy": hits})
+        return Outcome(
+            kl - self.hparams.nll_weight * logprobs, {"kl": kl, "nll": -logprobs, "accuracy": hits}, unit="target"
+        )
 
     def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         return {**metrics, "perplexity": metrics["nll"].exp()} if "nll" in metrics else metrics

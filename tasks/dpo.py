@@ -34,6 +34,7 @@ class DPO(BaseTask):
 
     default_lr = 5e-6
     sums_over_examples = True
+    answer_metric = "accuracy"
     batch_needs = Needs(compares=True, predicts_tokens=True)
 
     def __init__(
@@ -67,11 +68,12 @@ class DPO(BaseTask):
             raise PacklightError("beta must be above 0, and label_smoothing below 0.5.")
         if discopop_tau <= 0:
             raise PacklightError("discopop_tau must be above 0.")
-        if loss == "exo_pair" and not label_smoothing:
-            raise PacklightError("exo_pair needs a label_smoothing above 0, such as 0.001.")
-        if ranking == "listwise" and (loss != "sigmoid" or label_smoothing):
-            raise PacklightError("ranking listwise needs the sigmoid loss, with no label_smoothing.")
+        check_combination(loss, label_smoothing, ranking)
         super().__init__(*args, **kwargs)
+
+    def prepare_run(self, stage: str) -> None:
+        """Some of the options may have come from a stored run since the constructor checked them."""
+        check_combination(self.hparams.loss, self.hparams.label_smoothing, self.hparams.ranking)
 
     def reference_roles(self) -> dict[str, str | None]:
         return {} if self.hparams.loss in REFERENCE_FREE else {"reference": self.hparams.reference_name}
@@ -87,11 +89,20 @@ class DPO(BaseTask):
             values = rewards / lengths if options.loss in ("ipo", "sigmoid_norm") else rewards
             loss = groups.mean(pair_loss(*groups.sides(values), options))
         nll = groups.mean(-groups.sides(logprobs / lengths)[0])
-        return Outcome(loss + options.nll_weight * nll, policy_metrics(groups, options.beta * rewards, logprobs))
+        return Outcome(
+            loss + options.nll_weight * nll, policy_metrics(groups, options.beta * rewards, logprobs), unit="example"
+        )
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         logprobs, groups = self.logprobs(batch), Groups(batch)
         return groups.predictions("logprob", groups.sums(logprobs))
+
+
+def check_combination(loss: str, label_smoothing: float, ranking: str) -> None:
+    if loss == "exo_pair" and not label_smoothing:
+        raise PacklightError("exo_pair needs a label_smoothing above 0, such as 0.001.")
+    if ranking == "listwise" and (loss != "sigmoid" or label_smoothing):
+        raise PacklightError("ranking listwise needs the sigmoid loss, with no label_smoothing.")
 
 
 def policy_metrics(groups: Groups, rewards: Tensor, logprobs: Tensor) -> dict[str, Tensor]:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch, Needs, check_at_least
+from tasks.backbone.sequences import sequence_sums
 from tasks.base import BaseTask
+from tasks.dpo import policy_metrics
 from tasks.groups import Groups
 from tasks.metrics import Outcome
 
@@ -16,6 +18,7 @@ class GRPO(BaseTask):
 
     default_lr = 1e-6
     sums_over_examples = True
+    answer_metric = "accuracy"
     batch_needs = Needs(loss_term="target", compares=True, predicts_tokens=True, as_sampled=True)
     references_each_token = True
     has_sampled_logprobs = False
@@ -52,7 +55,8 @@ class GRPO(BaseTask):
 
     def outcome(self, batch: Batch) -> Outcome:
         options, logprobs = self.hparams, self.backbone.token_logprobs(batch, batch.get("temperature", 1.0))
-        advantage = Groups(batch).advantages(options.scale_rewards)[batch["target_sequence"]]
+        groups = Groups(batch)
+        advantage = groups.advantages(options.scale_rewards)[batch["target_sequence"]]
         previous: Tensor = batch["previous_token_logprobs"]
         ratio = torch.exp(logprobs - previous)
         batch["sampler_ratio"] = ratio.detach()  # The first step checks it.
@@ -61,7 +65,11 @@ class GRPO(BaseTask):
         drift = batch.get("reference_token_logprobs", previous) - logprobs
         kl = torch.expm1(drift) - drift
         loss = -torch.min(gain, clipped_gain) + (options.beta * ratio * kl if options.beta else 0)
-        return Outcome(loss, {"clipped": clipped_gain < gain, "kl": kl})
+        means = {"clipped": clipped_gain < gain, "kl": kl}
+        if not self.training and self.trainer.testing:  # `compare` asks how well a policy ranks the answers.
+            rewards, totals = (groups.sums(sequence_sums(batch, values)) for values in (-drift, logprobs))
+            means |= policy_metrics(groups, rewards, totals)
+        return Outcome(loss, means, unit="target")
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         logprobs, groups = self.logprobs(batch), Groups(batch)

@@ -15,6 +15,7 @@ class INPO(BaseTask):
 
     default_lr = 5e-7
     sums_over_examples = True
+    answer_metric = "accuracy"
     batch_needs = Needs(compares=True, predicts_tokens=True)
 
     def __init__(
@@ -43,7 +44,7 @@ class INPO(BaseTask):
         policy, reference, previous = groups.sums(logprobs), *map(groups.fixed_logprobs, ("reference", "previous"))
         gaps = groups.gaps(policy), groups.gaps(reference), groups.gaps(previous)
         loss = inpo_loss(*gaps, self.hparams.eta, self.hparams.tau_eta_ratio)
-        return Outcome(groups.mean(loss), policy_metrics(groups, policy - reference, policy))
+        return Outcome(groups.mean(loss), policy_metrics(groups, policy - reference, policy), unit="example")
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         logprobs, groups = self.logprobs(batch), Groups(batch)

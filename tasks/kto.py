@@ -71,7 +71,7 @@ class KTO(BaseTask):
             "desirable": is_good,
             "mismatched": mismatched,
         }
-        return Outcome(torch.where(is_good, good_loss, bad_loss), means)
+        return Outcome(torch.where(is_good, good_loss, bad_loss), means, unit="example")
 
     def with_derived_metrics(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Logs the baseline that the step used as `kl`, and sets the next one. A class with no reply has no reward."""

@@ -1,16 +1,21 @@
 """Metrics in which every example counts once, on any number of ranks."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from datamodules import Batch, PacklightError
+from datamodules import Batch, PacklightError, check_choice
 from datamodules.core.ranks import gathered
+from tasks.backbone.sequences import on_host
+
+Unit = Literal["example", "sequence", "target", "answer", "pair"]
+_DECLARE = "Say what the losses are for, as in Outcome(losses, unit='pair')"
 
 
 @dataclass
@@ -26,10 +31,83 @@ class Outcome:
     example, sequence or target, a fourth item may give the example of each, so that the metric has an interval."""
     ratios: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Means over a part of the data, as each example's sum and count. One that counts nothing is not logged."""
+    unit: Unit | None = None
+    """What each loss is for: an `example`, a `sequence`, a `target`, or a group's `answer` or ordered `pair`. Metrics
+    of the same length have it too. Without it, the length decides, as long as only one unit fits."""
+
+
+class Units:
+    """Finds the example to which each value of an outcome belongs. Row weights and intervals need that."""
+
+    def __init__(self) -> None:
+        self._possible: dict[str, set[str]] = {}
+        """For each metric that declares no unit, those that have fitted its length in every batch so far."""
+
+    def owners(self, batch: Batch, outcome: Outcome, name: str, count: int) -> Tensor | None:
+        """The example of each of a metric's `count` values, or None if their unit is unknown or ambiguous."""
+        batch = {**batch}  # What is read here has not been read by the loss.
+        fitting = [unit for unit, length in _lengths(batch).items() if length == count]
+        if outcome.unit in fitting:
+            return _owners(batch, outcome.unit)
+        if outcome.unit and name == "loss":
+            check_choice("An Outcome's unit", outcome.unit, get_args(Unit))
+            raise PacklightError(f"outcome gave {count} losses, which is not one for each {outcome.unit} of the batch.")
+        fitting = [unit for unit in fitting if unit in self._possible.get(name, fitting)] or fitting
+        self._possible[name] = set(fitting)
+        if len(fitting) > 1:
+            host = {key: on_host(batch[key]) for key in _NEEDED if key in batch}
+            if not all(_owners(host, unit).equal(_owners(host, fitting[0])) for unit in fitting[1:]):
+                return None
+        return _owners(batch, fitting[0]) if fitting else None
+
+    def owners_for(self, purpose: str, batch: Batch, outcome: Outcome, name: str, count: int) -> Tensor:
+        """Like `owners`, but refuses values whose examples are unknown."""
+        if (owners := self.owners(batch, outcome, name, count)) is not None:
+            return owners
+        units = " or ".join(sorted(self._possible[name]))
+        problem = f"could be one for each {units}. {_DECLARE}" if units else f"fit none of these: {get_args(Unit)}"
+        raise PacklightError(f"{purpose} the example of each loss, and the {count} that `outcome` gave {problem}.")
+
+    def weights(self, batch: Batch, outcome: Outcome) -> Tensor | None:
+        """The weight of each loss term's row, or None if the rows have none."""
+        if outcome.losses is None or "example_weights" not in batch:
+            return None
+        purpose = "The rows have weights, which --data.row_weights false would ignore. They need"
+        return batch["example_weights"][self.owners_for(purpose, batch, outcome, "loss", outcome.losses.numel())]
+
+
+_NEEDED = ("row", "sequence_example", "target_sequence", "answer_example", "ordered_pairs")
+
+
+def _lengths(batch: Any) -> dict[str, int]:
+    """In a batch of pairs, each example is an ordered pair, and each sequence an answer."""
+    examples, sequences = batch["row"], batch["sequence_example"]
+    lists = examples, sequences, batch["target_sequence"], batch.get("answer_example", sequences)
+    return dict(zip(get_args(Unit), map(len, (*lists, batch.get("ordered_pairs", examples))), strict=True))
+
+
+def _owners(batch: Any, unit: str | None) -> Tensor:
+    sequences = batch["sequence_example"]
+    if unit == "pair" and "ordered_pairs" in batch:
+        return batch["answer_example"][batch["ordered_pairs"][:, 0]]
+    if unit in ("example", "pair"):
+        return torch.arange(len(batch["row"]), device=sequences.device)
+    if unit == "target":
+        return sequences[batch["target_sequence"]]
+    return batch.get("answer_example", sequences) if unit == "answer" else sequences
+
+
+class Entries(NamedTuple):
+    """An evaluation's values from all ranks. An index is an example's in its split, or -1 if that is unknown."""
+
+    means: dict[str, Tensor]
+    """For each mean, rows of (index, sum, count)."""
+    ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Tensor]]
+    """For each other metric, its function, and rows of (index, prediction, target)."""
 
 
 class Tally(Metric):
-    """Accumulates outcomes over an optimizer step or an evaluation. `compute` gives the metrics on the host.
+    """Adds up the outcomes of an optimizer step or an evaluation. Both the log and the intervals come from it.
 
     All means share one state, which crosses the ranks in one reduction. Only `ranked` metrics need more than that.
     """
@@ -37,71 +115,93 @@ class Tally(Metric):
     full_state_update = False
     totals: Tensor
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, units: Units, by_example: bool, apart: tuple[str, ...] = ()) -> None:
+        """
+        Args:
+            by_example: Whether each example's values are kept, for `entries`.
+            apart: The subsets that do not count in the figures of the whole.
+        """
         super().__init__(dist_sync_fn=_summed_over_ranks)
         dtype = torch.float32 if device.type == "mps" else torch.float64
         self.add_state("totals", torch.zeros(0, 2, dtype=dtype, device=device), dist_reduce_fx="sum")
-        self._names: list[str] = []
-        """In the order in which they came. `totals` has a sum and a count for each, in sorted order."""
+        self._units, self._by_example, self.apart = units, by_example, apart
+        self._keys: list[tuple[str, str]] = []
+        """Each subset's metrics, in the order in which they came. `totals` has their sums and counts, sorted."""
         self._ratios: set[str] = set()
-        self._ranked: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], list[Tensor]]] = {}
+        self._functions: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}
+        self._entries: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
 
-    def update(self, outcome: Outcome, examples: int, weights: Tensor | None = None) -> None:
-        """Adds one batch. A filler has 0 `examples`, and adds only its metrics' names, which all ranks must share.
-
-        With `weights`, which has one for each term, the loss is their weighted mean.
-        """
-        losses = outcome.losses if weights is None or outcome.losses is None else outcome.losses.flatten() * weights
-        means = {**outcome.means, **({} if losses is None else {"loss": losses})}
-        means |= {name: sums for name, (sums, _) in outcome.ratios.items()}
+    def update(self, batch: Batch, outcome: Outcome) -> None:
+        """Adds one batch. A filler adds only its metrics' names, which all ranks must share."""
+        subset = batch["subset"] if isinstance(batch.get("subset"), str) else ""
+        columns: dict[str, tuple[Tensor, Tensor | None]] = {name: (v, None) for name, v in outcome.means.items()}
+        if (losses := outcome.losses) is not None:
+            weights = self._units.weights(batch, outcome)
+            columns["loss"] = losses if weights is None else losses.flatten() * weights, weights
+        columns |= {**outcome.ratios, "examples": (batch["row"], None)}
         self._ratios.update(outcome.ratios)
-        values = {name: tensor.detach().flatten()[: None if examples else 0] for name, tensor in means.items()}
-        for name in (name for name in (*values, "examples") if name not in self._names):
-            self._names.append(name)
-            at = sorted(self._names).index(name)
-            self.totals = torch.cat([self.totals[:at], self.totals.new_zeros(1, 2), self.totals[at:]])
-        names, nothing = sorted(self._names), self.totals.new_zeros(0)
-        sums = torch.stack([values.get(name, nothing).to(nothing).sum() for name in names])
-        counts = [examples if name == "examples" else len(values.get(name, ())) for name in names]
-        on_host = torch.tensor(counts, dtype=sums.dtype, device="cpu")
-        self.totals += torch.stack([sums, on_host.to(sums.device, non_blocking=sums.is_cuda)], 1)
-        weighted = {name: own for name, (_, own) in outcome.ratios.items()} | (
-            {} if weights is None else {"loss": weights}
-        )
-        for name, own in weighted.items() if examples else ():
-            self.totals[names.index(name), 1] += own.detach().to(self.totals).sum() - len(own)
-        for name, (function, *columns) in outcome.ranked.items():
-            pairs = torch.stack([column.detach().float() for column in columns[:2]], 1)
-            self._ranked.setdefault(name, (function, []))[1].append(pairs if examples else pairs[:0])
+        end = 0 if batch["filler"] else None
+        for name, (sums, counts) in columns.items():
+            values = self._side_by_side(sums, torch.ones_like(sums) if counts is None else counts)[:end]
+            self.add(subset, name, values.sum(0))
+            if self._by_example and not batch["filler"]:
+                self._entries[subset, name].append(self._summed_by_example(batch, outcome, name, values))
+        for name, (function, predictions, targets, *given) in outcome.ranked.items():
+            values, owners = self._side_by_side(predictions, targets), None
+            if self._by_example:
+                owners = given[0] if given else self._units.owners(batch, outcome, name, len(values))
+            indices = values.new_full((len(values),), -1) if owners is None else batch["index"][owners]
+            self._functions[name] = function
+            self._entries[subset, name].append(torch.cat([indices[:, None].to(values), values], 1)[:end])
 
-    def compute(self) -> dict[str, Tensor]:
-        """The metrics over all ranks' batches. Every rank must call it."""
-        totals = dict(zip(sorted(self._names), self.totals.cpu(), strict=True))
-        names = [name for name in self._names if name not in self._ratios or totals[name][1]]
-        results = {name: (totals[name][0] / totals[name][1]).float() for name in names}
-        results["examples"] = totals["examples"][1].float()
-        for name, (function, pairs) in self._ranked.items():
-            results[name] = function(*torch.cat(gathered(torch.cat(pairs).cpu())).unbind(1))
-        return results
+    def add(self, subset: str, name: str, total: Tensor) -> None:
+        """Adds a (sum, count) to a subset's metric, and to that of the whole, which is the subset ""."""
+        for key in {(subset, name), (subset if subset in self.apart else "", name)}:
+            if key not in self._keys:
+                self._keys.append(key)
+                at = sorted(self._keys).index(key)
+                self.totals = torch.cat([self.totals[:at], self.totals.new_zeros(1, 2), self.totals[at:]])
+            self.totals[sorted(self._keys).index(key)] += total
 
+    def compute(self) -> dict[str, dict[str, Tensor]]:
+        """The metrics of each subset, and of the whole under "", on the host. Every rank must call this."""
+        totals, results = dict(zip(sorted(self._keys), self.totals.cpu(), strict=True)), defaultdict[str, Any](dict)
+        for subset, name in sorted(self._keys, key=lambda key: key[0]):
+            total, count = totals[subset, name]
+            if count or name not in self._ratios:
+                results[subset][name] = (count if name == "examples" else total / count).float()
+        entries = self._gathered(self._functions) if self._functions else {}
+        for subset, metrics in results.items():
+            parts = [subset] if subset else {own for own, _ in entries if own not in self.apart}
+            for name, function in self._functions.items():
+                if found := [entries[own, name] for own in sorted(parts) if (own, name) in entries]:
+                    metrics[name] = function(*torch.cat(found)[:, 1:].float().unbind(1))
+        return dict(results)
 
-def owners_of(batch: Batch, count: int) -> Tensor | None:
-    """For so many values, which are of the batch's examples, targets or sequences, the example of each."""
-    sequences = batch["sequence_example"]
-    examples = torch.arange(len(batch["row"]), device=sequences.device)
-    return next((own for own in (examples, sequences[batch["target_sequence"]], sequences) if len(own) == count), None)
+    def entries(self) -> Entries:
+        """Each example's values. Every rank must call this, and each gets those of all ranks."""
+        by_name = defaultdict(list)
+        for (_, name), rows in self._gathered({name for _, name in self._entries}).items():
+            by_name[name].append(rows)
+        joined = {name: torch.cat(parts).double() for name, parts in by_name.items()}
+        ranked = {name: (function, joined.pop(name)) for name, function in self._functions.items()}
+        return Entries(joined, ranked)
 
+    def _side_by_side(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack([part.detach().flatten().to(self.totals) for part in (first, second)], 1)
 
-def term_weights(batch: Batch, losses: Tensor | None) -> Tensor | None:
-    """The weight of each loss term's row, or None if the rows have none."""
-    if losses is None or "example_weights" not in batch:
-        return None
-    if (owners := owners_of(batch, losses.numel())) is None:
-        raise PacklightError(
-            "The rows have weights, which need one loss for each example, sequence or target, and `outcome` gives "
-            "another number. To train without them, give --data.row_weights false."
-        )
-    return batch["example_weights"][owners]
+    def _summed_by_example(self, batch: Batch, outcome: Outcome, name: str, values: Tensor) -> Tensor:
+        indices = batch["index"][:, None].to(values)
+        if name == "examples":
+            return torch.cat([indices, values], 1)
+        if (owners := self._units.owners(batch, outcome, name, len(values))) is None:
+            return values.new_full((1, 3), -1)
+        return torch.cat([indices, values.new_zeros(len(indices), 2).index_add(0, owners, values)], 1)
+
+    def _gathered(self, names: Collection[str]) -> dict[tuple[str, str], Tensor]:
+        ranks = gathered({key: torch.cat(parts).cpu() for key, parts in self._entries.items() if key[1] in names})
+        keys = dict.fromkeys(key for found in ranks for key in found)
+        return {key: torch.cat([found[key] for found in ranks if key in found]) for key in keys}
 
 
 def _summed_over_ranks(state: Tensor, group: Any = None) -> list[Tensor]:

@@ -5,10 +5,16 @@ Its docstring is its help. Give it a plain default or, for a check or a trait, `
 """
 
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from datamodules import PacklightError
-from datamodules.core.declaring import Options, option
+from datamodules.core.declaring import Options, option, plain
+from datamodules.resume.stored import checkpoint_file
+
+
+def _checkpoint_path(given: Any) -> str | None:
+    return checkpoint_file(given) if given and Path(given).expanduser().is_dir() else plain(given)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +48,8 @@ class TaskOptions(Options):
     """With LoRA, also train the row of the token that ends a reply, if the model has never learned that token."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in four bits; this needs lora_rank."""
-    init_from: str | None = option(None, is_not_stored=True)
-    """A checkpoint whose weights start a new run."""
+    init_from: str | None = option(None, convert=_checkpoint_path, is_not_stored=True)
+    """A checkpoint whose weights start a new run; a run's folder means its last.ckpt."""
 
     # How the model runs.
     gradient_checkpointing: bool = False

@@ -27,6 +27,7 @@ class ProcessRewardModel(BaseTask):
             torch.where(classes < 0, soft, hard),
             {"accuracy": (logits.argmax(1) == 0) == is_good},
             {"auroc": (lambda scores, labels: binary_auroc(scores, labels.long()), logits.softmax(1)[:, 0], is_good)},
+            unit="target",
         )
 
     def predictions(self, batch: Batch) -> dict[str, Any]:

@@ -14,6 +14,7 @@ class RewardModel(BaseTask):
 
     batch_needs = Needs(compares=True)
     sums_over_examples = True
+    answer_metric = "accuracy"
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class RewardModel(BaseTask):
         loss = groups.listwise_loss(margin) if self.hparams.ranking == "listwise" else groups.mean(sigmoid_loss(margin))
         loss = loss + self.hparams.center_weight * groups.mean((chosen + rejected) ** 2)
         checks = ({}, {}) if self.training else (groups.calibration(rewards), groups.length_check(rewards))
-        return Outcome(loss, groups.metrics(rewards), *checks)
+        return Outcome(loss, groups.metrics(rewards), *checks, unit="example")
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         scores, groups = self.scores(batch)[:, 0], Groups(batch)

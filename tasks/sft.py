@@ -37,11 +37,13 @@ class SFT(BaseTask):
             replies = self.generate_replies(batch, self.hparams.max_new_tokens)
             metrics = self.attached_data().generation_metrics(batch, replies)
             means = {name: torch.tensor(values, dtype=torch.float32) for name, values in metrics.items()}
-            return Outcome(None, means | ({"unfinished": batch["unfinished"]} if "unfinished" in batch else {}))
+            return Outcome(
+                None, means | ({"unfinished": batch["unfinished"]} if "unfinished" in batch else {}), unit="example"
+            )
         if self.training:
-            return Outcome(-self.backbone.token_logprobs(batch))
+            return Outcome(-self.backbone.token_logprobs(batch), unit="target")
         logprobs, hits = self.backbone.token_logprobs_and_hits(batch)
-        return Outcome(-logprobs, {"accuracy": hits})
+        return Outcome(-logprobs, {"accuracy": hits}, unit="target")
 
     def predictions(self, batch: Batch) -> dict[str, Any]:
         if "ordered_pairs" in batch:

@@ -24,8 +24,8 @@ base class too. The page is made from the docstrings.
 """
 NOT_FOR_USERS = {
     "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer "
-    "hub_commits run_needs served_splits",
-    "BaseTask": "last_outcome",
+    "hub_commits run_needs served_splits origins validates",
+    "BaseTask": "last_outcome last_tally last_validation followed_checkpoint",
     "KTO": "warn_of_imbalance",
     "Row": "check_columns is_wanted unread",
     "Collator": "count_terms",

@@ -7,7 +7,7 @@ import peft  # noqa: F401
 import torch
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import tasks.cli  # noqa: F401
+import tasks.cli.app  # noqa: F401
 from datamodules.text import codec, tokenization
 
 LOADED = {}

@@ -10,6 +10,10 @@ class PacklightError(ValueError):
     """A mistake in the data, the options or the machine. The message says what to do about it."""
 
 
+class UnreadableRow(PacklightError):
+    """A `BadRow` that has stopped the run. The message has its file and line."""
+
+
 class BadRow(PacklightError):
     """A malformed row. The base adds the file and line, and stops or skips as `bad_rows` says."""
 

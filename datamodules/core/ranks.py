@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from datamodules.core.errors import PacklightError, printable
+from datamodules.core.errors import PacklightError, UnreadableRow, printable
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_SIGNS = 1
@@ -44,13 +44,14 @@ def from_first_rank(value: T) -> T:
 @contextmanager
 def together() -> Iterator[None]:
     """If the block fails on any rank, all ranks raise that error, so that none is left waiting for the others."""
-    message = ""
+    failure = None
     try:
         yield
     except PacklightError as error:
-        message = str(error)
-    if first := next(filter(None, gathered(message)), ""):
-        raise PacklightError(first)
+        # A subclass may take other arguments, and could then not be sent.
+        failure = (UnreadableRow if isinstance(error, UnreadableRow) else PacklightError)(str(error))
+    if first := next(filter(None, gathered(failure)), None):
+        raise first
 
 
 def on_first_rank(work: Callable[[], object]) -> None:

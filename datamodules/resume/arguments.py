@@ -2,14 +2,34 @@
 
 import inspect
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import wraps
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from datamodules.core.declaring import plain
 from datamodules.core.errors import PacklightError
 from datamodules.resume.migrations import OLD_DEFAULTS
 from datamodules.sources.source import portable
+
+GIVEN, DEFAULT = "given", "default"
+_ATTRIBUTE = "self."
+_OF_SAVE_HYPERPARAMETERS = ("_hparams_name", "_hparams_initial")
+
+
+class Setting(NamedTuple):
+    value: Any
+    source: str
+    """`given`, `default`, or the kind of stored input that the value is from."""
+
+
+@dataclass(frozen=True)
+class Construction:
+    """How an object was built."""
+
+    init_args: dict[str, Any]
+    derived: dict[str, Any] = field(default_factory=dict)
+    """The options that a subclass's constructor set for its parent, and as `self.NAME` its plain attributes."""
 
 
 class RecordsArguments:
@@ -31,6 +51,8 @@ def _recorded(owner: type, constructor: Any) -> Any:
         if isinstance(self, RecordsArguments):
             vars(self).setdefault("_calls", []).append(_Call(owner, signature.bind(self, *args, **kwargs)))
         constructor(self, *args, **kwargs)
+        if isinstance(self, RecordsArguments) and "_arguments" in vars(self):
+            arguments_of(self).note_attributes(self)
 
     vars(record).update(__signature__=signature, is_recorded=True)
     return record
@@ -41,7 +63,6 @@ class _Call:
 
     def __init__(self, owner: type, bound: inspect.BoundArguments) -> None:
         self.owner = owner
-        self.as_made = bound.args[1:], bound.kwargs
         _, *parameters = bound.signature.parameters.values()
         rest = {p.kind: bound.arguments.get(p.name) for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.args = rest.get(inspect.Parameter.VAR_POSITIONAL) or ()
@@ -69,11 +90,20 @@ class Arguments:
         outermost = {name: call for call in reversed(calls) for name in call.named}
         self._unset = {k: v for k, v in values.items() if k in outermost[k].defaults and outermost[k].defaults[k] is v}
         """The options that neither the caller nor a subclass has chosen, with their defaults."""
-        self._as_made = first.as_made
-        self.inherited: dict[str, Any] | None = None
-        """The values that a stored run has given to some of those. It is None until `inherit` has been called."""
+        self.sources = {name: DEFAULT if name in self._unset.keys() | first.defaults else GIVEN for name in values}
+        """Where each option's value is from."""
+        self._left_out = first.defaults
+        """The arguments that the outermost constructor names and that its caller has left out, with their defaults."""
 
         given = dict(zip(calls[-1].named, first.args, strict=False)) | first.kwargs | first.named
+        passed = given.keys() - first.defaults
+        self._passed = {name: plain(given[name]) for name in passed & self.subclass_options.keys()}
+        self._derived = {k: _savable(v) for k, v in values.items() if k not in self._unset and k not in passed}
+        """The options that a constructor has set for its parent, and as `self.NAME` the attributes that it has set."""
+        self._attributes_of_base: set[str] = set()
+        self._filled: dict[str, Any] = {}
+        """The options and attributes that have been taken from stored inputs."""
+        self._filled_arguments: dict[str, Any] = {}
         given = {name: value for name, value in given.items() if name not in not_stored}
         self._changed: dict[str, Any] = {}
         for name, value in given.items():
@@ -89,37 +119,88 @@ class Arguments:
                 break
             self._stored |= dict.fromkeys(name for name in call.defaults if name not in not_stored)
 
-    def is_unset(self, name: str) -> bool:
-        return name in self._unset
+    def note_attributes(self, instance: Any) -> None:
+        """Call this as each constructor returns. The first to return is that of the base class."""
+        found = vars(instance)
+        found = found | found.get("_modules", {}) | found.get("_parameters", {}) | found.get("_buffers", {})
+        self._attributes_of_base = self._attributes_of_base or {*found, *_OF_SAVE_HYPERPARAMETERS}
+        self._derived |= {_ATTRIBUTE + k: plain(v) for k, v in found.items() if k not in self._attributes_of_base}
 
-    def inherit(self, instance: Any, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """The new values of unset options: the `wanted` ones, and the defaults of any that are no longer inherited.
+    @property
+    def derived(self) -> dict[str, Any]:
+        """What the constructors have made of their arguments, as far as a checkpoint can hold it."""
+        found = {name: self._filled.get(name, value) for name, value in self._derived.items()}
+        return {name: value for name, value in found.items() if _is_plain(value)}
 
-        With them come the options that a subclass's constructor derives from those. Its attributes are set here.
+    def chosen(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that the caller or a subclass has chosen, or that have been assigned since."""
+        transformed = {name: self._derived[name] for name in self._left_out.keys() & self._derived}
+        unchosen = self._unset | transformed | self._filled
+        return {k: v for k, v in hparams.items() if k not in unchosen or plain(v) != plain(unchosen[k])}
+
+    def take(self, instance: Any, settings: Mapping[str, Setting], run: Construction | None) -> dict[str, Any]:
+        """The new values of the options that nobody has chosen. Attributes that follow from them are set here.
+
+        `run` says how the stored run's object was built, if that was of the same class.
         """
-        before, self.inherited = self.inherited or {}, {k: v for k, v in wanted.items() if k in self._unset}
-        options = {name: self._unset[name] for name in before} | self.inherited
-        own = self.subclass_options.keys() & parameters_of(type(instance)).keys()
-        then, now = ({k: v for k, v in (self._unset | values).items() if k in own} for values in (before, options))
-        if plain(then) == plain(now):
-            return options
-        args, kwargs = self._as_made
-        old, new = (type(instance)(*args, **kwargs | values) for values in (then, now))
-        vars(instance).update({k: v for k, v in vars(new).items() if _is_plain(v) and v != vars(old).get(k)})
-        return options | {
-            name: value for name, value in new.hparams.items() if plain(value) != plain(old.hparams[name])
+        chosen = self.chosen(instance.hparams)
+        unchosen = {k: setting for k, setting in settings.items() if k in self.sources and k not in chosen}
+        wanted = {name: setting.value for name, setting in unchosen.items() if setting.source != DEFAULT}
+        defaults = self._unset | self._left_out
+        arguments = {
+            name: value
+            for name, value in wanted.items()
+            if name in self._left_out.keys() | self._unset.keys() & self.subclass_options
+            and plain(value) not in (plain(defaults[name]), self._derived.get(name, plain(defaults[name])))
         }
+        filled = {name: value for name, value in wanted.items() if name in self._unset}
+        filled |= self._effects(arguments, run, type(instance).__name__) if arguments else {}
+        undone = {name: (self._unset | self._derived)[name] for name in self._filled.keys() - filled - chosen.keys()}
+        changes = undone | {k: v for k, v in filled.items() if k not in self._filled or self._filled[k] != v}
+        self._filled, self._filled_arguments = filled, arguments
+        self.sources |= {name: setting.source for name, setting in unchosen.items()}
+        vars(instance).update({k.removeprefix(_ATTRIBUTE): v for k, v in changes.items() if k not in self.sources})
+        return {name: value for name, value in changes.items() if name in self.sources}
+
+    def _effects(self, arguments: dict[str, Any], run: Construction | None, owner: str) -> dict[str, Any]:
+        """What the constructors would have derived from these arguments.
+
+        A constructor runs only once, so this is taken from the stored run. An attribute that holds an argument under
+        the same name simply follows that argument.
+        """
+        defaults = self._unset | self._left_out
+        known = {
+            _ATTRIBUTE + name: value
+            for name, value in arguments.items()
+            if _is_plain(held := self._derived.get(_ATTRIBUTE + name, self)) and held == plain(defaults[name])
+        }
+        if run and all(plain(run.init_args.get(k, v)) == plain(v) for k, v in (self._passed | arguments).items()):
+            # An export's arguments include the options that its subclass had set.
+            stored = {k: v for k, v in run.init_args.items() if k not in self._left_out} | run.derived
+            known |= {name: value for name, value in stored.items() if name in self._derived}
+        if self._derived.keys() - known and (own := [name for name in arguments if name in self._left_out]):
+            spelled = ", ".join(f"{name}={arguments[name]!r}" for name in own)
+            raise PacklightError(
+                f"The stored model was trained with {spelled}, and {owner} has been built with the default. Give the "
+                "value to its constructor, which may derive other things from it."
+            )
+        return known
 
     def to_store(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that build the object again. `hparams` has the options' present values."""
         followed = [name for names in OLD_DEFAULTS.values() for name in names if name in self._unset]
-        return {name: plain(hparams[name]) for name in (*self._stored, *followed) if name in hparams} | self._changed
+        stored = {name: plain(hparams[name]) for name in (*self._stored, *followed) if name in hparams}
+        return stored | {name: self._filled_arguments.get(name, value) for name, value in self._changed.items()}
+
+
+def arguments_of(instance: RecordsArguments) -> Arguments:
+    return vars(instance)["_arguments"]
 
 
 def stored_arguments(instance: Any) -> dict[str, Any]:
     """What a checkpoint needs to build a DataModule or a module again, also one that is not Packlight's."""
     if isinstance(instance, RecordsArguments):
-        return vars(instance)["_arguments"].to_store(instance.hparams)  # type: ignore[attr-defined]
+        return arguments_of(instance).to_store(instance.hparams)  # type: ignore[attr-defined]
     accepted = parameters_of(type(instance))
     return {name: plain(value) for name, value in instance.hparams.items() if name in accepted}
 
@@ -134,6 +215,17 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
             if not any(p.kind is p.VAR_KEYWORD for p in parameters):
                 break
     return found
+
+
+def base_parameters_of(cls: type) -> dict[str, inspect.Parameter]:
+    """Those of `BaseDM` or `BaseTask`, whichever the class extends."""
+    is_ours = issubclass(cls, RecordsArguments)
+    return parameters_of(cls.__mro__[cls.__mro__.index(RecordsArguments) - 1]) if is_ours else {}
+
+
+def lineage(cls: type) -> tuple[type, ...]:
+    """A class, and those between it and the base that all tasks share."""
+    return cls.__mro__[: cls.__mro__.index(RecordsArguments) - 1]
 
 
 def _final_values(calls: list[_Call]) -> dict[str, Any]:

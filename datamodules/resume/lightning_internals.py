@@ -5,7 +5,9 @@ weights as the stored run had them. And its own way to resume depends on the hoo
 counts micro-batches where a change of ranks needs optimizer steps, and drifts over repeated resumptions.
 """
 
+import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -18,7 +20,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from lightning.pytorch.core import saving
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _call_callback_hooks
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -26,14 +28,17 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
+from datamodules.core.errors import PacklightError
 from datamodules.core.patching import replaced
 from datamodules.options import DataOptions
-from datamodules.resume.arguments import parameters_of
+from datamodules.resume.arguments import arguments_of, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS
 from datamodules.resume.record import Position, RunRecord
+from datamodules.resume.resolver import CHECKPOINT
+from datamodules.resume.stored import LAST, checkpoint_to_use
 
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
-_CALLBACK = "[Callback]"
+_CALLBACK, _FAILED_ACTION = "[Callback]", "packlight_action"
 _BEING_LOADED: ContextVar[RunRecord | None] = ContextVar("being_loaded", default=None)
 
 
@@ -43,6 +48,26 @@ _BEING_LOADED: ContextVar[RunRecord | None] = ContextVar("being_loaded", default
 def watch(trainer: Trainer) -> None:
     """Makes each later `fit`, `validate`, `test` or `predict` of this Trainer known to `stored_run`."""
     vars(trainer)["_run"] = partial(_run_watched, trainer)
+    vars(trainer._checkpoint_connector)["_parse_ckpt_path"] = partial(_parse_ckpt_path, trainer)
+
+
+def _parse_ckpt_path(trainer: Any, fn: TrainerFn, path: Any, **options: Any) -> Any:
+    """Makes `ckpt_path` take a run's folder, and makes "last" mean the `last.ckpt` in the Trainer's own folder."""
+    connector = trainer._checkpoint_connector
+    parse = partial(type(connector)._parse_ckpt_path, connector, fn, **options)
+    if path == LAST:
+        with warnings.catch_warnings(action="ignore"):  # Lightning warns if its own callbacks have saved none.
+            saved = [parse(LAST), checkpoint_to_use(trainer.default_root_dir, is_fit=True)]
+        if local := [file for file in saved if file and os.path.isfile(file)]:
+            return max(local, key=os.path.getmtime)
+        if saved[0]:
+            return saved[0]
+        path = trainer.default_root_dir
+    is_lightnings = path in (None, "best", "hpc") or str(path).startswith("registry")
+    # A checkpoint of DeepSpeed is a folder itself.
+    if not is_lightnings and not isinstance(trainer.strategy, DeepSpeedStrategy):
+        path = checkpoint_to_use(path, fn == TrainerFn.FITTING)
+    return parse(path)
 
 
 def stored_run(trainer: Trainer | None) -> RunRecord | None:
@@ -104,6 +129,9 @@ class _RunningCall:
         try:
             with self._profile(action) as profiled:
                 yield profiled
+        except Exception as error:
+            vars(error).setdefault(_FAILED_ACTION, action)
+            raise
         finally:
             self.actions.pop()
 
@@ -123,10 +151,14 @@ class LoadsWithRecord:
                 checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].pop(name, None)
             with restoring(checkpoint):
                 loaded: Any = load_state(cls, checkpoint, **options)
+                sources = arguments_of(loaded).sources
+                sources |= dict.fromkeys(checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].keys() - kwargs, CHECKPOINT)
                 if is_data:
                     loaded.follow_run(_BEING_LOADED.get())
                 return loaded
 
+        if args and isinstance(args[0], str | Path):
+            args = checkpoint_to_use(args[0], is_fit=False), *args[1:]
         with replaced(saving, "_load_state", load_with_record):
             return super().load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
@@ -288,6 +320,13 @@ def _only(trainer: Any, keys: list[str]) -> Iterator[None]:
 
 
 # Smaller matters.
+
+
+def is_missing_metric(trainer: Any, error: BaseException) -> bool:
+    """Whether the error comes from a callback that monitors a metric which the run does not log."""
+    failed = getattr(error, _FAILED_ACTION, "").rpartition(".")[0].removeprefix(_CALLBACK)
+    monitors = [getattr(callback, "monitor", None) for callback in trainer.callbacks if callback.state_key == failed]
+    return not isinstance(error, PacklightError) and any(m and m not in trainer.callback_metrics for m in monitors)
 
 
 def is_handing_back(trainer: Trainer | None) -> bool:

@@ -90,11 +90,13 @@ def migrated_export(saved: Saved) -> Saved:
     return parts | found | {"lacks": lacks, "starts": starts}
 
 
-def missing_in_config(text: str) -> dict[str, Saved]:
-    """For the `model` and the `data` of a run's `config.yaml`, the old defaults of options that its release lacked."""
+def missing_in_config(text: str) -> Saved:
+    """The old defaults of the options that the release of a run's `config.yaml` lacked, named as flags are."""
     config = yaml.safe_load(text) if text.startswith(SAVED_CONFIG) else {}
     saved = {part: config[part].get("init_args", {}) for part in OLD_DEFAULTS if isinstance(config.get(part), dict)}
-    return {part: {k: v for k, v in OLD_DEFAULTS[part].items() if k not in options} for part, options in saved.items()}
+    return {
+        f"{part}.{k}": v for part, options in saved.items() for k, v in OLD_DEFAULTS[part].items() if k not in options
+    }
 
 
 def conventions_of(options: Saved) -> Saved:

@@ -11,7 +11,8 @@ import torch
 from datamodules.core.conventions import Conventions
 from datamodules.core.errors import PacklightError, first_line
 from datamodules.options import DataOptions
-from datamodules.resume.arguments import parameters_of, stored_arguments
+from datamodules.resume import private_records
+from datamodules.resume.arguments import Construction, RecordsArguments, arguments_of, parameters_of, stored_arguments
 from datamodules.resume.migrations import FORMAT_VERSION, KEY, OLD_DEFAULTS, REMOVED_OPTIONS, migrated, migrated_export
 from datamodules.store.overlap import remembered_together
 from datamodules.store.split import HeldOut
@@ -20,18 +21,20 @@ from datamodules.text.pretrained import Pretrained
 CALLBACKS_KEY = "packlight_callbacks"
 NOTES = "packlight.json"
 """Our own file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
+LOCAL = "(a local path)"
+"""What an export's published record has in place of a path."""
 
 
-@dataclass(frozen=True)
-class Recipe:
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Construction):
     """A class, and the arguments that build the run's DataModule or model again."""
 
     class_path: str
-    init_args: dict[str, Any]
 
     @classmethod
     def of(cls, instance: Any) -> "Recipe":
-        return cls(class_path(type(instance)), stored_arguments(instance))
+        derived = arguments_of(instance).derived if isinstance(instance, RecordsArguments) else {}
+        return cls(stored_arguments(instance), derived, class_path=class_path(type(instance)))
 
     def arguments_for(self, cls: type) -> dict[str, Any]:
         """A class whose constructor does not take one of the `OLD_DEFAULTS` gets that when it joins a run."""
@@ -147,6 +150,10 @@ class RunRecord:
     """The 64-bit keys of the training rows."""
     trained_conversations: bytes = b""
     """The hashes by which format 3 knew the training rows, if a run of that format has trained the weights."""
+    has_unknown_rows: bool = False
+    """Whether the weights were also trained on rows of which there is no record."""
+    validation: dict[str, float] = field(default_factory=dict)
+    """The metrics of these very weights, if they have been validated."""
     is_before_format_4: bool = False
     old_defaults: dict[str, Any] = field(default_factory=dict)
     """The values of the data's options whose defaults have changed, for a checkpoint that has no `data`."""
@@ -154,6 +161,8 @@ class RunRecord:
     # Only an export has these.
     lineage: list[str] = field(default_factory=list)
     """The paths of the classes that the run's model and DataModule extend."""
+    fingerprint: str = ""
+    """That of the weights. The private part of the record is kept under it."""
     lacks: str = ""
     """What an earlier release did not record, in words."""
     has_head: bool = False
@@ -189,7 +198,13 @@ class RunRecord:
         has_head = source.adapter_config.get("task_type") == "SEQ_CLS" or any(
             name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
         )
-        return cls(**_typed(migrated_export(config[KEY]) if config.get(KEY) else {}), has_head=has_head)
+        saved = migrated_export(config[KEY]) if config.get(KEY) else {}
+        return cls(**_typed(saved | private_records.read(saved.get("fingerprint"))), has_head=has_head)
+
+    @property
+    def lacks_training_rows(self) -> bool:
+        """Whether a run has trained the weights on rows that this record cannot recognise."""
+        return self.has_unknown_rows or bool(self.model and not (self.trained_on or self.trained_conversations))
 
     def followed_options(self, part: str) -> dict[str, Any]:
         """This run's values of those options of its `model` or its `data` whose defaults have changed."""
@@ -212,6 +227,7 @@ def with_training_rows(run: RunRecord, *earlier: RunRecord) -> RunRecord:
         run,
         trained_on=remembered_together(*(own.trained_on for own in runs)),
         trained_conversations=remembered_together(*(own.trained_conversations for own in runs)),
+        has_unknown_rows=run.has_unknown_rows or any(own.lacks_training_rows for own in earlier),
     )
 
 

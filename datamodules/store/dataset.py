@@ -74,7 +74,7 @@ class TaskDataset(Dataset[Example]):
     def generation_prompt(self, row: Row) -> Prompt | None:
         """The prompt that the `generate` command answers, read from a row that may have no replies.
 
-        With None, it is the one that `examples` gives to `self.text.prompt` or `self.text.replies`.
+        With None, or in a subclass that writes only `examples`, it is the first prompt that goes to `self.text`.
         """
         return None
 

@@ -6,19 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.core.errors import BadRow, DropRow, PacklightError
+from datamodules.core.errors import DropRow, PacklightError
 from datamodules.core.example import Example, Tokens
-from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
 from datamodules.formats.spellings import Spellings
 from datamodules.formats.typed_messages import PromptText, as_dicts, as_turns, as_typed, plain_text
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.store.prompts import PromptFinder
 from datamodules.text.encoder import TextEncoder
-
-
-class _Found(Exception):
-    """Carries a prompt out of a subclass's `examples`, whose remaining work is on the replies."""
 
 
 class PromptDataset(MultiRowDataset):
@@ -37,7 +33,7 @@ class PromptDataset(MultiRowDataset):
         super().__init__(text, options, split)
         self._task: TaskDataset = options.task(text, SimpleNamespace(**options.task_options), split)
         self.fields = self._task.fields  # type: ignore[misc]
-        self._reader = next(cls for cls in options.task.__mro__ if "generation_prompt" in vars(cls))
+        self._finder = PromptFinder(self._task)
 
     def group_key(self, row: Row) -> None:
         return None
@@ -73,28 +69,8 @@ class PromptDataset(MultiRowDataset):
         }
 
     def _prompt(self, row: Row) -> Prompt:
-        """The first prompt that the task's `examples` asks for, as a subclass may word it in its own way.
-
-        The class that has a `generation_prompt` answers with that in place of its `examples`, which needs replies.
-        """
-        reader, inherited = self._reader, self._reader.examples
-
-        def examples(task: TaskDataset, given: Row) -> list[Example]:
-            with replaced(reader, "examples", inherited):
-                if prompt := reader.generation_prompt(task, given):
-                    raise _Found(prompt)
-            return inherited(task, given)
-
-        with self.text.noting_prompts() as asked, replaced(reader, "examples", examples):
-            try:
-                self._task.examples(row)
-            except _Found as found:
-                return asked[0] if asked else found.args[0]
-            except (BadRow, DropRow):  # What is wrong with the replies does not matter here.
-                if not asked:
-                    raise
-        if asked:
-            return asked[0]
+        if prompt := self._finder.prompt_of(row):
+            return prompt
         raise PacklightError(
             f"The rows of {type(self._task).__name__} are not prompts for a language model. Read the file with another "
             "DataModule, such as --data SupervisedDM, or give the dataset class a generation_prompt method."

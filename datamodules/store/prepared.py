@@ -28,13 +28,17 @@ from datamodules.sources.cells import brief
 from datamodules.sources.files import TEXT_SUFFIXES, data_suffix
 from datamodules.sources.rules import RULE_OPTIONS, Rules
 from datamodules.sources.source import PREPARED_MARK, STANDING, Absent, Source, portable
+from datamodules.store.exclusion import Exclusion
 from datamodules.store.split import Split
 from datamodules.store.storage import FILES, Store
+from datamodules.text.codec import Codec
+from datamodules.text.pretrained import Pretrained
 from datamodules.text.sampled import HAS_SAMPLES
 from datamodules.text.tokenization import Tokenization
 
 FORMAT_VERSION = 2
 Manifest = dict[str, Any]
+_PROBE = "It's 12345 Apples,  and   E\u0301clair's\tcaf\u00e9.\n\n  \ufb01ne \u4f60\u597d"
 
 
 def fixed_options(options: DataOptions, task_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +59,8 @@ def is_file_of_folder(name: str) -> bool:
 
 
 def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization: Tokenization) -> Manifest:
-    """`head` has the DataModule's path as `data`, the name of its `dataset` class, its `model` and its `options`."""
+    """`head` has the DataModule's path as `data`, the name of its `dataset` class, its `model`, its `options` and
+    the digest of what it has `excluded`."""
     for split in splits:
         shutil.copytree(split.folder, folder / split.name, copy_function=shutil.copyfile)
         (folder / split.name / STANDING).write_bytes(split.standing.tobytes())
@@ -73,6 +78,7 @@ class PreparedFolder:
     name: str
     """Its path or URL."""
     _local: Path | None = None
+    _has_been_used: bool = False
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -82,7 +88,7 @@ class PreparedFolder:
                     system.invalidate_cache()
                     text = system.cat_file(file) if system.exists(file) else None
             else:
-                text = Path(self.name, PREPARED_MARK).expanduser().read_bytes()
+                text = (self._place / PREPARED_MARK).read_bytes()
             manifest = dict(json.loads(text or b""))
         except (OSError, ValueError, TypeError):
             raise self._damaged(f"it has no {PREPARED_MARK} that can be read") from None
@@ -95,10 +101,21 @@ class PreparedFolder:
             raise self._damaged(f"its {PREPARED_MARK} has changed")
         return manifest
 
-    def options_for(self, dataset_class: type) -> dict[str, Any]:
-        """What it gives to the options that the user leaves unset. Another task gets none, and fails `check`."""
-        is_own = self.manifest["dataset"] == dataset_class.__name__
-        return self.manifest["model"] | self.manifest["options"] if is_own else {}
+    def close(self) -> None:
+        """Makes the next use check the files again. They must still be those of the manifest that has been read."""
+        self._has_been_used, self._local = self._has_been_used or self._local is not None, None
+
+    def check_exclude(self, spec: Any, cache: Path) -> None:
+        """Refuses other files to exclude than those that were. Files that are gone can be known only by their names."""
+        found, stored = None, self.manifest.get("excluded")
+        with suppress(PacklightError):
+            found = Exclusion(spec, cache).digest
+        is_same_name = _as_json(portable(spec)) == self.manifest["options"]["exclude"]
+        if not (found == stored if found and stored else is_same_name):
+            raise PacklightError(
+                f"{redacted(self.name)} was prepared without the present content of exclude, so it may hold some of "
+                "those prompts. Prepare the rows again, or leave that option out."
+            )
 
     def check(self, dataset_class: type, options: Mapping[str, Any], tokenization: Tokenization) -> None:
         """Refuses a DataModule that would have made other examples of the same rows."""
@@ -108,13 +125,13 @@ class PreparedFolder:
                 f"{name} was prepared for {manifest['data']}. Give that as --data, or prepare the rows again."
             )
         for option, value in manifest["options"].items():
-            if options.get(option, value) != value:
+            if option != "exclude" and options.get(option, value) != value:
                 raise PacklightError(
                     f"{name} was prepared with {option} {brief(value)}, and this run has {brief(options[option])}. "
                     "Leave that option out, or prepare the rows again."
                 )
         for part, digest in _identity(tokenization).items():
-            if manifest["tokenizer"][part] != digest:
+            if (manifest["tokenizer"].get(part) or self._merges_of_model(digest)) != digest:
                 raise PacklightError(
                     f"{name} was prepared with the {part} of {manifest['model']['model_name']}, and this model has "
                     "another. Choose a model that has the same, or prepare the rows again."
@@ -138,14 +155,32 @@ class PreparedFolder:
             )
         return split
 
+    def _merges_of_model(self, default: str) -> str:
+        """Format 1 did not record the merges, so those of the model that it names stand in, while that exists."""
+        with suppress(PacklightError):
+            model = self.manifest["model"]
+            return _merges_digest(Codec(Pretrained(model["model_name"], model["revision"])))
+        return default
+
+    @property
+    def _place(self) -> Path:
+        """If `prepare` was killed while it replaced the folder, the earlier one is still beside its place."""
+        path = Path(self.name).expanduser()
+        return earlier if not path.exists() and (earlier := earlier_place(path.resolve())).exists() else path
+
     def _checked(self, cache: Path) -> Path:
         """The folder on this machine, once all its files have been found whole. One at a URL is copied to the cache."""
         if self._local is None:
-            self._local = self._downloaded(cache) if is_url(self.name) else self._whole(Path(self.name).expanduser())
+            self._local = self._downloaded(cache) if is_url(self.name) else self._whole(self._place)
         return self._local
 
     def _whole(self, folder: Path) -> Path:
-        if wrong := self._first_wrong(folder):
+        if (wrong := self._first_wrong(folder)) and self._has_been_used:
+            raise PacklightError(
+                f"The prepared folder {redacted(self.name)} has been replaced or changed since this run first read it. "
+                "Restore it, or make a new DataModule for the new folder."
+            )
+        if wrong:
             raise self._damaged(f"{wrong} is missing or has changed")
         return folder
 
@@ -185,8 +220,21 @@ def _identity(tokenization: Tokenization) -> dict[str, str]:
     vocabulary = sorted(tokenization.codec.tokenizer.get_vocab().items())
     return {
         "tokenizer": digest_of([json.dumps(vocabulary)]),
+        "tokenizer's merges": _merges_digest(tokenization.codec),
         "chat template": digest_of([tokenization.template.original]),
     }
+
+
+def _merges_digest(codec: Codec) -> str:
+    """Of what divides text into tokens besides the vocabulary: a BPE's merges, and what is done to text before them."""
+    merges = json.loads(codec.definition)["model"].get("merges", ())
+    pieces = codec.tokenizer.backend_tokenizer.encode(_PROBE, add_special_tokens=False).tokens
+    return digest_of([*(pair if isinstance(pair, str) else " ".join(pair) for pair in merges), *pieces])
+
+
+def earlier_place(folder: Path) -> Path:
+    """Where a prepared folder waits while a new one takes its place."""
+    return folder.with_name(f".{folder.name}.earlier")
 
 
 def _described(sources: list[Source]) -> list[dict[str, Any]]:

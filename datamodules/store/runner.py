@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong
+from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, UnreadableRow
 from datamodules.core.example import Column, Example, count_targets
 from datamodules.core.patching import replaced
 from datamodules.formats.spellings import Spellings
@@ -32,8 +32,6 @@ from datamodules.text.tokenization import Tokenization
 
 T = TypeVar("T")
 _MOST_UNREAD, _NAME_CHARS = 200, 200
-SKIPPING = "(--data.bad_rows skip leaves such rows out.)"
-"""How the message of a bad row ends."""
 _UNLIMITED = 1 << 30
 _ROWS_LOOKED_AT = 20_000
 _NOT_SCORED = (
@@ -177,7 +175,7 @@ class TaskRunner:
                 where = source.locate(entry.record.line)
                 if isinstance(error, UnknownWinner):
                     raise PacklightError(f"{where}, {error.with_advice(self._values(source, 'winner'))}") from None
-                raise PacklightError(f"{where}, {error} {SKIPPING}") from None
+                raise UnreadableRow(f"{where}, {error} (--data.bad_rows skip leaves such rows out.)") from None
             return None, Remark(BAD_ROW, str(error))
 
     def _values(self, source: Source, field: str) -> set[str]:

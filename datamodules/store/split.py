@@ -142,7 +142,10 @@ class Split:
         self.named_subsets: dict[str, NDArray[np.int64]] = {}
         """The indices of the examples with each value of `metrics_by`."""
         self.subsets: dict[str, NDArray[np.int64]] = {}
-        """The same, but with any examples that the model was trained on in a subset of their own."""
+        """The examples that are evaluated, if they are divided: the same subsets, with any examples that the model was
+        trained on in a subset of their own."""
+        self.is_left_out = False
+        """Whether the model was trained on all examples before this run, which therefore evaluates none of them."""
         self.is_weighted = bool((self.sizes["weight"] != 1).any())
 
     def __len__(self) -> int:

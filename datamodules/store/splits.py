@@ -28,7 +28,7 @@ from datamodules.store.parts import Part
 from datamodules.store.prepared import PreparedFolder, fixed_options
 from datamodules.store.row_keys import keys_of
 from datamodules.store.split import HeldOut, RowKeys, Split
-from datamodules.store.subsets import SEEN, set_apart, subsets_of
+from datamodules.store.subsets import subsets_of
 from datamodules.store.workers import available_cores
 from datamodules.text.encoder import JOINED_STRINGS
 from datamodules.text.tokenization import Tokenization
@@ -78,6 +78,8 @@ class Splits:
         """Gives the rows that a stored run has held out, from the rows, the rule, and a key of those two."""
         self.unchecked: frozenset[str] = frozenset()
         """The splits that a run of an earlier release began with, and that today's checks must not refuse."""
+        self.checks_exclude = False
+        """Whether the user has given `exclude` beside a prepared folder, which must then have used the same files."""
         self.held_out: HeldOut | None = None
         """The rows that are held out, once the training split has been prepared."""
         self._dataset_class, self._task_options, self._metrics_by = dataset_class, task_options, options.metrics_by
@@ -120,15 +122,6 @@ class Splits:
     def seen_examples(self, name: str) -> Ints:
         """The indices of a split's examples that overlap with the rows of the training split."""
         return self[name].examples_of(seen_rows(self[name], self.trained_on, self.options.holdout_by))
-
-    def report_apart(self, name: str, seen: Ints) -> None:
-        """Gives the examples of an evaluation that a model is trained on a subset of their own."""
-        if len(seen):
-            set_apart(split := self[name], seen)
-            self.log.once(
-                f"{len(seen)} of the {len(split)} {name} examples are in this model's training data, and flatter it "
-                f"(first: {split.locate(split.sizes['row'][seen[0]])}). They are reported apart, as {SEEN}."
-            )
 
     def other_keys(self, split: Split, keys_of: Callable[[Example], list[int]]) -> RowKeys:
         """Keys that a split's store does not have. Making them takes as long as preparing it, so they are cached."""
@@ -176,6 +169,8 @@ class Splits:
         """Makes each split read its sources again when it is next used, because the files may have changed."""
         self._closed |= {name: dataset.prepared_split for name, dataset in self._opened.items()}
         self._opened, self._parts = {}, {}
+        if self._folder:
+            self._folder.close()
 
     def succeed(self, earlier: "Splits") -> None:
         """Takes the place of splits that were made with other options, and keeps what a program has added to them."""
@@ -215,6 +210,8 @@ class Splits:
             splits = self._from_sources(name, datasets)
         else:
             self._folder.check(self._dataset_class, fixed_options(self.options, self._task_options), self.tokenization)
+            if name == "train" and self.checks_exclude and self.options.exclude is not None:
+                self._folder.check_exclude(self.options.exclude, self._converter.cache)
             stored = self._folder.split(name, self._converter.cache, self._rules, self.tokenization)
             splits = [stored.with_keys(lambda split: self.other_keys(split, keys_of))]
             if name == "train" and "val" in self.specs and (splits[0].standing < 0).any():

@@ -17,11 +17,13 @@ SEEN, UNSEEN = "seen_in_training", "not_seen_in_training"
 _SOURCE, _BLANK = "source", "(none)"
 
 
-def set_apart(split: Split, seen: NDArray[np.int64]) -> None:
-    """Moves the examples with these indices to a subset of their own."""
-    subsets = split.named_subsets or {UNSEEN: np.arange(len(split))}
-    rest = {name: np.setdiff1d(indices, seen) for name, indices in subsets.items()}
-    split.subsets = {name: indices for name, indices in rest.items() if len(indices)} | {SEEN: seen}
+def set_apart(split: Split, seen: NDArray[np.int64], left_out: NDArray[np.int64]) -> None:
+    """Moves the examples that are `seen` to a subset of their own, and those that are `left_out` to none."""
+    split.subsets, split.is_left_out = split.named_subsets, len(left_out) == len(split)
+    if len(seen) or len(left_out):
+        subsets = split.named_subsets or {UNSEEN: np.arange(len(split))}
+        rest = {name: np.setdiff1d(indices, np.r_[seen, left_out]) for name, indices in subsets.items()}
+        split.subsets = {name: indices for name, indices in (rest | {SEEN: seen}).items() if len(indices)}
 
 
 def subsets_of(split: Split, column: str) -> dict[str, NDArray[np.int64]]:

@@ -1,8 +1,6 @@
 """Turns prompts, replies and conversations into sequences that fit `max_length`."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +9,6 @@ import numpy as np
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Tokens
-from datamodules.core.patching import replaced
 from datamodules.formats.context import Prompt
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.messages import is_decoded_chat, parse_decoded_chat
@@ -83,7 +80,6 @@ class TextEncoder:
         self._splits = overlong in ("split", None)
         self.signs: set[str] = set()
         """What the current row's text shows of its file, like `Row.signs`."""
-        self._asked: deque[Prompt] = deque(maxlen=0)
 
     @property
     def prompt_limit(self) -> int:
@@ -115,11 +111,10 @@ class TextEncoder:
 
         A message with `unfinished: True` was cut off while it was generated, and so gets no end-of-turn token.
         """
-        self._asked.append(asked := Prompt(prompt, tools))
         from_text, typed = partial(self._replies_from_text, as_typed(prompt), tools=tools), as_typed(replies)
         if all(sampled.sampled_text(reply) is None for reply in typed):
             return from_text(typed)
-        return sampled.encode_replies(asked, typed, from_text, self.max_length, opening=1)
+        return sampled.encode_replies(Prompt(prompt, tools), typed, from_text, self.max_length, opening=1)
 
     def as_sampled(
         self, row: Row, prompt: str | list[MessageDict], replies: list[Any], tools: Tools = None
@@ -167,7 +162,6 @@ class TextEncoder:
         """
         if not any(isinstance(reply, list) for reply in replies):
             return [[tokens] for tokens in self.replies(prompt, replies, tools)]
-        self._asked.append(Prompt(prompt, tools))
         opening = self._turns(as_typed(prompt))
         rests = [as_turns(reply, "assistant") for reply in as_typed(replies)]
         sides = [_up_to_last_target(opening + rest, len(opening)) for rest in rests]
@@ -186,7 +180,6 @@ class TextEncoder:
 
     def prompt(self, prompt: str | list[MessageDict], tools: Tools = None) -> Tokens:
         """A prompt to generate from, with nothing supervised."""
-        self._asked.append(Prompt(prompt, tools))
         limit = self.prompt_limit
         if self._joins_strings and isinstance(prompt, str):
             tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
@@ -226,12 +219,6 @@ class TextEncoder:
         if escaped != value:
             self._template.notes.add("control_token_kept_as_text")
         return escaped
-
-    @contextmanager
-    def noting_prompts(self) -> Iterator[Sequence[Prompt]]:
-        """Gives the prompts that `replies`, `continuations` and `prompt` are asked to encode in this block."""
-        with replaced(self, "_asked", deque()):
-            yield self._asked
 
     def _replies_from_text(self, prompt: str | list[Message], replies: list[Any], tools: Tools) -> list[Tokens]:
         last = [turn("assistant", reply) if isinstance(reply, str) else reply for reply in replies]

@@ -1,12 +1,14 @@
 """Says where a model's files are: in a folder or at one commit of the hub, and under which base if it is an adapter."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import GatedRepoError
 from transformers.utils import cached_file
 
 from datamodules.core.errors import PacklightError, first_line
@@ -72,12 +74,13 @@ class Pretrained:
             raise PacklightError(f"{name} of {self.name} cannot be read: {first_line(error)}") from None
 
     def not_loaded(self, problem: str, error: BaseException) -> PacklightError:
-        if "trust_remote_code" in str(error):
+        configs = (self.read_json(name) for name in ("config.json", "tokenizer_config.json"))
+        if isinstance(error, ValueError) and not self.trust_remote_code and any("auto_map" in own for own in configs):
             return PacklightError(
                 f"{self.name} comes with code of its own. If you trust that, give the model as --data.model_name "
                 "with --data.trust_remote_code true. Give the flag in every command, as no checkpoint switches it on."
             )
-        if "gated repo" in str(error):
+        if any(isinstance(cause, GatedRepoError) for cause in _causes(error)):
             return PacklightError(
                 f"{self.name} is gated. Accept its terms on its page of the hub, and then log in with `hf auth login` "
                 "or set HF_TOKEN."
@@ -89,3 +92,9 @@ class Pretrained:
             if found := cached_file(self.name, name, revision=revision):
                 return Path(found)
         return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

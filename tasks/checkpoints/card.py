@@ -1,7 +1,7 @@
 """Writes the model card, which tells people how an export was trained and how to load it."""
 
 import json
-from pathlib import Path
+from collections.abc import Collection
 from textwrap import indent
 from typing import Any
 
@@ -9,14 +9,13 @@ import yaml
 
 from datamodules import BaseDM
 from datamodules.core.declaring import choices_in
-from datamodules.options import CHATML, DATA_OPTIONS, VERBATIM
+from datamodules.options import CHATML, VERBATIM
 from datamodules.resume.arguments import parameters_of, stored_arguments
 from datamodules.text.pretrained import Pretrained
 
 _LEFT_OUT = ("model_name", "cache_dir", "num_workers", "test_data", "predict_data")
 _PUBLIC = ("lora_modules", "special_tokens", "revision")
 """The model's own files show these anyway."""
-_OF_A_SOURCE = ("path", "config", "split", "revision", "weight")
 _WITHHELD = "(not shown)"
 _ADAPTER_USE = """\
 tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -27,20 +26,22 @@ model = PeftModel.from_pretrained(base, folder)
 """
 
 
-def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool, note: str) -> str:
-    """Cards are published, so a path appears only as its last part, and the user's text not at all."""
-    base = source.base
+def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool) -> str:
+    """Cards are published, so they name no file or folder, and show no text of the user's."""
+    base, on_hub = source.base, module.model_weights.commits.keys()
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["packlight"]}
     header |= {} if base.is_folder else {"base_model": base.name}
     run = {
-        "base_model": _short(base.name),
-        **({"base_commit": base.commit} if base.commit else {}),
-        **({"starting_adapter": _short(source.name)} if source is not base else {}),
+        **({} if base.is_folder else {"base_model": base.name, "base_commit": base.commit}),
+        **({} if source is base or source.is_folder else {"starting_adapter": source.name}),
         "task": type(data).__name__,
         "model": type(module).__name__,
-        "data_options": {"train_data": "the bundled sample"} | _options(data),
-        "model_options": _options(module),
+        "data_options": ({} if data.base_options.has_data else {"train_data": "the bundled sample"})
+        | _options(data, ()),
+        "model_options": _options(module, on_hub),
     }
+    metrics = {name: int(v) if name == "examples" else float(f"{v:.4g}") for name, v in module.last_validation.items()}
+    validation = ["These are its validation metrics:\n", indent(_yaml(metrics), "    ")] if metrics else []
     outputs = module.head_size()
     auto = "AutoModelForCausalLM" if outputs is None else "AutoModelForSequenceClassification"
     use = f"tokenizer = AutoTokenizer.from_pretrained(folder)\nmodel = {auto}.from_pretrained(folder)\n"
@@ -54,38 +55,27 @@ def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool, 
         [
             f"---\n{_yaml(header)}---\n",
             f"# {type(module).__name__}{' adapter' * is_adapter}\n",
-            "Trained with Packlight. These are its base model, its data, and the options that are not the defaults:\n",
+            "Trained with Packlight. These are its classes, and the options that are not the defaults:\n",
             indent(_yaml(run), "    "),
+            *validation,
             "Give this folder to Packlight as `model_name`, or load it so:\n",
             indent(use, "    "),
-            *([f"{note}\n"] if note else []),
         ]
     )
 
 
-def _options(part: Any) -> dict[str, Any]:
+def _options(part: Any, hub_models: Collection[str]) -> dict[str, Any]:
     defaults = {name: parameter.default for name, parameter in parameters_of(type(part)).items()}
     given, defaults = (json.loads(json.dumps(options, default=repr)) for options in (stored_arguments(part), defaults))
     options = {k: v for k, v in sorted(given.items()) if k not in _LEFT_OUT and v != defaults.get(k)}
     words = {word for parameter in parameters_of(type(part)).values() for word in choices_in(parameter.annotation)}
-    return {name: _published(name, value, words | {CHATML, VERBATIM}) for name, value in options.items()}
+    return {name: _published(name, value, words | {CHATML, VERBATIM, *hub_models}) for name, value in options.items()}
 
 
 def _published(name: str, value: Any, words: set[str]) -> Any:
     """Any text but an option's own words may be the user's data, such as a system prompt or a filter's values."""
-    if name in (*DATA_OPTIONS, "reference_name"):
-        return _short(value)
     is_own_word = isinstance(value, str) and value in words
     return value if is_own_word or isinstance(value, int | float | None) or name in _PUBLIC else _WITHHELD
-
-
-def _short(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_short, value))
-    if isinstance(value, dict):
-        return {k: _short(v) if k in _OF_A_SOURCE else _WITHHELD for k, v in value.items()}
-    is_local = isinstance(value, str) and (value.startswith(("/", "~", ".")) or Path(value).exists())
-    return Path(value).name if is_local else value
 
 
 def _yaml(value: Any) -> str:

@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from transformers import AutoTokenizer
 
 from datamodules import BaseDM, check_choice
-from datamodules.core.errors import PacklightError, first_line
+from datamodules.core.errors import PacklightError, first_line, printable
 from datamodules.core.writing import check_writable, replacing_folder
+from datamodules.resume import private_records
 from datamodules.resume.migrations import KEY
 from tasks.checkpoints.card import model_card
+from tasks.checkpoints.export_record import export_record
 from tasks.checkpoints.forms import Adapter, Merged
 from tasks.checkpoints.probe import mismatch
-from tasks.checkpoints.scoring import export_record
+from tasks.checkpoints.rounding import rounding_advice
 from tasks.weights.dtypes import STORED, unrounded_weights
+from tasks.weights.fingerprint import state_fingerprint
 from tasks.weights.loading import FILE_ERRORS, weights_digest
 from tasks.weights.model_weights import ModelWeights
 
@@ -28,8 +31,11 @@ _NEW_PAD = "<|pad|>"
 
 def export_model(
     module: Any, data: BaseDM, folder: str | os.PathLike[str], adapter: bool, dtype: str | None, is_last_use: bool
-) -> None:
-    """If this `is_last_use`, the module gives up its weights, so that the process holds one copy at a time."""
+) -> float | None:
+    """If this `is_last_use`, the module gives up its weights, so that the process holds one copy at a time.
+
+    For a whole model in float32, it gives the share of the training that loading the export in bf16 would keep.
+    """
     weights: ModelWeights = module.model_weights
     blueprint, provenance = weights.blueprint, weights.provenance
     if dtype is not None:
@@ -37,7 +43,7 @@ def export_model(
     if adapter and not blueprint.lora:
         raise PacklightError("This run trained all weights, so it has no adapter. Export it without --adapter.")
     if (model := weights.whole_model(module.backbone)) is None:
-        return
+        return None
     output = check_destination(folder)
     if adapter and provenance.has_merged_adapter:
         raise PacklightError(
@@ -56,24 +62,28 @@ def export_model(
         exact = unrounded_weights(model, blueprint.unrounded) if blueprint.lora else {}
         variant = Merged(model, blueprint, provenance.tokens, held, exact, weights.start_state)
         del exact
-    export = _Export(module, data, variant, getattr(torch, dtype) if dtype else None)
+    export = _Export(module, data, variant, getattr(torch, dtype) if dtype else None, state_fingerprint(model))
     del model
     if is_last_use:
         del module.backbone
     export.write(output, frees_weights=is_last_use)
+    return variant.kept_in_bf16
 
 
 class _Export:
     """Gathers all that the folder needs from a module, which can then give up its weights before `write` is called."""
 
-    def __init__(self, module: Any, data: BaseDM, weights: Merged | Adapter, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, module: Any, data: BaseDM, weights: Merged | Adapter, dtype: torch.dtype | None, fingerprint: str
+    ) -> None:
         text, is_policy = data.tokenization, module.head_size() is None
         self._weights, self._dtype, self._original_tokenizer = weights, dtype, data.tokenizer
         self._tokenizer = tokenizer = copy.deepcopy(data.tokenizer)
-        self._card = model_card(module, data, weights.source, weights.is_adapter, weights.serving_note)
+        self._card = model_card(module, data, weights.source, weights.is_adapter)
+        self._fingerprint, self._record = fingerprint, export_record(module, data, fingerprint)
         self._sample = f"A probe: {' '.join(text.trained_tokens)}\n{text.template.stop}"
 
-        settings = {**module.exported_config(data), KEY: export_record(module, data)}
+        settings = {**module.exported_config(data), KEY: self._record.public}
         template, for_tools = (t.original if is_policy else t.source for t in (text.template, text.tool_template))
         if is_policy:
             known = weights.generation_config.eos_token_id
@@ -109,10 +119,17 @@ class _Export:
             if weights.generation_config is not None:
                 weights.generation_config.to_json_file(folder / "generation_config.json")
             self._tokenizer.save_pretrained(folder)
-            (folder / "README.md").write_text(self._card, encoding="utf-8")
+            notes = filter(None, (weights.serving_note, _rounding_note(weights.kept_in_bf16)))
+            (folder / "README.md").write_text("\n".join([self._card, *(f"{note}\n" for note in notes)]), "utf-8")
             if frees_weights:
                 gc.collect()
             self._check(folder, rows)
+        try:
+            private_records.write(self._fingerprint, self._record.private)
+        except PacklightError as error:
+            rank_zero_warn(f"The export's training rows and local reference are not remembered. {error}")
+        if defaults := self._record.public["data"]["init_args"].get("defaults"):
+            rank_zero_info(printable(f"The export's config holds these defaults of the model's input: {defaults}"))
         if weights.serving_note:
             rank_zero_info(weights.serving_note)
 
@@ -132,6 +149,11 @@ class _Export:
             f"Checked: on a probe, the export{rounding} has an error of at most {errors.max():.2g}, and "
             f"{errors.mean():.2g} on average, in its {'log-probs' if errors.ndim == 3 else 'scores'}."
         )
+
+
+def _rounding_note(kept: float | None) -> str:
+    advice = rounding_advice(kept)
+    return advice and f"{advice} Load it in float32, or use an export that was made with `--dtype bfloat16`."
 
 
 def check_destination(name: str | os.PathLike[str]) -> Path:

@@ -16,11 +16,12 @@ from datamodules import BaseDM, PacklightError
 from datamodules.core.declaring import plain
 from datamodules.core.ranks import global_seed
 from datamodules.core.writing import replacing
+from datamodules.resume.lightning_internals import is_missing_metric
 from datamodules.resume.migrations import KEY
 from datamodules.resume.record import Recipe, RunRecord
+from datamodules.resume.resolver import BATCH_SETTINGS
+from datamodules.resume.stored import LAST_FILE
 
-BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
-"""Trainer settings that count batches, and so hold only for the same devices and batch size."""
 _TRAINER_SETTINGS = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "check_val_every_n_epoch", "limit_val_batches"),
     *("gradient_clip_val", "precision", *BATCH_SETTINGS),
@@ -57,7 +58,7 @@ def rebuild_datamodule(recipe: Recipe) -> BaseDM:
 
 def last_checkpoint(folder: str) -> str:
     """The folder may be a URL, which `Path` would change."""
-    return os.path.join(folder, "last.ckpt")
+    return os.path.join(folder, LAST_FILE)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -71,10 +72,6 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             torch.save(checkpoint, file)
 
 
-def is_missing_metric(error: BaseException) -> bool:
-    return str(error).startswith(("Early stopping conditioned on", "`ModelCheckpoint(monitor="))
-
-
 class SaveLast(Checkpoint):
     """Writes `last.ckpt` at the end of each epoch."""
 
@@ -83,7 +80,7 @@ class SaveLast(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Saves the run if a callback's metric is missing, since that shows only after a whole epoch."""
-        if is_missing_metric(exception):
+        if is_missing_metric(trainer, exception):
             self.on_train_epoch_end(trainer, pl_module)
             rank_zero_info(f"\nThe run so far is in {last_checkpoint(trainer.default_root_dir)}")
 
@@ -117,7 +114,7 @@ class SaveBest(ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(trainer, "datamodule", None)
-        if not trainer.enable_validation or (isinstance(data, BaseDM) and not data.has_split("val")):
+        if not trainer.enable_validation or (isinstance(data, BaseDM) and not data.validates):
             raise PacklightError(
                 "The best checkpoint is chosen by validation, and there is none. Give --data.val_data."
             )

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from datamodules.core.errors import PacklightError
 from datamodules.core.patching import replaced
 from datamodules.resume.record import NOTES
 from datamodules.text.pretrained import Pretrained
 from tasks.backbone.view import ModelView, matrix_of
 from tasks.checkpoints.probe import Probe, is_coarse
-from tasks.checkpoints.rounding import round_trained
+from tasks.checkpoints.rounding import kept_in_bf16, round_trained
 from tasks.weights.blueprint import Blueprint
 from tasks.weights.dtypes import Dtypes, cast_weights
 from tasks.weights.loading import load_model, weights_digest
@@ -38,6 +39,8 @@ class Merged:
 
     is_adapter = False
     serving_note = ""
+    kept_in_bf16: float | None = None
+    """For float32 weights that have been saved, the share of the training that loading them in bf16 keeps."""
 
     def __init__(
         self,
@@ -69,14 +72,19 @@ class Merged:
     def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
         """Writes the weights, with at least this many embeddings, and lets go of them."""
         model, self._model, self._dtype = self._model, None, dtype or self._dtype
-        updates = self._updates(model) if self._dtype.itemsize < 4 else {}
+        is_rounded, updates = self._dtype.itemsize < 4, {}
+        with suppress(*[PacklightError] * (not is_rounded)):  # A float32 export does not need the starting model.
+            updates = self._updates(model)
         for weight in updates if self._blueprint.lora else ():  # A merge in half precision would round to nearest.
             weight.data = weight.data.float()
         merge_lora(model)
         forget_quantization(model)
         if dtype:  # Rounding would hide a small fault in the merge.
             self.probe.check(model)
-        round_trained(updates, self._dtype)
+        if is_rounded:
+            round_trained(updates, self._dtype)
+        elif updates:
+            self.kept_in_bf16 = kept_in_bf16(updates)
         del updates
         if rows > row_count(model):
             with torch.random.fork_rng(devices=[]):
@@ -110,6 +118,7 @@ class Adapter:
     """A PEFT adapter, with any new head and trained token rows."""
 
     is_adapter = True
+    kept_in_bf16 = None
 
     def __init__(
         self,

@@ -35,6 +35,23 @@ def round_trained(updates: Mapping[nn.Parameter, Callable[[], Tensor]], dtype: t
         weight.data = way(weight, dtype).to(weight.dtype)
 
 
+def warn_of_rounding(kept: float | None, remedy: str) -> None:
+    """`kept` is the share of the training that a float32 export keeps if it is loaded in bf16."""
+    if advice := rounding_advice(kept):
+        rank_zero_info(f"{advice} To serve it in bf16, export it so:\n  {remedy}")
+
+
+def rounding_advice(kept: float | None) -> str:
+    if kept is None or kept >= _NEARLY_ALL:
+        return ""
+    return f"Loading this float32 export in bf16, as serving engines do, keeps only {kept:.0%} of the training."
+
+
+@torch.no_grad()
+def kept_in_bf16(updates: Mapping[nn.Parameter, Callable[[], Tensor]]) -> float:
+    return _kept_share(updates, torch.bfloat16, _to_nearest)
+
+
 def _kept_share(updates: Mapping[nn.Parameter, Callable[[], Tensor]], dtype: torch.dtype, way: Round) -> float:
     """1, less the rounding error along the direction of the update, as a share of the update's length."""
     error = length = 0.0

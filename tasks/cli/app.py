@@ -6,21 +6,20 @@ import signal
 import sys
 import time
 import warnings
-from argparse import ArgumentError
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-import torch
+import huggingface_hub.utils
+import lightning
+import transformers
 from lightning.pytorch import Trainer
-from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
-from lightning.pytorch.callbacks.progress import ProgressBar
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
@@ -29,14 +28,16 @@ from datamodules.core.urls import redacted
 from datamodules.core.writing import check_writable
 from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume import lightning_internals
-from datamodules.resume.record import RunRecord
+from datamodules.resume.resolver import GRADIENT_CLIP
 from datamodules.sources.source import without_credentials
 from tasks.backbone.view import is_out_of_memory
 from tasks.base import BaseTask
-from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, is_missing_metric, last_checkpoint
+from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.commands import Commands
 from tasks.cli.compare import compare
+from tasks.cli.loggers import finish_wandb, place_loggers
+from tasks.cli.overview import CLASSES, COMMANDS, program
 from tasks.cli.ownership import (
     RemoveEarlierRun,
     check_replaceable,
@@ -46,9 +47,11 @@ from tasks.cli.ownership import (
     locked,
     new_folder,
 )
+from tasks.cli.parsing import as_list, note_sources, plain_errors, trainer_defaults
+from tasks.cli.run_facts import OpeningWords, heading
 from tasks.cli.run_folder import ClosingWords, MetricsFile, SaveConfig
 from tasks.cli.run_report import RunReport
-from tasks.training.failures import memory_advice
+from tasks.training.failures import advising_on_memory, memory_advice
 from tasks.training.signals import SaveOnSigterm
 
 _NOISE = (
@@ -62,8 +65,8 @@ _NOISE = (
     "exists and is not empty",  # The best checkpoint is kept in the run's folder.
     "Metric `SpearmanCorrcoef`",
 )
-_OUR_COMMANDS = ("validate", "test", "predict", "generate", "inspect", "export", "prepare")
-_COMMANDS = LightningCLI.subcommands() | {name: {"model", "datamodule"} for name in _OUR_COMMANDS}
+_WHOLE_SPLIT = -1
+"""As `num_sanity_val_steps`, this validates the starting weights for the run's report."""
 
 
 class _Parser(LightningArgumentParser):
@@ -77,64 +80,70 @@ class _Parser(LightningArgumentParser):
 
 
 class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
-    def __init__(self, args: list[str], stored: RunRecord, is_seeded: bool, **kwargs: Any) -> None:
-        # Each subcommand's parser takes a while to build, so only the one that is named gets one.
-        self._commands = {args[0]: _COMMANDS[args[0]]} if args[0] in _COMMANDS else _COMMANDS
-        self._stored, self._is_seeded = stored, is_seeded
-        try:
-            with ExitStack() as self._cleanup:
-                super().__init__(args=args, **kwargs)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            # Any one rank may run out of memory, so each speaks for itself.
-            advice = memory_advice(error, getattr(self, "model", None), getattr(self, "trainer", None))
-            print(f"Error: {printable(advice)}", file=sys.stderr, flush=True)
-            sys.exit(1)
+    def __init__(self, command: str, completed: flags.Completed) -> None:
+        self._command, self._completed = command, completed
+        with ExitStack() as self._cleanup, advising_on_memory(self):
+            super().__init__(
+                **completed.classes,
+                args=[command, *completed.flags],
+                parser_class=_Parser,
+                trainer_class=Commands,
+                trainer_defaults={
+                    "log_every_n_steps": 1,
+                    "num_sanity_val_steps": _WHOLE_SPLIT,
+                    "gradient_clip_val": GRADIENT_CLIP,
+                    "enable_model_summary": False,
+                },
+                seed_everything_default=0,
+                save_config_callback=SaveConfig,
+                parser_kwargs={"prog": program(), "epilog": CLASSES},
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        return self._commands
+        """Each subcommand's parser takes a while to build, so only the one that is named gets one."""
+        return {self._command: LightningCLI.subcommands()["fit"] if self._command == "fit" else {"model", "datamodule"}}
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         return super().init_parser(formatter_class=help_text.Formatter, exit_on_error=False, **kwargs)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         self._command_parser = parser
-        if list(self._commands) == ["fit"]:
+        if self._command == "fit":
             parser.add_argument("--overwrite", type=bool, default=False, help="Replace the run that the folder holds.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if args[1:] == [help_text.SHORT]:
             help_text.print_short(args[0], self._command_parser)
             sys.exit(0)
-        try:
+        with plain_errors():
             super().parse_arguments(parser, args)
-        except ArgumentError as error:
-            raise PacklightError(help_text.plain_error(str(error))) from None
 
     def instantiate_classes(self) -> None:
-        """Reports a constructor's complaint about an option without the text that jsonargparse wraps it in."""
-        try:
-            super().instantiate_classes()
-        except (ValueError, MisconfigurationException) as error:
-            cause: BaseException = error
-            while cause.__cause__ and not isinstance(cause, PacklightError):
-                cause = cause.__cause__
-            raise PacklightError(str(cause)) from None
+        given = self.config[self._command]
+        self._folder = given.trainer.default_root_dir
+        if self._command == "fit" and self._folder is None:
+            self._folder = self._cleanup.enter_context(new_folder(given.data.class_path.rpartition(".")[2]))
+        placed = self.config.clone()
+        place_loggers(placed[self._command].trainer.logger, str(self._folder or "runs"))
+        with plain_errors():
+            self.config_init = self.parser.instantiate(placed)
+            self.datamodule, self.model = (self.config_init[self._command][part] for part in ("data", "model"))
+            note_sources(self._completed.settings, data=self.datamodule, model=self.model)
+            self.trainer = self.instantiate_trainer()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         if self.subcommand == "prepare":  # It needs none of the devices that a config or SLURM describes.
             return Commands(accelerator="cpu", devices=1, logger=False, plugins=[LightningEnvironment()])
         config = self.config_init[self.subcommand].trainer
         given, is_fit = self.config[self.subcommand], self.subcommand == "fit"  # `config.yaml` is written from `given`.
-        folder = config.default_root_dir
-        if is_fit and folder is None:
-            folder = self._cleanup.enter_context(new_folder(type(self.datamodule).__name__))
-        elif folder is not None and (is_fit or config.logger is not False):
+        folder = self._folder
+        if folder is not None and (is_fit or config.logger is not False):
             rank_zero_only(check_writable)(last_checkpoint(folder))
         is_requeue = is_fit and is_requeued(folder)
         is_taken = folder is not None and holds_run(folder) and not is_requeue
-        is_others = is_taken and not is_from_run_in(folder, given.ckpt_path, self._stored)
+        is_others = is_taken and not is_from_run_in(folder, given.ckpt_path, self._completed.checkpoint)
         replaces = is_others and is_fit and not config.fast_dev_run
         if replaces:
             start = self.model.hparams.init_from if isinstance(self.model, BaseTask) else None
@@ -143,26 +152,31 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         saves = config.enable_checkpointing is not False and not config.barebones and not config.fast_dev_run
         if config.max_epochs is None and config.max_steps == -1 and config.max_time is None:
             kwargs["max_epochs"] = 1
+        if not is_new and config.num_sanity_val_steps == _WHOLE_SPLIT:
+            kwargs["num_sanity_val_steps"] = 0
+        kwargs |= trainer_defaults(config, self._completed.checkpoint) | {
+            "gradient_clip_val": config.gradient_clip_val or 0
+        }
+        if "precision" in kwargs:
+            kwargs["precision"] = "32-true" if self.subcommand in ("export", "inspect") else kwargs["precision"]
+            given.trainer.precision = kwargs["precision"]
 
-        loggers = [logger for logger in _as_list(config.logger) if isinstance(logger, Logger)]
+        loggers = [logger for logger in as_list(config.logger) if isinstance(logger, Logger)]
+        if any(isinstance(logger, WandbLogger) for logger in loggers):
+            self._cleanup.push(finish_wandb)
         if folder is not None and config.logger is not False and (is_fit or not is_others):
             loggers.insert(0, MetricsFile(str(folder), is_fit, is_new))
-        callbacks, plugins = _without_repeats(_as_list(config.callbacks)), _as_list(config.plugins)
+        callbacks, plugins = _without_repeats(kwargs.pop("callbacks")), as_list(config.plugins)
         if replaces:
             callbacks.insert(0, RemoveEarlierRun())
         if saves:
             callbacks.append(SaveLast())
         if not config.fast_dev_run:
-            callbacks += [RunReport(), ClosingWords()] if is_fit else []
+            callbacks = [OpeningWords(), *callbacks, RunReport(), ClosingWords()] if is_fit else callbacks
         if not any(isinstance(callback, SaveOnSigterm) for callback in callbacks):
             callbacks.append(SaveOnSigterm())
-        if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-            callbacks.append(TQDMProgressBar())
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
-        if config.precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
-            precision = _default_precision(str(self.subcommand), self._stored, config.accelerator, config.strategy)
-            kwargs["precision"] = given.trainer.precision = precision
         trainer = super().instantiate_trainer(
             default_root_dir=folder, logger=loggers or False, callbacks=callbacks, plugins=plugins, **kwargs
         )
@@ -171,18 +185,19 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         return trainer
 
     def before_inspect(self) -> None:
-        self.datamodule.follow_run(self._stored)
+        self.datamodule.follow_run(self._completed.checkpoint)
 
     before_export = before_prepare = before_inspect
 
     def before_generate(self) -> None:
-        self.trainer.is_seeded = self._is_seeded  # type: ignore[attr-defined]
+        self.trainer.is_seeded = self._completed.is_seeded  # type: ignore[attr-defined]
 
     def before_predict(self) -> None:
         """A user's module need not record its options, and a journal must know them."""
         self.trainer.model_options = repr(self.config[self.subcommand].model)  # type: ignore[attr-defined]
 
     def fit(self, **kwargs: Any) -> None:
+        rank_zero_info(heading(self.model, self.datamodule))
         try:
             self.trainer.fit(**kwargs)
         except PacklightError:
@@ -191,62 +206,32 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
                 self.trainer.strategy.launcher.kill(signal.SIGKILL)
             raise
         except RuntimeError as error:
-            if is_missing_metric(error):
+            if lightning_internals.is_missing_metric(self.trainer, error):
                 raise PacklightError(str(error)) from None
             raise
 
 
-def main(args: list[str] | None = None) -> None:
-    args = sys.argv[1:] if args is None else list(args)
+def run(words: list[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # So that `--data module.Class` finds a file in the working folder.
-    for message in _NOISE:
-        warnings.filterwarnings("ignore", f".*{message}")
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_chatter)
+    _silence_libraries()
+    command, *rest = words
     try:
-        if args[:1] == ["compare"]:
-            compare(args[1:], _run_command)
-        else:
-            _run_command(args)
+        if command not in COMMANDS:
+            raise PacklightError(f"There is no command '{command}'. Begin with one of: {', '.join(COMMANDS)}.")
+        compare(rest) if command == "compare" else _CLI(command, flags.complete(command, rest))
     except (PacklightError, MisconfigurationException) as error:
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"Error: {printable(redacted(str(error)))}", file=sys.stderr, flush=True)
         else:
             time.sleep(2)  # Launchers end all ranks when one exits, and the first has yet to speak.
         sys.exit(1)
-
-
-def _run_command(args: list[str]) -> LightningCLI:
-    is_command = bool(args) and args[0] in _COMMANDS
-    completed = flags.complete(args[0], args[1:]) if is_command else flags.Completed(args[1:])
-    args[1:], classes, stored, is_seeded = completed
-    return _CLI(
-        **classes,
-        stored=stored,
-        is_seeded=is_seeded,
-        parser_class=_Parser,
-        trainer_class=Commands,
-        trainer_defaults={
-            "log_every_n_steps": 1,
-            "num_sanity_val_steps": 0,
-            "gradient_clip_val": 1.0,
-            "enable_model_summary": False,
-        },
-        seed_everything_default=0,
-        save_config_callback=SaveConfig,
-        parser_kwargs={
-            "prog": help_text.program(),
-            "description": help_text.DESCRIPTION,
-            "epilog": help_text.classes(),
-        },
-        auto_configure_optimizers=False,
-        load_from_checkpoint_support=False,
-        args=args or ["--help"],
-    )
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list) else [value] if value else []
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        # Any one rank may run out of memory, so each speaks for itself.
+        print(f"Error: {printable(memory_advice(error, None, None))}", file=sys.stderr, flush=True)
+        sys.exit(1)
 
 
 def _without_repeats(callbacks: list[Any]) -> list[Any]:
@@ -255,17 +240,20 @@ def _without_repeats(callbacks: list[Any]) -> list[Any]:
     return list(dict(zip(keys, callbacks, strict=True)).values())
 
 
-def _is_not_chatter(record: logging.LogRecord) -> bool:
-    return not any(word in record.getMessage() for word in ("Tip:", "TPU available"))
+def _silence_libraries() -> None:
+    """Their warnings stay, except those that do not apply here, and so do the bars of downloads."""
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", f".*{message}")
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        for handler in logging.getLogger(name).handlers:
+            handler.addFilter(_is_worth_reading)
+    if not huggingface_hub.utils.are_progress_bars_disabled():
+        transformers.logging.disable_progress_bar()
+        huggingface_hub.utils.enable_progress_bars()
 
 
-def _default_precision(command: str, stored: RunRecord, accelerator: Any, strategy: Any) -> str:
-    """That of the command's checkpoint, or else the fastest that the device has."""
-    if command in ("export", "inspect"):
-        return "32-true"
-    if precision := stored.trainer.get("precision"):
-        return precision
-    wants_gpu = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
-    # Asking the GPU starts CUDA, after which a process cannot fork.
-    can_ask = wants_gpu and CUDAAccelerator.is_available() and strategy not in ("ddp_fork", "ddp_notebook")
-    return "bf16-mixed" if can_ask and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+def _is_worth_reading(record: logging.LogRecord) -> bool:
+    """Of Lightning's notices, only those of callbacks and of the choice of precision add to the run's own lines."""
+    path = Path(record.pathname)
+    is_notice = record.levelno <= logging.INFO and path.is_relative_to(Path(lightning.__file__).parent)
+    return not is_notice or "callbacks" in path.parts[-3:] or path.stem == "accelerator_connector"

@@ -1,6 +1,7 @@
 """The commands that Packlight adds or changes. LightningCLI makes a subcommand of each Trainer method."""
 
 import json as jsonlib
+import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -22,11 +23,14 @@ from datamodules.resume.record import read_checkpoint
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask, has_own_head
 from tasks.checkpoints.export import check_destination, export_model
+from tasks.checkpoints.rounding import warn_of_rounding
 from tasks.cli.destinations import anywhere, output_file
 from tasks.cli.generate import prompts_of, sampling_step
 from tasks.cli.outputs import ShowResults, WriteResults
+from tasks.cli.overview import program
 from tasks.cli.ownership import results_file
 from tasks.cli.prepare import prepare
+from tasks.cli.run_report import final_validation
 from tasks.evaluation.table import Table
 
 
@@ -50,7 +54,7 @@ class Commands(Trainer):
         """Prints the metrics on val_data, or on the rows that are held out of train_data.
 
         Args:
-            ckpt_path: The checkpoint to evaluate; without one, the model is used as it is loaded.
+            ckpt_path: The checkpoint or run's folder to evaluate; without one, the model is used as it is loaded.
             output: Also write each row's results and loss to this JSONL file.
             verbose: Print the table of metrics.
             weights_only: Passed to `torch.load`.
@@ -70,7 +74,7 @@ class Commands(Trainer):
         """Prints the metrics on test_data, and writes them with their intervals to a file.
 
         Args:
-            ckpt_path: The checkpoint to evaluate; without one, the model is used as it is loaded.
+            ckpt_path: The checkpoint or run's folder to evaluate; without one, the model is used as it is loaded.
             output: Also write each row's results and loss to this JSONL file.
             verbose: Print the table of metrics.
             weights_only: Passed to `torch.load`.
@@ -198,8 +202,11 @@ class Commands(Trainer):
             path = check_destination(local)
             model.trainer, self.datamodule = self, datamodule
             _restore(model, ckpt_path)
-            export_model(model, datamodule, path, adapter, dtype, is_last_use=True)
+            model.last_validation = model.last_validation or final_validation(ckpt_path)
+            kept = export_model(model, datamodule, path, adapter, dtype, is_last_use=True)
         rank_zero_info(f"The {'adapter' if adapter else 'model'} is in {redacted(output)}")
+        paths = shlex.quote(ckpt_path), shlex.quote(f"{redacted(output).rstrip('/')}-bf16")
+        warn_of_rounding(kept, f"{program()} export --ckpt_path {paths[0]} --output {paths[1]} --dtype bfloat16")
 
     def _predict_into(self, path: Path, model: Any, data: BaseDM, ckpt_path: str | None, settings: Any = None) -> None:
         settings = settings if isinstance(model, BaseTask) else self.model_options

@@ -1,4 +1,4 @@
-"""The `compare` command. It runs `test`, `generate` and `predict` on one model at a time, and pairs their rows."""
+"""The `compare` command. It evaluates one model at a time, and pairs their rows."""
 
 import argparse
 import gc
@@ -6,40 +6,41 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from datamodules import PacklightError
+from datamodules import BaseDM, GroupDM, PacklightError
+from datamodules.core.errors import UnreadableRow
 from datamodules.core.ranks import from_first_rank, rank_and_count
 from datamodules.core.urls import redacted
 from datamodules.report.line_files import Line
 from datamodules.resume.arguments import parameters_of
-from datamodules.resume.stored_splits import seen_examples
+from datamodules.resume.resolver import Request, resolve
+from datamodules.resume.stored import Stored
 from datamodules.store.account import FILTERED
-from datamodules.store.runner import SKIPPING
 from datamodules.store.subsets import subsets_of
-from tasks.cli import flags as command_line
-from tasks.cli.contestants import Contest, Contestant
+from tasks.cli.commands import Commands
+from tasks.cli.compared import ComparedModel, ModelPair
 from tasks.cli.destinations import output_file
-from tasks.cli.help_text import program
+from tasks.cli.flags import Pairs, for_parser, given_by, pairs_of
+from tasks.cli.overview import program
+from tasks.cli.parsing import Evaluations
 from tasks.evaluation.comparison import Comparison
 from tasks.evaluation.judging import Answers, Judged, add_judgement
 from tasks.evaluation.pages import write_comparison_page
 from tasks.evaluation.scoring import Scored, add_scores
 from tasks.reward import RewardModel
+from tasks.training.failures import advising_on_memory
 from tasks.weights.loading import is_same_vocabulary
 
-Run = Callable[[list[str]], Any]
-"""Runs a command line, and gives its LightningCLI."""
-_SAMPLING = ("samples", "temperature", "top_p", "max_new_tokens")
+_SAMPLING = {"samples": int, "temperature": float, "top_p": float, "max_new_tokens": int}
 _OF_THE_MACHINE = (
     "--trainer",
     "--data.batch_size",
@@ -47,7 +48,7 @@ _OF_THE_MACHINE = (
     "--data.cache_dir",
     "--data.trust_remote_code",
 )
-_ABOUT = """Says for each metric whether the second model is better than the first, worse, or not clearly different.
+_ABOUT = """Says whether the second model is better than the first, worse, or not clearly different.
 
 Give the rows as --data.test_data FILE. Any other flag of `test`, such as --data.metrics_by or --trainer.devices, holds
 for both models. --data is needed only if neither model records its DataModule."""
@@ -76,62 +77,46 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         help="print the result as JSON, and nothing else on standard output",
     )
     parser.add_argument("--html", help="also write the result to this file, as one self-contained page")
-    for name in _SAMPLING:
-        parser.add_argument(f"--{name}", help="with --judge, as in generate")
+    for name, kind in _SAMPLING.items():
+        parser.add_argument(f"--{name}", type=kind, help="with --judge, as in generate")
     return parser.parse_known_args(["--help" if word == "--help-all" else word for word in words])
 
 
-def compare(words: list[str], run: Run) -> None:
+def compare(words: list[str]) -> None:
     options, flags = _parse(words)
-    contest = Contest(
-        (Contestant.find(options.first), Contestant.find(options.second)), command_line.settings_of(flags)
-    )
-    judge = Contestant.find(options.judge) if options.judge else None
-    _check(options, contest, judge)
-    comparison = Comparison(contest.sides[0].name, contest.sides[1].name)
+    pairs = pairs_of(flags)
+    models = ModelPair((ComparedModel.find(options.first), ComparedModel.find(options.second)), given_by(pairs))
+    judge = ComparedModel.find(options.judge) if options.judge else None
+    _check(options, models, judge)
+    comparison = Comparison(models.sides[0].name, models.sides[1].name, models.model_class.higher_is_better)
+    unknown = [side.name for side in models.sides if from_first_rank(side.record.lacks_training_rows)]
+    comparison.is_unchecked = bool(unknown)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        steps, refusal = _score(comparison, contest, partial(_Steps, flags=flags, run=run, scratch=Path(scratch)))
-        if refusal and judge is None:
-            raise PacklightError(refusal)
-        if refusal:
-            comparison.note(
-                f"The rows lack the labels of {contest.data_class.__name__}, so only the judge's figures are given."
-            )
+        steps = _Steps(models, pairs, Path(scratch))
+        if not steps.score_as_either_task(comparison, needs_labels=judge is None):
+            task = models.data_class.__name__
+            comparison.note(f"The rows lack the labels of {task}, so only the judge's figures are given.")
         if judge:
-            sampling = [f"--{name}={value}" for name in _SAMPLING if (value := getattr(options, name)) is not None]
-            steps.judge(comparison, judge, sampling)
+            steps.judge(comparison, judge, {k: v for k in _SAMPLING if (v := getattr(options, k)) is not None})
     if not comparison.metrics:
         raise PacklightError(
             f"These models cannot be compared on these rows. {' '.join(comparison.notes)} Give a --judge."
         )
-    for side, given in zip(contest.sides, (options.first, options.second), strict=True):
+    for given in (options.first, options.second):
         if Path(given, "best.ckpt").exists():
             comparison.note(f"{given} stands for its last.ckpt. It also has a best.ckpt, which you can name.")
-        if side.record.model and not (side.record.trained_on or side.record.trained_conversations):
-            comparison.note(f"{side.name} does not record its training rows, so none of them can be set apart.")
+    for name in unknown:
+        comparison.note(
+            f"Not all training rows of {name} are on record here, so they cannot be set apart. For an export, give its "
+            "checkpoint, or compare it on the machine that exported it."
+        )
     if rank_and_count()[0] == 0:
-        _report(comparison, contest, options)
+        _report(comparison, models, options)
 
 
-def _score(
-    comparison: Comparison, contest: Contest, steps_for: Callable[[Contest], "_Steps"]
-) -> tuple["_Steps", str | None]:
-    """Scores the rows as the second model's task or else as the first's. If neither reads them, it gives the reason."""
-    other, refusal = replace(contest, follows_first=True), None
-    for attempt in [contest] if other.data_class is contest.data_class else [contest, other]:
-        try:
-            (steps := steps_for(attempt)).score(comparison)
-            return steps, None
-        except PacklightError as error:
-            if SKIPPING not in str(error):
-                raise
-            refusal = refusal or str(error)
-    return steps_for(contest), refusal
-
-
-def _check(options: argparse.Namespace, contest: Contest, judge: Contestant | None) -> None:
+def _check(options: argparse.Namespace, models: ModelPair, judge: ComparedModel | None) -> None:
     """Refuses, before any model is loaded, what would fail only at the end."""
-    given = contest.given
+    given = models.given
     if own := sorted(given.keys() & {"ckpt_path", "data.model_name", "model.model_name", "model.init_from", "output"}):
         raise PacklightError(
             f"compare takes its models from --first and --second, and writes only --html. Leave out --{own[0]}."
@@ -144,31 +129,27 @@ def _check(options: argparse.Namespace, contest: Contest, judge: Contestant | No
         raise PacklightError(f"--{unused[0]} is for the answers that a judge scores. Give --judge, or leave it out.")
     if judge and not (issubclass(judge.model_class, RewardModel) if judge.model_class else judge.has_head):
         raise PacklightError(f"The judge must be a reward model, and {judge.name} is not one.")
-    if judge and not contest.model_class.batch_needs.predicts_tokens:
+    if judge and not models.model_class.batch_needs.predicts_tokens:
         raise PacklightError(
-            f"A judge scores the answers of two language models, and a {contest.model_class.__name__} gives none."
+            f"A judge scores the answers of two language models, and a {models.model_class.__name__} gives none."
         )
-    with output_file(options.html, _inputs(contest, judge), given.get("data.cache_dir")):
+    with output_file(options.html, _inputs(models, judge), given.get("data.cache_dir")):
         pass
 
 
-def _inputs(contest: Contest, judge: Contestant | None = None) -> list[Any]:
-    return [*(side.name for side in (*contest.sides, judge) if side), _test_data(contest)]
+def _inputs(models: ModelPair, judge: ComparedModel | None = None) -> list[Any]:
+    return [*(side.name for side in (*models.sides, judge) if side), models.test_data]
 
 
-def _test_data(contest: Contest) -> Any:
-    return contest.given.get("data.test_data") or contest.reading["test_data"]
-
-
-def _report(comparison: Comparison, contest: Contest, options: argparse.Namespace) -> None:
+def _report(comparison: Comparison, models: ModelPair, options: argparse.Namespace) -> None:
     if options.html:
         folders = {
             name: Path(side.name).parent
-            for name, side in zip(("first", "second"), contest.sides, strict=True)
+            for name, side in zip(("first", "second"), models.sides, strict=True)
             if side.is_checkpoint
         }
         try:
-            with output_file(options.html, _inputs(contest), contest.given.get("data.cache_dir")) as page:
+            with output_file(options.html, _inputs(models), models.given.get("data.cache_dir")) as page:
                 write_comparison_page(page, comparison, folders)
             rank_zero_info(f"The page is in {redacted(options.html)}")
         except (PacklightError, OSError, ValueError) as error:
@@ -179,105 +160,122 @@ def _report(comparison: Comparison, contest: Contest, options: argparse.Namespac
         comparison.print()
 
 
+class _Evaluation(NamedTuple):
+    trainer: Commands
+    model: Any
+    data: BaseDM
+    ckpt_path: str | None
+
+
 class _Steps:
-    """The commands of one comparison. Every rank runs them all."""
+    """The evaluations of one comparison. Every rank runs them all."""
 
-    def __init__(self, contest: Contest, flags: list[str], run: Run, scratch: Path) -> None:
-        self._contest, self._flags, self._run_command, self._scratch = contest, flags, run, scratch
+    def __init__(self, models: ModelPair, pairs: Pairs, scratch: Path) -> None:
+        self._models, self._scratch, self._evaluations = models, scratch, Evaluations()
+        self._pairs = [p for p in pairs if not re.fullmatch(r"--(data|model)=[\w.]+(?<!\.yaml)", "=".join(map(str, p)))]
+        """The user's flags, less any that only names a class, as `models` has chosen those."""
+        self._counts_seen = models.given.get("data.overlap") == "allow"
 
-    def score(self, comparison: Comparison) -> None:
-        sides, model = self._contest.sides, self._contest.model_class
-        first, second = (self._test(side) for side in sides)
-        can_share = "reference_name" in parameters_of(model) and "model.reference_name" not in self._contest.given
-        has_both = first.reference is not None and second.reference is not None
-        if can_share and has_both and first.has_tokenizer_of(second) and not first.has_reference_of(second):
-            comparison.note(f"The models have different references, so both are measured against {sides[0].base_name}.")
-            first, second = (self._test(side, f"--model.reference_name={sides[0].base_name}") for side in sides)
-        add_scores(comparison, first, second)
+    def score_as_either_task(self, comparison: Comparison, needs_labels: bool) -> bool:
+        """Scores the rows as the second model's task or else as the first's, and says whether either can read them."""
+        usual, refusals = self._models, []
+        other = replace(usual, follows_first=True)
+        for self._models in [usual] if other.data_class is usual.data_class else [usual, other]:
+            try:
+                self._score(comparison)
+                return True
+            except UnreadableRow as error:
+                refusals.append(PacklightError(str(error)))
+        self._models = usual
+        if needs_labels:
+            raise refusals[0]
+        return False
 
-    def judge(self, comparison: Comparison, judge: Contestant, sampling: list[str]) -> None:
-        (first, one), (second, other) = (self._answer(side, sampling) for side in self._contest.sides)
+    def judge(self, comparison: Comparison, judge: ComparedModel, sampling: dict[str, Any]) -> None:
+        (first, one), (second, other) = (self._answer(side, sampling) for side in self._models.sides)
         rows, path = sorted(first.lines.keys() & second.lines.keys()), self._scratch / "answers.jsonl"
         with path.open("w", encoding="utf-8") as file:
             for row in rows:  # The judge sees one prompt, even if the models had different system turns.
-                both = {
-                    name: first.lines[row][name] + second.lines[row][name] for name in ("completions", "unfinished")
-                }
-                file.write(
-                    json.dumps({name: second.lines[row].get(name) for name in ("prompt", "tools")} | both) + "\n"
-                )
-        reading = [f"--data.{name}=null" for name in ("columns", "where", "relabel", "group_by")]
-        words = ["predict", "--data=GroupDM", *["--model=RewardModel"] * (not judge.model_class), judge.flag, *reading]
-        words += [f"--data.predict_data={path}", f"--output={self._output}"]
-        with self._running(
-            f"The judge, {judge.name}, scores the answers",
-            [*words, *command_line.flags_under(self._flags, _OF_THE_MACHINE)],
-        ) as cli:
-            split, lines, judged = cli.datamodule.prepared_splits["predict"], self._lines(), Judged({}, {})
+                both = {key: first.lines[row][key] + second.lines[row][key] for key in ("completions", "unfinished")}
+                line = {key: second.lines[row].get(key) for key in ("prompt", "tools")} | both
+                file.write(json.dumps(line) + "\n")
+        pairs: Pairs = [(f"--data.{name}", "null") for name in ("columns", "where", "relabel", "group_by")]
+        pairs += [("--data.predict_data", str(path)), *(p for p in self._pairs if p[0].startswith(_OF_THE_MACHINE))]
+        request = Request("predict", GroupDM, judge.model_class or RewardModel, given_by(pairs))
+        with self._running(f"The judge, {judge.name}, scores the answers", *judge.inputs(request), pairs) as run:
+            run.trainer.predict(run.model, run.data, run.ckpt_path, str(self._output))
+            split, lines, judged = run.data.prepared_splits["predict"], self._lines(), Judged({}, {}, [])
             for example in map(split.example, range(len(split))):
                 judged.rewards[rows[example.row]] = np.reshape(lines[example.row]["rewards"], (2, -1))
                 judged.tokens[rows[example.row]] = np.reshape([t.supervised.sum() for t in example.sequences], (2, -1))
-        if (
-            lost := len(second.split.rows)
-            - len(judged.rewards)
-            - int(second.split.account.is_dropped_as(FILTERED).sum())
-        ):
+            judged.cut = [rows[number] for number, line in lines.items() if "truncated" in line]
+        filtered = int(second.split.account.is_dropped_as(FILTERED).sum())
+        if lost := len(second.split.rows) - len(judged.rewards) - filtered:
             comparison.note(
                 f"{lost} prompts are left out, because a model could not answer them or the judge not score them."
             )
-        if cut := sum("truncated" in line for line in lines.values()):
-            comparison.note(f"The judge's max_length cuts {cut} of the prompts or their answers.")
-        add_judgement(comparison, [first, second], judged, is_same_vocabulary(one, other))
+        add_judgement(comparison, [first, second], judged, is_same_vocabulary(one, other), self._counts_seen)
 
-    def _test(self, side: Contestant, *more: str) -> Scored:
-        words = ["test", *self._contest.flags(side), *self._own_flags, *more, "--verbose=false", "--results=null"]
-        with self._running(f"Testing {side.name}", words) as cli:
-            if cli.trainer.table is None or not cli.trainer.table.is_scored.any():
+    def _score(self, comparison: Comparison) -> None:
+        sides, model = self._models.sides, self._models.model_class
+        first, second = (self._test(side, self._pairs) for side in sides)
+        can_share = "reference_name" in parameters_of(model) and "model.reference_name" not in self._models.given
+        has_both = first.reference is not None and second.reference is not None
+        if can_share and has_both and first.has_tokenizer_of(second) and not first.has_reference_of(second):
+            comparison.note(f"The models have different references, so both are measured against {sides[0].base_name}.")
+            pairs = [*self._pairs, ("--model.reference_name", sides[0].base_name)]
+            first, second = (self._test(side, pairs) for side in sides)
+        add_scores(comparison, first, second, self._counts_seen)
+
+    def _test(self, side: ComparedModel, pairs: Pairs) -> Scored:
+        with self._running(f"Testing {side.name}", *self._models.inputs(side, "test", given_by(pairs)), pairs) as run:
+            run.trainer.test(run.model, run.data, run.ckpt_path, verbose=False, results=None)
+            if (table := run.trainer.table) is None or not table.is_scored.any():
                 raise PacklightError(
                     "compare needs the losses that BaseTask's own test_step finds, and there are none."
                 )
             is_plain = not (side.is_checkpoint or side.record.model)
-            seen = seen_examples(side.record, cli.datamodule.prepared_splits, "test")
-            return Scored.of(cli.model, cli.trainer.table, seen, side.name if is_plain else None)
+            seen = run.data.origins.seen_examples(run.data.prepared_splits, "test")
+            return Scored.of(run.model, table, seen, side.name if is_plain else None)
 
-    def _answer(self, side: Contestant, sampling: list[str]) -> tuple[Answers, dict[str, int]]:
+    def _answer(self, side: ComparedModel, sampling: dict[str, Any]) -> tuple[Answers, dict[str, int]]:
         """Both models get the same seed, and so the same random numbers."""
-        source = _test_data(self._contest)
-        prompts = [
-            f"--data.predict_data={source if isinstance(source, str) else json.dumps(source)}",
-            "--data.test_data=null",
-        ]
-        flags = [flag for flag in self._own_flags if not flag.startswith("--model")]
-        words = ["generate", "--seed_everything=0", *self._contest.flags(side, for_prompts=True), *flags, *prompts]
-        with self._running(f"{side.name} answers the prompts", [*words, *sampling, f"--output={self._output}"]) as cli:
-            data = cli.trainer.datamodule
+        source = self._models.test_data
+        pairs = [pair for pair in self._pairs if not pair[0].startswith("--model")]
+        pairs += [("--data.predict_data", source if isinstance(source, str) else json.dumps(source))]
+        pairs += [("--data.test_data", "null")]
+        inputs = self._models.inputs(side, "generate", given_by(pairs))
+        with self._running(f"{side.name} answers the prompts", *inputs, pairs) as run:
+            run.trainer.generate(run.model, run.data, run.ckpt_path, str(self._output), **sampling)
+            data: BaseDM = run.trainer.datamodule
             split = data.prepared_splits["predict"]
             if column := data.base_options.metrics_by:
                 split.named_subsets = subsets_of(split, column)
-            seen = seen_examples(side.record, data.prepared_splits, "predict")
+            seen = data.origins.seen_examples(data.prepared_splits, "predict")
             return Answers(split, self._lines(), seen), data.tokenizer.get_vocab()
-
-    @property
-    def _own_flags(self) -> list[str]:
-        """The user's flags, less any that only names a class, as the contest has named those."""
-        flags = command_line.flags_under(self._flags, ("",))
-        return [flag for flag in flags if not re.fullmatch(r"--(data|model)=[\w.]+(?<!\.yaml)", flag)]
 
     @property
     def _output(self) -> Path:
         return self._scratch / "output.jsonl"
 
     def _lines(self) -> dict[int, Line]:
-        """The results of the latest command, by row. Only the first rank has its file."""
+        """The results of the latest evaluation, by row. Only the first rank has its file."""
         lines = map(json.loads, self._output.read_bytes().splitlines()) if rank_and_count()[0] == 0 else ()
         return from_first_rank({line["row"]: line for line in lines if "skipped" not in line})
 
     @contextmanager
-    def _running(self, title: str, words: list[str]) -> Iterator[Any]:
-        """Runs a command, and lets go of its model when the block ends."""
+    def _running(self, title: str, request: Request, stored: Stored, pairs: Pairs) -> Iterator[_Evaluation]:
+        """Builds the objects of one evaluation, and lets go of the model when the block ends."""
         rank_zero_info(f"\n{title}")
-        cli = self._run_command(words)
-        yield cli
-        del cli.model.backbone
+        settings = resolve(request, stored)
+        weights = [
+            (f"--{key}", request.given[key]) for key in ("data.model_name", "model.init_from") if key in request.given
+        ]
+        objects = self._evaluations.build(
+            for_parser(request, settings, [*pairs, *weights]), settings, stored.checkpoint
+        )
+        with advising_on_memory(run := _Evaluation(*objects, request.given.get("ckpt_path"))):
+            yield run
+        del run.model.backbone
         gc.collect()
         torch.cuda.empty_cache()

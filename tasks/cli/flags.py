@@ -1,30 +1,31 @@
-"""Completes a command line before LightningCLI parses it: the default model, a stored run's options, our configs."""
+"""Reads a command line before the parser does, and puts the options that the resolver has found ahead of it."""
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.core.errors import PacklightError
 from datamodules.options import DATA_OPTIONS, JINJA, VERBATIM
-from datamodules.resume.arguments import parameters_of
-from datamodules.resume.migrations import REMOVED_OPTIONS, SAVED_CONFIG
-from datamodules.resume.record import RunRecord
+from datamodules.resume.arguments import DEFAULT, GIVEN, Setting, parameters_of
+from datamodules.resume.migrations import REMOVED_OPTIONS, SAVED_CONFIG, missing_in_config
+from datamodules.resume.record import RunRecord, class_path, read_checkpoint
+from datamodules.resume.resolver import OLD_RELEASE, Request, part_of, resolve
+from datamodules.resume.stored import LAST, NO_RUN, Stored, checkpoint_to_use, run_folder_of
 from datamodules.sources.rules import RULE_OPTIONS
-from tasks.base import BaseTask
+from datamodules.text.pretrained import Pretrained
+from tasks.cli.classes import request_for
 from tasks.cli.help_text import SHORT
+from tasks.cli.loggers import with_logger_classes
 from tasks.cli.ownership import checkpoint_of_run
-from tasks.cli.stored import Stored
 from tasks.cli.typed_text import as_typed
-from tasks.training.pairing import check_pairing, data_classes, find_class, model_classes, models_for
+from tasks.training.pairing import data_classes
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 _HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}
@@ -39,86 +40,119 @@ class Completed(NamedTuple):
     flags: list[str]
     classes: dict[str, Any] = ANY_CLASSES
     """LightningCLI's class arguments. Help names the classes outright, so that it lists their options."""
-    stored: RunRecord = RunRecord()
-    """The record of the command's checkpoint."""
+    checkpoint: RunRecord = NO_RUN
+    settings: Mapping[str, Setting] = {}
     is_seeded: bool = True
     """Whether the user has chosen a seed. That in the config which a run has written was chosen for the run."""
 
 
 def complete(command: str, flags: list[str]) -> Completed:
-    """Puts the two classes, with the options of any stored run, ahead of the user's flags, so that those win."""
-    pairs = [pair for given in _pairs(flags) for pair in _with_text_as_typed(*_with_bundled_config(*given))]
-    given = _given(pairs)
+    pairs = pairs_of(flags)
     # What LightningCLI gets as `--help` lists everything, so the two flags change places here.
     asked = [_HELP[flag] for flag, _ in pairs if flag in _HELP]
-    if command in _USING_WEIGHTS and not asked and (checkpoint := _checkpoint_of_config(pairs, given)):
-        rank_zero_info(f"This config is that of a run, so its checkpoint is used: {checkpoint}")
-        pairs, given = [*pairs, ("--ckpt_path", checkpoint)], given | {"ckpt_path": checkpoint}
-    by_flags = _given([pair for pair in pairs if pair[0] not in _CONFIG])
-    if by_flags.get("data.prepared"):  # A config may be the one that the folder was prepared with.
-        pairs += [
-            (f"--{key}", "null")
-            for key in (f"data.{name}" for name in DATA_OPTIONS)
-            if given.get(key) and key not in by_flags
-        ]
-    stored = Stored(command, given, reads_model=not asked)
-
-    data_name = given.get("data") or stored.data_class()
-    if not data_name:
+    if not asked:
+        pairs += _checkpoint_flags(command, pairs)
+    if (by_flags := given_by([pair for pair in pairs if pair[0] not in _CONFIG])).get("data.prepared"):
+        # A config may be the one that the folder was prepared with.
+        sources = (f"data.{name}" for name in DATA_OPTIONS)
+        pairs += [(f"--{key}", "null") for key in sources if given_by(pairs).get(key) and key not in by_flags]
+    given = given_by(pairs)
+    stored = _stored_inputs(command, given, _config_files(pairs), reads_model=not asked)
+    if (request := request_for(command, given, stored)) is None:
         if asked or any(flag.endswith(".help") for flag, _ in pairs):
             return Completed(asked[-1:] or flags)
         raise PacklightError(f"Choose a DataModule with --data: {', '.join(data_classes())}.")
-    data = find_class(data_name, data_classes())
-    if not (isinstance(data, type) and issubclass(data, BaseDM)):
-        raise PacklightError(f"--data must be a subclass of datamodules.BaseDM, and {data_name} is not.")
-    model_name = given.get("model") or stored.model_class(data)
-    if not model_name and not data.models and command not in ("inspect", "prepare"):
-        raise PacklightError(f"{data.__name__} has no default model. Choose one with --model.")
-    model = find_class(model_name, model_classes()) if model_name else (*models_for(data), BaseTask)[0]
-    if not (isinstance(model, type) and issubclass(model, LightningModule)):
-        raise PacklightError(f"--model must be a LightningModule, and {model_name} is not.")
-    if command != "generate":  # Any language model can answer any prompts.
-        check_pairing(data, model)
     if asked:
-        return Completed(asked[-1:], {"model_class": model, "datamodule_class": data})
+        return Completed(asked[-1:], {"model_class": request.model, "datamodule_class": request.data})
+    settings = resolve(request, stored)
+    if old := {name: setting.value for name, setting in settings.items() if setting.source == OLD_RELEASE}:
+        rank_zero_info(f"The config is from an earlier release, and keeps its defaults: {old}")
+    chosen = given_by([pair for pair in pairs if not any(map(_is_from_run, _config_files([pair])))])
+    is_seeded = bool(chosen.keys() & {"seed_everything", "data.seed"})
+    return Completed(for_parser(request, settings, pairs), ANY_CLASSES, stored.checkpoint, settings, is_seeded)
 
-    if removed := [name for name in REMOVED_OPTIONS if f"data.{name}" in by_flags and name not in parameters_of(data)]:
+
+def pairs_of(flags: list[str]) -> Pairs:
+    return [pair for given in _pairs(flags) for pair in _with_text_as_typed(*_with_bundled_config(*given))]
+
+
+def for_parser(request: Request, settings: Mapping[str, Setting], pairs: Pairs) -> list[str]:
+    """The two classes with the options that stored inputs give them, and then the user's flags, so that those win."""
+    by_flags = given_by([pair for pair in pairs if pair[0] not in _CONFIG])
+    if removed := [k for k in REMOVED_OPTIONS if f"data.{k}" in by_flags and k not in parameters_of(request.data)]:
         raise PacklightError(f"The option {removed[0]} has been removed. CHANGELOG.md says what takes its place.")
-    recipes = stored.recipes(data, model, _config_files(pairs))
-    ahead = [*(f"--{key}={json.dumps(asdict(recipe))}" for key, recipe in recipes.items()), *stored.trainer_flags()]
-    own = _given([pair for pair in pairs if not any(map(_is_from_run, _config_files([pair])))])
-    is_seeded = bool(own.keys() & {"seed_everything", "data.seed"})
-    pairs = [_without_removed_options(*pair, data) for pair in pairs]
-    return Completed([*ahead, *(_spelled(flag, value) for flag, value in pairs)], ANY_CLASSES, stored.run, is_seeded)
+    stored = {name: setting for name, setting in settings.items() if setting.source not in (GIVEN, DEFAULT)}
+    ahead = []
+    for part, cls in (("data", request.data), ("model", request.model)):
+        options = {name: found.value for name, found in part_of(stored, part).items() if name in parameters_of(cls)}
+        ahead.append(f"--{part}={json.dumps({'class_path': class_path(cls), 'init_args': options})}")
+    for name, (value, _) in stored.items():
+        if not name.startswith(("data.", "model.")):
+            ahead.append(f"--{name}={json.dumps(value) if isinstance(value, list | None) else value}")
+    return [*ahead, *(_spelled(*_as_the_parser_takes(*pair, request.data)) for pair in pairs)]
 
 
-def settings_of(flags: list[str]) -> dict[str, Any]:
-    """What these flags, and the config files among them, set."""
-    return _given([_with_bundled_config(*pair) for pair in _pairs(flags)])
+def _checkpoint_flags(command: str, pairs: Pairs) -> Pairs:
+    """Flags that name the checkpoint's file, if the user has named a run's folder or its config."""
+    given, is_fit = given_by(pairs), command == "fit"
+    if command in _USING_WEIGHTS and (checkpoint := _checkpoint_of_config(pairs, given)):
+        rank_zero_info(f"This config is that of a run, so its checkpoint is used: {checkpoint}")
+        return [("--ckpt_path", checkpoint)]
+    if not (name := given.get("ckpt_path")):
+        return []
+    if name == LAST and not (name := given.get("trainer.default_root_dir")):
+        raise PacklightError("--ckpt_path last needs the run's folder. Give that as --ckpt_path in its place.")
+    if checkpoint := checkpoint_to_use(str(name), is_fit):
+        return [("--ckpt_path", checkpoint)]
+    if (
+        given.get("trainer.default_root_dir")
+        and Path(name).resolve() != Path(given["trainer.default_root_dir"]).resolve()
+    ):
+        checkpoint_to_use(str(name), is_fit=False)  # A run that writes elsewhere would never find its checkpoint here.
+    rank_zero_info(f"{name} has no last.ckpt yet, so the run starts there from its beginning.")
+    return [("--ckpt_path", "null"), ("--trainer.default_root_dir", str(name))]
 
 
-def flags_under(flags: list[str], prefixes: tuple[str, ...]) -> list[str]:
-    return [_spelled(flag, value) for flag, value in _pairs(flags) if flag.startswith(prefixes)]
+def _stored_inputs(command: str, given: dict[str, Any], configs: list[Path], reads_model: bool) -> Stored:
+    """Finding out whether the model is an export may need the network, so help does without."""
+    old = {k: v for config in configs for k, v in missing_in_config(config.read_text(encoding="utf-8-sig")).items()}
+    stored = Stored(old_defaults=old)
+    if (name := given.get("ckpt_path")) and (path := checkpoint_to_use(name, is_fit=True)):
+        stored = Stored(RunRecord.read(read_checkpoint(path)), run_folder_of(path), old_defaults=old)
+        if command == "fit" and not stored.checkpoint.has_optimizer:
+            raise PacklightError("This checkpoint holds only weights. Start from it with --model.init_from.")
+
+    def files_of(name: str) -> Pretrained:
+        revision = given.get("data.revision") if name == given.get("data.model_name") else None
+        return Pretrained(name, revision and str(revision))
+
+    inputs = given | ({"model.init_from": None} if stored.checkpoint.weights else {})
+    return stored.with_inputs_of(inputs, files_of if reads_model else None)
 
 
-def _without_removed_options(flag: str, value: str | None, data: type[BaseDM]) -> tuple[str, str | None]:
-    """A config file that has options of an earlier release is given to the parser as text, without them."""
+def _as_the_parser_takes(flag: str, value: str | None, data: type[BaseDM]) -> tuple[str, str | None]:
+    """Gives loggers their classes, and takes an earlier release's options out of a config file, which becomes text."""
+    if value and flag.removesuffix("+") == "--trainer.logger":
+        loggers = with_logger_classes(named := _yaml(value, is_text=True))
+        return flag, value if loggers == named else json.dumps(loggers)
     if not value or not (flag in _CONFIG or (flag == "--data" and value.endswith(".yaml"))):
         return flag, value
     config = _yaml(value)
-    section = config.get("data") if flag in _CONFIG and isinstance(config, dict) else config
-    options = section.get("init_args", section) if isinstance(section, dict) else None
-    removed = [name for name in REMOVED_OPTIONS if name in (options or ()) and name not in parameters_of(data)]
-    if not options or not removed:
+    if not isinstance(config, dict):
         return flag, value
-    if data.uses_chat_template is False or options.get("use_chat_template") is False:
-        removed += [
-            name for name in ("chat_template", "chat_template_kwargs") if options.get(name) not in (None, VERBATIM)
-        ]
-    for name in removed:
-        del options[name]
-    rank_zero_info(f"{value} is from an earlier release. These options of it no longer apply: {', '.join(removed)}.")
-    return flag, yaml.safe_dump(config)
+    if isinstance(trainer := config.get("trainer"), dict):
+        trainer |= {key: with_logger_classes(trainer[key]) for key in ("logger", "logger+") if key in trainer}
+    section = config.get("data") if flag in _CONFIG else config
+    options = section.get("init_args", section) if isinstance(section, dict) else {}
+    if removed := [name for name in REMOVED_OPTIONS if name in (options or ()) and name not in parameters_of(data)]:
+        if data.uses_chat_template is False or options.get("use_chat_template") is False:
+            removed += [k for k in ("chat_template", "chat_template_kwargs") if options.get(k) not in (None, VERBATIM)]
+        for name in removed:
+            del options[name]
+        rank_zero_info(
+            f"{value} is from an earlier release. These options of it no longer apply: {', '.join(removed)}."
+        )
+    return flag, value if config == _yaml(value) else yaml.safe_dump(config)
 
 
 def _is_from_run(config: Path) -> bool:
@@ -128,10 +162,10 @@ def _is_from_run(config: Path) -> bool:
 def _checkpoint_of_config(pairs: Pairs, given: dict[str, Any]) -> str | None:
     """A run's config names the model from which that run started, and the user means the one that it trained."""
     configs = [pair for pair in pairs if pair[0] in _CONFIG]
-    by_flags = _given([pair for pair in pairs if pair not in configs])
+    by_flags = given_by([pair for pair in pairs if pair not in configs])
     if "ckpt_path" in given or by_flags.keys() & {"data.model_name", "model.model_name", "model.init_from"}:
         return None
-    return checkpoint_of_run(_config_files(pairs), _given(configs).get("trainer.default_root_dir"))
+    return checkpoint_of_run(_config_files(pairs), given_by(configs).get("trainer.default_root_dir"))
 
 
 def _config_files(pairs: Pairs) -> list[Path]:
@@ -193,7 +227,7 @@ def _with_text_as_typed(flag: str, value: str | None) -> Pairs:
     return [(flag, value), *changed]
 
 
-def _given(pairs: Pairs) -> dict[str, Any]:
+def given_by(pairs: Pairs) -> dict[str, Any]:
     """The settings that the flags and config files give, by name. Later ones win, as they will in the parser."""
     given: dict[str, Any] = {}
     for flag, value in pairs:
@@ -219,8 +253,9 @@ def _flattened(settings: Any, section: str = "") -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
-def _yaml(value: str) -> Any:
+def _yaml(value: str, is_text: bool = False) -> Any:
     try:
-        return yaml.safe_load(value if value.lstrip().startswith("{") else Path(value).read_text(encoding="utf-8-sig"))
+        is_text = is_text or value.lstrip().startswith("{")
+        return yaml.safe_load(value if is_text else Path(value).read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise PacklightError(f"{value} cannot be read as YAML: {' '.join(str(error).split())}") from None

@@ -1,20 +1,16 @@
 """The parts of `--help` that jsonargparse does not write, and its errors in fewer words."""
 
 import argparse
-import inspect
-import os
 import re
-import sys
 import textwrap
 from typing import get_args
 
 from jsonargparse import DefaultHelpFormatter
 
 from datamodules.options import DataOptions
+from tasks.cli.overview import CLASSES, program
 from tasks.options import TaskOptions
-from tasks.training.pairing import data_classes, model_classes
 
-DESCRIPTION = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
 SHORT = "--help-short"
 """What the user's `--help` becomes on its way to the parser."""
 _WIDTH = 120
@@ -23,13 +19,15 @@ _LEFT_OUT = ("--help", "--print_config", "--trainer", "--data", "--model", "--we
 _DATA = [f"--data.{name}" for name in ("model_name", "columns", "where", "chat_template", "max_length", "batch_size")]
 _TRAINING_DATA = [f"--data.{name}" for name in ("val_data", "val_fraction", "overlong", "max_tokens")]
 _TRAINING = [f"--model.{name}" for name in ("lr", "schedule", "lora_rank", "quantize", "gradient_checkpointing")]
-_TRAINING += [f"--trainer.{name}" for name in ("max_epochs", "accumulate_grad_batches", "default_root_dir")]
+_TRAINING += [f"--trainer.{name}" for name in ("max_epochs", "accumulate_grad_batches", "default_root_dir", "logger")]
 _DEVICES = ["--trainer.devices", "--trainer.precision"]
 _OWN_WORDS = {
     "--config": "A YAML file, or a bundled one by name, such as lora, best, ddp_bf16 or fsdp. It may be repeated.",
     "--seed_everything": "The seed of the order of examples, of new weights and of sampling. "
     "(default: 0, but samples are seeded by the model's weights)",
-    "--ckpt_path": "The checkpoint to resume or to use. It brings its DataModule, its model and their options.",
+    "--ckpt_path": "The checkpoint or run's folder to resume or to use. It brings its DataModule, its model and their "
+    "options.",
+    "--trainer.logger": "tensorboard, wandb or mlflow, beside the run's metrics.csv.",
     "--trainer.max_epochs": "The length of the run. (default: 1)",
     "--trainer.accumulate_grad_batches": "The batches in each optimizer step. (default: 1)",
     "--trainer.default_root_dir": "The run's folder; by default a new one under runs/.",
@@ -42,24 +40,6 @@ _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value
 
 class Formatter(DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
     pass
-
-
-def program() -> str:
-    """The command as the user typed it."""
-    if not sys.argv[0].endswith("train.py"):
-        return "packlight"
-    python = os.path.relpath(sys.executable)
-    return f"{'python' if python.startswith('..') else python} {sys.argv[0]}"
-
-
-def classes() -> str:
-    lines = ["One more command, `compare`, says whether a second model is better than a first. See compare --help.", ""]
-    lines += ["DataModules (--data), with their models; the first is the default:"]
-    for name, data in data_classes().items():
-        lines.append(f"  {name:20}{_summary(data)} [{', '.join(data.models)}]")
-    lines += ["", "Models (--model):"]
-    lines += [f"  {name:20}{_summary(model)}" for name, model in model_classes().items()]
-    return "\n".join([*lines, "", "To see the options of a DataModule and its model: fit --data PreferenceDM --help"])
 
 
 def print_short(command: str, parser: argparse.ArgumentParser) -> None:
@@ -89,7 +69,7 @@ def print_short(command: str, parser: argparse.ArgumentParser) -> None:
         print(
             textwrap.fill(text.replace("%%", "%"), _WIDTH, initial_indent=f"  {flag:33} ", subsequent_indent=" " * 36)
         )
-    print("" if "--data.model_name" in actions else f"\n{classes()}")
+    print("" if "--data.model_name" in actions else f"\n{CLASSES}")
     print("--help-all lists every option, with those of Lightning's Trainer.")
 
 
@@ -98,7 +78,3 @@ def plain_error(message: str) -> str:
     lines = [line.strip(" -:.") for line in message.splitlines() if not _UNION_NOISE.search(line)]
     text = re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", ": ".join(lines))
     return text.replace("Parser key ", "").replace("Expected a [", "Expected one of [") + ". See --help-all."
-
-
-def _summary(cls: type) -> str:
-    return (inspect.getdoc(cls) or "").partition("\n")[0]

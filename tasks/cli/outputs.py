@@ -25,7 +25,7 @@ from tasks.backbone.sequences import to_device
 from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
 from tasks.evaluation.results import Collect, print_results, write_results
-from tasks.metrics import Outcome, owners_of
+from tasks.metrics import Outcome
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 
 
@@ -36,6 +36,7 @@ class WriteResults(Callback):
         """`settings` is whatever decides the results besides the model, the data and the precision."""
         self._path, self._data, self._split, self._settings = path, data, split, settings
         self._journal: Journal | None = None
+        self._is_worth_keeping = split == "predict"
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A limit counts from the first batch that is run, and an evaluation's metrics need every batch.
@@ -64,6 +65,7 @@ class WriteResults(Callback):
                         f"predict_step must return plain data, such as `.tolist()` gives: {error}"
                     ) from None
                 except ValueError:
+                    self._is_worth_keeping = False
                     raise PacklightError(
                         f"The model's result for {split.locate(split.position(result['row']))} is not finite, so "
                         "nothing is written. Use weights that have not diverged, or a higher precision."
@@ -88,7 +90,7 @@ class WriteResults(Callback):
         self._close(keep=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close(keep=self._split == "predict" and "is not finite" not in str(exception))
+        self._close(keep=self._is_worth_keeping)
 
     def _close(self, keep: bool) -> None:
         if self._journal is not None:
@@ -122,7 +124,7 @@ def _evaluated(module: BaseTask, batch: Batch, split: str) -> list[Result]:
         examples: list[Any] = list(map(loaders.splits[split].example, batch["index"].tolist()))
         collate = loaders.for_needs(replace(loaders.needs, select=None)).collate_fn(split)
         whole = to_device(collate(examples, float(batch["loss_scale"])), module.device)
-    values = {name: _by_example(batch, numbers) for name, numbers in _numbers(outcome).items()}
+    values = {name: _by_example(module, batch, outcome, name) for name in _numbers(outcome)}
     results = module.predict_step(whole)
     return [result | {name: numbers[at] for name, numbers in values.items()} for at, result in enumerate(results)]
 
@@ -132,13 +134,10 @@ def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
     return dict(outcome.means) if outcome.losses is None else {"loss": outcome.losses}
 
 
-def _by_example(batch: Batch, values: torch.Tensor) -> list[float | None]:
-    """Each example's mean, of values for the batch's examples, targets or sequences."""
-    values, count = values.detach().float().flatten().cpu(), len(batch["row"])
-    if (owners := owners_of(batch, len(values))) is None:
-        raise PacklightError(
-            "--output needs one loss for each example, sequence or target, and `outcome` gives another number."
-        )
+def _by_example(module: BaseTask, batch: Batch, outcome: Outcome, name: str) -> list[float | None]:
+    """Each example's mean of the loss, or of another metric."""
+    values, count = _numbers(outcome)[name].detach().float().flatten().cpu(), len(batch["row"])
+    owners = module.units.owners_for("--output needs", batch, outcome, name, len(values))
     sums, sizes = torch.zeros(count).float().index_add(0, owners.cpu(), values), owners.bincount(minlength=count)
     return [total / size if size else None for total, size in zip(sums.tolist(), sizes.tolist(), strict=True)]
 

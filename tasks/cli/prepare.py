@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from shutil import rmtree
 from typing import Any
 
 import torch.distributed as dist
@@ -20,7 +21,15 @@ from datamodules.core.writing import check_writable, partial_folder
 from datamodules.resume.record import class_path
 from datamodules.sources.source import PREPARED_MARK
 from datamodules.store.cache import cache_folder
-from datamodules.store.prepared import Manifest, PreparedFolder, fixed_options, is_file_of_folder, write_folder
+from datamodules.store.exclusion import Exclusion
+from datamodules.store.prepared import (
+    Manifest,
+    PreparedFolder,
+    earlier_place,
+    fixed_options,
+    is_file_of_folder,
+    write_folder,
+)
 
 _TO_JOIN, _TO_WORK = timedelta(minutes=15), timedelta(days=30)
 _FIRST_PORT = 15_000
@@ -48,6 +57,8 @@ def prepare(data: BaseDM, output: str, overwrite: bool) -> None:
         "model": {"model_name": options.model_name, "revision": options.revision},
         "options": fixed_options(options, data.task_options),
     }
+    if options.exclude is not None:
+        head["excluded"] = Exclusion(options.exclude, cache_folder(options.cache_dir)).digest
     place = cache_folder(options.cache_dir) / "outgoing" if is_url(output) else Path(output).expanduser().resolve()
     with partial_folder(place) as folder:
         manifest = write_folder(folder, found, head, data.tokenization)
@@ -135,7 +146,8 @@ def _check_nothing_is_lost(output: str, new: Manifest) -> None:
         old = PreparedFolder(output).manifest
     except PacklightError:  # There is none, or `_check_destination` would have refused it.
         return
-    if not (files(old) <= files(new) and all(old[key] == new[key] for key in ("dataset", "options", "tokenizer"))):
+    is_alike = all(old[key] == new[key] for key in ("dataset", "options"))
+    if not (is_alike and files(old) <= files(new) and old["tokenizer"].items() <= new["tokenizer"].items()):
         raise PacklightError(
             f"{redacted(output)} holds data that was prepared from other files or with other options. Choose a new "
             "folder, or replace it with --overwrite true. The work is cached, so either is quick."
@@ -146,10 +158,12 @@ def _move(folder: Path, place: Path) -> None:
     for file in (file for file in folder.rglob("*") if file.is_file()):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
-    with partial_folder(place) as aside:
-        with suppress(FileNotFoundError):
-            place.rename(aside / "old")
-        folder.rename(place)
+    earlier = earlier_place(place)
+    if place.exists():
+        rmtree(earlier, ignore_errors=True)
+        place.rename(earlier)
+    folder.rename(place)
+    rmtree(earlier, ignore_errors=True)
 
 
 def _upload(folder: Path, url: str) -> None:

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,19 +16,11 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from datamodules.core.writing import explained, replacing
 from datamodules.resume.record import CALLBACKS_KEY
+from datamodules.resume.resolver import is_restored
 from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveLast, last_checkpoint
-from tasks.cli.help_text import program
+from tasks.cli.overview import program
 from tasks.evaluation.pages import REPORT_FILE
-
-_RESTORED = re.compile(
-    r"tasks\.(SaveBest|SampleReplies)|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)"
-)
-
-
-def is_restored(callback: Any) -> bool:
-    """Whether a callback's entry in the config is one that a checkpoint may bring back. No other class is trusted."""
-    return isinstance(callback, dict) and bool(_RESTORED.fullmatch(str(callback.get("class_path"))))
 
 
 class SaveConfig(SaveConfigCallback):

@@ -1,6 +1,6 @@
 """Sets two models' tables side by side, row by row, and says for each metric whether the second is better."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,30 +9,13 @@ import numpy as np
 from datamodules import PacklightError
 from datamodules.store.split import Split
 from datamodules.store.subsets import SEEN, UNSEEN
-from tasks.evaluation.intervals import Estimate, interval_of_difference
+from tasks.evaluation.intervals import RISK, Estimate, interval_of_difference
 from tasks.evaluation.results import finite, print_grid
 from tasks.evaluation.table import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets
 
-BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
-_ON_TRAINING_ROWS = " on training rows"
-"""How a clear verdict ends if it rests on such rows alone, so that no reader and no script takes it for a gain."""
-_HIGHER_IS_BETTER = (
-    "accuracy",
-    "top1",
-    "exact_match",
-    "auroc",
-    "spearman",
-    "margin",
-    "win_rate",
-    "stopped",
-    "f1",
-    "accuracy_longer_worse",
-    "swap_agreement",
-    "chosen_reward",
-    "chosen_logprob",
-    "desirable_reward",
-)
-_LOWER_IS_BETTER = ("loss", "perplexity", "nll", "mae", "error", "unfinished", "undesirable_reward")
+BETTER, WORSE, UNCLEAR, NO_VERDICT = "better", "worse", "no clear difference", "no verdict"
+_ON_TRAINING_ROWS, _UNCHECKED = " on training rows", ", perhaps on training rows"
+"""How a clear verdict ends if it rests on such rows, or may, so that no reader and no script takes it for a gain."""
 _ROUNDING = 1e-6
 
 
@@ -43,6 +26,8 @@ class Pairing:
     tables: tuple[Table, Table]
     seen: list[Indices]
     """For each model, the examples of its table that it was trained on."""
+    counts_seen: bool = False
+    """Whether the user wants those examples to count like any others."""
 
     def __post_init__(self) -> None:
         keys = [_keys(table.split)[table.is_scored] for table in self.tables]
@@ -58,7 +43,7 @@ class Pairing:
         self.is_seen = np.zeros(len(own), np.bool_)
         for indices, seen in zip(self.indices, self.seen, strict=True):
             self.is_seen |= np.isin(indices, seen)
-        self.is_counted = self.is_seen if self.is_seen.all() else ~self.is_seen
+        self.is_counted = ~self.is_seen | self.is_seen.all() | self.counts_seen
         parts = {name: np.isin(own, at) & self.is_counted for name, at in split.named_subsets.items()}
         if self.is_seen.any():
             parts = (parts or {UNSEEN: ~self.is_seen}) | {SEEN: self.is_seen}
@@ -81,6 +66,10 @@ def _keys(split: Split) -> Indices:
 class Comparison:
     first: str
     second: str
+    higher_is_better: Mapping[str, bool] = field(default_factory=dict)
+    """The metrics whose rise is always good, or always bad. Any other is only higher or lower."""
+    is_unchecked: bool = False
+    """Whether a model may have been trained on rows that cannot be recognised."""
     metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
     subsets: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     examples: dict[str, int] = field(default_factory=dict)
@@ -88,36 +77,81 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """Under each heading, the rows on which the models differ most."""
+    answer_metric: str = "loss"
+    why_no_answer: str = "it cannot be compared between these models"
 
     def add(self, pairing: Pairing, sides: list[dict[str, Figures]], is_kept: Callable[[str], bool]) -> None:
         firsts, seconds = map(with_means_over_subsets, sides)
         differences = [seconds[""][name] - firsts[""][name] for name in seconds[""] if name in firsts[""]]
         are_alike = all(np.allclose([own.value, *own.errors], 0, atol=_ROUNDING) for own in differences)
-        for part, at in pairing.parts.items():
-            names = [name for name in seconds[part] if name in firsts[part] and is_kept(name)]
-            found = {name: _compared(name, firsts[part][name], seconds[part][name], are_alike) for name in names}
-            for figure in found.values() if pairing.is_seen[at].all() else ():
-                figure["verdict"] += _ON_TRAINING_ROWS * (figure["verdict"] != UNCLEAR)
-            (self.subsets.setdefault(part, {}) if part else self.metrics).update(found)
-            self.examples.setdefault(part, len(at))
+        for name in filter(is_kept, dict.fromkeys(name for figures in seconds.values() for name in figures)):
+            pairs = {
+                p: (firsts[p][name], seconds[p][name]) for p in pairing.parts if name in firsts[p].keys() & seconds[p]
+            }
+            # The subsets are many chances to find a difference, so they share one risk.
+            named = {part: pair for part, pair in pairs.items() if part not in ("", SEEN, UNSEEN)}
+            signs = {part: _sign(*pair, RISK) for part, pair in pairs.items()} | _signs_by_holm(named)
+            for part, (first, second) in pairs.items():
+                verdict = UNCLEAR if are_alike else self._verdict(name, signs[part])
+                if verdict != UNCLEAR and not pairing.counts_seen:
+                    is_seen = pairing.is_seen[pairing.parts[part]].all()
+                    verdict += _ON_TRAINING_ROWS if is_seen else _UNCHECKED * self.is_unchecked
+                found = self.subsets.setdefault(part, {}) if part else self.metrics
+                found[name] = _numbers(first, second, are_alike) | {"verdict": verdict}
+        self.examples = {part: len(at) for part, at in pairing.parts.items()} | self.examples
         if pairing.unpaired:
             self.note(f"{pairing.unpaired} examples are left out, because only one of the models could score them.")
         if pairing.is_seen.all():
             self.note("A model was trained on every one of these rows, so the figures flatter it. Use other rows.")
         elif count := int(pairing.is_seen.sum()):
-            self.note(f"A model was trained on {count} of the examples. They count only in the subset {SEEN}.")
+            where = "count in the totals too" if pairing.counts_seen else f"count only in the subset {SEEN}"
+            self.note(f"A model was trained on {count} of the examples. They {where}.")
+
+    def _verdict(self, metric: str, sign: int) -> str:
+        is_higher_better = self.higher_is_better.get(metric.removesuffix(OVER_SUBSETS))
+        if not sign:
+            return UNCLEAR
+        if is_higher_better is None:
+            return "higher" if sign > 0 else "lower"
+        return BETTER if (sign > 0) == is_higher_better else WORSE
+
+    def withhold(self, metrics: tuple[str, ...], reason: str) -> None:
+        """Takes back the verdicts on metrics whose figures would mislead. The `reason` is a clause."""
+        for figures in (self.metrics, *self.subsets.values()):
+            for name in figures:
+                if name.removesuffix(OVER_SUBSETS) in metrics:
+                    figures[name]["verdict"] = NO_VERDICT
+        self.why_no_answer = reason
+        self.note(f"There is no verdict on {' or '.join(metrics)}, because {reason}.")
+
+    @property
+    def answer(self) -> dict[str, str]:
+        return {
+            "metric": self.answer_metric,
+            "verdict": self.metrics.get(self.answer_metric, {}).get("verdict", NO_VERDICT),
+        }
+
+    @property
+    def sentence(self) -> str:
+        """The answer, in words."""
+        metric, verdict = self.answer.values()
+        if verdict == NO_VERDICT:
+            return f"No verdict on {metric}, because {self.why_no_answer}."
+        first, second, _, interval, _ = cells(self.metrics[metric])
+        claim = "There is no clear difference" if verdict == UNCLEAR else f"The second model is {verdict}"
+        spread = f" (95% interval of the difference: {interval})" if interval else ""
+        return f"{claim}: {metric} is {first} for the first model and {second} for the second{spread}."
 
     def note(self, sentence: str) -> None:
         self.notes += [sentence] * (sentence not in self.notes)
 
     def as_data(self) -> dict[str, Any]:
         head = {"first": self.first, "second": self.second, "examples": self.examples.get("", 0)}
-        return head | {"metrics": self.metrics, "subsets": self.subsets, "notes": self.notes}
+        return head | {"answer": self.answer, "metrics": self.metrics, "subsets": self.subsets, "notes": self.notes}
 
     def print(self) -> None:
-        """The subsets come first, so that the verdicts on everything end the output."""
-        print(f"first:  {self.first}\nsecond: {self.second}", *self.notes, sep="\n")
-        for name, metrics in (*self.subsets.items(), ("", self.metrics)):
+        print(self.sentence, "", f"first:  {self.first}", f"second: {self.second}", *self.notes, sep="\n")
+        for name, metrics in (("", self.metrics), *self.subsets.items()):
             headings = [
                 f"{name or 'all'} ({self.examples[name]:,})",
                 "first",
@@ -129,24 +163,29 @@ class Comparison:
             print_grid(headings, [[metric, *cells(figure)] for metric, figure in metrics.items()])
 
 
-def _compared(name: str, first: Estimate, second: Estimate, are_alike: bool) -> dict[str, Any]:
+def _numbers(first: Estimate, second: Estimate, are_alike: bool) -> dict[str, float | None]:
     """Models that `are_alike` in every metric on every row are one model, whose difference is known to be 0."""
-    low, high = (second.value - first.value,) * 2 if are_alike else interval_of_difference(first, second)
-    numbers = {
-        "first": first.value,
-        "second": second.value,
-        "difference": second.value - first.value,
-        "low": low,
-        "high": high,
-    }
-    noise, plain = _ROUNDING * max(1, abs(first.value)), name.removesuffix(OVER_SUBSETS)
-    words = ("higher", "lower")  # Of a length, say, neither more nor less is better.
-    if is_named(plain, _HIGHER_IS_BETTER):
-        words = (BETTER, WORSE)
-    elif is_named(plain, _LOWER_IS_BETTER):
-        words = (WORSE, BETTER)
-    verdict = words[0] if low > noise else words[1] if high < -noise else UNCLEAR
-    return {key: finite(number) for key, number in numbers.items()} | {"verdict": verdict}
+    difference = second.value - first.value
+    low, high = (difference, difference) if are_alike else interval_of_difference(first, second)
+    numbers = {"first": first.value, "second": second.value, "difference": difference, "low": low, "high": high}
+    return {key: finite(number) for key, number in numbers.items()}
+
+
+def _sign(first: Estimate, second: Estimate, risk: float) -> int:
+    """1 if the second is clearly higher, -1 if it is clearly lower, and otherwise 0."""
+    (low, high), noise = interval_of_difference(first, second, risk), _ROUNDING * max(1, abs(first.value))
+    return int(low > noise) - int(high < -noise)
+
+
+def _signs_by_holm(pairs: Mapping[str, tuple[Estimate, Estimate]]) -> dict[str, int]:
+    """Holm's method: the risk is divided among those differences that have not been found clear yet."""
+    signs = dict.fromkeys(pairs, 0)
+    while left := [name for name, sign in signs.items() if not sign]:
+        found = {name: _sign(*pairs[name], RISK / len(left)) for name in left}
+        if not any(found.values()):
+            break
+        signs |= found
+    return signs
 
 
 def is_named(metric: str, endings: tuple[str, ...]) -> bool:

@@ -7,12 +7,13 @@ a difference between two models on the same clusters are the differences of thei
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-_Z = 1.959964
+RISK, _Z = 0.05, 1.959964
 _MOST_BLOCKS = 100
 """A figure that must be computed anew for each cluster that is left out takes the clusters in so many blocks."""
 
@@ -43,28 +44,29 @@ class Estimate:
     def is_share(self) -> bool:
         return bool(self.distinct) and 0 <= self.value <= 1
 
-    def interval(self, added_variance: float = 0) -> tuple[float, float]:
-        """Student's or, for a share, Wilson's."""
+    def interval(self, added_variance: float = 0, risk: float = RISK) -> tuple[float, float]:
+        """Student's, which misses the truth with this `risk`. A share gets Wilson's, always at 95%."""
         if self.is_share:
             return wilson_interval(self.value, self.size)
         if not self.clusters > 1:
             return math.nan, math.nan
-        spread = _student(self.clusters - 1) * math.sqrt(self.errors @ self.errors + added_variance)
+        spread = _student(self.clusters - 1, risk) * math.sqrt(self.errors @ self.errors + added_variance)
         return self.value - spread, self.value + spread
 
 
-def interval_of_difference(first: Estimate, second: Estimate) -> tuple[float, float]:
+def interval_of_difference(first: Estimate, second: Estimate, risk: float = RISK) -> tuple[float, float]:
     """That of the second less the first.
 
     Two shares may differ on too few rows to show their spread. So half a row is added that each has won alone.
     """
     if not (first.is_share and second.is_share):
-        return (second - first).interval()
+        return (second - first).interval(risk=risk)
     size = max(1, min(second.distinct, max(first.size, second.size)))
-    low, high = (second - first).interval(added_variance=1 / (size + 1) ** 2)
+    low, high = (second - first).interval(1 / (size + 1) ** 2, risk)
     if math.isnan(low):
         return -1.0, 1.0
-    middle, unseen = second.value - first.value, 3 / size  # What happens in no row may still have a chance this high.
+    # What happens in no row may still have a chance this high. At 95%, this is the rule of three.
+    middle, unseen = second.value - first.value, -math.log(risk) / size
     return max(min(low, middle - unseen), -1.0), min(max(high, middle + unseen), 1.0)
 
 
@@ -112,7 +114,13 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
-def _student(freedom: float) -> float:
-    """The 97.5% point of Student's t, from its series in 1 / freedom, which is right to 1% from 2 degrees on."""
-    terms = (_Z, 2.372271, 2.822499, 2.555850, 1.589534)
-    return 12.706 if freedom < 1.001 else sum(term / freedom**power for power, term in enumerate(terms))
+@lru_cache(4096)
+def _student(freedom: float, risk: float = RISK) -> float:
+    """The point that Student's t exceeds in size with this probability.
+
+    With t = sqrt(freedom) * tan(angle), the density of the angle is proportional to cos(angle) ** (freedom - 1).
+    """
+    freedom = max(1.0, freedom)
+    angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 2001)
+    below = np.r_[0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))]
+    return math.sqrt(freedom) * math.tan(np.interp(1 - risk, below / below[-1], angles))

@@ -16,6 +16,7 @@ from tasks.evaluation.table import Figures, Indices, Table
 _PULL_TO_A_HALF, _PULL_OF_LENGTH = 0.25, 1e-6
 """The ridge penalties. Where length alone could explain every win, they make it the explanation."""
 _FEW = 5
+_WIN_RATES = ("win_rate", "length_controlled_win_rate")
 
 
 @dataclass
@@ -35,9 +36,13 @@ class Judged:
 
     rewards: dict[int, Floats]
     tokens: dict[int, NDArray[np.int64]]
+    cut: list[int]
+    """The rows of which the judge's max_length has cut something."""
 
 
-def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, counts_tokens: bool) -> None:
+def add_judgement(
+    comparison: Comparison, sides: list[Answers], judged: Judged, counts_tokens: bool, counts_seen: bool
+) -> None:
     """Each sample meets the other model's sample of the same number, which had the same random numbers."""
     wins, gaps = {}, {}
     for row, (first, second) in judged.rewards.items():
@@ -49,7 +54,7 @@ def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, 
         characters = np.array([[len(text) for text, _ in own] for own in texts])
         gaps[row] = np.stack([np.diff(own, axis=0)[0] for own in (characters, judged.tokens[row])], 1)
     first_table, second_table = (_table(side, wins, number, counts_tokens) for number, side in enumerate(sides))
-    pairing = Pairing((first_table, second_table), [side.seen for side in sides])
+    pairing = Pairing((first_table, second_table), [side.seen for side in sides], counts_seen)
     figures, rows = [pairing.figures(0), pairing.figures(1)], sides[1].split.row_numbers[pairing.indices[1]]
     all_wins, all_gaps = (np.stack([own[row] for row in rows]) for own in (wins, gaps))
     for name, at in pairing.parts.items():
@@ -61,12 +66,21 @@ def add_judgement(comparison: Comparison, sides: list[Answers], judged: Judged, 
             pairing.clusters[at],
             int(pairing.clusters.max()) + 1,
         )
+    comparison.higher_is_better = {**comparison.higher_is_better, **dict.fromkeys(_WIN_RATES, True)}
     comparison.add(pairing, figures, lambda name: True)
+    comparison.answer_metric = _WIN_RATES[1]
 
     if _is_one_sided(all_gaps[pairing.is_counted][..., 0]):
         comparison.note(
             "One model's answers are nearly always the longer ones, so length and quality cannot be told apart."
         )
+    if (cut := 1 - np.mean([side[""]["stopped"].value for side in figures])) >= 0.5:
+        reason = f"{cut:.0%} of the answers were cut off at the token limit. Raise --max_new_tokens"
+        comparison.withhold(_WIN_RATES, reason)
+    elif 2 * len(judged.cut) > len(judged.rewards):
+        comparison.withhold(_WIN_RATES, "the judge's max_length cuts most of the prompts or their answers")
+    if judged.cut:
+        comparison.note(f"The judge's max_length cuts {len(judged.cut)} of the prompts or their answers.")
     if not counts_tokens:
         comparison.note("The models have different tokenizers, so length is in characters.")
     differences = [(judged.rewards[row][1] - judged.rewards[row][0], row) for row in rows[pairing.is_counted].tolist()]
@@ -89,7 +103,7 @@ def _table(side: Answers, wins: dict[int, Floats], number: int, counts_tokens: b
 
 
 def _add_controlled(first: Figures, second: Figures, wins: Floats, gaps: Floats, clusters: Any, size: int) -> None:
-    name = "length_controlled_win_rate"
+    name = _WIN_RATES[1]
     found = jackknife(lambda is_kept: {name: length_controlled(wins[is_kept], gaps[is_kept])}, clusters, size)[name]
     plain, longer = second["win_rate"], gaps[..., 0]
     if found.errors @ found.errors < plain.errors @ plain.errors:  # Taking length out cannot make the rest surer.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
@@ -26,8 +26,17 @@ _MOST_POINTS, _MOST_CHARS, _MOST_CELLS, _MOST_STEPS = 50, 1200, 12, 8
 _FIRST_CHARTS = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 
 
-def write_run_page(folder: Path, title: str, results: Results | None, table: Table | None, step: int | None) -> None:
-    """`results` and `table` are those of the latest validation, which came after `step`."""
+class Validation(NamedTuple):
+    start: Results | None
+    """The results of the weights before training."""
+    latest: Results | None
+    table: Table | None
+    step: int | None
+    """The step after which the `latest` results and their `table` were taken."""
+
+
+def write_run_page(folder: Path, title: str, facts: dict[str, Any], validation: Validation) -> None:
+    start, results, table, step = validation
     rows = {}
     if table is not None and "loss" in table.means:
         losses = table.of_examples("loss")
@@ -38,17 +47,23 @@ def write_run_page(folder: Path, title: str, results: Results | None, table: Tab
     for line in read_replies(folder / REPLIES_FILE):
         replies.setdefault(line["prompt"], []).append(line)
     replies = {prompt: lines[:1] + lines[1:][1 - _MOST_STEPS :] for prompt, lines in replies.items()}
-    parts = {"": results, **results["subsets"]} if results else {}
+    parts, before = ({"": found, **found["subsets"]} if found else {} for found in (results, start))
+    curves = read_curves(folder)
+    for name, figure in start["metrics"].items() if start else ():
+        if f"val/{name}" in curves and figure["value"] is not None:
+            curves[f"val/{name}"].insert(0, (-1, figure["value"]))
     content = {
         "title": title,
         "name": str(folder),
+        "facts": facts,
         "parts": parts,
+        "before": before,
         "step": step,
         "has_best": (folder / "best.ckpt").exists(),
         "replies": replies,
         "rows": rows,
     }
-    _write(folder / REPORT_FILE, content | {"comparison": None, "charts": _charts({"": read_curves(folder)})})
+    _write(folder / REPORT_FILE, content | {"comparison": None, "charts": _charts({"": curves})})
 
 
 def write_comparison_page(path: Path, comparison: Comparison, folders: Mapping[str, Path]) -> None:
@@ -89,16 +104,27 @@ def _charts(runs: Mapping[str, Curves]) -> list[dict[str, Any]]:
                 means = np.array(
                     [part.mean(0) for part in np.array_split(np.array(points), min(len(points), _MOST_POINTS))]
                 )
+                means[:, 0] += 1  # Steps are logged from 0, and a point is after its step.
                 lines.setdefault(metric, []).append({"run": run, "stage": stage, "means": means})
     charts = []
     for metric in sorted(lines, key=lambda name: (*_FIRST_CHARTS, name).index(name)):
         every = np.concatenate([line["means"] for line in lines[metric]])
-        low, high = every.min(0), every.max(0)
+        ticks = _ticks(0, every[:, 0].max(), least_step=1), _ticks(every[:, 1].min(), every[:, 1].max())
+        low, high = (np.array([axis[end] for axis in ticks]) for end in (0, -1))
         for line in lines[metric]:
-            shares = np.divide(line["means"] - low, high - low, out=np.full_like(line["means"], 0.5), where=high > low)
+            shares = (line["means"] - low) / (high - low)
             line["points"] = [(round(100 * x, 2), round(100 - 100 * y, 2)) for x, y in shares.tolist()]
-        charts.append({"metric": metric, "lines": lines[metric], "low": low.tolist(), "high": high.tolist()})
+        charts.append({"metric": metric, "lines": lines[metric], "x": ticks[0], "y": ticks[1][::-1]})
     return charts
+
+
+def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
+    """A few round numbers at equal distances, of which the first and the last enclose the range."""
+    if high - low <= 1e-6 * abs(high):
+        low, high = low - (abs(low) / 2 or 1), high + (abs(high) / 2 or 1)
+    power = 10.0 ** math.floor(math.log10((high - low) / 4))
+    step = max(least_step, next(power * factor for factor in (1, 2, 5, 10) if power * factor * 4 >= high - low))
+    return [number * step for number in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
 
 def _bar(low: float | None, value: float | None, high: float | None, least: float, most: float) -> list[float]:

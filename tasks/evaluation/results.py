@@ -12,14 +12,16 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from datamodules import Batch
 from datamodules.core.errors import printable
 from datamodules.core.writing import replacing
+from datamodules.resume.origins import UNKNOWN_ROWS
 from datamodules.store.account import FILTERED
 from datamodules.store.split import Split
+from datamodules.store.subsets import SEEN, UNSEEN
 from tasks.base import BaseTask
 from tasks.evaluation.intervals import Estimate
-from tasks.evaluation.table import OVER_SUBSETS, Collector, Table
+from tasks.evaluation.table import OVER_SUBSETS, Table
+from tasks.metrics import Entries
 
 Results = dict[str, Any]
 """Plain data: the `metrics`, each with its `value`, `low` and `high`, and the same for each of the `subsets`."""
@@ -35,6 +37,10 @@ _BELOW_THE_TABLE = (
     "rejected_logprob",
 )
 _WIDEST = 400
+_ALL_SEEN = (
+    "The model was trained on all of these rows, so they give no figure of how good it is. Evaluate it on other rows "
+    "or, to count these, give --data.overlap allow."
+)
 
 
 class Collect(Callback):
@@ -44,25 +50,20 @@ class Collect(Callback):
         self.table: Table | None = None
         self.logged: dict[str, float] = {}
         """The metrics that Lightning has of the same evaluation."""
-        self._collector = Collector()
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._collector = Collector()
-
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, *args: Any, **kwargs: Any
-    ) -> None:
-        if isinstance(pl_module, BaseTask) and pl_module.last_outcome is not None:
-            self._collector.add(batch, pl_module.last_outcome)
+        self._notes: list[str] = []
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, BaseTask) and not trainer.sanity_checking:
+        """Every rank must come here, and each gets the whole table."""
+        if isinstance(pl_module, BaseTask):
             data, name = pl_module.attached_data(), "test" if trainer.testing else "val"
             if data.has_split(name):
-                self.table = self._collector.table(data.prepared_splits[name], pl_module.with_derived_metrics)
+                tally, derive = pl_module.last_tally, pl_module.with_derived_metrics
+                entries, apart = (tally.entries(), tally.apart) if tally else (Entries({}, {}), ())
+                self.table = Table.of(data.prepared_splits[name], entries, derive, apart)
                 self.logged = {k: float(v) for k, v in trainer.callback_metrics.items()}
+                self._notes = [UNKNOWN_ROWS] * (data.origins.lacks_training_rows and not data.origins.counts_seen)
 
-    on_test_start, on_test_batch_end, on_test_end = on_validation_start, on_validation_batch_end, on_validation_end
+    on_test_end = on_validation_end
 
     def results(self) -> Results | None:
         """A metric that the model logs by itself, or whose values belong to no row, has no interval."""
@@ -84,7 +85,9 @@ class Collect(Callback):
             parts[name]["metrics"] |= {metric: as_data(metric, estimate) for metric, estimate in figures.items()}  # type: ignore[operator]
         everything = parts.pop("", {"examples": 0, "metrics": {}})
         sources = list(dict.fromkeys(source.name for source in split.sources))
-        return {"split": split.name, "data": sources, **everything, "subsets": parts, "skipped": skipped_rows(split)}
+        notes = self._notes + [_ALL_SEEN] * (parts.keys() == {SEEN} and not everything["metrics"])
+        head = {"split": split.name, "data": sources, **everything}
+        return head | {"subsets": parts, "skipped": skipped_rows(split), "notes": notes}
 
 
 def as_data(name: str, estimate: Estimate) -> dict[str, float | None]:
@@ -108,23 +111,37 @@ def write_results(results: Results, path: Path) -> None:
 
 
 def print_results(results: Results, rows: int) -> None:
-    """A line for all of the split's `rows` and one for each subset, and under them the figures for a closer look."""
-    stage, metrics = results["split"], results["metrics"]
+    """A line for the whole split and one for each subset, and under them the figures for a closer look."""
+    stage, subsets = results["split"], results["subsets"]
+    whole = (
+        "(all unseen)"
+        if SEEN in subsets and results["examples"] < sum(p["examples"] for p in subsets.values())
+        else "(all)"
+    )
+    parts = ({whole: results} if results["metrics"] else {}) | subsets
+    if whole != "(all)":
+        parts.pop(UNSEEN, None)
+    metrics = next(iter(parts.values()), results)["metrics"]
     below = [name for name in metrics if name.endswith(_BELOW_THE_TABLE)]
     names = sorted((name for name in metrics if name not in below), key=lambda name: name not in _WITH_INTERVAL)
     headings = [
         words for name in names for words in (f"{stage}/{name}", "95% interval")[: 1 + (name in _WITH_INTERVAL)]
     ]
     lines = []
-    for subset, part in {"(all)": results, **results["subsets"]}.items():
+    for subset, part in parts.items():
         cells = [_cells(part["metrics"].get(name))[: 1 + (name in _WITH_INTERVAL)] for name in names]
         lines.append([subset, f"{part['examples']:,}", *(cell for own in cells for cell in own)])
     print_grid(["subset", f"{stage}/examples", *headings], lines)
     if below:
-        print_grid(["(all)", "value", "95% interval"], [[f"{stage}/{name}", *_cells(metrics[name])] for name in below])
+        print_grid(
+            [next(iter(parts)), "value", "95% interval"],
+            [[f"{stage}/{name}", *_cells(metrics[name])] for name in below],
+        )
     if skipped := results["skipped"]:
         reasons = ", ".join(f"{count} as {printable(why)}" for why, count in skipped.items())
         print(f"  {sum(skipped.values())} of {rows} rows were skipped, and do not count here: {reasons}.")
+    for note in results["notes"]:
+        print(f"  {note}")
 
 
 def _cells(figure: Mapping[str, Any] | None) -> list[str]:

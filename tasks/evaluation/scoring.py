@@ -17,7 +17,6 @@ from tasks.weights.loading import is_same_vocabulary
 _ON_THE_LOSSES_SCALE = ("loss", "margin", "kl", "clipped", "reward")
 _OF_TEXT = ("logprob", "exact_match", "unfinished", "exact_match_over_subsets")
 """The endings of a policy's metrics that depend neither on its reference nor on where its tokens begin and end."""
-_NO_REWARD = 1e-4
 _OF_READING = ("max_length", "overlong", "defaults", "chat_template_kwargs")
 _ONE_LOSS = " To measure both in one way, give its flags, such as --model.loss sigmoid and --model.beta 0.1."
 _NOT_OF_THE_LOSS = ("reference_name", "max_new_tokens", "classes", "ratings", "pooling")
@@ -50,9 +49,8 @@ class Scored:
         data = module.attached_data()
         reading = {name: data.hparams[name] for name in (*_OF_READING, *data.task_options)}
         added = table.split.added.by_run
-        reference = next(
-            (added[key].entries for key in ("reference_logprobs", "reference_token_logprobs") if key in added), None
-        )
+        keys = "reference_logprobs", "reference_token_logprobs", "previous_token_logprobs"
+        reference = next((added[key].entries for key in keys if key in added), None)
         is_own = plain_name is not None and module.hparams.get("reference_name") in (None, plain_name)
         step = module.reference_models.rounding_step
         return cls(table, seen, {"": type(module), **options}, vocabulary, reference, is_own, step, reading)
@@ -73,27 +71,15 @@ class Scored:
         step = max(self.rounding_step, other.rounding_step)
         return not (np.abs(ours - theirs) > rounding_error(step, theirs, targets)).any()
 
-    def count_ties_as_chance(self) -> bool:
-        """A policy that is its own reference gives every answer a reward of 0. It says whether this one is."""
-        means = self.table.means
-        if self.reference is None or not {"margin", "accuracy", "chosen_reward"} <= means.keys():
-            return False
-        largest = np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max()
-        if not self.is_own_reference and largest > _NO_REWARD:
-            return False
-        means["accuracy"][:, 0] = means["accuracy"][:, 1] / 2
-        means.pop("top1", None)
-        return True
 
-
-def add_scores(comparison: Comparison, first: Scored, second: Scored) -> None:
+def add_scores(comparison: Comparison, first: Scored, second: Scored, counts_seen: bool) -> None:
     only_text, same_loss = "", first.loss == second.loss
     if not first.has_tokenizer_of(second):
         only_text = "The models have different tokenizers, so figures for each token cannot be compared."
     elif not first.has_reference_of(second):
         only_text = "The models are measured against different references, so their rewards cannot be compared."
     for name, side in (("first", first), ("second", second)):
-        if not only_text and side.count_ties_as_chance():
+        if not only_text and side.reference is not None and side.table.count_ties_as_chance(side.is_own_reference):
             comparison.note(
                 f"The {name} model is the reference itself and prefers no answer, so its accuracy is that of chance."
             )
@@ -103,10 +89,15 @@ def add_scores(comparison: Comparison, first: Scored, second: Scored) -> None:
             return is_named(name, _OF_TEXT)
         return same_loss or name == "log_loss" or not is_named(name, _ON_THE_LOSSES_SCALE)
 
-    pairing = Pairing((first.table, second.table), [first.seen, second.seen])
+    pairing = Pairing((first.table, second.table), [first.seen, second.seen], counts_seen)
     comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], is_kept)
+    declared = [side.loss[""].answer_metric for side in (second, first)]
+    if declared[0] not in second.table.means:  # Generated replies have no loss.
+        declared += [name for name in comparison.metrics if name in comparison.higher_is_better]
+    comparison.answer_metric = next((name for name in declared if name in comparison.metrics), declared[0])
     if only_text or not same_loss:
         reason = only_text or "The models' losses have different options, so figures on their scale cannot be compared."
+        comparison.why_no_answer = reason[0].lower() + reason[1:-1]
         comparison.note(f"{reason} Those are left out." + _ONE_LOSS * first.has_tokenizer_of(second))
     if differing := [name for name, value in second.reading.items() if first.reading.get(name, value) != value]:
         comparison.note(

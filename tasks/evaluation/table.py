@@ -1,6 +1,5 @@
 """An evaluation's values for each example, from which every figure and its interval can be worked out."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,13 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from datamodules import Batch
-from datamodules.core.ranks import gathered
 from datamodules.store.holdout import units_of_examples
 from datamodules.store.split import Split
 from datamodules.store.subsets import SEEN
 from tasks.evaluation.intervals import Estimate, Floats, average, jackknife, mean_of
-from tasks.metrics import Outcome, owners_of, term_weights
+from tasks.metrics import Entries
 
 Indices = NDArray[np.int64]
 Figures = dict[str, Estimate]
@@ -25,6 +22,7 @@ OVER_SUBSETS = "_over_subsets"
 """The ending of a figure that is the unweighted mean of the subsets' figures."""
 _SHARES = ("accuracy", "top1", "exact_match", "unfinished", "stopped", "clipped", "swap_agreement", "win_rate")
 _AVERAGED = ("accuracy", "top1", "exact_match", "win_rate")
+_NO_REWARD = 1e-4
 
 
 @dataclass
@@ -40,6 +38,25 @@ class Table:
     """For each other metric, its function, and its entries as (example, prediction, target)."""
     derive: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] = dict
     """The model's `with_derived_metrics`."""
+    apart: tuple[str, ...] = ()
+    """The subsets that do not count in the figures of the whole."""
+
+    @classmethod
+    def of(cls, split: Split, entries: Entries, derive: Any, apart: tuple[str, ...]) -> "Table":
+        """It lacks any metric whose values belong to no example."""
+        table = cls(split, np.zeros(len(split), np.bool_), {}, apart=apart)
+        means = {name: rows.numpy() for name, rows in entries.means.items() if (rows[:, 0] >= 0).all()}
+        for name, rows in means.items():
+            table.means[name] = np.zeros((len(split), 2))
+            table.means[name][rows[:, 0].astype(int)] = rows[:, 1:]
+        if "examples" in means:
+            table.is_scored = table.means.pop("examples")[:, 1] > 0
+        for name, (function, found) in entries.ranked.items():
+            if (found[:, 0] >= 0).all():
+                table.ranked[name] = function, found[found[:, 0].argsort(stable=True)].numpy()
+        if len(means) + len(table.ranked) == len(entries.means) + len(entries.ranked):
+            table.derive = derive  # Otherwise the model's method may need a metric that is missing here.
+        return table
 
     @cached_property
     def conversations(self) -> NDArray[np.uint64]:
@@ -47,7 +64,10 @@ class Table:
 
     def summary(self) -> dict[str, tuple[int, Figures]]:
         """The number of examples and the figures of everything, under "", and of each subset."""
-        parts = {"": np.arange(len(self.split)), **self.split.subsets}
+        is_counted = np.ones(len(self.split), np.bool_)
+        for name in self.split.subsets.keys() & self.apart:
+            is_counted[self.split.subsets[name]] = False
+        parts = {"": np.flatnonzero(is_counted), **self.split.subsets}
         parts = {name: indices[self.is_scored[indices]] for name, indices in parts.items()}
         _, clusters = np.unique(self.conversations, return_inverse=True)
         found = {name: self.figures(at, clusters[at], clusters.max() + 1) for name, at in parts.items() if len(at)}
@@ -90,6 +110,20 @@ class Table:
         estimates = direct | jackknife(others, clusters, size)
         return {name: estimates[name] for name in shown if not np.isnan(estimates[name].value)}
 
+    def count_ties_as_chance(self, is_reference: bool) -> bool:
+        """A policy that is its own reference gives every answer a reward of 0. This says whether this one is.
+
+        `is_reference` says that this is known already. In half precision, the rewards would not show it.
+        """
+        means = self.means
+        if not {"margin", "accuracy", "chosen_reward"} <= means.keys():
+            return False
+        if not is_reference and np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max() > _NO_REWARD:
+            return False
+        means["accuracy"][:, 0] = means["accuracy"][:, 1] / 2
+        means.pop("top1", None)
+        return True
+
     def of_examples(self, name: str) -> Floats:
         """Each example's own value of a mean. It is NaN if it has none."""
         sums, counts = self.means[name].T
@@ -102,57 +136,3 @@ def with_means_over_subsets(found: dict[str, Figures]) -> dict[str, Figures]:
     names = [name for name in _AVERAGED if len(subsets) > 1 and all(name in figures for figures in subsets)]
     means = {name + OVER_SUBSETS: average([figures[name] for figures in subsets]) for name in names}
     return found | {"": found[""] | means} if means else found
-
-
-class Collector:
-    """Takes each batch's outcome on each rank, and makes one `Table` of them all."""
-
-    def __init__(self) -> None:
-        self._entries: dict[str, list[Floats]] = defaultdict(list)
-        self._functions: dict[str, Any] = {}
-        self._indices: list[Indices] = []
-        self._unowned: set[str] = set()
-        """The metrics whose values are not one for each example, sequence or target, so that they have no row."""
-
-    def add(self, batch: Batch, outcome: Outcome) -> None:
-        self._functions |= {name: function for name, (function, *_) in outcome.ranked.items()}
-        if batch["filler"]:
-            return
-        self._indices.append(batch["index"].cpu().numpy())
-        columns: dict[str, Any] = {name: (values, torch.ones_like(values)) for name, values in outcome.means.items()}
-        if (losses := outcome.losses) is not None:
-            weights = term_weights(batch, losses)
-            columns["loss"] = (
-                (losses, torch.ones_like(losses)) if weights is None else (losses.flatten() * weights, weights)
-            )
-        columns |= outcome.ratios
-        for name, (first, second, *given) in (columns | {n: parts[1:] for n, parts in outcome.ranked.items()}).items():
-            if (owners := given[0] if given else owners_of(batch, first.numel())) is None:
-                self._unowned.add(name)
-                continue
-            at, numbers = (
-                owners.cpu().numpy(),
-                [part.detach().flatten().cpu().double().numpy() for part in (first, second)],
-            )
-            if name in outcome.ranked:
-                self._entries[name].append(np.stack([self._indices[-1][at], *numbers], 1))
-            else:
-                totals = [np.bincount(at, part, len(self._indices[-1])) for part in numbers]
-                self._entries[name].append(np.stack([self._indices[-1], *totals], 1))
-
-    def table(self, split: Split, derive: Any) -> Table:
-        """Every rank must call this, and each gets the whole table."""
-        ranks = gathered((dict(self._entries), self._indices, self._unowned))
-        table = Table(split, np.zeros(len(split), np.bool_), {})
-        for indices in (indices for _, own, _ in ranks for indices in own):
-            table.is_scored[indices] = True
-        unowned = {name for *_, names in ranks for name in names}
-        for name in dict.fromkeys(name for entries, *_ in ranks for name in entries if name not in unowned):
-            joined = np.concatenate([part for entries, *_ in ranks for part in entries.get(name, ())])
-            if name in self._functions:
-                table.ranked[name] = self._functions[name], joined[joined[:, 0].argsort(kind="stable")]
-            else:
-                table.means[name] = np.zeros((len(split), 2))
-                table.means[name][joined[:, 0].astype(int)] = joined[:, 1:]
-        table.derive = dict if unowned else derive  # The model's method may need a metric that is missing here.
-        return table

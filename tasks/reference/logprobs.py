@@ -79,8 +79,8 @@ class ReferencePass:
     scores_each_token: bool = False
     top: tuple[int, int] | None = None
     """With k and the trained model's vocabulary size, the pass finds each target's k likeliest tokens."""
-    keep: Callable[[str, Callable[[], Floats]], Floats] = lambda name, compute: compute()
-    """Is given a name for the sequences and a way to compute their log-probs, and may know them already."""
+    keep: Callable[[str, Callable[[], Floats], Floats], Floats] = lambda name, compute, targets: compute()
+    """Takes a name for the sequences, a way to compute their log-probs, and their targets. It may know them."""
 
     def columns(self, split: Split) -> dict[str, Added]:
         """The role's batch keys for this split."""
@@ -168,7 +168,9 @@ class ReferencePass:
                 digest_of([self.key(), *sequences]), selection, unit, score, np.array(np.nan, np.float32)
             )
 
-        return self.keep(digest_of(sequences), cached)
+        sizes = selection.split.sizes
+        targets = np.repeat(sizes["targets"] / sizes["sequences"], sizes["sequences"]) if unit == "sequence" else 1
+        return self.keep(digest_of(sequences), cached, np.asarray(targets, np.float32))
 
     def _cached(self, name: str, selection: Selection, unit: Unit, score: Score, blank: NDArray[Any]) -> NDArray[Any]:
         """An entry for each `unit` of the split. Those that the model does not select are `blank`."""
@@ -218,7 +220,7 @@ class ReferencePass:
     def _fastest_loaders(self, select: Select | None = None) -> Loaders:
         """The pass takes the fastest layout that its own model has, whatever training uses."""
         needs = fastest_layout(self.backbone(), self.loaders)
-        return self.loaders.for_needs(replace(needs, select=select, predicts_tokens=True))
+        return self.loaders.for_needs(replace(needs, select=select, predicts_tokens=True, weighted=True))
 
 
 def _by_example(batch: Batch, values: NDArray[Any], unit: Unit) -> NDArray[Any]:

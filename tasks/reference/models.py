@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from lightning.pytorch import Trainer
 
 from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of
-from datamodules.core.ranks import gathered, rank_and_count
+from datamodules.core.ranks import from_first_rank, gathered, rank_and_count
 from datamodules.resume.migrations import UNKNOWN
-from datamodules.resume.record import Origin, RunRecord
+from datamodules.resume.record import LOCAL, Origin, RunRecord
+from datamodules.resume.resumption import cannot_resume
 from datamodules.store.split import Split
 from tasks.backbone.model import Backbone
 from tasks.backbone.view import ModelView
@@ -27,6 +28,7 @@ from tasks.weights.model_weights import ModelWeights
 
 KEPT_KEY = "packlight_reference"
 """Where a checkpoint has its run's log-probs."""
+_PATH_IS_LOST = "it was a local file or folder, whose path only the machine that made this export remembers"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Start:
         weights, init_from = self.weights, self.origin.init_from
         if key == UNKNOWN:
             raise _cannot_be_had(f"{weights.name} is from a release that did not record its reference")
+        if LOCAL in (weights.name, init_from):
+            raise _cannot_be_had(_PATH_IS_LOST)
         if key != self.origin.digest:
             raise _cannot_be_had("its weights existed only in memory")
         now = None
@@ -107,10 +111,12 @@ class ReferenceModels:
         top_k: int,
     ) -> None:
         """Call this once in each run, when any checkpoint has been restored and before the weights change."""
+        if trainer.state.fn == "fit" and trainer.ckpt_path and not roles and KeptLogprobs(self.kept).digests:
+            raise cannot_resume("the run began with a teacher, and now has none")
         if not roles or not (splits := _splits_of_run(trainer, data)):
             return
         loaders, is_fit = data.batch_loaders, trainer.state.fn == "fit"
-        is_new_fit = is_fit and not trainer.ckpt_path
+        is_new_fit, is_resumed = is_fit and not trainer.ckpt_path, is_fit and bool(trainer.ckpt_path)
         present = self._note_start(backbone, is_new_fit) if None in roles.values() else None
         start = Start(self._weights, self.starts, self._weights.origin)
         if self._weights.is_untrained and not is_fit and not start.origin.init_from:
@@ -127,6 +133,8 @@ class ReferenceModels:
 
         def pass_of(role: str, name: str | None) -> ReferencePass:
             key = start.keys["first" if role == "reference" else "latest"]
+            if name == LOCAL:
+                raise _cannot_be_had(_PATH_IS_LOST, role)
             if not name and (copy := roles.get("reference")) and key != present:
                 with suppress(PacklightError):  # The named reference may be a copy of weights that are gone.
                     name = copy if key in (UNKNOWN, digest(copy)) else None
@@ -146,9 +154,13 @@ class ReferenceModels:
                     loading.check_teacher(start.weights.files_of(name, data), data.tokenizer)
                 return other
 
-            def keep(sequences: str, compute: Callable[[], Floats]) -> Floats:
+            def keep(sequences: str, compute: Callable[[], Floats], targets: Floats) -> Floats:
                 weights = f"named {name}" if name else key
-                return kept.get(f"{weights} {sequences}", digest_of(arithmetic), compute)
+                found = kept.get(f"{weights} {sequences}", digest_of(arithmetic), compute)
+                earlier = kept.of_other_weights(weights, sequences) if is_resumed else []
+                if earlier and all(misfits(old, found, targets, view.rounding_step).any() for old in earlier):
+                    raise cannot_resume(f"{name or 'the starting model'} is not the {role} that the run began with")
+                return found
 
             @cache
             def cache_key() -> str:
@@ -162,6 +174,8 @@ class ReferenceModels:
             )
 
         for role, name in roles.items():
+            if top and name and is_resumed and kept.digest(f"named {name}", partial(digest, name)) not in kept.digests:
+                raise cannot_resume(f"{name} does not have the files of the {role} that the run began with")
             with trainer.precision_plugin.forward_context():
                 reference = pass_of(role, name)
                 self.rounding_step = reference.rounding_step
@@ -173,7 +187,7 @@ class ReferenceModels:
 
     def _start_of_export(self, trainer: Trainer, data: BaseDM) -> Start | None:
         """An export is evaluated against the reference of the run that made it."""
-        export = RunRecord.read_export(self._weights.blueprint.source)
+        export = from_first_rank(RunRecord.read_export(self._weights.blueprint.source))
         if export.has_head or not export.starts:
             return None
         if export.weights is None:
@@ -194,10 +208,10 @@ class ReferenceModels:
         return key
 
 
-def _cannot_be_had(reason: str) -> PacklightError:
+def _cannot_be_had(reason: str, role: str = "reference") -> PacklightError:
     return PacklightError(
-        f"The reference log-probs of this data are not stored, and cannot be computed: {reason}. Name that model, or "
-        "a copy of it, with --model.reference_name. Data that is given to `fit` as test_data never needs that."
+        f"The {role} log-probs of this data are not stored, and cannot be computed: {reason}. Name that model, or "
+        f"a copy of it, with --model.{role}_name. Data that is given to `fit` as test_data never needs that."
     )
 
 

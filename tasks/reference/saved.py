@@ -73,6 +73,17 @@ class KeptLogprobs:
         self.used: dict[str, Any] = {}
         """Those that have been asked for, in the form that a checkpoint holds."""
 
+    @property
+    def digests(self) -> list[str]:
+        """Those of the named models whose likeliest tokens the stored run trained on."""
+        return [value for value in self._known.values() if isinstance(value, str)]
+
+    def of_other_weights(self, weights: str, sequences: str) -> list[Floats]:
+        """The stored run's log-probs of these sequences, unless it knew these weights, under this name."""
+        if f"{weights} {sequences}" in self._known:
+            return []
+        return [kept["logprobs"].cpu().numpy() for name, kept in self._known.items() if name.endswith(f" {sequences}")]
+
     def digest(self, name: str, compute: Callable[[], str]) -> str:
         """That of a named model's files or, if those are gone, what it was. The cache may still have its results."""
         try:

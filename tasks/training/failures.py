@@ -1,5 +1,7 @@
 """Explains the ways in which a run fails through no fault of its data: divergence, overflow and lack of memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from tasks.training.signals import ends_step
 _MOST_SKIPPED_STEPS = 24
 """The scaler halves its scale at each skipped step, so by then even gradients that are scaled down overflow."""
 _OUT_OF_MEMORY = "Out of memory. Try these, in this order:"
+_HAS_ADVICE = "has_memory_advice"
 
 
 def diverged(symptom: str) -> PacklightError:
@@ -43,7 +46,7 @@ def has_only_skipped(trainer: Trainer) -> bool:
 
 def memory_advice(error: BaseException, module: Any, trainer: Trainer | None) -> str:
     """The flags that would save memory, from those that leave the result unchanged to those that change it most."""
-    if str(error).startswith(_OUT_OF_MEMORY):
+    if _HAS_ADVICE in vars(error):
         return str(error)
     options = getattr(module, "hparams", {})
     limit = getattr(getattr(module, "backbone", None), "part_size", 0) or options.get("forward_tokens")
@@ -61,6 +64,22 @@ def memory_advice(error: BaseException, module: Any, trainer: Trainer | None) ->
     }
     lines = [f"  {number}. {step}" for number, step in enumerate(filter(steps.get, steps), 1)]
     return "\n".join([_OUT_OF_MEMORY, *lines, f"The error was: {first_line(error)}"])
+
+
+@contextmanager
+def advising_on_memory(owner: Any) -> Iterator[None]:
+    """Adds advice to an out-of-memory error, for the `model` and the `trainer` that the owner has by then."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            _add_advice(error, getattr(owner, "model", None), getattr(owner, "trainer", None))
+        raise
+
+
+def _add_advice(error: BaseException, module: Any, trainer: Trainer | None) -> None:
+    error.args = (memory_advice(error, module, trainer),)
+    vars(error)[_HAS_ADVICE] = True
 
 
 class ExplainFailures(Callback):
@@ -90,7 +109,7 @@ class ExplainFailures(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if is_out_of_memory(exception):  # The error keeps its class, because programs catch it to try again.
-            exception.args = (memory_advice(exception, pl_module, trainer),)
+            _add_advice(exception, pl_module, trainer)
 
 
 def reconcile_tf32() -> None:

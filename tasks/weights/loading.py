@@ -31,6 +31,10 @@ MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
 """Mamba's layers multiply by the weights of these without calling them, so the modules must stay plain."""
 FILE_ERRORS = (OSError, ValueError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError)
 """What the libraries raise for a file of weights that is missing or damaged."""
+_FAMILIES = {
+    AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForSequenceClassification: transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+}
 _SAME_TOKENIZER = 0.9
 """Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
 
@@ -54,10 +58,17 @@ def load_model(
         raise PacklightError(
             f"'{source.name}' could not be loaded: this task predicts tokens, so it needs a decoder-only model."
         )
+    auto, kind = (
+        model_class(config, outputs is not None),
+        "language model" if outputs is None else "sequence classifier",
+    )
+    is_remote = auto.__name__ in (getattr(config, "auto_map", None) or ())
+    if auto in _FAMILIES and type(config) not in _FAMILIES[auto] and not is_remote:
+        raise PacklightError(f"Neither transformers nor '{source.name}' has a {kind} for this family.")
     options |= {} if outputs is None or "config" in options else {"num_labels": outputs}
     try:
         transformers_logging.set_verbosity_error()  # It would report a new head at length.
-        model, found = model_class(config, outputs is not None).from_pretrained(
+        model, found = auto.from_pretrained(
             source.name,
             dtype=dtype,
             ignore_mismatched_sizes=True,
@@ -69,9 +80,6 @@ def load_model(
     except (*FILE_ERRORS, ImportError) as error:
         if is_out_of_memory(error):
             raise
-        if "Unrecognized configuration class" in str(error):
-            kind = "language model" if outputs is None else "sequence classifier"
-            raise PacklightError(f"Neither transformers nor '{source.name}' has a {kind} for this family.") from None
         hint = "" if isinstance(error, ImportError) else " Is a file of its weights missing, misnamed or incomplete?"
         raise source.not_loaded(f"The model '{source.name}' could not be loaded.{hint}", error) from None
     finally:

@@ -80,8 +80,8 @@ class ModelWeights:
         """Whether the weights have been neither trained nor restored from a checkpoint."""
         self.from_checkpoints: set[str] = set()
         """The names of the weights that came from a checkpoint, and so may differ from the model's files."""
-        self.start_run = RunRecord()
-        """The record of `init_from`."""
+        self.earlier_runs: list[RunRecord] = []
+        """The records of `init_from` and of the export that the model's files are."""
         self._base = ""
         """Under LoRA, the `base_fingerprint` of the model as its files gave it."""
         self._as_loaded: dict[str, str] = {}
@@ -137,7 +137,7 @@ class ModelWeights:
             start = read_checkpoint(init_from) if init_from else {}
             backbone, provenance, base = self._build(self.blueprint, start)
             self.from_checkpoints |= start.get("state_dict", {}).keys()
-            self.start_run = RunRecord.read(start)
+            self.earlier_runs = [RunRecord.read(start), RunRecord.read_export(self.blueprint.source)]
             return backbone, provenance, replace(self.origin_now(init_from), base=base)
 
         backbone, self.provenance, self.origin = on_first_rank_only(load) if is_shared_out else load()

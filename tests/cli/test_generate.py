@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from datamodules import Example, GroupDM, PreferenceDM, SupervisedDM
+from datamodules import Example, GroupDM, PreferenceDM, Row, SupervisedDM
 from tasks.backbone.sampling import Sampling, generate
 from tasks.backbone.view import ModelView
 from tests.cli.flags import LAST, RUN
@@ -282,3 +282,17 @@ class RelayingDM(PreferenceDM):
 
 def test_a_dataset_that_calls_its_parents_examples_gets_the_same_prompts(cli, shallow):
     assert sampled(cli, shallow, pairs(2), data=f"{__name__}.RelayingDM") == sampled(cli, shallow, pairs(2))
+
+
+class Polite(PreferenceDM.dataset_class):
+    def examples(self, row):
+        return super().examples(Row(json.dumps(row.cells | {"prompt": f"Please: {row.text('prompt')}"})))
+
+
+class PoliteDM(PreferenceDM):
+    dataset_class = Polite
+
+
+def test_a_subclass_that_rewrites_the_row_for_its_parent_gets_that_prompt_even_with_no_replies(cli, shallow):
+    lines = sampled(cli, shallow, [PROMPTS[0], pairs(2)[1]], data=f"{__name__}.PoliteDM")
+    assert [line["prompt"] for line in lines] == [f"Please: {row['prompt']}" for row in pairs(2)]

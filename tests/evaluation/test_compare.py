@@ -104,7 +104,7 @@ def test_a_checkpoint_and_its_export_do_not_differ(cli, runs):
     cli("export", "--ckpt_path", runs["strong"], "--output=export")
     found = compared(cli, runs["strong"], "export", held_out(5))
     assert {figure["verdict"] for figure in found["metrics"].values()} == {"no clear difference"}
-    assert "export does not record its training rows" in found["notes"][0]
+    assert found["answer"] == {"metric": "accuracy", "verdict": "no clear difference"} and not found["notes"]
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -395,3 +395,22 @@ def test_two_ranks_give_the_same_figures(cli, runs):
     (two,) = (json.loads(line) for line in output.splitlines() if line.startswith('{"first"'))
     for got, expected in ((two["metrics"], one["metrics"]), (two["subsets"]["a"], one["subsets"]["a"])):
         assert got == {name: pytest.approx(figure, abs=1e-3) for name, figure in expected.items()} and "win_rate" in got
+
+
+@pytest.mark.parametrize(
+    "task, name",
+    [("reward", "accuracy"), ("grpo", "accuracy"), ("arena", "log_loss"), ("kto", "loss"), ("gsm8k", "exact_match")],
+)
+@pytest.mark.sampled("grpo-accuracy", "arena-log_loss", "gsm8k-exact_match")
+def test_the_answer_rests_on_the_metric_that_the_class_declares(cli, shallow, task, name):
+    cli("fit", *task_flags(task, shallow), "--model.lr=1e-2", "--ckpt_path=run")
+    found = compared(cli, shallow, "run", None)
+    assert found["answer"] == {"metric": name, "verdict": found["metrics"][name]["verdict"]}
+    assert task != "grpo" or found["metrics"]["accuracy"]["first"] == 0.5
+
+
+def test_a_judge_gives_no_verdict_on_answers_that_were_mostly_cut_off(cli, runs):
+    found = compared(cli, runs["base"], runs["dpo"], held_out(20), "--judge", runs["strong"], "--max_new_tokens=2")
+    assert found["answer"] == {"metric": "length_controlled_win_rate", "verdict": "no verdict"}
+    assert found["metrics"]["win_rate"]["verdict"] == "no verdict" and found["metrics"]["stopped"]["first"] < 0.5
+    assert any("cut off at the token limit. Raise --max_new_tokens" in note for note in found["notes"])

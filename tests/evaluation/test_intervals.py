@@ -10,8 +10,16 @@ from hypothesis import strategies as st
 from torchmetrics.functional import spearman_corrcoef
 
 from datamodules import PreferenceDM
-from tasks.evaluation.comparison import Comparison, Pairing
-from tasks.evaluation.intervals import _student, average, interval_of_difference, jackknife, mean_of, wilson_interval
+from tasks.evaluation.comparison import Comparison, Pairing, _signs_by_holm
+from tasks.evaluation.intervals import (
+    Estimate,
+    _student,
+    average,
+    interval_of_difference,
+    jackknife,
+    mean_of,
+    wilson_interval,
+)
 from tasks.evaluation.judging import length_controlled
 from tasks.evaluation.table import Table
 from tests.helpers import assistant, user
@@ -158,3 +166,28 @@ def test_a_gain_in_quality_outlasts_the_control():
     gaps = rng.normal(15, 30, 4000)
     wins = rng.random(4000) < 1 / (1 + np.exp(-(math.log(7 / 3) + gaps / 40)))
     assert length_controlled(wins * 1.0, gaps[:, None]) == pytest.approx(0.7, abs=0.025) and wins.mean() > 0.735
+
+
+def test_two_equally_accurate_models_get_a_false_verdict_in_about_5_percent_of_runs(shallow):
+    rows = [{"prompt": f"Number {at}", "chosen": "a", "rejected": "b", "kind": at % 12} for at in range(1200)]
+    split = PreferenceDM(shallow, test_data=rows, metrics_by="kind").prepared_splits["test"]
+    rng, ones, found = np.random.default_rng(0), np.ones(len(rows)), []
+    for _ in range(700):
+        chances = rng.beta(4, 2, len(rows))
+        tables = [Table(split, ones > 0, {"accuracy": np.c_[rng.random(len(rows)) < chances, ones]}) for _ in "ab"]
+        comparison = Comparison("a", "b", {"accuracy": True}, answer_metric="accuracy")
+        pairing = Pairing(tables, [np.zeros(0, int)] * 2)
+        comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], lambda name: name == "accuracy")
+        subsets = {figures["accuracy"]["verdict"] for figures in comparison.subsets.values()}
+        found.append([comparison.answer["verdict"] != "no clear difference", subsets != {"no clear difference"}])
+    assert len(comparison.subsets) == 12 and np.mean(found, 0).tolist() == pytest.approx([0.05, 0.05], abs=0.02)
+
+
+def test_holms_method_gives_what_is_left_of_the_risk_to_the_other_subsets():
+    def verdicts(*scores):
+        pairs = {at: (Estimate(0, np.zeros(1), 1e6), Estimate(z, np.ones(1), 1e6)) for at, z in enumerate(scores)}
+        return list(_signs_by_holm(pairs).values())
+
+    # The normal points for risks of 0.05 / 3, 0.05 / 2 and 0.05 are 2.39, 2.24 and 1.96.
+    assert verdicts(2.0, -2.3, 2.4) == [1, -1, 1] and verdicts(2.0, -2.3, 2.38) == [0, 0, 0]
+    assert verdicts(2.0, 2.2, 2.4) == [0, 0, 1]

@@ -124,7 +124,8 @@ def test_a_small_learning_rate_trains_in_bf16_as_it_does_in_float32(shallow):
     def loss_after(steps, precision):
         module = SFT("model", lr=5e-6)
         fit(module, SupervisedDM(shallow, rows, val_fraction=0), precision=precision, max_epochs=steps)
-        return trainer().validate(module.float(), SupervisedDM(shallow, val_data=rows), verbose=False)[0]["val/loss"]
+        data = SupervisedDM(shallow, val_data=rows, overlap="allow")  # The loss on the training rows is meant.
+        return trainer().validate(module.float(), data, verbose=False)[0]["val/loss"]
 
     start = loss_after(0, "32-true")
     assert start - loss_after(50, "bf16-true") == pytest.approx(start - loss_after(50, "32-true"), rel=0.1)

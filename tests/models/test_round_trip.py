@@ -190,7 +190,7 @@ def test_a_generation_config_that_transformers_would_not_save_is_exported_as_it_
     assert (config.temperature, bool(config.do_sample), config.eos_token_id) == (0.6, False, [0, 2])
 
 
-def test_the_card_names_the_base_the_task_the_data_and_the_options_but_no_folder_or_text(cli, tiny, tmp_path):
+def test_the_card_names_the_task_the_data_and_the_options_but_no_folder_or_text(cli, tiny, tmp_path):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs(2)))
     data = PreferenceDM(
         tiny,
@@ -203,8 +203,8 @@ def test_the_card_names_the_base_the_task_the_data_and_the_options_but_no_folder
     module.export("out")
     card = Path("out/README.md").read_text()
     run = yaml.safe_load(card.partition("defaults:\n")[2].partition("Give this folder")[0])
-    assert (run["base_model"], run["task"], run["model_options"]) == (Path(tiny).name, "PreferenceDM", {"beta": 0.3})
-    shown = {"train_data": "rows.jsonl", "packing": "packed", "defaults": "(not shown)", "where": "(not shown)"}
+    assert (run["task"], run["model_options"]) == ("PreferenceDM", {"beta": 0.3}) and "base_model" not in card
+    shown = {"train_data": "(not shown)", "packing": "packed", "defaults": "(not shown)", "where": "(not shown)"}
     assert shown.items() <= run["data_options"].items()
     assert str(tmp_path.parent) not in card and "brief" not in card
     assert pairs(2)[0]["chosen"] not in card + Path("out/config.json").read_text()

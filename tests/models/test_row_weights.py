@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import datamodules as d
-from tasks import SFT
+from tasks import DPO, SFT, Distill, Groups, Outcome, RewardModel
 from tests.cli.flags import RUN
 from tests.distributed.processes import TRAIN, two_ranks
-from tests.helpers import LAYOUTS, distance, examples, fit, groups, metric, rollouts, validate, write_jsonl
+from tests.helpers import LAYOUTS, distance, examples, fit, groups, metric, pairs, rollouts, validate, write_jsonl
 from tests.tasks_table import TASKS
 
 WEIGHTS = [3, 1, 0, 2, 1]
@@ -94,3 +94,37 @@ def test_a_loop_of_ones_own_gets_the_weights(tiny, log):
     for batch in (next(iter(data.train_dataloader())), data.collator("train")(list(data.dataset("train")))):
         assert batch["example_weights"].tolist() == [2] * 5
         assert batch["loss_scale"] == pytest.approx(0.5 / len(batch["target_ids"]))
+
+
+class OnPairs(RewardModel):
+    unit = None
+
+    def outcome(self, batch):
+        found = Groups(batch)
+        gaps = found.gaps(found.last(self.scores(batch)[:, 0]))
+        losses = batch["answer_scores"][batch["ordered_pairs"][:, 0]] + 0 * gaps  # The better answer's score.
+        return Outcome(losses, unit=self.unit)
+
+
+def test_a_loss_on_ordered_pairs_is_weighted_by_its_unit_and_never_by_a_guess(shallow):
+    def loss(sizes, unit):
+        rows = [
+            {"prompt": f"{at}", "completions": list("abcd"[:size]), "scores": list(range(size)), "weight": at + 1}
+            for at, size in enumerate(sizes)
+        ]
+        terms = [(better, at + 1) for at, size in enumerate(sizes) for better in range(size) for _ in range(better)]
+        module = type("Declared", (OnPairs,), {"unit": unit})()
+        expected = sum(value * weight for value, weight in terms) / sum(weight for _, weight in terms)
+        return validate(module, d.GroupDM(shallow, val_data=rows))["loss"] / expected
+
+    assert loss([4, 2, 2], "pair") == pytest.approx(1) == loss([4, 2], None)
+    with pytest.raises(d.PacklightError, match=r"the 8 that `outcome` gave could be one for each .*pair.*unit='pair'"):
+        loss([4, 2, 2], None)
+    with pytest.raises(d.PacklightError, match="8 losses, which is not one for each example"):
+        loss([4, 2, 2], "example")
+
+
+def test_the_reference_pass_does_not_say_that_weights_are_ignored(shallow, tiny, log):
+    fit(DPO(), d.PreferenceDM(shallow, [row | {"weight": 1 + at} for at, row in enumerate(pairs(3, 77))]))
+    fit(Distill(teacher_name=tiny), d.SupervisedDM(shallow, [row | {"weight": 1 + at} for at, row in enumerate(ROWS)]))
+    assert "weight" in log.text and "has not declared" not in log.text

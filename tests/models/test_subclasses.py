@@ -4,8 +4,8 @@ import enum
 import os
 import signal
 from dataclasses import FrozenInstanceError
-from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -164,7 +164,8 @@ def test_an_empty_subclass_trains_and_is_stored_as_its_parent_is(cli, shallow):
     flags = [*pair_flags(shallow, 20)[1:], "--model.lr=1e-2", "--model.forward_tokens=100"]
     cli("fit", f"--data={__name__}.MyDM", f"--model={__name__}.MyDPO", *flags, "--trainer.default_root_dir=mine")
     cli("fit", "--data=PreferenceDM", *flags, "--trainer.default_root_dir=ours")
-    assert Path("mine/metrics.csv").read_text() == Path("ours/metrics.csv").read_text()
+    mine, ours = (pd.read_csv(f"{run}/metrics.csv").drop(columns="train/tokens_per_second") for run in ("mine", "ours"))
+    assert mine.equals(ours)
 
     records = []
     for model, data in ((MyDPO, MyDM), (DPO, PreferenceDM)):

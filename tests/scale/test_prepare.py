@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import Log
+from datamodules.store.prepared import PreparedFolder, _checksum
 from datamodules.store.splits import Splits
 from tasks import DPO
 from tests.cli.flags import LAST, RUN, task_flags
@@ -255,3 +256,65 @@ def test_a_bad_row_on_any_rank_ends_them_all_with_its_line(shallow):
         assert "01.jsonl, line 3" in run(*words, env=env | {"RANK": "0", "LOCAL_RANK": "0"}, status=1)
         second.finish(1)
     assert not Path("out").exists()
+
+
+def prepare_pairs(cli, name, count, *flags):
+    rows = write_jsonl("rows.jsonl", pairs(count))
+    data = ["--data=PreferenceDM", f"--data.model_name={name}", f"--data.train_data={rows}", "--data.overlap=allow"]
+    cli("prepare", *data, f"--data.test_data={rows}", "--output=out", "--overwrite=true", *flags)
+
+
+@pytest.mark.parametrize("records_merges", [True, False])
+def test_a_tokenizer_with_the_same_vocabulary_and_other_merges_is_refused(cli, shallow, records_merges):
+    prepare_pairs(cli, shallow, 4)
+    if not records_merges:  # As in format 1.
+        manifest = PreparedFolder("out").manifest
+        del manifest["tokenizer"]["tokenizer's merges"]
+        Path("out/prepared.json").write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}))
+    shutil.copytree(shallow, "other")
+    assert len(PreferenceDM("other", prepared="out").dataset("train")) == 4
+    definition = json.loads(Path("other/tokenizer.json").read_text())
+    definition["model"]["merges"].pop()
+    Path("other/tokenizer.json").write_text(json.dumps(definition))
+    with pytest.raises(PacklightError, match="prepared with the tokenizer's merges of"):
+        PreferenceDM("other", prepared="out").dataset("train")
+
+
+def test_a_folder_that_is_replaced_during_a_run_is_not_read(cli, shallow):
+    prepare_pairs(cli, shallow, 4)
+    fit(module := DPO(), data := PreferenceDM(prepared="out"))
+    prepare_pairs(cli, shallow, 4)
+    assert module.trainer.test(module, data, verbose=False)[0]["test/examples"] == 4
+    prepare_pairs(cli, shallow, 6)
+    with pytest.raises(PacklightError, match="replaced or changed since this run first read it"):
+        module.trainer.test(module, data)
+
+
+def test_exclude_is_compared_by_its_content_if_it_is_given(cli, shallow):
+    write_jsonl("bench.jsonl", [{"prompt": pairs(1)[0]["prompt"]}])
+    prepare_pairs(cli, shallow, 4, "--data.exclude=bench.jsonl")
+    shutil.copy("bench.jsonl", "copy.jsonl")
+    write_jsonl("bench.jsonl", [{"prompt": row["prompt"]} for row in pairs(2)])
+    assert "present content of exclude" in cli("fit", "--data.prepared=out", "--data.exclude=bench.jsonl", fails=True)
+    cli("fit", "--data.prepared=out", *RUN)
+    assert len(PreferenceDM(prepared="out", exclude="copy.jsonl").dataset("train")) == 3
+    Path("bench.jsonl").unlink()
+    assert len(PreferenceDM(prepared="out", exclude="bench.jsonl").dataset("train")) == 3
+
+
+def test_a_folder_survives_a_kill_between_the_two_renames(cli, shallow):
+    prepare_pairs(cli, shallow, 4)
+    Path("killed.py").write_text(
+        "import os, pathlib, tasks.cli\n"
+        "rename = pathlib.Path.rename\n"
+        "pathlib.Path.rename = lambda a, b: os._exit(0) if pathlib.Path(b).name == 'out' else rename(a, b)\n"
+        "tasks.cli.main()\n"
+    )
+    flags = ["--data=PreferenceDM", f"--data.model_name={shallow}", "--output=out"]
+    flags += [f"--data.train_data={write_jsonl('more.jsonl', pairs(6))}"]
+    for _ in range(2):
+        run("killed.py", "prepare", *flags, "--overwrite=true")
+        assert not Path("out").exists() and len(PreferenceDM(prepared="out").dataset("train")) == 4
+    assert "prepared from other files" in cli("prepare", *flags, fails=True)
+    cli("prepare", *flags, "--overwrite=true")
+    assert len(PreferenceDM(prepared="out").dataset("train")) == 6 and not list(Path().glob(".out*"))

@@ -1,36 +1,21 @@
-"""Finds out what each model of a comparison is, and the flags with which both read the same rows in the same way."""
+"""Finds out what each model of a comparison is, and the classes and options with which both read the same rows."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from datamodules import BaseDM, PacklightError
-from datamodules.options import DataOptions
-from datamodules.resume.arguments import parameters_of
-from datamodules.resume.inheritance import inherited_options
-from datamodules.resume.record import RunRecord, class_path, read_checkpoint
+from datamodules.resume.record import RunRecord, read_checkpoint
+from datamodules.resume.resolver import Request, reading_options
+from datamodules.resume.stored import Comparison, Stored, checkpoint_to_use, is_model_folder
 from datamodules.text.pretrained import Pretrained
 from tasks.base import BaseTask, has_own_head
-from tasks.checkpoints.scoring import OF_ADAPTERS
-from tasks.options import TaskOptions
 from tasks.training.pairing import data_classes, find_class, is_pairing, model_classes, models_for
 from tasks.weights.loading import weights_digest
 
-_READING = (
-    "test_data",
-    "prepared",
-    "columns",
-    "where",
-    "relabel",
-    "metrics_by",
-    "bad_rows",
-    "row_weights",
-)
-
 
 @dataclass(frozen=True)
-class Contestant:
+class ComparedModel:
     """A checkpoint, an export or a model's name."""
 
     name: str
@@ -38,12 +23,11 @@ class Contestant:
     is_checkpoint: bool
 
     @classmethod
-    def find(cls, name: str) -> "Contestant":
+    def find(cls, name: str) -> "ComparedModel":
         path = Path(name).expanduser()
-        if (path / "last.ckpt").is_file() and not (path / "config.json").exists():
-            path = path / "last.ckpt"
-        if path.is_file() or path.suffix == ".ckpt":
-            return cls(str(path), RunRecord.read(read_checkpoint(path)), True)
+        if path.suffix == ".ckpt" or (path.exists() and not is_model_folder(path)):
+            file = str(checkpoint_to_use(path, is_fit=False))
+            return cls(file, RunRecord.read(read_checkpoint(file)), True)
         source = Pretrained(str(path) if path.is_dir() else name)
         if not source.is_folder:
             weights_digest(source)  # This refuses a name that the hub does not have.
@@ -63,16 +47,20 @@ class Contestant:
     def has_head(self) -> bool:
         return self.record.has_head or has_own_head(self.model_class)
 
-    @property
-    def flag(self) -> str:
-        return f"--ckpt_path={self.name}" if self.is_checkpoint else f"--data.model_name={self.name}"
+    def inputs(self, request: Request, comparison: Comparison | None = None) -> tuple[Request, Stored]:
+        """What the resolver needs to run this model. Another class takes a checkpoint as its `init_from`."""
+        is_own_class = self.is_checkpoint and self.model_class in (None, request.model)
+        option = "ckpt_path" if is_own_class else "model.init_from" if self.is_checkpoint else "data.model_name"
+        request = request._replace(given={**request.given, option: self.name})
+        stored = Stored(self.record if is_own_class else RunRecord(), comparison=comparison)
+        return request, stored.with_inputs_of(request.given, Pretrained)
 
 
 @dataclass(frozen=True)
-class Contest:
+class ModelPair:
     """The classes and the way of reading rows come from the user's settings, or else from the second model's record."""
 
-    sides: tuple[Contestant, Contestant]
+    sides: tuple[ComparedModel, ComparedModel]
     given: dict[str, Any]
     follows_first: bool = False
     """Whether the first model's record comes before the second's."""
@@ -96,7 +84,7 @@ class Contest:
             )
 
     @property
-    def lead(self) -> Contestant:
+    def lead(self) -> ComparedModel:
         return max(self.sides if self.follows_first else self.sides[::-1], key=lambda side: bool(side.record.data))
 
     @property
@@ -119,55 +107,29 @@ class Contest:
         return next(iter(fitting or choices * (not has_head)), self.lead.model_class or BaseTask)
 
     @property
-    def reading(self) -> dict[str, Any]:
-        """The options that say which rows there are and what their labels are, from a checkpoint of this task."""
-        recipes = [side.record.data for side in self.sides[::-1] if side.is_checkpoint and side.record.data]
-        recipes = [recipe for recipe in recipes if recipe.class_path == class_path(self.data_class)]
-        names = {*_READING, *self.data_class.non_scoring_options} & parameters_of(self.data_class).keys()
-        options = {name: value for name, value in recipes[0].init_args.items() if name in names} if recipes else {}
-        return options | {
-            "test_data": next(filter(None, (recipe.init_args.get("test_data") for recipe in recipes)), None)
-        }
+    def test_data(self) -> Any:
+        return self.given.get("data.test_data") or reading_options(self._checkpoints, self.data_class)["test_data"]
 
-    def flags(self, side: Contestant, for_prompts: bool = False) -> list[str]:
-        """Those that make a command run this model. The user's own come after them."""
-        data, model, lead = self.data_class, self.model_class, self.lead
-        of_data, of_model, own = dict(self.reading), dict[str, Any](), side.model_class
-        keeps_class = own and (for_prompts or (is_pairing(data, own) and (side.has_head or _is_related(own, model))))
-        if keeps_class and not self.given.get("model"):
+    def inputs(self, side: ComparedModel, command: str, given: dict[str, Any]) -> tuple[Request, Stored]:
+        """What the resolver needs to run one of the two. It keeps its own class if that gives the same figures."""
+        data, model, own = self.data_class, self.model_class, side.model_class
+        is_alike = own and is_pairing(data, own) and (side.has_head or _is_related(own, model))
+        if own and (is_alike or command == "generate") and not self.given.get("model"):
             model = own
-        if not keeps_class and lead.record.model and _is_related(lead.model_class, model):
-            stored = lead.record.model.arguments_for(model)
-            of_model = {k: v for k, v in stored.items() if k not in TaskOptions.names() and k in parameters_of(model)}
-        if not side.record.data:  # A model that has no record is fed as the other is, and keeps its own tokenizer.
-            inherited = inherited_options(lead.record, data)
-            its_own = () if side.name == lead.base_name else DataOptions.names("goes_with_weights")
-            of_data |= {name: value for name, value in inherited.items() if name not in its_own}
-        if side.is_checkpoint and model is not own and side.record.model:
-            # Another class can only start from its weights.
-            of_data |= inherited_options(side.record, data)
-            stored = side.record.model.init_args
-            of_model |= {k: stored[k] for k in ("model_name", "train_stop_token", *OF_ADAPTERS) if k in stored}
-            weights = f"--model.init_from={side.name}"
-        else:
-            weights = side.flag
-        stored_data = [other.record.data.init_args for other in self.sides if other.record.data]
-        limits = [options["max_length"] for options in stored_data if options.get("max_length")]
-        if limits and model.batch_needs.predicts_tokens and "max_length" in parameters_of(data):
-            of_data["max_length"] = min(limits)  # A policy's figures are for the tokens that it is given.
-        recipes = {"data": (data, of_data), "model": (model, of_model)}
-        classes = [
-            f"--{key}={json.dumps({'class_path': class_path(cls), 'init_args': options})}"
-            for key, (cls, options) in recipes.items()
-        ]
-        return [*classes, weights]
+        records, lead = [compared.record for compared in self.sides], self.lead
+        comparison = Comparison(self._checkpoints, records, lead.record, side.name == lead.base_name)
+        return side.inputs(Request(command, data, model, given), comparison)
+
+    @property
+    def _checkpoints(self) -> list[RunRecord]:
+        return [side.record for side in self.sides[::-1] if side.is_checkpoint]
 
 
 def _is_related(first: type, second: type) -> bool:
     return issubclass(first, second) or issubclass(second, first)
 
 
-def _kind(side: Contestant) -> str | None:
+def _kind(side: ComparedModel) -> str | None:
     """All policies are of one kind. Any other model's is the first of its classes that extends BaseTask."""
     if not (cls := side.model_class):
         return None
