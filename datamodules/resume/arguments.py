@@ -112,6 +112,7 @@ class Arguments:
                 # A checkpoint cannot hold an object such as an Enum, and must not leave a seed to be drawn again.
                 is_unfit = not _is_plain(copy) or (name == "seed" and value is None)
                 self._changed[name] = _savable(values[name]) if is_unfit and name in values else copy
+        self._transformed = {name: _savable(values[name]) for name in self._changed if name in values}
         # Defaults are stored too, as they may change in a later release, or be settled later in this run.
         self._stored = dict.fromkeys(given)
         for caller, call in pairwise(calls):
@@ -129,7 +130,7 @@ class Arguments:
     @property
     def derived(self) -> dict[str, Any]:
         """What the constructors have made of their arguments, as far as a checkpoint can hold it."""
-        found = {name: self._filled.get(name, value) for name, value in self._derived.items()}
+        found = {name: self._filled.get(name, value) for name, value in (self._transformed | self._derived).items()}
         return {name: value for name, value in found.items() if _is_plain(value)}
 
     def chosen(self, hparams: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,9 +65,9 @@ def facts_of(trainer: Any) -> dict[str, Any]:
     """All that the report says of the run itself."""
     module, data = trainer.lightning_module, trainer.datamodule
     commit = data.hub_commits.get(module.hparams.get("model_name") or data.base_options.model_name)
-    run = {"start": starting_model(module, data) + (f", at commit {commit[:10]}" if commit else "")}
+    run = {"starting model": starting_model(module, data) + (f", at commit {commit[:10]}" if commit else "")}
     run |= {name: text for name, text in schedule(trainer).items() if name != "folder"}
-    run["trained"] = f"{trainer.global_step:,} steps"
+    run["steps taken"] = f"{trainer.global_step:,}"
     splits = []
     for split in data.prepared_splits.for_stage("fit"):
         names = list(dict.fromkeys(source.name for source in split.sources))

@@ -101,9 +101,8 @@ def _charts(runs: Mapping[str, Curves]) -> list[dict[str, Any]]:
         for name, points in curves.items():
             stage, metric = name.split("/")
             if stage in ("train", "val") and metric != "examples":
-                means = np.array(
-                    [part.mean(0) for part in np.array_split(np.array(points), min(len(points), _MOST_POINTS))]
-                )
+                size = -(-len(points) // _MOST_POINTS)  # Unequal parts would make a curve look noisier in places.
+                means = np.array([np.mean(points[at : at + size], 0) for at in range(0, len(points), size)])
                 means[:, 0] += 1  # Steps are logged from 0, and a point is after its step.
                 lines.setdefault(metric, []).append({"run": run, "stage": stage, "means": means})
     charts = []
