@@ -99,12 +99,16 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     @property
     def validates(self) -> bool:
-        """Whether `fit` has rows to validate on. Those that the starting weights were trained on do not count."""
-        return self.has_split("val") and not self.prepared_splits["val"].is_left_out
+        """Whether `fit` has rows to validate on. Those that the weights were trained on do not count."""
+        return self.has_split("val") and len((split := self.prepared_splits["val"]).uncounted) < len(split)
 
     def collator(self, split: str) -> Callable[[list[Example]], Batch]:
         """A picklable `collate_fn` for the items of `dataset(split)`. Its `loss_scale` gives the batch's own mean."""
-        return self.batch_loaders.collate_fn(split)
+        collate = self.batch_loaders.collate_fn(split)
+        if hasattr(getattr(self.trainer, "lightning_module", None), "trained_run"):
+            # A loader of the user's own has no subsets, so it can only leave out the rows that must not count.
+            collate.left_out = frozenset(self.prepared_splits[split].uncounted.tolist())
+        return collate
 
     def inspect(self, show: int = 0) -> dict[str, Any]:
         """The report that `inspect --json` prints, with the first `show` examples of each split."""
@@ -194,6 +198,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             conventions=self.origins.conventions,
             has_joined_strings=splits.has_joined_strings,
             held_out=splits.held_out,
+            seen_held_out=self.origins.seen_held_out,
+            has_unknown_rows=self.origins.lacks_training_rows,
             has_released_holdout=run.has_released_holdout,
             trained_on=splits.trained_on,
             trained_conversations=run.trained_conversations,
@@ -259,7 +265,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         loader = self._training_loader(self._loop("train"))
         sampler: Any = loader.sampler
         if self.trainer is not None:
-            check_trainer(self.trainer, len(sampler))
+            check_trainer(self.trainer, len(sampler), self.has_split("val") and not self.validates)
         else:  # A plain loop may ask for a new loader in each epoch, and should still get a new order.
             sampler.set_epoch(0 if self._plain_sampler is None else self._plain_sampler.epoch)
             self._plain_sampler = sampler
@@ -267,7 +273,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
         is_optional = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if is_optional and not self.validates else self._evaluation_loader("val")
+        is_missing = not self.has_split("val") or self.prepared_splits["val"].is_left_out
+        return [] if is_optional and is_missing else self._evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
         return self._evaluation_loader("test")
@@ -303,7 +310,9 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                 self.origins.checkpoint = NO_RUN  # This module has nothing to do with an earlier call's checkpoint.
             if not record and (trained := getattr(module, "trained_run", None)) and stage != "fit":
                 self._keep_to(trained)
-            self._take_options("fit" if self._is_for_training else self.trainer.state.fn or "fit", module)
+            # A module of the user's own does not say whether it has been trained, so it is taken for the trained one.
+            is_trained = self._is_for_training and not hasattr(module, "trained_run")
+            self._take_options("fit" if is_trained else self.trainer.state.fn or "fit", module)
             self.serve(module)
             if self.bundled_sample and not (self.base_options.has_data or self._is_for_training):
                 self.origins.check_sample_fits(STAGE_SPLITS.get(stage or "", "train"))

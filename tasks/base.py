@@ -20,7 +20,7 @@ from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
 from datamodules.resume.program import resolve_for
 from datamodules.resume.record import RunRecord, with_training_rows
-from datamodules.resume.resolver import GRADIENT_CLIP, OF_WEIGHTS
+from datamodules.resume.resolver import GRADIENT_CLIP, OF_WEIGHTS, part_of
 from datamodules.resume.resumption import cannot_resume
 from datamodules.resume.stored import NO_RUN
 from datamodules.store.subsets import SEEN
@@ -107,7 +107,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self._has_begun = self._is_first_step = False
         self._ratio_check = RatioCheck()
         self._tallies: dict[str, Tally] = {}
-        self._throughput, self._gradient_clip = Throughput(), GRADIENT_CLIP
+        self._throughput = Throughput()
+        self._clipping: dict[str, Any] = {"gradient_clip_val": GRADIENT_CLIP, "gradient_clip_algorithm": None}
 
     # What a subclass writes.
 
@@ -349,8 +350,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
         """Logs the gradient's norm, and clips it to 1 unless the Trainer or a resumed run has another value."""
-        limit = self._gradient_clip if gradient_clip_val is None else gradient_clip_val
-        self.log("train/grad_norm", clip_gradients(self.parameters(), limit, gradient_clip_algorithm), batch_size=1)
+        limit, algorithm = self._clipping.values() if gradient_clip_val is None else (gradient_clip_val, None)
+        norm = clip_gradients(self.parameters(), limit, gradient_clip_algorithm or algorithm)
+        self.log("train/grad_norm", norm, batch_size=1)
 
     def validation_step(self, batch: Batch) -> None:
         self._tally("val", batch, self.outcome(batch))
@@ -397,9 +399,10 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         run, weights = describe_run(self), self.model_weights
         run = replace(run, weights=weights.record, commits=run.commits | weights.commits)
         run = with_training_rows(run, *weights.earlier_runs, self.trained_run or NO_RUN)
-        run = replace(
-            run, trainer=run.trainer | {"gradient_clip_val": self._gradient_clip}, validation=self.last_validation
-        )
+        settings = run.trainer | {
+            k: v for k, v in self._clipping.items() if v is not None and run.trainer.get(k) is None
+        }
+        run = replace(run, trainer=settings, validation=self.last_validation)
         return replace(run, starts=self.reference_models.settled_starts, optimization=asdict(self._optimization))
 
     def _load(self) -> None:
@@ -439,7 +442,12 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         resolved = resolve_for(command, self._data_if_any, self, self.followed_checkpoint, trainer)
         settled = OF_WEIGHTS if hasattr(self, "backbone") else ()
         self.hparams.update({k: v for k, v in resolved.changes_for(self, "model").items() if k not in settled})
-        self._gradient_clip = resolved.settings["trainer.gradient_clip_val"].value
+        of_trainer = {name: setting.value for name, setting in part_of(resolved.settings, "trainer").items()}
+        self._clipping = {name: of_trainer.get(name) for name in self._clipping}
+        if self._is_running and command == "fit" and of_trainer.get("precision") not in (None, self.trainer.precision):
+            self.attached_data().notices.once(
+                f"The run was trained in {of_trainer['precision']}, and goes on in {self.trainer.precision}."
+            )
         self.strict_loading &= not self.hparams.lora_rank
 
     def _settle_dtypes(self) -> None:
@@ -498,7 +506,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     def _with_unit(self, batch: Batch, outcome: Outcome) -> Outcome:
         """A model whose needs have a loss term for each target has thereby declared its unit."""
         is_on_targets = outcome.losses is not None and outcome.losses.numel() == len(batch["target_sequence"])
-        is_declared = outcome.unit is None and is_on_targets and self.batch_needs.loss_term == "target"
+        is_declared = is_on_targets and self.batch_needs.loss_term == "target"
         return replace(outcome, unit="target") if is_declared else outcome
 
     def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:

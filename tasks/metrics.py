@@ -47,11 +47,9 @@ class Units:
         """The example of each of a metric's `count` values, or None if their unit is unknown or ambiguous."""
         batch = {**batch}  # What is read here has not been read by the loss.
         fitting = [unit for unit, length in _lengths(batch).items() if length == count]
-        if outcome.unit in fitting:
+        check_choice("An Outcome's unit", outcome.unit or "example", get_args(Unit))
+        if outcome.unit in fitting:  # A subclass that replaces its parent's losses may have kept a unit that does not.
             return _owners(batch, outcome.unit)
-        if outcome.unit and name == "loss":
-            check_choice("An Outcome's unit", outcome.unit, get_args(Unit))
-            raise PacklightError(f"outcome gave {count} losses, which is not one for each {outcome.unit} of the batch.")
         fitting = [unit for unit in fitting if unit in self._possible.get(name, fitting)] or fitting
         self._possible[name] = set(fitting)
         if len(fitting) > 1:

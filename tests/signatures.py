@@ -28,7 +28,7 @@ NOT_FOR_USERS = {
     "BaseTask": "last_outcome last_tally last_validation followed_checkpoint",
     "KTO": "warn_of_imbalance",
     "Row": "check_columns is_wanted unread",
-    "Collator": "count_terms",
+    "Collator": "left_out count_terms",
     "TaskDataset": "prepared_split",
     "TextEncoder": "noting_prompts",
 }

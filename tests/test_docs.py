@@ -50,6 +50,11 @@ def test_the_commands_and_the_code_on_export(cli, shallow):
     torch.testing.assert_close(names["model"](ids).logits, whole(ids).logits)
 
 
+def test_the_commands_on_runs(cli, shallow):
+    run_commands(cli, "runs.md", shallow)
+    assert list(Path("runs/dpo/tensorboard").glob("events*")) and Path("runs/dpo/test_results.json").exists()
+
+
 def test_the_commands_on_evaluation(cli, shallow):
     run_commands(cli, "evaluation.md", shallow)
     assert len(read_jsonl("rows.jsonl")) == 16 and all("loss" in line for line in read_jsonl("rows.jsonl"))

@@ -35,6 +35,8 @@ class Collator:
         """The dataset whose examples are batched. It has the `split`, the `options` and each `source_row`."""
         self._needs, self._is_prompts = needs, is_prompts
         self._layout, self._padding = layout, padding
+        self.left_out: frozenset[int] = frozenset()
+        """The indices of examples that no batch is to have."""
         self._is_weighted = hasattr(dataset, "prepared_split") and dataset.prepared_split.is_weighted
 
     def extend(self, batch: Batch, examples: list[Example]) -> None:
@@ -68,7 +70,11 @@ class Collator:
 
     def _selected(self, examples: Iterable[Example]) -> list[Example]:
         """The examples that the model uses, with only the sequences that it uses."""
-        reduced = (selected(example, self.dataset, self._needs) for example in examples)
+        reduced = (
+            selected(example, self.dataset, self._needs)
+            for example in examples
+            if getattr(example, "index", -1) not in self.left_out
+        )
         return [example for example in reduced if example.sequences]
 
     def _laid_out(self, examples: list[Example]) -> Batch:

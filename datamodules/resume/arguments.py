@@ -7,7 +7,10 @@ from functools import wraps
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from datamodules.core.declaring import plain
+from datamodules.core.digests import digest_of
 from datamodules.core.errors import PacklightError
 from datamodules.resume.migrations import OLD_DEFAULTS
 from datamodules.sources.source import portable
@@ -52,7 +55,7 @@ def _recorded(owner: type, constructor: Any) -> Any:
             vars(self).setdefault("_calls", []).append(_Call(owner, signature.bind(self, *args, **kwargs)))
         constructor(self, *args, **kwargs)
         if isinstance(self, RecordsArguments) and "_arguments" in vars(self):
-            arguments_of(self).note_attributes(self)
+            arguments_of(self).note_attributes(self, signature.parameters)
 
     vars(record).update(__signature__=signature, is_recorded=True)
     return record
@@ -101,6 +104,10 @@ class Arguments:
         self._derived = {k: _savable(v) for k, v in values.items() if k not in self._unset and k not in passed}
         """The options that a constructor has set for its parent, and as `self.NAME` the attributes that it has set."""
         self._attributes_of_base: set[str] = set()
+        self._modules: set[str] = set()
+        """The attributes that are torch modules. Only their settings are recorded, so they cannot be restored."""
+        self._in_reach = set(first.defaults)
+        """The arguments from which a constructor may have derived something."""
         self._filled: dict[str, Any] = {}
         """The options and attributes that have been taken from stored inputs."""
         self._filled_arguments: dict[str, Any] = {}
@@ -120,12 +127,16 @@ class Arguments:
                 break
             self._stored |= dict.fromkeys(name for name in call.defaults if name not in not_stored)
 
-    def note_attributes(self, instance: Any) -> None:
-        """Call this as each constructor returns. The first to return is that of the base class."""
+    def note_attributes(self, instance: Any, parameters: Collection[str]) -> None:
+        """Call this as each constructor returns, with its parameters. The first to return is the base class's."""
         found = vars(instance)
         found = found | found.get("_modules", {}) | found.get("_parameters", {}) | found.get("_buffers", {})
         self._attributes_of_base = self._attributes_of_base or {*found, *_OF_SAVE_HYPERPARAMETERS}
-        self._derived |= {_ATTRIBUTE + k: plain(v) for k, v in found.items() if k not in self._attributes_of_base}
+        added = {_ATTRIBUTE + name: value for name, value in found.items() if name not in self._attributes_of_base}
+        if added.keys() - self._derived:
+            self._in_reach |= set(parameters)
+        self._derived |= {name: _settings_of(v) if isinstance(v, nn.Module) else plain(v) for name, v in added.items()}
+        self._modules |= {name for name, value in added.items() if isinstance(value, nn.Module)}
 
     @property
     def derived(self) -> dict[str, Any]:
@@ -179,13 +190,14 @@ class Arguments:
             # An export's arguments include the options that its subclass had set.
             stored = {k: v for k, v in run.init_args.items() if k not in self._left_out} | run.derived
             known |= {name: value for name, value in stored.items() if name in self._derived}
-        if self._derived.keys() - known and (own := [name for name in arguments if name in self._left_out]):
+            known = {k: v for k, v in known.items() if k not in self._modules or v == self._derived[k]}
+        if self._derived.keys() - known and (own := [name for name in arguments if name in self._in_reach]):
             spelled = ", ".join(f"{name}={arguments[name]!r}" for name in own)
             raise PacklightError(
                 f"The stored model was trained with {spelled}, and {owner} has been built with the default. Give the "
                 "value to its constructor, which may derive other things from it."
             )
-        return known
+        return {name: value for name, value in known.items() if name not in self._modules}
 
     def to_store(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that build the object again. `hparams` has the options' present values."""
@@ -241,6 +253,12 @@ def _final_values(calls: list[_Call]) -> dict[str, Any]:
                 )
         values |= call.named
     return values
+
+
+def _settings_of(module: nn.Module) -> str:
+    """A digest of how a module was built, whatever its weights are."""
+    settings = ({k: v for k, v in vars(part).items() if k[0] != "_" and _is_plain(v)} for part in module.modules())
+    return digest_of([module, *settings])
 
 
 def _is_plain(value: Any) -> bool:

@@ -35,10 +35,11 @@ from datamodules.resume.arguments import arguments_of, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS
 from datamodules.resume.record import Position, RunRecord
 from datamodules.resume.resolver import CHECKPOINT
-from datamodules.resume.stored import LAST, checkpoint_to_use
+from datamodules.resume.stored import LAST, LAST_FILE, checkpoint_file, checkpoint_to_use
 
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
 _CALLBACK, _FAILED_ACTION = "[Callback]", "packlight_action"
+_LAST_FILE = "_packlight_last_file"
 _BEING_LOADED: ContextVar[RunRecord | None] = ContextVar("being_loaded", default=None)
 
 
@@ -53,21 +54,36 @@ def watch(trainer: Trainer) -> None:
 
 def _parse_ckpt_path(trainer: Any, fn: TrainerFn, path: Any, **options: Any) -> Any:
     """Makes `ckpt_path` take a run's folder, and makes "last" mean the `last.ckpt` in the Trainer's own folder."""
-    connector = trainer._checkpoint_connector
+    connector, root, is_fit = trainer._checkpoint_connector, trainer.default_root_dir, fn == TrainerFn.FITTING
     parse = partial(type(connector)._parse_ckpt_path, connector, fn, **options)
+    vars(trainer).pop(_LAST_FILE, None)
     if path == LAST:
         with warnings.catch_warnings(action="ignore"):  # Lightning warns if its own callbacks have saved none.
-            saved = [parse(LAST), checkpoint_to_use(trainer.default_root_dir, is_fit=True)]
-        if local := [file for file in saved if file and os.path.isfile(file)]:
-            return max(local, key=os.path.getmtime)
-        if saved[0]:
-            return saved[0]
-        path = trainer.default_root_dir
-    is_lightnings = path in (None, "best", "hpc") or str(path).startswith("registry")
-    # A checkpoint of DeepSpeed is a folder itself.
-    if not is_lightnings and not isinstance(trainer.strategy, DeepSpeedStrategy):
-        path = checkpoint_to_use(path, fn == TrainerFn.FITTING)
-    return parse(path)
+            of_callback = parse(LAST)
+        if of_callback:
+            saved = [file for file in (of_callback, os.path.join(root, LAST_FILE)) if os.path.isfile(file)]
+            return max(saved, key=os.path.getmtime) if of_callback in saved else of_callback
+        if others := sorted(Path(root).glob("last-v*.ckpt")):
+            raise PacklightError(
+                f'Several runs have saved in {root}, so "last" could be {LAST_FILE} or {others[-1].name}. Name the '
+                "checkpoint, and give each run a default_root_dir of its own."
+            )
+        path = root
+    is_lightnings = path in (None, "best", "hpc") or str(path).startswith("registry") or "://" in str(path)
+    if is_lightnings or isinstance(trainer.strategy, DeepSpeedStrategy):  # DeepSpeed's checkpoint is a folder itself.
+        return parse(path)
+    if is_fit and (last := checkpoint_file(path)) != str(path):
+        is_own_folder = Path(root).resolve() in (Path.cwd().resolve(), Path(last).parent.resolve())
+        vars(trainer)[_LAST_FILE] = last if is_own_folder else None
+        if is_own_folder and checkpoint_to_use(path, is_fit) is None:
+            rank_zero_info(f"{path} has no {LAST_FILE} yet, so the run starts from its beginning.")
+            return parse(None)
+    return parse(checkpoint_to_use(path, is_fit=False))
+
+
+def asked_last_file(trainer: Trainer) -> str | None:
+    """If this `fit` was given "last" or a run's folder, the file that it therefore has to keep up to date."""
+    return vars(trainer).get(_LAST_FILE)
 
 
 def stored_run(trainer: Trainer | None) -> RunRecord | None:

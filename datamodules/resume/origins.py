@@ -19,9 +19,9 @@ from datamodules.store.holdout import Ints
 from datamodules.store.splits import STAGE_SPLITS, Splits
 from datamodules.store.subsets import SEEN, set_apart
 
-UNKNOWN_ROWS = (
+_UNKNOWN_ROWS = (
     "Not all of this model's training rows are on record here, so the figures may include some of them. A checkpoint "
-    "records its rows. An export's are kept in ~/.cache/packlight/exports, on the machine that exported it."
+    "records its rows, and `export` keeps them in ~/.cache/packlight/exports on its own machine."
 )
 
 
@@ -35,6 +35,10 @@ class Origins:
         """The latest answer of the resolver, with its inputs."""
         self.counts_seen = False
         """Whether rows that the weights were trained on count in the present run's figures of a whole split."""
+        self.seen_held_out: list[int] = []
+        """The held-out examples of the latest `fit` that its starting weights were trained on."""
+        self.notes: list[str] = []
+        """What a reader of the present run's figures has to know about such rows."""
 
     @property
     def followed_export(self) -> RunRecord | None:
@@ -81,43 +85,48 @@ class Origins:
 
     def seen_examples(self, splits: Splits, name: str) -> Ints:
         """The indices of a split's examples that the weights were trained on, by any stage. All ranks call this."""
-        found = [seen_examples(run, splits, name) for run in self._behind_weights if run.conventions]
+        found = [self._seen_by(run, splits, name) for run in self._behind_weights if run.conventions]
         # The first rank decides, as other machines may lack an export's private record.
         return from_first_rank(np.unique(np.concatenate([np.zeros(0, np.int64), *found])))
 
     def set_seen_rows_apart(self, splits: Splits, stage: str | None) -> None:
         """Keeps rows that the weights were trained on out of an evaluation's figures. All ranks call this."""
-        self.counts_seen = splits.options.overlap == "allow"
-        if stage in ("validate", "test"):
-            name = STAGE_SPLITS[stage]
-            self._set_apart(splits, name, self.seen_examples(splits, name))
-        elif stage == "fit" and splits.has("val") and not self.counts_seen:
-            seen = splits.seen_examples("val")
-            earlier = np.setdiff1d(self.seen_examples(splits, "val"), seen)
-            # A run that an earlier release began may monitor its validation, and so has to keep one.
-            must_stay = "train" in splits.unchecked and len(earlier) + len(seen) == len(splits["val"])
-            self._set_apart(splits, "val", seen, None if must_stay else earlier)
-            self.counts_seen = must_stay
-        else:
+        name = "val" if stage == "fit" else STAGE_SPLITS.get(stage or "")
+        self.counts_seen, self.notes = splits.options.overlap == "allow", []
+        if name not in ("val", "test") or not splits.has(name):
             return
-        if self.lacks_training_rows and splits.options.overlap == "drop":
-            splits.log.once(UNKNOWN_ROWS)
-
-    def _set_apart(self, splits: Splits, name: str, seen: Ints, left_out: Ints | None = None) -> None:
-        split, left_out = splits[name], seen[:0] if left_out is None else left_out
+        split, seen = splits[name], self.seen_examples(splits, name)
+        left_out = seen[:0]
+        if stage == "fit":
+            # Rows that the run itself holds out go by the hold-out's rule, which the user may have chosen.
+            own = splits.seen_examples(name) if name in splits.specs and not self.counts_seen else seen[:0]
+            self.seen_held_out = [] if name in splits.specs else seen.tolist()
+            # A run that an earlier release began may monitor its validation, and so has to keep one.
+            self.counts_seen |= "train" in splits.unchecked and len(np.union1d(seen, own)) == len(split)
+            seen, left_out = (seen, left_out) if self.counts_seen else (own, np.setdiff1d(seen, own))
         set_apart(split, seen, left_out)
+        split.uncounted = seen[:0] if self.counts_seen else np.r_[seen, left_out]
         if len(seen):
-            splits.log.once(
+            self.notes.append(
                 f"{len(seen)} of the {len(split)} {name} examples are in this model's training data, and flatter it "
                 f"(first: {split.locate(split.sizes['row'][seen[0]])}). They are reported apart, as {SEEN}, and "
                 + ("also count in the totals." if self.counts_seen else "count in the totals only with overlap allow.")
             )
         if len(left_out):
-            splits.log.once(
+            self.notes.append(
                 f"The starting weights were trained on {len(left_out)} of the {len(split)} {name} examples, so "
                 f"{'there is no validation' if split.is_left_out else 'those are not validated on'}. Give other rows "
                 "as --data.val_data, or --data.overlap allow."
             )
+        self.notes += [_UNKNOWN_ROWS] * (self.lacks_training_rows and splits.options.overlap == "drop")
+        for note in self.notes:
+            splits.log.once(note)
+
+    def _seen_by(self, run: RunRecord, splits: Splits, name: str) -> Ints:
+        """A run was not trained on the rows that it held out, although an earlier stage may have been."""
+        if name == "val" and name not in splits.specs and run.held_out and run.held_out == splits.held_out:
+            return np.array(run.seen_held_out, np.int64)
+        return seen_examples(run, splits, name)
 
     @property
     def _stored(self) -> Stored:
@@ -127,7 +136,7 @@ class Origins:
     def _behind_weights(self) -> tuple[RunRecord, ...]:
         """The records of the runs that have trained the weights. Each includes the rows of earlier stages."""
         stored = self._stored
-        return stored.checkpoint, stored.trained, stored.init_from, stored.export
+        return stored.checkpoint, stored.trained, stored.init_from, stored.export, *stored.earlier_exports
 
     @property
     def _evaluated(self) -> RunRecord:

@@ -23,6 +23,8 @@ def write(fingerprint: str, fields: dict[str, Any]) -> None:
     earlier = read(fingerprint)
     hashes = {name: remembered_together(fields.get(name, b""), earlier.get(name, b"")) for name in _HASHES}
     fields = fields | {name: base64.b64encode(value).decode() for name, value in hashes.items()}
+    if held_out := fields.get("held_out"):
+        fields["held_out"] = held_out | {"rows": base64.b64encode(held_out["rows"]).decode()}
     with replacing(_file(fingerprint), "w", encoding="utf-8") as file:
         os.chmod(file.name, 0o600)
         json.dump(fields, file, default=str)
@@ -34,6 +36,8 @@ def read(fingerprint: Any) -> dict[str, Any]:
         return {}
     try:
         fields = json.loads(_file(fingerprint).read_bytes())
+        if held_out := fields.get("held_out"):
+            held_out["rows"] = base64.b64decode(held_out["rows"])
         return fields | {name: base64.b64decode(fields[name]) for name in _HASHES}
     except (OSError, ValueError, KeyError, PacklightError):
         return {}

@@ -5,7 +5,10 @@ Options that the program has left unset are filled in, exactly as the command li
 
 from typing import Any, NamedTuple
 
-from datamodules.resume.arguments import RecordsArguments, Setting, arguments_of
+from lightning.pytorch.utilities import rank_zero_info
+
+from datamodules.core.declaring import plain
+from datamodules.resume.arguments import DEFAULT, GIVEN, RecordsArguments, Setting, arguments_of
 from datamodules.resume.lightning_internals import stored_run
 from datamodules.resume.record import RunRecord, class_path
 from datamodules.resume.resolver import Request, part_of, resolve
@@ -23,7 +26,17 @@ class Resolved(NamedTuple):
         runs = self.stored.checkpoint, self.stored.trained, self.stored.init_from, self.stored.export
         recipe = next(filter(None, (getattr(run, part) for run in runs)), None)
         is_same_class = recipe is not None and recipe.class_path == class_path(type(instance))
-        return arguments_of(instance).take(instance, part_of(self.settings, part), recipe if is_same_class else None)
+        settings = part_of(self.settings, part)
+        changes = arguments_of(instance).take(instance, settings, recipe if is_same_class else None)
+        for source in {settings[name].source for name in changes if name in settings} - {GIVEN, DEFAULT}:
+            taken = [
+                k
+                for k, v in changes.items()
+                if k in settings and settings[k].source == source and plain(v) != instance.hparams[k]
+            ]
+            if taken:
+                rank_zero_info(f"{type(instance).__name__} takes these options from the {source}: {', '.join(taken)}.")
+        return changes
 
 
 def resolve_for(command: str, data: Any, module: Any, checkpoint: RunRecord, trainer: Any) -> Resolved:

@@ -144,6 +144,8 @@ class RunRecord:
     has_joined_strings: bool = False
     """Whether a training row's prompt and reply were joined with no template."""
     held_out: HeldOut | None = None
+    seen_held_out: list[int] = field(default_factory=list)
+    """The indices of the held-out examples that an earlier stage was trained on."""
     has_released_holdout: bool = False
     """Whether the rule of formats 1 to 3 has chosen the held-out rows. An export has only this to find them by."""
     trained_on: bytes = b""

@@ -134,8 +134,14 @@ def _described(identity: Identity) -> dict[str, object]:
     }
 
 
-def check_trainer(trainer: Any, batches: int) -> None:
+def check_trainer(trainer: Any, batches: int, has_only_seen_rows: bool) -> None:
     """Refuses the settings that cannot work with a planned epoch, which has this many `batches` on one rank."""
+    monitors = [name for callback in trainer.callbacks if (name := getattr(callback, "monitor", None))]
+    if has_only_seen_rows and (overall := [name for name in monitors if name.split("/")[:-1] == ["val"]]):
+        raise PacklightError(
+            f"The run monitors {overall[0]}, but all validation rows overlap with the model's training rows. "
+            "Give other rows as --data.val_data, or --data.overlap allow."
+        )
     if trainer.overfit_batches:
         raise PacklightError(
             "overfit_batches would replace the sampler. Give a few rows as train_data and val_data, with "

@@ -41,6 +41,8 @@ class Stored:
     init_from: RunRecord = NO_RUN
     export: RunRecord = NO_RUN
     """The record in the files of the model that is loaded."""
+    earlier_exports: tuple[RunRecord, ...] = ()
+    """The exports from which runs of earlier releases started. Those runs did not take over their training rows."""
     model_name: str | None = None
     is_adapter: bool = False
     prepared: Manifest | None = None
@@ -67,14 +69,18 @@ class Stored:
             files = files_of(str(name))
             export = RunRecord.read_export(files)
             stored = replace(stored, export=export, model_name=files.name, is_adapter=bool(files.adapter_config))
-        return stored
+        old = [run for run in (stored.checkpoint, stored.trained, stored.init_from) if run.is_before_format_4]
+        names = [name for run in old if run.model and (name := run.model.init_args.get("model_name"))]
+        starts = (RunRecord.read_export(files_of(name)) for name in names) if files_of else ()
+        return replace(stored, earlier_exports=tuple(starts))
 
 
 def checkpoint_file(name: str | Path) -> str:
     """A checkpoint's path as it is, or for a run's folder, which need not exist yet, the path of its `last.ckpt`."""
     path = Path(name).expanduser()
     is_sharded = path.suffix == ".ckpt" or (path / "meta.pt").exists()
-    if "://" in str(name) or path.is_file() or is_sharded or (not path.exists() and path.suffix[1:].isalpha()):
+    is_missing_file = not path.exists() and path.suffix.startswith((".ck", ".pt"))
+    if "://" in str(name) or path.is_file() or is_sharded or is_missing_file:
         return str(name)
     if is_model_folder(path):
         raise PacklightError(f"{name} holds a model, and is no checkpoint or run. Give it as --data.model_name.")
@@ -90,7 +96,8 @@ def checkpoint_to_use(name: str | Path, is_fit: bool) -> str | None:
     file = checkpoint_file(name)
     if file == str(name) or Path(file).exists():
         return file
-    if is_fit:
+    is_inside_run = all((Path(file).parent.parent / own).exists() for own in ("config.yaml", "metrics.csv"))
+    if is_fit and not is_inside_run:
         return None
     raise PacklightError(f"{name} is no checkpoint, and no run's folder that has a {LAST_FILE}. Name a checkpoint.")
 

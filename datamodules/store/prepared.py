@@ -105,6 +105,10 @@ class PreparedFolder:
         """Makes the next use check the files again. They must still be those of the manifest that has been read."""
         self._has_been_used, self._local = self._has_been_used or self._local is not None, None
 
+    def check_unchanged(self, cache: Path) -> None:
+        if self._has_been_used:
+            self._checked(cache)
+
     def check_exclude(self, spec: Any, cache: Path) -> None:
         """Refuses other files to exclude than those that were. Files that are gone can be known only by their names."""
         found, stored = None, self.manifest.get("excluded")

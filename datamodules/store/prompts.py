@@ -29,9 +29,9 @@ class PromptFinder:
         try:
             self._observed.examples(row)
         except (BadRow, DropRow):  # What is wrong with the replies does not matter here.
-            if not (asked or self._task.generation_prompt(row)):
+            if not asked:
                 raise
-        return asked[0] if asked else self._task.generation_prompt(row)
+        return asked[0] if asked else None
 
     @cached_property
     def _observed(self) -> Any:

@@ -144,6 +144,8 @@ class Split:
         self.subsets: dict[str, NDArray[np.int64]] = {}
         """The examples that are evaluated, if they are divided: the same subsets, with any examples that the model was
         trained on in a subset of their own."""
+        self.uncounted = np.zeros(0, np.int64)
+        """The indices of the examples that do not count in the whole split's figures, as the model has seen them."""
         self.is_left_out = False
         """Whether the model was trained on all examples before this run, which therefore evaluates none of them."""
         self.is_weighted = bool((self.sizes["weight"] != 1).any())

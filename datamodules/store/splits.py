@@ -176,6 +176,8 @@ class Splits:
         """Takes the place of splits that were made with other options, and keeps what a program has added to them."""
         earlier.close()
         self._closed = earlier._closed
+        if earlier._folder and earlier.options.prepared == self.options.prepared:
+            self._folder = earlier._folder  # It refuses files that have changed since they were read.
 
     def prepare_together(self) -> None:
         """Divides all files among the ranks, which must all call this. Only the first then has the splits at hand."""
@@ -209,6 +211,7 @@ class Splits:
         if name in self.specs or self._folder is None:
             splits = self._from_sources(name, datasets)
         else:
+            self._folder.check_unchanged(self._converter.cache)
             self._folder.check(self._dataset_class, fixed_options(self.options, self._task_options), self.tokenization)
             if name == "train" and self.checks_exclude and self.options.exclude is not None:
                 self._folder.check_exclude(self.options.exclude, self._converter.cache)

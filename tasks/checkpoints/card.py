@@ -13,7 +13,7 @@ from datamodules.options import CHATML, VERBATIM
 from datamodules.resume.arguments import parameters_of, stored_arguments
 from datamodules.text.pretrained import Pretrained
 
-_LEFT_OUT = ("model_name", "cache_dir", "num_workers", "test_data", "predict_data")
+_LEFT_OUT = ("model_name", "cache_dir", "num_workers", "test_data", "predict_data", "seed")
 _PUBLIC = ("lora_modules", "special_tokens", "revision")
 """The model's own files show these anyway."""
 _WITHHELD = "(not shown)"
@@ -41,7 +41,12 @@ def model_card(module: Any, data: BaseDM, source: Pretrained, is_adapter: bool) 
         "model_options": _options(module, on_hub),
     }
     metrics = {name: int(v) if name == "examples" else float(f"{v:.4g}") for name, v in module.last_validation.items()}
-    validation = ["These are its validation metrics:\n", indent(_yaml(metrics), "    ")] if metrics else []
+    trained = module.trained_run
+    is_checked = trained and not (
+        trained.has_unknown_rows or trained.has_released_holdout or data.hparams.overlap == "allow"
+    )
+    caveat = "" if is_checked else ", whose rows may include some that it was trained on"
+    validation = [f"These are its validation metrics{caveat}:\n", indent(_yaml(metrics), "    ")] if metrics else []
     outputs = module.head_size()
     auto = "AutoModelForCausalLM" if outputs is None else "AutoModelForSequenceClassification"
     use = f"tokenizer = AutoTokenizer.from_pretrained(folder)\nmodel = {auto}.from_pretrained(folder)\n"

@@ -15,6 +15,7 @@ from datamodules.resume.resolver import OF_ADAPTERS, scoring_options
 from tasks.options import TaskOptions
 
 _IN_THE_FILES = ("model_name", "revision", "chat_template_kwargs", "special_tokens")
+_PRIVATE = ("model", "data", "weights", "held_out", "seen_held_out")
 
 
 class ExportRecord(NamedTuple):
@@ -33,8 +34,10 @@ def export_record(module: Any, data: BaseDM, fingerprint: str) -> ExportRecord:
     rows = with_training_rows(trained, *module.model_weights.earlier_runs)
     if whole.data and trained.data and (column := trained.data.init_args.get("holdout_by")):
         whole.data.init_args["holdout_by"] = column  # The hashes depend on it.
-    private = {name: value for name, value in whole.as_dict().items() if name in ("model", "data", "weights")}
+    whole = replace(whole, held_out=trained.held_out, seen_held_out=trained.seen_held_out)
+    private = {name: value for name, value in whole.as_dict().items() if name in _PRIVATE}
     private |= {name: getattr(rows, name) for name in ("trained_on", "trained_conversations", "has_unknown_rows")}
+    private["has_unknown_rows"] |= data.origins.lacks_training_rows
     return ExportRecord(
         json.loads(json.dumps(replace(public, fingerprint=fingerprint).as_dict(), default=str)), private
     )

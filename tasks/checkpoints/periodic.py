@@ -9,6 +9,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.core.ranks import from_first_rank
+from datamodules.resume.lightning_internals import asked_last_file
 from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, last_checkpoint
 
 _TRAINING_PER_SAVING = 20
@@ -24,8 +25,8 @@ class LastCheckpoint:
         self._due = time.monotonic() + self._seconds
         self._is_commands = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
         """The command line has the folder to itself, and saves at the end of each epoch."""
-        self.path: str | None = None
-        """Where the run has been saved, if it has."""
+        self.path = asked_last_file(trainer)
+        """Where the run has been saved or, if it was given "last" or a folder, where it will be looked for."""
 
     @property
     def is_due(self) -> bool:

@@ -29,6 +29,7 @@ from datamodules.core.writing import check_writable
 from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume import lightning_internals
 from datamodules.resume.resolver import GRADIENT_CLIP
+from datamodules.resume.stored import run_folder_of
 from datamodules.sources.source import without_credentials
 from tasks.backbone.view import is_out_of_memory
 from tasks.base import BaseTask
@@ -126,7 +127,8 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         if self._command == "fit" and self._folder is None:
             self._folder = self._cleanup.enter_context(new_folder(given.data.class_path.rpartition(".")[2]))
         placed = self.config.clone()
-        place_loggers(placed[self._command].trainer.logger, str(self._folder or "runs"))
+        of_checkpoint = given.get("ckpt_path") and run_folder_of(given.ckpt_path)
+        place_loggers(placed[self._command].trainer.logger, str(self._folder or of_checkpoint or "runs"))
         with plain_errors():
             self.config_init = self.parser.instantiate(placed)
             self.datamodule, self.model = (self.config_init[self._command][part] for part in ("data", "model"))
@@ -168,7 +170,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
             loggers.insert(0, MetricsFile(str(folder), is_fit, is_new))
         callbacks, plugins = _without_repeats(kwargs.pop("callbacks")), as_list(config.plugins)
         if replaces:
-            callbacks.insert(0, RemoveEarlierRun())
+            callbacks.insert(0, RemoveEarlierRun(folder))
         if saves:
             callbacks.append(SaveLast())
         if not config.fast_dev_run:

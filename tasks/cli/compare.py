@@ -36,6 +36,7 @@ from tasks.evaluation.comparison import Comparison
 from tasks.evaluation.judging import Answers, Judged, add_judgement
 from tasks.evaluation.pages import write_comparison_page
 from tasks.evaluation.scoring import Scored, add_scores
+from tasks.evaluation.table import Indices
 from tasks.reward import RewardModel
 from tasks.training.failures import advising_on_memory
 from tasks.weights.loading import is_same_vocabulary
@@ -89,15 +90,14 @@ def compare(words: list[str]) -> None:
     judge = ComparedModel.find(options.judge) if options.judge else None
     _check(options, models, judge)
     comparison = Comparison(models.sides[0].name, models.sides[1].name, models.model_class.higher_is_better)
-    unknown = [side.name for side in models.sides if from_first_rank(side.record.lacks_training_rows)]
-    comparison.is_unchecked = bool(unknown)
+    comparison.inputs |= {"judge": judge.name} if judge else {}
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        steps = _Steps(models, pairs, Path(scratch))
-        if not steps.score_as_either_task(comparison, needs_labels=judge is None):
+        steps = _Steps(comparison, models, pairs, Path(scratch))
+        if not steps.score_as_either_task(needs_labels=judge is None):
             task = models.data_class.__name__
             comparison.note(f"The rows lack the labels of {task}, so only the judge's figures are given.")
         if judge:
-            steps.judge(comparison, judge, {k: v for k in _SAMPLING if (v := getattr(options, k)) is not None})
+            steps.judge(judge, {k: v for k in _SAMPLING if (v := getattr(options, k)) is not None})
     if not comparison.metrics:
         raise PacklightError(
             f"These models cannot be compared on these rows. {' '.join(comparison.notes)} Give a --judge."
@@ -105,11 +105,6 @@ def compare(words: list[str]) -> None:
     for given in (options.first, options.second):
         if Path(given, "best.ckpt").exists():
             comparison.note(f"{given} stands for its last.ckpt. It also has a best.ckpt, which you can name.")
-    for name in unknown:
-        comparison.note(
-            f"Not all training rows of {name} are on record here, so they cannot be set apart. For an export, give its "
-            "checkpoint, or compare it on the machine that exported it."
-        )
     if rank_and_count()[0] == 0:
         _report(comparison, models, options)
 
@@ -119,7 +114,8 @@ def _check(options: argparse.Namespace, models: ModelPair, judge: ComparedModel 
     given = models.given
     if own := sorted(given.keys() & {"ckpt_path", "data.model_name", "model.model_name", "model.init_from", "output"}):
         raise PacklightError(
-            f"compare takes its models from --first and --second, and writes only --html. Leave out --{own[0]}."
+            f"compare takes its models from --first and --second, and writes only --html. Leave out --{own[0]}, "
+            "also in any config."
         )
     if any(word in str(given.get("trainer.strategy")) for word in ("spawn", "fork", "notebook")):
         raise PacklightError(
@@ -170,19 +166,20 @@ class _Evaluation(NamedTuple):
 class _Steps:
     """The evaluations of one comparison. Every rank runs them all."""
 
-    def __init__(self, models: ModelPair, pairs: Pairs, scratch: Path) -> None:
+    def __init__(self, comparison: Comparison, models: ModelPair, pairs: Pairs, scratch: Path) -> None:
+        self._comparison = comparison
         self._models, self._scratch, self._evaluations = models, scratch, Evaluations()
         self._pairs = [p for p in pairs if not re.fullmatch(r"--(data|model)=[\w.]+(?<!\.yaml)", "=".join(map(str, p)))]
         """The user's flags, less any that only names a class, as `models` has chosen those."""
         self._counts_seen = models.given.get("data.overlap") == "allow"
 
-    def score_as_either_task(self, comparison: Comparison, needs_labels: bool) -> bool:
+    def score_as_either_task(self, needs_labels: bool) -> bool:
         """Scores the rows as the second model's task or else as the first's, and says whether either can read them."""
         usual, refusals = self._models, []
         other = replace(usual, follows_first=True)
         for self._models in [usual] if other.data_class is usual.data_class else [usual, other]:
             try:
-                self._score(comparison)
+                self._score()
                 return True
             except UnreadableRow as error:
                 refusals.append(PacklightError(str(error)))
@@ -191,7 +188,7 @@ class _Steps:
             raise refusals[0]
         return False
 
-    def judge(self, comparison: Comparison, judge: ComparedModel, sampling: dict[str, Any]) -> None:
+    def judge(self, judge: ComparedModel, sampling: dict[str, Any]) -> None:
         (first, one), (second, other) = (self._answer(side, sampling) for side in self._models.sides)
         rows, path = sorted(first.lines.keys() & second.lines.keys()), self._scratch / "answers.jsonl"
         with path.open("w", encoding="utf-8") as file:
@@ -211,21 +208,23 @@ class _Steps:
             judged.cut = [rows[number] for number, line in lines.items() if "truncated" in line]
         filtered = int(second.split.account.is_dropped_as(FILTERED).sum())
         if lost := len(second.split.rows) - len(judged.rewards) - filtered:
-            comparison.note(
+            self._comparison.note(
                 f"{lost} prompts are left out, because a model could not answer them or the judge not score them."
             )
-        add_judgement(comparison, [first, second], judged, is_same_vocabulary(one, other), self._counts_seen)
+        add_judgement(self._comparison, [first, second], judged, is_same_vocabulary(one, other), self._counts_seen)
 
-    def _score(self, comparison: Comparison) -> None:
+    def _score(self) -> None:
         sides, model = self._models.sides, self._models.model_class
         first, second = (self._test(side, self._pairs) for side in sides)
         can_share = "reference_name" in parameters_of(model) and "model.reference_name" not in self._models.given
         has_both = first.reference is not None and second.reference is not None
         if can_share and has_both and first.has_tokenizer_of(second) and not first.has_reference_of(second):
-            comparison.note(f"The models have different references, so both are measured against {sides[0].base_name}.")
+            self._comparison.note(
+                f"The models have different references, so both are measured against {sides[0].base_name}."
+            )
             pairs = [*self._pairs, ("--model.reference_name", sides[0].base_name)]
             first, second = (self._test(side, pairs) for side in sides)
-        add_scores(comparison, first, second, self._counts_seen)
+        add_scores(self._comparison, first, second, self._counts_seen)
 
     def _test(self, side: ComparedModel, pairs: Pairs) -> Scored:
         with self._running(f"Testing {side.name}", *self._models.inputs(side, "test", given_by(pairs)), pairs) as run:
@@ -235,7 +234,7 @@ class _Steps:
                     "compare needs the losses that BaseTask's own test_step finds, and there are none."
                 )
             is_plain = not (side.is_checkpoint or side.record.model)
-            seen = run.data.origins.seen_examples(run.data.prepared_splits, "test")
+            seen = self._seen(side, run.data, "test")
             return Scored.of(run.model, table, seen, side.name if is_plain else None)
 
     def _answer(self, side: ComparedModel, sampling: dict[str, Any]) -> tuple[Answers, dict[str, int]]:
@@ -251,8 +250,17 @@ class _Steps:
             split = data.prepared_splits["predict"]
             if column := data.base_options.metrics_by:
                 split.named_subsets = subsets_of(split, column)
-            seen = data.origins.seen_examples(data.prepared_splits, "predict")
+            seen = self._seen(side, data, "predict")
             return Answers(split, self._lines(), seen), data.tokenizer.get_vocab()
+
+    def _seen(self, side: ComparedModel, data: BaseDM, split: str) -> Indices:
+        if from_first_rank(data.origins.lacks_training_rows):
+            self._comparison.is_unchecked = True
+            self._comparison.note(
+                f"Not all training rows of {side.name} are on record here, so they cannot be set apart. For an export, "
+                "give its checkpoint, or export that again on this machine."
+            )
+        return data.origins.seen_examples(data.prepared_splits, split)
 
     @property
     def _output(self) -> Path:

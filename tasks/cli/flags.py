@@ -69,7 +69,9 @@ def complete(command: str, flags: list[str]) -> Completed:
         rank_zero_info(f"The config is from an earlier release, and keeps its defaults: {old}")
     chosen = given_by([pair for pair in pairs if not any(map(_is_from_run, _config_files([pair])))])
     is_seeded = bool(chosen.keys() & {"seed_everything", "data.seed"})
-    return Completed(for_parser(request, settings, pairs), ANY_CLASSES, stored.checkpoint, settings, is_seeded)
+    words = for_parser(request, settings, pairs)
+    settings |= {name: Setting(given[name], "run's config") for name in given.keys() - chosen}
+    return Completed(words, ANY_CLASSES, stored.checkpoint, settings, is_seeded)
 
 
 def pairs_of(flags: list[str]) -> Pairs:
@@ -109,6 +111,8 @@ def _checkpoint_flags(command: str, pairs: Pairs) -> Pairs:
         and Path(name).resolve() != Path(given["trainer.default_root_dir"]).resolve()
     ):
         checkpoint_to_use(str(name), is_fit=False)  # A run that writes elsewhere would never find its checkpoint here.
+    if not any(option.startswith(("data", "model")) for option in given):
+        checkpoint_to_use(str(name), is_fit=False)  # There is nothing to start a run with, so the name is mistyped.
     rank_zero_info(f"{name} has no last.ckpt yet, so the run starts there from its beginning.")
     return [("--ckpt_path", "null"), ("--trainer.default_root_dir", str(name))]
 
@@ -135,6 +139,8 @@ def _as_the_parser_takes(flag: str, value: str | None, data: type[BaseDM]) -> tu
     if value and flag.removesuffix("+") == "--trainer.logger":
         loggers = with_logger_classes(named := _yaml(value, is_text=True))
         return flag, value if loggers == named else json.dumps(loggers)
+    if value and flag == "--trainer" and isinstance(given := _yaml(value), dict) and "logger" in given:
+        return flag, json.dumps(given | {"logger": with_logger_classes(given["logger"])})
     if not value or not (flag in _CONFIG or (flag == "--data" and value.endswith(".yaml"))):
         return flag, value
     config = _yaml(value)

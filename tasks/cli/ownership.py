@@ -130,10 +130,13 @@ def check_replaceable(folder: str, may_overwrite: bool, start: str | None) -> No
 class RemoveEarlierRun(Callback):
     """Acts only when training starts, so that a run which is refused leaves the folder as it was."""
 
+    def __init__(self, folder: str) -> None:
+        self._events = list(Path(folder).expanduser().glob("tensorboard/events.*"))  # The new run's are not there yet.
+
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         patterns = ("test_results*.json", REPLIES_FILE, REPORT_FILE)
         others = [file for pattern in patterns for file in Path(trainer.default_root_dir).glob(pattern)]
-        for file in (*checkpoints_in(trainer.default_root_dir), *others):
+        for file in (*checkpoints_in(trainer.default_root_dir), *others, *self._events):
             with explained(file):
                 file.unlink(missing_ok=True)

@@ -46,7 +46,7 @@ def schedule(trainer: Any) -> dict[str, str]:
     )
     steps = -(-trainer.num_training_batches // trainer.accumulate_grad_batches)
     limits = [f"{trainer.max_epochs} epoch{'s' * (trainer.max_epochs != 1)}"] * (trainer.max_epochs not in (None, -1))
-    limits += [f"{trainer.max_steps:,} steps"] * (trainer.max_steps != -1)
+    limits += [f"{trainer.max_steps:,} step{'s' * (trainer.max_steps != 1)}"] * (trainer.max_steps != -1)
     weights = list(module.parameters())
     trained, total = sum(w.numel() for w in weights if w.requires_grad), sum(w.numel() for w in weights)
     facts = {
@@ -55,7 +55,8 @@ def schedule(trainer: Any) -> dict[str, str]:
     }
     if isinstance(module, BaseTask) and type(module).configure_optimizers is BaseTask.configure_optimizers:
         optimization, clip = Optimization.of(module.base_options, module.default_lr), trainer.gradient_clip_val
-        clipping = f"gradients clipped to {clip:g}" if clip else "no clipping"
+        measure = "the value" if trainer.gradient_clip_algorithm == "value" else "norm"
+        clipping = f"gradients clipped to {measure} {clip:g}" if clip else "no clipping"
         facts["optimizer"] = f"AdamW at {optimization.lr:g} ({optimization.schedule}), {clipping}"
     facts["devices"] = f"{trainer.world_size} {trainer.strategy.root_device.type}, {trainer.precision}"
     return facts | {"folder": str(trainer.default_root_dir)}
@@ -85,7 +86,13 @@ def facts_of(trainer: Any) -> dict[str, Any]:
             }
         )
     options = [*_options("model", module), *_options("data", data)]
-    return {"run": run, "splits": splits, "max_length": data.tokenization.encoder.max_length, "options": options}
+    return {
+        "notes": data.origins.notes,
+        "run": run,
+        "splits": splits,
+        "max_length": data.tokenization.encoder.max_length,
+        "options": options,
+    }
 
 
 def _options(part: str, instance: Any) -> list[dict[str, Any]]:

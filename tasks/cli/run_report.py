@@ -46,6 +46,8 @@ class RunReport(Collect):
                 self.table.count_ties_as_chance(is_reference=_is_own_reference(pl_module))
                 self.logged = {}
                 self._start = self._start if trainer.global_step else self.results()
+            elif self.table:
+                self.table.count_ties_as_chance(is_reference=False)
         if trainer.sanity_checking:
             self.table = None
         else:

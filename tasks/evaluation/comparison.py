@@ -77,10 +77,14 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """Under each heading, the rows on which the models differ most."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The names of the `rows` and of any `judge`."""
     answer_metric: str = "loss"
     why_no_answer: str = "it cannot be compared between these models"
 
     def add(self, pairing: Pairing, sides: list[dict[str, Figures]], is_kept: Callable[[str], bool]) -> None:
+        names = dict.fromkeys(source.name for source in pairing.tables[1].split.sources)
+        self.inputs["rows"] = ", ".join(list(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         firsts, seconds = map(with_means_over_subsets, sides)
         differences = [seconds[""][name] - firsts[""][name] for name in seconds[""] if name in firsts[""]]
         are_alike = all(np.allclose([own.value, *own.errors], 0, atol=_ROUNDING) for own in differences)
@@ -147,7 +151,11 @@ class Comparison:
 
     def as_data(self) -> dict[str, Any]:
         head = {"first": self.first, "second": self.second, "examples": self.examples.get("", 0)}
-        return head | {"answer": self.answer, "metrics": self.metrics, "subsets": self.subsets, "notes": self.notes}
+        return (
+            head
+            | self.inputs
+            | {"answer": self.answer, "metrics": self.metrics, "subsets": self.subsets, "notes": self.notes}
+        )
 
     def print(self) -> None:
         print(self.sentence, "", f"first:  {self.first}", f"second: {self.second}", *self.notes, sep="\n")

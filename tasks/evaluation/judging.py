@@ -74,8 +74,8 @@ def add_judgement(
         comparison.note(
             "One model's answers are nearly always the longer ones, so length and quality cannot be told apart."
         )
-    if (cut := 1 - np.mean([side[""]["stopped"].value for side in figures])) >= 0.5:
-        reason = f"{cut:.0%} of the answers were cut off at the token limit. Raise --max_new_tokens"
+    if (cut := 1 - min(side[""]["stopped"].value for side in figures)) > 0.5:
+        reason = f"{cut:.0%} of one model's answers were cut off at the token limit. Raise --max_new_tokens"
         comparison.withhold(_WIN_RATES, reason)
     elif 2 * len(judged.cut) > len(judged.rewards):
         comparison.withhold(_WIN_RATES, "the judge's max_length cuts most of the prompts or their answers")

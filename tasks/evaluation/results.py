@@ -14,7 +14,6 @@ from rich.text import Text
 
 from datamodules.core.errors import printable
 from datamodules.core.writing import replacing
-from datamodules.resume.origins import UNKNOWN_ROWS
 from datamodules.store.account import FILTERED
 from datamodules.store.split import Split
 from datamodules.store.subsets import SEEN, UNSEEN
@@ -61,7 +60,7 @@ class Collect(Callback):
                 entries, apart = (tally.entries(), tally.apart) if tally else (Entries({}, {}), ())
                 self.table = Table.of(data.prepared_splits[name], entries, derive, apart)
                 self.logged = {k: float(v) for k, v in trainer.callback_metrics.items()}
-                self._notes = [UNKNOWN_ROWS] * (data.origins.lacks_training_rows and not data.origins.counts_seen)
+                self._notes = data.origins.notes
 
     on_test_end = on_validation_end
 
@@ -141,7 +140,7 @@ def print_results(results: Results, rows: int) -> None:
         reasons = ", ".join(f"{count} as {printable(why)}" for why, count in skipped.items())
         print(f"  {sum(skipped.values())} of {rows} rows were skipped, and do not count here: {reasons}.")
     for note in results["notes"]:
-        print(f"  {note}")
+        print(f"  {printable(note)}")
 
 
 def _cells(figure: Mapping[str, Any] | None) -> list[str]:

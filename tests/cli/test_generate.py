@@ -296,3 +296,8 @@ class PoliteDM(PreferenceDM):
 def test_a_subclass_that_rewrites_the_row_for_its_parent_gets_that_prompt_even_with_no_replies(cli, shallow):
     lines = sampled(cli, shallow, [PROMPTS[0], pairs(2)[1]], data=f"{__name__}.PoliteDM")
     assert [line["prompt"] for line in lines] == [f"Please: {row['prompt']}" for row in pairs(2)]
+
+
+def test_a_subclass_whose_wording_cannot_be_had_is_not_given_its_parents_prompt(cli, shallow):
+    flags = [f"--data={__name__}.ShoutingDM", f"--data.predict_data={write_jsonl('rows.jsonl', PROMPTS)}"]
+    assert "field 'chosen'" in cli("generate", *flags, f"--data.model_name={shallow}", fails=True)

@@ -169,10 +169,11 @@ def test_last_is_the_checkpoint_in_the_runs_folder(cli, shallow):
         with pytest.raises(PacklightError, match="no run's folder that has a last"):
             call(**objects(), ckpt_path="last")
     assert "no run's folder that has a last" in cli("test", *flags, fails=True)
-    assert len(fit(*objects().values(), ckpt_path="last", default_root_dir="run").rows) == 5
+    assert len(fit(*objects().values(), ckpt_path="last", default_root_dir="fresh").rows) == 5
 
     cli("fit", *flags, "--trainer.max_steps=2")
-    assert len(fit(*objects().values(), ckpt_path="last", default_root_dir="run").rows) == 3
+    shutil.copytree("run", "copy")
+    assert len(fit(*objects().values(), ckpt_path="last", default_root_dir="copy").rows) == 3
     cli("predict", "--ckpt_path=last", "--trainer.default_root_dir=run", "--data.predict_data=a.jsonl")
     found = [line for lines in trainer(default_root_dir="run").predict(**objects(), ckpt_path="last") for line in lines]
     expected = [line["chosen_logprob"] for line in read_jsonl("predictions.jsonl")]
@@ -276,3 +277,54 @@ def test_the_top_level_help_loads_no_library_and_lists_every_command_and_class()
     for name, cls in (data_classes() | model_classes()).items():
         models = f" [{', '.join(cls.models)}]" if hasattr(cls, "models") else ""
         assert f" {name} {cls.__doc__.splitlines()[0]}{models}" in words
+
+
+@pytest.mark.parametrize("options", [{"ckpt_path": "last", "default_root_dir": "run"}, {"ckpt_path": "run"}])
+def test_a_program_that_asks_for_the_last_checkpoint_keeps_it_up_to_date(shallow, options):
+    def steps(epochs):
+        return len(fit(DPO(), PreferenceDM(shallow, pairs(40)), max_epochs=epochs, **options).rows)
+
+    assert [steps(1), steps(1), steps(3)] == [5, 0, 10] and torch.load("run/last.ckpt")["global_step"] == 15
+    fit(DPO(), PreferenceDM(shallow, pairs(40)), ckpt_path="run", default_root_dir="branch", max_epochs=4)
+    assert torch.load("run/last.ckpt")["global_step"] == 15
+    with pytest.raises(PacklightError, match="no run's folder"):
+        fit(DPO(), PreferenceDM(shallow, pairs(40)), ckpt_path="typo", default_root_dir="branch")
+    shutil.copy("run/last.ckpt", "run/last-v1.ckpt")
+    with pytest.raises(PacklightError, match="Several runs have saved in"):
+        fit(DPO(), PreferenceDM(shallow, pairs(40)), ckpt_path="last", default_root_dir="run")
+
+
+def test_a_resumed_program_clips_by_value_if_its_run_did(cli, shallow):
+    flags = [*pair_flags(shallow, 40), "--trainer.gradient_clip_val=1e-3", "--trainer.gradient_clip_algorithm=value"]
+    cli("fit", *flags, "--ckpt_path=whole")
+    cli("fit", *flags, "--ckpt_path=part", "--trainer.max_steps=2")
+    for steps in (3, 5):
+        fit(module := DPO(), PreferenceDM(), ckpt_path="part", max_steps=steps)
+    assert distance(module.state_dict(), torch.load("whole/last.ckpt")["state_dict"]) == 0
+
+
+class WithModules(RewardModel):
+    def __init__(self, margin: float = 1.0, scale: float = 1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.scale, self.hinge = scale, torch.nn.MarginRankingLoss(margin)
+
+
+class PassingOn(WithModules):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+
+
+@pytest.mark.parametrize("cls", [WithModules, PassingOn])
+def test_a_torch_module_that_was_built_from_another_argument_is_refused_and_an_unrelated_one_is_not(shallow, cls):
+    for name, options in {"scaled": {"scale": 3.0}, "wide": {"margin": 3.0}}.items():
+        fit(cls(**options), PreferenceDM(shallow, pairs(2), write_jsonl("val.jsonl", pairs(2, 1))), ckpt_path=name)
+    trainer().validate(module := cls(), PreferenceDM(), ckpt_path="scaled", verbose=False)
+    assert module.scale == 3 and module.hinge.margin == 1
+    with pytest.raises(PacklightError, match=r"trained with margin=3\.0"):
+        trainer().validate(cls(), PreferenceDM(), ckpt_path="wide")
+
+
+def test_a_datamodule_that_has_trained_one_model_takes_the_options_of_another_that_it_evaluates(stored, shallow):
+    rows, module = str(stored / "new.jsonl"), RewardModel.load_from_checkpoint(stored / "reward")
+    fit(RewardModel(), data := PreferenceDM(shallow, pairs(4), rows))
+    assert validate(module, data) == pytest.approx(validate(module, PreferenceDM(val_data=rows)), nan_ok=True)

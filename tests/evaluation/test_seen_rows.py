@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from datamodules import PreferenceDM
 from tasks import RewardModel
@@ -176,3 +177,52 @@ def test_the_hashes_are_in_no_published_file_and_follow_a_copy(cli, run):
     assert not list((run / "cache").glob("exports"))
     shutil.copytree(run / "export", "copy")
     assert results(cli, {"data.model_name": "copy"}, run / "mixed.jsonl")["examples"] == FRESH
+
+
+class OwnLoaders(PreferenceDM):
+    def val_dataloader(self):
+        return DataLoader(self.dataset("val"), 7, collate_fn=self.collator("val"))
+
+
+def test_a_loader_of_ones_own_leaves_the_seen_rows_out(run):
+    expected = validate(RewardModel(), PreferenceDM(run / "export", val_data=run / "fresh.jsonl"))
+    found = validate(RewardModel(), OwnLoaders(run / "export", val_data=run / "mixed.jsonl"))
+    assert found == pytest.approx(expected, abs=1e-4, nan_ok=True)
+
+
+def test_rows_that_are_held_out_by_a_column_count_although_they_share_prompts(cli, tiny):
+    rows = [row | {"prompt": f"Question {at % 6}", "user": at // 6} for at, row in enumerate(coin_flips(60, 3))]
+    flags = ["--config=reward", f"--data.model_name={tiny}", f"--data.train_data={write_jsonl('users.jsonl', rows)}"]
+    flags += ["--data.holdout_by=user", "--data.val_fraction=0.2"]
+    cli("fit", *flags, "--config=best", "--trainer.max_epochs=1", "--ckpt_path=first")
+    cli("fit", *flags, "--model.init_from=first", "--ckpt_path=second")
+    cli("export", "--ckpt_path=second", "--output=out")
+    assert metric("first", "val/examples") == metric("second", "val/examples") == [12]
+    data = PreferenceDM("out", "users.jsonl", val_fraction=0.2)
+    assert validate(RewardModel(), data)["examples"] == 12
+
+
+def test_held_out_rows_of_an_earlier_stage_stay_seen_and_a_monitor_is_refused_at_once(cli, run):
+    flags = [f"--data.model_name={run}/export", "--data.val_fraction=0.25"]
+    assert "all validation rows overlap" in cli(
+        "fit", *flags, f"--data.train_data={run}/seen.jsonl", "--config=best", fails=True
+    )
+    cli("fit", *flags, f"--data.train_data={run}/mixed.jsonl", "--ckpt_path=second")
+    (count,) = metric("second", "val/examples")
+    assert 0 < count < 18 and "those are not validated on" in Path("second/report.html").read_text()
+    cli("fit", "--ckpt_path=second", "--trainer.max_epochs=2")
+    cli("validate", "--ckpt_path=second", "--trainer.default_root_dir=second")
+    assert metric("second", "val/examples") == [count] * 3
+
+
+def test_a_run_of_the_third_release_that_started_from_an_export_does_not_know_all_its_rows(cli, run, tiny, monkeypatch):
+    rows = write_jsonl("others.jsonl", coin_flips(8, 2))
+    cli("fit", f"--data.model_name={run}/export", f"--data.train_data={rows}", "--model.lr=0", "--ckpt_path=second")
+    saved = torch.load("second/last.ckpt")
+    for part in (saved["packlight"], saved["PreferenceDM"]):
+        part["format_version"] = 3
+    saved["packlight"]["trained_on"] = bytes(8)  # That release had only this run's own rows.
+    torch.save(saved, "old.ckpt")
+    assert answer(cli, tiny, "old.ckpt", run / "mixed.jsonl") == ("no clear difference", FRESH)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("another machine").absolute()))
+    assert answer(cli, tiny, "old.ckpt", run / "mixed.jsonl")[0] == "better, perhaps on training rows"

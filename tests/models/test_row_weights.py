@@ -120,8 +120,7 @@ def test_a_loss_on_ordered_pairs_is_weighted_by_its_unit_and_never_by_a_guess(sh
     assert loss([4, 2, 2], "pair") == pytest.approx(1) == loss([4, 2], None)
     with pytest.raises(d.PacklightError, match=r"the 8 that `outcome` gave could be one for each .*pair.*unit='pair'"):
         loss([4, 2, 2], None)
-    with pytest.raises(d.PacklightError, match="8 losses, which is not one for each example"):
-        loss([4, 2, 2], "example")
+    assert loss([4, 2], "example") == pytest.approx(1)  # A unit that does not fit, as one inherited from a parent.
 
 
 def test_the_reference_pass_does_not_say_that_weights_are_ignored(shallow, tiny, log):

@@ -285,9 +285,10 @@ def test_a_folder_that_is_replaced_during_a_run_is_not_read(cli, shallow):
     fit(module := DPO(), data := PreferenceDM(prepared="out"))
     prepare_pairs(cli, shallow, 4)
     assert module.trainer.test(module, data, verbose=False)[0]["test/examples"] == 4
-    prepare_pairs(cli, shallow, 6)
-    with pytest.raises(PacklightError, match="replaced or changed since this run first read it"):
-        module.trainer.test(module, data)
+    for flags in ([], ["--data.val_fraction=0.2"]):
+        prepare_pairs(cli, shallow, 6, *flags)
+        with pytest.raises(PacklightError, match="replaced or changed since this run first read it"):
+            module.trainer.test(module, data)
 
 
 def test_exclude_is_compared_by_its_content_if_it_is_given(cli, shallow):
@@ -297,6 +298,7 @@ def test_exclude_is_compared_by_its_content_if_it_is_given(cli, shallow):
     write_jsonl("bench.jsonl", [{"prompt": row["prompt"]} for row in pairs(2)])
     assert "present content of exclude" in cli("fit", "--data.prepared=out", "--data.exclude=bench.jsonl", fails=True)
     cli("fit", "--data.prepared=out", *RUN)
+    cli("fit", "--config=run/config.yaml", *LAST)
     assert len(PreferenceDM(prepared="out", exclude="copy.jsonl").dataset("train")) == 3
     Path("bench.jsonl").unlink()
     assert len(PreferenceDM(prepared="out", exclude="bench.jsonl").dataset("train")) == 3
