@@ -14,7 +14,7 @@ import trl
 
 from benchmarks import common
 from benchmarks.runs import Run, measure
-from tasks import share_prefixes
+from packlight import share_prefixes
 
 _GPU = torch.cuda.is_available()
 _GROUPS = {"grpo": (8, 300, 25, True), "unshared": (4, 48, 16, False)}

@@ -27,7 +27,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "1.5b": {**_QWEN2, "num_hidden_layers": 28, "vocab_size": 151_936},
 }
 _SMALL_VOCABULARY = 4096
-_PRELOADED = ["benchmarks.runs", "peft", "tasks.cli", "trl.trainer.dpo_trainer", "trl.trainer.reward_trainer"]
+_PRELOADED = ["benchmarks.runs", "peft", "tasks.cli.app", "trl.trainer.dpo_trainer", "trl.trainer.reward_trainer"]
 _PRELOADED += ["trl.trainer.sft_trainer", "transformers.models.llama.modeling_llama"]
 """Both sides start with the same imports. One that is not installed is left out."""
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from benchmarks import common
 from benchmarks.sharing import load_backbone
 from datamodules import Batch, Needs, PreferenceDM
-from tasks import Backbone
+from packlight import Backbone
 
 FAMILIES = ("gemma2", "falcon", "bloom")
 

@@ -12,9 +12,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,15 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks import common
 from benchmarks.runs import Figures, Run, measure
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
-from datamodules.core.errors import first_line
+from packlight import attention
+from packlight.errors import first_line
+from packlight.patching import replaced
 
 _GPU = torch.cuda.is_available()
 _SECONDS = {"in all": 440, "for the tests": 170, "for one run": 100}
 _ROWS = 256 if _GPU else 24
 _PROMPT, _ANSWERS, _ANSWER = (4000, 16, 500) if _GPU else (200, 16, 25)
+_IN_PLACE, _GATHERING = "shared, keys read in place", "shared, keys gathered"
 _WORDS = [first + vowel + last for first in "bdfgklmnprst" for vowel in "aeiou" for last in "lmnrst"]
 _TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -73,6 +78,7 @@ def _cases(model: str, file: str) -> dict[str, tuple[Run, tuple[str, ...]]]:
     return {
         "Packlight": (ours, ()),
         "TRL": (theirs, ("trl",)),
+        "TRL with share_prefixes": (replace(theirs, shares=True), ("trl",)),
         "Packlight, padded": (replace(ours, options={"data.packing": "padded"}), ()),
         "Packlight, LoRA": (lora, ()),
         "TRL, LoRA, batch size 1": (replace(their_lora, lora_rank=16), ("trl",)),
@@ -121,28 +127,36 @@ class _Attempts:
         return None
 
 
-def _group_seconds(model: str, layouts: tuple[str, ...], compiles: bool) -> list[float]:
-    """For each layout, the median of three steps after a warm-up. `packed` takes two answers at a time, to fit."""
+def _group_seconds(model: str, ways: tuple[str, ...], compiles: bool) -> list[float]:
+    """For each way, the median of three steps after a warm-up. `packed` takes two answers at a time, to fit."""
     backbone = load_backbone(model)
     backbone.compiles = compiles
-    sides = [made_up_group(_PROMPT, _ANSWERS, _ANSWER, own, 2 if own == "packed" else None) for own in layouts]
-    for batches in sides:
-        step_seconds(backbone, batches[0]), step_seconds(backbone, batches[0])
-    rounds = [[sum(step_seconds(backbone, batch) for batch in batches) for batches in sides] for _ in range(3)]
-    return np.median(rounds, 0).tolist()
+    batches = {
+        "shared": made_up_group(_PROMPT, _ANSWERS, _ANSWER, "shared"),
+        "packed": made_up_group(_PROMPT, _ANSWERS, _ANSWER, "packed", 2),
+    }
+
+    def seconds(way: str, count: int | None = None) -> float:
+        with replaced(attention, "KEYS_PER_SLOT", inf) if way == _GATHERING else nullcontext():
+            return sum(step_seconds(backbone, batch) for batch in batches[way.partition(",")[0]][:count])
+
+    for way in ways * 2:
+        seconds(way, 1)
+    return np.median([list(map(seconds, ways)) for _ in range(3)], 0).tolist()
 
 
 def _group(model: str, attempts: _Attempts) -> list[str]:
-    plain = attempts.run("The group", True, _group_seconds, model, ("shared", "packed"), False)
-    compiled = attempts.run("The group, compiled", True, _group_seconds, model, ("shared",), True)
+    ways = "packed", _IN_PLACE, _GATHERING
+    plain = attempts.run("The group", True, _group_seconds, model, ways, False)
+    compiled = attempts.run("The group, compiled", True, _group_seconds, model, (_IN_PLACE,), True)
     if not plain:
         return []
     ratio = _ANSWERS * (_PROMPT + _ANSWER) / (_PROMPT + _ANSWERS * _ANSWER)
     lines = [f"| Layout | ms for a step | Speed-up | Share of the slot ratio, {ratio:.1f} |", "|---|---|---|---|"]
-    for name, seconds in zip(("shared", "packed", "shared, compiled"), [*plain, *(compiled or ())], strict=False):
-        share = "" if name == "packed" else f"{plain[1] / seconds / ratio:.0%}"
-        lines.append(f"| {name} | {1000 * seconds:.0f} | {plain[1] / seconds:.2f} | {share} |")
-    return lines
+    for name, seconds in zip((*ways, "shared, compiled"), [*plain, *(compiled or ())], strict=False):
+        share = "" if name == "packed" else f"{plain[0] / seconds / ratio:.0%}"
+        lines.append(f"| {name} | {1000 * seconds:.0f} | {plain[0] / seconds:.2f} | {share} |")
+    return lines if _GPU else [*lines, "", "A CPU never gathers keys, so its two shared lines run the same code."]
 
 
 def _pairs(model: str, scratch: Path, attempts: _Attempts) -> list[str]:
@@ -151,7 +165,7 @@ def _pairs(model: str, scratch: Path, attempts: _Attempts) -> list[str]:
     for name, (run, packages) in _cases(model, common.write_rows(scratch / "rows.jsonl", _rows())).items():
         if missing := [package for package in packages if not find_spec(package)]:
             notes.append(f"- {name}: not run, because {missing[0]} is not installed.")
-        elif figures := attempts.run(name, run.side == "packlight", measure, run, attempts.log):
+        elif figures := attempts.run(name, run.side == "packlight" or run.shares, measure, run, attempts.log):
             found[name] = figures
     attempts.is_sound &= "Packlight" in found
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import common
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
-from tasks.backbone.view import ModelView
+from packlight.view import ModelView
 from tasks.training.memory import slots_that_fit
 from tasks.weights.dtypes import cast_weights, dtypes_for
 from tasks.weights.lora import add_lora

@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.common import MAX_LENGTH, PAIRS_PER_STEP, peak_memory
-from tasks import share_prefixes
+from packlight import share_prefixes
 from tasks.cli import main
 
 _LR = 1e-6

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import common
 from datamodules import Batch, Example, GroupDM, Needs, TaskDataset, TokenCollator, Tokens
-from datamodules.batching.collator import Padding
-from tasks import Backbone
+from packlight import Backbone
+from packlight.batches import Padding
 
 
 def wide_groups(file: str, answers: int, count: int) -> list[dict[str, Any]]:

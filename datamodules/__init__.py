@@ -2,10 +2,9 @@
 
 from datamodules.arena import ArenaDM
 from datamodules.base import BaseDM
-from datamodules.batching.collator import Batch, Collator, TokenCollator, target_mask
-from datamodules.batching.from_ids import make_batch
+from datamodules.batching.collator import Collator, TokenCollator, target_mask
 from datamodules.batching.needs import Needs
-from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least, check_choice
+from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Column, Example, Tokens
 from datamodules.critic import CriticDM
 from datamodules.feedback import FeedbackDM
@@ -27,6 +26,8 @@ from datamodules.process_reward import ProcessRewardDM
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.supervised import SupervisedDM
+from packlight.batches import Batch, make_batch
+from packlight.errors import PacklightError, check_at_least, check_choice
 
 __all__ = [
     "GSM8KDM",

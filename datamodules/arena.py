@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from datamodules.base import BaseDM
-from datamodules.batching.collator import Batch, Collator
-from datamodules.core.errors import BadRow, PacklightError, TooLong
+from datamodules.batching.collator import Collator
+from datamodules.core.errors import BadRow, TooLong
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.battles import read_battle
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
+from packlight.batches import Batch
+from packlight.errors import PacklightError
 
 CLASSES = ("model_a", "model_b", "tie")
 SWAPPED = [1, 0, 2]

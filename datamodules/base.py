@@ -9,15 +9,15 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import AttributeDict
 from torch.utils.data import DataLoader
 
-from datamodules.batching.collator import Batch, Collator
+from datamodules.batching.collator import Collator
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.needs import Needs
 from datamodules.batching.sampler import Loader, Loop, restore_floats
 from datamodules.core.declaring import plain, takes
-from datamodules.core.errors import PacklightError, check_at_least
 from datamodules.core.example import Example
-from datamodules.core.ranks import Log, gathered, global_seed, together
+from datamodules.core.ranks import gathered, global_seed, together
 from datamodules.options import SOURCE_OPTIONS, VERBATIM, DataOptions
+from datamodules.preparing.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
 from datamodules.report.summary import summarize
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import GIVEN, Arguments, RecordsArguments
@@ -30,9 +30,11 @@ from datamodules.resume.stored import NO_RUN
 from datamodules.resume.stored_splits import may_have_changed_by_release
 from datamodules.sources.source import portable
 from datamodules.store.dataset import TaskDataset
-from datamodules.store.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.tokenization import Tokenization
+from packlight.batches import Batch
+from packlight.errors import PacklightError, check_at_least
+from packlight.ranks import Log
 
 
 class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDataModule):

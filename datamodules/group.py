@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from datamodules.base import BaseDM
-from datamodules.batching.collator import Batch, TokenCollator
-from datamodules.core.errors import BadRow, DropRow, PacklightError, TooLong, check_at_least
+from datamodules.batching.collator import TokenCollator
+from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Column, Example, Tokens
 from datamodules.formats.answers import read_answers, read_prompt
 from datamodules.formats.context import Prompt
@@ -19,6 +19,8 @@ from datamodules.formats.spellings import Spellings
 from datamodules.preference import comparison
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset
+from packlight.batches import Batch
+from packlight.errors import PacklightError, check_at_least
 
 TOO_LARGE = "That usually means a wrong column or group_by. If the size is right, raise --data.max_group_size."
 ALL_TIED = (

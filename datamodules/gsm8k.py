@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from datamodules.base import BaseDM
-from datamodules.batching.collator import Batch, TokenCollator
-from datamodules.core.errors import BadRow, PacklightError, check_choice
+from datamodules.batching.collator import TokenCollator
+from datamodules.core.errors import BadRow
 from datamodules.core.example import Example
 from datamodules.formats.context import Prompt, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad
@@ -17,6 +17,8 @@ from datamodules.formats.samples import with_own_end
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
+from packlight.batches import Batch
+from packlight.errors import PacklightError, check_choice
 
 DIGITS = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)"
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datamodules.core.declaring import Options, option, plain
-from datamodules.core.errors import PacklightError, first_line
+from packlight.errors import PacklightError, first_line
 
 SPLITS = ("train", "val", "test", "predict")
 DATA_OPTIONS = tuple(f"{split}_data" for split in SPLITS)

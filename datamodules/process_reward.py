@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from datamodules.base import BaseDM
-from datamodules.batching.collator import Batch, Collator, target_mask
-from datamodules.core.errors import BadRow, DropRow, PacklightError
+from datamodules.batching.collator import Collator, target_mask
+from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Example
 from datamodules.formats.context import context_as_text
 from datamodules.formats.prm800k import read_prm800k
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
+from packlight.batches import Batch
+from packlight.errors import PacklightError
 
 SOFT = -1
 """The class of a step whose label is a probability."""

@@ -5,13 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, TokenCollator
-from datamodules.core.errors import DropRow, check_choice
+from datamodules.core.errors import DropRow
 from datamodules.core.example import Example
 from datamodules.formats.context import Prompt
 from datamodules.formats.dialogues import read_dialogue
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
 from datamodules.store.dataset import TaskDataset
+from packlight.errors import check_choice
 
 THINK_TAGS = re.compile("</?think>")
 

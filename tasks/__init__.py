@@ -1,4 +1,4 @@
-"""The engine that runs Packlight's batches, and the reference models. Only what `__all__` lists is public.
+"""The reference models, and all that trains and evaluates them. Only what `__all__` lists is public.
 
 A name is imported when it is first used, so that the command line can print its help without loading torch.
 """
@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tasks.backbone.model import Backbone
-    from tasks.backbone.sequences import sequence_sums, target_counts
-    from tasks.backbone.sharing import share_prefixes
+    from packlight.backbone import Backbone
+    from packlight.sequences import sequence_sums, target_counts
+    from packlight.sharing import share_prefixes
     from tasks.base import BaseTask
     from tasks.checkpoints.files import SaveBest
     from tasks.classifier import Classifier
@@ -31,29 +31,29 @@ if TYPE_CHECKING:
     from tasks.weights.sharding import ShardedStrategy
 
 _MODULES = {
-    "Backbone": "backbone.model",
-    "sequence_sums": "backbone.sequences",
-    "target_counts": "backbone.sequences",
-    "share_prefixes": "backbone.sharing",
-    "BaseTask": "base",
-    "SaveBest": "checkpoints.files",
-    "Classifier": "classifier",
-    "check_contract": "contract",
-    "Critic": "critic",
-    "Distill": "distill",
-    "DPO": "dpo",
-    "SampleReplies": "evaluation.replies",
-    "Groups": "groups",
-    "GRPO": "grpo",
-    "INPO": "inpo",
-    "KTO": "kto",
-    "Outcome": "metrics",
-    "ProcessRewardModel": "process_reward",
-    "add_reference": "reference.logprobs",
-    "RewardModel": "reward",
-    "SFT": "sft",
-    "SaveOnSigterm": "training.signals",
-    "ShardedStrategy": "weights.sharding",
+    "Backbone": "packlight",
+    "sequence_sums": "packlight",
+    "target_counts": "packlight",
+    "share_prefixes": "packlight",
+    "BaseTask": ".base",
+    "SaveBest": ".checkpoints.files",
+    "Classifier": ".classifier",
+    "check_contract": ".contract",
+    "Critic": ".critic",
+    "Distill": ".distill",
+    "DPO": ".dpo",
+    "SampleReplies": ".evaluation.replies",
+    "Groups": ".groups",
+    "GRPO": ".grpo",
+    "INPO": ".inpo",
+    "KTO": ".kto",
+    "Outcome": ".metrics",
+    "ProcessRewardModel": ".process_reward",
+    "add_reference": ".reference.logprobs",
+    "RewardModel": ".reward",
+    "SFT": ".sft",
+    "SaveOnSigterm": ".training.signals",
+    "ShardedStrategy": ".weights.sharding",
 }
 __all__ = [
     "DPO",
@@ -85,7 +85,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'tasks' has no attribute '{name}'")
-    return globals().setdefault(name, getattr(import_module(f"tasks.{_MODULES[name]}"), name))
+    return globals().setdefault(name, getattr(import_module(_MODULES[name], "tasks"), name))
 
 
 def __dir__() -> list[str]:

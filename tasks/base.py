@@ -14,7 +14,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from datamodules.core.declaring import takes
-from datamodules.core.patching import replaced
 from datamodules.resume import lightning_internals
 from datamodules.resume.arguments import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
@@ -23,11 +22,12 @@ from datamodules.resume.record import RunRecord, with_training_rows
 from datamodules.resume.resolver import GRADIENT_CLIP, OF_WEIGHTS, part_of
 from datamodules.resume.resumption import cannot_resume
 from datamodules.resume.stored import NO_RUN
-from datamodules.store.subsets import SEEN
+from datamodules.splitting.subsets import SEEN
+from packlight.backbone import Backbone
+from packlight.patching import replaced
+from packlight.sequences import to_device
 from tasks.backbone.layout import layout_for_run
-from tasks.backbone.model import Backbone
 from tasks.backbone.sampling import Sampling, replies_to
-from tasks.backbone.sequences import to_device
 from tasks.checkpoints.export import export_model
 from tasks.checkpoints.files import describe_run, rebuild_datamodule
 from tasks.checkpoints.rounding import warn_of_rounding

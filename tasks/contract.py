@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules import BaseDM
-from datamodules.batching.layouts import LAYOUTS
+from packlight.layouts import LAYOUTS
 from tasks.training.cautions import WrongTermCount
 from tasks.training.pairing import models_for
 

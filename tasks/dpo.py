@@ -5,8 +5,8 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from datamodules import Batch, Needs, PacklightError, check_at_least, check_choice
+from packlight.sequences import target_counts
 from tasks import losses
-from tasks.backbone.sequences import target_counts
 from tasks.base import BaseTask
 from tasks.groups import Groups
 from tasks.metrics import Outcome

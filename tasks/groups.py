@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch
-from tasks.backbone.sequences import target_counts
+from packlight.sequences import target_counts
 from tasks.losses import calibration_error
 
 

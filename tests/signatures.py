@@ -9,6 +9,7 @@ from pathlib import Path
 from docstring_parser import parse
 
 import datamodules
+import packlight
 import tasks
 from datamodules.formats.spellings import Spellings
 from datamodules.resume.arguments import parameters_of
@@ -18,9 +19,9 @@ PAGE = ROOT / "docs/signatures.md"
 HEADING = """\
 # What does this class or function take?
 
-These are the public names, which `datamodules` and `tasks` export. Any other name may change. On the command line, an
-option of a DataModule is `--data.NAME`, and one of a model is `--model.NAME`. A task's class takes the options of its
-base class too. The page is made from the docstrings.
+These are the public names, which `packlight`, `datamodules` and `tasks` export. Any other name may change. On the
+command line, an option of a DataModule is `--data.NAME`, and one of a model is `--model.NAME`. A task's class takes the
+options of its base class too. The page is made from the docstrings.
 """
 NOT_FOR_USERS = {
     "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer "
@@ -105,8 +106,11 @@ def section(name, value):
 
 def page():
     parts = [HEADING.rstrip()]
-    for package in (datamodules, tasks):
+    for package in (packlight, datamodules, tasks):
         public = {name: getattr(package, name) for name in package.__all__}
+        public = {
+            name: value for name, value in public.items() if package is packlight or name not in packlight.__all__
+        }
         public |= {cls.__name__: cls for cls in ALSO_MET if package is datamodules}
         names = sorted(public, key=str.lower)
         parts += [f"## {package.__name__}", " · ".join(f"[{name}](#{name.lower()})" for name in names)]

@@ -9,10 +9,12 @@ import lightning
 import pytest
 
 import datamodules
+import packlight
 import tasks
 from tests.helpers import ROOT
 
 PUBLIC = {
+    "packlight": "Backbone make_batch share_prefixes sequence_sums target_counts PacklightError from_pickle",
     "datamodules": "PreferenceDM NashPreferenceDM ArenaDM ProcessRewardDM CriticDM SupervisedDM GSM8KDM PretokenizedDM "
     "BaseDM TaskDataset Collator TokenCollator Example Tokens Row Batch Needs target_mask read_messages read_pair "
     "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least "
@@ -22,11 +24,14 @@ PUBLIC = {
     "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups SaveBest "
     "share_prefixes Distill SampleReplies",
 }
-DATA_PARTS = "core options sources formats text store batching resume report base TASK"
+DATA_AND_MODELS = ("datamodules", "tasks")
+DATA_PARTS = "core options sources formats text store splitting preparing batching resume report base TASK"
 MODEL_PARTS = (
-    "options backbone losses groups metrics weights reference checkpoints training base evaluation TASK contract"
+    "options backbone losses groups metrics weights reference checkpoints training base evaluation TASK "
+    "contract runs commands"
 )
 LAYERS = [
+    "packlight",
     *(f"datamodules.{name}" for name in DATA_PARTS.split()),
     "datamodules",
     *(f"tasks.{name}" for name in MODEL_PARTS.split()),
@@ -84,24 +89,27 @@ def defined_in(module):
 
 
 def layer(module):
+    if module.startswith("packlight"):
+        return 0
     part = f"{module.split('.')[0]}.TASK" if module in TASK_FILES else ".".join(module.split(".")[:2])
     return LAYERS.index(part)
 
 
-@pytest.mark.parametrize("package", [datamodules, tasks], ids=PUBLIC)
+@pytest.mark.parametrize("package", [packlight, datamodules, tasks], ids=PUBLIC)
 def test_the_public_names_are_the_deliberate_ones(package):
     assert sorted(package.__all__) == sorted(PUBLIC[package.__name__].split())
     assert all(hasattr(package, name) for name in package.__all__)
 
 
 def test_the_top_of_each_package_holds_only_its_base_and_its_tasks():
-    top = {f"{package}.{file.stem}" for package in PUBLIC for file in ROOT.glob(f"{package}/[!_]*.py")}
-    common = {f"{package}.{name}" for package in PUBLIC for name in ("base", "options")}
+    top = {f"{package}.{file.stem}" for package in DATA_AND_MODELS for file in ROOT.glob(f"{package}/[!_]*.py")}
+    common = {f"{package}.{name}" for package in DATA_AND_MODELS for name in ("base", "options")}
     assert top == {*TASK_FILES, *common, *(f"tasks.{name}" for name in ("losses", "groups", "metrics", "contract"))}
 
 
 def test_there_is_no_import_cycle():
     graph = {module: {source for source, _ in imports(module) if source in MODULES} for module in MODULES}
+    graph["packlight"] = set()  # It imports a name only when that is first used.
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)  # A cycle raises an error.
 
 
@@ -119,7 +127,7 @@ def test_imports_run_one_way_through_the_folders():
         ("datamodules.formats", ("torch", "lightning")),
         ("datamodules.batching", ("lightning",)),
         ("datamodules.batching.plan", ("torch",)),
-        ("tasks.backbone", ("lightning",)),
+        ("packlight", ("lightning", "datasets", "torchmetrics", "jsonargparse", "datamodules", "tasks", "trl")),
     ],
 )
 def test_a_part_does_not_import_what_it_must_not_know(part, forbidden):

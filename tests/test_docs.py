@@ -130,7 +130,7 @@ def test_links_and_paths_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
-    paths = re.findall(r"`((?:datamodules|tasks|tests)/[a-z_/]+(?:\.py)?)`", page.read_text())
+    paths = re.findall(r"`((?:packlight|datamodules|tasks|tests)/[a-z_/]+(?:\.py)?)`", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
@@ -143,7 +143,7 @@ def test_each_refusal_is_explained_and_each_explanation_has_its_refusal():
         parts = node.values if isinstance(node, ast.JoinedStr) else [node]
         return "".join(part.value if isinstance(getattr(part, "value", None), str) else "…" for part in parts)
 
-    files = [*ROOT.glob("datamodules/**/*.py"), *ROOT.glob("tasks/**/*.py")]
+    files = [*ROOT.glob("datamodules/**/*.py"), *ROOT.glob("tasks/**/*.py"), *ROOT.glob("packlight/*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "PacklightError"]
     messages = [message for call in calls if re.search(r"[a-z]", message := text(call.args[0]))]

@@ -1,26 +1,15 @@
 """Turns examples into a batch that says where to read and what the target is, so no head has to know the layout."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from datamodules.batching import layouts
 from datamodules.batching.needs import Needs, loss_terms, selected
-from datamodules.core.example import PLAIN_COLUMN, Example, Tokens
+from datamodules.core.example import PLAIN_COLUMN, Example
 from datamodules.store.dataset import TaskDataset, columns_of
-
-Batch = dict[str, Any]
-IGNORED_LABEL = -100
-"""The label that transformers uses for a token that is not trained."""
-
-
-class Padding(NamedTuple):
-    pad_id: int = 0
-    multiple: int = 1
-    left: bool = False
+from packlight.batches import Batch, Padding, lay_out
 
 
 class Collator:
@@ -80,7 +69,8 @@ class Collator:
     def _laid_out(self, examples: list[Example]) -> Batch:
         order = sorted((k, i) for i, example in enumerate(examples) for k in range(len(example.sequences)))
         sequences = [examples[i].sequences[k] for k, i in order]
-        inputs, arrays = lay_out(sequences, self._layout, self._padding, self.predicts_tokens)
+        ids, supervised = [tokens.ids for tokens in sequences], [tokens.supervised for tokens in sequences]
+        inputs, arrays = lay_out(ids, supervised, self._layout, self._padding, self.predicts_tokens)
         arrays["row"] = np.array([getattr(example, "row", -1) for example in examples])
         arrays["sequence_example"] = np.array([i for _, i in order])
         owners = {
@@ -103,28 +93,6 @@ class TokenCollator(Collator):
     """The collator for tasks that train a language model to predict the targets."""
 
     predicts_tokens = True
-
-
-def lay_out(
-    sequences: list[Tokens], layout: str, padding: Padding, predicts_tokens: bool
-) -> tuple[Batch, dict[str, NDArray[Any]]]:
-    """What the model is called with, and the arrays that say where its outputs are read."""
-    ids = [tokens.ids for tokens in sequences]
-    arranged = layouts.arrange(ids, layout, *padding)
-    ends = np.cumsum([len(tokens) for tokens in sequences])
-    targets = np.flatnonzero(np.concatenate([tokens.supervised for tokens in sequences]))
-    arrays = {
-        "last_index": arranged.slots[ends - 1],
-        # This is the only place where labels are shifted.
-        "target_index": arranged.slots[targets - predicts_tokens],
-        "target_sequence": ends.searchsorted(targets, "right"),
-    }
-    if predicts_tokens:
-        arrays["target_ids"] = np.concatenate(ids, dtype=np.int64)[targets]
-        if layout != "shared":
-            arrays["labels"] = np.full(arranged.shape, IGNORED_LABEL)
-            arrays["labels"].flat[arranged.slots[targets]] = arrays["target_ids"]
-    return arranged.inputs, arrays
 
 
 def target_mask(batch: Batch) -> torch.Tensor:

@@ -6,18 +6,18 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.batching.collator import Collator, Padding
-from datamodules.batching.layouts import FLAT_LAYOUTS, fitting_bounds, round_up
+from datamodules.batching.collator import Collator
 from datamodules.batching.mixing import ingredients_of
 from datamodules.batching.needs import Needs, Selection
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import BudgetPlan, CountPlan, Plan, Pool
 from datamodules.batching.sampler import Batches, Loader, Loop, PlanSampler, SubsetSampler, make_loader
-from datamodules.core.errors import PacklightError, check_at_least
-from datamodules.core.example import common_prefix
-from datamodules.core.ranks import rank_and_count
 from datamodules.options import DataOptions
-from datamodules.store.splits import Splits
+from datamodules.preparing.splits import Splits
+from packlight.batches import Padding
+from packlight.errors import PacklightError, check_at_least
+from packlight.layouts import FLAT_LAYOUTS, common_prefix, fitting_bounds, round_up
+from packlight.ranks import rank_and_count
 
 _SORT_WINDOW = {True: 100_000, False: 8192}
 """Examples are sorted by their tokens this many at a time, in training and in evaluation, which bounds the memory."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from datamodules.batching.needs import Selection
 from datamodules.batching.packs import Ints
-from datamodules.core.errors import PacklightError
 from datamodules.sources.source import Source
+from packlight.errors import PacklightError
 
 
 class Ingredient(NamedTuple):

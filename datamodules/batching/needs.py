@@ -9,12 +9,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from datamodules.batching.layouts import LAYOUTS, Sequences
-from datamodules.core.errors import PacklightError, check_choice
 from datamodules.core.example import Example, Unit, count_targets
 from datamodules.store.dataset import TaskDataset, columns_of
 from datamodules.store.split import Split
 from datamodules.store.storage import MEASURES, bounds_of, measure
+from packlight.errors import PacklightError, check_choice
+from packlight.layouts import LAYOUTS, Sequences
 
 Select = Callable[[Example], Sequence[int]]
 

@@ -13,12 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from datamodules.batching.collator import Batch, Collator
+from datamodules.batching.collator import Collator
 from datamodules.batching.packs import Ints
 from datamodules.batching.plan import Plan
-from datamodules.core.errors import PacklightError
-from datamodules.core.ranks import rank_and_count
 from datamodules.store.split import Split
+from packlight.batches import Batch
+from packlight.errors import PacklightError
+from packlight.ranks import rank_and_count
 
 _FLOAT_BITS = "_float32_bits"
 

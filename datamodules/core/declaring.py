@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import numpy as np
 from docstring_parser import parse_from_object
 
-from datamodules.core.errors import check_at_least, check_choice
+from packlight.errors import check_at_least, check_choice
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from datamodules.core.errors import PacklightError
+from packlight.errors import PacklightError
 
 
 def file_digest(path: Path) -> str:

@@ -105,11 +105,3 @@ class PreparedExample(Example):
 
 def count_targets(example: Example) -> int:
     return sum(int(np.count_nonzero(tokens.supervised)) for tokens in example.sequences)
-
-
-def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    """The number of ids with which both sequences begin."""
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    index = int(differs.argmax())
-    return index if differs[index] else length

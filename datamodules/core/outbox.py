@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError
 from datamodules.core.urls import reaching, redacted
+from packlight.errors import PacklightError
 
 
 @contextmanager

@@ -1,6 +1,5 @@
-"""What the ranks of a distributed run have to agree on, and the log in which the first speaks for all of them."""
+"""What the ranks of a distributed run have to agree on."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,15 +8,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from datamodules.core.errors import PacklightError, UnreadableRow, printable
+from datamodules.core.errors import UnreadableRow
+from packlight.errors import PacklightError
+from packlight.ranks import rank_and_count
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_SIGNS = 1
-_LOGGER = logging.getLogger("lightning.pytorch.packlight")
-
-
-def rank_and_count() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def global_seed() -> int:
@@ -69,16 +65,3 @@ def on_first_rank(work: Callable[[], object]) -> None:
                 while from_first_rank(not wait([working], _SECONDS_BETWEEN_SIGNS).done):
                     pass
             working.result()
-
-
-class Log:
-    """Remembers its messages, because Lightning asks for the same loader or split many times in a run."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def once(self, message: str) -> None:
-        """Logs the message on the first rank, unless it has been logged before."""
-        if message not in self._seen and rank_and_count()[0] == 0:
-            _LOGGER.info(printable(message))
-        self._seen.add(message)

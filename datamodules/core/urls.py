@@ -12,7 +12,7 @@ import fsspec
 import xxhash
 
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError
+from packlight.errors import PacklightError
 
 _URL = re.compile(r"\w[\w+.-]*(://|::\w)")
 _LOGIN = re.compile(r"(https?://)[^/\s]*@|(\w://)[^/\s:@]*:[^\s@]*@", re.IGNORECASE)

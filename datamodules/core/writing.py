@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from datamodules.core.errors import PacklightError
 from datamodules.core.urls import redacted
+from packlight.errors import PacklightError
 
 _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, or choose another place."),

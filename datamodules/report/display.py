@@ -12,8 +12,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from datamodules.core.errors import printable
 from datamodules.core.writing import replacing
+from packlight.errors import printable
 
 _PLACES_LISTED = 5
 _BAR_WIDTH = 10

@@ -7,15 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from datamodules.core.errors import BadRow, PacklightError
+from datamodules.core.errors import BadRow
 from datamodules.core.writing import replacing
 from datamodules.report.line_files import Line, write_lines
 from datamodules.sources.cells import column_key
 from datamodules.sources.files import data_suffix
 from datamodules.sources.row import Row
+from datamodules.splitting.subsets import SEEN
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.store.split import Split
-from datamodules.store.subsets import SEEN
+from packlight.errors import PacklightError
 
 _OURS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (".arrow", ".feather", ".tsv", ".xlsx", ".ckpt", ".zip", ".bz2", ".xz")

@@ -9,13 +9,13 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from datamodules.batching import layouts
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.mixing import ingredients_of
 from datamodules.core.example import Tokens
-from datamodules.store.checks import weighting
+from datamodules.preparing.checks import weighting
 from datamodules.store.dataset import TaskDataset
 from datamodules.store.split import Split
+from packlight import layouts
 
 _PLACES_LISTED = 20
 _HISTOGRAM_BINS = 32

@@ -11,9 +11,9 @@ from torch import nn
 
 from datamodules.core.declaring import plain
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError
 from datamodules.resume.migrations import OLD_DEFAULTS
 from datamodules.sources.source import portable
+from packlight.errors import PacklightError
 
 GIVEN, DEFAULT = "given", "default"
 _ATTRIBUTE = "self."

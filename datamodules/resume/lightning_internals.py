@@ -9,7 +9,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from lightning.pytorch.core import saving
-from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy, model_parallel
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _call_callback_hooks
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -28,18 +28,19 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
-from datamodules.core.errors import PacklightError
-from datamodules.core.patching import replaced
 from datamodules.options import DataOptions
 from datamodules.resume.arguments import arguments_of, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS
 from datamodules.resume.record import Position, RunRecord
 from datamodules.resume.resolver import CHECKPOINT
 from datamodules.resume.stored import LAST, LAST_FILE, checkpoint_file, checkpoint_to_use
+from packlight.errors import PacklightError
+from packlight.patching import replaced
 
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
 _CALLBACK, _FAILED_ACTION = "[Callback]", "packlight_action"
 _LAST_FILE = "_packlight_last_file"
+_MESH: dict[Any, Any] = {}
 _BEING_LOADED: ContextVar[RunRecord | None] = ContextVar("being_loaded", default=None)
 
 
@@ -364,6 +365,20 @@ def avoid_inference_mode(trainer: Trainer) -> None:
 def shard_over_all_devices(strategy: Any) -> None:
     """A `ModelParallelStrategy` is made before the number of devices is known, and would shard only over the nodes."""
     strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
+
+
+def reusing_device_mesh() -> AbstractContextManager[None]:
+    """Each new mesh makes process groups, whose threads never end. So a run takes the last run's mesh."""
+    make = model_parallel._setup_device_mesh
+
+    def reused(*sizes: Any) -> Any:
+        key = torch.distributed.group.WORLD, *sizes
+        if key not in _MESH:
+            _MESH.clear()
+            _MESH[key] = make(*sizes)
+        return _MESH[key]
+
+    return replaced(model_parallel, "_setup_device_mesh", reused)
 
 
 def others_signal_handlers(installed: Any) -> list[Any]:

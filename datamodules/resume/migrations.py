@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.core.conventions import Conventions
-from datamodules.core.errors import PacklightError
 from datamodules.options import DATA_OPTIONS
+from packlight.errors import PacklightError
+from packlight.layouts import FLAT_LAYOUTS
 
 FORMAT_VERSION = 4
 KEY = "packlight"

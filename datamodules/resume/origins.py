@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from datamodules.core.conventions import Conventions
-from datamodules.core.errors import PacklightError
 from datamodules.core.ranks import from_first_rank
 from datamodules.options import SPLITS
+from datamodules.preparing.splits import STAGE_SPLITS, Splits
 from datamodules.resume.migrations import conventions_of
 from datamodules.resume.program import Resolved
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resolver import follows_export, trains
 from datamodules.resume.stored import NO_RUN, Stored
 from datamodules.resume.stored_splits import held_out_rows, seen_examples
-from datamodules.store.holdout import Ints
-from datamodules.store.splits import STAGE_SPLITS, Splits
-from datamodules.store.subsets import SEEN, set_apart
+from datamodules.splitting.holdout import Ints
+from datamodules.splitting.subsets import SEEN, set_apart
+from packlight.errors import PacklightError
 
 _UNKNOWN_ROWS = (
     "Not all of this model's training rows are on record here, so the figures may include some of them. A checkpoint "

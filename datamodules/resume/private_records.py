@@ -10,10 +10,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from datamodules.core.errors import PacklightError
 from datamodules.core.writing import replacing
-from datamodules.store.cache import cache_folder
-from datamodules.store.overlap import remembered_together
+from datamodules.preparing.cache import cache_folder
+from datamodules.splitting.overlap import remembered_together
+from packlight.errors import PacklightError
 
 _HASHES = ("trained_on", "trained_conversations")
 

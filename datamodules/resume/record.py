@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from datamodules.core.conventions import Conventions
-from datamodules.core.errors import PacklightError, first_line
 from datamodules.options import DataOptions
 from datamodules.resume import private_records
 from datamodules.resume.arguments import Construction, RecordsArguments, arguments_of, parameters_of, stored_arguments
 from datamodules.resume.migrations import FORMAT_VERSION, KEY, OLD_DEFAULTS, REMOVED_OPTIONS, migrated, migrated_export
-from datamodules.store.overlap import remembered_together
+from datamodules.splitting.overlap import remembered_together
 from datamodules.store.split import HeldOut
 from datamodules.text.pretrained import Pretrained
+from packlight.errors import PacklightError, first_line
 
 CALLBACKS_KEY = "packlight_callbacks"
 NOTES = "packlight.json"

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from datamodules.core.example import Example
 from datamodules.formats.typed_messages import turns_of
 from datamodules.options import BY_CONVERSATION, BY_PROMPT
-from datamodules.store.holdout import Holdout, Ints, Mask, merged
-from datamodules.store.row_keys import Keys, with_transcript_parsed
+from datamodules.splitting.holdout import Holdout, Ints, Mask, merged
+from datamodules.splitting.row_keys import Keys, with_transcript_parsed
 from datamodules.store.split import RowKeys, Split
 
 _ENDS_REQUEST, _IS_SHORT, _HASH = 1, 2, (1 << 64) - 4

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from datamodules.options import DATA_OPTIONS, DataOptions
+from datamodules.preparing.prepared import Manifest
 from datamodules.resume.arguments import DEFAULT, GIVEN, Setting, base_parameters_of, parameters_of
 from datamodules.resume.migrations import OLD_DEFAULTS
 from datamodules.resume.record import RunRecord, class_path
 from datamodules.resume.stored import Comparison, Stored
-from datamodules.store.prepared import Manifest
 
 CHECKPOINT, INIT_FROM, EXPORT, PREPARED = "checkpoint", "init_from", "export", "prepared folder"
 OLD_RELEASE, OTHER_MODEL = "earlier release", "compared model"

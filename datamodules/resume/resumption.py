@@ -13,10 +13,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.plan import Plan
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import PacklightError
 from datamodules.resume import lightning_internals
 from datamodules.resume.migrations import EARLY_PACKS
 from datamodules.resume.record import Identity, Position, Progress
+from packlight.errors import PacklightError
 
 
 def cannot_resume(reason: str) -> PacklightError:

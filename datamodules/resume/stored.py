@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.core.errors import PacklightError
+from datamodules.preparing.prepared import Manifest, PreparedFolder
 from datamodules.resume.record import RunRecord, read_checkpoint
-from datamodules.store.prepared import Manifest, PreparedFolder
 from datamodules.text.pretrained import ADAPTER_CONFIG, Pretrained
+from packlight.errors import PacklightError
 
 LAST, LAST_FILE = "last", "last.ckpt"
 """The word that `ckpt_path` takes for the latest checkpoint of the run's own folder, and that checkpoint's name."""

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from datamodules.options import BY_CONVERSATION, DataOptions
+from datamodules.preparing.splits import Splits
 from datamodules.resume import released_splits
 from datamodules.resume.record import RunRecord
+from datamodules.splitting.holdout import Holdout, Ints, Mask
+from datamodules.splitting.overlap import seen_rows
 from datamodules.store.account import BAD_ROW, IN_EVALUATION
-from datamodules.store.holdout import Holdout, Ints, Mask
-from datamodules.store.overlap import seen_rows
 from datamodules.store.split import RowKeys, Split
-from datamodules.store.splits import Splits
 
 _READ_DIFFERENTLY = re.compile(
     rb"""(?ix) (think|reason|channel|tool|function|call|_ids|log_?prob|stop_|choices|meta_info) \w* \\* ["'] \s* :

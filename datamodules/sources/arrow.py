@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from datamodules.core.errors import PacklightError, first_line
 from datamodules.core.urls import redacted
 from datamodules.sources.arrow_batches import BATCH_ROWS, file_batches, spans
 from datamodules.sources.cells import TOO_DEEP, TOO_LARGE, column_key
 from datamodules.sources.retyped import may_hold_retyped, retyped_argument
+from packlight.errors import PacklightError, first_line
 
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 Rows = Iterator[tuple[dict[str, Any], str]]

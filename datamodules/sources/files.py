@@ -13,7 +13,6 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from datamodules.core.errors import PacklightError
 from datamodules.core.urls import RemoteFile
 from datamodules.sources.cells import (
     MAX_ROW_CHARS,
@@ -27,6 +26,7 @@ from datamodules.sources.cells import (
 )
 from datamodules.sources.limits import Blanks
 from datamodules.sources.tables import excel_table, text_table
+from packlight.errors import PacklightError
 
 EXCEL_SUFFIX = ".xlsx"
 TABLE_SUFFIXES = (".csv", ".tsv", EXCEL_SUFFIX)

@@ -6,8 +6,8 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from datamodules.core.errors import PacklightError, check_choice
 from datamodules.sources.cells import column_key, comparable, is_spelled_number, refuse_ambiguous
+from packlight.errors import PacklightError, check_choice
 
 _EXAMPLES = {
     "columns": "{prompt: question}",

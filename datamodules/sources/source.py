@@ -11,7 +11,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.core.errors import PacklightError
 from datamodules.core.urls import RemoteFile, is_url, list_files, redacted
 from datamodules.core.writing import partial_folder, sweep_again
 from datamodules.sources import arrow
@@ -19,6 +18,7 @@ from datamodules.sources.cells import Record, brief, column_key
 from datamodules.sources.files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
 from datamodules.sources.row import Row
 from datamodules.sources.rules import RULE_OPTIONS, Rules
+from packlight.errors import PacklightError
 
 IN_MEMORY, EXCLUDE = "<in-memory data>", "exclude"
 _USUAL_ROW_BYTES, _USUAL_COMPRESSION, _ROUNDING = 1000, 3, 0.011

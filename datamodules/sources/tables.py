@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from datamodules.core.errors import PacklightError, first_line
 from datamodules.sources.cells import MAX_ROW_CHARS, NUMBER, TOO_LARGE, Record, Unreadable, column_key
 from datamodules.sources.limits import MAX_MERGED_CELLS, MAX_UNPACKED_EXCEL, Blanks, check_unpacked
+from packlight.errors import PacklightError, first_line
 
 _MERGED_RANGE = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 _HEADER_SEARCH_LINES = 30

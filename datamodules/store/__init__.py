@@ -1,1 +1,1 @@
-"""Runs a task on its rows, caches the examples, and serves them as splits that account for every row."""
+"""Holds prepared examples in memory-mapped files, with the account of what happened to each row."""

@@ -10,8 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from datamodules.core.ranks import from_first_rank, gathered, rank_and_count, together
+from datamodules.core.ranks import from_first_rank, gathered, together
 from datamodules.core.writing import claiming, explained
+from packlight.ranks import rank_and_count
 
 Result = dict[str, Any]
 """Plain data about one example, with its `index` in the split."""

@@ -21,10 +21,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.core.errors import PacklightError
-from datamodules.core.example import PLAIN_COLUMN, Column, Example, Tokens, common_prefix, count_targets
+from datamodules.core.example import PLAIN_COLUMN, Column, Example, Tokens, count_targets
 from datamodules.sources.cells import Record
 from datamodules.sources.source import Source
+from packlight.errors import PacklightError
+from packlight.layouts import common_prefix
 
 MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
 """What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat

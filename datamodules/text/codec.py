@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
-from datamodules.core.errors import PacklightError
 from datamodules.core.example import Tokens
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.words import Piece, WordMemo, splits_before_words
+from packlight.errors import PacklightError
 
 Span = tuple[int, int]
 

@@ -9,12 +9,13 @@ from itertools import accumulate
 import numpy as np
 
 from datamodules.core.errors import TooLong
-from datamodules.core.example import Tokens, common_prefix
+from datamodules.core.example import Tokens
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.typed_messages import Message
 from datamodules.text.codec import Codec
 from datamodules.text.rendering import turn
 from datamodules.text.template import Rendered, Template
+from packlight.layouts import common_prefix
 
 _FEW_TOKENS = 16
 NO_ROOM = "no_room_for_a_target"

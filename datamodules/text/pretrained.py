@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub.errors import GatedRepoError
 from transformers.utils import cached_file
 
-from datamodules.core.errors import PacklightError, first_line
+from packlight.errors import PacklightError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
 LOG_IN = "For a gated or private model, log in with `hf auth login`."

@@ -13,11 +13,12 @@ from jinja2.runtime import LoopContext
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.conventions import Conventions
-from datamodules.core.errors import BadRow, PacklightError, first_line
+from datamodules.core.errors import BadRow
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, Text, ToolCall, with_calls_as_written
 from datamodules.text.codec import Codec
 from datamodules.text.reasoning import THINK, Marks, ReasoningFormat
+from packlight.errors import PacklightError, first_line
 
 _PLAIN = (
     "{{- OPENING }}{% for message in messages %}{{ '' if loop.first else '\\n\\n' }}"

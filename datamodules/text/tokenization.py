@@ -9,7 +9,7 @@ import transformers
 
 from datamodules.core.conventions import Conventions
 from datamodules.core.digests import digest_of
-from datamodules.core.errors import BadRow, PacklightError
+from datamodules.core.errors import BadRow
 from datamodules.formats.message_parts import as_tools
 from datamodules.formats.spellings import ROLES
 from datamodules.options import CHATML, VERBATIM, DataOptions
@@ -19,6 +19,7 @@ from datamodules.text.encoder import Templates, TextEncoder
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.rendering import own_templates
 from datamodules.text.template import Template
+from packlight.errors import PacklightError
 
 USUAL_LENGTH = 2048
 """Most rows are shorter. Without a `max_length`, nothing is padded or planned for more unless the data has it."""

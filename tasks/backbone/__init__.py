@@ -1,1 +1,1 @@
-"""Runs a stock transformers model on a batch of any layout, and proves each shortcut first. It knows no task."""
+"""How the reference models use the engine: the layout of a run, and the sampling of replies."""

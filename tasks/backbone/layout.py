@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from datamodules import Needs, PacklightError
-from datamodules.batching.layouts import FLAT_LAYOUTS
 from datamodules.batching.loaders import Loaders
 from datamodules.core.ranks import gathered
 from datamodules.text.tokenization import USUAL_LENGTH
-from tasks.backbone.model import Backbone
-from tasks.backbone.proof import Proof
-from tasks.backbone.view import ModelView
+from packlight.backbone import Backbone
+from packlight.layouts import FLAT_LAYOUTS
+from packlight.proof import Proof
+from packlight.view import ModelView
 
 
 def layout_for_run(backbone: Backbone, loaders: Loaders, stage: str | None) -> Needs:

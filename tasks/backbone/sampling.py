@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from datamodules import BaseDM, Batch, PacklightError, check_at_least
-from tasks.backbone.model import Backbone
-from tasks.backbone.passes import without_cudnn
-from tasks.backbone.proof import Proof
-from tasks.backbone.sequences import move_batch, repadded
-from tasks.backbone.view import ModelView
+from packlight.backbone import Backbone
+from packlight.passes import without_cudnn
+from packlight.proof import Proof
+from packlight.sequences import move_batch, repadded
+from packlight.view import ModelView
 
 _PER_SEQUENCE_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

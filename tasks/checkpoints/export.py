@@ -11,10 +11,10 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from transformers import AutoTokenizer
 
 from datamodules import BaseDM, check_choice
-from datamodules.core.errors import PacklightError, first_line, printable
 from datamodules.core.writing import check_writable, replacing_folder
 from datamodules.resume import private_records
 from datamodules.resume.migrations import KEY
+from packlight.errors import PacklightError, first_line, printable
 from tasks.checkpoints.card import model_card
 from tasks.checkpoints.export_record import export_record
 from tasks.checkpoints.forms import Adapter, Merged

@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from datamodules.core.errors import PacklightError
-from datamodules.core.patching import replaced
 from datamodules.resume.record import NOTES
 from datamodules.text.pretrained import Pretrained
-from tasks.backbone.view import ModelView, matrix_of
+from packlight.errors import PacklightError
+from packlight.patching import replaced
+from packlight.view import ModelView, matrix_of
 from tasks.checkpoints.probe import Probe, is_coarse
 from tasks.checkpoints.rounding import kept_in_bf16, round_trained
 from tasks.weights.blueprint import Blueprint

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.core.errors import PacklightError
-from tasks.backbone.view import ModelView
+from packlight.errors import PacklightError
+from packlight.view import ModelView
 
 EXACT, ROUNDED = 1e-3, 0.25
 """The greatest error in float32, and the greatest root mean square error if weights or arithmetic are coarser. Both

@@ -23,7 +23,6 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
-from datamodules.core.errors import printable
 from datamodules.core.urls import redacted
 from datamodules.core.writing import check_writable
 from datamodules.options import SOURCE_OPTIONS
@@ -31,15 +30,20 @@ from datamodules.resume import lightning_internals
 from datamodules.resume.resolver import GRADIENT_CLIP
 from datamodules.resume.stored import run_folder_of
 from datamodules.sources.source import without_credentials
-from tasks.backbone.view import is_out_of_memory
+from packlight.errors import printable
+from packlight.view import is_out_of_memory
 from tasks.base import BaseTask
 from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, last_checkpoint
 from tasks.cli import flags, help_text
-from tasks.cli.commands import Commands
 from tasks.cli.compare import compare
 from tasks.cli.loggers import finish_wandb, place_loggers
-from tasks.cli.overview import CLASSES, COMMANDS, program
-from tasks.cli.ownership import (
+from tasks.cli.overview import CLASSES, COMMANDS
+from tasks.cli.parsing import as_list, note_sources, plain_errors, trainer_defaults
+from tasks.commands.trainer import Commands
+from tasks.runs.facts import OpeningWords, heading
+from tasks.runs.folder import ClosingWords, MetricsFile, SaveConfig
+from tasks.runs.invocation import program
+from tasks.runs.ownership import (
     RemoveEarlierRun,
     check_replaceable,
     holds_run,
@@ -48,10 +52,7 @@ from tasks.cli.ownership import (
     locked,
     new_folder,
 )
-from tasks.cli.parsing import as_list, note_sources, plain_errors, trainer_defaults
-from tasks.cli.run_facts import OpeningWords, heading
-from tasks.cli.run_folder import ClosingWords, MetricsFile, SaveConfig
-from tasks.cli.run_report import RunReport
+from tasks.runs.report import RunReport
 from tasks.training.failures import advising_on_memory, memory_advice
 from tasks.training.signals import SaveOnSigterm
 

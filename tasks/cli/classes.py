@@ -6,10 +6,10 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from datamodules import BaseDM, PacklightError
+from datamodules.preparing.prepared import PreparedFolder
 from datamodules.resume.record import class_path
 from datamodules.resume.resolver import Request, follows_export
 from datamodules.resume.stored import Stored
-from datamodules.store.prepared import PreparedFolder
 from tasks.base import BaseTask, has_own_head
 from tasks.training.pairing import check_pairing, data_classes, find_class, is_pairing, model_classes, models_for
 

@@ -18,26 +18,27 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM, GroupDM, PacklightError
 from datamodules.core.errors import UnreadableRow
-from datamodules.core.ranks import from_first_rank, rank_and_count
+from datamodules.core.ranks import from_first_rank
 from datamodules.core.urls import redacted
 from datamodules.report.line_files import Line
 from datamodules.resume.arguments import parameters_of
 from datamodules.resume.resolver import Request, resolve
 from datamodules.resume.stored import Stored
+from datamodules.splitting.subsets import subsets_of
 from datamodules.store.account import FILTERED
-from datamodules.store.subsets import subsets_of
-from tasks.cli.commands import Commands
-from tasks.cli.compared import ComparedModel, ModelPair
-from tasks.cli.destinations import output_file
+from packlight.ranks import rank_and_count
 from tasks.cli.flags import Pairs, for_parser, given_by, pairs_of
-from tasks.cli.overview import program
 from tasks.cli.parsing import Evaluations
+from tasks.commands.compared import ComparedModel, ModelPair
+from tasks.commands.destinations import output_file
+from tasks.commands.trainer import Commands
 from tasks.evaluation.comparison import Comparison
 from tasks.evaluation.judging import Answers, Judged, add_judgement
 from tasks.evaluation.pages import write_comparison_page
 from tasks.evaluation.scoring import Scored, add_scores
 from tasks.evaluation.table import Indices
 from tasks.reward import RewardModel
+from tasks.runs.invocation import program
 from tasks.training.failures import advising_on_memory
 from tasks.weights.loading import is_same_vocabulary
 

@@ -11,7 +11,6 @@ import yaml
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
-from datamodules.core.errors import PacklightError
 from datamodules.options import DATA_OPTIONS, JINJA, VERBATIM
 from datamodules.resume.arguments import DEFAULT, GIVEN, Setting, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS, SAVED_CONFIG, missing_in_config
@@ -20,11 +19,12 @@ from datamodules.resume.resolver import OLD_RELEASE, Request, part_of, resolve
 from datamodules.resume.stored import LAST, NO_RUN, Stored, checkpoint_to_use, run_folder_of
 from datamodules.sources.rules import RULE_OPTIONS
 from datamodules.text.pretrained import Pretrained
+from packlight.errors import PacklightError
 from tasks.cli.classes import request_for
 from tasks.cli.help_text import SHORT
 from tasks.cli.loggers import with_logger_classes
-from tasks.cli.ownership import checkpoint_of_run
 from tasks.cli.typed_text import as_typed
+from tasks.runs.ownership import checkpoint_of_run
 from tasks.training.pairing import data_classes
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}

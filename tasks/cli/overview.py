@@ -1,7 +1,6 @@
-"""The top-level help. It imports nothing of ours, so that it is immediate. A test holds it to the real classes."""
+"""The top-level help. It imports no library, so that it is immediate. A test holds it to the real classes."""
 
-import os
-import sys
+from tasks.runs.invocation import program
 
 _ABOUT = "Exact, fast data for LLM post-training. Start with: fit --data PreferenceDM"
 COMMANDS = {
@@ -42,14 +41,6 @@ Models (--model):
   Critic              Rates a continuation, by regression or with one class for each rating.
 
 To see the options of a DataModule and its model: fit --data PreferenceDM --help"""
-
-
-def program() -> str:
-    """The command as the user typed it."""
-    if not sys.argv[0].endswith("train.py"):
-        return "packlight"
-    python = os.path.relpath(sys.executable)
-    return f"{'python' if python.startswith('..') else python} {sys.argv[0]}"
 
 
 def overview() -> str:

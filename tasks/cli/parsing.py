@@ -18,8 +18,8 @@ from datamodules import BaseDM, PacklightError
 from datamodules.resume.arguments import RecordsArguments, Setting, arguments_of
 from datamodules.resume.record import RunRecord
 from datamodules.resume.resolver import part_of
-from tasks.cli.commands import Commands
 from tasks.cli.help_text import plain_error
+from tasks.commands.trainer import Commands
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from datamodules import PacklightError
+from datamodules.splitting.subsets import SEEN, UNSEEN
 from datamodules.store.split import Split
-from datamodules.store.subsets import SEEN, UNSEEN
 from tasks.evaluation.intervals import RISK, Estimate, interval_of_difference
 from tasks.evaluation.results import finite, print_grid
 from tasks.evaluation.table import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets

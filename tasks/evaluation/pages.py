@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from datamodules.core.errors import printable
 from datamodules.core.writing import replacing
 from datamodules.store.split import Split
+from packlight.errors import printable
 from tasks.evaluation.comparison import Comparison, cells
 from tasks.evaluation.replies import REPLIES_FILE, read_replies
 from tasks.evaluation.results import Results

@@ -10,11 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import Batch, PacklightError, Tokens, check_at_least
-from datamodules.batching.collator import Padding, lay_out
-from datamodules.core.errors import printable
 from datamodules.core.writing import replacing
+from packlight.batches import Padding, lay_out
+from packlight.errors import printable
+from packlight.view import ModelView
 from tasks.backbone.sampling import Sampling, replies_to
-from tasks.backbone.view import ModelView
 from tasks.base import BaseTask
 
 REPLIES_FILE = "replies.jsonl"
@@ -82,7 +82,8 @@ class SampleReplies(Callback):
 
 
 def _batch(prompts: list[Tokens]) -> Batch:
-    inputs, arrays = lay_out(prompts, "padded", Padding(left=True), predicts_tokens=True)
+    ids, supervised = [tokens.ids for tokens in prompts], [tokens.supervised for tokens in prompts]
+    inputs, arrays = lay_out(ids, supervised, "padded", Padding(left=True), predicts_tokens=True)
     numbers = torch.arange(len(prompts))
     return inputs | {k: torch.from_numpy(v) for k, v in arrays.items()} | {"row": numbers, "sequence_example": numbers}
 

@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from datamodules.core.errors import printable
 from datamodules.core.writing import replacing
+from datamodules.splitting.subsets import SEEN, UNSEEN
 from datamodules.store.account import FILTERED
 from datamodules.store.split import Split
-from datamodules.store.subsets import SEEN, UNSEEN
+from packlight.errors import printable
 from tasks.base import BaseTask
 from tasks.evaluation.intervals import Estimate
 from tasks.evaluation.table import OVER_SUBSETS, Table

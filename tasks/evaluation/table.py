@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from datamodules.store.holdout import units_of_examples
+from datamodules.splitting.holdout import units_of_examples
+from datamodules.splitting.subsets import SEEN
 from datamodules.store.split import Split
-from datamodules.store.subsets import SEEN
 from tasks.evaluation.intervals import Estimate, Floats, average, jackknife, mean_of
 from tasks.metrics import Entries
 

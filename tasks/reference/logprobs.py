@@ -15,13 +15,14 @@ from datamodules.batching.needs import Select, Selection
 from datamodules.batching.sampler import Loop
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Column, Unit
-from datamodules.core.ranks import gathered, on_first_rank, rank_and_count, together
+from datamodules.core.ranks import gathered, on_first_rank, together
 from datamodules.store.dataset import columns_of
 from datamodules.store.journal import Journal
 from datamodules.store.split import Added, Split
+from packlight.backbone import Backbone
+from packlight.ranks import rank_and_count
+from packlight.view import ModelView
 from tasks.backbone.layout import fastest_layout
-from tasks.backbone.model import Backbone
-from tasks.backbone.view import ModelView
 from tasks.reference.saved import Floats, read_cached, shared_out, write_cached
 from tasks.reference.stored import SIDES, misfits, refuse_misfits
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint

@@ -11,13 +11,14 @@ from lightning.pytorch import Trainer
 
 from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of
-from datamodules.core.ranks import from_first_rank, gathered, rank_and_count
+from datamodules.core.ranks import from_first_rank, gathered
 from datamodules.resume.migrations import UNKNOWN
 from datamodules.resume.record import LOCAL, Origin, RunRecord
 from datamodules.resume.resumption import cannot_resume
 from datamodules.store.split import Split
-from tasks.backbone.model import Backbone
-from tasks.backbone.view import ModelView
+from packlight.backbone import Backbone
+from packlight.ranks import rank_and_count
+from packlight.view import ModelView
 from tasks.options import TaskOptions
 from tasks.reference.logprobs import ReferencePass, labelled_splits
 from tasks.reference.saved import Floats, KeptLogprobs

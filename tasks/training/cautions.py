@@ -8,9 +8,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
-from tasks.backbone.model import Backbone
-from tasks.backbone.sequences import on_host
-from tasks.backbone.view import ModelView
+from packlight.backbone import Backbone
+from packlight.sequences import on_host
+from packlight.view import ModelView
 from tasks.weights.blueprint import Provenance
 from tasks.weights.lora import has_frozen_experts
 from tasks.weights.model_weights import ModelWeights

@@ -7,9 +7,9 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from datamodules import Batch
-from datamodules.core.ranks import Log
-from tasks.backbone.balancing import Balancing, configured_weight
-from tasks.backbone.model import Backbone
+from packlight.backbone import Backbone
+from packlight.balancing import Balancing, configured_weight
+from packlight.ranks import Log
 
 
 def balancing_weight(backbone: Backbone, given: float | None) -> float:

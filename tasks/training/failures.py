@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.core.errors import PacklightError, first_line
-from tasks.backbone.view import is_out_of_memory
+from packlight.errors import PacklightError, first_line
+from packlight.view import is_out_of_memory
 from tasks.training.signals import ends_step
 
 _MOST_SKIPPED_STEPS = 24

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from datamodules import Batch
-from datamodules.core.patching import replaced
 from datamodules.text.tokenization import USUAL_LENGTH
-from tasks.backbone.heads import most_logits
-from tasks.backbone.model import Backbone
-from tasks.backbone.parts import Turns
-from tasks.backbone.sequences import to_device
-from tasks.backbone.view import ModelView
+from packlight.backbone import Backbone
+from packlight.heads import most_logits
+from packlight.parts import Turns
+from packlight.patching import replaced
+from packlight.sequences import to_device
+from packlight.view import ModelView
 from tasks.metrics import Outcome
 
 _USABLE = {"cuda": 0.85, "host": 0.4}

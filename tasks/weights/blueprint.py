@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from datamodules.core.errors import PacklightError
 from datamodules.text.pretrained import Pretrained
+from packlight.errors import PacklightError
 from tasks.weights import loading
 from tasks.weights.dtypes import Dtypes, cast_weights
 from tasks.weights.lora import add_lora

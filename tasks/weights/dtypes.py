@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import PacklightError
+from packlight.view import body_of
 from tasks.weights.lora import plain_name
 from tasks.weights.quantization import set_compute_dtype
 
@@ -42,7 +43,7 @@ def cast_weights(model: Any, dtypes: Dtypes, exact: dict[nn.Parameter, Tensor]) 
         if weight.is_floating_point() and weight.dtype != dtype:
             weight.data, weight.grad = exact.get(weight, weight.data).to(weight.device, dtype), None
     set_compute_dtype(model, dtypes.frozen)
-    body = set(model.base_model.modules())
+    body = set(body_of(model).modules())
     for module in model.modules() if dtypes.trained != dtypes.frozen else ():
         # Adapters cast their own inputs. A new head has to be told, or it would work only under autocast.
         is_head = isinstance(module, nn.Linear) and module not in body and module.weight.requires_grad

@@ -21,10 +21,10 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import logging as transformers_logging
 
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.core.errors import PacklightError
 from datamodules.text.codec import Codec
 from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
-from tasks.backbone.view import IS_STOCK, is_encoder, is_out_of_memory
+from packlight.errors import PacklightError
+from packlight.view import IS_STOCK, is_encoder, is_out_of_memory
 from tasks.weights.vocabulary import row_count
 
 MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")

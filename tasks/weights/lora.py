@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from datamodules.core.errors import PacklightError, first_line
+from packlight.errors import PacklightError, first_line
+from packlight.view import body_of
 from tasks.weights.loading import MAMBA_PROJECTIONS
 from tasks.weights.vocabulary import is_tied, token_layers, untie
 
@@ -97,7 +98,7 @@ def _adapted_weight(layer: Any) -> nn.Parameter:
 
 def _default_layers(model: Any) -> dict[str, nn.Module]:
     is_multimodal = model.config.get_text_config() is not model.config
-    body = set((model.get_decoder() if is_multimodal else model.base_model).modules())
+    body = set((model.get_decoder() if is_multimodal else body_of(model)).modules())
     linear = {name: m for name, m in model.named_modules() if m in body and isinstance(m, nn.Linear | Conv1D)}
     # A router returns more than its product, and PEFT refuses the layers whose weights Mamba uses directly.
     direct = MAMBA_PROJECTIONS if model.config.model_type in _MAMBAS else ()

@@ -12,12 +12,13 @@ from torch.distributed.tensor import DTensor
 
 from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.core.ranks import global_seed, rank_and_count
+from datamodules.core.ranks import global_seed
 from datamodules.resume import lightning_internals
 from datamodules.resume.record import Origin, RunRecord, WeightsRecord, read_checkpoint
 from datamodules.text.pretrained import Pretrained
-from tasks.backbone.model import Backbone
-from tasks.backbone.view import ModelView
+from packlight.backbone import Backbone
+from packlight.ranks import rank_and_count
+from packlight.view import ModelView
 from tasks.options import TaskOptions
 from tasks.weights import loading
 from tasks.weights.blueprint import Blueprint, Provenance

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, modeling_utils
 from transformers.pytorch_utils import Conv1D
 
-from datamodules.core.errors import PacklightError
-from datamodules.core.patching import replaced
 from datamodules.text.pretrained import Pretrained
+from packlight.errors import PacklightError
+from packlight.patching import replaced
 from tasks.weights.loading import MAMBA_PROJECTIONS, load_config, load_model
 
 _HEADS = ("score", "classifier", "pre_classifier", "head", "pooler")

@@ -10,9 +10,10 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from datamodules.core.errors import PacklightError
-from datamodules.core.ranks import gathered, rank_and_count, together
+from datamodules.core.ranks import gathered, together
 from datamodules.resume import lightning_internals
+from packlight.errors import PacklightError
+from packlight.ranks import rank_and_count
 
 
 def on_first_rank_only(load: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -79,4 +80,5 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         lightning_internals.shard_over_all_devices(self)
-        super().setup_environment()
+        with lightning_internals.reusing_device_mesh():
+            super().setup_environment()

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from datamodules.core.errors import PacklightError, first_line
 from datamodules.resume.record import NOTES
 from datamodules.text.pretrained import Pretrained
-from tasks.backbone.view import matrix_of
+from packlight.errors import PacklightError, first_line
+from packlight.view import matrix_of
 from tasks.weights.loading import FILE_ERRORS, weights_digest
 from tasks.weights.lora import ADAPTER, plain_name, untie_if_adapted
 from tasks.weights.vocabulary import add_rows, row_count, token_layers, untie

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from datamodules.text.tokenization import Tokenization
-from tasks.backbone.view import matrix_of
+from packlight.view import matrix_of
 
 _TWIN_DISTANCE = 0.05
 """Rows that no text has trained lie closer to each other than this share of the usual distance between rows."""

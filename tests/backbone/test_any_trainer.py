@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from datamodules import PacklightError, make_batch
-from tasks import Backbone, share_prefixes
+from packlight import Backbone, PacklightError, make_batch, share_prefixes
 from tests.backbone.trainers import padded
 from tests.families import FAMILIES
 from tests.helpers import distance, gradients, perturb, save_tiny
@@ -31,9 +30,10 @@ def load(tokenizer, family, auto=AutoModelForCausalLM, **options):
 
 def step(model, call):
     """The output, the gradients, and the token slots that the last linear layer of the body computed."""
-    *_, layer = (
+    matrices = (
         module for module in model.base_model.modules() if hasattr(module, "weight") and module.weight.dim() == 2
     )
+    *_, layer = (module for module in matrices if module is not model.get_output_embeddings())
     slots, forward = [], layer.forward
     layer.forward = lambda inputs: slots.append(inputs.shape[:-1].numel()) or forward(inputs)
     torch.manual_seed(0)
@@ -91,7 +91,8 @@ def test_lora_is_shared_whether_it_comes_before_or_after(tiny, is_first, reentra
         output = model.train()(**padded(SEQUENCES))
         output.loss.backward()
         found.append((output, gradients(model)))
-    assert distance(found[1][1], found[0][1]) < 1e-4 and not found[1][0].logits[2, -1].any()
+    at_padding = found[1][0].logits[2, -2:]  # They were not computed, and so are all the same.
+    assert distance(found[1][1], found[0][1]) < 1e-4 and at_padding[0].equal(at_padding[1])
 
 
 def test_hidden_states_router_logits_and_the_balancing_loss_are_spread_to_the_rows(tokenizer):

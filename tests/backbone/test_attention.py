@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from datamodules.batching import layouts
-from tasks.backbone import attention, proof
-from tasks.backbone.view import ModelView
+from packlight import attention, layouts, proof
+from packlight.view import ModelView
 from tests.meters import Calls
 
 
@@ -59,7 +58,7 @@ def test_tree_attention_equals_attention_over_each_sequence(
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
     monkeypatch.setitem(attention._QUERY_BLOCK, "cpu", sizes[0])
     monkeypatch.setitem(attention._MASK_ALIGNMENT, "cpu", sizes[1])
-    monkeypatch.setattr(attention, "_KEYS_PER_SLOT", sizes[2])
+    monkeypatch.setattr(attention, "_MOST_GATHERED", sizes[2])
     monkeypatch.setattr(attention, "_SHORT_PREFIX", sizes[3])
     (q, k, v), output, paths = attend(
         [[0] * prefix + ids for ids in sequences], layout, multiple, fused, window, value_size

@@ -24,11 +24,11 @@ from transformers import (
 )
 
 from datamodules import Collator, CriticDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, Tokens
-from datamodules.batching.collator import Padding
+from packlight import compiling, proof, routes
+from packlight.batches import Padding
+from packlight.sequences import move_batch, repadded
+from packlight.view import ModelView
 from tasks import Backbone
-from tasks.backbone import compiling, proof, routes
-from tasks.backbone.sequences import move_batch, repadded
-from tasks.backbone.view import ModelView
 from tasks.weights.loading import remove_dropout
 from tests.families import FAMILIES
 from tests.helpers import (

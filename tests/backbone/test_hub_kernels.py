@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import rotate_half
 
 from datamodules import PreferenceDM
+from packlight import proof, routes
+from packlight.view import ModelView
 from tasks import Backbone
-from tasks.backbone import proof, routes
-from tasks.backbone.view import ModelView
 from tests.helpers import distance, gradients, pairs, sequences_of, stock_logprobs
 
 kernels = pytest.importorskip("kernels")

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from datamodules import PacklightError, make_batch
+from packlight import heads
 from tasks import Backbone
-from tasks.backbone import heads
 from tests.helpers import LAYOUTS, distance, gradients
 
 IDS = [[90, 91, 92, 93, 94], [10, 11, 12], [90, 91, 92, 50], [10, 11], [90, 91, 92, 93, 94], [7]]

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tasks.backbone import routes
+from packlight import routes
 from tests.backbone.loops import LOOPS, run_loop
 from tests.guides import blocks
 from tests.helpers import ROOT, SMOL, pairs, write_jsonl

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from tasks import share_prefixes
+from packlight import share_prefixes
 from tests.backbone import trainers
 from tests.backbone.trainers import TRAINERS, check_same_training
 from tests.distributed.processes import two_ranks

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tasks import share_prefixes
+from packlight import share_prefixes
 from tests.helpers import distance, pairs, perturb
 
 TRAINERS = ("DPO", "Reward", "KTO", "GRPO", "SFT", "plain")

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from datamodules import Example, GroupDM, PreferenceDM, Row, SupervisedDM
+from packlight.view import ModelView
 from tasks.backbone.sampling import Sampling, generate
-from tasks.backbone.view import ModelView
 from tests.cli.flags import LAST, RUN
 from tests.families import FAMILIES
 from tests.helpers import (

@@ -15,8 +15,8 @@ from datamodules import PacklightError, PreferenceDM
 from datamodules.resume.arguments import arguments_of
 from tasks import DPO, RewardModel
 from tasks.cli import main
-from tasks.cli.commands import Commands
 from tasks.cli.overview import COMMANDS
+from tasks.commands.trainer import Commands
 from tasks.training.pairing import data_classes, model_classes
 from tests.helpers import (
     ROOT,

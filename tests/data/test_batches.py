@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from transformers import AutoModelForCausalLM
 
 from datamodules import CriticDM, PreferenceDM, PretokenizedDM
-from datamodules.batching import layouts
+from packlight import layouts
 from tests.helpers import LAYOUTS, SMOL, examples, pairs, shared, stock_logprobs
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8)

@@ -7,7 +7,7 @@ import pytest
 from datamodules import PacklightError, PreferenceDM
 from datamodules.core.writing import explained
 from datamodules.preference import PreferenceDataset
-from datamodules.store import parts
+from datamodules.preparing import parts
 from tasks import DPO
 from tasks.reference.logprobs import ReferencePass
 from tests.helpers import TEMPLATES, distance, examples, fit, pairs, plain, save_tiny, write_jsonl

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import datamodules as d
 from datamodules.resume.record import RunRecord
-from datamodules.store.holdout import Holdout
+from datamodules.splitting.holdout import Holdout
 from tasks import DPO, SFT, Backbone, RewardModel, add_reference
 from tests.cli.flags import LAST, RUN
 from tests.helpers import (

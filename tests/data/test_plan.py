@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import PreferenceDM
-from datamodules.batching import layouts
-from datamodules.batching.layouts import fitting_bounds
 from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
+from packlight import layouts
+from packlight.layouts import fitting_bounds
 from tests.helpers import pairs
 
 COSTS = st.lists(st.integers(1, 40), min_size=1, max_size=90).map(np.array)

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import GroupDM, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
+from packlight.view import ModelView
 from tasks import DPO, SFT, Backbone, Distill, RewardModel, ShardedStrategy
-from tasks.backbone.view import ModelView
-from tasks.cli.commands import Commands
+from tasks.commands.trainer import Commands
 from tasks.weights.sharding import shard
 from tests.helpers import LAYOUTS, fit, pairs, perturb, read_jsonl, sample, trainer, wide_group
 from tests.meters import cost
@@ -131,7 +131,8 @@ def resumable(name, ranks, folder, ckpt_path=None, strategy="ddp", precision=Non
 def with_new_tokens(name, ranks, strategy="ddp"):
     """One token is new, and the other is the stop token, so its row has a gradient from both sides."""
     folder = f"tokens-{ranks}-{strategy == 'ddp'}"
-    return resumable(name, ranks, folder, strategy=strategy, tokens=["<|im_end|>", "red"], lora_rank=2)
+    run = resumable(name, ranks, folder, strategy=strategy, tokens=["<|im_end|>", "<|tool|>"], lora_rank=2)
+    return run, folder
 
 
 def by_subset(name, ranks):
@@ -221,6 +222,7 @@ if __name__ == "__main__":
         "fsdp mixed lora": resumable(shallow, 2, "mixed", None, ShardedStrategy(), "bf16-mixed", **lora),
         "fsdp after validation": sharded_after_validation(shallow),
         "fsdp generation": sharded_generation(shallow),
+        "process groups": len(torch.distributed.distributed_c10d._world.pg_map),
     }
     if os.environ["RANK"] == "0":
         torch.save(found, "found.pt")

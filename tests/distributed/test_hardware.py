@@ -57,9 +57,14 @@ def test_every_task_and_layout_on_two_ranks(shallow, tiny):
         )
     assert_same_run(found["fsdp lora"], scenarios.resumable(tiny, 1, "one-lora", lora_rank=2), "lora")
     assert_same_run(found["fsdp lora resumed"], found["fsdp lora"], "lora", after=2)
-    with_tokens, (metrics, lines) = scenarios.with_new_tokens(tiny, 1), scenarios.by_subset(shallow, 1)
-    for own in found["tokens"]:
+    (with_tokens, _), (metrics, lines) = scenarios.with_new_tokens(tiny, 1), scenarios.by_subset(shallow, 1)
+    for own, folder in found["tokens"]:
         assert_same_run(own, with_tokens, "tokens")
+        before, after = (
+            load_file(f"{name}/model.safetensors")["model.embed_tokens.weight"] for name in (tiny, f"{folder}/model")
+        )
+        assert len(after) > len(before)
+    assert found["process groups"] <= 3  # The default one and those of one mesh, however many runs were sharded.
     assert found["subsets"][0] == pytest.approx(metrics, abs=1e-5) and metrics["val/examples/b"] == 1
     assert_same_lines(found["subsets"][1], lines)
     whole, (gradients, _) = scenarios.in_parts(tiny, 1), scenarios.wide_groups(tiny, 1)

@@ -9,11 +9,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM
+from packlight.kernel_checks import kernel_fault
+from packlight.proof import Proof
+from packlight.routes import tree
+from packlight.view import ModelView
 from tasks import DPO, Backbone, RewardModel, add_reference, share_prefixes
-from tasks.backbone.kernel_checks import kernel_fault
-from tasks.backbone.proof import Proof
-from tasks.backbone.routes import tree
-from tasks.backbone.view import ModelView
 from tests.backbone.trainers import check_same_training, padded
 from tests.gpu.devices import DEVICE, model, needs_gpu, needs_real_gpu
 from tests.helpers import distance, fit, pairs
@@ -153,7 +153,7 @@ def test_a_run_allows_for_tf32(tf32, recwarn):
 
 @needs_gpu
 def test_the_proof_allows_for_the_rounding_of_tf32_and_only_then(request, monkeypatch):
-    monkeypatch.setattr("tasks.backbone.routes.tree", lambda *args: tree(*args) * (1 + 2**-11))
+    monkeypatch.setattr("packlight.routes.tree", lambda *args: tree(*args) * (1 + 2**-11))
     stock = ModelView(AutoModelForCausalLM.from_pretrained(model(), use_kernels=False).cuda())
     assert "its outputs differ" in Proof(stock).verdict("shared", 64).fault
     request.getfixturevalue("tf32")
@@ -196,4 +196,4 @@ def test_shared_prefixes_use_the_fused_kernel_under_a_trainers_autocast():
     with torch.autocast("cuda", torch.bfloat16):
         assert share_prefixes(shared)(**call).loss.item() == pytest.approx(stock(**call).loss.item(), rel=0.01)
         assert Proof(ModelView(shared)).verdict("shared", 52).fused
-        assert not shared(**call).logits[-1, -1].any()
+        assert torch.equal(*shared(**call).logits[-1, -2:])  # Padding was not computed.

@@ -6,10 +6,10 @@ from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from datamodules import CriticDM, PreferenceDM
+from packlight.sequences import move_batch
+from packlight.view import ModelView
 from tasks import DPO, Backbone, Critic
 from tasks.backbone.sampling import Sampling, generate
-from tasks.backbone.sequences import move_batch
-from tasks.backbone.view import ModelView
 from tasks.training.adamw_bf16 import AdamWForBf16
 from tests.gpu.devices import DEVICE, ONE_TASK_FOR_EACH_MODEL, model, needs_gpu, needs_real_gpu
 from tests.helpers import fit, pairs, sample, trainer

@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import FeedbackDM, GroupDM, PacklightError, PretokenizedDM, SupervisedDM, make_batch
+from packlight import heads
 from tasks import Backbone, Distill
-from tasks.backbone import heads
 from tests.cli.flags import LAST, RUN
 from tests.helpers import GPT2, LAYOUTS, distance, fit, gradients, groups, metric, sample, save_tiny, thumbs, validate
 from tests.meters import Cost

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from datamodules import PacklightError, PreferenceDM
+from packlight import heads
 from tasks import DPO, RewardModel
-from tasks.backbone import heads
 from tests.families import FAMILIES
 from tests.helpers import (
     GPT2,

@@ -6,9 +6,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 
 from datamodules import GroupDM, PacklightError, PreferenceDM
+from packlight import routes
+from packlight.view import ModelView
 from tasks import DPO, Outcome, RewardModel
-from tasks.backbone import routes
-from tasks.backbone.view import ModelView
 from tasks.training import memory as memory_budget
 from tests.families import FAMILIES
 from tests.helpers import LAYOUTS, distance, fit, pair_flags, pairs, save_tiny, trainer, wide_group

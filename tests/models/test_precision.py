@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
+from packlight import attention, proof
 from tasks import DPO, SFT, RewardModel
-from tasks.backbone import attention, proof
 from tasks.training import adamw_bf16
 from tasks.training.adamw_bf16 import AdamWForBf16
 from tasks.weights import quantization

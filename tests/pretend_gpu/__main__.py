@@ -4,7 +4,7 @@
     python -m tests.pretend_gpu train fit --data PreferenceDM
 
 It shows mixed devices, CUDA's autocast, the branches that libraries take on a GPU, and waits for the device. It says
-nothing of speed, memory, streams, pinning, NCCL or real kernels.
+nothing of speed, memory, streams, pinning, NCCL or real kernels. With PRETEND_GPUS=2, torch also counts `cuda:1`.
 """
 
 import ctypes

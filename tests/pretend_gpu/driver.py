@@ -1,5 +1,6 @@
 """Importing this makes `torch.cuda` answer as it would for one H100."""
 
+import os
 import types
 import warnings
 from importlib import import_module
@@ -23,7 +24,7 @@ ANSWERS = {
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
     "_is_in_bad_fork": False,
-    "device_count": 1,
+    "device_count": int(os.environ.get("PRETEND_GPUS", 1)),
     "get_device_capability": (9, 0),
     "get_device_name": "pretend",
     "get_device_properties": PROPERTIES,

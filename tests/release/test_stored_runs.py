@@ -19,8 +19,8 @@ from tasks import DPO
 from tests.helpers import ROOT, distance, fit, metric, read_jsonl, write_jsonl
 
 
-def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
-    for name in ("datamodules", "tasks", "configs"):
+def test_a_wheel_holds_three_packages_and_finds_its_configs_and_samples(tiny):
+    for name in ("packlight", "datamodules", "tasks", "configs"):
         shutil.copytree(ROOT / name, f"source/{name}")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "source")
@@ -28,6 +28,7 @@ def test_a_wheel_holds_two_packages_and_finds_its_configs_and_samples(tiny):
     subprocess.run([sys.executable, "-c", build], cwd="source", check=True, capture_output=True)
     with zipfile.ZipFile(next(Path("dist").iterdir())) as wheel:
         assert {name.partition("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {
+            "packlight",
             "datamodules",
             "tasks",
         }

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from datamodules import PacklightError, SupervisedDM
+from datamodules.preparing.exclusion import Exclusion
+from datamodules.preparing.workers import available_cores, mapped
 from datamodules.sources.source import Source
-from datamodules.store.exclusion import Exclusion
-from datamodules.store.workers import available_cores, mapped
 from tests.helpers import examples, shared, write_jsonl
 
 

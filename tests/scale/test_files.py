@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import FeedbackDM, GroupDM, PacklightError, PreferenceDM
+from datamodules.preparing import parts
+from datamodules.preparing.runner import TaskRunner
 from datamodules.report.line_files import write_lines
 from datamodules.sources import arrow
-from datamodules.store import parts
-from datamodules.store.runner import TaskRunner
 from tests.cli.test_generate import sampled
 from tests.helpers import assistant, examples, groups, pairs, plain, read_jsonl, rollouts, thumbs, user, write_jsonl
 

@@ -11,9 +11,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
-from datamodules.core.ranks import Log
-from datamodules.store.prepared import PreparedFolder, _checksum
-from datamodules.store.splits import Splits
+from datamodules.preparing.prepared import PreparedFolder, _checksum
+from datamodules.preparing.splits import Splits
+from packlight.ranks import Log
 from tasks import DPO
 from tests.cli.flags import LAST, RUN, task_flags
 from tests.distributed.processes import TRAIN, Process, free_port, run, two_ranks

@@ -1,0 +1,1 @@
+"""Turns sources into splits: it runs a task on their rows, caches the result, and writes prepared folders."""

@@ -1,0 +1,48 @@
+"""The engine: it runs a stock transformers model with each shared prefix computed once.
+
+It needs only torch and transformers. Only what `__all__` lists is public, and a name is imported when it is first used,
+so that preparing data does not load the models' code.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from packlight.backbone import Backbone
+    from packlight.batches import make_batch
+    from packlight.errors import PacklightError
+    from packlight.sequences import sequence_sums, target_counts
+    from packlight.sharing import share_prefixes
+
+_MODULES = {
+    "Backbone": "backbone",
+    "PacklightError": "errors",
+    "make_batch": "batches",
+    "sequence_sums": "sequences",
+    "share_prefixes": "sharing",
+    "target_counts": "sequences",
+}
+__all__ = [
+    "Backbone",
+    "PacklightError",
+    "from_pickle",
+    "make_batch",
+    "sequence_sums",
+    "share_prefixes",
+    "target_counts",
+]
+
+
+def from_pickle(part: str) -> Any:
+    """The one name of Packlight's that a pickled model holds. pickle calls it for each part that sharing has added."""
+    return import_module("packlight.sharing").blank_part(part)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'packlight' has no attribute '{name}'")
+    return globals().setdefault(name, getattr(import_module(f"packlight.{_MODULES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

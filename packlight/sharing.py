@@ -1,0 +1,245 @@
+"""Gives a stock model prefix sharing in any trainer, with the routes and the proof that a Backbone uses.
+
+Trainers replace a model's outer `forward`, or call its body directly, so the work is done in the body's `forward`. It
+lays the padded rows out as a tree, runs that, and spreads the results back to the rows.
+"""
+
+import inspect
+import threading
+from contextlib import nullcontext
+from functools import partial, wraps
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+import packlight
+from packlight import routes, stock_calls, trainers
+from packlight.attention import Switch
+from packlight.errors import PacklightError
+from packlight.layouts import arrange
+from packlight.locking import running
+from packlight.passes import changed, is_in_pass
+from packlight.patching import replaced
+from packlight.proof import Proof, Verdict
+from packlight.sequences import to_device
+from packlight.stock_calls import OUTPUT_OPTIONS, NotExact, PaddedRows
+from packlight.view import ModelView, body_of, is_encoder
+
+Given = TypeVar("Given")
+
+_MOST_SLOTS = 0.9
+"""A call is shared only if that leaves at most this share of its token slots."""
+_SHARES = "_packlight_shares"
+
+
+def share_prefixes(model: Given) -> Given:
+    """Makes a model compute each shared prefix once, and no padding. It returns the object that it was given.
+
+    The weights, the state dict and the results stay the same, except that the outputs at padding are not computed. A
+    call that cannot be shared exactly, or that would gain nothing, runs the stock code.
+
+    Args:
+        model: A causal language model or a decoder classifier, before or after PEFT wraps it. It may also be a
+            `transformers.Trainer`, whose model and `ref_model` are then both covered.
+    """
+    if isinstance(model, nn.Module) or not hasattr(model, "train_dataset"):
+        _install(model)
+    else:
+        trainers.cover(model, share_prefixes)
+    return model
+
+
+def _install(given: Any) -> None:
+    inside = given.modules() if isinstance(given, nn.Module) else ()
+    base = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
+    if base is None or not _is_decoder_with_head(ModelView(base)):
+        raise PacklightError(
+            "share_prefixes takes a decoder that is loaded with AutoModelForCausalLM or "
+            f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}."
+        )
+    if _SHARES not in vars(base):
+        vars(base)[_SHARES] = WholeForward(base, base)
+        body = body_of(base)
+        BodyForward(getattr(body, "decoder", body), base)  # OPT's head calls the inner one.
+
+
+def _is_decoder_with_head(view: ModelView) -> bool:
+    has_head = view.is_language_model or (view.is_classifier and not view.pools and not is_encoder(view.base.config))
+    return has_head and view.body is not view.base
+
+
+class _Forward:
+    """Takes the place of one module's `forward`. As a plain object, it follows the model into a copy or a pickle."""
+
+    part: ClassVar[str]
+    """What a pickle calls it."""
+
+    def __init__(self, module: nn.Module, model: PreTrainedModel) -> None:
+        self._module, self._model = module, model
+        self._before = vars(module).get("forward")
+        vars(module).update(forward=self, _replicate_for_data_parallel=self.replica)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return packlight.from_pickle, (self.part,), vars(self)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers choose a data set's columns by it, and `generate` its arguments."""
+        return inspect.signature(self._stock)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """accelerate follows this to take its autocast off again."""
+        return self._stock
+
+    def replica(self) -> nn.Module:
+        """DataParallel's replicas share one config among their threads, so they get the stock `forward`."""
+        replica = nn.Module._replicate_for_data_parallel(self._module)
+        del vars(replica)["forward"]
+        return replica
+
+    @property
+    def _stock(self) -> Any:
+        return self._before or type(self._module).forward.__get__(self._module)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
+
+
+class WholeForward(_Forward):
+    """Tells the body which of its outputs the model's own loss will read."""
+
+    part = "whole forward"
+
+    @property
+    def __func__(self) -> Any:
+        """This as a plain function of the model. accelerate wraps that, and its wrapper then follows a deep copy."""
+
+        @wraps(type(self._model).forward)
+        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(model)[_SHARES](*args, **kwargs)
+
+        return forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._stock(*args, **kwargs)
+        with running(self._model), stock_calls.scoring(self._named(args, kwargs)):
+            return self._stock(*args, **kwargs)
+
+
+class BodyForward(_Forward):
+    part = "body forward"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._stock(*args, **kwargs)
+        with running(self._model):
+            if is_in_pass(body := body_of(self._model)) or is_in_pass(self._model):
+                return self._stock(*args, **kwargs)
+            view = ModelView(self._model)
+            try:
+                return _shared(view, self._stock, self._named(args, kwargs))
+            except NotExact as reason:
+                if str(reason):
+                    Proof(view).log.once(f"Some calls of this model run without prefix sharing, because {reason}.")
+            # A layer that gradient checkpointing runs again must not meet another thread's shared pass either.
+            with changed(body) if torch.is_grad_enabled() and body.training else nullcontext():
+                return self._stock(*args, **kwargs)
+
+
+def blank_part(part: str) -> Any:
+    """The object of this name in a pickle, which then gives it its attributes."""
+    forwards = {cls.part: cls for cls in (WholeForward, BodyForward)}
+    return object.__new__(forwards[part]) if part in forwards else Switch(part)
+
+
+def _shared(view: ModelView, stock: Any, arguments: dict[str, Any]) -> Any:
+    """What the stock body would return for these arguments."""
+    rows = stock_calls.rows_of(arguments, partial(_embeds_types, view))
+    arranged = arrange(rows.sequences, "shared")
+    if arranged.shape[1] > _MOST_SLOTS * rows.ids.size:
+        raise NotExact
+    stock_calls.check_model(view, arguments)
+    stock_calls.check_reads(view, rows)
+    proof = Proof(view)
+    verdict_of = partial(_verdict, view, proof, rows.ids.shape[1])
+    if fault := verdict_of(rows.form).fault:
+        raise NotExact(f"its results depend on the padding{'' if rows.form == 'right' else ' on the left'}: {fault}")
+
+    options = {name: arguments[name] for name in OUTPUT_OPTIONS if arguments.get(name) is not None}
+    body, batch = partial(stock, **options, return_dict=True), to_device(arranged.inputs, view.device)
+    if not (verdict := verdict_of("shared")).fault:
+        output = routes.tree_pass(view, body, batch, verdict.paths(batch))
+        places = arranged.slots
+    else:
+        if fault := verdict_of("tokenwise").fault:
+            raise NotExact(fault)
+        if options.get("output_router_logits", getattr(view.config, "output_router_logits", False)):
+            raise NotExact(f"they return router logits, and {verdict.fault}")
+        last = torch.from_numpy(arranged.slots[rows.mask.sum(1).cumsum() - 1])
+        output = routes.tokenwise_pass(view, body, batch | {"last_index": last})
+        places = np.nonzero(rows.mask)[0] * output.last_hidden_state.shape[1] + (rows.mask.cumsum(1) - 1)[rows.mask]
+    proof.log.once("This model computes each shared prefix once, and skips padding.")
+
+    spread = _Spread(rows, places, view)
+    for name, value in list(output.items()):
+        output[name] = tree_map_only(Tensor, spread, value)
+    as_dict = arguments.get("return_dict")
+    return (
+        output
+        if (getattr(view.base.config, "return_dict", True) if as_dict is None else as_dict)
+        else output.to_tuple()
+    )
+
+
+def _embeds_types(view: ModelView) -> bool:
+    """A multimodal model's token types only say where its images are."""
+    return view.config is view.base.config and "token_type_ids" in inspect.signature(view.body.forward).parameters
+
+
+def _verdict(view: ModelView, proof: Proof, width: int, form: str) -> Verdict:
+    """The probe runs inside a call of the model. It passes by the trainer's wrappers, which cannot be entered twice."""
+    prober, wrapped, stock = threading.get_ident(), view.base.forward, type(view.base).forward.__get__(view.base)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (stock if threading.get_ident() == prober else wrapped)(*args, **kwargs)
+
+    with replaced(view.base, "forward", forward):
+        return proof.verdict_of_probe(form, width)
+
+
+class _Spread:
+    """Gives each token of the rows its result. Padding gets a stand-in, through which no gradient may flow.
+
+    That is a copy of a real result, because zeros would get no gradient from a loss such as the sum of their squares.
+    """
+
+    def __init__(self, rows: PaddedRows, places: Any, view: ModelView) -> None:
+        self._has_padding = not rows.mask.all()
+        self._is_training = torch.is_grad_enabled() and not stock_calls.is_frozen(view.base)
+        index = np.zeros(rows.ids.shape, np.int64)
+        index[rows.mask] = places + 1
+        self._index = to_device(torch.from_numpy(index), view.device)
+
+    def __call__(self, results: Tensor) -> Tensor:
+        """Hidden states become [rows, width, hidden], and router logits [rows * width, experts]."""
+        results, shape = results.flatten(0, -2), results.shape
+        blank = results[-1:].detach().clone()
+        if self._has_padding and (results.requires_grad or self._is_training):
+            blank.requires_grad_().register_hook(_refuse_gradient)
+        spread = torch.cat([blank, results]).index_select(0, self._index.flatten().to(results.device))
+        return spread if len(shape) == 2 else spread.unflatten(0, self._index.shape)
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    if (gradient.abs() > 0).any():
+        raise PacklightError(
+            "The loss depends on the model's outputs at padding, which share_prefixes does not compute. Leave those "
+            "places out of the loss, and pad on the right, so that no first token is predicted from padding. Or give "
+            "share_prefixes the trainer, whose labels it then sees."
+        )
