@@ -1,11 +1,14 @@
 """The time that Python needs for a warm call with and without `share_prefixes`, which a GPU cannot run ahead of.
 
 The model has the depth of a real one and LoRA on every linear layer, but is so narrow that arithmetic takes no time.
+On a CPU, attention makes a call for each node of the tree, which a GPU does not. So the code for a GPU is timed too,
+with one call of stock attention standing in for its kernel.
 """
 
 import argparse
 import copy
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import common
-from packlight import share_prefixes
+from packlight import attention, share_prefixes
+from packlight.patching import replaced
+from packlight.proof import Verdict
 
 _NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -28,6 +33,20 @@ def _milliseconds(model: Any, ids: torch.Tensor) -> tuple[float, float]:
     return 1000 * (middle - start), 1000 * (time.perf_counter() - start)
 
 
+def _stand_in(*arguments: Any, **_: Any) -> torch.Tensor:
+    query, key, value = (heads.transpose(0, 1).unsqueeze(0) for heads in arguments[:3])
+    output = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+    return output.squeeze(0).transpose(0, 1)
+
+
+def _as_on_a_gpu(model: Any, ids: torch.Tensor) -> tuple[float, float]:
+    def fused(_: Verdict, batch: Any) -> attention.Paths:
+        return attention.Paths(**batch["paths"], fused=True)
+
+    with replaced(attention, "varlen_attn", _stand_in), replaced(Verdict, "paths", fused):
+        return _milliseconds(model, ids)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=28)
@@ -36,12 +55,18 @@ def main() -> None:
     torch.set_num_threads(1)
     config = AutoConfig.for_model("qwen2", vocab_size=64, num_hidden_layers=options.layers, **_NARROW)
     stock = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(target_modules="all-linear")).train()
-    models = stock, share_prefixes(copy.deepcopy(stock))
+    shared = share_prefixes(copy.deepcopy(stock))
+    sides = {
+        "stock": partial(_milliseconds, stock),
+        "shared, the code for a CPU": partial(_milliseconds, shared),
+        "shared, the code for a GPU": partial(_as_on_a_gpu, shared),
+    }
     pair = torch.tensor([[3, 4, 5, 6, 7, 8], [3, 4, 5, 6, 9, 10]])
-    _, *rounds = ([_milliseconds(model, pair) for model in models] for _ in range(options.repeats + 1))
-    passes = zip(("forward", "forward and backward"), np.median(rounds, 0).T, strict=True)
-    rows = ([name, f"{plain:.1f}", f"{shared:.1f}", f"{shared / plain - 1:+.0%}"] for name, (plain, shared) in passes)
-    common.print_table(["pass", "stock, ms", "shared, ms", "difference"], rows)
+    _, *rounds = ([side(pair) for side in sides.values()] for _ in range(options.repeats + 1))
+    medians = np.median(rounds, 0)
+    cells = ([f"{ms:.1f} ({ms / plain - 1:+.0%})" for ms, plain in zip(side, medians[0], strict=True)] for side in medians)
+    rows = ([name, *side] for name, side in zip(sides, cells, strict=True))
+    common.print_table(["call", "forward, ms", "forward and backward, ms"], rows)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,8 @@ class Runs(NamedTuple):
     key_offsets: Tensor
     lengths: Any
     """[2, runs], on the host: the number of queries and of keys in each run."""
+    longest: list[int]
+    """The most queries, and the most keys, in any run."""
 
 
 class Call(NamedTuple):
@@ -108,7 +110,8 @@ class Paths:
             keys = self.keys[int(key_lengths[:first].sum()) : int(key_lengths[:end].sum())]
             offsets = (bounds[first : end + 1] - bounds[first] for bounds in (self.query_offsets, self.key_offsets))
             tensors = (tensor.to(device) for tensor in (keys, *offsets))
-            groups.append(Runs(*tensors, self.lengths[:, first:end]))  # type: ignore[call-arg]
+            lengths = self.lengths[:, first:end]
+            groups.append(Runs(*tensors, lengths, lengths.max(1).tolist()))  # type: ignore[call-arg]
         return groups
 
 
@@ -144,16 +147,16 @@ def tree_attention(
             for tensor in (query, key, value)
         )
         return NodeAttention.apply(*heads, paths.nodes, scaling).transpose(1, 2), None
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
 
-    if paths.in_place and is_plain and len(paths.keys) > KEYS_PER_SLOT * len(key):
+    if paths.in_place and is_plain and paths.keys.shape[0] > KEYS_PER_SLOT * key.shape[0]:
         if not _VARLEN_GROUPS_HEADS:
             key, value = _ungrouped(key, query), _ungrouped(value, query)
         calls = paths.planned(Paths.kernel_calls, query.device)
         return InPlaceAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), calls, scaling)[None], None
 
     def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        is_shared = len(paths.keys) > len(key)
+        is_shared = paths.keys.shape[0] > key.shape[0]
         if paths.fused and not dropout:
             if is_shared:
                 key, value = key.index_select(0, runs.keys), value.index_select(0, runs.keys)
@@ -185,7 +188,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float |
     options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}
     if not options:
         key, value = _ungrouped(key, query), _ungrouped(value, query)
-    longest_query, longest_key = runs.lengths.max(1).tolist()
+    longest_query, longest_key = runs.longest
     reach = (window - 1 if window and window < longest_key else -1, 0)
     offsets = runs.query_offsets, runs.key_offsets
     output = varlen_attn(

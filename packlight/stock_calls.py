@@ -65,7 +65,7 @@ def rows_of(arguments: dict[str, Any], embeds_types: Callable[[], bool]) -> Padd
     if mask is not None and (not isinstance(mask, Tensor) or mask.shape != ids.shape):
         raise NotExact("their attention_mask has another shape than their ids")
     real = np.ones(ids.shape, np.bool_) if mask is None else on_host(mask).bool().numpy()
-    if (np.count_nonzero(np.diff(real, axis=1, prepend=False, append=False), axis=1) != 2).any():
+    if (real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1) != 1).any():  # This counts the stretches of tokens.
         raise NotExact("a row is all padding, or has padding between its tokens")
 
     form = "right" if real[:, 0].all() else SHIFTED

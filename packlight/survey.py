@@ -13,7 +13,8 @@ from torch import nn
 from torch.distributed._composable import _get_registry
 
 _SURVEY = "_packlight_survey"
-_CHILDREN, _PRE_HOOKS, _HOOKS = map(itemgetter, ("_modules", "_forward_pre_hooks", "_forward_hooks"))
+_PRE_HOOKS, _HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_hooks")
+_NEVER_CALLED = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
 Named = tuple[str, nn.Module]
 
 
@@ -29,9 +30,11 @@ class Survey:
     """The modules under a root. It does not refer to the root, which keeps it, and no copy or pickle has it."""
 
     def __init__(self, root: nn.Module) -> None:
-        _, *self._named = root.named_modules()
+        everything = list(root.named_modules())
+        self._children = [module._modules for _, module in everything if not isinstance(module, nn.ParameterDict)]
+        self._children_then = list(map(dict, self._children))
+        self._named = [(name, module) for name, module in everything[1:] if type(module) not in _NEVER_CALLED]
         self._attributes = [vars(module) for _, module in self._named]
-        self._children = self._children_now(root)
         self._rates = [(name, module, rates) for name, module in self._named if (rates := _names_of_rates(module))]
         self._found: dict[Any, list[Any]] = {}
 
@@ -39,13 +42,12 @@ class Survey:
         return type(None), ()
 
     def is_of(self, root: nn.Module) -> bool:
-        return self._children == self._children_now(root)
+        return root._modules is self._children[0] and self._children == self._children_then
 
     def having(self, attribute: str) -> list[nn.Module]:
         """The modules that have an instance attribute of this name."""
-        return [
-            module for _, module in compress(self._named, map(dict.__contains__, self._attributes, repeat(attribute)))
-        ]
+        has_it = map(dict.__contains__, self._attributes, repeat(attribute))
+        return [module for _, module in compress(self._named, has_it)]
 
     def hooked(self) -> list[Named]:
         """The modules that have a forward hook of either kind."""
@@ -76,9 +78,6 @@ class Survey:
         if key not in self._found:
             self._found[key] = list(_outermost(root.children(), is_wanted))
         return self._found[key]
-
-    def _children_now(self, root: nn.Module) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, map(_CHILDREN, (vars(root), *self._attributes)))))
 
 
 def changeable(root: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
