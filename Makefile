@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+APART := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target
 
 # uv compiles no bytecode when it installs. Python does that for the modules that are used, if it is allowed to.
 unexport PYTHONDONTWRITEBYTECODE
@@ -9,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python train.py fit --data PreferenceDM
 
-test: .venv/installed
+test: .venv/installed .venv/apart
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-all: .venv/installed
@@ -23,6 +24,14 @@ lint: .venv/installed
 # The tests of S3 start this server. Without it, or a `weed` on the PATH, they are skipped.
 .venv/seaweedfs: | .venv/installed
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs
+
+# Only the tests that ask for these see them. DeepSpeed would change what transformers and accelerate do in all others.
+.venv/apart: Makefile | .venv/installed
+	rm -rf $@ $@.new
+	$(APART) $@.new/deepspeed deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
+	$(APART) $@.new/trl-1.17 trl==1.17.1
+	$(APART) $@.new/trl-1.21 trl==1.21.0
+	mv $@.new $@
 
 docs: .venv/installed
 	$(BIN)/python -m tests.signatures

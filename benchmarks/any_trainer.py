@@ -1,4 +1,4 @@
-"""TRL's own trainers with and without `share_prefixes`: whole runs on pairs, and GRPO's update on one group."""
+"""TRL's own trainers with and without `share_prefixes`: whole runs on pairs, and a step of GRPO."""
 
 import argparse
 import tempfile
@@ -6,19 +6,21 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
 import torch
 import trl
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from transformers import AutoTokenizer, PrinterCallback
 
 from benchmarks import common
 from benchmarks.runs import Run, measure
 from packlight import share_prefixes
 
 _GPU = torch.cuda.is_available()
-_GROUPS = {"grpo": (8, 300, 25, True), "unshared": (4, 48, 16, False)}
-"""The number of answers, the tokens of the prompt and of an answer, and whether the answers have the same prompt."""
+_PROMPT, _ANSWERS, _ANSWER, _MICRO_BATCHES = 300, 8, 25, 2
 
 
 def _whole_runs(task: str, model: str, options: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
@@ -29,43 +31,53 @@ def _whole_runs(task: str, model: str, options: argparse.Namespace, scratch: Pat
         yield _line(f"{task}, {side}", stock, shared)
 
 
-def grpo_updates(case: str, model: str, sides: list[bool], repeats: int) -> tuple[list[float], int]:
-    """The median seconds of the loss and its backward pass, for each value of `shares` by turns, and the peak bytes."""
-    answers, prompt, answer, is_one_prompt = _GROUPS[case]
-    loading = {"dtype": torch.float32, "use_kernels": False}
-    settings = {"use_cpu": not _GPU, "bf16": _GPU, "gradient_checkpointing": False, "model_init_kwargs": loading}
-    config = trl.GRPOConfig(tempfile.gettempdir(), report_to=[], **settings)
-    rows = datasets.Dataset.from_list([{"prompt": "unused"}])
-    trainer = share_prefixes(trl.GRPOTrainer(model, lambda completions, **_: [0.0], config, rows))
-    trainer.current_gradient_accumulation_steps = 1
-    body = trainer.model.base_model
-    forwards = {True: body.forward, False: partial(type(body).forward, body)}  # Both sides use the same weights.
+def grpo_step(model: str, file: str, shares: bool) -> tuple[float, float, int]:
+    """The seconds of one step's losses and backward passes, those of the whole step, and the peak bytes.
 
-    torch.manual_seed(0)
-    ids = torch.randint(10, 256, (answers, prompt + answer), device=config.device)
-    ids[:, :prompt] = ids[0, :prompt].clone() if is_one_prompt else ids[:, :prompt]
-    inputs = {"prompt_ids": ids[:, :prompt], "completion_ids": ids[:, prompt:]}
-    inputs |= {name.replace("ids", "mask"): torch.ones_like(part) for name, part in inputs.items()}
-    inputs |= {"advantages": ids[:, -1] / 128 - 1, "num_items_in_batch": inputs["completion_mask"].sum()}
+    The step has a micro-batch for each prompt. It is the run's first, so the shared side's times include the proof.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer(Path(file).read_text()[: 20 * _PROMPT * _MICRO_BATCHES])["input_ids"]
+    prompts = [tokenizer.decode(ids[number * _PROMPT :][:_PROMPT]) for number in range(_MICRO_BATCHES)]
+    config = trl.GRPOConfig(
+        tempfile.gettempdir(),
+        num_generations=_ANSWERS,
+        per_device_train_batch_size=_ANSWERS,
+        gradient_accumulation_steps=_MICRO_BATCHES,
+        max_completion_length=_ANSWER,
+        generation_kwargs={"min_new_tokens": _ANSWER},
+        model_init_kwargs={"dtype": torch.float32, "use_kernels": False},
+        **{"max_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "log_level": "error"},
+        **{"use_cpu": not _GPU, "bf16": _GPU, "gradient_checkpointing": False},
+    )
+    rows = datasets.Dataset.from_dict({"prompt": prompts})
+    trainer = trl.GRPOTrainer(model, lambda completions, **_: list(map(len, completions)), config, rows)
+    trainer.remove_callback(PrinterCallback)
+    seconds = dict.fromkeys(("start", "sampling", "update"), 0.0)
+    sample = trainer._generate_and_score_completions
 
-    def update(shares: bool) -> float:
-        body.forward, start = forwards[shares], time.perf_counter()
-        with trainer.accelerator.autocast():
-            loss = trainer.compute_loss(trainer.model.train(), inputs)
-        loss.backward()
-        trainer.model.zero_grad()
+    def now() -> float:
         if _GPU:
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return time.perf_counter()
 
-    seconds = np.median([list(map(update, sides)) for _ in range(repeats)], 0).tolist()
-    return seconds, torch.cuda.max_memory_allocated() if _GPU else common.peak_memory()
+    def sampled(*args: Any) -> Any:
+        seconds["start"], batch = now(), sample(*args)
+        seconds["sampling"] = now()
+        return batch
+
+    trainer._generate_and_score_completions = sampled
+    register_optimizer_step_pre_hook(lambda *_: seconds.update(update=now()))
+    (share_prefixes(trainer) if shares else trainer).train()
+    peak = torch.cuda.max_memory_allocated() if _GPU else common.peak_memory()
+    return seconds["update"] - seconds["sampling"], now() - seconds["start"], peak
 
 
-def _updates(case: str, model: str, repeats: int) -> Iterator[list[str]]:
-    seconds, _ = common.in_new_process(grpo_updates, case, model, [False, True], repeats * (1 if case == "grpo" else 3))
-    peaks = [common.in_new_process(grpo_updates, case, model, [shares], 1)[1] for shares in (False, True)]
-    yield _line(case, *map(np.array, zip(seconds, peaks, strict=True)))
+def _grpo(model: str, options: argparse.Namespace) -> Iterator[list[str]]:
+    step = partial(common.in_new_process, grpo_step, model, options.file)
+    stock, shared = np.median([[step(shares) for shares in (False, True)] for _ in range(options.repeats)], 0)
+    yield _line("grpo, the update", stock[::2], shared[::2])
+    yield _line("grpo, the whole step", stock[1:], shared[1:])
 
 
 def _line(case: str, stock: np.ndarray, shared: np.ndarray) -> list[str]:
@@ -77,12 +89,11 @@ def _line(case: str, stock: np.ndarray, shared: np.ndarray) -> list[str]:
 def _compare(options: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
     model = common.model_folder(options.model, common.SMOL, [options.file], scratch)
     for case in options.cases:
-        is_update = case in _GROUPS
-        yield from _updates(case, model, options.repeats) if is_update else _whole_runs(case, model, options, scratch)
+        yield from _grpo(model, options) if case == "grpo" else _whole_runs(case, model, options, scratch)
 
 
 def main() -> None:
-    parser, cases = argparse.ArgumentParser(description=__doc__), ["dpo", "reward", *_GROUPS]
+    parser, cases = argparse.ArgumentParser(description=__doc__), ["dpo", "reward", "grpo"]
     parser.add_argument("file", help="a file of pairs")
     parser.add_argument("--cases", nargs="+", default=cases, choices=cases)
     parser.add_argument("--settings", nargs="+", default=["default", "1x8"], help="the settings of TRL to run")

@@ -56,15 +56,18 @@ def main() -> None:
     config = AutoConfig.for_model("qwen2", vocab_size=64, num_hidden_layers=options.layers, **_NARROW)
     stock = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(target_modules="all-linear")).train()
     shared = share_prefixes(copy.deepcopy(stock))
-    sides = {
-        "stock": partial(_milliseconds, stock),
-        "shared, the code for a CPU": partial(_milliseconds, shared),
-        "shared, the code for a GPU": partial(_as_on_a_gpu, shared),
-    }
     pair = torch.tensor([[3, 4, 5, 6, 7, 8], [3, 4, 5, 6, 9, 10]])
-    _, *rounds = ([side(pair) for side in sides.values()] for _ in range(options.repeats + 1))
+    sides = {
+        "stock": partial(_milliseconds, stock, pair),
+        "shared, the code for a GPU": partial(_as_on_a_gpu, shared, pair),
+        "shared, the code for a CPU": partial(_milliseconds, shared, pair),
+        "nothing to share": partial(_milliseconds, shared, torch.arange(12).view_as(pair)),
+    }
+    _, *rounds = ([side() for side in sides.values()] for _ in range(options.repeats + 1))
     medians = np.median(rounds, 0)
-    cells = ([f"{ms:.1f} ({ms / plain - 1:+.0%})" for ms, plain in zip(side, medians[0], strict=True)] for side in medians)
+    cells = (
+        [f"{ms:.1f} ({ms / plain - 1:+.0%})" for ms, plain in zip(side, medians[0], strict=True)] for side in medians
+    )
     rows = ([name, *side] for name, side in zip(sides, cells, strict=True))
     common.print_table(["call", "forward, ms", "forward and backward, ms"], rows)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from packlight.backbone import Backbone
     from packlight.batches import make_batch
+    from packlight.counting import Savings, savings
     from packlight.errors import PacklightError
     from packlight.sequences import sequence_sums, target_counts
     from packlight.sharing import share_prefixes
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 _MODULES = {
     "Backbone": "backbone",
     "PacklightError": "errors",
+    "Savings": "counting",
     "make_batch": "batches",
+    "savings": "counting",
     "sequence_sums": "sequences",
     "share_prefixes": "sharing",
     "target_counts": "sequences",
@@ -25,8 +28,10 @@ _MODULES = {
 __all__ = [
     "Backbone",
     "PacklightError",
+    "Savings",
     "from_pickle",
     "make_batch",
+    "savings",
     "sequence_sums",
     "share_prefixes",
     "target_counts",

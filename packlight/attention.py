@@ -9,7 +9,7 @@ memory is linear in the batch's token slots, however long its sequences are and 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -66,26 +66,33 @@ class Call(NamedTuple):
     """The number of query heads, the number of key heads, and the size of a head."""
 
 
-@dataclass
 class Paths:
-    """A batch's `paths`, and what the layers of one forward pass share."""
+    """A batch's `paths`, and what the layers of one forward pass share.
 
-    keys: Tensor
-    query_offsets: Tensor
-    key_offsets: Tensor
-    lengths: Any
-    longest: int
-    fused: bool
-    in_place: bool = False
-    calls: list[Call] = field(default_factory=list)
-    strips: dict[Any, Tensor] = field(default_factory=dict)
-    plans: dict[Any, Any] = field(default_factory=dict)
-    """How attention, and a hybrid model's other layers, go through the tree on each device."""
-    is_recomputing: bool = False
-    """Whether the forward pass is over, so that a further call comes from gradient checkpointing."""
-    stock_attention: str | None = None
-    """The attention to which such a call has to switch the model back."""
-    lock: Any = field(default_factory=held_lock)
+    This is not a dataclass, because FSDP's mixed precision would give each layer a copy of one.
+    """
+
+    def __init__(
+        self,
+        keys: Tensor,
+        query_offsets: Tensor,
+        key_offsets: Tensor,
+        lengths: Any,
+        longest: int,
+        fused: bool,
+        in_place: bool = False,
+    ) -> None:
+        self.keys, self.query_offsets, self.key_offsets = keys, query_offsets, key_offsets
+        self.lengths, self.longest, self.fused, self.in_place = lengths, longest, fused, in_place
+        self.calls: list[Call] = []
+        self.strips: dict[Any, Tensor] = {}
+        self.plans: dict[Any, Any] = {}
+        """How attention, and a hybrid model's other layers, go through the tree on each device."""
+        self.is_recomputing = False
+        """Whether the forward pass is over, so that a further call comes from gradient checkpointing."""
+        self.stock_attention: str | None = None
+        """The attention to which such a call has to switch the model back."""
+        self.lock = held_lock()
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -109,9 +116,9 @@ class Paths:
         for first, end in pairwise(bounds):
             keys = self.keys[int(key_lengths[:first].sum()) : int(key_lengths[:end].sum())]
             offsets = (bounds[first : end + 1] - bounds[first] for bounds in (self.query_offsets, self.key_offsets))
-            tensors = (tensor.to(device) for tensor in (keys, *offsets))
+            keys, query_offsets, key_offsets = (tensor.to(device) for tensor in (keys, *offsets))
             lengths = self.lengths[:, first:end]
-            groups.append(Runs(*tensors, lengths, lengths.max(1).tolist()))  # type: ignore[call-arg]
+            groups.append(Runs(keys, query_offsets, key_offsets, lengths, lengths.max(1).tolist()))
         return groups
 
 

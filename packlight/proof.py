@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packlight import kernel_checks, routes
+from packlight import body_routes, kernel_checks, routes
 from packlight.attention import Paths
 from packlight.batches import Batch
+from packlight.body_routes import BodyView
 from packlight.errors import PacklightError, first_line
 from packlight.heads import Read
 from packlight.kernel_checks import in_place_fault, kernel_fault
@@ -32,7 +33,11 @@ FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
 route, or padded on one of the two sides."""
 SHIFTED = "shifted"
 """The form in which other trainers pad on the left: positions count the padding too, as none are given."""
+PACKED_ROWS, MARKED_ROWS = "packed rows", "marked rows"
+"""The forms in which other trainers pack several sequences into a row: their positions alone tell them apart, or
+`cu_seq_lens_q`, `cu_seq_lens_k` and `seq_idx` do too."""
 _PADDED = ("right", "left", SHIFTED)
+STOCK_FORMS = (*_PADDED, PACKED_ROWS, MARKED_ROWS)
 _TOLERANCE = {"full": 2e-3, "tf32": 0.03, "half": 0.2}
 """The greatest error in each precision, relative to how much the outputs vary."""
 _MODEL_ERRORS = (TypeError, ValueError, RuntimeError, KeyError, AttributeError, IndexError)
@@ -73,8 +78,11 @@ class Proof:
     """Gives a model's verdicts. They are remembered for as long as the model lives, so each probe runs once."""
 
     def __init__(self, view: ModelView) -> None:
-        self._view = ModelView(view.model)  # Without the Backbone around it, the probe is not compiled.
-        setting = view.device, view.activation_dtype, view.rounding_step, *getattr(view.model, "peft_config", ())
+        """With a `BodyView`, the verdicts are on the body's hidden states, and otherwise on the model's outputs."""
+        # Without the Backbone around the model, the probe is not compiled.
+        self._view = view if isinstance(view, BodyView) else ModelView(view.model)
+        precision = view.activation_dtype, view.rounding_step
+        setting = type(view), view.device, *precision, *getattr(view.model, "peft_config", ())
         self._proven = _PROVEN.setdefault(view.model, {}).setdefault(setting, Proven())
         self.log = self._proven.log
 
@@ -86,16 +94,22 @@ class Proof:
 
     def verdict_of_probe(self, form: str, longest: int) -> Verdict:
         """The same for a caller that runs the whole model, and so any hooks on it."""
-        view, verdicts = self._view, self._proven.verdicts
-        if form not in verdicts:
-            probe = _Probe(view, self.log)
-            # The ranks of a sharded model can only run it together, and their batches may need different forms.
-            for tried in FORMS if view.is_sharded else [form]:
-                fault = _known_fault(view, tried)
-                verdicts[tried] = Verdict(fault) if fault else probe.verdict(tried)
-        verdict = verdicts[form]
+        view = self._view
+        if view.is_sharded and not isinstance(view, BodyView):
+            self.prove(*FORMS)
+        self.prove(form)
+        verdict = self._proven.verdicts[form]
         fault = verdict.fault or _length_fault(view.config, form, longest, verdict.has_window)
         return Verdict(fault) if fault else verdict
+
+    def prove(self, *forms: str) -> None:
+        """The ranks of a sharded model can only run it together, so they prove all forms that any of them may need."""
+        verdicts, probe = self._proven.verdicts, None
+        for form in forms:
+            if form not in verdicts:
+                probe = probe or _Probe(self._view, self.log)
+                fault = _known_fault(self._view, form)
+                verdicts[form] = Verdict(fault) if fault else probe.verdict(form)
 
     def allow_running_alone(self, fault: str) -> None:
         """Says why sequences will run one at a time. FSDP cannot, as its ranks have different numbers of them."""
@@ -131,6 +145,8 @@ def _known_fault(view: ModelView, form: str) -> str:
         return "it has an embedding for each position"
     if form in ("left", SHIFTED) and getattr(view.config, "conv_bias", False):
         return "the bias before its convolution lets padding reach the first tokens"
+    if form in (PACKED_ROWS, MARKED_ROWS) and getattr(view.config, "attention_chunk_size", None):
+        return "its attention works in chunks"
     if form not in _PADDED:
         if view.pools or is_encoder(view.base.config):
             return "it is an encoder, in which every token sees the whole sequence"
@@ -185,6 +201,7 @@ class _Probe:
 
     def __init__(self, view: ModelView, log: Log) -> None:
         self._view, self._log = view, log
+        self._routes: Any = body_routes if isinstance(view, BodyView) else routes
         is_exact = view.rounding_step <= torch.finfo(torch.float32).eps
         is_tf32 = view.precision == torch.float32 and view.rounding_step == torch.finfo(torch.float16).eps
         self._precision = "full" if is_exact else "tf32" if is_tf32 else "half"
@@ -226,7 +243,7 @@ class _Probe:
         unscored = nullcontext() if score is None else score.register_forward_hook(lambda _, inputs, out: inputs[0])
         with unscored, view.evaluating():
             if self._expected is None:  # If the stock model fails too, that is not the route's fault, so it is raised.
-                self._expected = routes.alone(view, *self._batch(self._sequences, "right"))
+                self._expected = self._routes.alone(view, *self._batch(self._sequences, "right"))
             try:
                 return self._compare(form, fused, self._expected)
             except _MODEL_ERRORS as error:
@@ -244,7 +261,7 @@ class _Probe:
         if form in FLAT_LAYOUTS:
             paths = Paths(**batch["paths"], fused=fused)
             try:
-                got = routes.tree(view, batch, read, paths)
+                got = self._routes.tree(view, batch, read, paths)
             except _MODEL_ERRORS as raised:
                 if paths.calls or _is_the_machines(raised) or isinstance(raised, NotImplementedError):
                     raise
@@ -259,13 +276,17 @@ class _Probe:
                 if fault := kernel_fault(shape, view.activation_dtype, view.device):
                     return fault
         elif form == "tokenwise":
-            got = routes.tokenwise(view, batch, read)
+            got = self._routes.tokenwise(view, batch, read)
         else:
             if form == SHIFTED:
                 batch["position_ids"] = None
-            got = routes.padded(view, batch, read)
+            if form == MARKED_ROWS:
+                offsets, longest = batch["paths"]["query_offsets"], batch["paths"]["longest"]
+                batch |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "seq_idx": read.sequence[None].int()}
+                batch |= {"max_length_q": longest, "max_length_k": longest}
+            got = self._routes.padded(view, batch, read)
         spread = (expected - expected.mean(0)).norm()
-        is_rounded = self._precision != "full" and view.is_classifier
+        is_rounded = self._precision != "full" and (view.is_classifier or isinstance(view, BodyView))
         rounding = expected.norm() * (view.rounding_step / 2 if is_rounded else 1e-6)
         error = (got - expected).norm()
         if not error <= _TOLERANCE[self._precision] * spread + 4 * rounding:
@@ -281,13 +302,13 @@ class _Probe:
 
         batch, read = self._batch(self._sequences[:2], "packed")
         with self._view.base.get_input_embeddings().register_forward_hook(poison):
-            outputs = routes.tree(self._view, batch, read, Paths(**batch["paths"], fused=fused))
+            outputs = self._routes.tree(self._view, batch, read, Paths(**batch["paths"], fused=fused))
         return bool(outputs[first:].isnan().any())
 
     def _batch(self, sequences: list[Any], form: str) -> tuple[Batch, Read]:
         """A batch of these sequences, and a `Read` of the output at every token of each."""
         view = self._view
-        layout = "padded" if form in _PADDED else "shared" if form == "tokenwise" else form
+        layout = "padded" if form in _PADDED else "shared" if form in ("shared", "tokenwise") else "packed"
         arranged = arrange(sequences, layout, view.pad_id, left=form in ("left", SHIFTED))
         lengths = list(map(len, sequences))
         arrays = arranged.slots, np.repeat(np.arange(len(sequences)), lengths), arranged.slots[np.cumsum(lengths) - 1]

@@ -5,7 +5,6 @@ lays the padded rows out as a tree, runs that, and spreads the results back to t
 """
 
 import inspect
-import threading
 from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, ClassVar, TypeVar
@@ -19,21 +18,28 @@ from transformers import PreTrainedModel
 import packlight
 from packlight import routes, stock_calls, trainers
 from packlight.attention import Switch
+from packlight.body_routes import BodyView
+from packlight.counting import SHARES, count_call
 from packlight.errors import PacklightError
 from packlight.layouts import arrange
 from packlight.locking import running
 from packlight.passes import changed, is_in_pass
-from packlight.patching import replaced
-from packlight.proof import Proof, Verdict
+from packlight.proof import SHIFTED, STOCK_FORMS, Proof
 from packlight.sequences import to_device
-from packlight.stock_calls import OUTPUT_OPTIONS, NotExact, PaddedRows
-from packlight.view import ModelView, body_of, is_encoder
+from packlight.stock_calls import MOST_COMPUTED, OUTPUT_OPTIONS, NotExact, PaddedRows
+from packlight.view import ModelView, body_of, is_encoder, transformers_model_in
 
 Given = TypeVar("Given")
 
-_MOST_SLOTS = 0.9
-"""A call is shared only if that leaves at most this share of its token slots."""
-_SHARES = "_packlight_shares"
+_FORM_FAULTS = {
+    "right": "the model's results depend on the other rows, or on the padding: {}",
+    "left": "the model's results depend on the padding on the left: {}. Pad on the right",
+    SHIFTED: "the model's results depend on the padding on the left: {}. Pad on the right, or pass position_ids",
+}
+_LITTLE_IN_COMMON = (
+    "their rows have little in common, and little padding. Put rows that begin alike into the same batch, and prefer "
+    "a larger batch to gradient accumulation"
+)
 
 
 def share_prefixes(model: Given) -> Given:
@@ -44,27 +50,27 @@ def share_prefixes(model: Given) -> Given:
 
     Args:
         model: A causal language model or a decoder classifier, before or after PEFT wraps it. It may also be a
-            `transformers.Trainer`, whose model and `ref_model` are then both covered.
+            `transformers.Trainer`, whose model, `ref_model` and reward models are then all covered, and whose logs
+            get `packlight/token_ratio`.
     """
     if isinstance(model, nn.Module) or not hasattr(model, "train_dataset"):
         _install(model)
     else:
-        trainers.cover(model, share_prefixes)
+        trainers.cover(model, _install)
     return model
 
 
 def _install(given: Any) -> None:
-    inside = given.modules() if isinstance(given, nn.Module) else ()
-    base = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
-    if base is None or not _is_decoder_with_head(ModelView(base)):
+    base = transformers_model_in(given)
+    if hasattr(base, SHARES):
+        return
+    if base is None or not _is_decoder_with_head(view := BodyView(base)):
         raise PacklightError(
             "share_prefixes takes a decoder that is loaded with AutoModelForCausalLM or "
             f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}."
         )
-    if _SHARES not in vars(base):
-        vars(base)[_SHARES] = WholeForward(base, base)
-        body = body_of(base)
-        BodyForward(getattr(body, "decoder", body), base)  # OPT's head calls the inner one.
+    vars(base)[SHARES] = WholeForward(base, base)
+    BodyForward(view.entry, base)
 
 
 def _is_decoder_with_head(view: ModelView) -> bool:
@@ -121,7 +127,7 @@ class WholeForward(_Forward):
 
         @wraps(type(self._model).forward)
         def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return vars(model)[_SHARES](*args, **kwargs)
+            return vars(model)[SHARES](*args, **kwargs)
 
         return forward
 
@@ -141,11 +147,14 @@ class BodyForward(_Forward):
         with running(self._model):
             if is_in_pass(body := body_of(self._model)) or is_in_pass(self._model):
                 return self._stock(*args, **kwargs)
-            view = ModelView(self._model)
-            try:
-                return _shared(view, self._stock, self._named(args, kwargs))
-            except NotExact as reason:
-                if str(reason):
+            arguments = self._named(args, kwargs)
+            if not stock_calls.is_generating(arguments):
+                view, tokens = BodyView(self._model), stock_calls.token_count(arguments)
+                try:
+                    return _shared(view, self._stock, arguments)
+                except NotExact as error:
+                    count_call(self._model, tokens, tokens, reason := str(error))
+                if reason != _LITTLE_IN_COMMON:
                     Proof(view).log.once(f"Some calls of this model run without prefix sharing, because {reason}.")
             # A layer that gradient checkpointing runs again must not meet another thread's shared pass either.
             with changed(body) if torch.is_grad_enabled() and body.training else nullcontext():
@@ -158,33 +167,41 @@ def blank_part(part: str) -> Any:
     return object.__new__(forwards[part]) if part in forwards else Switch(part)
 
 
-def _shared(view: ModelView, stock: Any, arguments: dict[str, Any]) -> Any:
+def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
     """What the stock body would return for these arguments."""
-    rows = stock_calls.rows_of(arguments, partial(_embeds_types, view))
-    arranged = arrange(rows.sequences, "shared")
-    if arranged.shape[1] > _MOST_SLOTS * rows.ids.size:
-        raise NotExact
-    stock_calls.check_model(view, arguments)
-    stock_calls.check_reads(view, rows)
     proof = Proof(view)
-    verdict_of = partial(_verdict, view, proof, rows.ids.shape[1])
-    if fault := verdict_of(rows.form).fault:
-        raise NotExact(f"its results depend on the padding{'' if rows.form == 'right' else ' on the left'}: {fault}")
+    if view.gathers_weights:  # Another rank may be able to share its call, and it cannot run a probe without this one.
+        stock_calls.check_model(view, arguments)
+        proof.prove(*STOCK_FORMS, "shared", "tokenwise")
+    rows = stock_calls.rows_of(view, arguments)
+    arranged = arrange(rows.sequences, "shared")
+    if arranged.shape[1] > MOST_COMPUTED * rows.ids.size:
+        raise NotExact(_LITTLE_IN_COMMON)
+    if not view.gathers_weights:
+        stock_calls.check_model(view, arguments)
+    stock_calls.check_reads(view, rows)
+    if routes.has_stretched_rope(view):
+        raise NotExact("an earlier call was longer than the model's limit, and has stretched its rotary embedding")
+    proof.prove(rows.form, "shared")
+    if fault := proof.verdict_of_probe(rows.form, rows.longest).fault:
+        raise NotExact(
+            _FORM_FAULTS.get(rows.form, "the model mixes packed sequences: {}. Turn packing off").format(fault)
+        )
 
     options = {name: arguments[name] for name in OUTPUT_OPTIONS if arguments.get(name) is not None}
     body, batch = partial(stock, **options, return_dict=True), to_device(arranged.inputs, view.device)
-    if not (verdict := verdict_of("shared")).fault:
+    if not (verdict := proof.verdict_of_probe("shared", rows.longest)).fault:
         output = routes.tree_pass(view, body, batch, verdict.paths(batch))
         places = arranged.slots
     else:
-        if fault := verdict_of("tokenwise").fault:
+        if fault := proof.verdict_of_probe("tokenwise", rows.longest).fault:
             raise NotExact(fault)
-        if options.get("output_router_logits", getattr(view.config, "output_router_logits", False)):
-            raise NotExact(f"they return router logits, and {verdict.fault}")
-        last = torch.from_numpy(arranged.slots[rows.mask.sum(1).cumsum() - 1])
+        stock_calls.check_tokenwise(view, arguments, rows, verdict.fault)
+        last = torch.from_numpy(arranged.slots[rows.lengths.cumsum() - 1])
         output = routes.tokenwise_pass(view, body, batch | {"last_index": last})
         places = np.nonzero(rows.mask)[0] * output.last_hidden_state.shape[1] + (rows.mask.cumsum(1) - 1)[rows.mask]
     proof.log.once("This model computes each shared prefix once, and skips padding.")
+    count_call(view.base, rows.ids.size, arranged.shape[1])
 
     spread = _Spread(rows, places, view)
     for name, value in list(output.items()):
@@ -195,22 +212,6 @@ def _shared(view: ModelView, stock: Any, arguments: dict[str, Any]) -> Any:
         if (getattr(view.base.config, "return_dict", True) if as_dict is None else as_dict)
         else output.to_tuple()
     )
-
-
-def _embeds_types(view: ModelView) -> bool:
-    """A multimodal model's token types only say where its images are."""
-    return view.config is view.base.config and "token_type_ids" in inspect.signature(view.body.forward).parameters
-
-
-def _verdict(view: ModelView, proof: Proof, width: int, form: str) -> Verdict:
-    """The probe runs inside a call of the model. It passes by the trainer's wrappers, which cannot be entered twice."""
-    prober, wrapped, stock = threading.get_ident(), view.base.forward, type(view.base).forward.__get__(view.base)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return (stock if threading.get_ident() == prober else wrapped)(*args, **kwargs)
-
-    with replaced(view.base, "forward", forward):
-        return proof.verdict_of_probe(form, width)
 
 
 class _Spread:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed._composable import _get_registry
 
 _SURVEY = "_packlight_survey"
-_PRE_HOOKS, _HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_hooks")
+_CHILDREN, _PRE_HOOKS, _HOOKS = map(itemgetter, ("_modules", "_forward_pre_hooks", "_forward_hooks"))
 _NEVER_CALLED = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
 Named = tuple[str, nn.Module]
 
@@ -31,18 +31,20 @@ class Survey:
 
     def __init__(self, root: nn.Module) -> None:
         everything = list(root.named_modules())
-        self._children = [module._modules for _, module in everything if not isinstance(module, nn.ParameterDict)]
+        self._children = [
+            _CHILDREN(vars(module)) for _, module in everything if not isinstance(module, nn.ParameterDict)
+        ]
         self._children_then = list(map(dict, self._children))
         self._named = [(name, module) for name, module in everything[1:] if type(module) not in _NEVER_CALLED]
         self._attributes = [vars(module) for _, module in self._named]
         self._rates = [(name, module, rates) for name, module in self._named if (rates := _names_of_rates(module))]
-        self._found: dict[Any, list[Any]] = {}
+        self._found: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
     def is_of(self, root: nn.Module) -> bool:
-        return root._modules is self._children[0] and self._children == self._children_then
+        return _CHILDREN(vars(root)) is self._children[0] and self._children == self._children_then
 
     def having(self, attribute: str) -> list[nn.Module]:
         """The modules that have an instance attribute of this name."""
@@ -54,14 +56,19 @@ class Survey:
         before, after = (compress(self._named, map(hooks, self._attributes)) for hooks in (_PRE_HOOKS, _HOOKS))
         return list(dict.fromkeys(chain(before, after)))
 
-    def first_random(self, root: nn.Module) -> str | None:
-        """The name of a module that would now draw random numbers, for dropout or noise. The root's name is empty."""
+    def random(self, root: nn.Module) -> Iterator[Named]:
+        """The modules that would now draw random numbers, for dropout or noise. The root's name is empty."""
         for name, module, rates in (("", root, _names_of_rates(root)), *self._rates):
             if module.training and any(
                 isinstance(rate := getattr(module, own), float | int) and rate > 0 for own in rates
             ):
-                return name
-        return None
+                yield name, module
+
+    def inside(self, is_wanted: Callable[[nn.Module], bool]) -> set[nn.Module]:
+        """The wanted modules, and all that they contain. The answer is remembered, as for `of_kind`."""
+        if (key := ("inside", is_wanted)) not in self._found:
+            self._found[key] = {part for module in self.of_kind(is_wanted) for part in module.modules()}
+        return self._found[key]
 
     def composably_checkpointed(self) -> list[nn.Module]:
         return [module for _, module in self.hooked() if has_composable_checkpoint(module)]
@@ -73,7 +80,7 @@ class Survey:
         return self._found[is_wanted]
 
     def outermost(self, root: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
-        """The same, less those inside another, and less those that torch's composable checkpointing covers."""
+        """The wanted modules, except those inside another, or that torch's composable checkpointing covers."""
         key = is_wanted, *self.composably_checkpointed()
         if key not in self._found:
             self._found[key] = list(_outermost(root.children(), is_wanted))

@@ -33,6 +33,12 @@ def body_of(model: Any) -> Any:
     return getattr(model, "model", model) if body is model and hasattr(model, "lm_head") else body
 
 
+def transformers_model_in(given: Any) -> Any:
+    """The outermost transformers model in a module, or None if there is none, or this is not a module."""
+    inside = given.modules() if isinstance(given, nn.Module) else ()
+    return next((module for module in inside if isinstance(module, PreTrainedModel)), None)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has an error class for a GPU's allocator. The host's allocator and CUDA's libraries only have messages."""
     signs = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
@@ -62,7 +68,7 @@ class ModelView:
         self.turns: Any = None
         self.balancing: Any = None
         model, self._has_own_autocast, self.compiles = given, False, False
-        while not isinstance(model, PreTrainedModel) and not _is_peft(model):
+        while not isinstance(model, PreTrainedModel) and not is_peft(model):
             if not isinstance(model, DistributedDataParallel | nn.DataParallel | OptimizedModule | Wrapper):
                 raise PacklightError(
                     f"Backbone takes a transformers model, or PEFT or DDP around one, and not a {type(model).__name__}."
@@ -78,7 +84,7 @@ class ModelView:
         self._has_own_autocast |= "_original_forward" in vars(model)
         self.model: Any = model
         """What a stock forward pass calls. It includes a PEFT wrapper."""
-        self.base: Any = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        self.base = transformers_model_in(model)
         """The transformers model itself, with its body and its head."""
         self.body = body_of(self.base)
         self.config = self.base.config.get_text_config()
@@ -229,7 +235,7 @@ class ModelView:
         return next(self.base.get_input_embeddings().parameters())
 
 
-def _is_peft(model: object) -> bool:
+def is_peft(model: object) -> bool:
     peft = sys.modules.get("peft")  # Importing it is slow, and no model is one of its wrappers unless it has been.
     return peft is not None and isinstance(
         model, peft.PeftModel | peft.PeftMixedModel | peft.tuners.tuners_utils.BaseTuner

@@ -14,7 +14,8 @@ import tasks
 from tests.helpers import ROOT
 
 PUBLIC = {
-    "packlight": "Backbone make_batch share_prefixes sequence_sums target_counts PacklightError from_pickle",
+    "packlight": "Backbone make_batch share_prefixes sequence_sums target_counts PacklightError from_pickle "
+    "savings Savings",
     "datamodules": "PreferenceDM NashPreferenceDM ArenaDM ProcessRewardDM CriticDM SupervisedDM GSM8KDM PretokenizedDM "
     "BaseDM TaskDataset Collator TokenCollator Example Tokens Row Batch Needs target_mask read_messages read_pair "
     "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least "
@@ -156,9 +157,14 @@ def test_only_one_file_uses_private_names_of_lightning():
 
 
 def test_nothing_is_decided_by_stack_frames_bytecode_or_the_module_of_a_class():
-    """A record names a class by its module, and one class tells transformers its own. Neither is a decision."""
+    """A record names a class by its module, and one class tells transformers its own. Neither is a decision.
+
+    The engine asks where a function was written, as nothing else tells a library's loss or hook from a user's.
+    """
     signs = {"currentframe", "_getframe", "f_locals", "f_back", "__code__", "__module__"}
     assert {module: found for module in MODULES if (found := names_in(module) & signs)} == {
+        "packlight.known_losses": {"__module__"},
+        "packlight.stock_calls": {"__module__"},
         "datamodules.resume.record": {"__module__"},
         "tasks.weights.loading": {"__module__"},
     }

@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, DataCollatorWithFlattening
 
 from packlight import Backbone, PacklightError, make_batch, share_prefixes
 from tests.backbone.trainers import padded
@@ -119,19 +119,24 @@ def with_hole(model, call):
     call["attention_mask"][0, 4] = 0
 
 
-def packed(model, call):
+def packed(model, call, **changes):
     call |= {"attention_mask": None, "position_ids": torch.arange(42).remainder(20).expand(5, -1), "use_cache": False}
+    call |= changes
 
 
 @pytest.mark.parametrize(
     "alter, reason",
     [
         (with_hole, "padding between its tokens"),
-        (packed, "packed already"),
+        (lambda model, call: packed(model, call, use_cache=None), "lets sequences see each other"),
+        (lambda model, call: packed(model, call, attention_mask=torch.ones(5, 42)), "lets sequences see each other"),
+        (lambda model, call: packed(model, call, seq_idx=torch.zeros(5, 42)), "mark different sequences"),
+        (lambda model, call: packed(model, call, cu_seq_lens_q=torch.tensor([0, 210])), "mark different sequences"),
+        (lambda model, call: packed(model, call, position_ids=torch.arange(3, 45)[None]), "tokens from 0"),
         (lambda model, call: call.update(is_causal=False), "sees the whole sequence"),
         (lambda model, call: call.update(labels=call["input_ids"]), "a label is predicted from padding"),
         (lambda model, call: model.eval(), "they return a cache"),
-        (lambda model, call: call.update(use_cache=True), ""),
+        (lambda model, call: call.update(use_cache=True), "they return a cache"),
         (lambda model, call: call.update(inputs_embeds=torch.ones(5, 42, 32), input_ids=None), "given inputs_embeds"),
         (lambda model, call: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.5), "has dropout"),
         (lambda model, call: model.model.norm.register_forward_hook(lambda m, i, o: o.flip(0)), "a forward hook"),
@@ -142,6 +147,21 @@ def test_a_call_that_sharing_would_change_runs_the_stock_code(tiny, log, alter, 
     model, call = AutoModelForCausalLM.from_pretrained(tiny).train(), padded(SEQUENCES)
     alter(model, call)
     assert not shares(model, call) and reason in log.text
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_packed_rows_give_the_stock_result_and_share_if_the_stock_model_keeps_them_apart(tokenizer, family, is_marked):
+    model, rows = load(tokenizer, family), [{"input_ids": ids} for ids in SEQUENCES]
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=is_marked, return_seq_idx=is_marked)
+    call = collate(rows) | {"use_cache": False}
+    try:
+        model(**call)
+    except (TypeError, ValueError):
+        pytest.skip("the stock model takes no such call")
+    is_shared = shares(model, call)
+    assert is_shared or family not in ("llama", "qwen2", "qwen3", "mistral", "mixtral", "gemma3_text")
+    assert not is_shared or family not in ("mamba", "bloom")
 
 
 def test_a_biased_convolution_is_not_shared_under_left_padding(tokenizer):

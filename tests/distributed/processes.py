@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,13 @@ def torchrun(*flags):
     return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *flags]
 
 
+def installed_apart(name):
+    """The environment in which a process finds this package, which `make test` installs beside the others."""
+    if not (folder := ROOT / ".venv/apart" / name).exists():
+        pytest.skip(f"{name} is not installed. Run `make .venv/apart`.")
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+
+
 def as_python(words, env, log):
     assert "tests.warm" in sys.modules, "the server hides an error in its imports"
     os.setsid()
@@ -44,6 +52,7 @@ def as_python(words, env, log):
         os.dup2(file.fileno(), 2)
     os.environ.clear()
     os.environ.update(env)
+    sys.path[:0] = env["PYTHONPATH"].split(os.pathsep)
     rank_zero_only.rank = int(env.get("RANK", 0))  # Lightning reads this when it is imported.
     multiprocessing.set_start_method("fork", force=True)
     sys.argv = words[words[0] == "-m" :]
@@ -94,10 +103,10 @@ def run(*words, status=0, **options):
 
 
 @contextlib.contextmanager
-def two_ranks(*words):
+def two_ranks(*words, env=()):
     """Starts both ranks of one machine with the variables that torchrun sets, and waits for them at the block's end."""
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GROUP_RANK": "0", "TORCHELASTIC_RUN_ID": "a"}
-    env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GROUP_RANK": "0", **dict(env)}
+    env |= {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     with contextlib.ExitStack() as stack:
         ranks = [stack.enter_context(Process(*words, env={**env, "RANK": n, "LOCAL_RANK": n})) for n in "01"]
         yield ranks

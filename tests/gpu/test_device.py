@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM
+from packlight.body_routes import BodyView
 from packlight.kernel_checks import kernel_fault
 from packlight.proof import Proof
 from packlight.routes import tree
@@ -195,5 +196,5 @@ def test_shared_prefixes_use_the_fused_kernel_under_a_trainers_autocast():
     call = {name: tensor.cuda() for name, tensor in padded([[*range(9, 60), n] for n in range(4)] + [[5, 6]]).items()}
     with torch.autocast("cuda", torch.bfloat16):
         assert share_prefixes(shared)(**call).loss.item() == pytest.approx(stock(**call).loss.item(), rel=0.01)
-        assert Proof(ModelView(shared)).verdict("shared", 52).fused
+        assert Proof(BodyView(shared)).verdict("shared", 52).fused
         assert torch.equal(*shared(**call).logits[-1, -2:])  # Padding was not computed.

@@ -1,0 +1,44 @@
+"""Tells a trainer's logs what sharing has saved, and says why if a run has saved little."""
+
+from typing import Any
+
+import torch
+
+from packlight.counting import Savings, counts_of
+from packlight.ranks import Log, rank_and_count
+from packlight.stock_calls import MOST_COMPUTED
+
+TOKEN_RATIO = "packlight/token_ratio"
+_NEVER_CALLED = (
+    "torch.compile and DataParallel run the stock code. Leave torch_compile off, and give each GPU a process"
+)
+
+
+class TokenRatio:
+    """The padded and the computed tokens of a trainer's models, summed over the ranks."""
+
+    def __init__(self) -> None:
+        self._total = self._logged = Savings()
+
+    def add_up(self, trainer: Any) -> None:
+        """All ranks must call this. `log` cannot do it, because a script may log on its first rank alone."""
+        counts = counts_of(trainer)
+        tokens = [counts.padded_tokens, counts.computed_tokens]
+        if rank_and_count()[1] > 1:
+            tokens = trainer.accelerator.reduce(torch.tensor(tokens, device=trainer.args.device), "sum").tolist()
+        self._total = Savings(padded_tokens=tokens[0], computed_tokens=tokens[1])
+
+    def since_last_log(self) -> float:
+        """If nothing has been computed since, as for the summary that ends a run, this is the whole run's ratio."""
+        before, now, self._logged = self._logged, self._total, self._total
+        computed = now.computed_tokens - before.computed_tokens
+        return (now.padded_tokens - before.padded_tokens) / computed if computed else now.token_ratio
+
+    def explain_if_low(self, trainer: Any, log: Log) -> None:
+        ratio, counts = self._total.token_ratio, counts_of(trainer)
+        if ratio * MOST_COMPUTED >= 1 or (counts.shared_calls and not counts.reasons):
+            return
+        cause = _NEVER_CALLED
+        for reason, calls in counts.reasons.most_common(1):
+            cause = f"{calls:,} of {counts.shared_calls + counts.stock_calls:,} calls were not shared, because {reason}"
+        log.once(f"Prefix sharing saved only {1 - 1 / ratio:.0%} of this run's tokens: {cause}.")
