@@ -10,7 +10,7 @@ from datamodules.critic import CriticDM
 from datamodules.feedback import FeedbackDM
 from datamodules.formats.answers import read_answers, read_feedback, read_prompt
 from datamodules.formats.battles import read_battle
-from datamodules.formats.context import Prompt, context_as_text, with_context
+from datamodules.formats.context import Prompt, as_plain_texts, context_as_text, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
 from datamodules.formats.messages import read_messages
 from datamodules.formats.pairs import read_pair
@@ -23,6 +23,7 @@ from datamodules.nash import NashPreferenceDM
 from datamodules.preference import PreferenceDM
 from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
+from datamodules.rating import RatingDM
 from datamodules.sources.row import Row
 from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.supervised import SupervisedDM
@@ -50,6 +51,7 @@ __all__ = [
     "PretokenizedDM",
     "ProcessRewardDM",
     "Prompt",
+    "RatingDM",
     "Row",
     "Spellings",
     "SupervisedDM",
@@ -57,6 +59,7 @@ __all__ = [
     "TokenCollator",
     "Tokens",
     "TooLong",
+    "as_plain_texts",
     "check_at_least",
     "check_choice",
     "context_as_text",

@@ -215,6 +215,13 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             encoder.prefers_text = prefers_text
             self.prepared_splits.close()
 
+    def open_to_predict(self, module: Any, checkpoint: RunRecord) -> None:
+        """Takes the options that a Trainer's `predict` would, for rows that are then given in memory."""
+        if checkpoint is not NO_RUN:
+            self.follow_run(checkpoint)
+        self._take_options("predict", module)
+        self.serve(module)
+
     def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
         """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
         self._resumption.keep_plan(trainer)  # Under FSDP, this is asked before the checkpoint is restored.

@@ -11,7 +11,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, target_mask
 from datamodules.core.errors import BadRow
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.context import context_as_text
+from datamodules.formats.context import as_plain_texts, context_as_text
 from datamodules.formats.prm800k import read_prm800k
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
@@ -43,6 +43,11 @@ class CriticDataset(TaskDataset):
             ]
             context += step.taken.text + "\n" if step.taken else ""
         return examples
+
+    @classmethod
+    def row_of_answer(cls, answer: dict[str, Any]) -> dict[str, Any]:
+        row = as_plain_texts(answer)
+        return {"continuation": row.pop("completion"), **row}
 
     def labels(self, example: Example) -> Iterable[str]:
         return [f"{rating:g}" for rating in np.ravel(example.values["rating"]) if rating.is_integer()]

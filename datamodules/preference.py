@@ -76,7 +76,10 @@ class PreferenceDataset(ScoresSamples):
         sides = (*Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.BATTLE, *Spellings.SIGNED_PREFERENCE)
         if self.split != "predict" or row.peek(*sides) is not None:
             return False
-        return row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION, *Spellings.COMPLETION)
+        return (
+            row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION)
+            or row.peek(*Spellings.COMPLETION) is not None
+        )
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         if self.samples(row):

@@ -12,7 +12,7 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, target_mask
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Example
-from datamodules.formats.context import context_as_text
+from datamodules.formats.context import as_plain_texts, context_as_text
 from datamodules.formats.prm800k import read_prm800k
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
@@ -80,6 +80,15 @@ class ProcessRewardDataset(TaskDataset):
         tokens = tokens.without(bool(text.bos) + np.arange(len(tokens) - limit))
         good, classes = zip(*labels[:kept], strict=True)
         return [Example([tokens], {"step_labels": good, "step_classes": classes}, problem, context=context)]
+
+    @classmethod
+    def row_of_answer(cls, answer: dict[str, Any]) -> dict[str, Any]:
+        """Each line of a text is a step. A list of strings has the steps as they are."""
+        row = as_plain_texts(answer)
+        if isinstance(answer["prompt"], list) and isinstance(row["prompt"], str):
+            row["prompt"] = row["prompt"].removesuffix("\n")  # The first step begins a new line.
+        steps = row.pop("completion")
+        return {"completions": list(filter(str.strip, steps.splitlines())) if isinstance(steps, str) else steps, **row}
 
     def weight(self, example: Example) -> int:
         return int(example.sequences[0].supervised.sum())

@@ -156,10 +156,10 @@ def tree_attention(
         return NodeAttention.apply(*heads, paths.nodes, scaling).transpose(1, 2), None
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
 
-    if paths.in_place and is_plain and paths.keys.shape[0] > KEYS_PER_SLOT * key.shape[0]:
+    is_wide = paths.in_place and is_plain and paths.keys.shape[0] > KEYS_PER_SLOT * key.shape[0]
+    if is_wide and (calls := paths.planned(Paths.kernel_calls, query.device)):
         if not _VARLEN_GROUPS_HEADS:
             key, value = _ungrouped(key, query), _ungrouped(value, query)
-        calls = paths.planned(Paths.kernel_calls, query.device)
         return InPlaceAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), calls, scaling)[None], None
 
     def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

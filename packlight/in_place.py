@@ -40,7 +40,10 @@ class KernelCall(NamedTuple):
 
 
 def plan(nodes: list[Node], device: torch.device) -> list[KernelCall]:
-    """The causal call, which has every slot as a query, and then one for each level of cuts."""
+    """The causal call, which has every slot as a query, and then one for each level of cuts.
+
+    There are none if that would copy more than gathering does, as for a chain of turns that each branch off the last.
+    """
     parents = parents_of(nodes)
     copies = dict.fromkeys(nodes, 0)
     for node in reversed(nodes):  # Children come first.
@@ -55,7 +58,10 @@ def plan(nodes: list[Node], device: torch.device) -> list[KernelCall]:
         return sum(_size(keys) for runs in calls for _, keys in runs) <= KEYS_PER_SLOT * nodes[-1].end
 
     cuts = set(ranked[: bisect_left(range(len(ranked)), True, key=fits)])
-    return [_call(runs, not level, device) for level, runs in enumerate(_runs(nodes, parents, cuts))]
+    calls = _runs(nodes, parents, cuts)
+    if _copied(calls) >= _copied(_runs(nodes, parents, ())):
+        return []
+    return [_call(runs, not level, device) for level, runs in enumerate(calls)]
 
 
 def _runs(nodes: list[Node], parents: dict[Node, Node], cuts: Collection[Node]) -> list[list[tuple[Spans, Spans]]]:
@@ -73,6 +79,11 @@ def _runs(nodes: list[Node], parents: dict[Node, Node], cuts: Collection[Node]) 
         if node in cuts:
             calls[levels[node]].append(([(node.stop, node.end)], since_cut[node]))
     return [calls[level] for level in sorted(calls)]
+
+
+def _copied(calls: list[list[tuple[Spans, Spans]]]) -> int:
+    """A key comes with its value, and a query with its output."""
+    return sum(_size(queries) + _size(keys) for runs in calls for queries, keys in runs)
 
 
 def _size(spans: Spans) -> int:

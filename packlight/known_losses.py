@@ -3,17 +3,18 @@
 A loss is known only if the code that computes it is a library's own, in a release that Packlight was tested with.
 """
 
+import inspect
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from packaging.specifiers import SpecifierSet
 
+from packlight.patching import WrappedMethod
 from packlight.view import is_peft, transformers_model_in
 
 TESTED_TRL = SpecifierSet(">=1.17,<1.22")
-OUR_METHODS = "_packlight_methods"
-"""The attribute of a trainer that has the wrappers which Packlight has put around its class's methods, by name."""
 _PLAIN, _SFT = "transformers.trainer", "trl.trainer.sft_trainer"
 _GRPO, _RLOO = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
 _LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
@@ -24,6 +25,20 @@ _GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo", "b
 def why_trl_is_unknown() -> str:
     version = sys.modules["trl"].__version__
     return "" if version in TESTED_TRL else f"Packlight knows the releases {TESTED_TRL} of TRL, and this is {version}"
+
+
+def is_librarys(trainer: Any, method: str) -> bool:
+    """Whether a trainer's method, and each decorator around it, is code of transformers or of TRL."""
+    own = vars(trainer).get(method)
+    if own is not None and not (isinstance(own, WrappedMethod) and own.replaces is None):
+        return False
+    folders = [
+        Path(inspect.getfile(sys.modules[name])).parent for name in ("transformers", "trl") if name in sys.modules
+    ]
+    function = getattr(type(trainer), method)
+    while inspect.isfunction(function) and any(map(Path(inspect.getfile(function)).is_relative_to, folders)):
+        function = getattr(function, "__wrapped__", None)
+    return function is None
 
 
 def why_rows_need_own_draws(trainer: Any) -> str:
@@ -53,8 +68,7 @@ def _why_not_a_sum(trainer: Any, methods: tuple[str, ...]) -> str:
     if module != _PLAIN and (reason := why_trl_is_unknown()):
         return reason
     for method in filter(lambda method: hasattr(trainer, method), methods):
-        is_replaced = vars(trainer).get(method) is not vars(trainer)[OUR_METHODS].get(method)
-        if is_replaced or getattr(type(trainer), method).__module__ not in (module, _PLAIN):
+        if not is_librarys(trainer, method) or getattr(type(trainer), method).__module__ not in (module, _PLAIN):
             return f"this {name} has a {method} of its own"
     if module in (_PLAIN, _SFT):
         return _why_not_cross_entropy(trainer, trainer.args.loss_type if module == _SFT else "nll")
@@ -76,4 +90,4 @@ def _why_not_cross_entropy(trainer: Any, loss_type: str) -> str:
 
 def loss_module(trainer: Any) -> str:
     """The module whose code computes the loss, which a subclass or a patch may have replaced."""
-    return type(trainer).compute_loss.__module__
+    return getattr(type(trainer).compute_loss, "__module__", "")

@@ -1,8 +1,9 @@
-"""Changes an object for the length of a block, where a library offers no hook."""
+"""Changes an object where a library offers no hook."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 
 @contextmanager
@@ -19,3 +20,22 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             put(name, before[name])
         elif name in vars(owner):
             delattr(owner, name) if isinstance(owner, type) else vars(owner).pop(name)
+
+
+class WrappedMethod:
+    """Runs one object's method inside a context. It follows the object into a copy, and a later patch of its class."""
+
+    def __init__(self, owner: object, name: str, around: Callable[..., AbstractContextManager[Any]]) -> None:
+        """`around` is given the method's arguments."""
+        self._owner, self.__name__, self._around = owner, name, around
+        self.replaces = vars(owner).get(name)
+        """The function that the object had in place of its class's method, if it had one."""
+        vars(owner)[name] = self
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.replaces or getattr(type(self._owner), self.__name__).__get__(self._owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._around(*args, **kwargs):
+            return self.__wrapped__(*args, **kwargs)

@@ -26,6 +26,7 @@ from packlight.layouts import FLAT_LAYOUTS, arrange
 from packlight.passes import with_own_gradients
 from packlight.ranks import Log
 from packlight.sequences import to_device
+from packlight.survey import survey_of
 from packlight.view import ModelView, is_encoder, is_out_of_memory
 
 FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
@@ -69,13 +70,15 @@ class Proven:
     trainable_kernels: dict[Any, bool] = field(default_factory=dict)
     """For each kernel from the hub that the model has had, whether its gradients are right."""
     log: Log = field(default_factory=Log)
+    modules: object = None
+    """Identifies the modules that the body had when the verdicts were found."""
 
 
 _PROVEN: WeakKeyDictionary[Any, dict[Any, Proven]] = WeakKeyDictionary()
 
 
 class Proof:
-    """Gives a model's verdicts. They are remembered for as long as the model lives, so each probe runs once."""
+    """Gives a model's verdicts. They are remembered until one of its modules is added, removed or replaced."""
 
     def __init__(self, view: ModelView) -> None:
         """With a `BodyView`, the verdicts are on the body's hidden states, and otherwise on the model's outputs."""
@@ -85,6 +88,9 @@ class Proof:
         setting = type(view), view.device, *precision, *getattr(view.model, "peft_config", ())
         self._proven = _PROVEN.setdefault(view.model, {}).setdefault(setting, Proven())
         self.log = self._proven.log
+        survey = view.survey if isinstance(view, BodyView) else survey_of(view.body)
+        if self._proven.modules is not survey.identity:
+            self._proven.modules, self._proven.verdicts = survey.identity, {}
 
     def verdict(self, form: str, longest: int) -> Verdict:
         """The verdict on a batch of this form whose longest sequence has this many tokens."""
@@ -101,6 +107,10 @@ class Proof:
         verdict = self._proven.verdicts[form]
         fault = verdict.fault or _length_fault(view.config, form, longest, verdict.has_window)
         return Verdict(fault) if fault else verdict
+
+    @property
+    def is_new(self) -> bool:
+        return not self._proven.verdicts
 
     def prove(self, *forms: str) -> None:
         """The ranks of a sharded model can only run it together, so they prove all forms that any of them may need."""

@@ -4,12 +4,13 @@ usage: python -m packlight.run SCRIPT [ARGUMENTS]
        python -m packlight.run -m MODULE [ARGUMENTS]
 """
 
+import builtins
 import os
 import runpy
 import sys
 from functools import wraps
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,8 +56,9 @@ def _run_script(script: Path) -> None:
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)
     module = sys.modules["__main__"] = ModuleType("__main__")
-    module.__file__ = os.path.abspath(script)
-    exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
+    file = os.path.abspath(script)
+    vars(module).update(__file__=file, __builtins__=builtins, __loader__=SourceFileLoader("__main__", file))
+    exec(compile(script.read_bytes(), file, "exec"), vars(module))
 
 
 def main() -> None:

@@ -37,8 +37,8 @@ _FORM_FAULTS = {
     SHIFTED: "the model's results depend on the padding on the left: {}. Pad on the right, or pass position_ids",
 }
 _LITTLE_IN_COMMON = (
-    "their rows have little in common, and little padding. Put rows that begin alike into the same batch, and prefer "
-    "a larger batch to gradient accumulation"
+    "their rows have little in common, and little padding. Rows share only within a micro-batch, so raise "
+    "per_device_train_batch_size, in GRPO to a multiple of num_generations, and keep rows that begin alike together"
 )
 
 
@@ -169,16 +169,16 @@ def blank_part(part: str) -> Any:
 
 def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
     """What the stock body would return for these arguments."""
+    stock_calls.check_parallelism(view)
     proof = Proof(view)
-    if view.gathers_weights:  # Another rank may be able to share its call, and it cannot run a probe without this one.
-        stock_calls.check_model(view, arguments)
-        proof.prove(*STOCK_FORMS, "shared", "tokenwise")
+    if view.gathers_weights and proof.is_new:  # Another rank may share its call, and cannot run a probe alone.
+        with stock_calls.without_users_hooks(view):
+            proof.prove(*STOCK_FORMS, "shared", "tokenwise")
     rows = stock_calls.rows_of(view, arguments)
     arranged = arrange(rows.sequences, "shared")
     if arranged.shape[1] > MOST_COMPUTED * rows.ids.size:
         raise NotExact(_LITTLE_IN_COMMON)
-    if not view.gathers_weights:
-        stock_calls.check_model(view, arguments)
+    stock_calls.check_model(view, arguments)
     stock_calls.check_reads(view, rows)
     if routes.has_stretched_rope(view):
         raise NotExact("an earlier call was longer than the model's limit, and has stretched its rotary embedding")
@@ -241,6 +241,6 @@ def _refuse_gradient(gradient: Tensor) -> None:
     if (gradient.abs() > 0).any():
         raise PacklightError(
             "The loss depends on the model's outputs at padding, which share_prefixes does not compute. Leave those "
-            "places out of the loss, and pad on the right, so that no first token is predicted from padding. Or give "
-            "share_prefixes the trainer, whose labels it then sees."
+            "places out of the loss with the attention mask, and pad on the right, so that no first token is predicted "
+            "from padding. If the loss is meant to read them, train without share_prefixes."
         )

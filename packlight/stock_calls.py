@@ -37,6 +37,8 @@ _SCORED: ContextVar[Tensor | None] = ContextVar("scored", default=None)
 """The places whose outputs the loss will read, if the labels have been seen."""
 _OWN_DRAWS = ContextVar("own_draws", default="share_prefixes has not been given a trainer whose loss it knows")
 """Why each row needs a dropout draw of its own. It is empty while rows may share the draw of their common prefix."""
+_TRUSTS_MASKS = ContextVar("trusts_masks", default=True)
+"""Whether a call without gradients may count on its caller to leave out the padding."""
 
 
 class NotExact(Exception):
@@ -156,6 +158,10 @@ def own_draws(reason: str) -> AbstractContextManager[None]:
     return _setting(_OWN_DRAWS, reason)
 
 
+def trusting_masks(is_trusted: bool) -> AbstractContextManager[None]:
+    return _setting(_TRUSTS_MASKS, is_trusted)
+
+
 @contextmanager
 def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
@@ -177,9 +183,11 @@ def check_reads(view: BodyView, rows: PaddedRows) -> None:
         raise NotExact(
             "a label is predicted from padding. Give the label -100 to padding, and to a first token that follows it"
         )
-    elif scored is None and torch.is_grad_enabled() and not rows.mask.all() and is_frozen(view.base):
+    if torch.is_grad_enabled() and not rows.mask.all() and is_frozen(view.base):
         # No gradient would come back to show that a loss, such as that of a head of the user's, has read the padding.
         raise NotExact("the model is frozen while gradients are on. If you need none, call it under torch.no_grad()")
+    if not (torch.is_grad_enabled() or rows.mask.all() or _TRUSTS_MASKS.get()):
+        raise NotExact("the trainer's own loss may read their padding. They are shared once its model's calls are")
 
 
 def is_frozen(model: nn.Module) -> bool:
@@ -187,9 +195,28 @@ def is_frozen(model: nn.Module) -> bool:
     return not any(weight.requires_grad for part in parts for weight in part.parameters())
 
 
+def check_parallelism(view: BodyView) -> None:
+    """This comes to the same result on all ranks."""
+    if view.survey.of_kind(_is_fsdp1) or _divides_each_call(view):
+        raise NotExact("the model runs under FSDP1, or tensor or sequence parallelism. Use FSDP2, ZeRO or DDP")
+
+
+@contextmanager
+def without_users_hooks(view: BodyView) -> Iterator[None]:
+    """For a proof that all ranks must run alike, though one of them may have a hook that expects real batches."""
+    tables = [table for _, module in view.hooked for table in (module._forward_pre_hooks, module._forward_hooks)]
+    hooks = [(table, key, hook) for table in tables for key, hook in table.items() if not _is_harmless(hook)]
+    for table, key, _ in hooks:
+        table[key] = lambda *_: None
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
+
+
 def check_model(view: BodyView, arguments: dict[str, Any]) -> None:
-    """Looks at what may change from one call to the next, which the proof cannot remember. It reads no tokens, and so
-    comes to the same result on all ranks."""
+    """Looks at what may change from one call to the next, which the proof therefore cannot remember."""
     is_unused = arguments.get("use_cache") is None and (view.body.training or view.is_classifier)
     if _wants_cache(view, arguments) and not is_unused:
         raise NotExact("they return a cache. Pass use_cache=False if you need none")
@@ -197,8 +224,6 @@ def check_model(view: BodyView, arguments: dict[str, Any]) -> None:
         raise NotExact("every token sees the whole sequence. Only a causal model can share")
     if getattr(view.config, "output_attentions", False):
         raise NotExact("they return attention weights. Turn output_attentions off")
-    if view.survey.of_kind(_is_fsdp1) or _divides_each_call(view):
-        raise NotExact("the model runs under FSDP1, or tensor or sequence parallelism. Use FSDP2, ZeRO or DDP")
     reason = _OWN_DRAWS.get() or ("router logits make a loss over all rows" * wants_router_logits(view, arguments))
     for name, _ in view.survey.random(view.body) if reason else ():
         raise _needs_own_draws(name, reason)

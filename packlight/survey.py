@@ -38,6 +38,7 @@ class Survey:
         self._named = [(name, module) for name, module in everything[1:] if type(module) not in _NEVER_CALLED]
         self._attributes = [vars(module) for _, module in self._named]
         self._rates = [(name, module, rates) for name, module in self._named if (rates := _names_of_rates(module))]
+        self.identity = object()
         self._found: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

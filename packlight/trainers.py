@@ -3,93 +3,97 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import wraps
 from typing import Any
 
 from packlight import stock_calls
-from packlight.counting import count_for
+from packlight.counting import count_for, counts_of
 from packlight.errors import PacklightError
-from packlight.known_losses import OUR_METHODS, why_rows_need_own_draws, why_trl_is_unknown
-from packlight.patching import replaced
+from packlight.known_losses import is_librarys, why_rows_need_own_draws, why_trl_is_unknown
+from packlight.patching import WrappedMethod, replaced
 from packlight.ranks import Log
 from packlight.regrouping import keeping_groups
 from packlight.trainer_logs import TOKEN_RATIO, TokenRatio
 from packlight.view import transformers_model_in
 
-Around = Callable[..., AbstractContextManager[Any]]
-"""Takes a method's arguments, and gives the context in which the method runs."""
+_COVER = "_packlight_cover"
 
 
 def cover(trainer: Any, share: Callable[[Any], None]) -> None:
     """Calls `share` on each model that the trainer has or will get, and tells the models what its loss needs."""
     share(trainer.model)
-    _share_all(trainer, share)
-    if OUR_METHODS in vars(trainer):
-        return
-    vars(trainer)[OUR_METHODS] = {}
-    log, ratio = Log(), TokenRatio()
+    if _COVER not in vars(trainer):
+        vars(trainer)[_COVER] = _Cover(trainer, share)
+    vars(trainer)[_COVER].share_all()
+
+
+class _Cover:
+    """The contexts in which a trainer's methods run. Each takes its method's arguments."""
+
+    def __init__(self, trainer: Any, share: Callable[[Any], None]) -> None:
+        self._trainer, self._share, self._log, self._ratio = trainer, share, Log(), TokenRatio()
+        contexts: dict[str, Any] = {
+            "train": self.training,
+            "_prepare_inputs": self.preparing_inputs,
+            "compute_loss": self.computing_loss,
+            "compute_ref_log_probs": self.running_models,
+            "_get_per_token_logps_and_entropies": self.running_models,
+            "store_flos": self.adding_up,  # All ranks run this method or the next one before the trainer logs.
+            "evaluation_loop": self.adding_up,
+            "log": self.logging,
+        }
+        for name, context in contexts.items():
+            if hasattr(trainer, name):
+                WrappedMethod(trainer, name, context)
+
+    def share_all(self) -> None:
+        """A model may come late, in a constructor or from `model_init`. Functions and encoders are left out."""
+        trainer = self._trainer
+        for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())):
+            if (base := transformers_model_in(model)) is not None:
+                with suppress(PacklightError):
+                    self._share(base)
+                    count_for(trainer, base)
 
     @contextmanager
-    def running_models(*_: Any, **__: Any) -> Iterator[None]:
-        _share_all(trainer, share)
-        with stock_calls.own_draws(why_rows_need_own_draws(trainer)), _head_at_labels_only(trainer, log):
+    def training(self, *_: Any, **__: Any) -> Iterator[None]:
+        yield
+        self._ratio.explain_if_low(self._trainer, self._log)
+
+    def preparing_inputs(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
+        self.share_all()
+        return keeping_groups(self._trainer, self._log)
+
+    @contextmanager
+    def computing_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Iterator[None]:
+        """With label smoothing or a loss function of its own, a trainer keeps the labels from the model.
+
+        A user's loss may read padding. Only a shared call with gradients would show that, so other calls wait for one.
+        """
+        policy = transformers_model_in(self._trainer.model)
+        is_trusted = is_librarys(self._trainer, "compute_loss") or bool(policy and counts_of(policy).shared_calls)
+        with self.running_models(), stock_calls.scoring(inputs), stock_calls.trusting_masks(is_trusted):
             yield
 
     @contextmanager
-    def computing_loss(model: Any, inputs: Any, *_: Any, **__: Any) -> Iterator[None]:
-        # With label smoothing or a loss function of its own, a trainer keeps the labels from the model.
-        with running_models(), stock_calls.scoring(inputs):
+    def running_models(self, *_: Any, **__: Any) -> Iterator[None]:
+        self.share_all()
+        with (
+            stock_calls.own_draws(why_rows_need_own_draws(self._trainer)),
+            _head_at_labels_only(self._trainer, self._log),
+        ):
             yield
 
-    def preparing_inputs(*_: Any, **__: Any) -> AbstractContextManager[None]:
-        _share_all(trainer, share)
-        return keeping_groups(trainer, log)
+    @contextmanager
+    def adding_up(self, *_: Any, **__: Any) -> Iterator[None]:
+        yield
+        self._ratio.add_up(self._trainer)
 
     @contextmanager
-    def adding_up(*_: Any, **__: Any) -> Iterator[None]:
+    def logging(self, logs: dict[str, float], *_: Any, **__: Any) -> Iterator[None]:
+        """The ratio is taken out again, as `evaluate` returns these metrics, and a search would optimize their sum."""
+        logs[TOKEN_RATIO] = self._ratio.since_last_log()
         yield
-        ratio.add_up(trainer)
-
-    def logging(logs: dict[str, float], *_: Any, **__: Any) -> AbstractContextManager[None]:
-        logs[TOKEN_RATIO] = ratio.since_last_log()
-        return nullcontext()
-
-    @contextmanager
-    def training(*_: Any, **__: Any) -> Iterator[None]:
-        yield
-        ratio.explain_if_low(trainer, log)
-
-    _wrap(trainer, computing_loss, "compute_loss")
-    _wrap(trainer, running_models, "compute_ref_log_probs", "_get_per_token_logps_and_entropies")
-    _wrap(trainer, preparing_inputs, "_prepare_inputs")
-    _wrap(trainer, adding_up, "store_flos", "evaluation_loop")  # All ranks run one of these before the trainer logs.
-    _wrap(trainer, logging, "log")
-    _wrap(trainer, training, "train")
-
-
-def _share_all(trainer: Any, share: Callable[[Any], None]) -> None:
-    """A trainer may get a model late, in its constructor or from `model_init`. Functions and encoders are left out."""
-    for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())):
-        if (base := transformers_model_in(model)) is not None:
-            with suppress(PacklightError):
-                share(base)
-                count_for(trainer, base)
-
-
-def _wrap(trainer: Any, around: Around, *names: str) -> None:
-    def wrapped(method: Any) -> Any:
-        @wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with around(*args, **kwargs):
-                return method(*args, **kwargs)
-
-        return wrapper
-
-    for name in filter(lambda name: hasattr(trainer, name), names):
-        is_of_class = name not in vars(trainer)
-        vars(trainer)[name] = wrapped(getattr(trainer, name))
-        if is_of_class:
-            vars(trainer)[OUR_METHODS][name] = vars(trainer)[name]
+        logs.pop(TOKEN_RATIO, None)
 
 
 def _head_at_labels_only(trainer: Any, log: Log) -> AbstractContextManager[None]:

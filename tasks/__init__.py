@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tasks.base import BaseTask
     from tasks.checkpoints.files import SaveBest
     from tasks.classifier import Classifier
+    from tasks.commands.scorer import Scorer
     from tasks.contract import check_contract
     from tasks.critic import Critic
     from tasks.distill import Distill
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tasks.metrics import Outcome
     from tasks.process_reward import ProcessRewardModel
     from tasks.reference.logprobs import add_reference
+    from tasks.regression import Regression
     from tasks.reward import RewardModel
     from tasks.sft import SFT
     from tasks.training.signals import SaveOnSigterm
@@ -50,7 +52,9 @@ _MODULES = {
     "Outcome": ".metrics",
     "ProcessRewardModel": ".process_reward",
     "add_reference": ".reference.logprobs",
+    "Regression": ".regression",
     "RewardModel": ".reward",
+    "Scorer": ".commands.scorer",
     "SFT": ".sft",
     "SaveOnSigterm": ".training.signals",
     "ShardedStrategy": ".weights.sharding",
@@ -69,10 +73,12 @@ __all__ = [
     "Groups",
     "Outcome",
     "ProcessRewardModel",
+    "Regression",
     "RewardModel",
     "SampleReplies",
     "SaveBest",
     "SaveOnSigterm",
+    "Scorer",
     "ShardedStrategy",
     "add_reference",
     "check_contract",

@@ -68,7 +68,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     answer_metric: ClassVar[str] = "loss"
     """The metric on which the answer of `compare` rests."""
     higher_is_better: ClassVar[Mapping[str, bool]] = MappingProxyType(
-        dict.fromkeys(("accuracy", "top1", "exact_match", "auroc", "spearman", "f1"), True)
+        dict.fromkeys(("accuracy", "top1", "exact_match", "auroc", "spearman", "pearson", "f1"), True)
         | dict.fromkeys(("loss", "log_loss", "nll", "perplexity", "mae", "calibration_error"), False)
     )
     """The metrics whose rise is always good, or always bad. `compare` calls any other only higher or lower."""
@@ -103,7 +103,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """The weights that LoRA does not train, but that the user had changed in memory when training began."""
         self._waiting_state: dict[str, Any] = {}
         self._lent_data: BaseDM | None = None
-        """Stands in for a Trainer's DataModule during an export."""
+        """Stands in for a Trainer's DataModule during an export, and in a `Scorer`."""
+        self._placement: tuple[str, torch.device] | None = None
+        """Stands in for a Trainer's precision and device in a `Scorer`."""
         self._has_begun = self._is_first_step = False
         self._ratio_check = RatioCheck()
         self._tallies: dict[str, Tally] = {}
@@ -213,6 +215,23 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             self._load()
             kept = export_model(self, data, folder, adapter, dtype, is_last_use=False)
         warn_of_rounding(kept, 'module.export(FOLDER, dtype="bfloat16")')
+
+    def load_to_predict(
+        self, data: BaseDM, checkpoint: dict[str, Any] | None, precision: str, device: torch.device
+    ) -> None:
+        """Readies a new module for `predict_step` with no Trainer, as a Trainer's `predict` would."""
+        self._lent_data, self._placement = data, (precision, device)
+        if checkpoint:
+            self.followed_checkpoint = RunRecord.read(checkpoint)
+        data.open_to_predict(self, self.followed_checkpoint)
+        if checkpoint:
+            self.on_load_checkpoint(checkpoint)
+            self.load_state_dict(checkpoint["state_dict"], strict=bool(self.strict_loading))
+        self._load()
+        self.model_weights.check_tokenizer(self.backbone, self.model_weights.name, data, is_training=False)
+        self.prepare_run("predict")
+        check_head(self.model_weights, self.backbone, is_predicting=True)
+        self.to(device).eval()
 
     # Setting up a run.
 
@@ -338,11 +357,11 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             else:
                 loss, outcome = self._loss(batch)
         if is_first and outcome.losses is not None:
-            check_term_count(batch, self.attached_data(), outcome.losses)
+            check_term_count(batch, self.attached_data(), outcome.term_count)
         ratio = batch.pop("sampler_ratio", None)
         if self.global_step == 0 and ratio is not None and self.attached_data().base_options.stored_logprobs == "check":
             self._ratio_check.add(batch, ratio)
-        self._tally("train", batch, Outcome(outcome.losses, outcome.means, unit=outcome.unit))
+        self._tally("train", batch, replace(outcome, ranked={}, ratios={}))
         self._throughput.add(self._tallies["train"], batch)
         return loss
 
@@ -417,7 +436,9 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             self.reference_models = ReferenceModels(self.model_weights)
         elif self._is_running:
             self._take_options()
-        if is_new or self._is_running:
+        if is_new and self._placement:
+            self.model_weights.place(*self._placement)
+        elif is_new or self._is_running:
             self.model_weights.adapt_to(trainer)
         if self._is_running:
             self.model_weights.prepare_run(self.trainer, is_sharded=self.device_mesh is not None)

@@ -34,6 +34,13 @@ class Outcome:
     unit: Unit | None = None
     """What each loss is for: an `example`, a `sequence`, a `target`, or a group's `answer` or ordered `pair`. Metrics
     of the same length have it too. Without it, the length decides, as long as only one unit fits."""
+    terms: Tensor | None = None
+    """If each loss is a sum of several terms, such as an example's ratings, how many terms each has."""
+
+    @property
+    def term_count(self) -> int:
+        """The number of terms in all the losses."""
+        return int(self.terms.sum()) if self.terms is not None else 0 if self.losses is None else self.losses.numel()
 
 
 class Units:
@@ -135,7 +142,9 @@ class Tally(Metric):
         columns: dict[str, tuple[Tensor, Tensor | None]] = {name: (v, None) for name, v in outcome.means.items()}
         if (losses := outcome.losses) is not None:
             weights = self._units.weights(batch, outcome)
-            columns["loss"] = losses if weights is None else losses.flatten() * weights, weights
+            terms = torch.ones_like(losses) if outcome.terms is None else outcome.terms
+            scale = 1 if weights is None else weights
+            columns["loss"] = losses.flatten() * scale, terms.flatten() * scale
         columns |= {**outcome.ratios, "examples": (batch["row"], None)}
         self._ratios.update(outcome.ratios)
         end = 0 if batch["filler"] else None

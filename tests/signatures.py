@@ -25,8 +25,9 @@ options of its base class too. The page is made from the docstrings.
 """
 NOT_FOR_USERS = {
     "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer "
-    "hub_commits run_needs served_splits origins validates",
-    "BaseTask": "last_outcome last_tally last_validation followed_checkpoint",
+    "open_to_predict hub_commits run_needs served_splits origins validates",
+    "BaseTask": "last_outcome last_tally last_validation followed_checkpoint load_to_predict",
+    "Scorer": "scores lines_apart compares_answers",
     "KTO": "warn_of_imbalance",
     "Row": "check_columns is_wanted unread",
     "Collator": "left_out count_terms",
@@ -78,8 +79,12 @@ def members(cls):
                 continue
         else:
             continue
-        is_inherited = any(hasattr(parent, name) for parent in cls.__bases__) and name != "forward"
-        if name.startswith("_") or is_inherited or name in NOT_FOR_USERS.get(cls.__name__, "").split():
+        is_inherited = any(hasattr(parent, name) for parent in cls.__bases__) and name not in ("forward", "__call__")
+        if (
+            (name.startswith("_") and name != "__call__")
+            or is_inherited
+            or name in NOT_FOR_USERS.get(cls.__name__, "").split()
+        ):
             continue
         if inspect.isfunction(member := getattr(cls, name, None)):
             yield f"- {call(name, member)}: {prose(text)}".removesuffix(": ")

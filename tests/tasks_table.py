@@ -20,6 +20,7 @@ TASKS = {
     "arena": (d.ArenaDM, t.Classifier, lambda: sample("arena")),
     "process": (d.ProcessRewardDM, t.ProcessRewardModel, lambda: sample("process_reward")),
     "critic": (d.CriticDM, t.Critic, lambda: sample("critic")),
+    "rating": (d.RatingDM, t.Regression, lambda: sample("rating")),
     "supervised": (d.SupervisedDM, t.SFT, lambda: sample("supervised")),
     "gsm8k": (d.GSM8KDM, t.SFT, lambda: sample("gsm8k")),
     "pretokenized": (d.PretokenizedDM, t.SFT, lambda: token_rows(48)),

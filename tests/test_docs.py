@@ -51,6 +51,12 @@ def test_the_commands_and_the_code_on_export(cli, shallow):
     torch.testing.assert_close(names["model"](ids).logits, whole(ids).logits)
 
 
+def test_the_command_and_the_code_on_scoring(cli, shallow):
+    run_commands(cli, "scoring.md", shallow)
+    exec(blocks("scoring.md", "python")[0], names := {})
+    assert names["best"] in names["answers"] and "rejected_reward" in names["lines"][0]
+
+
 def test_the_commands_on_runs(cli, shallow):
     run_commands(cli, "runs.md", shallow)
     assert list(Path("runs/dpo/tensorboard").glob("events*")) and Path("runs/dpo/test_results.json").exists()
@@ -91,7 +97,7 @@ def test_two_rounds_from_sampling_to_training(cli, shallow):
 
 def test_each_tasks_example_row_gives_the_sequence_that_is_shown():
     names = re.findall(r"```text.*?--data (\w+)", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
-    assert len(names) == 9
+    assert len(names) == 10
     for name, row, shown in zip(names, blocks("tasks.md", "json"), blocks("tasks.md", "text"), strict=True):
         (example,) = getattr(datamodules, name)(SMOL, [json.loads(row)]).inspect(show=1)["splits"]["train"]["shown"]
         text = "".join(f"⟦{part}⟧" if is_target else part for is_target, part in example["sequences"][0]["text"])

@@ -103,6 +103,25 @@ def _with_role(turn: Message) -> str:
     return f"{turn.role.capitalize()}: {turn.as_text()}"
 
 
+def as_plain_texts(answer: dict[str, Any]) -> dict[str, Any]:
+    """A `prompt` and a `completion` as strings, for a task that lays out its own text. Each turn gets a line.
+
+    A system turn becomes the row's `system`. Anything that is neither a string nor such turns is left as it is.
+    """
+
+    def is_turns(value: Any) -> bool:
+        return isinstance(value, list) and all(isinstance(t, dict) and isinstance(t.get("content"), str) for t in value)
+
+    plain, prompt, completion = dict(answer), answer["prompt"], answer["completion"]
+    if is_turns(prompt):
+        if prompt and prompt[0].get("role") == "system":
+            plain["system"], prompt = prompt[0]["content"], prompt[1:]
+        plain["prompt"] = "".join(f"{turn['content']}\n" for turn in prompt)
+    if is_turns(completion):
+        plain["completion"] = "\n".join(turn["content"] for turn in completion)
+    return plain
+
+
 def context_as_text(row: Row, text: str) -> str:
     """What `with_context` would add to a prompt, as text to put before it, for a task that uses no chat template.
 

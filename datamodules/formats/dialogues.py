@@ -43,12 +43,13 @@ class Dialogue(NamedTuple):
     """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
 
 
-def read_dialogue(row: Row, labelled: bool = True) -> Dialogue:
+def read_dialogue(row: Row, labelled: bool = True, drops_bad_replies: bool = True) -> Dialogue:
     """A row of any shape that `SupervisedDM` takes.
 
     If it is not `labelled`, the completion is empty, and the prompt is everything before a conversation's last reply.
+    A task that does not imitate its replies has no reason to drop those that are marked bad.
     """
-    if labelled:
+    if labelled and drops_bad_replies:
         drop_if_marked_bad(row)
     prompt, completion, tools, prompt_text = read_first_fit(_SHAPES, row, labelled)
     for turn in completion if isinstance(completion, list) else ():

@@ -27,9 +27,9 @@ from datamodules.preparing.parts import Part, joined
 from datamodules.preparing.runner import TaskRunner
 from datamodules.preparing.workers import available_cores, mapped
 from datamodules.sources.source import Source
-from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
 from datamodules.store.split import RowKeys, Split
-from datamodules.store.storage import Bundle, Entry, bounds_of
+from datamodules.store.storage import Bundle, Entry, bounds_of, store_in_memory
 from datamodules.text.tokenization import Tokenization
 from packlight import errors, layouts
 from packlight.errors import PacklightError
@@ -80,6 +80,19 @@ class Converter:
     def load(self, dataset: TaskDataset, parts: list[Part]) -> Split:
         sources = [source for part in parts for source in part.sources]
         return Split(dataset.split, joined(parts, sources, dataset, self.cores), sources, self.cache)
+
+    def in_memory(self, dataset: TaskDataset, sources: list[Source], groups_rows: bool) -> Split:
+        """The split of rows that are in memory, made in this process and without the cache."""
+        runner = TaskRunner(dataset, sources, self.tokenization, self.options, False, None, Path(), lambda example: [])
+        records = (
+            (at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields, Path())
+        )
+        entries = [Entry(number, source, record) for number, (source, record) in enumerate(records)]
+        bundles = [[entry] for entry in entries]
+        if groups_rows and isinstance(dataset, MultiRowDataset):
+            bundles = list(grouped(entries, dataset, runner.row, None))
+        store = store_in_memory([runner.chunk(bundles)] if bundles else [], columns_of(dataset), sources)
+        return Split(dataset.split, store, sources, Path())
 
     def hold_out(self, train: Split, parts: list[Part], dataset: TaskDataset, held: NDArray[np.bool_]) -> list[Split]:
         """Moves the `held` rows to a validation split. They are prepared again, as evaluation may differ.

@@ -8,6 +8,7 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from io import BytesIO
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,14 @@ _ALONE = 0
 
 
 def grouped(
-    entries: Iterable[Entry], dataset: MultiRowDataset, row_of: Callable[[Entry], Row], folder: Path
+    entries: Iterable[Entry], dataset: MultiRowDataset, row_of: Callable[[Entry], Row], folder: Path | None
 ) -> Iterator[Bundle]:
-    """The groups in the order of their first rows, each with its rows in input order."""
+    """The groups in the order of their first rows, each with its rows in input order.
+
+    With no `folder`, the rows wait in memory.
+    """
     keys, offsets = array("Q"), array("Q")
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with tempfile.TemporaryFile(dir=folder) if folder else BytesIO() as file:
 
         def load(place: int) -> Entry:
             file.seek(offsets[place])

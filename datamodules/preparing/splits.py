@@ -21,7 +21,7 @@ from datamodules.preparing.prepared import PreparedFolder, fixed_options
 from datamodules.preparing.workers import available_cores
 from datamodules.sources.cells import column_key
 from datamodules.sources.rules import Rules
-from datamodules.sources.source import Source, resolve
+from datamodules.sources.source import Source, resolve, source_of_rows
 from datamodules.splitting.duplicates import without_duplicates
 from datamodules.splitting.holdout import Holdout, Ints, Mask, check_holdout_column
 from datamodules.splitting.overlap import remembered, seen_rows, without_overlap
@@ -119,6 +119,23 @@ class Splits:
         if "train" in needed and self.has("val"):
             needed["val"] = self["val"]
         return [needed[name] for name in SPLITS if name in needed]
+
+    def in_memory(self, rows: Any, apart: dict[str, Any] | None = None) -> TaskDataset:
+        """Makes these rows the `predict` split, and writes nothing. A bad row is skipped, and the account has it.
+
+        With `apart`, which has task options to replace, no rows make a group, and of the rules only `defaults` holds.
+        """
+        options, rules = replace(self.options, bad_rows="skip"), self._rules
+        if apart is not None:
+            overlong = "drop" if options.overlong == "error" else options.overlong
+            options = replace(options, columns=None, where=None, relabel=None, overlong=overlong)
+            rules = rules_for(options, self._dataset_class)
+        dataset = self._new_dataset("predict")
+        vars(dataset.options).update(apart or {})
+        sources = [source_of_rows(rows, rules)]
+        dataset.prepared_split = Converter(self.tokenization, options, 1).in_memory(dataset, sources, apart is None)
+        self._opened["predict"] = dataset
+        return dataset
 
     def seen_examples(self, name: str) -> Ints:
         """The indices of a split's examples that overlap with the rows of the training split."""
@@ -238,6 +255,7 @@ class Splits:
                 split.subsets = split.named_subsets = subsets_of(split, self._metrics_by)
             check_declared_values(datasets[split.name], split)
             datasets[split.name].prepared_split = split
+            datasets[split.name].check_examples()
         self._name_unread_columns(splits)
         self._opened |= {split.name: datasets[split.name] for split in splits}
 

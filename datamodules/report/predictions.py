@@ -46,7 +46,7 @@ def write_predictions(
         with replacing(output, "w", encoding="utf-8", newline="") as file:
             _write_submission(file, split, results, submission_row)
     else:
-        write_lines(output, lambda: _lines(split, dataset, results))
+        write_lines(output, lambda: lines_of(split, dataset, results))
 
 
 def _results_of(split: Split, position: int, results: Results) -> list[Line]:
@@ -57,7 +57,7 @@ def _results_of(split: Split, position: int, results: Results) -> list[Line]:
     return list(filter(None, map(results, range(first, last))))
 
 
-def _lines(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Line]:
+def lines_of(split: Split, dataset: TaskDataset, results: Results) -> Iterator[Line]:
     usual = next(filter(None, map(results, range(len(split)))), {}).keys() - {"index"}
     unreached = "limit_predict_batches" if split.name == "predict" else "not_evaluated"
     superseded = dataset.superseded_fields if isinstance(dataset, MultiRowDataset) else ()

@@ -164,6 +164,14 @@ def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> lis
     return sources
 
 
+def source_of_rows(rows: Any, rules: Rules) -> Source:
+    """For a list of dicts, a `datasets.Dataset` or a DataFrame."""
+    if isinstance(rows, str | os.PathLike | Mapping):
+        raise PacklightError(f"Give the rows as a list of dicts, a Dataset or a DataFrame, and not {brief(rows)}.")
+    data = arrow.frame_rows(rows) if arrow.is_frame(rows) else rows if arrow.is_dataset(rows) else list(rows)
+    return Source(IN_MEMORY, data, rules, 0, None, 1)
+
+
 def _entries(spec: Any) -> list[Any]:
     is_list = isinstance(spec, list | tuple) and not _is_rows(spec)
     return [entry for item in spec for entry in _entries(item)] if is_list else [spec]

@@ -52,6 +52,9 @@ class TaskDataset(Dataset[Example]):
         """How many terms the example adds to the loss. A step's loss is the mean over all its terms."""
         return 1
 
+    def check_examples(self) -> None:
+        """May raise `PacklightError` for what only the whole split shows. Its examples can be read by index now."""
+
     def labels(self, example: Example) -> Iterable[str]:
         """The example's labels by name, from which `inspect` reports an imbalance."""
         return ()
@@ -81,6 +84,11 @@ class TaskDataset(Dataset[Example]):
     def generation_rewards(self, row: Row, completions: list[str]) -> list[float] | None:
         """A reward for each completion that `generate` has sampled, if the row holds what it takes to score them."""
         return None
+
+    @classmethod
+    def row_of_answer(cls, answer: dict[str, Any]) -> dict[str, Any]:
+        """The row that `Scorer` predicts on, from one with a `prompt` and a `completion`, each a text or messages."""
+        return answer
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
         """What the line of a row gets of its example's predicted `result`. The row gave these of the `sequences`."""

@@ -8,10 +8,11 @@ import json
 import mmap
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from io import BytesIO
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -176,25 +177,41 @@ def write_store(
     folder: Path, chunks: Iterable[Sealed], value_columns: dict[str, Column], sources: Sequence[Source]
 ) -> None:
     """Nothing is forced to the disk, as the checksums show any file that a power cut has left short."""
+    with ExitStack() as stack:
+        file_for = cache(lambda name: stack.enter_context((folder / name).open("wb")))
+        meta, checksums = _write_columns(file_for, chunks, value_columns, sources)
+    (folder / "meta.json").write_text(json.dumps(meta))
+    (folder / CHECKSUMS).write_text(json.dumps(checksums | {"meta.json": file_digest(folder / "meta.json")}))
+
+
+def store_in_memory(chunks: Iterable[Sealed], value_columns: dict[str, Column], sources: Sequence[Source]) -> "Store":
+    files: dict[str, BytesIO] = defaultdict(BytesIO)
+    meta, _ = _write_columns(files.__getitem__, chunks, value_columns, sources)
+    return Store(Path(), (meta, {name: file.getvalue() for name, file in files.items()}))
+
+
+def _write_columns(
+    file_for: Callable[[str], Any],
+    chunks: Iterable[Sealed],
+    value_columns: dict[str, Column],
+    sources: Sequence[Source],
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Gives what `meta.json` holds, and each column's checksum."""
     remarks = {Remark(): 0}
     digests: dict[str, Any] = defaultdict(xxhash.xxh3_128)
     counts: dict[str, int] = defaultdict(int)
     weights, is_weighted = xxhash.xxh3_128(), False
-    with ExitStack() as stack:
-        files: dict[str, Any] = {}
-        for columns, row_remarks in chunks:
-            columns["rows"]["remark"] = [remarks.setdefault(remark, len(remarks)) for remark in row_remarks]
-            if "examples" in columns:
-                weights.update(columns["examples"]["weight"].tobytes())
-                is_weighted |= bool((columns["examples"]["weight"] != 1).any())
-                columns["examples"]["row"] += counts["rows"]
-                columns["rows"]["example"][columns["rows"]["example"] >= 0] += counts["examples"]
-            for name, column in columns.items():
-                if name not in files:
-                    files[name] = stack.enter_context((folder / name).open("wb"))
-                files[name].write(column.data)
-                digests[name].update(column.data)
-                counts[name] += len(column)
+    for columns, row_remarks in chunks:
+        columns["rows"]["remark"] = [remarks.setdefault(remark, len(remarks)) for remark in row_remarks]
+        if "examples" in columns:
+            weights.update(columns["examples"]["weight"].tobytes())
+            is_weighted |= bool((columns["examples"]["weight"] != 1).any())
+            columns["examples"]["row"] += counts["rows"]
+            columns["rows"]["example"][columns["rows"]["example"] >= 0] += counts["examples"]
+        for name, column in columns.items():
+            file_for(name).write(column.data)
+            digests[name].update(column.data)
+            counts[name] += len(column)
     for name, count in counts.items():
         if name.startswith("sizes.") and count != counts["examples"]:
             raise ValueError(f"Only some examples have the value '{name[6:]}'; give NaN where it is missing.")
@@ -205,9 +222,7 @@ def write_store(
     described = {name: astuple(column) for name, column in value_columns.items()}
     meta: dict[str, Any] = {"counts": counts, "digest": digest, "remarks": list(remarks), "columns": described}
     meta["class_names"] = [source.class_names for source in sources]
-    (folder / "meta.json").write_text(json.dumps(meta))
-    checksums = {name: digest.hexdigest() for name, digest in digests.items()}
-    (folder / CHECKSUMS).write_text(json.dumps(checksums | {"meta.json": file_digest(folder / "meta.json")}))
+    return meta, {name: digest.hexdigest() for name, digest in digests.items()}
 
 
 def is_whole(folder: Path) -> bool:
@@ -222,9 +237,10 @@ def is_whole(folder: Path) -> bool:
 class Store:
     """Prepared rows and their examples. Rows that make one example together are neighbours, wherever they stood."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, held: tuple[dict[str, Any], dict[str, bytes]] | None = None) -> None:
+        """A store that is `held` in memory is given its `meta.json` and its columns, and reads no file."""
         self.folder = folder
-        meta = json.loads((folder / "meta.json").read_text())
+        meta, buffers = held or (json.loads((folder / "meta.json").read_text()), {})
         self.digest: str = meta["digest"]
         """Identifies what a model would be fed, whatever file or code version it came from."""
         self.class_names: list[dict[str, list[str]]] = meta["class_names"]
@@ -232,9 +248,9 @@ class Store:
         self._files = list(meta["counts"])
         self.remarks = list(map(_remark, meta["remarks"]))
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
-        self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count}
+        self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count and not held}
         for name in meta["counts"]:
-            self._columns[name] = np.frombuffer(self._maps.get(name, b""), _dtype(name, meta))
+            self._columns[name] = np.frombuffer((buffers or self._maps).get(name, b""), _dtype(name, meta))
         self._declared = {
             name: Column(u, d, tuple(shape), fill) for name, (u, d, shape, fill) in meta["columns"].items()
         }

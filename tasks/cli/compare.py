@@ -12,11 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from datamodules import BaseDM, GroupDM, PacklightError
+from datamodules import BaseDM, PacklightError
 from datamodules.core.errors import UnreadableRow
 from datamodules.core.ranks import from_first_rank
 from datamodules.core.urls import redacted
@@ -31,25 +30,20 @@ from tasks.cli.flags import Pairs, for_parser, given_by, pairs_of
 from tasks.cli.parsing import Evaluations
 from tasks.commands.compared import ComparedModel, ModelPair
 from tasks.commands.destinations import output_file
+from tasks.commands.judges import judged_by
+from tasks.commands.scorer import Scorer
 from tasks.commands.trainer import Commands
 from tasks.evaluation.comparison import Comparison
-from tasks.evaluation.judging import Answers, Judged, add_judgement
+from tasks.evaluation.judging import Answers, add_judgement
 from tasks.evaluation.pages import write_comparison_page
 from tasks.evaluation.scoring import Scored, add_scores
 from tasks.evaluation.table import Indices
-from tasks.reward import RewardModel
 from tasks.runs.invocation import program
 from tasks.training.failures import advising_on_memory
+from tasks.weights.dtypes import STORED
 from tasks.weights.loading import is_same_vocabulary
 
 _SAMPLING = {"samples": int, "temperature": float, "top_p": float, "max_new_tokens": int}
-_OF_THE_MACHINE = (
-    "--trainer",
-    "--data.batch_size",
-    "--data.max_tokens",
-    "--data.cache_dir",
-    "--data.trust_remote_code",
-)
 _ABOUT = """Says whether the second model is better than the first, worse, or not clearly different.
 
 Give the rows as --data.test_data FILE. Any other flag of `test`, such as --data.metrics_by or --trainer.devices, holds
@@ -68,7 +62,9 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         parser.add_argument(
             f"--{side}", required=True, help="a checkpoint, a run's folder, an export or a model's name"
         )
-    parser.add_argument("--judge", help="a reward model, which scores both policies' answers to the rows' prompts")
+    parser.add_argument(
+        "--judge", help="a reward model, judge, critic or Regression, which rates both policies' answers"
+    )
     parser.add_argument(
         "--json",
         nargs="?",
@@ -124,8 +120,8 @@ def _check(options: argparse.Namespace, models: ModelPair, judge: ComparedModel 
         )
     if not judge and (unused := [name for name in _SAMPLING if getattr(options, name) is not None]):
         raise PacklightError(f"--{unused[0]} is for the answers that a judge scores. Give --judge, or leave it out.")
-    if judge and not (issubclass(judge.model_class, RewardModel) if judge.model_class else judge.has_head):
-        raise PacklightError(f"The judge must be a reward model, and {judge.name} is not one.")
+    if judge and (judge.model_class.batch_needs.predicts_tokens if judge.model_class else not judge.has_head):
+        raise PacklightError(f"The judge must be a model that scores or compares answers, and {judge.name} is not one.")
     if judge and not models.model_class.batch_needs.predicts_tokens:
         raise PacklightError(
             f"A judge scores the answers of two language models, and a {models.model_class.__name__} gives none."
@@ -172,6 +168,8 @@ class _Steps:
         self._models, self._scratch, self._evaluations = models, scratch, Evaluations()
         self._pairs = [p for p in pairs if not re.fullmatch(r"--(data|model)=[\w.]+(?<!\.yaml)", "=".join(map(str, p)))]
         """The user's flags, less any that only names a class, as `models` has chosen those."""
+        self._device: torch.device | None = None
+        """The one on which this rank has sampled answers."""
         self._counts_seen = models.given.get("data.overlap") == "allow"
 
     def score_as_either_task(self, needs_labels: bool) -> bool:
@@ -191,22 +189,12 @@ class _Steps:
 
     def judge(self, judge: ComparedModel, sampling: dict[str, Any]) -> None:
         (first, one), (second, other) = (self._answer(side, sampling) for side in self._models.sides)
-        rows, path = sorted(first.lines.keys() & second.lines.keys()), self._scratch / "answers.jsonl"
-        with path.open("w", encoding="utf-8") as file:
-            for row in rows:  # The judge sees one prompt, even if the models had different system turns.
-                both = {key: first.lines[row][key] + second.lines[row][key] for key in ("completions", "unfinished")}
-                line = {key: second.lines[row].get(key) for key in ("prompt", "tools")} | both
-                file.write(json.dumps(line) + "\n")
-        pairs: Pairs = [(f"--data.{name}", "null") for name in ("columns", "where", "relabel", "group_by")]
-        pairs += [("--data.predict_data", str(path)), *(p for p in self._pairs if p[0].startswith(_OF_THE_MACHINE))]
-        request = Request("predict", GroupDM, judge.model_class or RewardModel, given_by(pairs))
-        with self._running(f"The judge, {judge.name}, scores the answers", *judge.inputs(request), pairs) as run:
-            run.trainer.predict(run.model, run.data, run.ckpt_path, str(self._output))
-            split, lines, judged = run.data.prepared_splits["predict"], self._lines(), Judged({}, {}, [])
-            for example in map(split.example, range(len(split))):
-                judged.rewards[rows[example.row]] = np.reshape(lines[example.row]["rewards"], (2, -1))
-                judged.tokens[rows[example.row]] = np.reshape([t.supervised.sum() for t in example.sequences], (2, -1))
-            judged.cut = [rows[number] for number, line in lines.items() if "truncated" in line]
+        rank_zero_info(f"\nThe judge, {judge.name}, scores the answers")
+        given = self._models.given
+        precision, trusts = str(given.get("trainer.precision")), given.get("data.trust_remote_code") in (True, "true")
+        dtype = torch.float32 if precision.startswith("32") else STORED.get(precision)
+        scorer = Scorer(judge.name, device=self._device, dtype=dtype, trust_remote_code=trusts)
+        judged = judged_by(scorer, first, second)
         filtered = int(second.split.account.is_dropped_as(FILTERED).sum())
         if lost := len(second.split.rows) - len(judged.rewards) - filtered:
             self._comparison.note(
@@ -247,6 +235,7 @@ class _Steps:
         inputs = self._models.inputs(side, "generate", given_by(pairs))
         with self._running(f"{side.name} answers the prompts", *inputs, pairs) as run:
             run.trainer.generate(run.model, run.data, run.ckpt_path, str(self._output), **sampling)
+            self._device = run.trainer.strategy.root_device
             data: BaseDM = run.trainer.datamodule
             split = data.prepared_splits["predict"]
             if column := data.base_options.metrics_by:

@@ -20,10 +20,10 @@ from datamodules.resume.stored import LAST, NO_RUN, Stored, checkpoint_to_use, r
 from datamodules.sources.rules import RULE_OPTIONS
 from datamodules.text.pretrained import Pretrained
 from packlight.errors import PacklightError
-from tasks.cli.classes import request_for
 from tasks.cli.help_text import SHORT
 from tasks.cli.loggers import with_logger_classes
 from tasks.cli.typed_text import as_typed
+from tasks.commands.classes import request_for
 from tasks.runs.ownership import checkpoint_of_run
 from tasks.training.pairing import data_classes
 

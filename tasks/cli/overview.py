@@ -27,6 +27,7 @@ DataModules (--data), with their models; the first is the default:
   ArenaDM             Battles between two responses, for a judge that says A, B or tie. [Classifier]
   ProcessRewardDM     Solutions in which every step is labelled good or bad. [ProcessRewardModel]
   CriticDM            Continuations of a prompt, each with a rating. [Critic]
+  RatingDM            Responses to prompts, each with a rating on several attributes. [Regression]
 
 Models (--model):
   DPO                 Trains a policy to prefer the better reply.
@@ -39,6 +40,7 @@ Models (--model):
   Classifier          Gives each example a probability for each of the DataModule's `classes`.
   ProcessRewardModel  Reads the logits of the reward tokens at the end of each step.
   Critic              Rates a continuation, by regression or with one class for each rating.
+  Regression          Predicts a rating for each attribute, with the mean squared error as its loss.
 
 To see the options of a DataModule and its model: fit --data PreferenceDM --help"""
 

@@ -131,7 +131,9 @@ def _evaluated(module: BaseTask, batch: Batch, split: str) -> list[Result]:
 
 def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
     """Generated replies have no loss, so they get their metrics."""
-    return dict(outcome.means) if outcome.losses is None else {"loss": outcome.losses}
+    if outcome.losses is None:
+        return dict(outcome.means)
+    return {"loss": outcome.losses if outcome.terms is None else outcome.losses / outcome.terms}
 
 
 def _by_example(module: BaseTask, batch: Batch, outcome: Outcome, name: str) -> list[float | None]:

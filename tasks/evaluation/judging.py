@@ -32,7 +32,10 @@ class Answers:
 
 @dataclass
 class Judged:
-    """For each prompt, the judge's rewards and its numbers of tokens, both [2, samples], by row."""
+    """For each prompt, the judge's rewards and its numbers of tokens, both [2, samples], by row.
+
+    From a judge that compares two answers, an answer's reward is its probability of being the better one.
+    """
 
     rewards: dict[int, Floats]
     tokens: dict[int, NDArray[np.int64]]

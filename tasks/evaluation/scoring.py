@@ -19,7 +19,7 @@ _OF_TEXT = ("logprob", "exact_match", "unfinished", "exact_match_over_subsets")
 """The endings of a policy's metrics that depend neither on its reference nor on where its tokens begin and end."""
 _OF_READING = ("max_length", "overlong", "defaults", "chat_template_kwargs")
 _ONE_LOSS = " To measure both in one way, give its flags, such as --model.loss sigmoid and --model.beta 0.1."
-_NOT_OF_THE_LOSS = ("reference_name", "max_new_tokens", "classes", "ratings", "pooling")
+_NOT_OF_THE_LOSS = ("reference_name", "max_new_tokens", "classes", "ratings", "attributes", "pooling")
 
 
 @dataclass

@@ -93,8 +93,10 @@ class ModelWeights:
 
     def adapt_to(self, trainer: Trainer | None) -> None:
         """Takes the precision and the device from a Trainer. Without one, they are float32 and the CPU."""
-        self._precision = trainer.precision if trainer else "32-true"
-        self._device = trainer.strategy.root_device if trainer else torch.device("cpu")
+        self.place(*(trainer.precision, trainer.strategy.root_device) if trainer else ("32-true", torch.device("cpu")))
+
+    def place(self, precision: str, device: torch.device) -> None:
+        self._precision, self._device = precision, device
         dtypes = dtypes_for(self._precision, has_lora=bool(self._options.lora))
         self.blueprint = replace(
             self.blueprint, dtypes=dtypes, quantized_on=self._device if self.is_quantized else None

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import wraps
 
 import pytest
 import trl
@@ -82,7 +83,7 @@ def test_so_they_do_under_a_mixtures_auxiliary_loss(tokenizer, log, name):
     assert "auxiliary loss" in log.text
 
 
-@pytest.mark.parametrize("how", ["subclass", "patched class", "another release"])
+@pytest.mark.parametrize("how", ["subclass", "patched class", "wrapped", "another release"])
 def test_so_they_do_under_a_loss_that_is_not_known(tiny, log, monkeypatch, how):
     stock = trl.GRPOTrainer._compute_loss
 
@@ -91,8 +92,8 @@ def test_so_they_do_under_a_loss_that_is_not_known(tiny, log, monkeypatch, how):
 
     if how == "subclass":
         monkeypatch.setattr(trl, "GRPOTrainer", type("Mine", (trl.GRPOTrainer,), {"_compute_loss": weighted}))
-    elif how == "patched class":
-        monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", weighted)
+    elif how != "another release":
+        monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", wraps(stock)(weighted) if how == "wrapped" else weighted)
     else:
         monkeypatch.setattr(sys.modules["trl"], "__version__", "2.0.0")
     check_same_training("GRPO", tiny, **STEP)

@@ -24,8 +24,8 @@ def test_the_ratio_reaches_a_logger_and_an_evaluation_and_a_second_call_changes_
     trainer = share_prefixes(share_prefixes(build("Reward", tiny, False, report_to=["tensorboard"])))
     trainer.train()
     before = savings(trainer)
-    logged = trainer.evaluate(trainer.train_dataset)["packlight/token_ratio"]
-    after = savings(trainer)
+    assert "packlight/token_ratio" not in trainer.evaluate(trainer.train_dataset)  # A search would optimize it.
+    after, logged = savings(trainer), trainer.state.log_history[-1]["packlight/token_ratio"]
     assert before.shared_calls == 2 and after == savings(trainer.model)
     assert logged == (after.padded_tokens - before.padded_tokens) / (after.computed_tokens - before.computed_tokens)
     events = EventAccumulator(str(next(Path("out/runs").iterdir()))).Reload()
@@ -57,7 +57,7 @@ def test_savings_refuses_what_does_not_share(tiny):
 @pytest.mark.parametrize(
     "options, cause",
     [
-        ({"per_device_train_batch_size": 1}, "prefer a larger batch to gradient accumulation"),
+        ({"per_device_train_batch_size": 1}, "raise per_device_train_batch_size"),
         ({"neftune_noise_alpha": 5}, "has a forward hook"),
     ],
 )

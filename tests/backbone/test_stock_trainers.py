@@ -1,13 +1,15 @@
 """TRL's trainers and that of transformers train the same with `share_prefixes`."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from packlight import share_prefixes
+from packlight import savings, share_prefixes
 from tests.backbone import trainers
 from tests.backbone.trainers import TRAINERS, check_same_training
 from tests.distributed.processes import two_ranks
@@ -62,6 +64,34 @@ def test_label_smoothing_is_shared_unless_it_reads_padding(tiny, log, left):
     assert (
         distance(*found) < 1e-4 and ("a label is predicted from padding" if left else "shared prefix once") in log.text
     )
+
+
+def test_a_covered_trainer_follows_a_later_patch_of_its_class_and_can_be_copied(tiny, monkeypatch):
+    trainer, stock = share_prefixes(trainers.build("plain", tiny, False)), transformers.Trainer.compute_loss
+    expected = copy.deepcopy(trainer).train().training_loss
+    assert trainer.state.global_step == 0 and not savings(trainer).shared_calls
+    monkeypatch.setattr(transformers.Trainer, "compute_loss", lambda *a, **k: stock(*a, **k) + 100)
+    assert trainer.train().training_loss == pytest.approx(expected + 100)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_loss_of_ones_own_gets_no_unnoticed_stand_in_from_its_reference(tokenizer, monkeypatch, is_masked):
+    class Distilling(transformers.Trainer):
+        def __init__(self, model, *args):
+            super().__init__(model, *args)
+            self.ref_model = copy.deepcopy(model).eval()
+
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                target = self.ref_model(**inputs, use_cache=False).logits
+            errors = (model(**inputs).logits - target).square().mean(-1)
+            return (errors * inputs["attention_mask"] if is_masked else errors).mean()
+
+    monkeypatch.setattr(transformers, "Trainer", Distilling)
+    model = save_tiny(
+        "model", tokenizer, attention_dropout=0.0 if is_masked else 0.1
+    )  # Dropout keeps the policy stock.
+    assert savings(check_same_training("plain", model, most=1.01).ref_model).shared_calls == is_masked
 
 
 def test_a_model_that_the_trainer_makes_anew_is_covered(tiny, log):

@@ -48,6 +48,8 @@ def test_a_head_of_ones_own_on_a_frozen_model_gets_stock_states_at_padding(token
     stock = load(tokenizer, "llama").requires_grad_(False)
     model = share_prefixes(copy.deepcopy(stock))
     assert model.model(**inputs()).last_hidden_state.equal(stock.model(**inputs()).last_hidden_state)
+    labelled = [own(**padded(SEQUENCES), output_hidden_states=True).hidden_states[-1] for own in (model, stock)]
+    assert torch.equal(*labelled)
     assert "call it under torch.no_grad()" in log.text and "computes each shared prefix" not in log.text
     with torch.no_grad():
         model(**inputs())
@@ -63,6 +65,21 @@ def test_dynamic_rope_goes_through_the_states_of_the_stock_model(tokenizer, widt
         call = inputs([*SEQUENCES, list(range(200, 200 + width))], left=bool(number % 2))
         real = call["attention_mask"].bool()
         torch.testing.assert_close(model(**call).logits[real], stock(**call).logits[real], atol=1e-4, rtol=1e-4)
+
+
+class Shifted(torch.nn.Sequential):
+    def forward(self, hidden):
+        return super().forward(hidden + torch.nn.functional.pad(hidden, (0, 0, 1, -1)))
+
+
+def test_a_module_that_is_replaced_after_the_first_call_is_proven_anew(tokenizer):
+    stock, batch = load(tokenizer, "llama"), make_batch(SEQUENCES, TARGETS)
+    model = share_prefixes(copy.deepcopy(stock))
+    model(**padded(SEQUENCES)), Backbone(model).logprobs(batch)
+    for own in (stock, model):
+        own.model.layers[0].mlp = Shifted(own.model.layers[0].mlp)
+    torch.testing.assert_close(model(**padded(SEQUENCES)).loss, stock(**padded(SEQUENCES)).loss)
+    torch.testing.assert_close(Backbone(model).logprobs(batch), torch.stack([alone(stock, ids) for ids in SEQUENCES]))
 
 
 def test_a_backbone_forgets_an_earlier_calls_stretched_rope(tokenizer):

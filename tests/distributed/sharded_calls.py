@@ -32,6 +32,8 @@ class Case(NamedTuple):
     units: str = "layers"
     """What FSDP shards by itself, besides the root."""
     classifier: bool = False
+    hook: bool = False
+    """Whether the first rank alone has a forward hook, and so never shares."""
 
 
 CASES = {
@@ -44,6 +46,7 @@ CASES = {
     "token-wise": Case("gemma2", checkpointing=True),
     "hybrid": Case("lfm2"),
     "classifier": Case(classifier=True),
+    "hook": Case(hook=True),
 }
 
 
@@ -133,6 +136,8 @@ def run(case, folders, sharding):
 
     def worst_error(model):
         sharded = sharding(model, case)
+        if case.hook and rank == 0:
+            model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.view(4, -1, 32))
         found = [sharded.gradients([pair[rank] for pair in step]) for step in steps]
         return max(map(distance, found, expected))
 

@@ -23,4 +23,7 @@ def test_a_sharded_model_shares_and_keeps_its_gradients_when_the_ranks_calls_dif
         for name, (error, stock_error, routes, ratio) in found.items():
             # In bf16, the stock sharded model is far from the float32 answer too.
             assert error < 1e-4 + 2 * stock_error and stock_error < 0.05, name
+            if (name, rank) == ("hook", 0):
+                assert not routes and ratio == 1
+                continue
             assert routes == {"tokenwise" if name == "token-wise" else "tree": 3} and ratio > 2, name

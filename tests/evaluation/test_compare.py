@@ -260,6 +260,42 @@ def test_win_rates_are_those_of_the_same_samples_under_the_judge(cli, runs):
     assert metrics["length_controlled_win_rate"]["verdict"] == "no clear difference"
 
 
+@pytest.mark.parametrize("task", ["arena", "critic", "rating"])
+def test_a_judge_a_critic_or_a_regression_decides_the_win_rate(cli, runs, task):
+    cli("fit", f"--config={task}", f"--data.model_name={runs['base']}", "--trainer.default_root_dir=judge")
+    rows, names = [{"prompt": row["prompt"]} for row in pairs(12, 3)], (runs["base"], runs["sft"])
+    flags = ["--data=PreferenceDM", "--samples=1", "--max_new_tokens=6"]
+    found = compared(cli, *names, rows, *flags, "--judge=judge")["metrics"]["win_rate"]["second"]
+    sides = []
+    for source in (["--data.model_name", names[0]], ["--ckpt_path", names[1], "--data.columns=null"]):
+        cli("generate", *flags, *source, "--data.predict_data=rows.jsonl", "--seed_everything=0")
+        sides.append(read_jsonl("samples.jsonl"))
+
+    def predicted(rows):
+        cli("predict", "--ckpt_path=judge", f"--data.predict_data={write_jsonl('judged.jsonl', rows)}")
+        return read_jsonl("predictions.jsonl")
+
+    def rewards(own, other):
+        texts = [
+            (row["prompt"], *a["completions"], *b["completions"]) for row, a, b in zip(rows, own, other, strict=True)
+        ]
+        if task == "arena":
+            lines = predicted({"prompt": p, "response_a": a, "response_b": b} for p, a, b in texts)
+            return np.array([line["probabilities"][0] - line["probabilities"][1] for line in lines])
+        if task == "critic":
+            return np.array(
+                [line["predicted_rating"] for line in predicted({"prompt": p, "continuation": a} for p, a, _ in texts)]
+            )
+        ended = (
+            {"prompt": p, "response": a, "unfinished": line["unfinished"][0]}
+            for (p, a, _), line in zip(texts, own, strict=True)
+        )
+        return np.array([sum(line["predicted_ratings"].values()) for line in predicted(ended)])
+
+    wins = (1 + np.sign(rewards(*sides[::-1]) - rewards(*sides))) / 2
+    assert 0 < found < 1 and found == pytest.approx(wins.mean())
+
+
 def test_a_judges_figures_know_conversations_and_training_rows(cli, runs):
     def judged(rows):
         return compared(
@@ -324,7 +360,7 @@ def test_models_that_cannot_be_compared_get_the_reason(cli, runs):
         (runs["dpo"], "gone.ckpt", [], "cannot be read as a checkpoint"),
         (other, runs["sft"], [], "different tokenizers"),
         (runs["weak"], runs["strong"], ["--judge", runs["strong"]], "a RewardModel gives none"),
-        (runs["base"], runs["dpo"], ["--judge", runs["dpo"]], "must be a reward model"),
+        (runs["base"], runs["dpo"], ["--judge", runs["dpo"]], "must be a model that scores or compares"),
         (runs["base"], runs["dpo"], ["--samples=2"], "Give --judge"),
         (runs["base"], runs["dpo"], ["--ckpt_path", runs["dpo"]], "Leave out --ckpt_path"),
         (runs["base"], runs["dpo"], ["--html=rows.jsonl"], "is an input"),
