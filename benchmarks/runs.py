@@ -136,5 +136,10 @@ def trl_trainer(run: Run, scratch: str, **options: Any) -> Any:
     settings["model_init_kwargs"] = {"use_kernels": False, **settings["model_init_kwargs"]}  # They need the network.
     config = config_class(scratch, **settings)
     lora = LoraConfig(r=run.lora_rank, lora_alpha=2 * run.lora_rank, target_modules="all-linear")
-    rows_and_lora = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": lora if run.lora_rank else None}
-    return trainer_class(run.model, args=config, **rows_and_lora)
+    dataset = datasets.Dataset.from_list(rows)
+    if has_images := "images" in dataset.column_names:
+        dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
+    trainer = trainer_class(run.model, args=config, train_dataset=dataset, peft_config=lora if run.lora_rank else None)
+    if has_images:
+        trainer.model.get_encoder("image").requires_grad_(False)
+    return trainer

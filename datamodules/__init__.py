@@ -12,6 +12,7 @@ from datamodules.formats.answers import read_answers, read_feedback, read_prompt
 from datamodules.formats.battles import read_battle
 from datamodules.formats.context import Prompt, as_plain_texts, context_as_text, with_context
 from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
+from datamodules.formats.images import with_other_images
 from datamodules.formats.messages import read_messages
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.prm800k import read_prm800k
@@ -75,5 +76,6 @@ __all__ = [
     "read_prompt",
     "target_mask",
     "with_context",
+    "with_other_images",
     "with_own_end",
 ]

@@ -126,6 +126,8 @@ class DataOptions(Options):
     """Run the Python code that model_name comes with."""
     max_length: int | None = option(None, at_least=2, goes_with_weights=True)
     """The most tokens in one sequence; by default the model's limit, up to 32,768."""
+    max_pixels: int | None = option(None, at_least=1, goes_with_weights=True)
+    """Larger images are scaled down to this many pixels; by default the model's processor decides."""
     overlong: Literal["truncate", "split", "drop", "error"] | None = option(None, shapes_scores=True)
     """What happens to a row that does not fit max_length; by default a conversation is split, which trains every
     reply, and the rest is truncated, unless that would lose much or change a score."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.answers import read_answers, read_feedback, read_prompt
 from datamodules.formats.context import Prompt
+from datamodules.formats.images import with_other_images
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.spellings import Spellings
 from datamodules.sources.row import Row
@@ -44,6 +46,7 @@ class PreferenceDataset(ScoresSamples):
     """For each log-prob that a row may bring, its batch key and the field that holds it."""
 
     def examples(self, row: Row) -> list[Example]:
+        row.get("rejected_images")  # A column of images that no task has read is refused.
         # A single reply's one sequence is both sides, which the `shared` layout computes once.
         if samples := self.samples(row):
             return [self.pair(row, s.prompt, [s.reply, s.reply], s.tools, s.prompt_text) for s in samples]
@@ -53,7 +56,11 @@ class PreferenceDataset(ScoresSamples):
         return [self.pair(row, *read_pair(row, self.text.verbatim, labelled=self.split != "predict"))]
 
     def pair(self, row: Row, prompt: Any, replies: list[Any], tools: Any, text: str) -> Example:
-        sides = self.text.continuations(prompt, replies, tools, may_split=False)
+        encode = partial(self.text.continuations, tools=tools, may_split=False)
+        if (other := with_other_images(row, "rejected_images", prompt)) == prompt:
+            sides = encode(prompt, replies)
+        else:
+            sides = encode(prompt, replies[:1]) + encode(other, replies[1:])
         sequences = [tokens for side in sides for tokens in side]
         if len(sequences) > 2:
             raise BadRow(

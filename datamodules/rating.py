@@ -57,11 +57,12 @@ class RatingDataset(TaskDataset):
 
 
 def read_rating(row: Row, name: str) -> float:
-    """From the attribute's own column, or else from `scores`. It is NaN if it is missing or empty."""
+    """From the attribute's own column, or else from `scores`. It is NaN if it is missing, empty or null."""
     for column in (name, f"{row.column_of('scores')}.{name}"):
         cell = row.within("scores", {"scores": row.cell(column)})  # `relabel` for `scores` then applies to any rating.
-        if cell.has("scores") and cell.get("scores") == cell.get("scores"):  # pandas gives NaN for an empty cell.
-            return row.as_number(name, cell.get("scores"))
+        value = cell.get("scores") if cell.has("scores") else "null"
+        if value == value and str(value).strip().lower() != "null":  # pandas gives NaN for an empty cell.
+            return row.as_number(name, value)
     return math.nan
 
 

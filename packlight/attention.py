@@ -66,6 +66,15 @@ class Call(NamedTuple):
     """The number of query heads, the number of key heads, and the size of a head."""
 
 
+class Block(NamedTuple):
+    """The tokens of an image that all see each other."""
+
+    start: int
+    size: int
+    keys: Tensor
+    """The slots of all that they see: their path, up to the image's last token."""
+
+
 class Paths:
     """A batch's `paths`, and what the layers of one forward pass share.
 
@@ -85,6 +94,7 @@ class Paths:
         self.keys, self.query_offsets, self.key_offsets = keys, query_offsets, key_offsets
         self.lengths, self.longest, self.fused, self.in_place = lengths, longest, fused, in_place
         self.calls: list[Call] = []
+        self.blocks: list[Block] = []
         self.strips: dict[Any, Tensor] = {}
         self.plans: dict[Any, Any] = {}
         """How attention, and a hybrid model's other layers, go through the tree on each device."""
@@ -145,6 +155,39 @@ def tree_attention(
     if unknown or attention_mask is not None or others.get("is_causal") is False:
         raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
     paths.calls.append(Call(module, sliding_window, (query.shape[1], key.shape[1], query.shape[3])))
+    output = _causal(query, key, value, paths, dropout, scaling, sliding_window)
+    if not paths.blocks:
+        return output, None
+    pieces, done = [], 0
+    for block in paths.blocks:
+        again = _both_ways(query, key, value, block, dropout, scaling, sliding_window)
+        pieces += [output[:, done : block.start], again.to(output.dtype)]
+        done = block.start + block.size
+    return torch.cat([*pieces, output[:, done:]], 1), None
+
+
+def _both_ways(
+    query: Tensor, key: Tensor, value: Tensor, block: Block, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
+    """The output of a block's tokens. A window limits only how far back they see."""
+    keys, mask = block.keys.to(key.device), None
+    if window and window < len(keys):
+        mask = keys.new_ones(block.size, len(keys), dtype=torch.bool).triu(len(keys) - block.size - window + 1)
+    heads = query.narrow(2, block.start, block.size), key.index_select(2, keys), value.index_select(2, keys)
+    with without_cudnn():
+        return F.scaled_dot_product_attention(*heads, mask, dropout, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+def _causal(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    paths: Paths,
+    dropout: float,
+    scaling: float | None,
+    sliding_window: int | None,
+) -> Tensor:
+    """Each token sees its path, in whichever form suits the device."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     is_plain = not dropout and (sliding_window or paths.longest) >= paths.longest and key.shape == value.shape
@@ -153,14 +196,14 @@ def tree_attention(
             tensor.to(dtype) if tensor.stride(3) == 1 else tensor.to(dtype).contiguous()
             for tensor in (query, key, value)
         )
-        return NodeAttention.apply(*heads, paths.nodes, scaling).transpose(1, 2), None
+        return NodeAttention.apply(*heads, paths.nodes, scaling).transpose(1, 2)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
 
     is_wide = paths.in_place and is_plain and paths.keys.shape[0] > KEYS_PER_SLOT * key.shape[0]
     if is_wide and (calls := paths.planned(Paths.kernel_calls, query.device)):
         if not _VARLEN_GROUPS_HEADS:
             key, value = _ungrouped(key, query), _ungrouped(value, query)
-        return InPlaceAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), calls, scaling)[None], None
+        return InPlaceAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), calls, scaling)[None]
 
     def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         is_shared = paths.keys.shape[0] > key.shape[0]
@@ -180,14 +223,14 @@ def tree_attention(
         return torch.cat(outputs)
 
     if len(groups := paths.planned(Paths.groups, query.device)) == 1:
-        return attend(groups[0], query, key, value)[None], None
+        return attend(groups[0], query, key, value)[None]
     # So many sequences share a prefix that its copies are not kept. The backward pass gathers them again.
     queries = query.split([int(runs.lengths[0].sum()) for runs in groups])
     outputs = [
         checkpoint(attend, runs, block, key, value, use_reentrant=False, preserve_rng_state=bool(dropout))
         for runs, block in zip(groups, queries, strict=True)
     ]
-    return torch.cat(outputs)[None], None
+    return torch.cat(outputs)[None]
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None, window: int | None) -> Tensor:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from packlight import routes
+from packlight import image_batches, routes
 from packlight.batches import Batch
 from packlight.errors import PacklightError, check_at_least
 from packlight.heads import Read
@@ -19,8 +18,6 @@ from packlight.parts import Route, in_parts
 from packlight.proof import Proof
 from packlight.sequences import move_batch, on_host, repadded, sequence_sums, to_device, token_ids
 from packlight.view import ModelView, Wrapper
-
-_PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 
 
 class Backbone(Wrapper):
@@ -151,22 +148,11 @@ def _targets(batch: Batch) -> Read:
 
 
 def _outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
-    _check_is_text(view, batch)
+    image_batches.check_placeholders(view, batch)
     with running(view.base), view.own_autocast():
         if routes.has_stretched_rope(view):
             routes.forget_earlier_lengths(view, token_ids(batch))
         return _read_outputs(view, batch, read)
-
-
-def _check_is_text(view: ModelView, batch: Batch) -> None:
-    """A placeholder stands for pixels or sound, and without those the model would score something else."""
-    config = view.base.config
-    marks = [mark for name in _PLACEHOLDERS if isinstance(mark := getattr(config, name, None), int)]
-    if marks and config is not view.config and np.isin(on_host(token_ids(batch)).numpy(), marks).any():
-        raise PacklightError(
-            "This batch has the model's placeholder for an image, a video or audio, and Backbone takes only text. "
-            "Leave those rows out, or run them through the stock model."
-        )
 
 
 def _read_outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
@@ -180,8 +166,18 @@ def _read_outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
         )
     if torch.is_grad_enabled():
         Proof(view).remove_untrainable_kernels()
-    route, pads = _choose_route(view, batch)
-    return view.as_one_step(lambda: in_parts(view, batch, read, route, pads))
+    if any(batch.get("images", ())):
+        run = partial(image_batches.outputs, view, batch, read)
+    else:
+        run = partial(in_parts, view, batch, read, *_choose_route(view, batch))
+    return view.as_one_step(lambda: _touching(view, run()))
+
+
+def _touching(view: ModelView, outputs: Tensor) -> Tensor:
+    """DDP waits for a gradient of every weight, also on a rank whose batch has no image."""
+    if not (view.touched and torch.is_grad_enabled()):
+        return outputs
+    return outputs + torch.stack([weight.flatten()[:0].sum().to(outputs) for weight in view.touched]).sum()
 
 
 def _choose_route(view: ModelView, batch: Batch) -> tuple[Route, bool]:

@@ -1,6 +1,6 @@
 """Makes a batch: token ids in a layout, and the arrays that say where the outputs are read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ from packlight.layouts import LAYOUTS, Sequences, arrange
 Batch = dict[str, Any]
 IGNORED_LABEL = -100
 """The label that transformers uses for a token that is not trained."""
+_OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+"""The outputs of a processor that follow from a sequence's ids."""
 
 
 class Padding(NamedTuple):
@@ -42,13 +44,16 @@ def lay_out(
     return arranged.inputs, arrays
 
 
-def make_batch(ids: Iterable[Any], targets: Iterable[Any], packing: str = "shared") -> Batch:
+def make_batch(
+    ids: Iterable[Any], targets: Iterable[Any], packing: str = "shared", images: Iterable[Any] | None = None
+) -> Batch:
     """A batch for a `Backbone`, whose sequences and targets keep the order in which they are given.
 
     Args:
         ids: The token ids of each sequence, without padding, as lists, arrays or tensors.
         targets: For each sequence, a boolean for each of its tokens, which is True where the token is predicted.
         packing: The layout: `shared`, `packed`, `bucketed` or `padded`.
+        images: For each sequence, what the model's processor gave for that sequence alone, or None if it has no image.
     """
     check_choice("packing", packing, LAYOUTS)
     ids, targets = list(ids), list(targets)
@@ -65,7 +70,18 @@ def make_batch(ids: Iterable[Any], targets: Iterable[Any], packing: str = "share
         supervised.append(marks.astype(np.bool_))
     inputs, arrays = lay_out(sequences, supervised, packing, Padding(), predicts_tokens=True)
     arrays["sequence_example"] = np.arange(len(sequences))
+    if images is not None:
+        inputs["images"] = [pixel_inputs(own or {}) for own in images]
+        if len(inputs["images"]) != len(sequences):
+            raise PacklightError(
+                "make_batch needs an entry of `images` for each sequence. Give None where it has none."
+            )
     return inputs | {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def pixel_inputs(processed: Mapping[str, Any]) -> dict[str, Any]:
+    """A sequence's entry in a batch's `images`, from what the processor gave for that sequence."""
+    return {name: value for name, value in processed.items() if name not in _OF_TOKENS}
 
 
 def _array(values: Any) -> NDArray[Any]:

@@ -7,7 +7,7 @@ nothing. Otherwise the backward pass runs them again, which is right for any los
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -70,8 +70,7 @@ class Turns:
             raise PacklightError(_NOT_A_SUM.format("it runs the model more than once"))
         part = self.parts[len(self._results)]
         is_last = part is self.parts[-1]
-        with nullcontext() if is_last else _sparse_embedding_gradient(view):
-            self._unfinished = _within_limit(view, route, part)
+        self._unfinished = _within_limit(view, route, part)
         self._results.append(self._unfinished if is_last else self._unfinished.detach().requires_grad_())
         results = _joined(self.parts, self._results)
         if is_last and self._gradients:
@@ -128,13 +127,6 @@ def _joined(parts: list[Part], results: list[Tensor]) -> Tensor:
 def _check_gradient(real: Tensor, used: Tensor) -> None:
     if (real - used).norm() > 0.01 * real.norm():
         raise PacklightError(_NOT_A_SUM.format("one example's gradient depends on another example"))
-
-
-def _sparse_embedding_gradient(view: ModelView) -> AbstractContextManager[None]:
-    """A CPU's parts are small, and would each write a gradient as large as the embeddings. The last part's is dense."""
-    # torch cannot add sparse tensors of float16 on a CPU.
-    is_worthwhile = view.device.type == "cpu" and not view.is_sharded and view.activation_dtype != torch.float16
-    return replaced(view.base.get_input_embeddings(), "sparse", True) if is_worthwhile else nullcontext()
 
 
 @contextmanager

@@ -21,9 +21,10 @@ from packlight.batches import Batch
 from packlight.body_routes import BodyView
 from packlight.errors import PacklightError, first_line
 from packlight.heads import Read
+from packlight.images import Image, Images, stock_inputs
 from packlight.kernel_checks import in_place_fault, kernel_fault
 from packlight.layouts import FLAT_LAYOUTS, arrange
-from packlight.passes import with_own_gradients
+from packlight.passes import changed, with_own_gradients
 from packlight.ranks import Log
 from packlight.sequences import to_device
 from packlight.survey import survey_of
@@ -121,6 +122,14 @@ class Proof:
                 fault = _known_fault(self._view, form)
                 verdicts[form] = Verdict(fault) if fault else probe.verdict(form)
 
+    def image_fault(self, images: Images) -> str:
+        """Why the tree route would not be exact with images. The probe takes the smallest of these, the first time."""
+        verdicts = self._proven.verdicts
+        if "images" not in verdicts:
+            tree, image = self.verdict_of_probe("shared", 0), min(images.distinct, key=lambda image: image.tokens)
+            verdicts["images"] = Verdict(tree.fault or _Probe(self._view, self.log).image_fault(image, tree))
+        return verdicts["images"].fault
+
     def allow_running_alone(self, fault: str) -> None:
         """Says why sequences will run one at a time. FSDP cannot, as its ranks have different numbers of them."""
         if self._view.is_sharded:
@@ -206,6 +215,15 @@ def _is_the_machines(error: BaseException | None) -> bool:
     return is_direct or _is_the_machines(error.__cause__)
 
 
+def _raised(error: Exception) -> str:
+    """An error in a route, as that route's fault."""
+    if _is_the_machines(error):
+        raise error  # That says nothing about the route, and must not be remembered as its verdict.
+    if isinstance(error, NotImplementedError):
+        return first_line(error)
+    return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
+
+
 class _Probe:
     """Four short sequences: one that the others must not see, two that share a prefix, and a prefix of those two."""
 
@@ -238,6 +256,24 @@ class _Probe:
                 in_place = False
         return Verdict(fault, fused, self._has_window, in_place)
 
+    def image_fault(self, image: Image, tree: Verdict) -> str:
+        """Two sequences share an image. The first one's hidden states must be those that the stock body gives it."""
+        view, images = self._view, Images(self._view)
+        body = view.entry.forward if isinstance(view, BodyView) else view.body
+        opening, first, second = self._sequences[0], self._sequences[1][-4:], self._sequences[2][-3:]
+        ids = np.r_[opening, np.full(image.tokens, images.placeholder), first][None]
+        (sequence,) = images.with_stand_ins(ids, image.inputs)
+        batch, read = self._batch([sequence, np.r_[sequence[: -len(first)], second]], "shared")
+        with view.evaluating():
+            with changed(view.body):
+                given = torch.from_numpy(ids).to(view.device)
+                expected = body(given, **stock_inputs(view, given, image.inputs), use_cache=False)[0][0].float()
+            try:
+                states = images.tree_pass(body, batch, tree.paths(batch))[0][0].float()
+            except _MODEL_ERRORS as error:
+                return _raised(error)
+        return self._difference(states[read.index[: len(sequence)].to(states.device)], expected, is_rounded=True)
+
     def run_with_gradients(self) -> None:
         """One stock forward pass, in which everything that follows from the tokens needs a gradient."""
         view = self._view
@@ -257,11 +293,7 @@ class _Probe:
             try:
                 return self._compare(form, fused, self._expected)
             except _MODEL_ERRORS as error:
-                if _is_the_machines(error):
-                    raise  # That says nothing about the route, and must not be remembered as its verdict.
-                if isinstance(error, NotImplementedError):
-                    return first_line(error)
-                return f"the model raised {type(error).__name__} ({first_line(error)[:200]})"
+                return _raised(error)
 
     def _compare(self, form: str, fused: bool, expected: Tensor) -> str:
         view = self._view
@@ -295,9 +327,12 @@ class _Probe:
                 batch |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "seq_idx": read.sequence[None].int()}
                 batch |= {"max_length_q": longest, "max_length_k": longest}
             got = self._routes.padded(view, batch, read)
-        spread = (expected - expected.mean(0)).norm()
-        is_rounded = self._precision != "full" and (view.is_classifier or isinstance(view, BodyView))
-        rounding = expected.norm() * (view.rounding_step / 2 if is_rounded else 1e-6)
+        return self._difference(got, expected, is_rounded=view.is_classifier or isinstance(view, BodyView))
+
+    def _difference(self, got: Tensor, expected: Tensor, is_rounded: bool) -> str:
+        """Hidden states are `rounded` to the model's precision, whereas log-probs are computed in float32."""
+        spread, is_rounded = (expected - expected.mean(0)).norm(), is_rounded and self._precision != "full"
+        rounding = expected.norm() * (self._view.rounding_step / 2 if is_rounded else 1e-6)
         error = (got - expected).norm()
         if not error <= _TOLERANCE[self._precision] * spread + 4 * rounding:
             return f"its outputs differ from those of separate sequences by {error / spread:.1%}"

@@ -1,6 +1,6 @@
 """The four ways to run a batch through a model, from the fastest to the safest. All give the same float32 result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,19 +17,18 @@ from packlight.patching import replaced
 from packlight.recurrence import follow_paths
 from packlight.sequences import on_host, padded_slots, to_device, token_ids
 from packlight.survey import survey_of
-from packlight.tokenwise import DistinctTokens, LastMlpWhereRead
+from packlight.tokenwise import DistinctTokens
 from packlight.view import ModelView
 
 
 def tree(view: ModelView, batch: Batch, read: Read, paths: Paths) -> Tensor:
     """Runs a flat batch as it is, with attention that follows each sequence's path."""
-    width, body = token_ids(batch).shape[1], view.body
-    shortcut: Change = compiled_layers if view.compiles else LastMlpWhereRead(body, read.index, width)
+    changes: list[Change] = [compiled_layers] if view.compiles else []
     if _balances(view):
         slots, mask = _padded_slots_on_host(batch)
-        shortcut = _counting(view, read, slots[mask].bincount(minlength=width))
+        changes = [_counting(view, read, slots[mask].bincount(minlength=token_ids(batch).shape[1]))]
     return view.with_gathered_weights(
-        lambda: _read(view, tree_pass(view, body, batch, paths, shortcut), read.index, read)
+        lambda: read_states(view, tree_pass(view, view.body, batch, paths, *changes), read.index, read)
     )
 
 
@@ -49,7 +48,7 @@ def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
     def run() -> Tensor:
         output = tokenwise_pass(view, view.body, batch, read)
         index = read.sequence * output.last_hidden_state.shape[1] + batch["position_ids"].flatten()[read.index]
-        return _read(view, output, index, read)
+        return read_states(view, output, index, read)
 
     return view.with_gathered_weights(run)
 
@@ -74,7 +73,7 @@ def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
     inputs, body = {name: batch[name] for name in ("input_ids", "attention_mask")}, view.body
 
     def run() -> Tensor:
-        return _read(view, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
+        return read_states(view, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
 
     counting = [_counting(view, read, batch["attention_mask"])] if _balances(view) else []
     with changed(body, stock_attention_without_cudnn, *counting, *[compiled_layers] * view.compiles):
@@ -85,15 +84,19 @@ def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
         )
 
 
-def alone(view: ModelView, batch: Batch, read: Read) -> Tensor:
-    """Runs each sequence of a padded batch through the whole stock model. The other routes are held to this one."""
+def alone(view: ModelView, batch: Batch, read: Read, more: Sequence[dict[str, Any]] = ()) -> Tensor:
+    """Runs each sequence of a padded batch through the whole stock model. The other routes are held to this one.
+
+    `more` has any further arguments for each sequence, such as its pixels.
+    """
     positions = batch["position_ids"].flatten()[read.index]
     results, places = [], []
     for number, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
         reads = torch.nonzero(read.sequence == number)[:, 0]
         counting = [_counting(view, read, mask[mask])] if _balances(view) else []
         with changed(view.base, stock_attention_without_cudnn, *counting):
-            outputs = _outputs_at_every_token(view, ids[mask][None]).to(view.device)[positions[reads]]
+            outputs = _outputs_at_every_token(view, ids[mask][None], more[number] if more else {})
+        outputs = outputs.to(view.device)[positions[reads]]
         if read.targets is not None:
             outputs = heads.score_targets(outputs, read.at(reads))
         elif read.vocabulary is not None:
@@ -143,22 +146,22 @@ def _padded_slots_on_host(batch: Batch) -> tuple[Tensor, Tensor]:
     return padded_slots({key: on_host(batch[key]) for key in ("paths", "position_ids", "last_index")})
 
 
-def _outputs_at_every_token(view: ModelView, ids: Tensor) -> Tensor:
+def _outputs_at_every_token(view: ModelView, ids: Tensor, more: dict[str, Any]) -> Tensor:
     """[length, outputs] for one sequence. Any virtual tokens of prompt tuning come first, and are left out."""
     length = ids.shape[1]
     if view.pools:
         return view.model(ids).logits.expand(length, -1)
     forget_earlier_lengths(view, ids)
     if not view.is_classifier:
-        return view.model(ids, use_cache=False).logits[0, -length:]
+        return view.model(ids, use_cache=False, **more).logits[0, -length:]
     # The stock classifier returns only the last token that is not the pad token, which may be EOS.
     scores: list[Tensor] = []
     noting = view.base.score.register_forward_hook(lambda module, inputs, output: scores.append(output))
     with noting, replaced(view.base.config, "pad_token_id", None), replaced(view.config, "pad_token_id", None):
-        last = view.model(ids, use_cache=False).logits
+        last = view.model(ids, use_cache=False, **more).logits
     return torch.cat([scores[0][0, -length:-1], last.to(scores[0])])
 
 
-def _read(view: ModelView, output: Any, index: Tensor, read: Read) -> Tensor:
+def read_states(view: ModelView, output: Any, index: Tensor, read: Read) -> Tensor:
     hidden = output.last_hidden_state
     return heads.from_hidden(view, hidden.flatten(0, 1).index_select(0, index.to(hidden.device)), read)

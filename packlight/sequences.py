@@ -93,6 +93,14 @@ def padded_slots(batch: Batch, left: bool = False) -> tuple[Tensor, Tensor]:
     return slots[starts[:, None] + positions * mask], mask
 
 
+def before_padding_token(batch: Batch, pad_id: int | None) -> Batch:
+    """The batch with each sequence ending at its last token that is not `pad_id`, where a stock classifier reads."""
+    slots, mask = padded_slots(batch)
+    is_token = mask & (token_ids(batch).flatten()[slots] != pad_id)
+    last = (is_token * torch.arange(mask.shape[1], device=mask.device)).argmax(1, keepdim=True)
+    return batch | {"last_index": slots.gather(1, last)[:, 0]}
+
+
 def repadded(batch: Batch, pad_id: int, left: bool = False) -> Batch:
     """A model's inputs for the same sequences as a padded batch, [sequences, longest]."""
     slots, mask = padded_slots(batch, left)

@@ -31,6 +31,8 @@ from packlight.view import ModelView, body_of, is_encoder, transformers_model_in
 
 Given = TypeVar("Given")
 
+_OF_TOKENS = ("last_hidden_state", "hidden_states", "router_logits")
+"""The outputs of a body that have an entry for each token. A shared call gives no others, such as the tower's own."""
 _FORM_FAULTS = {
     "right": "the model's results depend on the other rows, or on the padding: {}",
     "left": "the model's results depend on the padding on the left: {}. Pad on the right",
@@ -49,9 +51,9 @@ def share_prefixes(model: Given) -> Given:
     call that cannot be shared exactly, or that would gain nothing, runs the stock code.
 
     Args:
-        model: A causal language model or a decoder classifier, before or after PEFT wraps it. It may also be a
-            `transformers.Trainer`, whose model, `ref_model` and reward models are then all covered, and whose logs
-            get `packlight/token_ratio`.
+        model: A causal language model, an image-text model or a decoder classifier, before or after PEFT wraps it. It
+            may also be a `transformers.Trainer`, whose model, `ref_model` and reward models are then all covered, and
+            whose logs get `packlight/token_ratio`.
     """
     if isinstance(model, nn.Module) or not hasattr(model, "train_dataset"):
         _install(model)
@@ -174,9 +176,13 @@ def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
     if view.gathers_weights and proof.is_new:  # Another rank may share its call, and cannot run a probe alone.
         with stock_calls.without_users_hooks(view):
             proof.prove(*STOCK_FORMS, "shared", "tokenwise")
+    images, arguments = stock_calls.images_of(view, arguments)
+    if view.gathers_weights and images:  # The stock model too needs images on all ranks, or on none.
+        with stock_calls.without_users_hooks(view):
+            proof.image_fault(images)
     rows = stock_calls.rows_of(view, arguments)
     arranged = arrange(rows.sequences, "shared")
-    if arranged.shape[1] > MOST_COMPUTED * rows.ids.size:
+    if arranged.shape[1] > MOST_COMPUTED * rows.ids.size and not (images and images.has_repeats):
         raise NotExact(_LITTLE_IN_COMMON)
     stock_calls.check_model(view, arguments)
     stock_calls.check_reads(view, rows)
@@ -189,23 +195,28 @@ def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
         )
 
     options = {name: arguments[name] for name in OUTPUT_OPTIONS if arguments.get(name) is not None}
-    body, batch = partial(stock, **options, return_dict=True), to_device(arranged.inputs, view.device)
-    if not (verdict := proof.verdict_of_probe("shared", rows.longest)).fault:
+    last = {"last_index": torch.from_numpy(arranged.slots[rows.lengths.cumsum() - 1])}
+    body, batch = partial(stock, **options, return_dict=True), to_device(arranged.inputs, view.device) | last
+    verdict, places = proof.verdict_of_probe("shared", rows.longest), arranged.slots
+    if images:
+        if fault := verdict.fault or proof.image_fault(images):
+            raise NotExact(f"they have images, and {fault}")
+        output = images.tree_pass(body, batch, verdict.paths(batch))
+    elif not verdict.fault:
         output = routes.tree_pass(view, body, batch, verdict.paths(batch))
-        places = arranged.slots
     else:
         if fault := proof.verdict_of_probe("tokenwise", rows.longest).fault:
             raise NotExact(fault)
         stock_calls.check_tokenwise(view, arguments, rows, verdict.fault)
-        last = torch.from_numpy(arranged.slots[rows.lengths.cumsum() - 1])
-        output = routes.tokenwise_pass(view, body, batch | {"last_index": last})
+        output = routes.tokenwise_pass(view, body, batch)
         places = np.nonzero(rows.mask)[0] * output.last_hidden_state.shape[1] + (rows.mask.cumsum(1) - 1)[rows.mask]
     proof.log.once("This model computes each shared prefix once, and skips padding.")
     count_call(view.base, rows.ids.size, arranged.shape[1])
 
     spread = _Spread(rows, places, view)
-    for name, value in list(output.items()):
-        output[name] = tree_map_only(Tensor, spread, value)
+    output = type(output)(
+        **{name: tree_map_only(Tensor, spread, output[name]) for name in _OF_TOKENS if name in output}
+    )
     as_dict = arguments.get("return_dict")
     return (
         output

@@ -18,6 +18,8 @@ from torch.distributed.tensor import DTensor
 from packlight.attention import Switch
 from packlight.batches import IGNORED_LABEL
 from packlight.body_routes import BodyView
+from packlight.errors import PacklightError
+from packlight.images import PIXEL_INPUTS, TOKEN_TYPES, Images, has_tower
 from packlight.proof import MARKED_ROWS, PACKED_ROWS, SHIFTED
 from packlight.sequences import on_host
 from packlight.tokenwise import is_tokenwise
@@ -27,7 +29,6 @@ MOST_COMPUTED = 0.9
 OUTPUT_OPTIONS = ("output_hidden_states", "output_router_logits")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", *OUTPUT_OPTIONS}
 _UNDERSTOOD |= {"num_items_in_batch", "labels", "shift_labels"}  # These are for the loss, and a body ignores them.
-_TYPES = {"token_type_ids", "mm_token_type_ids"}
 _BOUNDS = {"cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"}
 _UNDERSTOOD |= {*_BOUNDS, "max_length_q", "max_length_k"}
 _HARMLESS_HOOKS = ("make_inputs_require_grad", "output_capturing_hook")
@@ -80,15 +81,34 @@ def token_count(arguments: dict[str, Any]) -> int:
     return next((tokens.shape[:2].numel() for tokens in given if isinstance(tokens, Tensor)), 0)
 
 
+def images_of(view: BodyView, arguments: dict[str, Any]) -> tuple[Images | None, dict[str, Any]]:
+    """A call's images, if it has any, and its arguments as those of a call on text whose ids have stand-ins."""
+    ids, config = arguments.get("input_ids"), view.base.config
+    given = {name for name, value in arguments.items() if value is not None}
+    settings = {name for name in given if name.startswith("vision_") and arguments[name] == getattr(config, name, None)}
+    rest = {name: arguments[name] for name in given - settings - {*PIXEL_INPUTS, *TOKEN_TYPES}}
+    if "pixel_values" not in given or not has_tower(view) or rest.keys() - _UNDERSTOOD or not isinstance(ids, Tensor):
+        return None, {name: arguments[name] for name in given - settings}
+    images, ids, types = Images(view, "token_type_ids" in given), on_host(ids), given & {*TOKEN_TYPES}
+    if not all(on_host(arguments[name]).equal((ids == images.placeholder).to(arguments[name].dtype)) for name in types):
+        raise NotExact("their token types mark more than the images' tokens")
+    if hasattr(view.body, "get_rope_index") and ("position_ids" in given or "mm_token_type_ids" not in given):
+        raise NotExact("they have images, and position_ids or no mm_token_type_ids. Give the processor's outputs alone")
+    try:
+        return images, rest | {"input_ids": torch.from_numpy(images.with_stand_ins(ids.numpy(), arguments))}
+    except PacklightError:
+        raise NotExact("their placeholders do not fit their images") from None
+
+
 def rows_of(view: BodyView, arguments: dict[str, Any]) -> PaddedRows:
     """The sequences in the arguments of a model's body. A row is one sequence with padding around it, or is packed.
 
     Token types that are all 0 mark plain text, and change nothing unless the model embeds them, as GPT-2 does.
     """
     given = {name for name, value in arguments.items() if value is not None and value is not False}
-    given -= {name for name in given & _TYPES if not (_embeds_types(view) or on_host(arguments[name]).any())}
+    given -= {name for name in given & {*TOKEN_TYPES} if not (_embeds_types(view) or on_host(arguments[name]).any())}
     if unknown := given - _UNDERSTOOD:
-        raise NotExact(f"they are given {', '.join(sorted(unknown))}. Only token ids can be shared")
+        raise NotExact(f"they are given {', '.join(sorted(unknown))}. Only token ids and images can be shared")
     ids, mask, positions = (arguments.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     if not isinstance(ids, Tensor) or ids.dim() != 2 or not ids.numel():
         raise NotExact("their input_ids are not rows of tokens")

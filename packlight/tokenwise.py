@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from packlight.sequences import to_device
@@ -64,30 +63,3 @@ class DistinctTokens:
             return tensor.squeeze(0).index_select(0, self._copies.to(tensor.device)).unflatten(0, self._shape)
 
         return tree_map_only(Tensor, spread, output) if self._is_gathered else None
-
-
-class LastMlpWhereRead:
-    """A `Change` that runs the last layer's MLP only at the slots that are read, as no later layer needs the others."""
-
-    def __init__(self, body: nn.Module, index: Tensor, width: int) -> None:
-        layer: Any = getattr(body, "layers", [None])[-1]
-        mlp = getattr(layer, "mlp", getattr(layer, "feed_forward", None))
-        self._mlp = mlp if isinstance(layer, GradientCheckpointingLayer) else None
-        self._index, self._width = index, width
-
-    @contextmanager
-    def __call__(self, root: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            for mlp in (module for module in changeable(root, is_mlp) if module is self._mlp):
-                stack.enter_context(mlp.register_forward_pre_hook(self._gather))
-                stack.enter_context(mlp.register_forward_hook(self._spread))
-            yield
-
-    def _gather(self, module: nn.Module, args: Any) -> Any:
-        return args[0].index_select(1, self._index.to(args[0].device)), *args[1:]
-
-    def _spread(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        # Several sequences may read one slot, and its output must be added only once.
-        index = self._index.to(output.device)
-        reads = index.new_zeros(self._width).index_add(0, index, torch.ones_like(index))[index]
-        return output.new_zeros(1, self._width, output.shape[2]).index_add(1, index, output / reads[:, None])

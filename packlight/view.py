@@ -51,6 +51,8 @@ class Wrapper(nn.Module):
 
     forward_tokens: int | None = None
     compiles = False
+    touched: tuple[nn.Parameter, ...] = ()
+    """Weights that get a gradient of 0 from a batch that does not use them, as a projector's from plain text."""
     part_size = 0
     """The token slots of a part that has a backward pass of its own, or 0 if this run's parts cannot have one."""
     turns: Any = None
@@ -66,6 +68,7 @@ class ModelView:
         self._ddp: DistributedDataParallel | None = None
         self.forward_tokens: int | None = None
         self.turns: Any = None
+        self.touched: tuple[nn.Parameter, ...] = ()
         self.balancing: Any = None
         model, self._has_own_autocast, self.compiles = given, False, False
         while not isinstance(model, PreTrainedModel) and not is_peft(model):
@@ -75,7 +78,7 @@ class ModelView:
                 )
             if isinstance(model, Wrapper):
                 self.forward_tokens = self.forward_tokens or model.forward_tokens
-                self.turns = self.turns or model.turns
+                self.turns, self.touched = self.turns or model.turns, self.touched or model.touched
                 self.balancing = self.balancing or model.balancing
                 self.compiles |= model.compiles
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp

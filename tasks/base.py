@@ -25,7 +25,8 @@ from datamodules.resume.stored import NO_RUN
 from datamodules.splitting.subsets import SEEN
 from packlight.backbone import Backbone
 from packlight.patching import replaced
-from packlight.sequences import to_device
+from packlight.sequences import before_padding_token, to_device
+from packlight.view import ModelView
 from tasks.backbone.layout import layout_for_run
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.checkpoints.export import export_model
@@ -108,6 +109,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """Stands in for a Trainer's precision and device in a `Scorer`."""
         self._has_begun = self._is_first_step = False
         self._ratio_check = RatioCheck()
+        self._term_counts: list[tuple[Tensor, Tensor | int]] = []
+        """Each batch of the first step, as its examples and its loss's number of terms. Reading those may wait."""
         self._tallies: dict[str, Tally] = {}
         self._throughput = Throughput()
         self._clipping: dict[str, Any] = {"gradient_clip_val": GRADIENT_CLIP, "gradient_clip_algorithm": None}
@@ -177,6 +180,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     def scores(self, batch: Batch) -> Tensor:
         """The new head's outputs at each sequence's last token, [sequences, outputs], in float32."""
+        if self.model_weights.has_foreign_head:
+            return self.backbone.scores(before_padding_token(batch, ModelView(self.backbone).config.pad_token_id))
         return self.backbone.scores(batch)
 
     def generate_replies(self, batch: Batch, max_new_tokens: int) -> list[str]:
@@ -357,7 +362,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             else:
                 loss, outcome = self._loss(batch)
         if is_first and outcome.losses is not None:
-            check_term_count(batch, self.attached_data(), outcome.term_count)
+            self._term_counts.append((batch["index"], outcome.term_count))
         ratio = batch.pop("sampler_ratio", None)
         if self.global_step == 0 and ratio is not None and self.attached_data().base_options.stored_logprobs == "check":
             self._ratio_check.add(batch, ratio)
@@ -580,5 +585,7 @@ class _AheadOfOthers(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if isinstance(pl_module, BaseTask):
+            while pl_module._term_counts:
+                check_term_count(pl_module.attached_data(), *pl_module._term_counts.pop())
             pl_module._ratio_check.settle(has_dropout=bool(pl_module.hparams.dropout))
             pl_module._log_tally("train")

@@ -38,9 +38,9 @@ class Outcome:
     """If each loss is a sum of several terms, such as an example's ratings, how many terms each has."""
 
     @property
-    def term_count(self) -> int:
+    def term_count(self) -> Tensor | int:
         """The number of terms in all the losses."""
-        return int(self.terms.sum()) if self.terms is not None else 0 if self.losses is None else self.losses.numel()
+        return self.terms.sum() if self.terms is not None else 0 if self.losses is None else self.losses.numel()
 
 
 class Units:
@@ -181,7 +181,7 @@ class Tally(Metric):
         for subset, metrics in results.items():
             parts = [subset] if subset else {own for own, _ in entries if own not in self.apart}
             for name, function in self._functions.items():
-                if found := [entries[own, name] for own in sorted(parts) if (own, name) in entries]:
+                if sum(map(len, found := [entries[own, name] for own in sorted(parts) if (own, name) in entries])):
                     metrics[name] = function(*torch.cat(found)[:, 1:].float().unbind(1))
         return dict(results)
 
@@ -192,7 +192,7 @@ class Tally(Metric):
             by_name[name].append(rows)
         joined = {name: torch.cat(parts).double() for name, parts in by_name.items()}
         ranked = {name: (function, joined.pop(name)) for name, function in self._functions.items()}
-        return Entries(joined, ranked)
+        return Entries(joined, {name: (function, rows) for name, (function, rows) in ranked.items() if len(rows)})
 
     def _side_by_side(self, first: Tensor, second: Tensor) -> Tensor:
         return torch.stack([part.detach().flatten().to(self.totals) for part in (first, second)], 1)

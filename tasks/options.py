@@ -46,6 +46,8 @@ class TaskOptions(Options):
     """The layers that get adapters, by name; by default the body's linear layers that can take one."""
     train_stop_token: bool = True
     """With LoRA, also train the row of the token that ends a reply, if the model has never learned that token."""
+    train_vision: bool = False
+    """Also train the vision tower. If the rows have images, the projector is trained with the language model."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in four bits; this needs lora_rank."""
     init_from: str | None = option(None, convert=_checkpoint_path, is_not_stored=True)

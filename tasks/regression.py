@@ -45,7 +45,11 @@ class Regression(BaseTask):
         return {"predicted_ratings": [dict(zip(self.hparams.attributes, row, strict=True)) for row in rows]}
 
     def prepare_run(self, stage: str) -> None:
-        ours = self.hparams.attributes
+        ours, stored = self.hparams.attributes, list(self.backbone.model.config.id2label.values())
+        if set(stored) & set(ours) and stored != list(ours):
+            raise PacklightError(
+                f"The model's attributes are {stored}, by its config. Give those as --data.attributes."
+            )
         if stage != "predict" and (theirs := list(self.attached_data().hparams.get("attributes", ours))) != list(ours):
             raise PacklightError(
                 f"The model's attributes are {ours}, and the data's are {theirs}. Give the same list, in the same "

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.helpers import ROOT
 
 DOCS = ROOT / "docs"
-MODELS = r"HuggingFaceTB/SmolLM2-\d+M(-Instruct)?|Qwen/Qwen2\.5-1\.5B-Instruct"
+MODELS = r"HuggingFaceTB/Smol(LM2|VLM)-\d+M(-Instruct)?|Qwen/Qwen2\.5-1\.5B-Instruct"
 
 
 def blocks(page, language, folder=DOCS):

@@ -29,10 +29,10 @@ NOT_FOR_USERS = {
     "BaseTask": "last_outcome last_tally last_validation followed_checkpoint load_to_predict",
     "Scorer": "scores lines_apart compares_answers",
     "KTO": "warn_of_imbalance",
-    "Row": "check_columns is_wanted unread",
+    "Row": "check_columns is_wanted unread folder cache image_files",
     "Collator": "left_out count_terms",
     "TaskDataset": "prepared_split",
-    "TextEncoder": "noting_prompts",
+    "TextEncoder": "noting_prompts pixels",
 }
 PUBLIC = (*datamodules.__all__, *tasks.__all__)
 NOT_BUILT_BY_USERS = ("Row", "Collator", "TaskDataset", "TextEncoder", "Encoded")

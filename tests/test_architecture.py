@@ -20,7 +20,8 @@ PUBLIC = {
     "BaseDM TaskDataset Collator TokenCollator Example Tokens Row Batch Needs target_mask read_messages read_pair "
     "read_dialogue read_battle read_prm800k BadRow DropRow TooLong PacklightError check_choice check_at_least "
     "GroupDM FeedbackDM RatingDM MultiRowDataset Prompt read_answers read_feedback read_prompt "
-    "Spellings as_plain_texts with_context context_as_text drop_if_marked_bad Column make_batch with_own_end",
+    "Spellings as_plain_texts with_other_images "
+    "with_context context_as_text drop_if_marked_bad Column make_batch with_own_end",
     "tasks": "DPO RewardModel INPO Classifier ProcessRewardModel Critic SFT BaseTask Outcome SaveOnSigterm "
     "ShardedStrategy check_contract Backbone add_reference sequence_sums target_counts GRPO KTO Groups SaveBest "
     "share_prefixes Distill SampleReplies Regression Scorer",

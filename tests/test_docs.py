@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 import datamodules
 from datamodules import PreferenceDM
 from packlight.trainer_logs import TOKEN_RATIO
-from tests import signatures
+from tests import signatures, tiny_vlms
 from tests.guides import blocks, run_commands, save_named_files
 from tests.helpers import BERT, GPT2, ROOT, SMOL, distance, metric, read_jsonl, save_tiny, user
 
@@ -55,6 +55,17 @@ def test_the_command_and_the_code_on_scoring(cli, shallow):
     run_commands(cli, "scoring.md", shallow)
     exec(blocks("scoring.md", "python")[0], names := {})
     assert names["best"] in names["answers"] and "rejected_reward" in names["lines"][0]
+
+
+def test_from_a_folder_of_images_to_an_export(cli):
+    Path("photos").mkdir()
+    for number in (1, 2, 3):
+        tiny_vlms.picture(number).save(f"photos/{number}.jpg")
+    save_named_files("images.md")
+    run_commands(cli, "images.md", tiny_vlms.save("idefics3"))
+    exec(blocks("images.md", "python")[0], names := {})
+    assert names["processor"].image_token_id == names["model"].config.image_token_id
+    assert Path("images.html").read_text().count("<img") >= 3 and metric("runs/images", "train/loss")
 
 
 def test_the_commands_on_runs(cli, shallow):

@@ -1,13 +1,14 @@
 """Turns examples into a batch that says where to read and what the target is, so no head has to know the layout."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from datamodules.batching.needs import Needs, loss_terms, selected
 from datamodules.core.example import PLAIN_COLUMN, Example
+from datamodules.core.image_files import keys_in_ids
 from datamodules.store.dataset import TaskDataset, columns_of
 from packlight.batches import Batch, Padding, lay_out
 
@@ -27,6 +28,7 @@ class Collator:
         self.left_out: frozenset[int] = frozenset()
         """The indices of examples that no batch is to have."""
         self._is_weighted = hasattr(dataset, "prepared_split") and dataset.prepared_split.is_weighted
+        self._has_images = hasattr(dataset, "prepared_split") and bool(dataset.prepared_split.images)
 
     def extend(self, batch: Batch, examples: list[Example]) -> None:
         """Adds or reshapes the task's own keys, in place."""
@@ -66,11 +68,22 @@ class Collator:
         )
         return [example for example in reduced if example.sequences]
 
+    def _images(self, sequences: list[Any]) -> list[dict[str, Any]]:
+        """The pixels of each sequence. Sequences with the same images get the same tensors."""
+        table, keys = self.dataset.prepared_split.images, [tuple(keys_in_ids(ids)) for ids in sequences]
+        found = {
+            own: self.dataset.text.pixels({key: table.location(key) for key in own}, own) for own in {*keys} if own
+        }
+        return [found.get(own, {}) for own in keys] if found else []
+
     def _laid_out(self, examples: list[Example]) -> Batch:
         order = sorted((k, i) for i, example in enumerate(examples) for k in range(len(example.sequences)))
         sequences = [examples[i].sequences[k] for k, i in order]
         ids, supervised = [tokens.ids for tokens in sequences], [tokens.supervised for tokens in sequences]
+        images = self._images(ids) if self._has_images else []
+        ids = list(map(self.dataset.text.with_placeholders, ids)) if images else ids
         inputs, arrays = lay_out(ids, supervised, self._layout, self._padding, self.predicts_tokens)
+        inputs |= {"images": images} if images else {}
         arrays["row"] = np.array([getattr(example, "row", -1) for example in examples])
         arrays["sequence_example"] = np.array([i for _, i in order])
         owners = {

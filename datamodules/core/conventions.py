@@ -18,6 +18,8 @@ class Conventions:
     """Whether a thumb is for every assistant turn of a completion, and not only for the last."""
     reads_recorded_outputs: bool = True
     """Whether sampled ids, log-probs and finish reasons are read."""
+    takes_processor_template: bool = True
+    """Whether a model whose tokenizer has no chat template gets that of its image processor."""
     checks_own_data: bool = True
     """If not, the data that the run began with is never refused, and rows that are bad today are skipped."""
 

@@ -7,6 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from datamodules.core.errors import TooLong
+from datamodules.core.image_files import FIRST_IMAGE_ID
+
 Unit = Literal["example", "sequence", "target"]
 
 
@@ -64,8 +67,13 @@ class Tokens:
         return len(self.ids)
 
     def without(self, positions: ArrayLike) -> "Tokens":
-        """A copy that lacks the tokens at these positions, and counts them in `cut`."""
+        """A copy that lacks the tokens at these positions, and counts them in `cut`.
+
+        A sequence that has an image is never cut, as its prompt would be left with little besides. That is `TooLong`.
+        """
         where = np.asarray(positions, np.int64)
+        if len(where) and self.ids.max() >= FIRST_IMAGE_ID:
+            raise TooLong("overlong", advice="Rows with images are not cut. Raise max_length, or lower max_pixels.")
         return Tokens(np.delete(self.ids, where), np.delete(self.supervised, where), self.cut + len(where))
 
     def clipped(self, limit: int, closing: int = 0) -> "Tokens":

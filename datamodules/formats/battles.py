@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats.context import context_as_text, is_conversation, prompt_as_text
+from datamodules.formats.images import with_images
 from datamodules.formats.messages import conversation_in, read_text_or_messages
 from datamodules.formats.spellings import Shape, read_first_fit
 from datamodules.formats.typed_messages import Message, PromptText, as_turns, turns_of
@@ -40,7 +41,9 @@ class Battle(NamedTuple):
 def read_battle(row: Row, labelled: bool = True) -> Battle:
     """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
     with_numbered_responses(row)
-    first, *later = read_turns(row)
+    turns = read_turns(row)
+    prompts = with_images(row, [turn.prompt for turn in turns], 0)
+    first, *later = (t if t.prompt == p else t._replace(prompt=p) for t, p in zip(turns, prompts, strict=True))
     context = context_as_text(row, "\n".join(turn.prompt for turn in (first, *later)))
     turns = [first._replace(prompt=PromptText(context + first.prompt, turns_of(first.prompt), context)), *later]
     return Battle(turns, read_winner(row) if labelled else [math.nan] * 3)

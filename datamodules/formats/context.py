@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import messages
+from datamodules.formats.images import prompt_with_images
 from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
 from datamodules.formats.spellings import Spellings, names_media
 from datamodules.formats.typed_messages import (
@@ -59,7 +60,7 @@ def read_prompt_field(row: Row, *fields: str) -> Content:
 
 
 def with_context(row: Row, prompt: str | list[MessageDict]) -> InContext:
-    """The prompt with whatever else the row says of it, unless it holds that already. Media make a bad row."""
+    """The prompt with whatever else the row says of it, unless it holds that already. That includes its images."""
     whole, tools, text = in_context(row, as_typed(prompt))
     return InContext(as_dicts(whole), tools, text)
 
@@ -67,7 +68,7 @@ def with_context(row: Row, prompt: str | list[MessageDict]) -> InContext:
 def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
     """`with_context` for typed messages."""
     tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
-    text = None
+    text, prompt = None, prompt_with_images(row, prompt)
     _refuse_media(row)
     if row.mentions(*Spellings.CONTEXT):
         for passage in _passages(row, asked_text(prompt)):
@@ -110,15 +111,18 @@ def as_plain_texts(answer: dict[str, Any]) -> dict[str, Any]:
     """
 
     def is_turns(value: Any) -> bool:
-        return isinstance(value, list) and all(isinstance(t, dict) and isinstance(t.get("content"), str) for t in value)
+        return isinstance(value, list) and all(
+            isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str | None) for turn in value
+        )
 
     plain, prompt, completion = dict(answer), answer["prompt"], answer["completion"]
     if is_turns(prompt):
-        if prompt and prompt[0].get("role") == "system":
-            plain["system"], prompt = prompt[0]["content"], prompt[1:]
-        plain["prompt"] = "".join(f"{turn['content']}\n" for turn in prompt)
+        turns = as_typed(prompt)
+        if _system_turns(turns):
+            plain["system"] = turns.pop(0).text
+        plain["prompt"] = "".join(f"{turn.as_text()}\n" for turn in turns)
     if is_turns(completion):
-        plain["completion"] = "\n".join(turn["content"] for turn in completion)
+        plain["completion"] = "\n".join(map(Message.as_text, as_typed(completion)))
     return plain
 
 
@@ -177,8 +181,11 @@ def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content
 
 def _refuse_media(row: Row) -> None:
     for field in map(column_key, filter(names_media, (*row.cells, *row.rules.mapped, *row.rules.defaults))):
-        if isinstance(row.optional(field)[1], str | list | dict):
-            raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
+        if isinstance(row.optional(field)[1], str | list | dict) and not row.was_read(field):
+            problem = TEXT_ONLY
+            if row.rules.images != "refuse" and field.startswith(("img", "image_", "picture", "photo")):
+                problem = f"If it holds the row's images, give --data.columns '{{images: {field}}}'."
+            raise BadRow(field, f"{problem} To train without it, give --data.columns '{{{field}: null}}'.")
 
 
 def _has_nested_tools(row: Row) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import spellings
+from datamodules.formats.images import TEXT_ONLY, read_image
 from datamodules.formats.typed_messages import UNPARSED, Message, ToolCall
 from datamodules.sources.arrow import without_added_keys
 from datamodules.sources.cells import brief, column_key, holds_value
 from datamodules.sources.row import Row
 
 Tools = list[dict[str, Any]] | None
-TEXT_ONLY = "Packlight trains on text only."
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _LINKS = (spellings.TOOL_NAME_KEYS, (*spellings.RESULT_ID_KEYS, "id"))
 
 
@@ -124,6 +125,9 @@ def _is_part(item: Any) -> bool:
 def _add_part(content: Content, part: Keys) -> None:
     row, name = part.row, part.name
     spelled = column_key(str(part.take("type") or next(filter(spellings.PART_KINDS.get, part.left), "")))
+    if spelled in _IMAGE_PARTS and row.rules.images != "refuse":
+        content.text += read_image(row, name, part.left)
+        return
     kind = spellings.PART_KINDS.get(spelled, "text" if isinstance(part.left.get("text"), str) else None)
     if kind is None:
         raise BadRow(name, f"only text parts are supported, found {brief(part.given)}. {TEXT_ONLY} Remove that part.")

@@ -47,7 +47,8 @@ def conversation_in(row: Row, *fields: str) -> list[Message]:
 def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
     """A field that holds a string, one message or a conversation."""
     field, value = row.require(*fields)
-    if isinstance(value, str) and (match := _MESSAGES_AS_TEXT.match(value)):
+    is_sample = row.rules.takes_strings_as_text and field == "completion"
+    if isinstance(value, str) and not is_sample and (match := _MESSAGES_AS_TEXT.match(value)):
         # A reply may itself be JSON. So, outside a table, only a valid list of messages counts as a conversation.
         is_printed = match[2] == "'" and _MESSAGE_BODY.search(value) and _MESSAGE_ROLE.search(value)
         is_meant = is_printed or (

@@ -31,6 +31,7 @@ class Spellings:
     TOOLS = ("tools", "functions", "toolconfig", "tool_config")
     MEDIA = (
         *("images", "image", "audios", "audio", "videos", "video", "img", "img_url", "img_path", "image_base64"),
+        "rejected_images",
         *(f"{kind}{joint}{place}" for kind in ("image", "audio", "video") for joint in ("_", "") for place in _PLACES),
     )
     CONTEXT = (*PASSAGES, "history", *SYSTEM, *TOOLS, "chat_template_kwargs", *MEDIA)

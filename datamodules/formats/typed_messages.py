@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from datamodules.core.image_files import MARKER
+
 MessageDict = dict[str, Any]
 """`role` and `content`, and perhaps `tool_calls`, `reasoning_content`, `name` and `tool_call_id`. Packlight adds
 `weight`, `unfinished`, `continued` and `template_kwargs`, which `Message` explains."""
@@ -57,6 +59,12 @@ class ToolResult:
     call_id: Any = None
 
 
+@dataclass(slots=True)
+class Image:
+    key: int
+    """A hash of its file's content."""
+
+
 Part = Text | Reasoning | ToolCall | ToolResult
 
 
@@ -103,6 +111,12 @@ class Message:
     @property
     def body(self) -> Text | ToolResult:
         return self.parts[isinstance(self.parts[0], Reasoning)]  # type: ignore[return-value]
+
+    @property
+    def content(self) -> list[Text | Image]:
+        """Its `body` as texts and images. In the text itself each image is a marker, which moves with that text."""
+        pieces = MARKER.split(self.text)
+        return [Image(int(p or "0", 16)) if at % 2 else Text(p) for at, p in enumerate(pieces) if at % 2 or p]
 
     @property
     def reasoning(self) -> Reasoning | None:

@@ -72,7 +72,9 @@ class Converter:
         parts = []
         for start, end in pairwise(bounds):
             own, entries = sources[start:end], partial(self._entries, dataset, sources[start:end], digests[start:end])
-            folder, size = self.cache / digest_of([key, *digests[start:end]]), sum(source.size for source in own)
+            places = [source.folder for source in own if source.rules.images == "read"]  # Their paths are relative.
+            folder = self.cache / digest_of([key, *digests[start:end], *places])
+            size = sum(source.size for source in own)
             part = self._part(replace(runner, sources=own), folder, entries, size, start)
             parts.append(replace(part, digests=digests[start:end]))
         return parts
@@ -83,10 +85,8 @@ class Converter:
 
     def in_memory(self, dataset: TaskDataset, sources: list[Source], groups_rows: bool) -> Split:
         """The split of rows that are in memory, made in this process and without the cache."""
-        runner = TaskRunner(dataset, sources, self.tokenization, self.options, False, None, Path(), lambda example: [])
-        records = (
-            (at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields, Path())
-        )
+        runner = TaskRunner(dataset, sources, self.tokenization, self.options, False, None, None, lambda example: [])
+        records = ((at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields, None))
         entries = [Entry(number, source, record) for number, (source, record) in enumerate(records)]
         bundles = [[entry] for entry in entries]
         if groups_rows and isinstance(dataset, MultiRowDataset):
@@ -138,7 +138,9 @@ class Converter:
             convert,
             0,
         )
-        return Split(train.name, joined([part], train.sources, dataset, self.cores), train.sources, self.cache)
+        revised = Split(train.name, joined([part], train.sources, dataset, self.cores), train.sources, self.cache)
+        revised.images = train.images
+        return revised
 
     def other_keys(self, split: Split, dataset: TaskDataset, keys_of: Callable[[Example], list[int]]) -> RowKeys:
         """Runs the task on a split's rows again, for keys that its store does not have."""

@@ -20,7 +20,7 @@ from datamodules.preparing.cache import Converter
 from datamodules.preparing.parts import Part, prepare_all
 from datamodules.sources.source import Source
 from datamodules.store.dataset import TaskDataset
-from datamodules.store.storage import is_whole
+from datamodules.store.storage import is_current
 from packlight.errors import PacklightError
 from packlight.ranks import Log, rank_and_count
 
@@ -39,7 +39,7 @@ def prepare_together(converter: Converter, dataset: TaskDataset, sources: list[S
     _check_same([source.name for source in sources])
     parts = converter.parts(dataset, sources, _divided)
     _check_same([part.folder.name for part in parts])
-    has = gathered([is_whole(part.folder) for part in parts])
+    has = gathered([is_current(part.folder) for part in parts])
     owners = _owners(parts, has)
     is_new = [not any(own[at] for own in has) for at in range(len(parts))]
     new = sum(len(part.sources) for part, is_own in zip(parts, is_new, strict=True) if is_own)
@@ -52,7 +52,7 @@ def prepare_together(converter: Converter, dataset: TaskDataset, sources: list[S
         if own := [part for part, owner, todo in zip(parts, owners, is_new, strict=True) if todo and owner == rank]:
             prepare_all(own, dataset, converter.cores, f"Preparing {dataset.split}" + f" on rank {rank}" * (count > 1))
     lacking = from_first_rank(
-        [at for at, part in enumerate(parts) if rank == 0 and owners[at] and not is_whole(part.folder)]
+        [at for at, part in enumerate(parts) if rank == 0 and owners[at] and not is_current(part.folder)]
     )
     for at in lacking:
         if rank == owners[at]:

@@ -9,6 +9,7 @@ import numpy as np
 from datamodules.core.errors import DropRow
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.context import Prompt
+from datamodules.formats.images import as_written
 from datamodules.formats.spellings import Spellings
 from datamodules.formats.typed_messages import PromptText, as_dicts, as_turns, as_typed, plain_text
 from datamodules.preparing.prompts import PromptFinder
@@ -59,13 +60,16 @@ class PromptDataset(MultiRowDataset):
             turns = [replace(m, weight=1, continued=False, template_kwargs=None) for m in as_typed(prompt.content)]
             prompt = prompt._replace(content=as_dicts(turns))
         rewards = self._task.generation_rewards(row, result["completions"])
+        content, images = as_written(prompt.content)
+        prompt = prompt._replace(content=content)
         optional = {
             "input_prompt": written if written != prompt.content else None,
             "tools": prompt.tools if not row.peek_cell("tools") else None,
             "rewards": rewards,
         }
-        ids = example.sequences[0].ids.tolist()
-        return {"prompt": prompt.content, **result, "prompt_ids": ids} | {
+        # The line may be written to another folder, so it names its images by their whole paths.
+        of_prompt = {"images": images, "image": None} if images else {"prompt_ids": example.sequences[0].ids.tolist()}
+        return {"prompt": prompt.content, **result, **of_prompt} | {
             k: value for k, value in optional.items() if value is not None
         }
 

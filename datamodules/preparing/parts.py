@@ -19,7 +19,7 @@ from datamodules.core.writing import explained, replacing_folder
 from datamodules.preparing.workers import mapped
 from datamodules.sources.source import Source
 from datamodules.store.dataset import TaskDataset, columns_of
-from datamodules.store.storage import Bundle, Sealed, Store, is_whole, write_store
+from datamodules.store.storage import Bundle, Sealed, Store, is_current, write_store
 
 _CHUNK_CHARS = 100_000
 
@@ -48,7 +48,7 @@ def joined(parts: Sequence[Part], sources: list[Source], dataset: TaskDataset, c
         return _with_names(Store(parts[0].folder), sources)
 
     def chunks() -> Iterator[Sealed]:
-        prepare_all([part for part in parts if not is_whole(part.folder)], dataset, cores)
+        prepare_all([part for part in parts if not is_current(part.folder)], dataset, cores)
         count = 0
         for part in parts:
             if len((store := _with_names(Store(part.folder), part.sources)).rows):
@@ -96,9 +96,9 @@ def _prepare(part: Part, dataset: TaskDataset, cores: int, shows_progress: bool)
 
 def _build(folder: Path, chunks: Any, dataset: TaskDataset, sources: list[Source]) -> None:
     """Writes a store unless it is there and whole. Of several jobs that want it, one does the work."""
-    if not is_whole(folder):
+    if not is_current(folder):
         with explained(folder.parent), FileLock(f"{folder}.lock"):
-            if not is_whole(folder):
+            if not is_current(folder):
                 shutil.rmtree(folder, ignore_errors=True)
                 with replacing_folder(folder) as partial, closing(chunks):
                     write_store(partial, chunks, columns_of(dataset), sources)

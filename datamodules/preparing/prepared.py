@@ -5,6 +5,7 @@ Each split is a subfolder with the files of a store, and `standing`, which says 
 """
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from tqdm import tqdm
 
 from datamodules.core.declaring import plain
 from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.image_files import read_bytes
 from datamodules.core.urls import file_under, is_url, reaching, redacted
 from datamodules.core.writing import explained, replacing_folder
 from datamodules.options import SPLITS, DataOptions
@@ -37,6 +39,8 @@ from datamodules.text.tokenization import Tokenization
 from packlight.errors import PacklightError
 
 FORMAT_VERSION = 2
+_IMAGES = "images"
+"""The subfolder that has each image once, under its key."""
 Manifest = dict[str, Any]
 _PROBE = "It's 12345 Apples,  and   E\u0301clair's\tcaf\u00e9.\n\n  \ufb01ne \u4f60\u597d"
 
@@ -55,7 +59,8 @@ def is_file_of_folder(name: str) -> bool:
         and file.startswith(("values.", "sizes."))
         and data_suffix(Path(file)) not in (*TEXT_SUFFIXES, *ARROW_SUFFIXES)
     )
-    return name == PREPARED_MARK or (split in SPLITS and (file in (*FILES, STANDING) or is_value))
+    is_image = split == _IMAGES and bool(re.fullmatch("[0-9a-f]+", file))
+    return name == PREPARED_MARK or is_image or (split in SPLITS and (file in (*FILES, STANDING) or is_value))
 
 
 def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization: Tokenization) -> Manifest:
@@ -64,6 +69,9 @@ def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization
     for split in splits:
         shutil.copytree(split.folder, folder / split.name, copy_function=shutil.copyfile)
         (folder / split.name / STANDING).write_bytes(split.standing.tobytes())
+        for key in split.images.keys():  # noqa: SIM118
+            (folder / _IMAGES).mkdir(exist_ok=True)
+            (folder / _IMAGES / f"{key:x}").write_bytes(read_bytes(split.images.location(key)))
     files = {file.relative_to(folder).as_posix(): file_digest(file) for file in sorted(folder.glob("*/*"))}
     manifest = {"format_version": FORMAT_VERSION, **head, "tokenizer": _identity(tokenization)}
     manifest |= {"prefers_text": tokenization.encoder.prefers_text, "files": files}
@@ -135,7 +143,8 @@ class PreparedFolder:
                     "Leave that option out, or prepare the rows again."
                 )
         for part, digest in _identity(tokenization).items():
-            if (manifest["tokenizer"].get(part) or self._merges_of_model(digest)) != digest:
+            is_needed = part != "image processor" or any(file.startswith(_IMAGES) for file in manifest["files"])
+            if is_needed and (manifest["tokenizer"].get(part) or self._merges_of_model(digest)) != digest:
                 raise PacklightError(
                     f"{name} was prepared with the {part} of {manifest['model']['model_name']}, and this model has "
                     "another. Choose a model that has the same, or prepare the rows again."
@@ -143,7 +152,9 @@ class PreparedFolder:
 
     def split(self, name: str, cache: Path, rules: Rules, tokenization: Tokenization) -> Split:
         folder = self._checked(cache) / name
+        rules = replace(rules, images="skip") if tokenization.images else rules
         store, sources = Store(folder), _sources(self.manifest["splits"][name], rules)
+        store.images.folder = folder.with_name(_IMAGES)
         sources = [replace(source, class_names=names) for source, names in zip(sources, store.class_names, strict=True)]
         split = Split(name, store, sources, cache, np.fromfile(folder / STANDING, np.int8))
         longest, encoder = int(split.sizes["longest"].max(initial=0)), tokenization.encoder
@@ -226,6 +237,7 @@ def _identity(tokenization: Tokenization) -> dict[str, str]:
         "tokenizer": digest_of([json.dumps(vocabulary)]),
         "tokenizer's merges": _merges_digest(tokenization.codec),
         "chat template": digest_of([tokenization.template.original]),
+        "image processor": digest_of([json.dumps(tokenization.images and tokenization.images.settings)]),
     }
 
 

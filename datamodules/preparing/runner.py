@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
@@ -58,12 +58,15 @@ class TaskRunner:
     checks_columns: bool
     """Whether each row must have every column that `columns` names."""
     exclusion: Exclusion | None
-    scratch: Path
+    scratch: Path | None
     keys_of: Callable[[Example], list[int]] = keys_of
     _dropped_prompt: str = ""
     """The prompt of the latest row that was dropped, if the task has given it."""
     _lost: int = 0
     """The targets that the latest row or group has lost to a length which the user did not choose."""
+
+    _image_files: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Those that the rows of the present chunk have named."""
 
     @cached_property
     def _columns(self) -> dict[str, Column]:
@@ -71,19 +74,21 @@ class TaskRunner:
 
     def chunk(self, bundles: list[Bundle]) -> Sealed:
         """The rows and their examples."""
-        chunk = Chunk(self._columns)
+        chunk, self._image_files = Chunk(self._columns), {}
         for bundle in bundles:
             self.tokenization.codec.trim_memo()
             if isinstance(self.dataset, MultiRowDataset):
                 self._add_group(chunk, self.dataset, bundle)
             else:
                 self._add_row(chunk, bundle[0])
+        chunk.add_images(self._image_files)
         return chunk.sealed()
 
     def row(self, entry: Entry) -> Row:
         if entry.record.problem:
             raise BadRow("", entry.record.problem)
         row = self.sources[entry.source].row(entry.record.text, entry.record.line)
+        row.cache, row.image_files = self.scratch, self._image_files
         if not row.is_wanted():
             raise DropRow(FILTERED)
         return row

@@ -85,6 +85,7 @@ class Splits:
         """The rows that are held out, once the training split has been prepared."""
         self._dataset_class, self._task_options, self._metrics_by = dataset_class, task_options, options.metrics_by
         self._rules = rules_for(options, dataset_class, tokenization.conventions.reads_recorded_outputs)
+        self._rules = replace(self._rules, images="read" if tokenization.images else "refuse")
         self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
         self._unborrowed: Split | None = None
         self._trained_on: bytes | None = None
@@ -129,7 +130,7 @@ class Splits:
         if apart is not None:
             overlong = "drop" if options.overlong == "error" else options.overlong
             options = replace(options, columns=None, where=None, relabel=None, overlong=overlong)
-            rules = rules_for(options, self._dataset_class)
+            rules = replace(rules_for(options, self._dataset_class), images=rules.images, takes_strings_as_text=True)
         dataset = self._new_dataset("predict")
         vars(dataset.options).update(apart or {})
         sources = [source_of_rows(rows, rules)]
@@ -154,6 +155,11 @@ class Splits:
     def before_borrowing(self) -> Split:
         """The training split, before its examples have borrowed from each other."""
         return self["train"] if self._unborrowed is None else self._unborrowed
+
+    @property
+    def with_images(self) -> list[str]:
+        """The names of the prepared splits whose rows have images."""
+        return [name for name, dataset in self._opened.items() if dataset.prepared_split.images]
 
     @property
     def longest(self) -> int:

@@ -12,6 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from datamodules.core.image_files import thumbnail_url
 from datamodules.core.writing import replacing
 from packlight.errors import printable
 
@@ -109,4 +110,4 @@ def write_page(report: dict[str, Any], path: Path) -> None:
     """Writes one HTML file, with no script and nothing to fetch."""
     template = Environment(autoescape=True).from_string((files(__package__) / "page.html.jinja").read_text("utf-8"))
     with replacing(path, "w", encoding="utf-8") as file:
-        file.write(printable(template.render(report)))
+        file.write(printable(template.render(report, thumbnail=thumbnail_url)))

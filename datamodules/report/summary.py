@@ -12,6 +12,7 @@ from tqdm import tqdm
 from datamodules.batching.loaders import Loaders
 from datamodules.batching.mixing import ingredients_of
 from datamodules.core.example import Tokens
+from datamodules.core.image_files import keys_in_ids
 from datamodules.preparing.checks import weighting
 from datamodules.store.dataset import TaskDataset
 from datamodules.store.split import Split
@@ -90,7 +91,10 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
         },
         "longer_wins": longer_wins[True] / decided if decided else None,
         "shown": [
-            {"row": int(split.row_numbers[i]), "sequences": [_shown(loaders, t) for t in split.example(i).sequences]}
+            {
+                "row": int(split.row_numbers[i]),
+                "sequences": [_shown(loaders, split, t) for t in split.example(i).sequences],
+            }
             for i in range(min(show, len(split)))
         ],
     }
@@ -163,9 +167,13 @@ def _computed_tokens(loaders: Loaders, split: Split) -> dict[str, int]:
     return counts
 
 
-def _shown(loaders: Loaders, tokens: Tokens) -> dict[str, Any]:
+def _shown(loaders: Loaders, split: Split, tokens: Tokens) -> dict[str, Any]:
     """The ids, and their text in runs of [supervised, text]."""
-    ids, flags = tokens.ids.tolist(), tokens.supervised.astype(int).tolist()
+    images = [split.images.location(key) for key in keys_in_ids(tokens.ids)]
+    ids, flags = (
+        loaders.splits.tokenization.codec.with_placeholders(tokens.ids).tolist(),
+        tokens.supervised.astype(int).tolist(),
+    )
     runs, end, before = [], 0, ""
     for flag, run in groupby(flags):
         end += len(list(run))
@@ -175,7 +183,7 @@ def _shown(loaders: Loaders, tokens: Tokens) -> dict[str, Any]:
             text = text.rstrip("\ufffd")
         runs.append([flag, text[len(before) :]])
         before = text
-    return {"input_ids": ids, "supervised": flags, "text": runs}
+    return {"input_ids": ids, "supervised": flags, "text": runs} | ({"images": images} if images else {})
 
 
 def _warnings(split: Split, report: dict[str, Any]) -> list[str]:

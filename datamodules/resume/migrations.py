@@ -103,6 +103,7 @@ def conventions_of(options: Saved) -> Saved:
     """The `Conventions` of what a release before format 4 made with these options."""
     return {
         "adds_stop_token": options.get("add_stop_token", True),
+        "takes_processor_template": False,
         "length_cap": options.get("length_cap", Conventions.length_cap),
         "translates_reasoning": False,
         "judges_every_turn": options.get("judged") != "last_turn",

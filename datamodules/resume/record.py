@@ -68,6 +68,8 @@ class WeightsRecord:
     is_quantized: bool
     lacks_changes: bool = False
     """Whether frozen weights may have been changed in memory, and were not stored."""
+    vision: Any = ""
+    """What it trains of its parts for images, as `tasks.weights.vision` names that."""
 
 
 @dataclass(frozen=True)

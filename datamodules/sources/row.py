@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import BadRow
@@ -48,6 +49,7 @@ class Row:
         is_from_table: bool = False,
         place: str = "",
         class_names: Mapping[str, Sequence[str]] | None = None,
+        folder: Path | None = None,
     ) -> None:
         self.place = place
         """The row's file and line, for a message."""
@@ -61,6 +63,12 @@ class Row:
         """What this row shows of its file, for checks that need all the rows. `doubt` can name one of them."""
         self.assumed: set[str] = set()
         """The fields that `assume` has given a value."""
+        self.folder = folder
+        """The one in which the row's relative paths begin, or None for a row from a URL."""
+        self.cache: Path | None = None
+        """Where an image that the row itself holds is written."""
+        self.image_files: dict[str, tuple[int, ...]] = {}
+        """For each image that has been read, by its location: its key, and its file's size and time of change."""
         self._mapped, self._class_names = rules.mapped, class_names or {}
         if len(text) > MAX_ROW_CHARS:
             raise BadRow("", TOO_LARGE)
@@ -122,11 +130,11 @@ class Row:
             return known
         prefix, rules = (
             f"{self.column_of(field)}.",
-            Rules(self.rules.columns, relabel=self.rules.relabel, synonyms=self.rules.synonyms),
+            replace(self.rules, where={}, defaults={}),
         )
-        inner = Row("{}", rules, self.is_from_table, self.place)
+        inner = Row("{}", rules, self.is_from_table, self.place, folder=self.folder)
         inner._mapped = {name: column.removeprefix(prefix) for name, column in self._mapped.items()}
-        inner.notes, inner.signs = self.notes, self.signs
+        inner.notes, inner.signs, inner.image_files, inner.cache = self.notes, self.signs, self.image_files, self.cache
         inner._open(item)
         self._inner.append((prefix, inner))
         return inner

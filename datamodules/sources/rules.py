@@ -1,10 +1,10 @@
 """The options that say how rows are read: `columns`, `where`, `relabel` and `defaults`. None of them is code."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from datamodules.sources.cells import column_key, comparable, is_spelled_number, refuse_ambiguous
 from packlight.errors import PacklightError, check_choice
@@ -26,6 +26,10 @@ class Rules:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     synonyms: tuple[tuple[str, ...], ...] = ()
     """Names of one field. A `relabel` of any of them holds for all."""
+    images: Literal["refuse", "read", "skip"] = "refuse"
+    """A text model refuses images. The rows of a prepared folder skip theirs, as the original files may be gone."""
+    takes_strings_as_text: bool = False
+    """Whether a reply that is a string is never parsed as a list of messages, as a model's sample must not be."""
 
     def updated(self, options: Mapping[str, Any], task_fields: Collection[str]) -> "Rules":
         """These rules with more on top, after a check of those. A task that lists no fields takes any key."""
@@ -36,8 +40,8 @@ class Rules:
             for key, value in option.items() if task_fields and name != "where" else ():
                 if value is not None:
                     check_choice(f"A key of {name}", key, list(dict.fromkeys(task_fields)))
-        merged = {name: {**getattr(self, name), **option} for name, option in given.items()}
-        return Rules(**merged, synonyms=self.synonyms)
+        merged: dict[str, Any] = {name: {**getattr(self, name), **option} for name, option in given.items()}
+        return replace(self, **merged)
 
     def __str__(self) -> str:
         return repr([sorted(getattr(self, name).items()) for name in RULE_OPTIONS])

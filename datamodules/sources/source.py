@@ -4,13 +4,16 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from PIL.Image import Image
+
 from datamodules.core.digests import digest_of, file_digest
+from datamodules.core.image_files import as_location
 from datamodules.core.urls import RemoteFile, is_url, list_files, redacted
 from datamodules.core.writing import partial_folder, sweep_again
 from datamodules.sources import arrow
@@ -84,12 +87,17 @@ class Source:
         stored = self.data.stat().st_size if isinstance(self.data, Path) else self.data.size or 0
         return stored * (1 if self.data.suffix.lower() in TEXT_SUFFIXES else _USUAL_COMPRESSION)
 
+    @cached_property
+    def folder(self) -> Path | None:
+        """The one in which relative paths of images begin."""
+        return self.data.absolute().parent if isinstance(self.data, Path) else None if self.suffix else Path.cwd()
+
     def locate(self, line: int) -> str:
         has_lines = self.suffix in TEXT_SUFFIXES and self.suffix != EXCEL_SUFFIX
         return f"{self.name}, {'line' if has_lines else 'row'} {line}"
 
     def row(self, text: str, line: int) -> Row:
-        return Row(text, self.rules, self.suffix in TABLE_SUFFIXES, self.locate(line), self.class_names)
+        return Row(text, self.rules, self.suffix in TABLE_SUFFIXES, self.locate(line), self.class_names, self.folder)
 
     def digest(self) -> str:
         """A digest that changes with the content and the rules, but not with a local file's name or age."""
@@ -111,28 +119,34 @@ class Source:
                 "nothing writes to it."
             )
 
-    def records(self, fields: Collection[str], scratch: Path) -> Iterator[Record]:
-        """A remote file is first copied whole into `scratch`, so that a broken download never looks like its end."""
-        if not isinstance(self.data, RemoteFile):
-            yield from self._records_of(self.data, fields)
+    def records(self, fields: Collection[str], scratch: Path | None) -> Iterator[Record]:
+        """A remote file is first copied whole into `scratch`, so that a broken download never looks like its end.
+
+        Images that the rows hold are written there too.
+        """
+        if not isinstance(self.data, RemoteFile) or scratch is None:
+            yield from self._records_of(self.data, fields, scratch)
             return
         with partial_folder(scratch / "download") as folder:
             self.data.copy_to(copy := folder / f"copy{''.join(Path(self.data.name).suffixes[-2:])}")
-            yield from self._records_of(copy, fields)
+            yield from self._records_of(copy, fields, scratch)
 
-    def _records_of(self, data: Any, fields: Collection[str]) -> Iterator[Record]:
+    def _records_of(self, data: Any, fields: Collection[str], scratch: Path | None) -> Iterator[Record]:
+        as_json = partial(
+            _as_json, located=partial(as_location, cache=scratch) if self.rules.images == "read" else None
+        )
         if self.suffix in TEXT_SUFFIXES:
             columns = (*(self.rules.mapped.get(field, field) for field in fields), *self.rules.where)
             yield from read_text_file(data, self.name, {column_key(c.split(".")[0]) for c in columns}, self.sheet)
             return
         if isinstance(data, list):
-            yield from (Record(index, _as_json(row)) for index, row in enumerate(data))
+            yield from (Record(index, as_json(row)) for index, row in enumerate(data))
             return
         rows = arrow.file_rows(data, self.name) if self.suffix else arrow.dataset_rows(data)
         for index, (row, problem) in enumerate(rows):
             if index == 0:
                 self.class_names.update(arrow.class_names(data))
-            yield Record(index, _as_json(row), problem)
+            yield Record(index, as_json(row), problem)
 
 
 def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> list[Source]:
@@ -236,14 +250,21 @@ def _is_rows(spec: Any) -> bool:
     return "path" not in spec[0] or len(spec[0].keys() - _SPEC_KEYS) > 1
 
 
-def _as_json(row: Any) -> str:
+def _as_json(row: Any, located: Callable[[Any], str | None] | None = None) -> str:
+    """`located` gives the location of an image that the row holds."""
+
+    def jsonable(value: Any) -> Any:
+        return (located and isinstance(value, bytes | Image) and located(value)) or _jsonable(value)
+
     try:
-        return json.dumps(row, default=_jsonable)
+        return json.dumps(row, default=jsonable)
     except (RecursionError, TypeError, ValueError) as error:
         raise PacklightError(f"{IN_MEMORY} holds a row that is not plain data: {error}.") from None
 
 
 def _jsonable(value: Any) -> Any:
+    if isinstance(value, Image):
+        return digest_of([value.size, value.mode, value.getpalette(), value.getexif().tobytes(), value.tobytes()])
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if type(value).__name__ in ("NAType", "NaTType"):  # The nulls of pandas.

@@ -89,7 +89,19 @@ def units_of(split: Split, by: str, is_fine: bool = False) -> Keys:
     firsts = rest[_is_first(rows[rest])]
     units[rows[firsts]] = sentences[firsts]
     units = merged(np.where(units == 0, split.row_prompts, units) * is_used, _same_prompts(split))
-    return merged(units, _same_in_any_order(rows[rest], sentences[rest], len(units)))
+    return _with_same_images(merged(units, _same_in_any_order(rows[rest], sentences[rest], len(units))), split)
+
+
+def _with_same_images(units: Keys, split: Split) -> Keys:
+    """Joins the units of rows that have an image in common, unless that image is a common one."""
+    rows, images = of_kinds(*split.keys, Kind.IMAGE)
+    rows, images = rows[units[rows] != 0], images[units[rows] != 0]
+    if not len(rows):
+        return units
+    _, numbers, counts = np.unique(images, return_inverse=True, return_counts=True)
+    is_rare = ~is_common(counts, len(split.used_rows))[numbers]
+    groups = np.r_[np.arange(len(units)), len(units) + numbers[is_rare]]
+    return merged(np.r_[units, units[rows[is_rare]]], groups)[: len(units)]
 
 
 def _same_in_any_order(rows: Ints, sentences: Keys, count: int) -> Ints:

@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.example import Example
+from datamodules.core.image_files import MARK, MARKER, keys_in_text
 from datamodules.formats.messages import decoded_turns, is_decoded_chat, parse_transcript
 from datamodules.formats.typed_messages import Message, turns_of
 
@@ -31,6 +32,8 @@ class Kind:
     """A part of the conversation that could be another row's prompt and reply."""
     QUESTION = 5
     """A sentence that ends in a question mark."""
+    IMAGE = 6
+    """An image, which also counts as a sentence that comes before all others."""
 
 
 KIND_BITS, HASH_BITS = 7, (1 << 64) - 8
@@ -57,7 +60,11 @@ def keys_of(example: Example) -> list[int]:
     said = [turn.text for role in ("user", "tool") for turn in turns if turn.role == role]
     system = "\n".join([turn.text for turn in turns if turn.role == "system"])
     of_system, system_key = _keys_of_system(system)
-    keys = list(dict.fromkeys([*_sentence_keys("\n".join(said)), *of_system]))
+    asked, images = "\n".join(said), []
+    if MARK in asked:
+        images = [(key << 3) | kind for key in keys_in_text(asked) for kind in (Kind.SENTENCE, Kind.IMAGE)]
+        asked = MARKER.sub("\n", asked)
+    keys = list(dict.fromkeys([*images, *_sentence_keys(asked), *of_system]))
     if not keys:
         tokens = b"".join([example.prompt.encode(errors="replace"), *(own.ids.tobytes() for own in example.sequences)])
         return [_key(tokens, Kind.SENTENCE), _key(tokens, Kind.PROMPT)]

@@ -120,6 +120,7 @@ class Split:
         self.name, self.sources, self._store = name, sources, store
         self.folder, self.cache = store.folder, cache
         """The store's folder, which is in the cache or in a prepared folder, and the cache."""
+        self.images = store.images
         self.row_sources, self.row_prompts = store.rows["source"], store.rows["prompt"]
         """At each position, the number of the row's source, and a hash of its prompt that is 0 if that is unknown."""
         self.row_names, self.row_examples = store.rows["named"], store.rows["example"]
@@ -197,7 +198,9 @@ class Split:
         )
 
     def _with(self, standing: NDArray[Any]) -> "Split":
-        return Split(self.name, self._store, self.sources, self.cache, standing.astype(np.int8), self._keys)
+        split = Split(self.name, self._store, self.sources, self.cache, standing.astype(np.int8), self._keys)
+        split.images = self.images
+        return split
 
     def with_partners(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The marked rows that have an example, and all rows that make one together with any of them."""

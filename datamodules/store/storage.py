@@ -25,6 +25,7 @@ from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.example import PLAIN_COLUMN, Column, Example, Tokens, count_targets
 from datamodules.sources.cells import Record
 from datamodules.sources.source import Source
+from datamodules.store import image_table
 from packlight.errors import PacklightError
 from packlight.layouts import common_prefix
 
@@ -60,6 +61,8 @@ _DTYPES: dict[str, Any] = {
     "lengths": np.int32,
     "cuts": np.int32,
     "sizes": np.int32,
+    "images": image_table.DTYPE,
+    "image_paths": np.uint8,
 }
 
 FILES = (*_DTYPES, "meta.json", CHECKSUMS)
@@ -160,6 +163,13 @@ class Chunk:
         )
         self.remarks.append(remark)
 
+    def add_images(self, files: dict[str, tuple[int, ...]]) -> None:
+        """For each location, the image's key, and its file's size and time of change."""
+        for location, facts in files.items():
+            path = location.encode(errors="replace")
+            self.parts["images"].append((*facts, len(path)))
+            self.parts["image_paths"].append(np.frombuffer(path, np.uint8))
+
     def sealed(self) -> Sealed:
         """The chunk as one array for each column, which is cheap to send from a worker."""
 
@@ -234,6 +244,11 @@ def is_whole(folder: Path) -> bool:
         return False
 
 
+def is_current(folder: Path) -> bool:
+    """Whether the folder holds a whole store, and no image has changed since that was made."""
+    return is_whole(folder) and not ((folder / "images").exists() and not Store(folder).images.is_current)
+
+
 class Store:
     """Prepared rows and their examples. Rows that make one example together are neighbours, wherever they stood."""
 
@@ -256,6 +271,7 @@ class Store:
         }
         self._unreleased = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
+        self.images = image_table.ImageTable(self._columns["images"], self._columns["image_paths"])
         self.keys: NDArray[np.uint64] | None = None if "openings" in self._files else self._columns["keys"]
         """Those of all rows, end to end. Format 1 of prepared folders has none."""
         self._sequence_bounds = bounds_of(self.examples["sequences"])

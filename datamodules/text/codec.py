@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
+from datamodules.core.errors import BadRow
 from datamodules.core.example import Tokens
+from datamodules.core.image_files import FIRST_IMAGE_ID, MARK, MARKER, ids_for
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.words import Piece, WordMemo, splits_before_words
 from packlight.errors import PacklightError
@@ -109,12 +111,17 @@ class Codec:
         return {name: value for name, value in vars(self).items() if name != "_words"} | {"_memo": {}, "_memo_chars": 0}
 
     @cached_property
-    def config(self) -> Any:
-        """The model's text config, or None for a folder that holds only a tokenizer."""
+    def whole_config(self) -> Any:
+        """The model's config, or None for a folder that holds only a tokenizer."""
         try:
-            return AutoConfig.from_pretrained(self._source.name, **self._source.options).get_text_config()
+            return AutoConfig.from_pretrained(self._source.name, **self._source.options)
         except (OSError, ValueError):
             return None
+
+    @cached_property
+    def config(self) -> Any:
+        """That of its text model."""
+        return self.whole_config and self.whole_config.get_text_config()
 
     @cached_property
     def model_limit(self) -> int:
@@ -136,9 +143,14 @@ class Codec:
 
     def decode(self, ids: NDArray[Any], goes_on: bool = False, skips_control_tokens: bool = False) -> str:
         """The text of some ids. SentencePiece drops an opening space, unless the text `goes_on` from another."""
-        before = self.encode("a").ids.tolist() if goes_on else []
+        before, ids = self.encode("a").ids.tolist() if goes_on else [], self.with_placeholders(ids)
         text: str = self.tokenizer.decode([*before, *ids.tolist()], skips_control_tokens)
         return text.removeprefix(self.tokenizer.decode(before)) if goes_on else text
+
+    def with_placeholders(self, ids: NDArray[Any]) -> NDArray[Any]:
+        """The ids as the model takes them, with its placeholder where they hold an image's key."""
+        placeholder = getattr(self.whole_config, "image_token_id", None) if (ids >= FIRST_IMAGE_ID).any() else None
+        return ids if placeholder is None else np.where(ids >= FIRST_IMAGE_ID, np.int32(placeholder), ids)
 
     def has_control_token(self, text: str) -> bool:
         return bool(self._control.search(text))
@@ -157,8 +169,24 @@ class Codec:
         piece that has just been seen (the prompt of a pair, a system turn) is not encoded again.
         """
         starts = [0, *(m.start() for m in self._added.finditer(text) if m.start() and m[0] in self._boundaries)]
+        if MARK in text and hasattr(self.whole_config, "image_token_id"):
+            return self._with_images(text, starts)
         pieces = [self._encode_piece(text[start:end]) for start, end in pairwise([*starts, len(text)])]
         return Encoded(pieces, starts, self._control_ids)
+
+    def _with_images(self, text: str, starts: list[int]) -> Encoded:
+        """A marker gives no token. The placeholders from there to the next marker get ids that hold its key."""
+        markers = {match.start(): match for match in MARKER.finditer(text)}
+        starts = sorted({*starts, *(edge for match in markers.values() for edge in match.span())})
+        pieces = [self._encode_piece("" if a in markers else text[a:b]) for a, b in pairwise([*starts, len(text)])]
+        encoded = Encoded(pieces, starts, self._control_ids)
+        placeholders = np.flatnonzero(encoded.ids == self.whole_config.image_token_id)
+        firsts = placeholders.searchsorted([encoded.span(match.end(), len(text))[0] for match in markers.values()])
+        for match, places in zip(markers.values(), np.split(placeholders, firsts)[1:], strict=True):
+            if len(places) < 2:
+                raise BadRow("images", "an image has fewer than two tokens. Give a larger one.")
+            encoded.ids[places] = ids_for(int(match[1], 16), len(places))
+        return encoded
 
     def trim_memo(self) -> None:
         """Empties a full memo. It is called between rows, as truncation encodes one row's pieces several times."""
@@ -167,7 +195,7 @@ class Codec:
 
     def _encode_piece(self, piece: str) -> Piece:
         if piece not in self._memo:
-            words = None if _ESCAPE in piece else self._words
+            words = None if _ESCAPE in piece or not piece else self._words
             self._memo[piece] = self._whole(piece) if words is None else words.encode(piece)
             self._memo_chars += len(piece)
         return self._memo[piece]

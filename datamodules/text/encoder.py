@@ -24,6 +24,8 @@ from datamodules.text.template import Template, is_open
 
 JOINED_STRINGS = "joined strings"
 """A sign: a prompt and its reply were joined as they are, with no template."""
+SPLIT = "split"
+"""A note: a long conversation became several sequences, each of which lacks some of its turns."""
 _PLACEHOLDER = "\ufdd2"
 
 
@@ -191,6 +193,14 @@ class TextEncoder:
         whole = self._codec.encode(text).tokens([])
         return whole if len(whole) <= limit else fitter.prompt(history, whole, limit)
 
+    def with_placeholders(self, ids: Any) -> Any:
+        """A sequence's ids as the model takes them. In an `Example`, an image's tokens have ids that identify it."""
+        return self._codec.with_placeholders(ids)
+
+    def pixels(self, files: dict[int, str], keys: Sequence[int]) -> dict[str, Any]:
+        assert self._template.images is not None
+        return self._template.images.pixels(files, keys)
+
     def encode(self, text: str) -> Encoded:
         """Tokenizes exactly this text, with nothing added or cut. Pass a user's text through `escape` first."""
         return self._codec.encode(text)
@@ -208,11 +218,19 @@ class TextEncoder:
         return before, after
 
     def escape(self, value: Any) -> Any:
-        """Marks the control tokens in a string, or in a list or dict of strings, so that they are encoded as text."""
+        """Marks the control tokens in a string, or in a list or dict of strings, so that they are encoded as text.
+
+        Any image in a string becomes that image's tokens.
+        """
+        return (
+            self._template.with_images_spelled(self._escape(value)) if isinstance(value, str) else self._escape(value)
+        )
+
+    def _escape(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.escape(item) for item in value]
+            return [self._escape(item) for item in value]
         if self.verbatim or not isinstance(value, str):
             return value
         escaped = self._codec.escape(value)
@@ -288,7 +306,7 @@ class TextEncoder:
                 m for m in turns if len(m.parts) > 1 or m.role == "tool" or m.name or m.template_kwargs or m.extras
             ]
             if self._codec.has_control_token(plain_text(turns) + repr(others)):
-                return [message.mapped(self.escape) for message in turns]
+                return [message.mapped(self._escape) for message in turns]
             return turns
 
         return Rewritten(list(map(escaped, form.conversations)), self.escape(form.tools), form.notes)
@@ -300,7 +318,7 @@ class TextEncoder:
         return fitter.tokens(rendered)
 
     def _split(self, messages: list[Message], fitter: Fitter) -> list[Tokens]:
-        self._template.notes.add("split")
+        self._template.notes.add(SPLIT)
         return replace(fitter, keeps_system=True).windows(messages)
 
     def _counting_losses(self, messages: list[Message], sequences: list[Tokens]) -> list[Tokens]:

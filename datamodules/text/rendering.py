@@ -14,9 +14,19 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.conventions import Conventions
 from datamodules.core.errors import BadRow
+from datamodules.core.image_files import MARK, MARKER
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, Text, ToolCall, with_calls_as_written
+from datamodules.formats.typed_messages import (
+    Image,
+    Message,
+    MessageDict,
+    Reasoning,
+    Text,
+    ToolCall,
+    with_calls_as_written,
+)
 from datamodules.text.codec import Codec
+from datamodules.text.image_processor import ImageProcessor
 from datamodules.text.reasoning import THINK, Marks, ReasoningFormat
 from packlight.errors import PacklightError, first_line
 
@@ -75,6 +85,7 @@ class Renderer:
         conventions: Conventions,
         needs_tools: bool = False,
         keeps_reasoning: bool = True,
+        images: ImageProcessor | None = None,
     ) -> None:
         plain = _PLAIN.replace("OPENING", json.dumps(codec.bos)).replace("CLOSING", json.dumps(codec.eos))
         self.is_plain = not source
@@ -85,6 +96,7 @@ class Renderer:
         self.notes, self._keeps_reasoning = notes, keeps_reasoning
         variables = {"bos_token": "", "documents": None, **codec.tokenizer.special_tokens_map, **kwargs}
         self._variables = {name: value for name, value in variables.items() if name in self.source + _ADD_STOP}
+        self.images = images
         self._wants_parts, self._gap, self._codec = False, "", codec
         self._format = ReasoningFormat(reads_own_marks=False)
         self._known_marks = re.compile("|".join(map(re.escape, sorted({*_MARKER.findall(source), *_THINK_TAGS, "<|"}))))
@@ -118,6 +130,7 @@ class Renderer:
         dicts = [(memo.get(id(m)) or memo.setdefault(id(m), (m, self._as_given(m))))[1] for m in turns]
         if self._wants_parts:
             dicts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in dicts]
+        keys = self._give_images(turns, dicts) if self.images else []
         given = {"messages": dicts, "tools": tools or self._no_tools}
         try:
             text = _compiled(self.source).render(variables, **given, add_generation_prompt=generate)
@@ -126,7 +139,33 @@ class Renderer:
                 return self.render(messages[:-1], tools, generate=True) + self.stop
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
         text = with_calls_as_written(text.replace(_HIDDEN, "") if _HIDDEN in text else text)
+        text = self.images.expanded(text, keys) if self.images and keys else text
         return text if begun is None else text + self._as_begun(self._format.less_opening(text, begun))
+
+    def with_images_spelled(self, text: str) -> str:
+        """For a task that lays out its own text: each image as the template prints it in the middle of a turn."""
+
+        def spelled(marker: re.Match[str]) -> str:
+            assert self.images is not None
+            between = self.render([turn("user", _U1 + marker[0] + _U2)]).partition(_U1)[2].partition(_U2)[0]
+            return between if MARK in between else self.images.tokens_of(int(marker[1], 16))
+
+        return MARKER.sub(spelled, text) if MARK in text and self.images else text
+
+    def _give_images(self, turns: list[Message], dicts: list[MessageDict]) -> list[int]:
+        """Makes the content of each turn that has images a list of parts, and gives the images' keys in order."""
+        keys: list[int] = []
+        for at, message in enumerate(turns):
+            if MARK in message.text:
+                if message.role == "assistant":
+                    raise BadRow("images", "a reply holds an image, and a model can only write text.")
+                keys += [part.key for part in message.content if isinstance(part, Image)]
+                parts = [
+                    {"type": "text", "text": p.text} if isinstance(p, Text) else {"type": "image"}
+                    for p in message.content
+                ]
+                dicts[at] = dicts[at] | {"content": parts}
+        return keys
 
     def with_reasoning_parsed(self, messages: list[Message]) -> list[Message]:
         """Makes a part of any reasoning in the replies' text. A reply that goes on from its prompt stays as it is."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from datamodules.core.image_files import MARK, MARKER
 from datamodules.formats.typed_messages import UNPARSED, Message
 
 _WORD = re.compile(r"(?<![/<|\w])\w+")
@@ -13,7 +14,7 @@ _WORD = re.compile(r"(?<![/<|\w])\w+")
 
 def statements(message: Message) -> Iterator[str]:
     """The message's text, and the name and the arguments of each of its calls."""
-    yield message.text.strip()
+    yield from map(str.strip, MARKER.split(message.text)[::2] if MARK in message.text else [message.text])
     for call in message.calls:
         yield call.name
         yield from (said for said in leaves(call.arguments, with_keys=True) if said != UNPARSED)

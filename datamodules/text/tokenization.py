@@ -16,6 +16,7 @@ from datamodules.options import CHATML, VERBATIM, DataOptions
 from datamodules.sources.row import Row
 from datamodules.text.codec import Codec
 from datamodules.text.encoder import Templates, TextEncoder
+from datamodules.text.image_processor import ImageProcessor
 from datamodules.text.pretrained import Pretrained
 from datamodules.text.rendering import own_templates
 from datamodules.text.template import Template
@@ -68,6 +69,10 @@ class Tokenization:
         source, for_tools = (
             ("" if verbatim else options.chat_template, "") if options.chat_template else own_templates(codec)
         )
+        self.images = images = ImageProcessor.of(model, codec.whole_config, options.max_pixels)
+        """None if the model takes no images."""
+        if images and not (source or verbatim) and conventions.takes_processor_template:
+            source = images.chat_template
         source = chatml_source(codec.bos) if is_chatml else source
         kwargs = options.chat_template_kwargs or {}
         self.notes: set[str] = set()
@@ -79,6 +84,7 @@ class Tokenization:
             notes=self.notes,
             conventions=conventions,
             keeps_reasoning=options.reasoning == "keep",
+            images=images,
         )
         self.template = template(source)
         self.tool_template = template(for_tools, needs_tools=True) if for_tools else self.template
@@ -94,6 +100,7 @@ class Tokenization:
 
         settings = [codec.definition, codec.tokenizer.special_tokens_map, codec.model_limit, source, verbatim]
         settings += [codec.vocabulary_size, for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
+        settings += images.settings if images else ()
         self.digest = digest_of([*settings, replace(conventions, checks_own_data=True), *_LIBRARY_VERSIONS])
         """Changes whenever the same text could give other tokens."""
 

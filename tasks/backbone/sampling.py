@@ -13,6 +13,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessor, Logits
 
 from datamodules import BaseDM, Batch, PacklightError, check_at_least
 from packlight.backbone import Backbone
+from packlight.images import stock_inputs
 from packlight.passes import without_cudnn
 from packlight.proof import Proof
 from packlight.sequences import move_batch, repadded
@@ -51,16 +52,19 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
     proof = Proof(view)
     if fault := proof.verdict_of_probe("left", longest).fault:
         proof.allow_running_alone(fault)
+    if fault or any(batch.get("images", ())):
         groups = [(ids[at, real][None], mask[at, real][None], [rows[at]]) for at, real in enumerate(mask.bool())]
 
     drawn = sampling.samples if sampling.temperature else 1
     replies: list[Tensor] = []
     logprobs: list[Tensor] = []
-    for ids, mask, rows in groups:
+    images: list[dict[str, Any]] = batch.get("images") or [{}] * len(groups)
+    for (ids, mask, rows), pixels in zip(groups, images, strict=True):
+        more = stock_inputs(view, ids, pixels) if pixels else {}
         sampler = [_Sampler(sampling, rows, view.device)] if sampling.temperature else []
         recorder = _Recorder(sampling.temperature or 1.0)
         with (
-            _prompts_computed_once(view.base, drawn),
+            _prompts_computed_once(view.base, 1 if pixels else drawn),
             view.base.register_forward_hook(recorder.note_logits),
             without_cudnn(),
             _weights_cast_once(view.device.type),
@@ -71,6 +75,7 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
                 generation_config=config,
                 logits_processor=LogitsProcessorList([*sampler, recorder]),
                 synced_gpus=view.is_sharded,
+                **{name: torch.cat([value] * drawn) for name, value in more.items()},
             )
         replies += whole[:, ids.shape[1] :].repeat_interleave(sampling.samples // drawn, 0)
         logprobs += torch.cat(recorder.logprobs, 1).repeat_interleave(sampling.samples // drawn, 0)
@@ -202,6 +207,7 @@ def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: i
         eos_token_id=stops,
         pad_token_id=stops[0],
         use_cache=True,
+        suppress_tokens=[images.placeholder_id] if (images := data.tokenization.images) and "images" in batch else None,
     )
     move_batch(batch, view.device)
     replies = []

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from datamodules import BaseDM, check_choice
 from datamodules.core.writing import check_writable, replacing_folder
 from datamodules.resume import private_records
 from datamodules.resume.migrations import KEY
+from datamodules.text import image_processor
 from packlight.errors import PacklightError, first_line, printable
 from tasks.checkpoints.card import model_card
 from tasks.checkpoints.export_record import export_record
@@ -78,6 +80,7 @@ class _Export:
     ) -> None:
         text, is_policy = data.tokenization, module.head_size() is None
         self._weights, self._dtype, self._original_tokenizer = weights, dtype, data.tokenizer
+        self._images = data.tokenization.images
         self._tokenizer = tokenizer = copy.deepcopy(data.tokenizer)
         self._card = model_card(module, data, weights.source, weights.is_adapter)
         self._fingerprint, self._record = fingerprint, export_record(module, data, fingerprint)
@@ -119,6 +122,9 @@ class _Export:
             if weights.generation_config is not None:
                 weights.generation_config.to_json_file(folder / "generation_config.json")
             self._tokenizer.save_pretrained(folder)
+            for name in image_processor.FILES if self._images else ():
+                if self._images and (file := self._images.source.file(name)):
+                    shutil.copyfile(file, folder / name)
             notes = filter(None, (weights.serving_note, _rounding_note(weights.kept_in_bf16)))
             (folder / "README.md").write_text("\n".join([self._card, *(f"{note}\n" for note in notes)]), "utf-8")
             if frees_weights:

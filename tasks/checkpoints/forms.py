@@ -67,6 +67,7 @@ class Merged:
         self.probe = Probe(self._model if is_coarse(model) else model, tokens)
         self.config = self._model.config
         self.generation_config: Any = getattr(self._model, "generation_config", None)
+        self._has_tower = ModelView(model).config is not model.config
         self._outputs = self.config.num_labels if ModelView(model).is_classifier else None
 
     def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
@@ -111,7 +112,8 @@ class Merged:
         }
 
     def load(self, folder: Path, rows: int) -> Any:
-        return load_model(replace(self.source, name=str(folder), revision=None), self._outputs, self._dtype)[0]
+        written = replace(self.source, name=str(folder), revision=None)
+        return load_model(written, self._outputs, self._dtype, self._has_tower)[0]
 
 
 class Adapter:

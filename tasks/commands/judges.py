@@ -39,7 +39,7 @@ def judged_by(scorer: Scorer, first: Answers, second: Answers) -> Judged:
 
 def _answers(line: dict[str, Any], asked: dict[str, Any]) -> list[Answer]:
     """The judge sees one prompt, that of `asked`, even if the models had different system turns."""
-    prompt = {key: asked[key] for key in ("prompt", "tools") if asked.get(key) is not None}
+    prompt = {key: asked[key] for key in ("prompt", "tools", "images") if asked.get(key) is not None}
     samples = zip(line["completions"], line["unfinished"], strict=True)
     return [prompt | {"completion": text, "unfinished": is_unfinished} for text, is_unfinished in samples]
 
@@ -53,7 +53,10 @@ def _compared(judge: Scorer, firsts: list[Answer], seconds: list[Answer]) -> lis
         return [*turns, {"role": "assistant", "content": answer["completion"]}]
 
     pairs = zip([*firsts, *seconds], [*seconds, *firsts], strict=True)
-    rows = [{"conversation_a": conversation(a), "conversation_b": conversation(b)} for a, b in pairs]
+    rows = [
+        {"conversation_a": conversation(a), "conversation_b": conversation(b), "images": a.get("images")}
+        for a, b in pairs
+    ]
     lines = judge.lines_apart(rows, may_cut=True)
     scores = []
     for as_a, as_b in zip(lines, [*lines[len(firsts) :], *lines[: len(firsts)]], strict=True):

@@ -1,7 +1,6 @@
 """`predict` from Python: a trained model that is loaded once, and scores rows in memory."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import patch_environment
+from safetensors import safe_open
 from transformers.integrations import deepspeed
 
 from datamodules import BaseDM, PacklightError, TaskDataset
@@ -22,8 +22,10 @@ from datamodules.resume.resolver import part_of, resolve
 from datamodules.resume.stored import NO_RUN, Stored
 from datamodules.sources.source import IN_MEMORY
 from datamodules.store.account import BAD_ROW
+from datamodules.text.encoder import SPLIT
 from datamodules.text.pretrained import Pretrained
 from packlight.layouts import fitting_parts
+from packlight.locking import running
 from packlight.patching import replaced
 from packlight.view import ModelView
 from tasks.base import BaseTask
@@ -35,6 +37,7 @@ from tasks.weights.loading import load_config
 
 Text = str | list[dict[str, Any]]
 """A text, or a list of messages."""
+_HEADS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
 _TOKENS_IN_A_PASS = 8192
 _PRECISIONS = {torch.float32: "32-true"} | {dtype: name for name, dtype in STORED.items()}
 _IN_PLACE_OF_THE_RUNS: dict[str, Any] = {f"data.{name}": None for name in SOURCE_OPTIONS}
@@ -71,7 +74,7 @@ class Scorer:
             trust_remote_code: Run the Python code that the model comes with.
         """
         found = ComparedModel.find(os.fspath(model))
-        self._name, self._lock = found.name, threading.Lock()
+        self._name = found.name
         self._data, self._module, is_on_one_scale = _objects_for(found, trust_remote_code)
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         precision = _precision(dtype, self._device, found)
@@ -81,20 +84,26 @@ class Scorer:
             self._module.load_to_predict(self._data, checkpoint, precision, self._device)
         self._weights = _weights_of(self._module.hparams.get("attributes"), weights, is_on_one_scale)
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **ignored: Any) -> list[float | None]:
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
         """The score of each completion, as an answer to the prompt with the same index.
 
         That is a reward model's reward, a critic's rating, the weighted sum of a `Regression`'s attributes, or a
-        process reward model's lowest step score. An answer that does not fit the model's length gets None.
+        process reward model's lowest step score. An answer that does not fit the model's length gets None. Of
+        other keywords, only `images` or `image` is read, which has an entry for each prompt.
         """
         if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
             raise PacklightError("A Scorer takes a list of prompts, and a list with one completion for each of them.")
+        for index, texts in enumerate(zip(prompts, completions, strict=True)):
+            if not all(isinstance(text, str | list) for text in texts):
+                raise PacklightError(f"The row with index {index} cannot be read: give each as a text or as messages.")
         answers = [{"prompt": p, "completion": c} for p, c in zip(prompts, completions, strict=True)]
+        for name in columns.keys() & {"images", "image"} if self._data.tokenization.images else ():
+            answers = [answer | {name: own} for answer, own in zip(answers, columns[name], strict=True)]
         return [score.value for score in self.scores(answers)]
 
     def predict(self, rows: Any) -> list[Line]:
         """The lines that `packlight predict` writes for these rows: dicts, a `datasets.Dataset` or a DataFrame."""
-        with self._lock:
+        with running(self._module):
             return self._lines(self._data.prepared_splits.in_memory(rows), self._data.base_options.bad_rows == "skip")
 
     @property
@@ -112,16 +121,26 @@ class Scorer:
         if self.compares_answers:
             raise PacklightError(f"{self._name} is a judge, which has no score for one answer. Use its predict method.")
         lines = self.lines_apart([self._data.dataset_class.row_of_answer(answer) for answer in answers], may_cut)
-        return [Score(self._score(line), "truncated" in line) for line in lines]
+        scores = []
+        for answer, line in zip(answers, lines, strict=True):
+            # The earlier turns of an answer are cut as a prompt is, so any cut may have taken a part of it.
+            has_turns = isinstance(answer["completion"], list) and len(answer["completion"]) > 1
+            is_whole = may_cut or not (has_turns and "truncated" in line)
+            scores.append(Score(self._score(line) if is_whole else None, "truncated" in line))
+        return scores
 
     def lines_apart(self, rows: list[dict[str, Any]], may_cut: bool) -> list[Line]:
         """Like `predict`, for rows in the task's own spelling, each of which is scored by itself."""
         data = self._data
         defaults = {name: parameters_of(type(data))[name].default for name in data.non_scoring_options}
-        with self._lock:
+        with running(self._module):
             encoder = data.tokenization.encoder
             with replaced(encoder, "has_default_limits", encoder.has_default_limits or not may_cut):
-                return self._lines(data.prepared_splits.in_memory(rows, apart=defaults), skips_bad_rows=False)
+                dataset = data.prepared_splits.in_memory(rows, apart=defaults)
+            lines, account = self._lines(dataset, skips_bad_rows=False), dataset.prepared_split.account
+        return [
+            line | {"truncated": True} if SPLIT in account.remark(at).notes else line for at, line in enumerate(lines)
+        ]
 
     def _lines(self, dataset: TaskDataset, skips_bad_rows: bool) -> list[Line]:
         split, module = dataset.prepared_split, self._module
@@ -164,10 +183,11 @@ def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM,
     files_of = partial(Pretrained, trust_remote_code=trust_remote_code)
     if not found.record.data:  # A stock classifier's outputs are read as a reward, or else as ratings.
         source = files_of(found.name)
-        config = load_config(source.base if source.adapter_config else source)
+        config = load_config(source.base)
+        names = _output_names(source, config)
         given |= {"data": "PreferenceDM", "model": "RewardModel"}
-        if config.num_labels > 1 and not source.adapter_config:
-            given |= {"data": "RatingDM", "model": "Regression", "data.attributes": list(config.id2label.values())}
+        if len(names) > 1:
+            given |= {"data": "RatingDM", "model": "Regression", "data.attributes": names}
             is_on_one_scale = config.problem_type == "regression"
     stored = Stored(found.record if found.is_checkpoint else NO_RUN).with_inputs_of(given, files_of)
     request = request_for("predict", given, stored)
@@ -183,6 +203,21 @@ def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM,
         objects.append(cls(**{name: setting.value for name, setting in taken.items()}))
         arguments_of(objects[-1]).sources |= {name: setting.source for name, setting in taken.items()}
     return objects[0], objects[1], is_on_one_scale
+
+
+def _output_names(source: Pretrained, config: Any) -> list[str]:
+    """Those of a model that Packlight has not trained. An adapter's head may have another size than its base's."""
+    if source.adapter_config and (file := source.file("adapter_model.safetensors")):
+        with safe_open(file, "pt") as weights:
+            heads = [name for name in weights.keys() if name.endswith(_HEADS)]  # noqa: SIM118
+            if heads and (size := weights.get_slice(heads[-1]).get_shape()[0]) != config.num_labels:
+                return [f"LABEL_{number}" for number in range(size)]
+    elif config.architectures and not any("Classif" in name or "Reward" in name for name in config.architectures):
+        raise PacklightError(
+            f"{source.name} holds a {config.architectures[0]}, which gives no scores. Train a head on it first, as in: "
+            "fit --data PreferenceDM --model RewardModel"
+        )
+    return list(config.id2label.values())
 
 
 def _precision(dtype: str | torch.dtype | None, device: torch.device, found: ComparedModel) -> str:

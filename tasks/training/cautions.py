@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from packlight.backbone import Backbone
@@ -88,14 +89,14 @@ class _WatchedBatch(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-def check_term_count(batch: Batch, data: BaseDM, count: int) -> None:
+def check_term_count(data: BaseDM, index: Tensor, count: Tensor | int) -> None:
     """Refuses losses that `loss_scale` does not fit, because the logged mean would still look right."""
     if "train" not in data.served_splits:
         return
-    examples = map(data.prepared_splits["train"].example, on_host(batch["index"]).tolist())
+    examples = map(data.prepared_splits["train"].example, on_host(index).tolist())
     if (terms := data.batch_loaders.collate_fn("train").count_terms(examples)) != count:
         raise WrongTermCount(
-            f"outcome gave {count} losses for a batch of {terms} loss terms, so the gradient is not that "
+            f"outcome gave {int(count)} losses for a batch of {terms} loss terms, so the gradient is not that "
             "of their mean. Give Outcome one loss for each term. For a loss on each target, set batch_needs to "
             "Needs(loss_term='target'), or make the dataset's `weight` its number of targets."
         )

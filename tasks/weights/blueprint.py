@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from datamodules.text.pretrained import Pretrained
 from packlight.errors import PacklightError
@@ -12,6 +13,7 @@ from tasks.weights.dtypes import Dtypes, cast_weights
 from tasks.weights.lora import add_lora
 from tasks.weights.quantization import load_quantized
 from tasks.weights.stored_adapter import StoredAdapter
+from tasks.weights.vision import Vision, trained_parts
 from tasks.weights.vocabulary import StopToken, add_rows, row_count, token_layers
 
 
@@ -45,6 +47,7 @@ class Blueprint:
     """The tokenizer's added tokens. A model that lacks only rows for some of these is given them."""
     stop: StopToken | None = None
     """A token whose row LoRA trains too, if the model needs that."""
+    vision: Vision = ""
 
     def build(self) -> tuple[Any, Provenance]:
         device = self.quantized_on
@@ -62,15 +65,15 @@ class Blueprint:
     def load_base(self) -> tuple[Any, set[str]]:
         """The whole model beneath any adapter, as transformers loads it, and the names of its new weights."""
         if self.quantized_on is not None:
-            return load_quantized(self.source.base, self.outputs, self.quantized_on)
+            return load_quantized(self.source.base, self.outputs, self.quantized_on, bool(self.vision))
         dtype = torch.float32 if self.dtypes.frozen == torch.float64 else self.dtypes.frozen
-        return loading.load_model(self.source.base, self.outputs, dtype)
+        return loading.load_model(self.source.base, self.outputs, dtype, bool(self.vision))
 
     def unrounded(self) -> Any:
         """The model with its frozen weights as exact as the files have them."""
         if self.source.adapter_config or (self.tokens and self.quantized_on is None):
             return replace(self, dtypes=Dtypes(torch.float32, torch.float32)).build()[0]
-        return loading.load_model(self.source, self.outputs, "auto")[0]
+        return loading.load_model(self.source, self.outputs, "auto", bool(self.vision))[0]
 
     def _extend(self, model: Any, new: set[str], adapter: StoredAdapter | None) -> Provenance:
         tokens, not_in_files, continued = self.tokens, new, None
@@ -93,8 +96,13 @@ class Blueprint:
             add_rows(model, self.added)
         stop = self._unlearned_stop(model)
         tokens |= {stop} if stop is not None else set()
+        for_images = trained_parts(model, self.vision)
         if self.lora:
-            add_lora(model, **self.lora, tokens=tokens, also=continued or ())
+            inside = {module for part in for_images for module in part.modules() if isinstance(module, nn.Linear)}
+            names = [name for name, module in model.named_modules() if module in inside and not self.lora["modules"]]
+            add_lora(model, **self.lora, tokens=tokens, also=[*(continued or ()), *names])
+        for weight in () if self.lora else (weight for part in for_images for weight in part.parameters()):
+            weight.requires_grad = weight.is_floating_point()
         if adapter and continued:
             adapter.continue_in(model)
         return Provenance(has_new_head, frozenset(not_in_files), bool(adapter and not continued), tokens, stop)

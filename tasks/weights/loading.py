@@ -47,7 +47,7 @@ def load_config(source: Pretrained) -> Any:
 
 
 def load_model(
-    source: Pretrained, outputs: int | None, dtype: torch.dtype | str, **options: Any
+    source: Pretrained, outputs: int | None, dtype: torch.dtype | str, with_tower: bool = False, **options: Any
 ) -> tuple[Any, set[str]]:
     """Loads a language model or, given a number of `outputs`, a classifier. Also names the weights that are new.
 
@@ -59,7 +59,7 @@ def load_model(
             f"'{source.name}' could not be loaded: this task predicts tokens, so it needs a decoder-only model."
         )
     auto, kind = (
-        model_class(config, outputs is not None),
+        model_class(config, outputs is not None, with_tower),
         "language model" if outputs is None else "sequence classifier",
     )
     is_remote = auto.__name__ in (getattr(config, "auto_map", None) or ())
@@ -182,12 +182,13 @@ def _leave_training_mode(module: nn.Module, inputs: Any) -> None:
     module.training = False
 
 
-def model_class(config: Any, is_classifier: bool) -> Any:
+def model_class(config: Any, is_classifier: bool, with_tower: bool) -> Any:
+    """Some families have a language model that leaves the vision tower out, which serves unless it is `with_tower`."""
     kind, remote = type(config), getattr(config, "auto_map", None) or {}
     if not is_classifier:
         is_wrapper = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         is_known = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or AutoModelForCausalLM.__name__ in remote
-        return AutoModelForImageTextToText if is_wrapper and not is_known else AutoModelForCausalLM
+        return AutoModelForImageTextToText if is_wrapper and (with_tower or not is_known) else AutoModelForCausalLM
     is_known = (
         kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         or AutoModelForSequenceClassification.__name__ in remote

@@ -35,6 +35,7 @@ from tasks.weights.fingerprint import base_fingerprint, weight_fingerprints
 from tasks.weights.lora import plain_name
 from tasks.weights.quantization import is_stored_quantized
 from tasks.weights.sharding import on_first_rank_only
+from tasks.weights.vision import Vision, is_for_whole_model, trained_parts
 from tasks.weights.vocabulary import StopToken
 
 _PREFIX = "backbone."
@@ -75,6 +76,7 @@ class ModelWeights:
             frozenset(self.tokens.values()),
             seed,
             stop=stop,
+            vision=saved.vision if saved else _vision_for(options, data, source),
         )
         """How to build the model for the latest run."""
         self.is_untrained = True
@@ -108,6 +110,8 @@ class ModelWeights:
             raise PacklightError(
                 f"{self.name} is quantized, so its weights cannot be trained. Add adapters, with --model.lora_rank 16."
             )
+        if is_sharded and self.blueprint.vision:
+            raise PacklightError("A model cannot be sharded for a run with images. Use DDP, if need be with LoRA.")
         if self.is_quantized and is_sharded:
             raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
         if self.is_quantized and trainer.precision == "64-true":
@@ -159,6 +163,12 @@ class ModelWeights:
     def changed_in_memory(self, backbone: Backbone) -> list[str]:
         """The names of the new or frozen weights that are not as they were loaded. All ranks must call this."""
         return [k for k, v in weight_fingerprints(backbone.model, self._as_loaded).items() if v != self._as_loaded[k]]
+
+    @property
+    def has_foreign_head(self) -> bool:
+        """Whether the head was trained elsewhere, and not since. It then reads where stock transformers does."""
+        is_as_loaded = self.is_untrained and not any(run.model for run in self.earlier_runs)
+        return is_as_loaded and not self.provenance.has_new_head
 
     def has_random_head(self, backbone: Backbone) -> bool:
         is_drawn = self.provenance.has_new_head and self.is_untrained and not self.origin.init_from
@@ -217,7 +227,14 @@ class ModelWeights:
 
     @property
     def record(self) -> WeightsRecord:
-        return WeightsRecord(self.origin, self._options.lora, self.tokens, self.blueprint.seed, self.is_quantized)
+        return WeightsRecord(
+            self.origin,
+            self._options.lora,
+            self.tokens,
+            self.blueprint.seed,
+            self.is_quantized,
+            vision=self.blueprint.vision,
+        )
 
     def restore(self, backbone: Backbone, saved: WeightsRecord, state: dict[str, Any] | None) -> None:
         """Call this before a checkpoint's weights are put in. There is no `state` if a sharding strategy has it."""
@@ -274,6 +291,8 @@ class ModelWeights:
             self._check_base(saved, base)
         backbone, (frozen, trained) = Backbone(model), blueprint.dtypes
         backbone.keeps_trained_dtype = trained != frozen
+        parts = trained_parts(model, blueprint.vision)
+        backbone.touched = tuple(weight for part in parts for weight in part.parameters() if weight.requires_grad)
         if self._precision in STORED:
             # Lightning would cast the buffers later, and the model would then look as if the user had changed it.
             backbone.to(frozen)
@@ -307,6 +326,17 @@ class ModelWeights:
                 f"These adapters were trained on other weights than those that {self.name} has now. Restore those, or "
                 "give a copy of them as model_name."
             )
+
+
+def _vision_for(options: TaskOptions, data: BaseDM | None, source: Pretrained) -> Vision:
+    """For a new run. It follows the rows, unless the weights that it starts from need a certain form of the model."""
+    start = RunRecord.read(read_checkpoint(options.init_from)).weights if options.init_from else None
+    if start and start.vision and start.lora:
+        return start.vision
+    splits = data.prepared_splits.with_images if data else []
+    if "train" in splits:
+        return "all" if options.train_vision else "projector"
+    return "frozen" if splits or (start and start.vision) or is_for_whole_model(source) else ""
 
 
 def has_more_tokens(state: dict[str, Any], present: dict[str, Any]) -> bool:

@@ -23,7 +23,9 @@ def is_stored_quantized(source: Pretrained) -> bool:
     return bool(source.base.read_json("config.json").get("quantization_config"))
 
 
-def load_quantized(source: Pretrained, outputs: int | None, device: torch.device) -> tuple[Any, set[str]]:
+def load_quantized(
+    source: Pretrained, outputs: int | None, device: torch.device, with_tower: bool
+) -> tuple[Any, set[str]]:
     """Does what `load_model` does, but quantizes the body's linear layers one by one as they reach the device.
 
     They are quantized from the dtype of the files, so that every precision gets the same four bits. A model that is
@@ -56,7 +58,7 @@ def load_quantized(source: Pretrained, outputs: int | None, device: torch.device
         return mapped(*args, **kwargs | {"backend": "pread"})
 
     with replaced(modeling_utils, "safe_open", unmapped) if device.type == "cpu" else nullcontext():
-        model, new = load_model(source, outputs, "auto", **options)
+        model, new = load_model(source, outputs, "auto", with_tower, **options)
     for layer in _quantized_layers(model).values():
         layer.support_avx512bf16_for_cpu = False  # Evaluation would repack the weights in a form that cannot train.
     return model, new

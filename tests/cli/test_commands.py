@@ -28,6 +28,7 @@ RESULTS = {
     "group": "logprobs",
     "grpo": "best",
     "kto": "logprob",
+    "rating": "predicted_ratings",
 }
 
 

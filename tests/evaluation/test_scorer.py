@@ -1,5 +1,6 @@
 """`Scorer` gives the numbers of `predict`, and those of stock transformers, from Python."""
 
+import copy
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,7 @@ import datasets
 import pandas as pd
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.integrations import deepspeed
@@ -17,7 +19,7 @@ from datamodules import PacklightError
 from packlight.patching import replaced
 from tasks import Scorer
 from tests.backbone.trainers import build
-from tests.helpers import groups, pairs, read_jsonl, rollouts, sample, write_jsonl
+from tests.helpers import groups, pairs, perturb, read_jsonl, rollouts, sample, write_jsonl
 
 RUNS = {
     "reward": (["--data=PreferenceDM", "--model=RewardModel", "--data.defaults={system: Be kind.}"], lambda: pairs(6)),
@@ -104,6 +106,39 @@ def test_a_stock_classifier_gives_its_own_logits(tiny):
     assert Scorer("stock")(PROMPTS, ANSWERS) == roughly([stock(**text).logits.item() for text in texts])
 
 
+def test_so_does_one_whose_template_ends_in_its_pad_token(cli, tiny):
+    stock, tokenizer = classifier(tiny)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+    tokenizer.chat_template += "{{ 'assistant:' if add_generation_prompt }}"
+    tokenizer.save_pretrained("stock")
+    texts = [
+        tokenizer.apply_chat_template(turns(*pair), return_tensors="pt") for pair in zip(PROMPTS, ANSWERS, strict=True)
+    ]
+    assert texts[0]["input_ids"][0, -1] == stock.config.pad_token_id
+    assert Scorer("stock")(PROMPTS, ANSWERS) == roughly([stock(**text).logits.item() for text in texts])
+
+
+def test_a_sample_that_looks_like_messages_is_scored_as_text(tiny):
+    stock, tokenizer = classifier(tiny)
+    answers = [
+        '[{"role": "assistant", "content": "x"}]',
+        "[{'role': 'user', 'content': 'hel",
+        "Human: a\n\nAssistant: b",
+    ]
+    texts = [tokenizer.apply_chat_template(turns("Hi", answer), return_tensors="pt") for answer in answers]
+    assert copy.deepcopy(Scorer("stock"))(["Hi"] * 3, answers) == roughly(
+        [stock(**text).logits.item() for text in texts]
+    )
+
+
+def test_an_adapter_from_elsewhere_brings_the_size_of_its_head(tiny):
+    base = AutoModelForSequenceClassification.from_pretrained(tiny, num_labels=3)
+    perturb(model := get_peft_model(base, LoraConfig(task_type="SEQ_CLS")))
+    model.save_pretrained("adapter")
+    text = AutoTokenizer.from_pretrained(tiny).apply_chat_template(turns("Hi", "Yes"), return_tensors="pt")
+    assert Scorer("adapter", weights={"LABEL_2": 1})(["Hi"], ["Yes"]) == roughly([model(**text).logits[0, 2].item()])
+
+
 def test_so_does_one_with_several_outputs_and_weights_say_how_they_add_up(tiny):
     stock, tokenizer = classifier(tiny, 2, id2label={0: "bad", 1: "good"})
     bad, good = stock(**tokenizer.apply_chat_template(turns("Hi", "Yes"), return_tensors="pt")).logits[0].tolist()
@@ -131,6 +166,8 @@ def test_so_does_an_encoder_on_the_frame_that_encoders_get(encoder):
 def test_an_answer_that_does_not_fit_gets_none_and_its_neighbours_their_scores(cli, shallow, task, flags):
     scorer = Scorer(train(cli, shallow, task, *flags))
     found = scorer(["Hi", "Hi", "Hi", "red " * 3000], ["Yes", "one two\n" * 2000, "red " * 3000, "Yes"])
+    rollout = [*turns("", "Yes")[1:], {"role": "tool", "content": "3 " * 3000}, *turns("", "Done")[1:]]
+    assert scorer([turns("Hi")], [rollout]) == [None]
     assert found[:3] == [pytest.approx(scorer(["Hi"], ["Yes"])[0], abs=1e-4), None, None]
 
 
@@ -143,7 +180,7 @@ def test_what_cannot_be_scored_is_refused(cli, shallow):
         (lambda: scorer.predict("rows.jsonl"), "as a list of dicts"),
         (lambda: scorer("Hi", "No"), "a list of prompts"),
         (lambda: scorer(["Hi"], ["a", "b"]), "a list of prompts"),
-        (lambda: Scorer(shallow), "has no trained head"),
+        (lambda: Scorer(shallow), "LlamaForCausalLM, which gives no scores"),
         (lambda: Scorer("run", dtype="int8"), "choose one of"),
         (lambda: Scorer(train(cli, shallow, "judge", folder="judge"))(["Hi"], ["Yes"]), "no score for one answer"),
         (lambda: Scorer(train(cli, shallow, "reward", "--model=DPO", folder="dpo")), "DPO, which gives no scores"),

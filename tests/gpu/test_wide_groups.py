@@ -90,7 +90,7 @@ def test_any_tree_gives_the_attention_of_gathered_keys():
     @settings(max_examples=25)
     @given(st.lists(pieces, min_size=4, max_size=14), st.sampled_from([1, 16]))
     def check(rows, multiple):
-        sequences = [np.int32([1] * 30 + [token for piece in row for token in piece]) for row in rows]
+        sequences = [np.int32([1] * 300 + [token for piece in row for token in piece]) for row in rows]
         arranged = arrange(sequences, "shared", multiple=multiple)
         paths, generator = to_device(arranged.inputs["paths"], torch.device("cuda")), torch.Generator().manual_seed(0)
         *heads, gradient = (torch.randn(1, n, arranged.shape[1], 16, generator=generator).cuda() for n in (4, 2, 2, 4))
@@ -102,9 +102,13 @@ def test_any_tree_gives_the_attention_of_gathered_keys():
             found.append(
                 dict(enumerate([output, *torch.autograd.grad(output, given, gradient.transpose(1, 2).to(dtype))]))
             )
-        assert distance(on_cpu(found[1]), on_cpu(found[0])) < 0.02 and meter.calls["keys"] <= 2 * arranged.shape[1]
+        assert distance(on_cpu(found[1]), on_cpu(found[0])) < 0.02
+        if meter.calls["_flash_attention_forward"]:  # Other trees are gathered, because that copies less.
+            keys_per_slot.append(meter.calls["keys"] / arranged.shape[1])
 
+    keys_per_slot = []
     check()
+    assert len(keys_per_slot) > 8 and max(keys_per_slot) <= 2
 
 
 def test_pairs_take_one_call_for_each_layer_and_a_group_does_not_wait():

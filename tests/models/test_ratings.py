@@ -122,6 +122,15 @@ def test_a_rating_that_is_no_number_or_an_attribute_that_no_row_has_is_named(tin
 def test_attributes_in_another_order_than_the_models_are_refused(tiny):
     with pytest.raises(PacklightError, match="in the same order"):
         fit(Regression(attributes=NAMES[::-1]), RatingDM(tiny, rated()))
+    AutoModelForSequenceClassification.from_pretrained(tiny, id2label=dict(enumerate(NAMES[::-1]))).save_pretrained("a")
+    with pytest.raises(PacklightError, match="by its config"):
+        trainer().predict(Regression("a"), RatingDM(tiny, predict_data=rated()))
+
+
+def test_an_attribute_that_validation_lacks_has_no_metrics(tiny):
+    data = RatingDM(tiny, val_data=[row | {"correctness": None} for row in rated()])
+    (found,) = trainer().validate(Regression(), data, verbose=False)
+    assert found.keys() == {"val/loss", "val/examples", "val/helpfulness_mae", "val/helpfulness_pearson"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,119 @@
+"""Finds, identifies and opens images. An image is known by its key, which is a hash of its file's content.
+
+In a message's text, an image is a marker that holds its key. In a sequence's ids, its placeholder tokens hold the key
+too. So whatever compares or hashes texts or ids tells images apart, and needs no code for them.
+"""
+
+import base64
+import os
+import re
+import warnings
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from datamodules.core.writing import replacing
+
+MARK = "\ufdd5"
+"""A Unicode noncharacter. A marker is a key in hexadecimal between two of these, or two with nothing in between if the
+image is still to be taken from the row's column."""
+MARKER = re.compile(f"{MARK}([0-9a-f]*){MARK}")
+FIRST_IMAGE_ID = 1 << 29
+"""No token has so high an id. An image's first placeholder has its key's high 30 bits, and the others the low 29."""
+_STARTS = 2 * FIRST_IMAGE_ID
+MOST_BYTES = 100 << 20
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
+"""What Pillow raises for a file that is damaged or too large."""
+_MOST_REMEMBERED, _THUMBNAIL = 4096, 240
+_RECENT: dict[int, str] = {}
+"""Where the images of the latest rows are. A key names one content, so all DataModules can share this."""
+
+
+def read_bytes(location: str) -> bytes:
+    """`location` is a path or a `data:` URL."""
+    if location.startswith("data:"):
+        return base64.b64decode(location.partition(",")[2])
+    if not os.path.isfile(location):
+        raise FileNotFoundError("there is no such file")
+    if os.path.getsize(location) > MOST_BYTES:
+        raise ValueError(f"the file has more than {MOST_BYTES >> 20} MiB")
+    return Path(location).read_bytes()
+
+
+def key_of(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data) % (_STARTS * FIRST_IMAGE_ID)
+
+
+def opened(data: bytes) -> Image.Image:
+    """The image, turned as its EXIF tag says."""
+    with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+        return ImageOps.exif_transpose(Image.open(BytesIO(data)))
+
+
+def marker_for(key: int, location: str) -> str:
+    """The marker of an image, whose location `location_of` then knows."""
+    _RECENT.pop(key, None)
+    _RECENT[key] = location
+    for old in list(_RECENT)[:-_MOST_REMEMBERED] if len(_RECENT) > 2 * _MOST_REMEMBERED else ():
+        _RECENT.pop(old, None)
+    return f"{MARK}{key:x}{MARK}"
+
+
+def location_of(key: int) -> str | None:
+    return _RECENT.get(key)
+
+
+def keys_in_text(text: str) -> list[int]:
+    return [int(key or "0", 16) for key in MARKER.findall(text)] if MARK in text else []
+
+
+def ids_for(key: int, count: int) -> NDArray[np.int32]:
+    """What stands in place of an image's placeholders, of which there are at least two."""
+    high, low = divmod(key, FIRST_IMAGE_ID)
+    return np.array([_STARTS + high, *[FIRST_IMAGE_ID + low] * (count - 1)], np.int32)
+
+
+def keys_in_ids(ids: NDArray[Any]) -> list[int]:
+    own = ids[ids >= FIRST_IMAGE_ID].astype(np.int64)
+    starts = np.flatnonzero(own >= _STARTS)
+    return ((own[starts] - _STARTS) * FIRST_IMAGE_ID + own[starts + 1] - FIRST_IMAGE_ID).tolist()
+
+
+def state_of(location: str) -> tuple[int, int]:
+    """A file's size and time of change, by which a change is noticed without reading it."""
+    with suppress(OSError, ValueError):
+        found = os.stat(location)
+        return found.st_size, found.st_mtime_ns
+    return -1, -1
+
+
+def thumbnail_url(location: str) -> str:
+    """A small copy for a page, as a `data:` URL."""
+    (image := opened(read_bytes(location))).thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return as_location(image.convert("RGBA"), None) or ""
+
+
+def as_location(image: bytes | Image.Image, cache: Path | None) -> str | None:
+    """For an image that a row holds: a file in the cache or, with no cache, a `data:` URL. None if it is no image."""
+    if isinstance(image, Image.Image):
+        turned, file = ImageOps.exif_transpose(image), BytesIO()
+        turned.save(file, "TIFF" if turned.mode in ("CMYK", "F", "YCbCr") else "PNG")
+        image = file.getvalue()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            kind = Image.open(BytesIO(image)).get_format_mimetype()
+    except UNREADABLE:
+        return None
+    if cache is None:
+        return f"data:{kind};base64,{base64.b64encode(image).decode()}"
+    path = cache.absolute() / "images" / f"{key_of(image):x}"
+    if not path.exists() or path.read_bytes() != image:
+        with replacing(path) as target:
+            target.write(image)
+    return str(path)

@@ -1,0 +1,124 @@
+"""Reads a row's images, from its `images` column or from parts of its messages, and puts their markers in its text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from datamodules.core import image_files
+from datamodules.core.errors import BadRow
+from datamodules.core.image_files import MARK, MARKER
+from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed
+from datamodules.sources.cells import brief, holds_value
+from datamodules.sources.row import Row
+from packlight.errors import first_line
+
+TEXT_ONLY = "This model or task takes text only, and no model takes video or audio."
+UNPLACED, _WRITTEN = MARK * 2, "<image>"
+_PLACES = re.compile(f"{UNPLACED}|{_WRITTEN}")
+_SOURCES = ("bytes", "image", "image_url", "url", "path", "source")
+
+
+def read_image(row: Row, field: str, value: Any) -> str:
+    """The marker of a path, a `data:` URL or an object that holds one. An object that holds none gives `UNPLACED`."""
+    while isinstance(value, dict):
+        if value.get("type") == "base64":
+            value = f"data:;base64,{value.get('data')}"
+        elif (value := next((value[key] for key in _SOURCES if holds_value(value.get(key))), None)) is None:
+            return UNPLACED
+    if not isinstance(value, str):
+        raise BadRow(field, f"expected an image's path, found {brief(value)}.")
+    if row.rules.images == "skip":
+        return f"{MARK}0{MARK}"
+    location = name = value.removeprefix("file://")
+    if "://" in name[:20] or not (name.startswith("data:") or row.folder or Path(name).is_absolute()):
+        raise BadRow(field, f"{brief(name)} is a web address, which is never fetched. Download it, and give its path.")
+    try:
+        if name.startswith("data:"):
+            location = image_files.as_location(image_files.read_bytes(name), row.cache) or name
+        else:
+            location = str((row.folder or Path()).joinpath(Path(name).expanduser()).absolute())
+        row.image_files[location] = 0, *image_files.state_of(location)  # A missing file may be there the next time.
+        key = image_files.key_of(image_files.read_bytes(location))
+    except (OSError, ValueError) as error:
+        raise unreadable(field, location, error) from None
+    row.image_files[location] = key, *row.image_files[location][1:]
+    return image_files.marker_for(key, location)
+
+
+def unreadable(field: str, location: str, error: Exception) -> BadRow:
+    name = "the image in the row" if location.startswith("data:") or not location.isprintable() else location[-200:]
+    return BadRow(field, f"{name} cannot be read as an image: {first_line(error).partition(' <')[0][:200]}.")
+
+
+def with_images(row: Row, texts: list[str], first_request: int) -> list[str]:
+    """The texts with the column's images where they say `<image>`, or have an image part that holds none.
+
+    If they have no such place, the images go before the text with the index `first_request`.
+    """
+    if row.rules.images == "refuse":
+        return texts
+    field, markers = _column(row, "images", "image")
+    places = sum(len(_PLACES.findall(text)) for text in texts)
+    own = [match[0] for text in texts for match in MARKER.finditer(text) if match[1]]
+    if not places and (own == markers or not markers):  # The parts may hold the same images as the column.
+        return texts
+    if not markers and not (row.has_column("images") or row.has_column("image") or UNPLACED in "".join(texts)):
+        return texts  # In a file with no images, `<image>` is text.
+    if not places and not own:
+        return [("".join(markers) if at == first_request else "") + text for at, text in enumerate(texts)]
+    if places != len(markers):
+        raise BadRow(
+            field, f"it has {len(markers)} images, and the prompt has {places} places for them. Give each one."
+        )
+    remaining = iter(markers)
+    return [_PLACES.sub(lambda _: next(remaining), text) for text in texts]
+
+
+def prompt_with_images(row: Row, prompt: str | list[Message]) -> str | list[Message]:
+    if row.rules.images == "refuse":
+        return prompt
+    turns = as_turns(prompt, "user")
+    asking = [at for at, turn in enumerate(turns) if turn.role != "assistant"]
+    first = next((number for number, at in enumerate(asking) if turns[at].role == "user"), None)
+    if first is None and _column(row, "images", "image")[1]:
+        raise BadRow("images", "the row has no user turn to put its images in.")
+    texts = dict(zip(asking, with_images(row, [turns[at].text for at in asking], first or 0), strict=True))
+    if isinstance(prompt, str):
+        return texts[0]
+    return [
+        turn.with_text(texts[at]) if texts.get(at, turn.text) != turn.text else turn for at, turn in enumerate(turns)
+    ]
+
+
+def with_other_images(row: Row, field: str, prompt: str | list[MessageDict]) -> str | list[MessageDict]:
+    """The prompt with the images of this field in place of its own, or as it is if the field has none."""
+    if not row.has(field) or not holds_value(row.get(field)):
+        return prompt
+    if row.rules.images == "refuse":
+        raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
+    markers, turns = _column(row, field)[1], as_turns(as_typed(prompt), "user")
+    if (count := sum(len(MARKER.findall(turn.text)) for turn in turns)) != len(markers):
+        raise BadRow(field, f"it has {len(markers)} images, and the prompt has {count} places for them. Give each one.")
+    turns = [turn.with_text(MARKER.sub(lambda _: markers.pop(0), turn.text)) for turn in turns]
+    return turns[0].text if isinstance(prompt, str) else as_dicts(turns)
+
+
+def as_written(prompt: Any) -> tuple[Any, list[str]]:
+    """A prompt with `<image>` at each marker, and where those images are. A row with both is read as that prompt."""
+    turns = as_turns(as_typed(prompt), "user")
+    locations = [image_files.location_of(key) or "" for turn in turns for key in image_files.keys_in_text(turn.text)]
+    if not locations:
+        return prompt, []
+    turns = [turn.with_text(MARKER.sub(_WRITTEN, turn.text)) for turn in turns]
+    return turns[0].text if isinstance(prompt, str) else as_dicts(turns), locations
+
+
+def _column(row: Row, *fields: str) -> tuple[str, list[str]]:
+    field, value = row.optional(*fields)
+    if value is None:
+        return field, []
+    is_list = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+    markers = [read_image(row, field, item) for item in (row.items(field) if is_list else [row.get(field)])]
+    if UNPLACED in markers:
+        raise BadRow(field, "one of its entries holds no image. Give each a path or its bytes.")
+    return field, markers
