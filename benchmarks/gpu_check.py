@@ -29,8 +29,8 @@ from benchmarks import common
 from benchmarks.runs import Figures, Run, measure
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
 from packlight import attention
+from packlight.attribute_patches import replaced
 from packlight.errors import first_line
-from packlight.patching import replaced
 
 _GPU = torch.cuda.is_available()
 _SECONDS = {"in all": 440, "for the tests": 170, "for one run": 100}

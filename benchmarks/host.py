@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import common
 from packlight import attention, share_prefixes
-from packlight.patching import replaced
-from packlight.proof import Verdict
+from packlight.attribute_patches import replaced
+from packlight.exactness_proof import Verdict
 
 _NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import common
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
-from packlight.view import ModelView
-from tasks.training.memory import slots_that_fit
+from packlight.model_view import ModelView
+from tasks.training.forward_tokens import slots_that_fit
 from tasks.weights.dtypes import cast_weights, dtypes_for
 from tasks.weights.lora import add_lora
 

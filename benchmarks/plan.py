@@ -10,8 +10,8 @@ from torch.utils.data import DistributedSampler
 
 from benchmarks import common
 from datamodules import PreferenceDM
-from datamodules.batching.packs import Ints
-from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
+from datamodules.batching.bin_packing import Ints
+from datamodules.batching.epoch_plan import BudgetPlan, CountPlan, Pool
 
 _BUDGET = 8192
 _STEPS = 50

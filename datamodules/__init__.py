@@ -3,21 +3,21 @@
 from datamodules.arena import ArenaDM
 from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, TokenCollator, target_mask
-from datamodules.batching.needs import Needs
+from datamodules.batching.model_needs import Needs
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Column, Example, Tokens
 from datamodules.critic import CriticDM
 from datamodules.feedback import FeedbackDM
-from datamodules.formats.answers import read_answers, read_feedback, read_prompt
 from datamodules.formats.battles import read_battle
-from datamodules.formats.context import Prompt, as_plain_texts, context_as_text, with_context
+from datamodules.formats.column_names import Spellings
 from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
 from datamodules.formats.images import with_other_images
-from datamodules.formats.messages import read_messages
+from datamodules.formats.message_reader import read_messages
 from datamodules.formats.pairs import read_pair
 from datamodules.formats.prm800k import read_prm800k
-from datamodules.formats.samples import with_own_end
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.prompts import Prompt, as_plain_texts, context_as_text, with_context
+from datamodules.formats.rollout_fields import with_own_end
+from datamodules.formats.scored_answers import read_answers, read_feedback, read_prompt
 from datamodules.group import GroupDM
 from datamodules.gsm8k import GSM8KDM
 from datamodules.nash import NashPreferenceDM
@@ -26,7 +26,7 @@ from datamodules.pretokenized import PretokenizedDM
 from datamodules.process_reward import ProcessRewardDM
 from datamodules.rating import RatingDM
 from datamodules.sources.row import Row
-from datamodules.store.dataset import MultiRowDataset, TaskDataset
+from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
 from datamodules.supervised import SupervisedDM
 from packlight.batches import Batch, make_batch
 from packlight.errors import PacklightError, check_at_least, check_choice

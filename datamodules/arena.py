@@ -12,9 +12,9 @@ from datamodules.batching.collator import Collator
 from datamodules.core.errors import BadRow, TooLong
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.battles import read_battle
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.column_names import Spellings
 from datamodules.sources.row import Row
-from datamodules.store.dataset import TaskDataset
+from datamodules.store.task_dataset import TaskDataset
 from packlight.batches import Batch
 from packlight.errors import PacklightError
 

@@ -11,27 +11,27 @@ from torch.utils.data import DataLoader
 
 from datamodules.batching.collator import Collator
 from datamodules.batching.loaders import Loaders
-from datamodules.batching.needs import Needs
-from datamodules.batching.sampler import Loader, Loop, restore_floats
-from datamodules.core.declaring import plain, takes
+from datamodules.batching.model_needs import Needs
+from datamodules.batching.sampler import Loader, LoopSettings, restore_floats
 from datamodules.core.example import Example
+from datamodules.core.option_fields import plain, takes
 from datamodules.core.ranks import gathered, global_seed, together
 from datamodules.options import SOURCE_OPTIONS, VERBATIM, DataOptions
 from datamodules.preparing.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
-from datamodules.report.summary import summarize
+from datamodules.report.inspect_summary import summarize
 from datamodules.resume import lightning_internals
-from datamodules.resume.arguments import GIVEN, Arguments, RecordsArguments
+from datamodules.resume.earlier_runs import EarlierRuns
+from datamodules.resume.init_args import GIVEN, Arguments, RecordsArguments
 from datamodules.resume.migrations import OF_DATA
-from datamodules.resume.origins import Origins
-from datamodules.resume.program import resolve_for
-from datamodules.resume.record import RunRecord
+from datamodules.resume.python_options import resolve_for
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
-from datamodules.resume.stored import NO_RUN
+from datamodules.resume.run_record import RunRecord
+from datamodules.resume.stored_inputs import NO_RUN
 from datamodules.resume.stored_splits import may_have_changed_by_release
 from datamodules.sources.source import portable
-from datamodules.store.dataset import TaskDataset
-from datamodules.text.pretrained import Pretrained
-from datamodules.text.tokenization import Tokenization
+from datamodules.store.task_dataset import TaskDataset
+from datamodules.text.model_files import ModelFiles
+from datamodules.text.tokenizer_setup import Tokenization
 from packlight.batches import Batch
 from packlight.errors import PacklightError, check_at_least
 from packlight.ranks import Log
@@ -80,7 +80,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self._failure: PacklightError | None = None
         self._plain_sampler: Any = None
         self._has_run = self._is_for_training = False
-        self.origins = Origins()
+        self.origins = EarlierRuns()
         """The stored runs whose options, tokens and rows this DataModule keeps to."""
         self._earlier_splits: Splits | None = None
 
@@ -176,11 +176,11 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         """The options that this task adds to the base's. Its dataset has them as `options`."""
         return {name: value for name, value in self.hparams.items() if name not in DataOptions.names()}
 
-    def model_files(self, name: str) -> Pretrained:
+    def model_files(self, name: str) -> ModelFiles:
         """Where a model's files are. `revision` and `trust_remote_code` hold only for this DataModule's model_name."""
         if name != self.base_options.model_name:
-            return Pretrained(name, commits=self.hub_commits)
-        return Pretrained(name, self.base_options.revision, self.base_options.trust_remote_code, self.hub_commits)
+            return ModelFiles(name, commits=self.hub_commits)
+        return ModelFiles(name, self.base_options.revision, self.base_options.trust_remote_code, self.hub_commits)
 
     def follow_run(self, record: RunRecord) -> None:
         """Keeps to a stored run's held-out rows and conventions, and to its commits unless the user names another."""
@@ -225,7 +225,10 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
         """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
         self._resumption.keep_plan(trainer)  # Under FSDP, this is asked before the checkpoint is restored.
-        batches, limit = len(self._training_loader(Loop(trainer.accumulate_grad_batches))), trainer.limit_train_batches
+        batches, limit = (
+            len(self._training_loader(LoopSettings(trainer.accumulate_grad_batches))),
+            trainer.limit_train_batches,
+        )
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         steps, (epoch, step) = -(-batches // trainer.accumulate_grad_batches), self._resumption.start()
         return steps, epoch * steps + step
@@ -372,7 +375,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self.base_options = replace(self.base_options, seed=seed)
         self.hparams.update(seed=seed)
 
-    def _training_loader(self, loop: Loop) -> Loader:
+    def _training_loader(self, loop: LoopSettings) -> Loader:
         loaders = self.batch_loaders
         loader = loaders.loader("train", loop, training=True)
         identity = identity_of(loaders, loader.sampler.plan)  # type: ignore[union-attr]
@@ -385,11 +388,11 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self.served_splits.add(split)
         return loader
 
-    def _loop(self, split: str) -> Loop:
+    def _loop(self, split: str) -> LoopSettings:
         if (trainer := self.trainer) is None:
-            return Loop()
+            return LoopSettings()
         casts_floats = trainer.precision not in ("32-true", "bf16-mixed", "16-mixed")
-        loop = Loop(casts_floats=casts_floats, pin_memory=trainer.strategy.root_device.type == "cuda")
+        loop = LoopSettings(casts_floats=casts_floats, pin_memory=trainer.strategy.root_device.type == "cuda")
         if split != "train":
             limit = {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}.get(split, 1.0)
             return replace(loop, is_sampled=isinstance(limit, int) or limit < 1)

@@ -11,11 +11,11 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, target_mask
 from datamodules.core.errors import BadRow
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.context import as_plain_texts, context_as_text
+from datamodules.formats.column_names import Spellings
 from datamodules.formats.prm800k import read_prm800k
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.prompts import as_plain_texts, context_as_text
 from datamodules.sources.row import Row
-from datamodules.store.dataset import TaskDataset
+from datamodules.store.task_dataset import TaskDataset
 from packlight.batches import Batch
 from packlight.errors import check_at_least
 

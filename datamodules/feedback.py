@@ -9,9 +9,9 @@ import numpy as np
 from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.answers import read_feedback, read_prompt
-from datamodules.formats.context import Prompt
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.column_names import Spellings
+from datamodules.formats.prompts import Prompt
+from datamodules.formats.scored_answers import read_feedback, read_prompt
 from datamodules.preference import ScoresSamples
 from datamodules.sources.row import Row
 

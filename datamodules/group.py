@@ -13,12 +13,12 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Column, Example, Tokens
-from datamodules.formats.answers import read_answers, read_prompt
-from datamodules.formats.context import Prompt
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.column_names import Spellings
+from datamodules.formats.prompts import Prompt
+from datamodules.formats.scored_answers import read_answers, read_prompt
 from datamodules.preference import comparison
 from datamodules.sources.row import Row
-from datamodules.store.dataset import MultiRowDataset
+from datamodules.store.task_dataset import MultiRowDataset
 from packlight.batches import Batch
 from packlight.errors import PacklightError, check_at_least
 

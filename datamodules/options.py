@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from datamodules.core.declaring import Options, option, plain
+from datamodules.core.option_fields import Options, option, plain
 from packlight.errors import PacklightError, first_line
 
 SPLITS = ("train", "val", "test", "predict")

@@ -11,13 +11,13 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow, TooLong
 from datamodules.core.example import Example, Tokens
-from datamodules.formats.answers import read_answers, read_feedback, read_prompt
-from datamodules.formats.context import Prompt
+from datamodules.formats.column_names import Spellings
 from datamodules.formats.images import with_other_images
 from datamodules.formats.pairs import read_pair
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.prompts import Prompt
+from datamodules.formats.scored_answers import read_answers, read_feedback, read_prompt
 from datamodules.sources.row import Row
-from datamodules.store.dataset import TaskDataset
+from datamodules.store.task_dataset import TaskDataset
 
 
 class ScoresSamples(TaskDataset):

@@ -11,8 +11,8 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Column, Example, Tokens
-from datamodules.formats.context import Prompt
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.column_names import Spellings
+from datamodules.formats.prompts import Prompt
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
 

@@ -7,11 +7,11 @@ from datamodules.base import BaseDM
 from datamodules.batching.collator import Collator, TokenCollator
 from datamodules.core.errors import DropRow
 from datamodules.core.example import Example
-from datamodules.formats.context import Prompt
+from datamodules.formats.column_names import Spellings
 from datamodules.formats.dialogues import read_dialogue
-from datamodules.formats.spellings import Spellings
+from datamodules.formats.prompts import Prompt
 from datamodules.sources.row import Row
-from datamodules.store.dataset import TaskDataset
+from datamodules.store.task_dataset import TaskDataset
 from packlight.errors import check_choice
 
 THINK_TAGS = re.compile("</?think>")

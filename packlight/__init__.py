@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from packlight.backbone import Backbone
     from packlight.batches import make_batch
-    from packlight.counting import Savings, savings
     from packlight.errors import PacklightError
     from packlight.sequences import sequence_sums, target_counts
     from packlight.sharing import share_prefixes
+    from packlight.token_counts import Savings, savings
 
 _MODULES = {
     "Backbone": "backbone",

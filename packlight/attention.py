@@ -23,11 +23,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 import packlight
-from packlight.in_place import KEYS_PER_SLOT, InPlaceAttention, KernelCall, plan
+from packlight.cpu_attention import Node, NodeAttention, nodes_of
+from packlight.cuda_attention import KEYS_PER_SLOT, InPlaceAttention, KernelCall, plan
+from packlight.forward_patches import without_cudnn
 from packlight.layouts import round_up
-from packlight.locking import held_lock
-from packlight.nodes import Node, NodeAttention, nodes_of
-from packlight.passes import without_cudnn
+from packlight.model_lock import held_lock
 
 TREE_ATTENTION = "packlight_tree"
 
@@ -351,7 +351,7 @@ def follow_recomputation(paths: Paths) -> None:
 
 
 @dataclass(frozen=True)
-class Switch:
+class RecomputationHook:
     """Two hooks that stay on the attention layers. They do nothing unless a layer is run again with our `paths`."""
 
     name: str
@@ -373,7 +373,7 @@ class Switch:
         return packlight.from_pickle, (self.name,)
 
 
-SWITCH_ON, SWITCH_BACK = Switch("switch on"), Switch("switch back")
+SWITCH_ON, SWITCH_BACK = RecomputationHook("switch on"), RecomputationHook("switch back")
 
 
 def _is_recomputed(kwargs: dict[str, Any]) -> bool:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from packlight import image_batches, routes
+from packlight.activation_limit import Route, in_parts
 from packlight.batches import Batch
 from packlight.errors import PacklightError, check_at_least
-from packlight.heads import Read
-from packlight.locking import running
-from packlight.parts import Route, in_parts
-from packlight.proof import Proof
+from packlight.exactness_proof import Proof
+from packlight.head_outputs import Read
+from packlight.model_lock import running
+from packlight.model_view import BackboneBase, ModelView
 from packlight.sequences import move_batch, on_host, repadded, sequence_sums, to_device, token_ids
-from packlight.view import ModelView, Wrapper
 
 
-class Backbone(Wrapper):
+class Backbone(BackboneBase):
     """Runs a transformers model on a batch of any layout, with the results of running each sequence alone.
 
     It takes the fastest route that it has proven for the model, its device and its precision, and moves the batch to
@@ -149,7 +149,7 @@ def _targets(batch: Batch) -> Read:
 
 def _outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
     image_batches.check_placeholders(view, batch)
-    with running(view.base), view.own_autocast():
+    with running(view.base), view.model_autocast():
         if routes.has_stretched_rope(view):
             routes.forget_earlier_lengths(view, token_ids(batch))
         return _read_outputs(view, batch, read)

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from packlight.passes import checkpoint_function
-from packlight.patching import replaced
-from packlight.survey import changeable
+from packlight.attribute_patches import replaced
+from packlight.forward_patches import checkpoint_function
+from packlight.module_index import changeable
 from packlight.tokenwise import is_mlp
 
 _SETTINGS = {

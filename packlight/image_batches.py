@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from packlight import routes
+from packlight.activation_limit import in_parts
 from packlight.batches import Batch
 from packlight.errors import PacklightError
-from packlight.heads import Read
+from packlight.exactness_proof import Proof
+from packlight.head_outputs import Read
 from packlight.images import PIXEL_INPUTS, Images, has_tower, stock_inputs
 from packlight.layouts import Sequences, arrange
-from packlight.parts import in_parts
-from packlight.proof import Proof
+from packlight.model_view import ModelView
 from packlight.sequences import on_host, repadded, to_device, token_ids
-from packlight.view import ModelView
 
 _PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 _OF_LAYOUT = ("shared_ids", "input_ids", "attention_mask", "position_ids", "last_index", "paths")

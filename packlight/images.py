@@ -18,11 +18,11 @@ from torch import Tensor
 from packlight import routes
 from packlight.attention import Block, Paths
 from packlight.batches import Batch
-from packlight.body_routes import BodyView
+from packlight.body_only_routes import BodyView
 from packlight.errors import PacklightError
-from packlight.passes import changed
+from packlight.forward_patches import changed
+from packlight.model_view import ModelView
 from packlight.sequences import on_host, padded_slots, to_device, token_ids
-from packlight.view import ModelView
 
 PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 """The outputs of a processor that Packlight can divide into single images."""

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packlight.attention import Paths, tree_attention
+from packlight.attribute_patches import replaced
 from packlight.errors import first_line
+from packlight.forward_patches import with_isolated_gradients
 from packlight.layouts import arrange
-from packlight.passes import with_own_gradients
-from packlight.patching import replaced
+from packlight.model_view import is_out_of_memory
+from packlight.module_index import module_index_of
 from packlight.sequences import to_device
-from packlight.survey import survey_of
-from packlight.view import is_out_of_memory
 
 _TOLERANCE = 0.05
 """The greatest relative error of a gradient. It allows for half precision."""
@@ -56,7 +56,7 @@ class Kernel(NamedTuple):
 
 def kernels_in(model: nn.Module) -> list[Kernel]:
     """Functions such as the rotary embedding are modules too, but their layer holds them in a dict."""
-    survey = survey_of(model)
+    survey = module_index_of(model)
     functions = [held for layer in survey.having("_kernel_funcs") for held in vars(layer)["_kernel_funcs"].values()]
     modules = [*survey.of_kind(_may_have_kernel), *functions]
     found = [
@@ -158,7 +158,7 @@ def _fused_fault(
     dtype: torch.dtype,
     device: torch.device,
 ) -> str:
-    with with_own_gradients(), torch.autocast(device.type, enabled=False):
+    with with_isolated_gradients(), torch.autocast(device.type, enabled=False):
         arranged = arrange([ids.astype(np.int32) for ids in sequences], "shared")
         (heads, key_heads, size), slots = shape, arranged.shape[1]
         paths, generator = to_device(arranged.inputs["paths"], device), torch.Generator().manual_seed(0)

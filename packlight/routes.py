@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packlight import heads
+from packlight import head_outputs
 from packlight.attention import Paths, follow_recomputation, using_tree_attention
+from packlight.attribute_patches import replaced
 from packlight.batches import Batch
 from packlight.compiling import compiled_layers, compiled_mlps
-from packlight.heads import Read
-from packlight.passes import Change, changed, stock_attention_without_cudnn
-from packlight.patching import replaced
-from packlight.recurrence import follow_paths
+from packlight.forward_patches import Change, changed, stock_attention_without_cudnn
+from packlight.head_outputs import Read
+from packlight.hybrid_layers import follow_paths
+from packlight.model_view import ModelView
+from packlight.module_index import module_index_of
 from packlight.sequences import on_host, padded_slots, to_device, token_ids
-from packlight.survey import survey_of
 from packlight.tokenwise import DistinctTokens
-from packlight.view import ModelView
 
 
 def tree(view: ModelView, batch: Batch, read: Read, paths: Paths) -> Tensor:
@@ -98,7 +98,7 @@ def alone(view: ModelView, batch: Batch, read: Read, more: Sequence[dict[str, An
             outputs = _outputs_at_every_token(view, ids[mask][None], more[number] if more else {})
         outputs = outputs.to(view.device)[positions[reads]]
         if read.targets is not None:
-            outputs = heads.score_targets(outputs, read.at(reads))
+            outputs = head_outputs.score_targets(outputs, read.at(reads))
         elif read.vocabulary is not None:
             outputs = outputs[:, read.vocabulary]
         results.append(outputs.float())
@@ -116,7 +116,7 @@ def has_stretched_rope(view: ModelView) -> bool:
     """Whether dynamic RoPE still has the frequencies of an earlier call that was longer than the model's limit."""
     if not _has_dynamic_rope(view):
         return False
-    rotaries = survey_of(view.body).having("original_max_seq_len")
+    rotaries = module_index_of(view.body).having("original_max_seq_len")
     cached = ((own, value) for own in rotaries for name, value in vars(own).items() if name.endswith("seq_len_cached"))
     return any(length > rotary.original_max_seq_len for rotary, length in cached)
 
@@ -164,4 +164,4 @@ def _outputs_at_every_token(view: ModelView, ids: Tensor, more: dict[str, Any]) 
 
 def read_states(view: ModelView, output: Any, index: Tensor, read: Read) -> Tensor:
     hidden = output.last_hidden_state
-    return heads.from_hidden(view, hidden.flatten(0, 1).index_select(0, index.to(hidden.device)), read)
+    return head_outputs.from_hidden(view, hidden.flatten(0, 1).index_select(0, index.to(hidden.device)), read)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from packlight.counting import Savings, counts_of
+from packlight.call_checks import MOST_COMPUTED
 from packlight.ranks import Log, rank_and_count
-from packlight.stock_calls import MOST_COMPUTED
+from packlight.token_counts import Savings, counts_of
 
 TOKEN_RATIO = "packlight/token_ratio"
 _NEVER_CALLED = (

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from packlight import stock_calls
-from packlight.counting import count_for, counts_of
+from packlight import call_checks
+from packlight.attribute_patches import WrappedMethod, replaced
 from packlight.errors import PacklightError
-from packlight.known_losses import is_librarys, why_rows_need_own_draws, why_trl_is_unknown
-from packlight.patching import WrappedMethod, replaced
+from packlight.grpo_regrouping import keeping_groups
+from packlight.model_view import transformers_model_in
 from packlight.ranks import Log
-from packlight.regrouping import keeping_groups
+from packlight.token_counts import count_for, counts_of
 from packlight.trainer_logs import TOKEN_RATIO, TokenRatio
-from packlight.view import transformers_model_in
+from packlight.trainer_losses import is_librarys, why_dropout_must_be_per_row, why_trl_is_unknown
 
 _COVER = "_packlight_cover"
 
@@ -22,11 +22,11 @@ def cover(trainer: Any, share: Callable[[Any], None]) -> None:
     """Calls `share` on each model that the trainer has or will get, and tells the models what its loss needs."""
     share(trainer.model)
     if _COVER not in vars(trainer):
-        vars(trainer)[_COVER] = _Cover(trainer, share)
+        vars(trainer)[_COVER] = _TrainerPatches(trainer, share)
     vars(trainer)[_COVER].share_all()
 
 
-class _Cover:
+class _TrainerPatches:
     """The contexts in which a trainer's methods run. Each takes its method's arguments."""
 
     def __init__(self, trainer: Any, share: Callable[[Any], None]) -> None:
@@ -71,14 +71,14 @@ class _Cover:
         """
         policy = transformers_model_in(self._trainer.model)
         is_trusted = is_librarys(self._trainer, "compute_loss") or bool(policy and counts_of(policy).shared_calls)
-        with self.running_models(), stock_calls.scoring(inputs), stock_calls.trusting_masks(is_trusted):
+        with self.running_models(), call_checks.scoring(inputs), call_checks.trusting_masks(is_trusted):
             yield
 
     @contextmanager
     def running_models(self, *_: Any, **__: Any) -> Iterator[None]:
         self.share_all()
         with (
-            stock_calls.own_draws(why_rows_need_own_draws(self._trainer)),
+            call_checks.own_draws(why_dropout_must_be_per_row(self._trainer)),
             _head_at_labels_only(self._trainer, self._log),
         ):
             yield

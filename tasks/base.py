@@ -13,37 +13,37 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
-from datamodules.core.declaring import takes
+from datamodules.core.option_fields import takes
 from datamodules.resume import lightning_internals
-from datamodules.resume.arguments import Arguments, RecordsArguments
+from datamodules.resume.init_args import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
-from datamodules.resume.program import resolve_for
-from datamodules.resume.record import RunRecord, with_training_rows
-from datamodules.resume.resolver import GRADIENT_CLIP, OF_WEIGHTS, part_of
+from datamodules.resume.option_resolver import GRADIENT_CLIP, OF_WEIGHTS, part_of
+from datamodules.resume.python_options import resolve_for
 from datamodules.resume.resumption import cannot_resume
-from datamodules.resume.stored import NO_RUN
+from datamodules.resume.run_record import RunRecord, with_training_rows
+from datamodules.resume.stored_inputs import NO_RUN
 from datamodules.splitting.subsets import SEEN
+from packlight.attribute_patches import replaced
 from packlight.backbone import Backbone
-from packlight.patching import replaced
+from packlight.model_view import ModelView
 from packlight.sequences import before_padding_token, to_device
-from packlight.view import ModelView
-from tasks.backbone.layout import layout_for_run
+from tasks.backbone.layout_choice import layout_for_run
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.checkpoints.export import export_model
+from tasks.checkpoints.export_rounding import warn_of_rounding
 from tasks.checkpoints.files import describe_run, rebuild_datamodule
-from tasks.checkpoints.rounding import warn_of_rounding
-from tasks.metrics import Outcome, Tally, Units, log_options
+from tasks.metrics import LossUnits, MetricAccumulator, Outcome, log_options
 from tasks.options import TaskOptions
 from tasks.reference.models import KEPT_KEY, ReferenceModels
-from tasks.reference.ratios import RatioCheck
-from tasks.training.cautions import check_head, check_term_count, report_frozen_parts, watching
-from tasks.training.experts import BalanceExperts, balancing_weight
+from tasks.reference.rollout_ratio_check import RatioCheck
+from tasks.training.class_lookup import check_pairing
 from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
-from tasks.training.memory import is_declared_a_sum, loss_in_turns, set_limits, try_costliest
-from tasks.training.optimizer import Optimization
-from tasks.training.pairing import check_pairing
-from tasks.training.progress import Throughput, clip_gradients
+from tasks.training.forward_tokens import is_declared_a_sum, partwise_loss, run_largest_example_first, set_limits
+from tasks.training.moe_balancing import BalanceExperts, balancing_weight
+from tasks.training.optimizer import OptimizerConfig
+from tasks.training.run_checks import check_head, check_term_count, report_frozen_parts, watching
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
+from tasks.training.throughput import Throughput, clip_gradients
 from tasks.weights.dtypes import AUTOCAST
 from tasks.weights.model_weights import ModelWeights, has_more_tokens
 from tasks.weights.sharding import shard
@@ -89,11 +89,11 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self.strict_loading = not options.lora
         self.last_outcome: Outcome | None = None
         """That of the latest batch of a validation or a test, from which each row's loss is taken."""
-        self.last_tally: Tally | None = None
+        self.last_accumulator: MetricAccumulator | None = None
         """That of the latest validation or test, from which intervals are taken."""
         self.last_validation: dict[str, float] = {}
         """The metrics of the present weights, if those have been validated. A model card shows them."""
-        self.units = Units()
+        self.units = LossUnits()
         self.followed_checkpoint = NO_RUN
         """The checkpoint of an earlier call of a Trainer, whose options this module has taken."""
         self._restored = RunRecord()
@@ -111,7 +111,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self._ratio_check = RatioCheck()
         self._term_counts: list[tuple[Tensor, Tensor | int]] = []
         """Each batch of the first step, as its examples and its loss's number of terms. Reading those may wait."""
-        self._tallies: dict[str, Tally] = {}
+        self._accumulators: dict[str, MetricAccumulator] = {}
         self._throughput = Throughput()
         self._clipping: dict[str, Any] = {"gradient_clip_val": GRADIENT_CLIP, "gradient_clip_algorithm": None}
 
@@ -252,7 +252,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         weights = self.model_weights
         weights.check_tokenizer(self.backbone, weights.name, data, is_training=stage == "fit")
         if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
-            report_frozen_parts(self.backbone.model, data, self.batch_needs, weights.provenance)
+            report_frozen_parts(self.backbone.model, data, self.batch_needs, weights.model_changes)
         if self.device_mesh is None:  # A sharded model can run only after `configure_model`.
             self._join_run()
         self.prepare_run(stage)
@@ -334,7 +334,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     # Steps.
 
     def on_train_start(self) -> None:
-        self._begin_run()  # Lightning's learning-rate finder removes all callbacks, and so `_AheadOfOthers`.
+        self._begin_run()  # Lightning's learning-rate finder removes all callbacks, and so `_EarlyHooks`.
 
     on_validation_start = on_train_start
 
@@ -345,7 +345,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would hold the last step's gradients through the forward pass.
-            self._tallies.pop("train", None)  # The learning-rate finder's steps are never logged.
+            self._accumulators.pop("train", None)  # The learning-rate finder's steps are never logged.
             self._ratio_check = RatioCheck()
         if self.hparams.dropout:  # The seed follows from the position, so a resumed run draws the same masks.
             seed = self.attached_data().base_options.seed
@@ -355,10 +355,10 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         is_first = self.global_step == 0 and not batch["filler"]
         if self._is_first_step and batch_idx % self.trainer.accumulate_grad_batches == 0:
             self._is_first_step = False
-            try_costliest(self, self._loss)
+            run_largest_example_first(self, self._loss)
         with watching(batch, self.attached_data()) if is_first else nullcontext(batch) as batch:
             if self.backbone.part_size and self.trainer.training and torch.is_grad_enabled():
-                loss, outcome = loss_in_turns(self, batch, batch_idx, self._loss)
+                loss, outcome = partwise_loss(self, batch, batch_idx, self._loss)
             else:
                 loss, outcome = self._loss(batch)
         if is_first and outcome.losses is not None:
@@ -366,8 +366,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         ratio = batch.pop("sampler_ratio", None)
         if self.global_step == 0 and ratio is not None and self.attached_data().base_options.stored_logprobs == "check":
             self._ratio_check.add(batch, ratio)
-        self._tally("train", batch, replace(outcome, ranked={}, ratios={}))
-        self._throughput.add(self._tallies["train"], batch)
+        self._accumulate("train", batch, replace(outcome, ranked={}, ratios={}))
+        self._throughput.add(self._accumulators["train"], batch)
         return loss
 
     def configure_gradient_clipping(
@@ -379,16 +379,16 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self.log("train/grad_norm", norm, batch_size=1)
 
     def validation_step(self, batch: Batch) -> None:
-        self._tally("val", batch, self.outcome(batch))
+        self._accumulate("val", batch, self.outcome(batch))
 
     def test_step(self, batch: Batch) -> None:
-        self._tally("test", batch, self.outcome(batch))
+        self._accumulate("test", batch, self.outcome(batch))
 
     def on_validation_epoch_end(self) -> None:
-        self._log_tally("val")
+        self._log_accumulated("val")
 
     def on_test_epoch_end(self) -> None:
-        self._log_tally("test")
+        self._log_accumulated("test")
 
     def predict_step(self, batch: Batch) -> list[dict[str, Any]]:
         """Gives a dict for each example, with its `row`, its `index` in the split, and its results."""
@@ -416,8 +416,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         return data if isinstance(data, BaseDM) else None
 
     @property
-    def _optimization(self) -> Optimization:
-        return Optimization.of(self.base_options, self.default_lr)
+    def _optimization(self) -> OptimizerConfig:
+        return OptimizerConfig.of(self.base_options, self.default_lr)
 
     def _run_record(self) -> RunRecord:
         run, weights = describe_run(self), self.model_weights
@@ -487,8 +487,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             return
         trainer, data, self._has_begun = self.trainer, self.attached_data(), False
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, _AheadOfOthers) for callback in callbacks):
-            callbacks[:0] = [_AheadOfOthers(), ExplainFailures(), BalanceExperts()]
+        if not any(isinstance(callback, _EarlyHooks) for callback in callbacks):
+            callbacks[:0] = [_EarlyHooks(), ExplainFailures(), BalanceExperts()]
         set_limits(self.backbone, trainer, self.hparams.forward_tokens, is_declared_a_sum(self))
         self.backbone.compiles = self.hparams.compile
         if data.run_needs is None:
@@ -505,7 +505,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             return
         trainer, data, weights, self._has_begun = self.trainer, self.attached_data(), self.model_weights, True
         stop_at_once_on_sigterm()
-        self._tallies.clear()  # A run that was stopped may have left some.
+        self._accumulators.clear()  # A run that was stopped may have left some.
         log_options(trainer, {**self.hparams, "lr": self._optimization.lr}, data.hparams)
         self._settle_dtypes()
         self.reference_models.add_to_run(
@@ -535,22 +535,22 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         is_declared = is_on_targets and self.batch_needs.loss_term == "target"
         return replace(outcome, unit="target") if is_declared else outcome
 
-    def _tally(self, stage: str, batch: Batch, outcome: Outcome) -> None:
+    def _accumulate(self, stage: str, batch: Batch, outcome: Outcome) -> None:
         outcome = self._with_unit(batch, outcome)
         self.last_outcome = None if stage == "train" else outcome
-        if stage not in self._tallies:
+        if stage not in self._accumulators:
             counts_seen = self.attached_data().origins.counts_seen
-            self._tallies[stage] = Tally(
+            self._accumulators[stage] = MetricAccumulator(
                 self.device, self.units, stage != "train", apart=() if counts_seen else (SEEN,)
             )
-        self._tallies[stage].update(batch, outcome)
+        self._accumulators[stage].update(batch, outcome)
 
-    def _log_tally(self, stage: str) -> None:
+    def _log_accumulated(self, stage: str) -> None:
         """This waits for the device, so in training it comes after the backward pass."""
-        trainer, tally = self.trainer, self._tallies.pop(stage, None)
-        self.last_tally = None if stage == "train" else tally
+        trainer, accumulator = self.trainer, self._accumulators.pop(stage, None)
+        self.last_accumulator = None if stage == "train" else accumulator
         self.last_validation = {} if stage == "train" else self.last_validation
-        for subset, metrics in tally.compute().items() if tally else ():
+        for subset, metrics in accumulator.compute().items() if accumulator else ():
             progress = self._throughput.end_step(metrics) if stage == "train" else {}
             metrics = self.with_derived_metrics(metrics) | progress
             if not subset and trainer.state.fn == "fit" and "loss" in metrics:
@@ -569,7 +569,7 @@ def has_own_head(model_class: type | None) -> bool:
     return getattr(model_class, "head_size", BaseTask.head_size) is not BaseTask.head_size
 
 
-class _AheadOfOthers(Callback):
+class _EarlyHooks(Callback):
     """Begins a run and logs its steps. Lightning calls a module's own hooks only after those of all callbacks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -588,4 +588,4 @@ class _AheadOfOthers(Callback):
             while pl_module._term_counts:
                 check_term_count(pl_module.attached_data(), *pl_module._term_counts.pop())
             pl_module._ratio_check.settle(has_dropout=bool(pl_module.hparams.dropout))
-            pl_module._log_tally("train")
+            pl_module._log_accumulated("train")

@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules import BaseDM
 from packlight.layouts import LAYOUTS
-from tasks.training.cautions import WrongTermCount
-from tasks.training.pairing import models_for
+from tasks.training.class_lookup import models_for
+from tasks.training.run_checks import WrongTermCount
 
 _TOLERANCE = 1e-4
 

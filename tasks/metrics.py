@@ -43,7 +43,7 @@ class Outcome:
         return self.terms.sum() if self.terms is not None else 0 if self.losses is None else self.losses.numel()
 
 
-class Units:
+class LossUnits:
     """Finds the example to which each value of an outcome belongs. Row weights and intervals need that."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class Entries(NamedTuple):
     """For each other metric, its function, and rows of (index, prediction, target)."""
 
 
-class Tally(Metric):
+class MetricAccumulator(Metric):
     """Adds up the outcomes of an optimizer step or an evaluation. Both the log and the intervals come from it.
 
     All means share one state, which crosses the ranks in one reduction. Only `ranked` metrics need more than that.
@@ -120,7 +120,7 @@ class Tally(Metric):
     full_state_update = False
     totals: Tensor
 
-    def __init__(self, device: torch.device, units: Units, by_example: bool, apart: tuple[str, ...] = ()) -> None:
+    def __init__(self, device: torch.device, units: LossUnits, by_example: bool, apart: tuple[str, ...] = ()) -> None:
         """
         Args:
             by_example: Whether each example's values are kept, for `entries`.

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datamodules import PacklightError
-from datamodules.core.declaring import Options, option, plain
-from datamodules.resume.stored import checkpoint_file
+from datamodules.core.option_fields import Options, option, plain
+from datamodules.resume.stored_inputs import checkpoint_file
 
 
 def _checkpoint_path(given: Any) -> str | None:

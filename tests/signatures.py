@@ -11,8 +11,8 @@ from docstring_parser import parse
 import datamodules
 import packlight
 import tasks
-from datamodules.formats.spellings import Spellings
-from datamodules.resume.arguments import parameters_of
+from datamodules.formats.column_names import Spellings
+from datamodules.resume.init_args import parameters_of
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/signatures.md"
@@ -26,7 +26,7 @@ options of its base class too. The page is made from the docstrings.
 NOT_FOR_USERS = {
     "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer "
     "open_to_predict hub_commits run_needs served_splits origins validates",
-    "BaseTask": "last_outcome last_tally last_validation followed_checkpoint load_to_predict",
+    "BaseTask": "last_outcome last_accumulator last_validation followed_checkpoint load_to_predict",
     "Scorer": "scores lines_apart compares_answers",
     "KTO": "warn_of_imbalance",
     "Row": "check_columns is_wanted unread folder cache image_files",
@@ -36,7 +36,7 @@ NOT_FOR_USERS = {
 }
 PUBLIC = (*datamodules.__all__, *tasks.__all__)
 NOT_BUILT_BY_USERS = ("Row", "Collator", "TaskDataset", "TextEncoder", "Encoded")
-ALSO_MET = [datamodules.text.encoder.TextEncoder, datamodules.text.codec.Encoded]
+ALSO_MET = [datamodules.text.text_encoder.TextEncoder, datamodules.text.span_tokenizer.Encoded]
 
 
 def prose(text):

@@ -128,7 +128,7 @@ def test_imports_run_one_way_through_the_folders():
         ("datamodules.sources", ("torch", "lightning")),
         ("datamodules.formats", ("torch", "lightning")),
         ("datamodules.batching", ("lightning",)),
-        ("datamodules.batching.plan", ("torch",)),
+        ("datamodules.batching.epoch_plan", ("torch",)),
         ("packlight", ("lightning", "datasets", "torchmetrics", "jsonargparse", "datamodules", "tasks", "trl")),
     ],
 )
@@ -164,9 +164,9 @@ def test_nothing_is_decided_by_stack_frames_bytecode_or_the_module_of_a_class():
     """
     signs = {"currentframe", "_getframe", "f_locals", "f_back", "__code__", "__module__"}
     assert {module: found for module in MODULES if (found := names_in(module) & signs)} == {
-        "packlight.known_losses": {"__module__"},
-        "packlight.stock_calls": {"__module__"},
-        "datamodules.resume.record": {"__module__"},
+        "packlight.trainer_losses": {"__module__"},
+        "packlight.call_checks": {"__module__"},
+        "datamodules.resume.run_record": {"__module__"},
         "tasks.weights.loading": {"__module__"},
     }
 

@@ -8,7 +8,7 @@ import torch
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import tasks.cli.app  # noqa: F401
-from datamodules.text import codec, tokenization
+from datamodules.text import span_tokenizer, tokenizer_setup
 
 LOADED = {}
 
@@ -18,11 +18,11 @@ def remembered_codec(source, *tokens):
     files = sorted((str(file.absolute()), file.stat().st_mtime_ns) for file in Path(source.name).glob("*"))
     key = source, source.commit, tokens or ((), ()), *files
     if key not in LOADED:
-        LOADED[key] = codec.Codec(source, *tokens)
+        LOADED[key] = span_tokenizer.SpanTokenizer(source, *tokens)
     return LOADED[key]
 
 
-tokenization.Codec = remembered_codec
+tokenizer_setup.SpanTokenizer = remembered_codec
 torch.set_num_threads(1)
 gc.freeze()  # The garbage collector need not walk the libraries' objects again and again.
 gc.set_threshold(50_000)

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from datamodules.batching.needs import Needs, loss_terms, selected
+from datamodules.batching.model_needs import Needs, loss_terms, selected
 from datamodules.core.example import PLAIN_COLUMN, Example
 from datamodules.core.image_files import keys_in_ids
-from datamodules.store.dataset import TaskDataset, columns_of
+from datamodules.store.task_dataset import TaskDataset, columns_of
 from packlight.batches import Batch, Padding, lay_out
 
 

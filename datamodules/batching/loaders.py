@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.batching.bin_packing import Ints
 from datamodules.batching.collator import Collator
-from datamodules.batching.mixing import ingredients_of
-from datamodules.batching.needs import Needs, Selection
-from datamodules.batching.packs import Ints
-from datamodules.batching.plan import BudgetPlan, CountPlan, Plan, Pool
-from datamodules.batching.sampler import Batches, Loader, Loop, PlanSampler, SubsetSampler, make_loader
+from datamodules.batching.epoch_plan import BudgetPlan, CountPlan, Plan, Pool
+from datamodules.batching.model_needs import Needs, Selection
+from datamodules.batching.sampler import Batches, Loader, LoopSettings, PlanSampler, SubsetSampler, make_loader
+from datamodules.batching.source_mixing import mix_entries
 from datamodules.options import DataOptions
 from datamodules.preparing.splits import Splits
 from packlight.batches import Padding
@@ -40,7 +40,7 @@ class Loaders:
     def for_needs(self, needs: Needs) -> "Loaders":
         return replace(self, needs=needs)
 
-    def loader(self, name: str, loop: Loop, training: bool) -> Loader:
+    def loader(self, name: str, loop: LoopSettings, training: bool) -> Loader:
         """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
         selection, collate, say = self.selection(name), self.collate_fn(name), self.splits.log.once
         self._check(selection, collate)
@@ -116,7 +116,7 @@ class Loaders:
         has_shares = any(source.token_share for source in sources)
         if not has_shares and all(source.repeats == 1 for source in sources):
             return pool
-        ingredients = [own for own in ingredients_of(selection) if len(own.examples)]
+        ingredients = [own for own in mix_entries(selection) if len(own.examples)]
         total = sum(own.targets * own.repeats for own in ingredients)
         for own in ingredients if has_shares else ():
             self.splits.log.once(
@@ -184,14 +184,14 @@ def with_shared_costs(pool: Pool, selection: Selection, budget: int) -> Pool:
     if pool.fixed_order is not None and not pool.mix:
         bounds = fitting_bounds(map(selection.ids, pool.fixed_order.tolist()), "shared", budget)
         return replace(pool, tree_bounds=np.array(bounds))
-    on_trunk = selection.split.tokens_on(_trunk(selection)[: budget - 1])[selection.indices]
+    on_common_prefix = selection.split.tokens_on(_common_prefix(selection)[: budget - 1])[selection.indices]
     # Every pack keeps room for the trunk, which does not pay if it is long and many examples lack it.
-    packs_with = np.minimum((pool.costs - on_trunk) / (budget - on_trunk.max()), 1).sum()
+    packs_with = np.minimum((pool.costs - on_common_prefix) / (budget - on_common_prefix.max()), 1).sum()
     packs_without = np.minimum(pool.costs / budget, 1).sum()
-    return replace(pool, on_trunk=on_trunk) if packs_with < packs_without else pool
+    return replace(pool, on_common_prefix=on_common_prefix) if packs_with < packs_without else pool
 
 
-def _trunk(selection: Selection) -> NDArray[np.int32]:
+def _common_prefix(selection: Selection) -> NDArray[np.int32]:
     """The longest prefix of more than half of a sample of the examples, such as a system prompt."""
     sample = np.unique(np.linspace(0, len(selection) - 1, _TRUNK_SAMPLE).astype(int)).tolist()
     firsts = sorted((selection.ids(number)[0] for number in sample), key=np.ndarray.tobytes)

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from datamodules.batching.bin_packing import Ints
 from datamodules.batching.collator import Collator
-from datamodules.batching.packs import Ints
-from datamodules.batching.plan import Plan
+from datamodules.batching.epoch_plan import Plan
 from datamodules.store.split import Split
 from packlight.batches import Batch
 from packlight.errors import PacklightError
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopSettings:
     """What a loader has to know about the loop that uses it. The defaults are those of a plain PyTorch loop."""
 
     accumulation: int = 1
@@ -51,7 +51,9 @@ class Loop:
 class PlanSampler(DistributedSampler[MicroBatch]):
     """Gives this rank its micro-batches. Every step has the same number of them, the last step too."""
 
-    def __init__(self, plan: Plan, indices: Ints, terms: NDArray[Any], loop: Loop, tokens: Ints | None = None) -> None:
+    def __init__(
+        self, plan: Plan, indices: Ints, terms: NDArray[Any], loop: LoopSettings, tokens: Ints | None = None
+    ) -> None:
         """For each example of the plan, `indices` has its index in the split, and `terms` and `tokens` its counts."""
         self._tokens = tokens
         self.plan, self._indices, self._terms, self._loop = plan, indices, terms, loop

@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from datamodules.core.writing import replacing
+from datamodules.core.atomic_writes import replacing
 
 MARK = "\ufdd5"
 """A Unicode noncharacter. A marker is a key in hexadecimal between two of these, or two with nothing in between if the

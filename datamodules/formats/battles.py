@@ -6,13 +6,13 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.context import context_as_text, is_conversation, prompt_as_text
+from datamodules.formats.battle_winners import read_winner, with_numbered_responses
+from datamodules.formats.column_names import Shape, read_first_fit
 from datamodules.formats.images import with_images
-from datamodules.formats.messages import conversation_in, read_text_or_messages
-from datamodules.formats.spellings import Shape, read_first_fit
+from datamodules.formats.message_reader import conversation_in, read_text_or_messages
+from datamodules.formats.prompts import context_as_text, is_conversation, prompt_as_text
 from datamodules.formats.typed_messages import Message, PromptText, as_turns, turns_of
-from datamodules.formats.winners import read_winner, with_numbered_responses
-from datamodules.sources.cells import comparable, parse
+from datamodules.sources.cell_values import comparable, parse
 from datamodules.sources.row import Row
 
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow, DropRow
-from datamodules.formats import messages
-from datamodules.formats.context import continued, has_prompt, in_context, read_prompt_field
+from datamodules.formats import message_reader
+from datamodules.formats.column_names import ROLES, Shape, Spellings, read_first_fit
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.samples import with_end
-from datamodules.formats.spellings import ROLES, Shape, Spellings, read_first_fit
+from datamodules.formats.prompts import continued, has_prompt, in_context, read_prompt_field
+from datamodules.formats.rollout_fields import with_end
 from datamodules.formats.typed_messages import (
     UNPARSED,
     Message,
@@ -17,7 +17,7 @@ from datamodules.formats.typed_messages import (
     as_turns,
     plain_text,
 )
-from datamodules.sources.cells import BOOLEANS, TRUTH, as_boolean, column_key, comparable
+from datamodules.sources.cell_values import BOOLEANS, TRUTH, as_boolean, column_key, comparable
 from datamodules.sources.row import Row
 
 _PARTS = ("prompt", "instruction", *Spellings.COMPLETION)
@@ -57,7 +57,7 @@ def read_dialogue(row: Row, labelled: bool = True, drops_bad_replies: bool = Tru
             raise BadRow(
                 "messages", "a call's arguments are not valid JSON. Mend them, or give its turn a weight of 0."
             )
-    if isinstance(completion, str) and prompt and messages.has_decoded_turn(completion):
+    if isinstance(completion, str) and prompt and message_reader.has_decoded_turn(completion):
         row.doubt(_LATER_TURNS)
     if prompt is not None:
         completion = with_end(row, completion)
@@ -100,7 +100,7 @@ def _conversation(row: Row, labelled: bool) -> _Read:
         if replies := [index for index, message in enumerate(turns) if message.role == "assistant"]:
             prompt, completion = turns[: replies[0]], turns[replies[0] : replies[-1] + 1]
         if turns and turns[-1].role == "user" and row.has(*Spellings.COMPLETION):
-            reply = as_turns(messages.read_text_or_messages(row, *Spellings.COMPLETION), "assistant")
+            reply = as_turns(message_reader.read_text_or_messages(row, *Spellings.COMPLETION), "assistant")
             completion = [*turns[len(prompt) :], *reply]
         elif replies and turns[-1].role == "user":
             row.note("unanswered_last_turn_left_out")
@@ -111,10 +111,12 @@ def _prompt_and_completion(row: Row, labelled: bool) -> _Read:
     is_in_input = row.peek("prompt") is None and row.has("input") and not row.has("query")
     given = read_prompt_field(row, "input" if is_in_input else "prompt")
     if isinstance(given, list):
-        reply = messages.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
+        reply = (
+            message_reader.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
+        )
         given = continued(row, given, [turn.text for turn in as_turns(reply, "assistant")[:1]])
     prompt, tools, _ = in_context(row, given)
-    completion = messages.read_text_or_messages(row, *Spellings.COMPLETION) if labelled else []
+    completion = message_reader.read_text_or_messages(row, *Spellings.COMPLETION) if labelled else []
     if labelled and not isinstance(completion, str):
         prompt = as_turns(prompt, "user")
     turns = [*as_turns(prompt, "user"), *as_turns(completion, "assistant")]
@@ -130,7 +132,7 @@ _SHAPES = (
 
 def read_conversation(row: Row) -> list[Message]:
     is_usual = row.has(*Spellings.CONVERSATION) or not row.has(*Spellings.OTHER_CONVERSATION)
-    return messages.conversation_in(row, *(Spellings.CONVERSATION if is_usual else Spellings.OTHER_CONVERSATION))
+    return message_reader.conversation_in(row, *(Spellings.CONVERSATION if is_usual else Spellings.OTHER_CONVERSATION))
 
 
 def drop_if_marked_bad(row: Row) -> None:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.core.errors import BadRow
-from datamodules.formats import spellings
+from datamodules.formats import column_names
 from datamodules.formats.images import TEXT_ONLY, read_image
 from datamodules.formats.typed_messages import UNPARSED, Message, ToolCall
 from datamodules.sources.arrow import without_added_keys
-from datamodules.sources.cells import brief, column_key, holds_value
+from datamodules.sources.cell_values import brief, column_key, holds_value
 from datamodules.sources.row import Row
 
 Tools = list[dict[str, Any]] | None
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_LINKS = (spellings.TOOL_NAME_KEYS, (*spellings.RESULT_ID_KEYS, "id"))
+_LINKS = (column_names.TOOL_NAME_KEYS, (*column_names.RESULT_ID_KEYS, "id"))
 
 
 class Keys:
@@ -82,8 +82,8 @@ def read_call(row: Row, name: str, value: Any) -> ToolCall:
     called = function.take("name", "tool_name")
     if not isinstance(called, str):
         raise BadRow(name, f"a tool call needs a 'name', found {brief(function.given)}.")
-    arguments = function.take(*spellings.ARGUMENT_KEYS) or (function is not call and call.take("arguments"))
-    identity = call.take(*spellings.CALL_ID_KEYS)
+    arguments = function.take(*column_names.ARGUMENT_KEYS) or (function is not call and call.take("arguments"))
+    identity = call.take(*column_names.CALL_ID_KEYS)
     for keys in (call, function):
         keys.finish("type", "index")
     try:
@@ -99,7 +99,7 @@ def read_call(row: Row, name: str, value: Any) -> ToolCall:
 def read_result(result: Keys) -> Message:
     """A tool's result that stands inside another message."""
     row, name = result.row, result.name
-    text = result_text(row, name, result.take(*spellings.RESULT_KEYS))
+    text = result_text(row, name, result.take(*column_names.RESULT_KEYS))
     tool, call_id = (row.as_text(name, result.take(*keys) or "") for keys in _LINKS)
     return Message.of("tool", text, call_id=call_id or None, name=tool)
 
@@ -119,16 +119,18 @@ def _is_part(item: Any) -> bool:
     """A part of content names its kind, as its `type` or as its one key. Any other object is the tool's own data."""
     if not isinstance(item, dict) or not (kind := str(item.get("type") or (len(item) == 1 and next(iter(item))))):
         return False
-    return spellings.PART_KINDS.get(kind) == "text" or kind.removeprefix("input_").startswith(spellings.Spellings.MEDIA)
+    return column_names.PART_KINDS.get(kind) == "text" or kind.removeprefix("input_").startswith(
+        column_names.Spellings.MEDIA
+    )
 
 
 def _add_part(content: Content, part: Keys) -> None:
     row, name = part.row, part.name
-    spelled = column_key(str(part.take("type") or next(filter(spellings.PART_KINDS.get, part.left), "")))
+    spelled = column_key(str(part.take("type") or next(filter(column_names.PART_KINDS.get, part.left), "")))
     if spelled in _IMAGE_PARTS and row.rules.images != "refuse":
         content.text += read_image(row, name, part.left)
         return
-    kind = spellings.PART_KINDS.get(spelled, "text" if isinstance(part.left.get("text"), str) else None)
+    kind = column_names.PART_KINDS.get(spelled, "text" if isinstance(part.left.get("text"), str) else None)
     if kind is None:
         raise BadRow(name, f"only text parts are supported, found {brief(part.given)}. {TEXT_ONLY} Remove that part.")
     if kind == "text" and part.take("thought"):
@@ -143,10 +145,10 @@ def _add_part(content: Content, part: Keys) -> None:
     if kind == "result":
         content.results.append(read_result(part))
     else:
-        text = part.take(*spellings.TEXT_KEYS, spelled)
+        text = part.take(*column_names.TEXT_KEYS, spelled)
         while isinstance(text, dict):  # Bedrock nests its reasoning twice, and OpenAI's assistants their text once.
             nested = Keys(row, name, text)
-            text = nested.take("reasoningtext", *spellings.TEXT_KEYS)
+            text = nested.take("reasoningtext", *column_names.TEXT_KEYS)
             nested.finish()
         if isinstance(text, list):  # Mistral's reasoning is itself a list of parts.
             text = read_content(row, name, text).text
@@ -158,7 +160,7 @@ def _add_part(content: Content, part: Keys) -> None:
 
 
 def _refuse_partial_flags(part: Keys) -> None:
-    for key in part.left.keys() & spellings.TRAINED_KEYS:
+    for key in part.left.keys() & column_names.TRAINED_KEYS:
         if part.left[key] in (0, "false"):
             raise BadRow(part.name, f"'{key}' marks a part of a message as not trained. Only a whole turn can be.")
 
@@ -175,10 +177,10 @@ def as_tools(row: Row, field: str, value: Any) -> Tools:
     for item in value if isinstance(value, list) else [value]:
         # Arrow adds null keys to make all objects alike, and a JSON file may have been exported from Arrow.
         tool = without_added_keys(Keys(row, field, item).given, real=("default",))
-        declared = [functions for key, functions in tool.items() if column_key(key) in spellings.DECLARATION_KEYS]
+        declared = [functions for key, functions in tool.items() if column_key(key) in column_names.DECLARATION_KEYS]
         if declared:
             others = Keys(row, field, tool)
-            others.finish(*spellings.DECLARATION_KEYS)
+            others.finish(*column_names.DECLARATION_KEYS)
             tools += as_tools(row, field, declared[0]) or []
         else:
             tools.append(tool if "function" in tool else {"type": "function", "function": _function(row, field, tool)})
@@ -187,7 +189,7 @@ def as_tools(row: Row, field: str, value: Any) -> Tools:
 
 def _function(row: Row, field: str, tool: dict[str, Any]) -> dict[str, Any]:
     function = dict(Keys(row, field, tool.get("toolSpec", tool)).given)
-    for key in (key for key in spellings.SCHEMA_KEYS if isinstance(function.get(key), dict)):
+    for key in (key for key in column_names.SCHEMA_KEYS if isinstance(function.get(key), dict)):
         schema = function.pop(key)
         function["parameters"] = schema["json"] if schema.keys() == {"json"} else schema
     return function

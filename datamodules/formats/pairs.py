@@ -6,14 +6,14 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from datamodules.core.errors import BadRow, DropRow
-from datamodules.formats import messages
+from datamodules.formats import message_reader
+from datamodules.formats.battle_winners import has_winner, read_winner, with_numbered_responses
 from datamodules.formats.battles import has_prompt_as_messages, judged_turns, read_turns
-from datamodules.formats.context import asked_text, continued, in_context, read_prompt_field
+from datamodules.formats.column_names import Shape, Spellings, read_first_fit
 from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.spellings import Shape, Spellings, read_first_fit
+from datamodules.formats.prompts import asked_text, continued, in_context, read_prompt_field
 from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, plain_text
-from datamodules.formats.winners import has_winner, read_winner, with_numbered_responses
 from datamodules.sources.row import Row
 
 Reply = str | Message | list[Message]
@@ -81,12 +81,16 @@ def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndRe
     `sides` has each side under the name by which a message should call it.
     """
     texts = [side for side in sides.values() if isinstance(side, str) and side.lstrip().startswith("Human:")]
-    if 0 < len(texts) == len(sides) and all(map(messages.parse_transcript, texts)) and _holds_prompt(row, texts[0]):
+    if (
+        0 < len(texts) == len(sides)
+        and all(map(message_reader.parse_transcript, texts))
+        and _holds_prompt(row, texts[0])
+    ):
         if split := _split_transcripts(texts, verbatim):
             return split
         if verbatim:
             raise BadRow([*sides][-1], "the transcripts differ before the last turn, which needs a chat template.")
-        sides = dict(zip(sides, map(messages.parse_transcript, texts), strict=True))
+        sides = dict(zip(sides, map(message_reader.parse_transcript, texts), strict=True))
     history, replies = _split_conversations(sides)
     if any(message.role == "user" for message in history):
         return _behind_prompt(row, history, sides), replies
@@ -100,7 +104,7 @@ def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> PromptAndRe
     said = [reply if isinstance(reply, str) else reply.text for reply in replies if not isinstance(reply, list)]
     prompt = continued(row, prompt, said) if replies else prompt
     is_transcript = isinstance(prompt, str) and prompt.rstrip().endswith(_REPLY_MARK) and not verbatim
-    if is_transcript and (turns := messages.parse_transcript(str(prompt))[:-1]):
+    if is_transcript and (turns := message_reader.parse_transcript(str(prompt))[:-1]):
         return turns, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
     return as_turns(prompt, "user") if any(isinstance(r, list) for r in replies) else prompt, replies
 
@@ -140,19 +144,21 @@ def listed_sides(row: Row, *fields: str, as_lists: bool = False) -> list[Side]:
     if row.is_from_table and as_lists and isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value):
         value = row.items(field)
     if isinstance(value, list) and value and all(isinstance(item, str | list) for item in value):
-        return [item if isinstance(item, str) else messages.as_messages(row, field, item) for item in value]
-    return [messages.read_text_or_messages(row, *fields)]
+        return [item if isinstance(item, str) else message_reader.as_messages(row, field, item) for item in value]
+    return [message_reader.read_text_or_messages(row, *fields)]
 
 
 def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     """The winner and the loser. A row to predict on that has no winner keeps its order."""
     sides: list[Side]
     if row.has("conversation_a", "conversation_b"):
-        sides = [_judged(row, messages.conversation_in(row, field)) for field in ("conversation_a", "conversation_b")]
+        sides = [
+            _judged(row, message_reader.conversation_in(row, field)) for field in ("conversation_a", "conversation_b")
+        ]
     elif has_prompt_as_messages(row) or (
         isinstance(row.peek("prompt"), str | None) and not str(row.peek("response_a")).lstrip().startswith("[")
     ):
-        sides = [messages.read_text_or_messages(row, field) for field in ("response_a", "response_b")]
+        sides = [message_reader.read_text_or_messages(row, field) for field in ("response_a", "response_b")]
     else:
         turns = read_turns(row)
         sides = [
@@ -176,9 +182,12 @@ def _judged(row: Row, conversation: list[Message]) -> list[Message]:
 
 def _sides_beside_rejected(row: Row, labelled: bool) -> dict[str, Side]:
     """ms-swift has only the rejected reply beside an ordinary row."""
-    rejected = messages.read_text_or_messages(row, *Spellings.REJECTED)
+    rejected = message_reader.read_text_or_messages(row, *Spellings.REJECTED)
     if row.has(*Spellings.COMPLETION) or not row.has(*Spellings.CONVERSATION):
-        return {"chosen": messages.read_text_or_messages(row, *Spellings.COMPLETION, "chosen"), "rejected": rejected}
+        return {
+            "chosen": message_reader.read_text_or_messages(row, *Spellings.COMPLETION, "chosen"),
+            "rejected": rejected,
+        }
     chosen, turns = read_conversation(row), as_turns(rejected, "assistant")
     if turns and turns[0].role == "assistant":  # It takes the place of all that follows the last user turn.
         asked = max((at for at, turn in enumerate(chosen) if turn.role == "user"), default=-1)
@@ -200,7 +209,7 @@ def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> 
     if row.was_read(*Spellings.PROMPT):
         return history  # The sides were made from it.
     prompt = read_prompt_field(row, *Spellings.PROMPT)
-    turns = (messages.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or as_turns(prompt, "user")
+    turns = (message_reader.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or as_turns(prompt, "user")
     asked, said = asked_text(history), " ".join(map(plain_text, sides.values()))
     held = {is_reply: "".join(text.split()) for is_reply, text in ((False, asked), (True, said))}
     lacking = [turn for turn in turns if "".join(turn.text.split()) not in held[turn.role == "assistant"]]
@@ -249,7 +258,7 @@ def _split_transcripts(sides: list[str], verbatim: bool) -> PromptAndReplies | N
         return None
     if verbatim:
         return head, [*tails]
-    return messages.parse_transcript(head)[:-1], [tail.removeprefix(" ") for tail in tails]
+    return message_reader.parse_transcript(head)[:-1], [tail.removeprefix(" ") for tail in tails]
 
 
 def _holds_prompt(row: Row, transcript: str) -> bool:

@@ -16,21 +16,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.core.atomic_writes import explained, replacing
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.example import Example
-from datamodules.core.writing import explained, replacing
 from datamodules.options import DataOptions
-from datamodules.preparing.borrowing import next_with_other_prompt, revised_chunk
-from datamodules.preparing.exclusion import Exclusion
-from datamodules.preparing.grouping import grouped, key_of, spans_of
-from datamodules.preparing.parts import Part, joined
-from datamodules.preparing.runner import TaskRunner
-from datamodules.preparing.workers import available_cores, mapped
+from datamodules.preparing.benchmark_exclusion import Exclusion
+from datamodules.preparing.cache_parts import Part, joined
+from datamodules.preparing.mismatched_pairs import next_with_other_prompt, revised_chunk
+from datamodules.preparing.row_groups import grouped, key_of, spans_of
+from datamodules.preparing.task_runner import TaskRunner
+from datamodules.preparing.worker_pool import available_cores, mapped
 from datamodules.sources.source import Source
-from datamodules.store.dataset import MultiRowDataset, TaskDataset, columns_of
+from datamodules.store.memory_mapped import Bundle, Entry, bounds_of, store_in_memory
 from datamodules.store.split import RowKeys, Split
-from datamodules.store.storage import Bundle, Entry, bounds_of, store_in_memory
-from datamodules.text.tokenization import Tokenization
+from datamodules.store.task_dataset import MultiRowDataset, TaskDataset, columns_of
+from datamodules.text.tokenizer_setup import Tokenization
 from packlight import errors, layouts
 from packlight.errors import PacklightError
 
@@ -46,7 +46,7 @@ def _all_here(results_for: Callable[[Sequence[int]], list[Any]], count: int) -> 
 
 
 @dataclass
-class Converter:
+class SplitCache:
     """Gives the split that a task makes of some sources, from the cache as far as it has been made before."""
 
     tokenization: Tokenization
@@ -99,7 +99,7 @@ class Converter:
 
         Each of the training split's `parts` gives a part of its own, so a new file changes only a few of them.
         """
-        held = train.with_partners(held) & (train.standing == 0)
+        held = train.with_partners(held) & (train.row_status == 0)
         if not held.any():
             return [train]
         runner, found = self._runner(dataset, train.sources), []
@@ -129,7 +129,7 @@ class Converter:
         """The split after the task's `with_other_example`, if it has one and there is more than one prompt."""
         if dataset.with_other_example is None or (others := next_with_other_prompt(train)) is None:
             return train
-        key = [train.key, train.digest, train.standing.tobytes(), code_digest(type(dataset)), dataset.text.max_length]
+        key = [train.key, train.digest, train.row_status.tobytes(), code_digest(type(dataset)), dataset.text.max_length]
         convert = partial(revised_chunk, train, dataset, others)
         part = Part(
             self.cache / digest_of(key),

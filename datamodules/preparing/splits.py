@@ -10,27 +10,33 @@ from typing import Any
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Example
 from datamodules.core.ranks import together
-from datamodules.formats.spellings import Spellings, synonyms_among
-from datamodules.formats.weights import WEIGHT_FIELDS
+from datamodules.formats.column_names import Spellings, synonyms_among
+from datamodules.formats.row_weights import WEIGHT_FIELDS
 from datamodules.options import SPLITS, DataOptions
-from datamodules.preparing.cache import Converter
-from datamodules.preparing.checks import check_declared_values, check_dropped, check_filters, check_reading, weighting
-from datamodules.preparing.cluster import own_cores, prepare_together
-from datamodules.preparing.parts import Part
-from datamodules.preparing.prepared import PreparedFolder, fixed_options
-from datamodules.preparing.workers import available_cores
-from datamodules.sources.cells import column_key
-from datamodules.sources.rules import Rules
+from datamodules.preparing.cache import SplitCache
+from datamodules.preparing.cache_parts import Part
+from datamodules.preparing.data_checks import (
+    check_declared_values,
+    check_dropped,
+    check_filters,
+    check_reading,
+    weighting,
+)
+from datamodules.preparing.multi_node import cores_of_this_rank, prepare_together
+from datamodules.preparing.prepared_folder import PreparedFolder, fixed_options
+from datamodules.preparing.worker_pool import available_cores
+from datamodules.sources.cell_values import column_key
+from datamodules.sources.column_options import Rules
 from datamodules.sources.source import Source, resolve, source_of_rows
 from datamodules.splitting.duplicates import without_duplicates
 from datamodules.splitting.holdout import Holdout, Ints, Mask, check_holdout_column
 from datamodules.splitting.overlap import remembered, seen_rows, without_overlap
-from datamodules.splitting.row_keys import keys_of
+from datamodules.splitting.row_hashes import keys_of
 from datamodules.splitting.subsets import subsets_of
-from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.store.split import HeldOut, RowKeys, Split
-from datamodules.text.encoder import JOINED_STRINGS
-from datamodules.text.tokenization import Tokenization
+from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
+from datamodules.text.text_encoder import JOINED_STRINGS
+from datamodules.text.tokenizer_setup import Tokenization
 from packlight.errors import PacklightError, check_choice
 from packlight.ranks import Log
 
@@ -89,7 +95,7 @@ class Splits:
         self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
         self._unborrowed: Split | None = None
         self._trained_on: bytes | None = None
-        self._converter = Converter(tokenization, options)
+        self._converter = SplitCache(tokenization, options)
         self._folder = None if options.prepared is None else PreparedFolder(options.prepared)
         self._parts: dict[str, list[Part]] = {}
         """Those that the ranks have prepared together."""
@@ -134,7 +140,7 @@ class Splits:
         dataset = self._new_dataset("predict")
         vars(dataset.options).update(apart or {})
         sources = [source_of_rows(rows, rules)]
-        dataset.prepared_split = Converter(self.tokenization, options, 1).in_memory(dataset, sources, apart is None)
+        dataset.prepared_split = SplitCache(self.tokenization, options, 1).in_memory(dataset, sources, apart is None)
         self._opened["predict"] = dataset
         return dataset
 
@@ -152,7 +158,7 @@ class Splits:
         return [split for name in names for split in (self._readable_test_rows() if name == "test" else [self[name]])]
 
     @property
-    def before_borrowing(self) -> Split:
+    def before_mismatching(self) -> Split:
         """The training split, before its examples have borrowed from each other."""
         return self["train"] if self._unborrowed is None else self._unborrowed
 
@@ -205,7 +211,7 @@ class Splits:
 
     def prepare_together(self) -> None:
         """Divides all files among the ranks, which must all call this. Only the first then has the splits at hand."""
-        self._converter.cores = own_cores(self._converter.cores)
+        self._converter.cores = cores_of_this_rank(self._converter.cores)
         for name in self.specs:
             with together():
                 sources = self._sources(name)
@@ -214,7 +220,7 @@ class Splits:
 
     def for_folder(self) -> list[Split]:
         """All splits, as a prepared folder keeps them."""
-        return [self.before_borrowing if split.name == "train" else split for split in self.for_stage(None)]
+        return [self.before_mismatching if split.name == "train" else split for split in self.for_stage(None)]
 
     @property
     def _holds_out(self) -> bool:
@@ -241,7 +247,7 @@ class Splits:
                 self._folder.check_exclude(self.options.exclude, self._converter.cache)
             stored = self._folder.split(name, self._converter.cache, self._rules, self.tokenization)
             splits = [stored.with_keys(lambda split: self.other_keys(split, keys_of))]
-            if name == "train" and "val" in self.specs and (splits[0].standing < 0).any():
+            if name == "train" and "val" in self.specs and (splits[0].row_status < 0).any():
                 self.log.once("The rows that the folder has held out are not used, as val_data takes their place.")
         if name == "train" and len(splits[0]):
             check_holdout_column(splits[0], self.options.holdout_by)
@@ -292,7 +298,7 @@ class Splits:
             self.log.once("No fold is held out, because val_data is given.")
         return [split]
 
-    def _skipping(self) -> Converter:
+    def _skipping(self) -> SplitCache:
         return replace(self._converter, options=replace(self.options, bad_rows="skip"))
 
     def _apart_from_evaluation(self, train: Split) -> Split:

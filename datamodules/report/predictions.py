@@ -7,15 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from datamodules.core.atomic_writes import replacing
 from datamodules.core.errors import BadRow
-from datamodules.core.writing import replacing
-from datamodules.report.line_files import Line, write_lines
-from datamodules.sources.cells import column_key
-from datamodules.sources.files import data_suffix
+from datamodules.report.jsonl_and_parquet import Line, write_lines
+from datamodules.sources.cell_values import column_key
 from datamodules.sources.row import Row
+from datamodules.sources.text_files import data_suffix
 from datamodules.splitting.subsets import SEEN
-from datamodules.store.dataset import MultiRowDataset, TaskDataset
 from datamodules.store.split import Split
+from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
 from packlight.errors import PacklightError
 
 _OURS = ("row", "skipped", "truncated")

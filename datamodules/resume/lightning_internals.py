@@ -29,13 +29,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
 from datamodules.options import DataOptions
-from datamodules.resume.arguments import arguments_of, parameters_of
+from datamodules.resume.init_args import arguments_of, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS
-from datamodules.resume.record import Position, RunRecord
-from datamodules.resume.resolver import CHECKPOINT
-from datamodules.resume.stored import LAST, LAST_FILE, checkpoint_file, checkpoint_to_use
+from datamodules.resume.option_resolver import CHECKPOINT
+from datamodules.resume.run_record import Position, RunRecord
+from datamodules.resume.stored_inputs import LAST, LAST_FILE, checkpoint_file, checkpoint_to_use
+from packlight.attribute_patches import replaced
 from packlight.errors import PacklightError
-from packlight.patching import replaced
 
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
 _CALLBACK, _FAILED_ACTION = "[Callback]", "packlight_action"

@@ -10,12 +10,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities import rank_zero_warn
 
+from datamodules.batching.epoch_plan import Plan
 from datamodules.batching.loaders import Loaders
-from datamodules.batching.plan import Plan
 from datamodules.core.digests import digest_of
 from datamodules.resume import lightning_internals
 from datamodules.resume.migrations import EARLY_PACKS
-from datamodules.resume.record import Identity, Position, Progress
+from datamodules.resume.run_record import Position, Progress, StepOrder
 from packlight.errors import PacklightError
 
 
@@ -26,15 +26,15 @@ def cannot_resume(reason: str) -> PacklightError:
     )
 
 
-def identity_of(loaders: Loaders, plan: Plan) -> Identity:
+def identity_of(loaders: Loaders, plan: Plan) -> StepOrder:
     pool, options = plan.pool, loaders.options
     data = digest_of([loaders.splits["train"].digest, *(repeats for _, repeats in pool.mix)])
     order = "bucketed" if pool.bucketed else "random" if pool.fixed_order is None else "grouped by prompt"
     if not options.max_tokens:
-        return Identity(data, pool.seed, order, options.batch_size * plan.micro_batches)
-    layout, shares = loaders.layout("train"), pool.on_trunk is not None or pool.tree_bounds is not None
+        return StepOrder(data, pool.seed, order, options.batch_size * plan.micro_batches)
+    layout, shares = loaders.layout("train"), pool.on_common_prefix is not None or pool.tree_bounds is not None
     packs = options.max_tokens, "bucketed" if pool.bucketed else layout, loaders.multiple(layout), shares
-    return Identity(data, pool.seed, order, plan.micro_batches, *packs)
+    return StepOrder(data, pool.seed, order, plan.micro_batches, *packs)
 
 
 class Resumption:
@@ -42,7 +42,7 @@ class Resumption:
 
     def __init__(self, stored: Progress | None = None) -> None:
         self._stored = stored
-        self._identity: Identity | None = None
+        self._identity: StepOrder | None = None
         self._has_gone_on = False
         self._is_waiting = False
         """Whether Lightning has restored the checkpoint, and training has not yet gone on from it."""
@@ -59,7 +59,7 @@ class Resumption:
         if then.order == "bucketed" or (str(then.layout).endswith(EARLY_PACKS) and _is_hybrid(trainer.model)):
             data.declare_needs(replace(data.batch_loaders.needs, repads=True))
 
-    def begin(self, identity: Identity, is_our_change: Callable[[], bool]) -> None:
+    def begin(self, identity: StepOrder, is_our_change: Callable[[], bool]) -> None:
         """Records this run's identity, and refuses to continue a stored run that has another through the user's doing.
 
         `is_our_change` says whether this release may read the stored run's files differently.
@@ -109,7 +109,7 @@ def _is_hybrid(model: Any) -> bool:
     return not {"conv", "linear_attention"}.isdisjoint(chain.from_iterable(kinds))
 
 
-def _changes(then: Identity, now: Identity) -> str:
+def _changes(then: StepOrder, now: StepOrder) -> str:
     changes = []
     if then.data != now.data:
         changes.append(
@@ -121,7 +121,7 @@ def _changes(then: Identity, now: Identity) -> str:
     return "; ".join(changes)
 
 
-def _described(identity: Identity) -> dict[str, object]:
+def _described(identity: StepOrder) -> dict[str, object]:
     batch, order = f"{identity.per_step} examples", str(identity.order)
     if identity.max_tokens:
         batch = f"{identity.per_step} batches of {identity.max_tokens} tokens"

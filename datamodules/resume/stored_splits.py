@@ -7,11 +7,11 @@ import numpy as np
 
 from datamodules.options import BY_CONVERSATION, DataOptions
 from datamodules.preparing.splits import Splits
-from datamodules.resume import released_splits
-from datamodules.resume.record import RunRecord
+from datamodules.resume import legacy_holdout
+from datamodules.resume.run_record import RunRecord
 from datamodules.splitting.holdout import Holdout, Ints, Mask
 from datamodules.splitting.overlap import seen_rows
-from datamodules.store.account import BAD_ROW, IN_EVALUATION
+from datamodules.store.row_report import BAD_ROW, IN_EVALUATION
 from datamodules.store.split import RowKeys, Split
 
 _READ_DIFFERENTLY = re.compile(
@@ -30,11 +30,11 @@ def held_out_rows(run: RunRecord, splits: Splits, train: Split, holdout: Holdout
         return None
     openings = _openings(splits, train) if holdout.by == BY_CONVERSATION or run.trained_conversations else None
     unknown = int(train.account.is_dropped_as(BAD_ROW).sum()) if splits.options.bad_rows == "error" else 0
-    by_rule = partial(released_splits.held_out, train, holdout, openings if holdout.by == BY_CONVERSATION else None)
+    by_rule = partial(legacy_holdout.held_out, train, holdout, openings if holdout.by == BY_CONVERSATION else None)
     if not (openings and run.trained_conversations and (unknown or splits.options.exclude is not None)):
         return by_rule(unknown)
     # The rule may choose otherwise among the rows that are left, but the checkpoint knows which it was trained on.
-    is_untrained = ~released_splits.seen_rows(train, openings, run.trained_conversations, holdout.by)
+    is_untrained = ~legacy_holdout.seen_rows(train, openings, run.trained_conversations, holdout.by)
     held = is_untrained & (by_rule(0) | ~_released_overlap(splits, train))
     return held if held[train.used_rows].any() else by_rule(unknown)  # An earlier stage may have had them all.
 
@@ -45,7 +45,7 @@ def seen_examples(run: RunRecord, splits: Splits, name: str) -> Ints:
     is_seen = seen_rows(split, run.trained_on, by)
     if run.trained_conversations:
         by = by if run.data is None or run.data.init_args.get("holdout_by") == by else BY_CONVERSATION
-        is_seen |= released_splits.seen_rows(split, _openings(splits, split), run.trained_conversations, by)
+        is_seen |= legacy_holdout.seen_rows(split, _openings(splits, split), run.trained_conversations, by)
     return split.examples_of(is_seen)
 
 
@@ -53,7 +53,7 @@ def may_have_changed_by_release(run: RunRecord, splits: Splits) -> bool:
     """Whether this release may make other training examples than the run's own did, although its files are the same."""
     if not run.is_before_format_4:
         return False
-    train, options = splits.before_borrowing, splits.options
+    train, options = splits.before_mismatching, splits.options
     has_new_drops = train.account.is_dropped_as("blank_reply", *[BAD_ROW] * (options.bad_rows == "error")).any()
     has_other_filter = options.exclude is not None or (options.deduplicate and train.is_weighted)
     is_from_sources = options.prepared is None
@@ -69,18 +69,18 @@ def _has_other_overlap(splits: Splits, train: Split, options: DataOptions) -> bo
     if any(split.account.is_dropped_as(BAD_ROW).any() for split in evaluated) and options.bad_rows == "error":
         return True
     then = _released_overlap(splits, train)
-    return bool(((then & (train.standing == 0)) | (is_dropped & ~then)).any())
+    return bool(((then & (train.row_status == 0)) | (is_dropped & ~then)).any())
 
 
 def _released_overlap(splits: Splits, train: Split) -> Mask:
     if not (evaluated := splits.kept_out_of_training()):
-        return np.zeros(len(train.standing), np.bool_)
+        return np.zeros(len(train.row_status), np.bool_)
     both = [train, *evaluated]
-    return released_splits.overlapping(both, [_openings(splits, split) for split in both], splits.options.holdout_by)
+    return legacy_holdout.overlapping(both, [_openings(splits, split) for split in both], splits.options.holdout_by)
 
 
 def _openings(splits: Splits, split: Split) -> RowKeys:
     """Rows that have no key today, such as excluded ones, had no openings either."""
-    openings, counts = splits.other_keys(split, released_splits.openings_of)
+    openings, counts = splits.other_keys(split, legacy_holdout.openings_of)
     has_key = split.row_prompts != 0
     return openings[np.repeat(has_key, counts)], counts * has_key

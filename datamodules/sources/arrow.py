@@ -11,8 +11,8 @@ import xxhash
 
 from datamodules.core.urls import redacted
 from datamodules.sources.arrow_batches import BATCH_ROWS, file_batches, spans
-from datamodules.sources.cells import TOO_DEEP, TOO_LARGE, column_key
-from datamodules.sources.retyped import may_hold_retyped, retyped_argument
+from datamodules.sources.cell_values import TOO_DEEP, TOO_LARGE, column_key
+from datamodules.sources.retyped_tool_arguments import may_hold_retyped, retyped_argument
 from packlight.errors import PacklightError, first_line
 
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")

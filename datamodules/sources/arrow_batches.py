@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from datamodules.sources.cells import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
-from datamodules.sources.limits import MAX_UNPACKED_ARROW, check_unpacked
+from datamodules.sources.cell_values import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
+from datamodules.sources.decompression_limits import MAX_UNPACKED_ARROW, check_unpacked
 
 BATCH_ROWS = 256
 _DECODED_BYTES = 64 << 20

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import BadRow
-from datamodules.sources.cells import (
+from datamodules.sources.cell_values import (
     MAX_ROW_CHARS,
     NUMBER,
     TOO_LARGE,
@@ -25,7 +25,7 @@ from datamodules.sources.cells import (
     python_as_json,
     refuse_ambiguous,
 )
-from datamodules.sources.rules import Rules, matches
+from datamodules.sources.column_options import Rules, matches
 
 RELABELLED = "relabelled "
 """A sign, which is followed by the key of a rule that has applied."""

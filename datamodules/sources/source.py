@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
+from datamodules.core.atomic_writes import partial_folder, sweep_again
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.image_files import as_location
 from datamodules.core.urls import RemoteFile, is_url, list_files, redacted
-from datamodules.core.writing import partial_folder, sweep_again
 from datamodules.sources import arrow
-from datamodules.sources.cells import Record, brief, column_key
-from datamodules.sources.files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
+from datamodules.sources.cell_values import Record, brief, column_key
+from datamodules.sources.column_options import RULE_OPTIONS, Rules
 from datamodules.sources.row import Row
-from datamodules.sources.rules import RULE_OPTIONS, Rules
+from datamodules.sources.text_files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, data_suffix, read_text_file
 from packlight.errors import PacklightError
 
 IN_MEMORY, EXCLUDE = "<in-memory data>", "exclude"
@@ -49,7 +49,7 @@ PREPARED_MARK, STANDING = "prepared.json", "standing"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-class Absent(NamedTuple):
+class PreparedSource(NamedTuple):
     """Stands for a source whose rows a prepared folder holds."""
 
     suffix: str
@@ -60,7 +60,7 @@ class Absent(NamedTuple):
 class Source:
     name: str
     data: Any
-    """A file's `Path`, a `RemoteFile`, a `datasets.Dataset`, a list of dicts, or `Absent`."""
+    """A file's `Path`, a `RemoteFile`, a `datasets.Dataset`, a list of dicts, or `PreparedSource`."""
     rules: Rules
     spec: int
     """The number of the option's entry that named this source. The files of a glob or a folder have the same one."""
@@ -75,7 +75,7 @@ class Source:
     @cached_property
     def suffix(self) -> str:
         """The kind of file, or "" for rows in memory."""
-        if isinstance(self.data, Absent):
+        if isinstance(self.data, PreparedSource):
             return self.data.suffix
         return data_suffix(self.data) if isinstance(self.data, Path | RemoteFile) else ""
 
@@ -101,7 +101,7 @@ class Source:
 
     def digest(self) -> str:
         """A digest that changes with the content and the rules, but not with a local file's name or age."""
-        if isinstance(self.data, Absent):
+        if isinstance(self.data, PreparedSource):
             return self.data.digest
         if self.suffix:
             content = self.suffix + (file_digest(self.data) if isinstance(self.data, Path) else self.data.digest())

@@ -12,8 +12,13 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from datamodules.sources.cells import MAX_ROW_CHARS, NUMBER, TOO_LARGE, Record, Unreadable, column_key
-from datamodules.sources.limits import MAX_MERGED_CELLS, MAX_UNPACKED_EXCEL, Blanks, check_unpacked
+from datamodules.sources.cell_values import MAX_ROW_CHARS, NUMBER, TOO_LARGE, Record, Unreadable, column_key
+from datamodules.sources.decompression_limits import (
+    MAX_MERGED_CELLS,
+    MAX_UNPACKED_EXCEL,
+    BlankLineCounter,
+    check_unpacked,
+)
 from packlight.errors import PacklightError, first_line
 
 _MERGED_RANGE = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
@@ -165,7 +170,7 @@ def _is_total(cells: list[str]) -> bool:
 
 
 def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) -> Cells:
-    line, held, blanks = skipped + 1, 0, Blanks()
+    line, held, blanks = skipped + 1, 0, BlankLineCounter()
 
     def within_limit() -> Iterator[str]:
         """csv's own limit is for one cell, and other libraries raise it for the whole process."""

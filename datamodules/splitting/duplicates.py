@@ -5,7 +5,7 @@ from bisect import bisect_left
 import numpy as np
 import xxhash
 
-from datamodules.store.account import DUPLICATE
+from datamodules.store.row_report import DUPLICATE
 from datamodules.store.split import Split
 
 
@@ -13,7 +13,7 @@ def without_duplicates(split: Split) -> Split:
     """The split, with one row left of all that give the same tokens, targets and labels: the first of the heaviest."""
     rows, digests = split.sizes["row"], split.sizes["digest"]
     _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    seen, is_duplicate = set(), np.zeros(len(split.standing), np.bool_)
+    seen, is_duplicate = set(), np.zeros(len(split.row_status), np.bool_)
     twins = np.flatnonzero(counts[kinds] > 1)  # Only rows whose ids occur twice have to be read.
     for row in dict.fromkeys(rows[twins[np.argsort(-split.sizes["weight"][twins], kind="stable")]].tolist()):
         digest = xxhash.xxh3_128()

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.options import BY_CONVERSATION, BY_PROMPT
-from datamodules.sources.cells import brief
-from datamodules.splitting.row_keys import HASH_BITS, Keys, Kind, is_common, of_each_row, of_kinds
+from datamodules.sources.cell_values import brief
+from datamodules.splitting.row_hashes import HASH_BITS, Keys, Kind, is_common, of_each_row, of_kinds
 from datamodules.store.split import Split
 from packlight.errors import PacklightError
 
@@ -69,7 +69,7 @@ def units_of(split: Split, by: str, is_fine: bool = False) -> Keys:
     If the units are too large to hold any out, `is_fine` also takes an instruction with many inputs for boilerplate.
     """
     check_holdout_column(split, by)
-    is_used = np.zeros(len(split.standing), np.bool_)
+    is_used = np.zeros(len(split.row_status), np.bool_)
     is_used[split.used_rows] = True
     if by != BY_CONVERSATION:
         return (split.row_prompts if by == BY_PROMPT else split.row_names) * is_used

@@ -9,10 +9,19 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from datamodules.sources.cells import column_key
+from datamodules.sources.cell_values import column_key
 from datamodules.splitting.holdout import Ints, Mask
-from datamodules.splitting.row_keys import HASH_BITS, KIND_BITS, Keys, Kind, is_among, is_common, of_each_row, of_kinds
-from datamodules.store.account import IN_EVALUATION
+from datamodules.splitting.row_hashes import (
+    HASH_BITS,
+    KIND_BITS,
+    Keys,
+    Kind,
+    is_among,
+    is_common,
+    of_each_row,
+    of_kinds,
+)
+from datamodules.store.row_report import IN_EVALUATION
 from datamodules.store.split import Split
 
 
@@ -24,9 +33,9 @@ def without_overlap(train: Split, evaluated: list[Split], by: str) -> Split:
     rows, keys = _keys(train, Kind.CONTAINED, train.used_rows)
     distinct, counts = np.unique(keys, return_counts=True)
     common = distinct[is_common(counts, len(train.used_rows))]
-    overlaps = np.zeros(len(train.standing), np.bool_)
+    overlaps = np.zeros(len(train.row_status), np.bool_)
     for split in evaluated:
-        theirs = np.flatnonzero(split.standing >= 0)
+        theirs = np.flatnonzero(split.row_status >= 0)
         their_rows, their_keys = _keys(split, Kind.ANSWERED, theirs)
         is_everywhere = np.isin(their_rows, their_rows[np.isin(their_keys, common)])
         overlaps[rows[np.isin(keys, their_keys[~is_everywhere])]] = True
@@ -49,7 +58,7 @@ def remembered_together(*runs: bytes) -> bytes:
 
 def seen_rows(split: Split, trained_on: bytes, by: str) -> Mask:
     """For each row of the store, whether it overlaps with one of the training rows that are `remembered`."""
-    known, is_seen = np.frombuffer(trained_on, "<u8"), np.zeros(len(split.standing), np.bool_)
+    known, is_seen = np.frombuffer(trained_on, "<u8"), np.zeros(len(split.row_status), np.bool_)
     rows, keys = _keys(split, Kind.ANSWERED, split.used_rows)
     is_seen[rows[is_among(keys, known)]] = True
     is_seen[split.used_rows[is_among(_values(split, by, split.used_rows), known)]] = True

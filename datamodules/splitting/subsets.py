@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.sources.cells import as_name, brief, is_blank, written
+from datamodules.sources.cell_values import as_name, brief, is_blank, written
 from datamodules.store.split import Split
 from packlight.errors import PacklightError, printable
 

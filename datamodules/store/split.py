@@ -15,14 +15,14 @@ from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.example import Column, PreparedExample, Unit
 from datamodules.sources.row import Row
 from datamodules.sources.source import Source
-from datamodules.store.account import LATER_REASONS, Account
-from datamodules.store.storage import CHECKSUMS, Entry, Store, bounds_of
+from datamodules.store.memory_mapped import CHECKSUMS, Entry, Store, bounds_of
+from datamodules.store.row_report import LATER_REASONS, RowReport
 
 RowKeys = tuple[NDArray[np.uint64], NDArray[np.int32]]
 """The keys of all rows of a store, end to end, and each row's count of them."""
 
 
-class Added(NamedTuple):
+class AddedColumn(NamedTuple):
     column: Column
     entries: NDArray[Any]
     """Those of all the split's examples, end to end."""
@@ -32,9 +32,9 @@ class AddedColumns:
     """Each takes the place of a cached value of the same name."""
 
     def __init__(self, sizes: NDArray[Any]) -> None:
-        self.by_program: dict[str, Added] = {}
+        self.by_program: dict[str, AddedColumn] = {}
         """Those that the user's program has added. They stay for as long as the examples are the same."""
-        self.by_run: dict[str, Added] = {}
+        self.by_run: dict[str, AddedColumn] = {}
         """Those that belong to one model's run, and that the next run must not inherit."""
         self._sizes = sizes
         self._bounds: dict[Unit, NDArray[np.int64]] = {}
@@ -56,7 +56,7 @@ class AddedColumns:
             parts = [
                 s.by_program[name].entries[slice(*s.bounds(column.unit)[at : at + 2])] for s, at in filter(None, found)
             ]
-            self.by_program[name] = Added(column, np.concatenate(parts))
+            self.by_program[name] = AddedColumn(column, np.concatenate(parts))
         return True
 
     def identities(self) -> list[tuple[int, ...]]:
@@ -81,7 +81,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, key: str, train: "Split") -> "HeldOut":
-        return cls(key, np.packbits(train.standing[np.argsort(train.numbers)] < 0).tobytes())
+        return cls(key, np.packbits(train.row_status[np.argsort(train.numbers)] < 0).tobytes())
 
     def mask(self, train: "Split") -> NDArray[np.bool_]:
         """For each row of the store, whether it is one of them."""
@@ -111,12 +111,12 @@ class Split:
         store: Store,
         sources: list[Source],
         cache: Path,
-        standing: NDArray[np.int8] | None = None,
+        row_status: NDArray[np.int8] | None = None,
         keys: RowKeys | None = None,
     ) -> None:
-        self.standing = standing = np.zeros(len(store.rows), np.int8) if standing is None else standing
+        self.row_status = row_status = np.zeros(len(store.rows), np.int8) if row_status is None else row_status
         """For each row of the store: 0, or -1 if another split has it, or the number of one of the `LATER_REASONS`."""
-        kept, self._trained = standing >= 0, standing == 0
+        kept, self._trained = row_status >= 0, row_status == 0
         self.name, self.sources, self._store = name, sources, store
         self.folder, self.cache = store.folder, cache
         """The store's folder, which is in the cache or in a prepared folder, and the cache."""
@@ -138,7 +138,7 @@ class Split:
         """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
         self.row_numbers = self.numbers[self.sizes["row"]]
         """Each example's row in the input, or the first of its rows."""
-        self.account = Account(name, store, self.rows, standing, self.locate)
+        self.account = RowReport(name, store, self.rows, row_status, self.locate)
         self.added = AddedColumns(self.sizes)
         self.named_subsets: dict[str, NDArray[np.int64]] = {}
         """The indices of the examples with each value of `metrics_by`."""
@@ -181,7 +181,7 @@ class Split:
     def with_keys(self, make: Callable[["Split"], RowKeys]) -> "Split":
         """The split with keys that are made for it, if its store has none."""
         return (
-            self if self._keys else Split(self.name, self._store, self.sources, self.cache, self.standing, make(self))
+            self if self._keys else Split(self.name, self._store, self.sources, self.cache, self.row_status, make(self))
         )
 
     def has_text(self, pattern: re.Pattern[bytes]) -> bool:
@@ -189,16 +189,16 @@ class Split:
 
     def keeping(self, kept: NDArray[np.bool_]) -> "Split":
         """The split of those of the store's rows that are `kept`."""
-        return self._with(np.where(kept, self.standing, -1))
+        return self._with(np.where(kept, self.row_status, -1))
 
     def without(self, marked: NDArray[np.bool_], reason: str) -> "Split":
         """The split less the examples of the `marked` rows of the store, which its account then has as dropped."""
         return self._with(
-            np.where(self.with_partners(marked) & self._trained, LATER_REASONS.index(reason) + 1, self.standing)
+            np.where(self.with_partners(marked) & self._trained, LATER_REASONS.index(reason) + 1, self.row_status)
         )
 
-    def _with(self, standing: NDArray[Any]) -> "Split":
-        split = Split(self.name, self._store, self.sources, self.cache, standing.astype(np.int8), self._keys)
+    def _with(self, row_status: NDArray[Any]) -> "Split":
+        split = Split(self.name, self._store, self.sources, self.cache, row_status.astype(np.int8), self._keys)
         split.images = self.images
         return split
 

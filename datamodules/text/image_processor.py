@@ -12,7 +12,7 @@ from datamodules.core import image_files
 from datamodules.core.errors import BadRow
 from datamodules.core.image_files import MARK
 from datamodules.formats.images import unreadable
-from datamodules.text.pretrained import Pretrained
+from datamodules.text.model_files import ModelFiles
 from packlight.batches import pixel_inputs
 from packlight.errors import PacklightError
 
@@ -23,7 +23,7 @@ FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocesso
 class ImageProcessor:
     """The processor itself is loaded only once a row has an image."""
 
-    def __init__(self, source: Pretrained, config: Any, max_pixels: int | None) -> None:
+    def __init__(self, source: ModelFiles, config: Any, max_pixels: int | None) -> None:
         self.source, self._config, self._max_pixels = source, config, max_pixels
         self.placeholder_id: int = config.image_token_id
         self._tokens: dict[tuple[int, int], tuple[str, str]] = {}
@@ -31,7 +31,7 @@ class ImageProcessor:
         self._sizes: dict[int, tuple[int, int]] = {}
 
     @classmethod
-    def of(cls, source: Pretrained, config: Any, max_pixels: int | None) -> "ImageProcessor | None":
+    def of(cls, source: ModelFiles, config: Any, max_pixels: int | None) -> "ImageProcessor | None":
         """None if the model takes no images."""
         if getattr(config, "image_token_id", None) is None or type(config) not in transformers.PROCESSOR_MAPPING:
             return None

@@ -12,16 +12,16 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from transformers import AutoTokenizer
 
 from datamodules import BaseDM, check_choice
-from datamodules.core.writing import check_writable, replacing_folder
-from datamodules.resume import private_records
+from datamodules.core.atomic_writes import check_writable, replacing_folder
+from datamodules.resume import private_export_records
 from datamodules.resume.migrations import KEY
 from datamodules.text import image_processor
 from packlight.errors import PacklightError, first_line, printable
-from tasks.checkpoints.card import model_card
+from tasks.checkpoints.export_check import mismatch
+from tasks.checkpoints.export_formats import Adapter, MergedModel
 from tasks.checkpoints.export_record import export_record
-from tasks.checkpoints.forms import Adapter, Merged
-from tasks.checkpoints.probe import mismatch
-from tasks.checkpoints.rounding import rounding_advice
+from tasks.checkpoints.export_rounding import rounding_advice
+from tasks.checkpoints.model_card import model_card
 from tasks.weights.dtypes import STORED, unrounded_weights
 from tasks.weights.fingerprint import state_fingerprint
 from tasks.weights.loading import FILE_ERRORS, weights_digest
@@ -39,30 +39,32 @@ def export_model(
     For a whole model in float32, it gives the share of the training that loading the export in bf16 would keep.
     """
     weights: ModelWeights = module.model_weights
-    blueprint, provenance = weights.blueprint, weights.provenance
+    model_spec, model_changes = weights.model_spec, weights.model_changes
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
-    if adapter and not blueprint.lora:
+    if adapter and not model_spec.lora:
         raise PacklightError("This run trained all weights, so it has no adapter. Export it without --adapter.")
     if (model := weights.whole_model(module.backbone)) is None:
         return None
     output = check_destination(folder)
-    if adapter and provenance.has_merged_adapter:
+    if adapter and model_changes.has_merged_adapter:
         raise PacklightError(
             f"This run began by merging the adapter {weights.name} into its base, so its own adapter "
             "does not fit that base. Export it without --adapter."
         )
-    if adapter and weights.origin.model != weights_digest(blueprint.source):
+    if adapter and weights.origin.model != weights_digest(model_spec.source):
         raise PacklightError(
             f"The files of {weights.name} are not those that this adapter was trained on. Restore them."
         )
-    variant: Adapter | Merged
+    variant: Adapter | MergedModel
     if adapter:
-        variant = Adapter(model, blueprint.source, provenance.tokens, provenance.own_weights, blueprint.load_base)
+        variant = Adapter(
+            model, model_spec.source, model_changes.tokens, model_changes.own_weights, model_spec.load_base
+        )
     else:
         held = STORED.get(module.trainer.precision, torch.float32) if is_last_use else torch.float32
-        exact = unrounded_weights(model, blueprint.unrounded) if blueprint.lora else {}
-        variant = Merged(model, blueprint, provenance.tokens, held, exact, weights.start_state)
+        exact = unrounded_weights(model, model_spec.unrounded) if model_spec.lora else {}
+        variant = MergedModel(model, model_spec, model_changes.tokens, held, exact, weights.start_state)
         del exact
     export = _Export(module, data, variant, getattr(torch, dtype) if dtype else None, state_fingerprint(model))
     del model
@@ -76,7 +78,7 @@ class _Export:
     """Gathers all that the folder needs from a module, which can then give up its weights before `write` is called."""
 
     def __init__(
-        self, module: Any, data: BaseDM, weights: Merged | Adapter, dtype: torch.dtype | None, fingerprint: str
+        self, module: Any, data: BaseDM, weights: MergedModel | Adapter, dtype: torch.dtype | None, fingerprint: str
     ) -> None:
         text, is_policy = data.tokenization, module.head_size() is None
         self._weights, self._dtype, self._original_tokenizer = weights, dtype, data.tokenizer
@@ -131,7 +133,7 @@ class _Export:
                 gc.collect()
             self._check(folder, rows)
         try:
-            private_records.write(self._fingerprint, self._record.private)
+            private_export_records.write(self._fingerprint, self._record.private)
         except PacklightError as error:
             rank_zero_warn(f"The export's training rows and local reference are not remembered. {error}")
         if defaults := self._record.public["data"]["init_args"].get("defaults"):

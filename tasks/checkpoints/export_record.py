@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules import BaseDM
-from datamodules.core.declaring import plain
+from datamodules.core.option_fields import plain
 from datamodules.options import VERBATIM
-from datamodules.resume.arguments import lineage
-from datamodules.resume.record import LOCAL, Recipe, RunRecord, class_path, with_training_rows
-from datamodules.resume.resolver import OF_ADAPTERS, scoring_options
+from datamodules.resume.init_args import lineage
+from datamodules.resume.option_resolver import OF_ADAPTERS, scoring_options
+from datamodules.resume.run_record import LOCAL, ClassConfig, RunRecord, class_path, with_training_rows
 from tasks.options import TaskOptions
 
 _IN_THE_FILES = ("model_name", "revision", "chat_template_kwargs", "special_tokens")
@@ -72,7 +72,7 @@ def _record(module: Any, data: BaseDM, local: Callable[[str], str]) -> RunRecord
     return run
 
 
-def _with_derived_options(instance: Any) -> Recipe:
+def _with_derived_options(instance: Any) -> ClassConfig:
     """Also has the options that a subclass sets for its parent, so that the parent's class scores the same."""
-    recipe = Recipe.of(instance)
+    recipe = ClassConfig.of(instance)
     return replace(recipe, init_args=plain(dict(instance.hparams)) | recipe.init_args)

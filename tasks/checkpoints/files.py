@@ -13,14 +13,14 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM, PacklightError
-from datamodules.core.declaring import plain
+from datamodules.core.atomic_writes import replacing
+from datamodules.core.option_fields import plain
 from datamodules.core.ranks import global_seed
-from datamodules.core.writing import replacing
 from datamodules.resume.lightning_internals import is_missing_metric
 from datamodules.resume.migrations import KEY
-from datamodules.resume.record import Recipe, RunRecord
-from datamodules.resume.resolver import BATCH_SETTINGS
-from datamodules.resume.stored import LAST_FILE
+from datamodules.resume.option_resolver import BATCH_SETTINGS
+from datamodules.resume.run_record import ClassConfig, RunRecord
+from datamodules.resume.stored_inputs import LAST_FILE
 
 _TRAINER_SETTINGS = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "check_val_every_n_epoch", "limit_val_batches"),
@@ -36,15 +36,15 @@ def describe_run(module: LightningModule) -> RunRecord:
         del settings["val_check_interval"]
     if trainer.gradient_clip_algorithm:
         settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
-    recipe = None if data is None else Recipe.of(data)
+    recipe = None if data is None else ClassConfig.of(data)
     record = data.record_of_rows() if isinstance(data, BaseDM) else RunRecord()
-    record = replace(record, model=Recipe.of(module), data=recipe, seed=global_seed(), trainer=settings)
+    record = replace(record, model=ClassConfig.of(module), data=recipe, seed=global_seed(), trainer=settings)
     if isinstance(data, BaseDM):
         record = replace(record, commits=dict(data.hub_commits), is_on_sample=not data.base_options.has_data)
     return record
 
 
-def rebuild_datamodule(recipe: Recipe) -> BaseDM:
+def rebuild_datamodule(recipe: ClassConfig) -> BaseDM:
     """The DataModule of a stored run. It reads no data until a split is asked for."""
     module, _, name = recipe.class_path.rpartition(".")
     try:

@@ -2,7 +2,7 @@
 
 import sys
 
-from tasks.cli.overview import overview
+from tasks.cli.top_level_help import overview
 
 __all__ = ["main"]
 

@@ -23,27 +23,25 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import PacklightError
+from datamodules.core.atomic_writes import check_writable
 from datamodules.core.urls import redacted
-from datamodules.core.writing import check_writable
 from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume import lightning_internals
-from datamodules.resume.resolver import GRADIENT_CLIP
-from datamodules.resume.stored import run_folder_of
+from datamodules.resume.option_resolver import GRADIENT_CLIP
+from datamodules.resume.stored_inputs import run_folder_of
 from datamodules.sources.source import without_credentials
 from packlight.errors import printable
-from packlight.view import is_out_of_memory
+from packlight.model_view import is_out_of_memory
 from tasks.base import BaseTask
 from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, last_checkpoint
 from tasks.cli import flags, help_text
 from tasks.cli.compare import compare
 from tasks.cli.loggers import finish_wandb, place_loggers
-from tasks.cli.overview import CLASSES, COMMANDS
 from tasks.cli.parsing import as_list, note_sources, plain_errors, trainer_defaults
+from tasks.cli.top_level_help import CLASSES, COMMANDS
 from tasks.commands.trainer import Commands
-from tasks.runs.facts import OpeningWords, heading
-from tasks.runs.folder import ClosingWords, MetricsFile, SaveConfig
-from tasks.runs.invocation import program
-from tasks.runs.ownership import (
+from tasks.runs.folder import MetricsFile, PrintRunEnd, SaveConfig
+from tasks.runs.folder_lock import (
     RemoveEarlierRun,
     check_replaceable,
     holds_run,
@@ -52,7 +50,9 @@ from tasks.runs.ownership import (
     locked,
     new_folder,
 )
-from tasks.runs.report import RunReport
+from tasks.runs.html_report import RunReport
+from tasks.runs.program_name import program
+from tasks.runs.run_summary import PrintRunStart, heading
 from tasks.training.failures import advising_on_memory, memory_advice
 from tasks.training.signals import SaveOnSigterm
 
@@ -82,7 +82,7 @@ class _Parser(LightningArgumentParser):
 
 
 class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
-    def __init__(self, command: str, completed: flags.Completed) -> None:
+    def __init__(self, command: str, completed: flags.CompletedFlags) -> None:
         self._command, self._completed = command, completed
         with ExitStack() as self._cleanup, advising_on_memory(self):
             super().__init__(
@@ -175,7 +175,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         if saves:
             callbacks.append(SaveLast())
         if not config.fast_dev_run:
-            callbacks = [OpeningWords(), *callbacks, RunReport(), ClosingWords()] if is_fit else callbacks
+            callbacks = [PrintRunStart(), *callbacks, RunReport(), PrintRunEnd()] if is_fit else callbacks
         if not any(isinstance(callback, SaveOnSigterm) for callback in callbacks):
             callbacks.append(SaveOnSigterm())
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):

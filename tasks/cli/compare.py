@@ -19,26 +19,26 @@ from datamodules import BaseDM, PacklightError
 from datamodules.core.errors import UnreadableRow
 from datamodules.core.ranks import from_first_rank
 from datamodules.core.urls import redacted
-from datamodules.report.line_files import Line
-from datamodules.resume.arguments import parameters_of
-from datamodules.resume.resolver import Request, resolve
-from datamodules.resume.stored import Stored
+from datamodules.report.jsonl_and_parquet import Line
+from datamodules.resume.init_args import parameters_of
+from datamodules.resume.option_resolver import Request, resolve
+from datamodules.resume.stored_inputs import StoredInputs
 from datamodules.splitting.subsets import subsets_of
-from datamodules.store.account import FILTERED
+from datamodules.store.row_report import FILTERED
 from packlight.ranks import rank_and_count
 from tasks.cli.flags import Pairs, for_parser, given_by, pairs_of
 from tasks.cli.parsing import Evaluations
-from tasks.commands.compared import ComparedModel, ModelPair
-from tasks.commands.destinations import output_file
+from tasks.commands.compared_models import ComparedModel, ModelPair
 from tasks.commands.judges import judged_by
+from tasks.commands.output_paths import output_file
 from tasks.commands.scorer import Scorer
 from tasks.commands.trainer import Commands
 from tasks.evaluation.comparison import Comparison
-from tasks.evaluation.judging import Answers, add_judgement
-from tasks.evaluation.pages import write_comparison_page
-from tasks.evaluation.scoring import Scored, add_scores
-from tasks.evaluation.table import Indices
-from tasks.runs.invocation import program
+from tasks.evaluation.example_metrics import Indices
+from tasks.evaluation.html_pages import write_comparison_page
+from tasks.evaluation.labelled_comparison import EvaluatedModel, add_scores
+from tasks.evaluation.win_rates import Answers, add_judgement
+from tasks.runs.program_name import program
 from tasks.training.failures import advising_on_memory
 from tasks.weights.dtypes import STORED
 from tasks.weights.loading import is_same_vocabulary
@@ -215,7 +215,7 @@ class _Steps:
             first, second = (self._test(side, pairs) for side in sides)
         add_scores(self._comparison, first, second, self._counts_seen)
 
-    def _test(self, side: ComparedModel, pairs: Pairs) -> Scored:
+    def _test(self, side: ComparedModel, pairs: Pairs) -> EvaluatedModel:
         with self._running(f"Testing {side.name}", *self._models.inputs(side, "test", given_by(pairs)), pairs) as run:
             run.trainer.test(run.model, run.data, run.ckpt_path, verbose=False, results=None)
             if (table := run.trainer.table) is None or not table.is_scored.any():
@@ -224,7 +224,7 @@ class _Steps:
                 )
             is_plain = not (side.is_checkpoint or side.record.model)
             seen = self._seen(side, run.data, "test")
-            return Scored.of(run.model, table, seen, side.name if is_plain else None)
+            return EvaluatedModel.of(run.model, table, seen, side.name if is_plain else None)
 
     def _answer(self, side: ComparedModel, sampling: dict[str, Any]) -> tuple[Answers, dict[str, int]]:
         """Both models get the same seed, and so the same random numbers."""
@@ -262,7 +262,7 @@ class _Steps:
         return from_first_rank({line["row"]: line for line in lines if "skipped" not in line})
 
     @contextmanager
-    def _running(self, title: str, request: Request, stored: Stored, pairs: Pairs) -> Iterator[_Evaluation]:
+    def _running(self, title: str, request: Request, stored: StoredInputs, pairs: Pairs) -> Iterator[_Evaluation]:
         """Builds the objects of one evaluation, and lets go of the model when the block ends."""
         rank_zero_info(f"\n{title}")
         settings = resolve(request, stored)

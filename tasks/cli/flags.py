@@ -12,20 +12,20 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.options import DATA_OPTIONS, JINJA, VERBATIM
-from datamodules.resume.arguments import DEFAULT, GIVEN, Setting, parameters_of
+from datamodules.resume.init_args import DEFAULT, GIVEN, Setting, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS, SAVED_CONFIG, missing_in_config
-from datamodules.resume.record import RunRecord, class_path, read_checkpoint
-from datamodules.resume.resolver import OLD_RELEASE, Request, part_of, resolve
-from datamodules.resume.stored import LAST, NO_RUN, Stored, checkpoint_to_use, run_folder_of
-from datamodules.sources.rules import RULE_OPTIONS
-from datamodules.text.pretrained import Pretrained
+from datamodules.resume.option_resolver import OLD_RELEASE, Request, part_of, resolve
+from datamodules.resume.run_record import RunRecord, class_path, read_checkpoint
+from datamodules.resume.stored_inputs import LAST, NO_RUN, StoredInputs, checkpoint_to_use, run_folder_of
+from datamodules.sources.column_options import RULE_OPTIONS
+from datamodules.text.model_files import ModelFiles
 from packlight.errors import PacklightError
 from tasks.cli.help_text import SHORT
+from tasks.cli.literal_values import as_typed
 from tasks.cli.loggers import with_logger_classes
-from tasks.cli.typed_text import as_typed
-from tasks.commands.classes import request_for
-from tasks.runs.ownership import checkpoint_of_run
-from tasks.training.pairing import data_classes
+from tasks.commands.class_selection import request_for
+from tasks.runs.folder_lock import checkpoint_of_run
+from tasks.training.class_lookup import data_classes
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 _HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}
@@ -36,7 +36,7 @@ Pairs = list[tuple[str, str | None]]
 """Each flag with its value."""
 
 
-class Completed(NamedTuple):
+class CompletedFlags(NamedTuple):
     flags: list[str]
     classes: dict[str, Any] = ANY_CLASSES
     """LightningCLI's class arguments. Help names the classes outright, so that it lists their options."""
@@ -46,7 +46,7 @@ class Completed(NamedTuple):
     """Whether the user has chosen a seed. That in the config which a run has written was chosen for the run."""
 
 
-def complete(command: str, flags: list[str]) -> Completed:
+def complete(command: str, flags: list[str]) -> CompletedFlags:
     pairs = pairs_of(flags)
     # What LightningCLI gets as `--help` lists everything, so the two flags change places here.
     asked = [_HELP[flag] for flag, _ in pairs if flag in _HELP]
@@ -60,10 +60,10 @@ def complete(command: str, flags: list[str]) -> Completed:
     stored = _stored_inputs(command, given, _config_files(pairs), reads_model=not asked)
     if (request := request_for(command, given, stored)) is None:
         if asked or any(flag.endswith(".help") for flag, _ in pairs):
-            return Completed(asked[-1:] or flags)
+            return CompletedFlags(asked[-1:] or flags)
         raise PacklightError(f"Choose a DataModule with --data: {', '.join(data_classes())}.")
     if asked:
-        return Completed(asked[-1:], {"model_class": request.model, "datamodule_class": request.data})
+        return CompletedFlags(asked[-1:], {"model_class": request.model, "datamodule_class": request.data})
     settings = resolve(request, stored)
     if old := {name: setting.value for name, setting in settings.items() if setting.source == OLD_RELEASE}:
         rank_zero_info(f"The config is from an earlier release, and keeps its defaults: {old}")
@@ -71,7 +71,7 @@ def complete(command: str, flags: list[str]) -> Completed:
     is_seeded = bool(chosen.keys() & {"seed_everything", "data.seed"})
     words = for_parser(request, settings, pairs)
     settings |= {name: Setting(given[name], "run's config") for name in given.keys() - chosen}
-    return Completed(words, ANY_CLASSES, stored.checkpoint, settings, is_seeded)
+    return CompletedFlags(words, ANY_CLASSES, stored.checkpoint, settings, is_seeded)
 
 
 def pairs_of(flags: list[str]) -> Pairs:
@@ -117,18 +117,18 @@ def _checkpoint_flags(command: str, pairs: Pairs) -> Pairs:
     return [("--ckpt_path", "null"), ("--trainer.default_root_dir", str(name))]
 
 
-def _stored_inputs(command: str, given: dict[str, Any], configs: list[Path], reads_model: bool) -> Stored:
+def _stored_inputs(command: str, given: dict[str, Any], configs: list[Path], reads_model: bool) -> StoredInputs:
     """Finding out whether the model is an export may need the network, so help does without."""
     old = {k: v for config in configs for k, v in missing_in_config(config.read_text(encoding="utf-8-sig")).items()}
-    stored = Stored(old_defaults=old)
+    stored = StoredInputs(old_defaults=old)
     if (name := given.get("ckpt_path")) and (path := checkpoint_to_use(name, is_fit=True)):
-        stored = Stored(RunRecord.read(read_checkpoint(path)), run_folder_of(path), old_defaults=old)
+        stored = StoredInputs(RunRecord.read(read_checkpoint(path)), run_folder_of(path), old_defaults=old)
         if command == "fit" and not stored.checkpoint.has_optimizer:
             raise PacklightError("This checkpoint holds only weights. Start from it with --model.init_from.")
 
-    def files_of(name: str) -> Pretrained:
+    def files_of(name: str) -> ModelFiles:
         revision = given.get("data.revision") if name == given.get("data.model_name") else None
-        return Pretrained(name, revision and str(revision))
+        return ModelFiles(name, revision and str(revision))
 
     inputs = given | ({"model.init_from": None} if stored.checkpoint.weights else {})
     return stored.with_inputs_of(inputs, files_of if reads_model else None)

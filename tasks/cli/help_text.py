@@ -8,9 +8,9 @@ from typing import get_args
 from jsonargparse import DefaultHelpFormatter
 
 from datamodules.options import DataOptions
-from tasks.cli.overview import CLASSES
+from tasks.cli.top_level_help import CLASSES
 from tasks.options import TaskOptions
-from tasks.runs.invocation import program
+from tasks.runs.program_name import program
 
 SHORT = "--help-short"
 """What the user's `--help` becomes on its way to the parser."""

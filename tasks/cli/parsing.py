@@ -15,9 +15,9 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules import BaseDM, PacklightError
-from datamodules.resume.arguments import RecordsArguments, Setting, arguments_of
-from datamodules.resume.record import RunRecord
-from datamodules.resume.resolver import part_of
+from datamodules.resume.init_args import RecordsArguments, Setting, arguments_of
+from datamodules.resume.option_resolver import part_of
+from datamodules.resume.run_record import RunRecord
 from tasks.cli.help_text import plain_error
 from tasks.commands.trainer import Commands
 

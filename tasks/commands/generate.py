@@ -7,8 +7,8 @@ from typing import Any
 
 from datamodules import BaseDM, Batch, Needs, TokenCollator
 from datamodules.preparing.cache import code_digest
-from datamodules.preparing.generation import PromptDataset
-from packlight.view import ModelView
+from datamodules.preparing.generation_dataset import PromptDataset
+from packlight.model_view import ModelView
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.base import BaseTask
 from tasks.weights.fingerprint import state_fingerprint

@@ -7,13 +7,13 @@ import numpy as np
 from datamodules.core.ranks import gathered, together
 from packlight.ranks import rank_and_count
 from tasks.commands.scorer import Score, Scorer
-from tasks.evaluation.judging import Answers, Judged
+from tasks.evaluation.win_rates import Answers, JudgeScores
 
 _PROMPTS_AT_A_TIME = 64
 Answer = dict[str, Any]
 
 
-def judged_by(scorer: Scorer, first: Answers, second: Answers) -> Judged:
+def judged_by(scorer: Scorer, first: Answers, second: Answers) -> JudgeScores:
     """The ranks divide the prompts, and each gets all results. A prompt is left out if any answer has no score."""
     rank, count = rank_and_count()
     found: dict[int, Any] = {}
@@ -29,7 +29,7 @@ def judged_by(scorer: Scorer, first: Answers, second: Answers) -> Judged:
             tokens = scorer.tokenizer([answer["completion"] for answer in both], add_special_tokens=False)["input_ids"]
             facts = np.array([(*score, len(ids)) for score, ids in zip(scores, tokens, strict=True)], np.float64)
             found.update(zip(part, facts.reshape(2, len(part), -1, 3).transpose(1, 3, 0, 2), strict=True))
-    judged = Judged({}, {}, [])
+    judged = JudgeScores({}, {}, [])
     for row, (rewards, is_cut, lengths) in sorted(item for of_rank in gathered(found) for item in of_rank.items()):
         if not np.isnan(rewards).any():
             judged.rewards[row], judged.tokens[row] = rewards, lengths.astype(np.int64)

@@ -13,13 +13,13 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM, PacklightError
-from datamodules.core.outbox import check_reachable, files_at, send
+from datamodules.core.atomic_writes import check_writable, partial_folder
 from datamodules.core.ranks import together
+from datamodules.core.upload import check_reachable, files_at, send
 from datamodules.core.urls import is_url, reaching, redacted
-from datamodules.core.writing import check_writable, partial_folder
+from datamodules.preparing.benchmark_exclusion import Exclusion
 from datamodules.preparing.cache import cache_folder
-from datamodules.preparing.exclusion import Exclusion
-from datamodules.preparing.prepared import (
+from datamodules.preparing.prepared_folder import (
     Manifest,
     PreparedFolder,
     earlier_place,
@@ -27,7 +27,7 @@ from datamodules.preparing.prepared import (
     is_file_of_folder,
     write_folder,
 )
-from datamodules.resume.record import class_path
+from datamodules.resume.run_record import class_path
 from datamodules.sources.source import PREPARED_MARK
 from packlight.errors import first_line
 from packlight.ranks import rank_and_count

@@ -14,24 +14,24 @@ from transformers.integrations import deepspeed
 
 from datamodules import BaseDM, PacklightError, TaskDataset
 from datamodules.options import SOURCE_OPTIONS
-from datamodules.report.line_files import Line
+from datamodules.report.jsonl_and_parquet import Line
 from datamodules.report.predictions import lines_of
-from datamodules.resume.arguments import DEFAULT, arguments_of, parameters_of
-from datamodules.resume.record import read_checkpoint
-from datamodules.resume.resolver import part_of, resolve
-from datamodules.resume.stored import NO_RUN, Stored
+from datamodules.resume.init_args import DEFAULT, arguments_of, parameters_of
+from datamodules.resume.option_resolver import part_of, resolve
+from datamodules.resume.run_record import read_checkpoint
+from datamodules.resume.stored_inputs import NO_RUN, StoredInputs
 from datamodules.sources.source import IN_MEMORY
-from datamodules.store.account import BAD_ROW
-from datamodules.text.encoder import SPLIT
-from datamodules.text.pretrained import Pretrained
+from datamodules.store.row_report import BAD_ROW
+from datamodules.text.model_files import ModelFiles
+from datamodules.text.text_encoder import SPLIT
+from packlight.attribute_patches import replaced
 from packlight.layouts import fitting_parts
-from packlight.locking import running
-from packlight.patching import replaced
-from packlight.view import ModelView
+from packlight.model_lock import running
+from packlight.model_view import ModelView
 from tasks.base import BaseTask
 from tasks.classifier import Classifier
-from tasks.commands.classes import request_for
-from tasks.commands.compared import ComparedModel
+from tasks.commands.class_selection import request_for
+from tasks.commands.compared_models import ComparedModel
 from tasks.weights.dtypes import AUTOCAST, STORED
 from tasks.weights.loading import load_config
 
@@ -180,7 +180,7 @@ def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM,
     given, is_on_one_scale = _IN_PLACE_OF_THE_RUNS | {"data.trust_remote_code": trust_remote_code}, True
     if not found.is_checkpoint:
         given["data.model_name"] = found.name
-    files_of = partial(Pretrained, trust_remote_code=trust_remote_code)
+    files_of = partial(ModelFiles, trust_remote_code=trust_remote_code)
     if not found.record.data:  # A stock classifier's outputs are read as a reward, or else as ratings.
         source = files_of(found.name)
         config = load_config(source.base)
@@ -189,7 +189,7 @@ def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM,
         if len(names) > 1:
             given |= {"data": "RatingDM", "model": "Regression", "data.attributes": names}
             is_on_one_scale = config.problem_type == "regression"
-    stored = Stored(found.record if found.is_checkpoint else NO_RUN).with_inputs_of(given, files_of)
+    stored = StoredInputs(found.record if found.is_checkpoint else NO_RUN).with_inputs_of(given, files_of)
     request = request_for("predict", given, stored)
     assert request is not None
     if not issubclass(request.model, BaseTask) or request.model.batch_needs.predicts_tokens:
@@ -205,7 +205,7 @@ def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM,
     return objects[0], objects[1], is_on_one_scale
 
 
-def _output_names(source: Pretrained, config: Any) -> list[str]:
+def _output_names(source: ModelFiles, config: Any) -> list[str]:
     """Those of a model that Packlight has not trained. An adapter's head may have another size than its base's."""
     if source.adapter_config and (file := source.file("adapter_model.safetensors")):
         with safe_open(file, "pt") as weights:

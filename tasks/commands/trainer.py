@@ -11,27 +11,27 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM
-from datamodules.core.outbox import files_at
+from datamodules.core.upload import files_at
 from datamodules.core.urls import is_url, redacted
 from datamodules.options import SOURCE_OPTIONS
-from datamodules.report.display import print_report, write_page
+from datamodules.report.inspect_display import print_report, write_page
 from datamodules.report.predictions import check_suffix
 from datamodules.resume import lightning_internals
-from datamodules.resume.record import read_checkpoint
+from datamodules.resume.run_record import read_checkpoint
+from packlight.attribute_patches import replaced
 from packlight.errors import PacklightError, check_at_least
-from packlight.patching import replaced
 from tasks.backbone.sampling import Sampling
 from tasks.base import BaseTask, has_own_head
 from tasks.checkpoints.export import check_destination, export_model
-from tasks.checkpoints.rounding import warn_of_rounding
-from tasks.commands.destinations import anywhere, output_file
+from tasks.checkpoints.export_rounding import warn_of_rounding
 from tasks.commands.generate import prompts_of, sampling_step
-from tasks.commands.outputs import ShowResults, WriteResults
+from tasks.commands.output_paths import anywhere, output_file
 from tasks.commands.prepare import prepare
-from tasks.evaluation.table import Table
-from tasks.runs.invocation import program
-from tasks.runs.ownership import results_file
-from tasks.runs.report import final_validation
+from tasks.commands.result_writers import ShowResults, WriteResults
+from tasks.evaluation.example_metrics import Table
+from tasks.runs.folder_lock import results_file
+from tasks.runs.html_report import final_validation
+from tasks.runs.program_name import program
 
 
 class Commands(Trainer):

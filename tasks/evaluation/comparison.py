@@ -9,9 +9,9 @@ import numpy as np
 from datamodules import PacklightError
 from datamodules.splitting.subsets import SEEN, UNSEEN
 from datamodules.store.split import Split
-from tasks.evaluation.intervals import RISK, Estimate, interval_of_difference
+from tasks.evaluation.confidence_intervals import RISK, Estimate, interval_of_difference
+from tasks.evaluation.example_metrics import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets
 from tasks.evaluation.results import finite, print_grid
-from tasks.evaluation.table import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets
 
 BETTER, WORSE, UNCLEAR, NO_VERDICT = "better", "worse", "no clear difference", "no verdict"
 _ON_TRAINING_ROWS, _UNCHECKED = " on training rows", ", perhaps on training rows"
@@ -20,7 +20,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass
-class Pairing:
+class PairedExamples:
     """The examples that both models have scored, in the same order."""
 
     tables: tuple[Table, Table]
@@ -82,7 +82,7 @@ class Comparison:
     answer_metric: str = "loss"
     why_no_answer: str = "it cannot be compared between these models"
 
-    def add(self, pairing: Pairing, sides: list[dict[str, Figures]], is_kept: Callable[[str], bool]) -> None:
+    def add(self, pairing: PairedExamples, sides: list[dict[str, Figures]], is_kept: Callable[[str], bool]) -> None:
         names = dict.fromkeys(source.name for source in pairing.tables[1].split.sources)
         self.inputs["rows"] = ", ".join(list(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         firsts, seconds = map(with_means_over_subsets, sides)

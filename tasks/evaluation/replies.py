@@ -10,10 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import Batch, PacklightError, Tokens, check_at_least
-from datamodules.core.writing import replacing
+from datamodules.core.atomic_writes import replacing
 from packlight.batches import Padding, lay_out
 from packlight.errors import printable
-from packlight.view import ModelView
+from packlight.model_view import ModelView
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.base import BaseTask
 

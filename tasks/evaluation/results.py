@@ -12,14 +12,14 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from datamodules.core.writing import replacing
+from datamodules.core.atomic_writes import replacing
 from datamodules.splitting.subsets import SEEN, UNSEEN
-from datamodules.store.account import FILTERED
+from datamodules.store.row_report import FILTERED
 from datamodules.store.split import Split
 from packlight.errors import printable
 from tasks.base import BaseTask
-from tasks.evaluation.intervals import Estimate
-from tasks.evaluation.table import OVER_SUBSETS, Table
+from tasks.evaluation.confidence_intervals import Estimate
+from tasks.evaluation.example_metrics import OVER_SUBSETS, Table
 from tasks.metrics import Entries
 
 Results = dict[str, Any]
@@ -42,7 +42,7 @@ _ALL_SEEN = (
 )
 
 
-class Collect(Callback):
+class CollectMetrics(Callback):
     """Makes a `table` of each validation or test of a reference model."""
 
     def __init__(self) -> None:
@@ -56,8 +56,8 @@ class Collect(Callback):
         if isinstance(pl_module, BaseTask):
             data, name = pl_module.attached_data(), "test" if trainer.testing else "val"
             if data.has_split(name):
-                tally, derive = pl_module.last_tally, pl_module.with_derived_metrics
-                entries, apart = (tally.entries(), tally.apart) if tally else (Entries({}, {}), ())
+                accumulator, derive = pl_module.last_accumulator, pl_module.with_derived_metrics
+                entries, apart = (accumulator.entries(), accumulator.apart) if accumulator else (Entries({}, {}), ())
                 self.table = Table.of(data.prepared_splits[name], entries, derive, apart)
                 self.logged = {k: float(v) for k, v in trainer.callback_metrics.items()}
                 self._notes = data.origins.notes

@@ -11,20 +11,20 @@ from tqdm import tqdm
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from datamodules.batching.loaders import Loaders
-from datamodules.batching.needs import Select, Selection
-from datamodules.batching.sampler import Loop
+from datamodules.batching.model_needs import Select, Selection
+from datamodules.batching.sampler import LoopSettings
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Column, Unit
 from datamodules.core.ranks import gathered, on_first_rank, together
-from datamodules.store.dataset import columns_of
-from datamodules.store.journal import Journal
-from datamodules.store.split import Added, Split
+from datamodules.store.progress_journal import Journal
+from datamodules.store.split import AddedColumn, Split
+from datamodules.store.task_dataset import columns_of
 from packlight.backbone import Backbone
+from packlight.model_view import ModelView
 from packlight.ranks import rank_and_count
-from packlight.view import ModelView
-from tasks.backbone.layout import fastest_layout
-from tasks.reference.saved import Floats, read_cached, shared_out, write_cached
-from tasks.reference.stored import SIDES, misfits, refuse_misfits
+from tasks.backbone.layout_choice import fastest_layout
+from tasks.reference.logprob_cache import Floats, divided_among_ranks, read_cached, write_cached
+from tasks.reference.stored_logprob_check import SIDES, misfits, refuse_misfits
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.weights.loading import check_embeddings
 
@@ -47,7 +47,7 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
     check_embeddings(view.base, type(view.base).__name__, data.tokenizer, data.base_options.model_name)
     if not (splits := labelled_splits(loaders, ("train", "val", "test"))):
         raise PacklightError("add_reference needs train, val or test data with tokens to predict, and there is none.")
-    with view.own_autocast():
+    with view.model_autocast():
         key = digest_of([state_fingerprint(view.model), settings_fingerprint(view)])
         reference = ReferencePass(
             loaders, "reference", "the reference model", lambda: key, lambda: backbone, view.rounding_step
@@ -83,14 +83,16 @@ class ReferencePass:
     keep: Callable[[str, Callable[[], Floats], Floats], Floats] = lambda name, compute, targets: compute()
     """Takes a name for the sequences, a way to compute their log-probs, and their targets. It may know them."""
 
-    def columns(self, split: Split) -> dict[str, Added]:
+    def columns(self, split: Split) -> dict[str, AddedColumn]:
         """The role's batch keys for this split."""
         select = self.loaders.needs.select
         if self.top:
             return self._likeliest_tokens(self._selection(split, select), *self.top)
         if self.scores_each_token:
             return {
-                f"{self.role}_token_logprobs": Added(Column("target"), self._of_targets(self._selection(split, select)))
+                f"{self.role}_token_logprobs": AddedColumn(
+                    Column("target"), self._of_targets(self._selection(split, select))
+                )
             }
 
         # Two sequences are a chosen and a rejected one, unless the task says what each sequence is.
@@ -102,13 +104,13 @@ class ReferencePass:
         else:
             logprobs = self._logprobs(self._selection(split, select), "sequence")
 
-        columns = {key: Added(Column(), logprobs[side::2]) for side, key in enumerate(pair_keys)}
+        columns = {key: AddedColumn(Column(), logprobs[side::2]) for side, key in enumerate(pair_keys)}
         key, first = f"{self.role}_logprobs", split.example(0)
         if key not in first.values or key in first.added:  # A task's own value of this name stays.
-            columns[key] = Added(Column("sequence"), logprobs)
+            columns[key] = AddedColumn(Column("sequence"), logprobs)
         return columns
 
-    def _likeliest_tokens(self, selection: Selection, k: int, size: int) -> dict[str, Added]:
+    def _likeliest_tokens(self, selection: Selection, k: int, size: int) -> dict[str, AddedColumn]:
         """They are too large for a checkpoint, so only the cache has them, and they stay on its disk."""
         dtype = np.dtype([("ids", np.min_scalar_type(size - 1), (k,)), ("logprobs", np.float32, (k,))])
 
@@ -120,7 +122,9 @@ class ReferencePass:
         name = digest_of([self.key(), selection.split.digest, selection.digest, k, size])
         entries = self._cached(name, selection, "target", score, np.zeros((), dtype))
         kinds = {"ids": "int64", "logprobs": "float32"}
-        return {f"{self.role}_{part}": Added(Column("target", kinds[part], (k,)), entries[part]) for part in kinds}
+        return {
+            f"{self.role}_{part}": AddedColumn(Column("target", kinds[part], (k,)), entries[part]) for part in kinds
+        }
 
     def _of_targets(self, selection: Selection) -> Floats:
         """A sampler's own log-probs are the truth about its samples, so only `RatioCheck` looks at them."""
@@ -196,11 +200,11 @@ class ReferencePass:
             is_saved = True
         finally:
             journal.close(keep=not is_saved)
-        return shared_out(cache, name, blank.dtype, bounds[-1])
+        return divided_among_ranks(cache, name, blank.dtype, bounds[-1])
 
     def _run_pass(self, selection: Selection, unit: Unit, score: Score, journal: Journal) -> None:
         backbone, split = self.backbone(), selection.split
-        loader = self._fastest_loaders(selection.needs.select).loader(split.name, Loop(), training=False)
+        loader = self._fastest_loaders(selection.needs.select).loader(split.name, LoopSettings(), training=False)
         title = f"{self.role.capitalize()} log-probs ({split.name})"
         if done := int(journal.done.sum()):
             loader.sampler.skip(journal.done)

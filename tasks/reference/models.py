@@ -13,16 +13,16 @@ from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of
 from datamodules.core.ranks import from_first_rank, gathered
 from datamodules.resume.migrations import UNKNOWN
-from datamodules.resume.record import LOCAL, Origin, RunRecord
 from datamodules.resume.resumption import cannot_resume
+from datamodules.resume.run_record import LOCAL, Origin, RunRecord
 from datamodules.store.split import Split
 from packlight.backbone import Backbone
+from packlight.model_view import ModelView
 from packlight.ranks import rank_and_count
-from packlight.view import ModelView
 from tasks.options import TaskOptions
+from tasks.reference.logprob_cache import Floats, KeptLogprobs
 from tasks.reference.logprobs import ReferencePass, labelled_splits
-from tasks.reference.saved import Floats, KeptLogprobs
-from tasks.reference.stored import misfits
+from tasks.reference.stored_logprob_check import misfits
 from tasks.weights import loading
 from tasks.weights.fingerprint import state_fingerprint
 from tasks.weights.model_weights import ModelWeights
@@ -33,7 +33,7 @@ _PATH_IS_LOST = "it was a local file or folder, whose path only the machine that
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingModel:
     """The model from which a run started: a module's own or, when an export is evaluated, that of its run."""
 
     weights: ModelWeights
@@ -96,7 +96,7 @@ class ReferenceModels:
         digest = self._file_keys and self._file_keys.get(_fingerprint(backbone))
         yield
         # Only a model's own files undo a rounding.
-        if digest and (self._weights.blueprint.lora or not self._weights.origin.init_from):
+        if digest and (self._weights.model_spec.lora or not self._weights.origin.init_from):
             self._file_keys[_fingerprint(backbone)] = digest
 
     def restore(self, starts: dict[str, str], kept: dict[str, Any]) -> None:
@@ -119,7 +119,7 @@ class ReferenceModels:
         loaders, is_fit = data.batch_loaders, trainer.state.fn == "fit"
         is_new_fit, is_resumed = is_fit and not trainer.ckpt_path, is_fit and bool(trainer.ckpt_path)
         present = self._note_start(backbone, is_new_fit) if None in roles.values() else None
-        start = Start(self._weights, self.starts, self._weights.origin)
+        start = StartingModel(self._weights, self.starts, self._weights.origin)
         if self._weights.is_untrained and not is_fit and not start.origin.init_from:
             start = self._start_of_export(trainer, data) or start
         # A new run takes a named model as it is now, whatever that name meant to the run before.
@@ -186,18 +186,18 @@ class ReferenceModels:
         if is_fit:
             self.kept = kept.used
 
-    def _start_of_export(self, trainer: Trainer, data: BaseDM) -> Start | None:
+    def _start_of_export(self, trainer: Trainer, data: BaseDM) -> StartingModel | None:
         """An export is evaluated against the reference of the run that made it."""
-        export = from_first_rank(RunRecord.read_export(self._weights.blueprint.source))
+        export = from_first_rank(RunRecord.read_export(self._weights.model_spec.source))
         if export.has_head or not export.starts:
             return None
         if export.weights is None:
-            return Start(self._weights, export.starts, self._weights.origin)
+            return StartingModel(self._weights, export.starts, self._weights.origin)
         assert export.model is not None
         options = {name: value for name, value in export.model.init_args.items() if name in TaskOptions.names()}
         weights = ModelWeights(TaskOptions(**options), None, data, export)
         weights.adapt_to(trainer)
-        return Start(weights, export.starts, export.weights.origin)
+        return StartingModel(weights, export.starts, export.weights.origin)
 
     def _note_start(self, backbone: Backbone, is_new_fit: bool) -> str | None:
         """If this run starts from the weights in memory, records their key and returns it."""

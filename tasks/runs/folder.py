@@ -14,13 +14,13 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from datamodules.core.writing import explained, replacing
-from datamodules.resume.record import CALLBACKS_KEY
-from datamodules.resume.resolver import is_restored
+from datamodules.core.atomic_writes import explained, replacing
+from datamodules.resume.option_resolver import is_restored
+from datamodules.resume.run_record import CALLBACKS_KEY
 from tasks.base import BaseTask
 from tasks.checkpoints.files import SaveLast, last_checkpoint
-from tasks.evaluation.pages import REPORT_FILE
-from tasks.runs.invocation import program
+from tasks.evaluation.html_pages import REPORT_FILE
+from tasks.runs.program_name import program
 
 
 class SaveConfig(SaveConfigCallback):
@@ -47,7 +47,7 @@ class SaveConfig(SaveConfigCallback):
         checkpoint[CALLBACKS_KEY] = [entry for at, entry in enumerate(callbacks) if entry not in callbacks[at + 1 :]]
 
 
-class ClosingWords(Callback):
+class PrintRunEnd(Callback):
     """Says how the run ended, where its results are, and what to type next."""
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
-from datamodules.batching.packs import in_order
+from datamodules.batching.bin_packing import in_order
 
 _HALF_STEP = 1 << 15
 _BUCKET = {"cpu": 1 << 18, "cuda": 1 << 25}

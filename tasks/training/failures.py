@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import PacklightError, first_line
-from packlight.view import is_out_of_memory
+from packlight.model_view import is_out_of_memory
 from tasks.training.signals import ends_step
 
 _MOST_SKIPPED_STEPS = 24

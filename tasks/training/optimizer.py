@@ -17,14 +17,14 @@ _LORA_LR_FACTOR = 10
 
 
 @dataclass(frozen=True)
-class Optimization:
+class OptimizerConfig:
     lr: float
     weight_decay: float
     schedule: str
     warmup: float
 
     @classmethod
-    def of(cls, options: TaskOptions, default_lr: float) -> "Optimization":
+    def of(cls, options: TaskOptions, default_lr: float) -> "OptimizerConfig":
         lr = default_lr * (_LORA_LR_FACTOR if options.lora else 1) if options.lr is None else options.lr
         return cls(lr, options.weight_decay, options.schedule, options.warmup)
 

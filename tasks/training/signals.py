@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.resume import lightning_internals
-from tasks.checkpoints.periodic import LastCheckpoint
+from tasks.checkpoints.periodic_saving import LastCheckpoint
 
 Handler = Callable[[int, Any], Any]
 

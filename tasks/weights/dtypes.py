@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import PacklightError
-from packlight.view import body_of
+from packlight.model_view import body_of
 from tasks.weights.lora import plain_name
 from tasks.weights.quantization import set_compute_dtype
 

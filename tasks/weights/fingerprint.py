@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from packlight.view import ModelView
+from packlight.model_view import ModelView
 
 _INERT_SETTINGS = ("_name_or_path", "_token_id", "use_cache", "transformers_version", "dtype")
 """Config keys with these endings do not change a model's outputs, and trainers change some of them."""

@@ -21,11 +21,11 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.utils import logging as transformers_logging
 
 from datamodules.core.digests import digest_of, file_digest
-from datamodules.text.codec import Codec
-from datamodules.text.pretrained import ADAPTER_CONFIG, LOG_IN, Pretrained
+from datamodules.text.model_files import ADAPTER_CONFIG, LOG_IN, ModelFiles
+from datamodules.text.span_tokenizer import SpanTokenizer
 from packlight.errors import PacklightError
-from packlight.view import IS_STOCK, is_encoder, is_out_of_memory
-from tasks.weights.vocabulary import row_count
+from packlight.model_view import IS_STOCK, is_encoder, is_out_of_memory
+from tasks.weights.token_embeddings import row_count
 
 MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
 """Mamba's layers multiply by the weights of these without calling them, so the modules must stay plain."""
@@ -39,7 +39,7 @@ _SAME_TOKENIZER = 0.9
 """Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
 
 
-def load_config(source: Pretrained) -> Any:
+def load_config(source: ModelFiles) -> Any:
     try:
         return AutoConfig.from_pretrained(source.name, **source.options)
     except (OSError, ValueError) as error:
@@ -47,7 +47,7 @@ def load_config(source: Pretrained) -> Any:
 
 
 def load_model(
-    source: Pretrained, outputs: int | None, dtype: torch.dtype | str, with_tower: bool = False, **options: Any
+    source: ModelFiles, outputs: int | None, dtype: torch.dtype | str, with_tower: bool = False, **options: Any
 ) -> tuple[Any, set[str]]:
     """Loads a language model or, given a number of `outputs`, a classifier. Also names the weights that are new.
 
@@ -111,7 +111,7 @@ def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str)
         )
 
 
-def check_same_tokenizer(source: Pretrained, tokenizer: Any, tokenizer_name: str) -> None:
+def check_same_tokenizer(source: ModelFiles, tokenizer: Any, tokenizer_name: str) -> None:
     """The ids that a DataModule makes must mean to the model what they meant in its own training."""
     if source.name != tokenizer_name and (file := source.file("tokenizer.json")):
         stored = Tokenizer.from_file(str(file)).get_vocab()
@@ -136,10 +136,10 @@ def is_same_vocabulary(first: dict[str, int], second: dict[str, int]) -> bool:
     return len(first.items() & second.items()) >= _SAME_TOKENIZER * min(len(first), len(second))
 
 
-def check_teacher(source: Pretrained, tokenizer: Any) -> None:
+def check_teacher(source: ModelFiles, tokenizer: Any) -> None:
     """A teacher is imitated token by token, so no id may mean another token to it, not even that of a control token."""
     if source.file("tokenizer_config.json") or source.file("tokenizer.json"):
-        theirs = {index: token for token, index in Codec(source).tokenizer.get_vocab().items()}
+        theirs = {index: token for token, index in SpanTokenizer(source).tokenizer.get_vocab().items()}
         for token, index in sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
             if theirs.get(index) != token and (token != tokenizer.pad_token or token == tokenizer.eos_token):
                 known = f"takes it for {theirs[index]!r}" if index in theirs else "does not have it"
@@ -150,7 +150,7 @@ def check_teacher(source: Pretrained, tokenizer: Any) -> None:
                 )
 
 
-def weights_digest(source: Pretrained) -> str:
+def weights_digest(source: ModelFiles) -> str:
     """Identifies a folder's weights by the content of their files, and a hub model's by its commit."""
     if source.is_folder:
         folder = Path(source.name)

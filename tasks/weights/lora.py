@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packlight.errors import PacklightError, first_line
-from packlight.view import body_of
+from packlight.model_view import body_of
 from tasks.weights.loading import MAMBA_PROJECTIONS
-from tasks.weights.vocabulary import is_tied, token_layers, untie
+from tasks.weights.token_embeddings import is_tied, token_layers, untie
 
 ADAPTER = "default"
 """PEFT's name for a model's only adapter."""

@@ -14,14 +14,13 @@ from datamodules import BaseDM, PacklightError
 from datamodules.core.digests import digest_of, file_digest
 from datamodules.core.ranks import global_seed
 from datamodules.resume import lightning_internals
-from datamodules.resume.record import Origin, RunRecord, WeightsRecord, read_checkpoint
-from datamodules.text.pretrained import Pretrained
+from datamodules.resume.run_record import Origin, RunRecord, WeightsRecord, read_checkpoint
+from datamodules.text.model_files import ModelFiles
 from packlight.backbone import Backbone
+from packlight.model_view import ModelView
 from packlight.ranks import rank_and_count
-from packlight.view import ModelView
 from tasks.options import TaskOptions
 from tasks.weights import loading
-from tasks.weights.blueprint import Blueprint, Provenance
 from tasks.weights.dtypes import (
     AUTOCAST,
     STORED,
@@ -33,10 +32,11 @@ from tasks.weights.dtypes import (
 )
 from tasks.weights.fingerprint import base_fingerprint, weight_fingerprints
 from tasks.weights.lora import plain_name
+from tasks.weights.model_spec import ModelChanges, ModelSpec
 from tasks.weights.quantization import is_stored_quantized
 from tasks.weights.sharding import on_first_rank_only
+from tasks.weights.token_embeddings import StopToken
 from tasks.weights.vision import Vision, is_for_whole_model, trained_parts
-from tasks.weights.vocabulary import StopToken
 
 _PREFIX = "backbone."
 
@@ -68,7 +68,7 @@ class ModelWeights:
             self._stop = {data.tokenizer.convert_ids_to_tokens(stop.id): stop.id}
         source, seed = self.files_of(self.name, data), saved.seed if saved else global_seed()
         self.is_quantized = options.quantize is not None or is_stored_quantized(source)
-        self.blueprint = Blueprint(
+        self.model_spec = ModelSpec(
             source,
             outputs,
             dtypes_for("32-true", False),
@@ -100,8 +100,8 @@ class ModelWeights:
     def place(self, precision: str, device: torch.device) -> None:
         self._precision, self._device = precision, device
         dtypes = dtypes_for(self._precision, has_lora=bool(self._options.lora))
-        self.blueprint = replace(
-            self.blueprint, dtypes=dtypes, quantized_on=self._device if self.is_quantized else None
+        self.model_spec = replace(
+            self.model_spec, dtypes=dtypes, quantized_on=self._device if self.is_quantized else None
         )
 
     def prepare_run(self, trainer: Trainer, is_sharded: bool) -> None:
@@ -110,7 +110,7 @@ class ModelWeights:
             raise PacklightError(
                 f"{self.name} is quantized, so its weights cannot be trained. Add adapters, with --model.lora_rank 16."
             )
-        if is_sharded and self.blueprint.vision:
+        if is_sharded and self.model_spec.vision:
             raise PacklightError("A model cannot be sharded for a run with images. Use DDP, if need be with LoRA.")
         if self.is_quantized and is_sharded:
             raise PacklightError("A quantized model cannot be sharded. Use DDP, or leave out --model.quantize.")
@@ -120,8 +120,8 @@ class ModelWeights:
         is_used_as_loaded = is_new and not is_fit and self.is_untrained and not self._options.init_from
         if (
             is_used_as_loaded
-            and self.blueprint.outputs is None
-            and RunRecord.read_export(self.blueprint.source).has_head
+            and self.model_spec.outputs is None
+            and RunRecord.read_export(self.model_spec.source).has_head
         ):
             raise PacklightError(
                 f"{self.name} was trained to give scores, and this would run it as a language model. Choose a model "
@@ -132,7 +132,7 @@ class ModelWeights:
                 "16-true cannot train whole weights, as float16 loses AdamW's small numbers. Use --trainer.precision "
                 "16-mixed or bf16-mixed, or add adapters with --model.lora_rank 16."
             )
-        dtypes = self.blueprint.dtypes
+        dtypes = self.model_spec.dtypes
         if (self.is_quantized or dtypes.frozen != dtypes.trained) and self._device.type == "cpu":
             release_large_blocks_at_once()
 
@@ -140,18 +140,18 @@ class ModelWeights:
         """If the model `is_shared_out`, all ranks call this, and only the first reads the weights."""
         init_from = self._options.init_from
 
-        def load() -> tuple[Backbone, Provenance, Origin]:
+        def load() -> tuple[Backbone, ModelChanges, Origin]:
             start = read_checkpoint(init_from) if init_from else {}
-            backbone, provenance, base = self._build(self.blueprint, start)
+            backbone, model_changes, base = self._build(self.model_spec, start)
             self.from_checkpoints |= start.get("state_dict", {}).keys()
-            self.earlier_runs = [RunRecord.read(start), RunRecord.read_export(self.blueprint.source)]
-            return backbone, provenance, replace(self.origin_now(init_from), base=base)
+            self.earlier_runs = [RunRecord.read(start), RunRecord.read_export(self.model_spec.source)]
+            return backbone, model_changes, replace(self.origin_now(init_from), base=base)
 
-        backbone, self.provenance, self.origin = on_first_rank_only(load) if is_shared_out else load()
-        self._dtypes, self._base = self.blueprint.dtypes, self.origin.base
+        backbone, self.model_changes, self.origin = on_first_rank_only(load) if is_shared_out else load()
+        self._dtypes, self._base = self.model_spec.dtypes, self.origin.base
         # Whether the stop token's row is trained is settled now, and holds whenever the model is built again.
-        self.tokens |= {name: token for name, token in self._stop.items() if token == self.provenance.unlearned_stop}
-        self.blueprint = replace(self.blueprint, tokens=frozenset(self.tokens.values()), stop=None)
+        self.tokens |= {name: token for name, token in self._stop.items() if token == self.model_changes.unlearned_stop}
+        self.model_spec = replace(self.model_spec, tokens=frozenset(self.tokens.values()), stop=None)
         if not is_shared_out:  # Otherwise nobody can reach the weights before the run has them.
             weights = [(name, w) for name, w in backbone.model.named_parameters() if w.is_floating_point()]
             names = {name for name, w in weights if self._is_new(name) or (self._options.lora and not w.requires_grad)}
@@ -168,10 +168,10 @@ class ModelWeights:
     def has_foreign_head(self) -> bool:
         """Whether the head was trained elsewhere, and not since. It then reads where stock transformers does."""
         is_as_loaded = self.is_untrained and not any(run.model for run in self.earlier_runs)
-        return is_as_loaded and not self.provenance.has_new_head
+        return is_as_loaded and not self.model_changes.has_new_head
 
     def has_random_head(self, backbone: Backbone) -> bool:
-        is_drawn = self.provenance.has_new_head and self.is_untrained and not self.origin.init_from
+        is_drawn = self.model_changes.has_new_head and self.is_untrained and not self.origin.init_from
         return is_drawn and not any(map(self._is_new, self.changed_in_memory(backbone)))
 
     def load_another(self, name: str, init_from: str | None, data: BaseDM) -> Backbone:
@@ -180,19 +180,19 @@ class ModelWeights:
         # An earlier stage may have added tokens to the policy, and its base can still be the reference.
         added = frozenset(data.tokenizer.get_added_vocab().values())
         device = self._device if self.is_quantized or is_stored_quantized(source) else None
-        blueprint = replace(self.blueprint, source=source, added=added, quantized_on=device)
-        backbone, _, _ = self._build(blueprint, read_checkpoint(init_from) if init_from else {})
+        model_spec = replace(self.model_spec, source=source, added=added, quantized_on=device)
+        backbone, _, _ = self._build(model_spec, read_checkpoint(init_from) if init_from else {})
         return backbone.to(self._device)
 
-    def files_of(self, name: str, data: BaseDM | None) -> Pretrained:
+    def files_of(self, name: str, data: BaseDM | None) -> ModelFiles:
         """Where a model's files are. A hub model stays at the commit at which this module or its data first used it."""
-        source = data.model_files(name) if data else Pretrained(name)
+        source = data.model_files(name) if data else ModelFiles(name)
         self.commits.update(source.commits | self.commits)
         return replace(source, commits=self.commits)
 
     def origin_now(self, init_from: str | None) -> Origin:
         """The origin of weights that were loaded at this moment."""
-        model = loading.weights_digest(self.blueprint.source)
+        model = loading.weights_digest(self.model_spec.source)
         return Origin(model, digest_of([model, file_digest(Path(init_from))]) if init_from else model, init_from)
 
     def start_state(self) -> dict[str, Any]:
@@ -203,15 +203,15 @@ class ModelWeights:
 
     def needs_cast(self, backbone: Backbone) -> bool:
         """Whether the precision is new to the model, or the user has unfrozen weights that are rounded."""
-        dtypes, model = self.blueprint.dtypes, backbone.model
+        dtypes, model = self.model_spec.dtypes, backbone.model
         has_unfrozen = any(weight.requires_grad and weight.dtype != dtypes.trained for weight in model.parameters())
         is_rounded = has_unfrozen and bool(self._options.lora) and self._precision in AUTOCAST
         return not isinstance(model, FSDPModule) and (dtypes != self._dtypes or is_rounded)
 
     def cast(self, backbone: Backbone) -> None:
-        self._dtypes = dtypes = self.blueprint.dtypes
+        self._dtypes = dtypes = self.model_spec.dtypes
         unchanged = self._as_loaded.keys() - self.changed_in_memory(backbone)
-        cast_weights(backbone.model, dtypes, unrounded_weights(backbone.model, self.blueprint.unrounded))
+        cast_weights(backbone.model, dtypes, unrounded_weights(backbone.model, self.model_spec.unrounded))
         self._as_loaded |= weight_fingerprints(backbone.model, unchanged)
         backbone.keeps_trained_dtype = dtypes.trained != dtypes.frozen
 
@@ -220,7 +220,7 @@ class ModelWeights:
         """All that decides what the same files compute."""
         return [
             self._precision,
-            self._dtypes or self.blueprint.dtypes,
+            self._dtypes or self.model_spec.dtypes,
             self.is_quantized,
             *sorted(self.tokens.values()),
         ]
@@ -231,9 +231,9 @@ class ModelWeights:
             self.origin,
             self._options.lora,
             self.tokens,
-            self.blueprint.seed,
+            self.model_spec.seed,
             self.is_quantized,
-            vision=self.blueprint.vision,
+            vision=self.model_spec.vision,
         )
 
     def restore(self, backbone: Backbone, saved: WeightsRecord, state: dict[str, Any] | None) -> None:
@@ -275,23 +275,23 @@ class ModelWeights:
                 state[name] = whole.cpu()
         if not is_first:
             return None
-        unsharded, _ = self.blueprint.build()
+        unsharded, _ = self.model_spec.build()
         for name, tensor in unsharded.state_dict(keep_vars=True).items():
             tensor.data = state[name]
         return unsharded
 
-    def _build(self, blueprint: Blueprint, start: dict[str, Any]) -> tuple[Backbone, Provenance, str]:
+    def _build(self, model_spec: ModelSpec, start: dict[str, Any]) -> tuple[Backbone, ModelChanges, str]:
         """The blueprint's model with the weights of the checkpoint `start`, and the fingerprint of any LoRA base."""
         if saved := RunRecord.read(start).weights:
             self._check_lora(saved, free=self._stop)
-            blueprint = replace(blueprint, stop=blueprint.stop and blueprint.stop.as_in(saved.tokens.values()))
-        model, provenance = blueprint.build()
-        base = base_fingerprint(ModelView(model)) if blueprint.lora else ""
+            model_spec = replace(model_spec, stop=model_spec.stop and model_spec.stop.as_in(saved.tokens.values()))
+        model, model_changes = model_spec.build()
+        base = base_fingerprint(ModelView(model)) if model_spec.lora else ""
         if saved:
             self._check_base(saved, base)
-        backbone, (frozen, trained) = Backbone(model), blueprint.dtypes
+        backbone, (frozen, trained) = Backbone(model), model_spec.dtypes
         backbone.keeps_trained_dtype = trained != frozen
-        parts = trained_parts(model, blueprint.vision)
+        parts = trained_parts(model, model_spec.vision)
         backbone.touched = tuple(weight for part in parts for weight in part.parameters() if weight.requires_grad)
         if self._precision in STORED:
             # Lightning would cast the buffers later, and the model would then look as if the user had changed it.
@@ -301,10 +301,10 @@ class ModelWeights:
             backbone.load_state_dict({key.removeprefix(_PREFIX): value for key, value in state.items()}, strict=False)
         if not self._options.dropout:
             loading.remove_dropout(backbone)
-        return backbone.train(), provenance, base
+        return backbone.train(), model_changes, base
 
     def _is_new(self, name: str) -> bool:
-        return self.provenance.has_new_head and plain_name(name) in self.provenance.own_weights
+        return self.model_changes.has_new_head and plain_name(name) in self.model_changes.own_weights
 
     def _check_lora(self, saved: WeightsRecord, free: dict[str, int]) -> None:
         """Checks that saved adapters meet their settings. They may also have trained `free` tokens."""
@@ -321,14 +321,18 @@ class ModelWeights:
 
     def _check_base(self, saved: WeightsRecord, base: str) -> None:
         is_same_in_memory = bool(base) and base == saved.origin.base
-        if saved.lora and not is_same_in_memory and saved.origin.model != loading.weights_digest(self.blueprint.source):
+        if (
+            saved.lora
+            and not is_same_in_memory
+            and saved.origin.model != loading.weights_digest(self.model_spec.source)
+        ):
             raise PacklightError(
                 f"These adapters were trained on other weights than those that {self.name} has now. Restore those, or "
                 "give a copy of them as model_name."
             )
 
 
-def _vision_for(options: TaskOptions, data: BaseDM | None, source: Pretrained) -> Vision:
+def _vision_for(options: TaskOptions, data: BaseDM | None, source: ModelFiles) -> Vision:
     """For a new run. It follows the rows, unless the weights that it starts from need a certain form of the model."""
     start = RunRecord.read(read_checkpoint(options.init_from)).weights if options.init_from else None
     if start and start.vision and start.lora:

@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, modeling_utils
 from transformers.pytorch_utils import Conv1D
 
-from datamodules.text.pretrained import Pretrained
+from datamodules.text.model_files import ModelFiles
+from packlight.attribute_patches import replaced
 from packlight.errors import PacklightError
-from packlight.patching import replaced
 from tasks.weights.loading import MAMBA_PROJECTIONS, load_config, load_model
 
 _HEADS = ("score", "classifier", "pre_classifier", "head", "pooler")
 """What transformers calls the layers of a classifier's head. They are trained, so they stay unquantized."""
 
 
-def is_stored_quantized(source: Pretrained) -> bool:
+def is_stored_quantized(source: ModelFiles) -> bool:
     return bool(source.base.read_json("config.json").get("quantization_config"))
 
 
 def load_quantized(
-    source: Pretrained, outputs: int | None, device: torch.device, with_tower: bool
+    source: ModelFiles, outputs: int | None, device: torch.device, with_tower: bool
 ) -> tuple[Any, set[str]]:
     """Does what `load_model` does, but quantizes the body's linear layers one by one as they reach the device.
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from datamodules.resume.record import NOTES
-from datamodules.text.pretrained import Pretrained
+from datamodules.resume.run_record import NOTES
+from datamodules.text.model_files import ModelFiles
 from packlight.errors import PacklightError, first_line
-from packlight.view import matrix_of
+from packlight.model_view import matrix_of
 from tasks.weights.loading import FILE_ERRORS, weights_digest
 from tasks.weights.lora import ADAPTER, plain_name, untie_if_adapted
-from tasks.weights.vocabulary import add_rows, row_count, token_layers, untie
+from tasks.weights.token_embeddings import add_rows, row_count, token_layers, untie
 
 PREFIX = "base_model.model."
 """What PEFT puts before every name in an adapter's file."""
@@ -28,7 +28,7 @@ _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "target_p
 
 
 class StoredAdapter:
-    def __init__(self, source: Pretrained) -> None:
+    def __init__(self, source: ModelFiles) -> None:
         from peft import PeftConfig, load_peft_weights  # Slow to import.
 
         self._source, self._notes = source, source.read_json(NOTES)

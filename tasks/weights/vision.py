@@ -7,13 +7,13 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
-from datamodules.text.pretrained import Pretrained
+from datamodules.text.model_files import ModelFiles
 
 Vision = Literal["", "frozen", "projector", "all"]
 """What a run trains of a model's parts for images. It is empty if the run has no images, and so needs no such parts."""
 
 
-def is_for_whole_model(source: Pretrained) -> bool:
+def is_for_whole_model(source: ModelFiles) -> bool:
     """Whether this is an adapter whose weights are named as in a model that has its vision tower."""
     if not (source.adapter_config and (file := source.file("adapter_model.safetensors"))):
         return False

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from packlight import attention, layouts, proof
-from packlight.view import ModelView
+from packlight import attention, exactness_proof, layouts
+from packlight.model_view import ModelView
 from tests.meters import Calls
 
 
@@ -133,8 +133,8 @@ def test_a_fused_kernel_is_used_only_if_it_is_right_on_long_runs_in_both_directi
     tiny, monkeypatch, log, kernel, fault
 ):
     monkeypatch.setattr(attention, "varlen_attn", kernel)
-    monkeypatch.setattr(proof, "_FUSED_DEVICES", ("cpu",))
+    monkeypatch.setattr(exactness_proof, "_FUSED_DEVICES", ("cpu",))
     model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16)
     with torch.inference_mode():
-        verdict = proof.Proof(ModelView(model)).verdict("shared", 128)
+        verdict = exactness_proof.Proof(ModelView(model)).verdict("shared", 128)
     assert not verdict.fault and verdict.fused == (not fault) and fault in log.text, log.text

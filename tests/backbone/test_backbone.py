@@ -24,10 +24,10 @@ from transformers import (
 )
 
 from datamodules import Collator, CriticDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, Tokens
-from packlight import compiling, proof, routes
+from packlight import compiling, exactness_proof, routes
 from packlight.batches import Padding
+from packlight.model_view import ModelView
 from packlight.sequences import move_batch, repadded
-from packlight.view import ModelView
 from tasks import Backbone
 from tasks.weights.loading import remove_dropout
 from tests.families import FAMILIES
@@ -194,8 +194,10 @@ def test_a_first_step_under_autocast_gives_every_weight_a_gradient(tiny):
 
 
 def test_the_proof_runs_once_for_each_model_and_precision(tiny, monkeypatch):
-    probes, verdict = [], proof._Probe.verdict
-    monkeypatch.setattr(proof._Probe, "verdict", lambda self, form: probes.append(form) or verdict(self, form))
+    probes, verdict = [], exactness_proof._Probe.verdict
+    monkeypatch.setattr(
+        exactness_proof._Probe, "verdict", lambda self, form: probes.append(form) or verdict(self, form)
+    )
     model, batch = AutoModelForCausalLM.from_pretrained(tiny), batch_of(tiny, packing="shared")[0]
     state = torch.get_rng_state()
     for dtype in (torch.float32, torch.float32, torch.bfloat16):
@@ -314,7 +316,7 @@ def test_a_head_of_zeros_does_not_blind_the_proof(tiny, monkeypatch):
     model.score.weight.data.zero_()
     tree = routes.tree
     monkeypatch.setattr(routes, "tree", lambda *args: tree(*args).flip(1))
-    assert "its outputs differ" in proof.Proof(ModelView(model)).verdict("shared", 64).fault
+    assert "its outputs differ" in exactness_proof.Proof(ModelView(model)).verdict("shared", 64).fault
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -328,7 +330,10 @@ def test_running_out_of_memory_is_no_verdict_on_the_model(tiny, monkeypatch, dev
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(routes, "tree", fail)
         backbone.logprobs(batch)
-    assert backbone.logprobs(batch).shape == (8,) and not proof.Proof(ModelView(backbone)).verdict("shared", 64).fault
+    assert (
+        backbone.logprobs(batch).shape == (8,)
+        and not exactness_proof.Proof(ModelView(backbone)).verdict("shared", 64).fault
+    )
 
 
 def test_the_other_readings_equal_stock_ones(tiny):

@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import rotate_half
 
 from datamodules import PreferenceDM
-from packlight import proof, routes
-from packlight.view import ModelView
+from packlight import exactness_proof, routes
+from packlight.model_view import ModelView
 from tasks import Backbone
 from tests.helpers import distance, gradients, pairs, sequences_of, stock_logprobs
 
@@ -92,7 +92,7 @@ def test_a_sound_kernel_is_kept(tiny, hub):
 
 
 def test_the_proof_asks_the_hub_for_nothing_and_restores_modes_through_train(tiny, hub):
-    class Watchful(torch.nn.Identity):
+    class Watchful(torch.nn.StepOrder):
         def train(self, mode=True):
             self.told = mode
             return super().train(mode)
@@ -102,7 +102,7 @@ def test_the_proof_asks_the_hub_for_nothing_and_restores_modes_through_train(tin
     model.train().model.layers[0].eval()
     modes = [module.training for module in model.modules()]
     hub("SiLU", ConnectionError("the hub is out of reach"))
-    assert not proof.Proof(ModelView(model)).verdict("shared", 64).fault
+    assert not exactness_proof.Proof(ModelView(model)).verdict("shared", 64).fault
     assert [module.training for module in model.modules()] == modes and model.model.watchful.told and model.use_kernels
 
 
@@ -114,5 +114,5 @@ def test_an_error_from_the_network_or_the_stock_model_is_no_verdict(tiny, monkey
     model = AutoModelForCausalLM.from_pretrained(tiny).train()
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="could not be loaded"):
         patch.setattr(routes, where, fail)
-        proof.Proof(ModelView(model)).verdict("shared", 64)
-    assert model.training and not proof.Proof(ModelView(model)).verdict("shared", 64).fault
+        exactness_proof.Proof(ModelView(model)).verdict("shared", 64)
+    assert model.training and not exactness_proof.Proof(ModelView(model)).verdict("shared", 64).fault

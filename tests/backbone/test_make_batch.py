@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from datamodules import PacklightError, make_batch
-from packlight import heads
+from packlight import head_outputs
 from tasks import Backbone
 from tests.helpers import LAYOUTS, distance, gradients
 
@@ -26,7 +26,7 @@ def test_logprobs_entropies_and_gradients_are_the_stock_ones_in_input_order(tiny
     (expected * weights).sum().backward()
     theirs = gradients(model)
 
-    monkeypatch.setitem(heads._CHUNK_LOGITS, "cpu", 4 * model.config.vocab_size)
+    monkeypatch.setitem(head_outputs._CHUNK_LOGITS, "cpu", 4 * model.config.vocab_size)
     backbone, batch = Backbone(model, forward_tokens=forward_tokens), make_batch(IDS, TARGETS, packing=packing)
     got = torch.stack(backbone.token_logprobs_and_entropy(batch, temperature=0.7))
     (got * weights).sum().backward()

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import ArenaDM, CriticDM, FeedbackDM, GroupDM, PacklightError, PreferenceDM
 from tasks import RewardModel
-from tasks.evaluation.intervals import wilson_interval
+from tasks.evaluation.confidence_intervals import wilson_interval
 from tests.cli.flags import task_flags
 from tests.helpers import (
     examples,

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from datamodules import Example, GroupDM, PreferenceDM, Row, SupervisedDM
-from packlight.view import ModelView
+from packlight.model_view import ModelView
 from tasks.backbone.sampling import Sampling, generate
 from tests.cli.flags import LAST, RUN
 from tests.families import FAMILIES

@@ -8,7 +8,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from datamodules.core.writing import replacing
+from datamodules.core.atomic_writes import replacing
 from tests.cli.flags import LAST, RUN
 from tests.helpers import metric, pair_flags, user
 

@@ -12,12 +12,12 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PacklightError, PreferenceDM
-from datamodules.resume.arguments import arguments_of
+from datamodules.resume.init_args import arguments_of
 from tasks import DPO, RewardModel
 from tasks.cli import main
-from tasks.cli.overview import COMMANDS
+from tasks.cli.top_level_help import COMMANDS
 from tasks.commands.trainer import Commands
-from tasks.training.pairing import data_classes, model_classes
+from tasks.training.class_lookup import data_classes, model_classes
 from tests.helpers import (
     ROOT,
     SMOL,

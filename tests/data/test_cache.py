@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from datamodules import PacklightError, PreferenceDM
-from datamodules.core.writing import explained
+from datamodules.core.atomic_writes import explained
 from datamodules.preference import PreferenceDataset
-from datamodules.preparing import parts
+from datamodules.preparing import cache_parts
 from tasks import DPO
 from tasks.reference.logprobs import ReferencePass
 from tests.helpers import TEMPLATES, distance, examples, fit, pairs, plain, save_tiny, write_jsonl
@@ -46,7 +46,7 @@ def test_only_what_changes_an_example_misses_the_cache(tiny, tmp_path, monkeypat
 def test_workers_give_the_same_examples_and_the_first_error(tiny, monkeypatch):
     rows = pairs(50)
     alone = plain(examples(PreferenceDM, rows, model_name=tiny, cache_dir="one")[0])
-    monkeypatch.setattr(parts, "_CHUNK_CHARS", 300)
+    monkeypatch.setattr(cache_parts, "_CHUNK_CHARS", 300)
     assert plain(examples(PreferenceDM, rows, model_name=tiny, cache_dir="many")[0]) == alone
     rows[30] = rows[45] = {}
     with pytest.raises(PacklightError, match="row 30"):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from datamodules import GroupDM, PacklightError, PreferenceDM, SupervisedDM
-from datamodules.text.template import Template
+from datamodules.text.reply_masks import Template
 from tasks import SFT
 from tests.data.test_templates import ORIGINALS, conversation
 from tests.helpers import (

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import FeedbackDM, GroupDM, Needs, PacklightError, PreferenceDM
-from datamodules.preparing.grouping import _groups
+from datamodules.preparing.row_groups import _groups
 from tests.data.test_reading import table
 from tests.helpers import (
     TEMPLATES,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import datamodules as d
-from datamodules.resume.record import RunRecord
+from datamodules.resume.run_record import RunRecord
 from datamodules.splitting.holdout import Holdout
 from tasks import DPO, SFT, Backbone, RewardModel, add_reference
 from tests.cli.flags import LAST, RUN

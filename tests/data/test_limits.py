@@ -14,10 +14,10 @@ import pytest
 from pyarrow import feather
 
 from datamodules import PacklightError, SupervisedDM
-from datamodules.formats import spellings
-from datamodules.sources import arrow_batches, limits, tables
-from datamodules.sources.cells import MAX_ROW_CHARS, TOO_LARGE
-from datamodules.sources.rules import Rules
+from datamodules.formats import column_names
+from datamodules.sources import arrow_batches, decompression_limits, tables
+from datamodules.sources.cell_values import MAX_ROW_CHARS, TOO_LARGE
+from datamodules.sources.column_options import Rules
 from datamodules.sources.source import resolve
 from tests.helpers import assistant, examples, shared, user
 
@@ -61,11 +61,11 @@ def test_only_the_row_with_a_retyped_argument_is_bad(form):
 
 def test_every_spelling_of_a_call_is_searched():
     call = {"name": "f", "arguments": {"x": 1.0}}
-    parts = [kind for kind, meaning in spellings.PART_KINDS.items() if meaning == "call"]
+    parts = [kind for kind, meaning in column_names.PART_KINDS.items() if meaning == "call"]
     messages = [
-        *({key: [call]} for key in spellings.CALL_KEYS),
-        *({"tool_calls": [{"name": "f", key: {"x": Decimal("1.5")}}]} for key in spellings.ARGUMENT_KEYS),
-        *({key: role, "content": call} for key in spellings.ROLE_KEYS for role in spellings.CALL_ROLES),
+        *({key: [call]} for key in column_names.CALL_KEYS),
+        *({"tool_calls": [{"name": "f", key: {"x": Decimal("1.5")}}]} for key in column_names.ARGUMENT_KEYS),
+        *({key: role, "content": call} for key in column_names.ROLE_KEYS for role in column_names.CALL_ROLES),
         *({"content": [part]} for kind in parts for part in ({"type": kind, **call}, {kind: call})),
         {"parts": [{"functionCall": {"name": "f", "args": {"x": datetime(2030, 1, 2)}}}]},
     ]
@@ -157,8 +157,8 @@ def test_blank_lines_are_limited_unless_rows_keep_up_with_them(monkeypatch, name
             file.write((top + text + end).encode())
         return records(name)
 
-    monkeypatch.setattr(limits, "MAX_BLANK_LINES", 100)
-    monkeypatch.setattr(limits, "MAX_BLANK_CHARS", 1000)
+    monkeypatch.setattr(decompression_limits, "MAX_BLANK_LINES", 100)
+    monkeypatch.setattr(decompression_limits, "MAX_BLANK_CHARS", 1000)
     assert len(read(row + blank * 100)) == 1 and len(read((row + blank * 3) * 500)) == 500
     for text in (row + blank * 200, (row + blank * 90) * 3, row + " " * 2000 + blank):
         with pytest.raises(PacklightError, match=r"line \d+: the file has more blank lines than the limit"):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import PreferenceDM
-from datamodules.batching.plan import BudgetPlan, CountPlan, Pool
+from datamodules.batching.epoch_plan import BudgetPlan, CountPlan, Pool
 from packlight import layouts
 from packlight.layouts import fitting_bounds
 from tests.helpers import pairs

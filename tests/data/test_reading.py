@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import CriticDM, PacklightError, PreferenceDM, SupervisedDM
-from datamodules.sources import files
-from datamodules.sources.cells import MAX_ROW_CHARS
+from datamodules.sources import text_files
+from datamodules.sources.cell_values import MAX_ROW_CHARS
 from tests.distributed.processes import run
 from tests.helpers import assistant, examples, pairs, plain, text_of, trained_text, user, write_jsonl
 from tests.tasks_table import TASKS
@@ -179,8 +179,8 @@ def test_json_rows_may_straddle_the_readers_blocks(tmp_path, monkeypatch):
     rows = [{**row, "x": [True, None, -1.5e3, "é"]} for row in pairs(30)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     for block in (3, 7, 50, 101):
-        monkeypatch.setattr(files, "_BLOCK", block)
-        records = list(files.read_text_file(tmp_path / "a.json", "a.json", ()))
+        monkeypatch.setattr(text_files, "_BLOCK", block)
+        records = list(text_files.read_text_file(tmp_path / "a.json", "a.json", ()))
         assert [json.loads(record.text) for record in records] == rows
         assert [record.line for record in records] == list(range(2, 2 + 11 * 30, 11))
 

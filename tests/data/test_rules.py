@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 from datamodules import ArenaDM, CriticDM, GroupDM, PacklightError, PreferenceDM, ProcessRewardDM, SupervisedDM
-from datamodules.sources import files
+from datamodules.sources import text_files
 from tasks import DPO
 from tests.cli.flags import LAST, RUN
 from tests.data.test_reading import table
@@ -202,8 +202,8 @@ def test_a_weight_applies_to_a_glob_as_a_whole(tiny):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tiny, monkeypatch):
-    path, read = write_jsonl("a.jsonl", pairs(3)), files._rows_of_json
-    monkeypatch.setattr(files, "_rows_of_json", lambda *args: write_jsonl(path, pairs(4)) and read(*args))
+    path, read = write_jsonl("a.jsonl", pairs(3)), text_files._rows_of_json
+    monkeypatch.setattr(text_files, "_rows_of_json", lambda *args: write_jsonl(path, pairs(4)) and read(*args))
     with pytest.raises(PacklightError, match=r"a\.jsonl changed while it was being read"):
         examples(PreferenceDM, path, model_name=tiny, cache_dir="cache")
     assert [file for file in Path("cache").iterdir() if file.is_dir()] == []

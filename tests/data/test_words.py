@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from datamodules.text.words import WordMemo, splits_before_words
+from datamodules.text.word_cache import WordMemo, splits_before_words
 from tests.helpers import read_jsonl, shared, tokenizer_name
 
 BITS = [

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import GroupDM, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
-from packlight.view import ModelView
+from packlight.model_view import ModelView
 from tasks import DPO, SFT, Backbone, Distill, RewardModel, ShardedStrategy
 from tasks.commands.trainer import Commands
 from tasks.weights.sharding import shard

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from packlight import routes, savings, share_prefixes
-from packlight.patching import replaced
+from packlight.attribute_patches import replaced
 from tests.backbone.trainers import padded
 from tests.helpers import distance, gradients, perturb
 

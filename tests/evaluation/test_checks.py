@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tasks.runs import report as run_report
+from tasks.runs import html_report as run_report
 from tests.cli.flags import LAST, RUN
 from tests.helpers import groups, metric, pair_flags, pairs, read_jsonl, sample, save_classifier, user, write_jsonl
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from tasks import BaseTask, Outcome, RewardModel, target_counts
 from tasks.cli import main
-from tasks.weights.blueprint import Blueprint
+from tasks.weights.model_spec import ModelSpec
 from tests.cli.flags import task_flags
 from tests.distributed.processes import TRAIN, run
 from tests.helpers import GPT2, assistant, pairs, read_jsonl, save_classifier, save_tiny, user, write_jsonl
@@ -204,8 +204,8 @@ def test_one_model_is_in_memory_at_a_time_and_progress_is_shown(cli, runs, monke
         )
 
     gc.collect()
-    build, before, seen = Blueprint.build, count(), []
-    monkeypatch.setattr(Blueprint, "build", lambda self: seen.append(count() - before) or build(self))
+    build, before, seen = ModelSpec.build, count(), []
+    monkeypatch.setattr(ModelSpec, "build", lambda self: seen.append(count() - before) or build(self))
     compared(cli, runs["weak"], runs["strong"], held_out(2))
     compared(cli, runs["base"], runs["dpo"], held_out(2), "--judge", runs["strong"], "--max_new_tokens=2")
     assert seen == [0] * 7 and "answers the prompts" in log.text and "scores the answers" in log.text

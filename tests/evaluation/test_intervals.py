@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torchmetrics.functional import spearman_corrcoef
 
 from datamodules import PreferenceDM
-from tasks.evaluation.comparison import Comparison, Pairing, _signs_by_holm
-from tasks.evaluation.intervals import (
+from tasks.evaluation.comparison import Comparison, PairedExamples, _signs_by_holm
+from tasks.evaluation.confidence_intervals import (
     Estimate,
     _student,
     average,
@@ -20,8 +20,8 @@ from tasks.evaluation.intervals import (
     mean_of,
     wilson_interval,
 )
-from tasks.evaluation.judging import length_controlled
-from tasks.evaluation.table import Table
+from tasks.evaluation.example_metrics import Table
+from tasks.evaluation.win_rates import length_controlled
 from tests.helpers import assistant, user
 
 SIZES = {
@@ -85,7 +85,7 @@ def test_the_same_holds_from_rows_of_text_through_the_tables_of_test_and_compare
     for _ in range(600):
         right = [outcomes(rng, clusters, chance) for chance in (0.6, 0.7)]
         tables = [Table(split, np.ones(len(rows), bool), {"accuracy": np.c_[own, np.ones(len(rows))]}) for own in right]
-        comparison, pairing = Comparison("a", "b"), Pairing(tables, [(b"", "conversation")] * 2)
+        comparison, pairing = Comparison("a", "b"), PairedExamples(tables, [(b"", "conversation")] * 2)
         comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], lambda name: True)
         compared = comparison.metrics["accuracy"]
         found.append(
@@ -176,7 +176,7 @@ def test_two_equally_accurate_models_get_a_false_verdict_in_about_5_percent_of_r
         chances = rng.beta(4, 2, len(rows))
         tables = [Table(split, ones > 0, {"accuracy": np.c_[rng.random(len(rows)) < chances, ones]}) for _ in "ab"]
         comparison = Comparison("a", "b", {"accuracy": True}, answer_metric="accuracy")
-        pairing = Pairing(tables, [np.zeros(0, int)] * 2)
+        pairing = PairedExamples(tables, [np.zeros(0, int)] * 2)
         comparison.add(pairing, [pairing.figures(0), pairing.figures(1)], lambda name: name == "accuracy")
         subsets = {figures["accuracy"]["verdict"] for figures in comparison.subsets.values()}
         found.append([comparison.answer["verdict"] != "no clear difference", subsets != {"no clear difference"}])

@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.integrations import deepspeed
 
 from datamodules import PacklightError
-from packlight.patching import replaced
+from packlight.attribute_patches import replaced
 from tasks import Scorer
 from tests.backbone.trainers import build
 from tests.helpers import groups, pairs, perturb, read_jsonl, rollouts, sample, write_jsonl

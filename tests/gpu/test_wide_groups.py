@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from packlight import Backbone, in_place, make_batch, share_prefixes
+from packlight import Backbone, cuda_attention, make_batch, share_prefixes
 from packlight.attention import Paths, tree_attention
 from packlight.layouts import arrange
 from packlight.sequences import to_device
@@ -130,7 +130,7 @@ def test_keys_are_gathered_if_reading_in_place_fails_its_check(monkeypatch, log,
         if fault == "an error":
             raise RuntimeError("This operator has changed.")
 
-    monkeypatch.setattr(in_place, "_put", put)
+    monkeypatch.setattr(cuda_attention, "_put", put)
     stock, (ids, targets) = loaded(), tree((1, 100), (8, 5))
     ours = copy.deepcopy(stock).cuda()
     with torch.autocast("cuda", torch.bfloat16), Keys() as meter:

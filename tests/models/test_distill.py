@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import FeedbackDM, GroupDM, PacklightError, PretokenizedDM, SupervisedDM, make_batch
-from packlight import heads
+from packlight import head_outputs
 from tasks import Backbone, Distill
 from tests.cli.flags import LAST, RUN
 from tests.helpers import GPT2, LAYOUTS, distance, fit, gradients, groups, metric, sample, save_tiny, thumbs, validate
@@ -59,7 +59,7 @@ def check_step(module, data, student, teacher, k, select=lambda example: range(l
     ],
 )
 def test_the_loss_and_its_gradient_are_the_formulas(tiny, teacher, layout, options, monkeypatch):
-    monkeypatch.setitem(heads._CHUNK_LOGITS, "cpu", 2000 * 37)
+    monkeypatch.setitem(head_outputs._CHUNK_LOGITS, "cpu", 2000 * 37)
     data = SupervisedDM(tiny, sample("supervised")[:6], val_fraction=0, packing=layout)
     check_step(Distill(teacher_name=teacher, **options), data, tiny, teacher, options.get("top_k", 32))
 
@@ -144,7 +144,7 @@ def test_the_teacher_runs_once_into_a_small_cache_and_a_run_resumes(shallow, tea
 
 
 def test_memory_does_not_grow_as_targets_times_vocabulary(shallow, monkeypatch):
-    monkeypatch.setitem(heads._CHUNK_LOGITS, "cpu", 2000 * 16)
+    monkeypatch.setitem(head_outputs._CHUNK_LOGITS, "cpu", 2000 * 16)
     backbone = Backbone(AutoModelForCausalLM.from_pretrained(shallow))
 
     def step(count):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from datamodules import PacklightError, PreferenceDM
-from packlight import heads
+from packlight import head_outputs
 from tasks import DPO, RewardModel
 from tests.families import FAMILIES
 from tests.helpers import (
@@ -85,16 +85,18 @@ def test_the_steps_of_a_model_that_pads_again_are_those_of_a_padded_layout(token
 
 
 def test_a_head_that_the_shortcut_gets_wrong_runs_the_stock_way(tmp_path, tokenizer, monkeypatch, log):
-    monkeypatch.setattr(heads, "_scaled", lambda config, logits: logits)
+    monkeypatch.setattr(head_outputs, "_scaled", lambda config, logits: logits)
     compare_with_stock(save_tiny(tmp_path / "model", tokenizer, "granite", logits_scaling=4.0))
     assert "one at a time" in log.text
 
 
 def test_the_projection_runs_in_chunks_on_targets_only(tiny, monkeypatch):
-    monkeypatch.setitem(heads._CHUNK_LOGITS, "cpu", 2000 * 16)
+    monkeypatch.setitem(head_outputs._CHUNK_LOGITS, "cpu", 2000 * 16)
     heights = []
-    scored = heads.score_targets
-    monkeypatch.setattr(heads, "score_targets", lambda logits, *a: heights.append(len(logits)) or scored(logits, *a))
+    scored = head_outputs.score_targets
+    monkeypatch.setattr(
+        head_outputs, "score_targets", lambda logits, *a: heights.append(len(logits)) or scored(logits, *a)
+    )
     batch = compare_with_stock(tiny)
     assert max(heights) <= 16 < len(batch["target_ids"]) < batch["shared_ids"].numel()
 

@@ -7,9 +7,9 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from datamodules import GroupDM, PacklightError, PreferenceDM
 from packlight import routes
-from packlight.view import ModelView
+from packlight.model_view import ModelView
 from tasks import DPO, Outcome, RewardModel
-from tasks.training import memory as memory_budget
+from tasks.training import forward_tokens as memory_budget
 from tests.families import FAMILIES
 from tests.helpers import LAYOUTS, distance, fit, pair_flags, pairs, save_tiny, trainer, wide_group
 from tests.meters import cost

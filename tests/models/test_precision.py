@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
-from packlight import attention, proof
+from packlight import attention, exactness_proof
 from tasks import DPO, SFT, RewardModel
 from tasks.training import adamw_bf16
 from tasks.training.adamw_bf16 import AdamWForBf16
@@ -226,7 +226,7 @@ def test_every_default_adapter_of_a_quantized_hybrid_gets_a_gradient(tokenizer, 
 def test_a_quantized_model_in_float32_does_not_inherit_the_half_precision_kernel(shallow, monkeypatch):
     seen = []
     monkeypatch.setattr(attention, "varlen_attn", lambda q, *a, **k: seen.append(q.dtype) or plain_varlen(q, *a, **k))
-    monkeypatch.setattr(proof, "_FUSED_DEVICES", ("cpu",))
+    monkeypatch.setattr(exactness_proof, "_FUSED_DEVICES", ("cpu",))
     module = RewardModel(lora_rank=2, quantize="nf4")
     fit(module, PreferenceDM(shallow, pairs(2)), precision="bf16-mixed")
     predict(module, PreferenceDM(shallow, predict_data=pairs(2)))

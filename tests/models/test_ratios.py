@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 
 from datamodules import GroupDM, PacklightError
 from tasks import GRPO
-from tasks.reference import ratios
+from tasks.reference import rollout_ratio_check
 from tests.helpers import SMOL, fit, perturb, read_jsonl, save_tiny, shared
 
 
@@ -73,8 +73,8 @@ def test_sound_rollouts_are_not_refused(shallow, sampler):
 
 
 def test_the_verdict_rests_on_all_ranks_tokens_that_brought_log_probs(monkeypatch):
-    monkeypatch.setattr(ratios, "gathered", lambda sums: [sums, sums])
-    check, stored = ratios.RatioCheck(), torch.tensor([-1.0] * 12 + [torch.nan] * 500)
+    monkeypatch.setattr(rollout_ratio_check, "gathered", lambda sums: [sums, sums])
+    check, stored = rollout_ratio_check.RatioCheck(), torch.tensor([-1.0] * 12 + [torch.nan] * 500)
     check.add({"sampled_logprobs": stored, "filler": False}, torch.where(stored.isnan(), 1, 0.85))
     check.add({"sampled_logprobs": stored, "filler": True}, torch.ones(512))
     with pytest.raises(PacklightError, match=r"24 tokens, the mean ratio is 0\.85 "):

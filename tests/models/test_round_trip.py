@@ -19,7 +19,7 @@ from transformers import (
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
 from tasks import DPO, SFT, RewardModel
-from tasks.checkpoints.forms import Merged
+from tasks.checkpoints.export_formats import MergedModel
 from tests.helpers import fit, pairs, predict, read_jsonl, save_tiny, stock_logprobs, trainer
 from tests.tasks_table import TASKS
 
@@ -170,13 +170,13 @@ def test_the_command_has_let_go_of_the_trained_weights_when_it_loads_the_export(
     fitting.fit(RewardModel(**options), PreferenceDM(name, pairs(2)))
     fitting.save_checkpoint("a.ckpt")
     del fitting
-    alive, load = [], Merged.load
+    alive, load = [], MergedModel.load
 
     def counting(*args):
         alive.append(sum(type(own) is torch.nn.Parameter and 52 in own.shape for own in gc.get_objects()))
         return load(*args)
 
-    monkeypatch.setattr(Merged, "load", counting)
+    monkeypatch.setattr(MergedModel, "load", counting)
     cli("export", "--ckpt_path=a.ckpt", "--output=out")
     assert alive == [0]
 

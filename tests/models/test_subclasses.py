@@ -38,13 +38,13 @@ def test_ones_own_task_generates_as_the_stock_model_does(tiny, tokenizer, packin
 
 
 def test_ones_own_task_scores_its_generations(tiny):
-    class Scored(QuestionsDM):
+    class EvaluatedModel(QuestionsDM):
         def generation_metrics(self, batch, generations):
             return {"letters": [len(text) for text in generations]}
 
     module = SFT(max_new_tokens=3)
-    lengths = [len(result["generation"]) for result in predict(module, Scored(tiny, predict_data=pairs(3)))]
-    (metrics,) = trainer().test(module, Scored(tiny, test_data=pairs(3)), verbose=False)
+    lengths = [len(result["generation"]) for result in predict(module, EvaluatedModel(tiny, predict_data=pairs(3)))]
+    (metrics,) = trainer().test(module, EvaluatedModel(tiny, test_data=pairs(3)), verbose=False)
     assert metrics["test/letters"] == pytest.approx(sum(lengths) / 3)
     with pytest.raises(PacklightError, match="override generation_metrics"):
         trainer().test(module, QuestionsDM(tiny, test_data=pairs(3)))

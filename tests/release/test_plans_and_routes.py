@@ -20,8 +20,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import datamodules
 from datamodules import PreferenceDM
-from datamodules.resume import released_splits
-from datamodules.resume.record import RunRecord
+from datamodules.resume import legacy_holdout
+from datamodules.resume.run_record import RunRecord
 from tasks import DPO, RewardModel
 from tests.helpers import fit, metric, predict, read_jsonl, write_jsonl
 
@@ -204,7 +204,7 @@ def test_rows_that_a_run_dropped_for_its_test_data_do_not_join_its_held_out_rows
     options = record.data.arguments_for(cls := getattr(datamodules, record.data.class_path.rpartition(".")[2]))
     tested = next(row for number, row in enumerate(read_jsonl("rows.jsonl")) if number not in held)
     data = cls(**options | {"test_data": [tested], "exclude": [{"prompt": "Nothing like it"}]})
-    openings = data.prepared_splits.other_keys(data.prepared_splits["test"], released_splits.openings_of)[0]
+    openings = data.prepared_splits.other_keys(data.prepared_splits["test"], legacy_holdout.openings_of)[0]
     known = np.frombuffer(record.trained_conversations, "<u8")
     rest = known[~np.isin(known, openings & ~np.uint64(3))]
     assert len(rest) < len(known)

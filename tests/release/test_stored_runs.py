@@ -14,7 +14,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import PreferenceDM
-from datamodules.resume.record import Identity, RunRecord
+from datamodules.resume.run_record import RunRecord, StepOrder
 from tasks import DPO
 from tests.helpers import ROOT, distance, fit, metric, read_jsonl, write_jsonl
 
@@ -190,7 +190,7 @@ def test_a_run_of_the_second_release_is_refused_on_other_data(cli):
 def test_the_sentences_of_the_second_format_become_fields(order, global_batch, options):
     checkpoint = torch.load(ROOT / "tests/fixtures/format-2/run/last.ckpt")
     checkpoint["PreferenceDM"]["identity"].update(order=order, global_batch=global_batch, data="digest")
-    expected = Identity("digest", seed=0, per_step=2, max_tokens=300, multiple=1, **options)
+    expected = StepOrder("digest", seed=0, per_step=2, max_tokens=300, multiple=1, **options)
     assert RunRecord.read(checkpoint).progress["PreferenceDM"].identity == expected
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from datamodules import PacklightError, SupervisedDM
-from datamodules.preparing.exclusion import Exclusion
-from datamodules.preparing.workers import available_cores, mapped
+from datamodules.preparing.benchmark_exclusion import Exclusion
+from datamodules.preparing.worker_pool import available_cores, mapped
 from datamodules.sources.source import Source
 from tests.helpers import examples, shared, write_jsonl
 

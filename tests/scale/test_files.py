@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import FeedbackDM, GroupDM, PacklightError, PreferenceDM
-from datamodules.preparing import parts
-from datamodules.preparing.runner import TaskRunner
-from datamodules.report.line_files import write_lines
+from datamodules.preparing import cache_parts
+from datamodules.preparing.task_runner import TaskRunner
+from datamodules.report.jsonl_and_parquet import write_lines
 from datamodules.sources import arrow
 from tests.cli.test_generate import sampled
 from tests.helpers import assistant, examples, groups, pairs, plain, read_jsonl, rollouts, thumbs, user, write_jsonl
@@ -73,7 +73,7 @@ def test_only_new_and_changed_files_are_prepared(shallow, monkeypatch, data_clas
 def test_workers_that_take_whole_files_give_the_same_and_the_first_error(shallow, monkeypatch):
     rows = pairs(60)
     alone = plain(examples(PreferenceDM, rows, model_name=shallow)[0])
-    monkeypatch.setattr(parts, "_CHUNK_CHARS", 300)
+    monkeypatch.setattr(cache_parts, "_CHUNK_CHARS", 300)
     assert (
         plain(examples(PreferenceDM, shards(rows, [4, 8, 12, 50, 55]), model_name=shallow, cache_dir="many")[0])
         == alone

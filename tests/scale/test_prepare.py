@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
-from datamodules.preparing.prepared import PreparedFolder, _checksum
+from datamodules.preparing.prepared_folder import PreparedFolder, _checksum
 from datamodules.preparing.splits import Splits
 from packlight.ranks import Log
 from tasks import DPO

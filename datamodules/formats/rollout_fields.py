@@ -1,0 +1,224 @@
+"""What a sampler records beside an answer's text: the ids that it drew, their log-probs, and whether it was cut off."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.core.errors import BadRow
+from datamodules.formats.column_names import Spellings
+from datamodules.formats.finish_reasons import Stop, is_cut_off, is_listed, read_stops, unfinished_field
+from datamodules.formats.padded_rollouts import remove_padding
+from datamodules.formats.prompts import has_prompt
+from datamodules.formats.serving_engines import open_response
+from datamodules.formats.typed_messages import Message, as_dicts, as_turns, as_typed
+from datamodules.sources.cell_values import brief
+from datamodules.sources.row import Row
+
+Ids = NDArray[np.int64]
+_ROUNDING = 1e-3
+_LEAST_LOGPROB = math.log(2**-64)
+"""No sampler draws a token that is less likely, so a lower value is a placeholder, such as vLLM's -9999."""
+_NOT_FINITE = ("-inf", "-infinity", "nan")
+
+
+class Sample(NamedTuple):
+    field: str
+    """Where the ids stand in the row, for a message."""
+    ids: Ids
+    is_drawn: NDArray[np.bool_]
+    """False for ids that the model did not draw, such as padding or a tool's answer."""
+    logprobs: NDArray[np.float32]
+    """They are NaN where the row has none, and the run then computes them."""
+    temperature: float
+    """That of the log-probs, which is 1 for a greedy answer."""
+    stop: Stop
+
+
+def assume_text(row: Row, is_item: bool = False) -> None:
+    """Gives a row that has only ids their numbers in place of its text, so that it has a shape like any other."""
+    open_response(row)
+    remove_padding(row)
+    if not row.mentions(*Spellings.SAMPLED_IDS, *Spellings.PROMPT_IDS):
+        return
+    answers = (*Spellings.LISTS, *Spellings.COMPLETION, *Spellings.CONVERSATION, *Spellings.CHOSEN)
+    others = ("text", "answer", "content") * is_item
+    if row.has(*Spellings.SAMPLED_IDS) and row.peek(*answers, *others) is None:
+        with row.peeking():
+            ids = row.items(*Spellings.SAMPLED_IDS)
+        row.assume(*(("completions", list(map(_spelled, ids))) if _is_nested(ids) else ("completion", _spelled(ids))))
+    has_answers = is_item or row.has(*Spellings.SAMPLED_IDS, *Spellings.LISTS)
+    if has_answers and not is_item and not has_prompt(row) and row.has(*Spellings.PROMPT_IDS):
+        with row.peeking():
+            row.assume("prompt", _spelled(row.items(*Spellings.PROMPT_IDS)))
+
+
+def read_samples(row: Row) -> tuple[list[Sample], bool]:
+    """The samples that a row has ids of, and whether it lacks their text. Its answers may be objects that hold them."""
+    if _has_ids(row):
+        return _samples_in(row, row, ""), not row.assumed.isdisjoint(("completion", "completions"))
+    field, _, listed = row.locate(*Spellings.LISTS)
+    samples, lacks_text = list[Sample](), False
+    items = row.items(field) if isinstance(listed, list) or str(listed)[:2] == "[{" else []
+    for at, cells in enumerate(items):
+        if not isinstance(cells, dict):
+            continue
+        assume_text(item := row.within(field, cells), is_item=True)
+        if item.has(*Spellings.SAMPLED_IDS):
+            found = _samples_in(item, row, f"{field}[{at}].")
+            if row.mentions(*Spellings.FINISH_REASON, *Spellings.STOP):  # The row may say how each answer ended.
+                stop = read_stops(row, len(items))[at]
+                found = [sample if sample.stop != Stop() else sample._replace(stop=stop) for sample in found]
+            samples, lacks_text = samples + found, lacks_text or bool(item.assumed)
+    return samples, lacks_text
+
+
+def read_prompt_ids(row: Row) -> Ids | None:
+    """They come without any padding that a `prompt_mask` marks."""
+    if not row.has(*Spellings.PROMPT_IDS):
+        return None
+    ids = _ids(row.require(*Spellings.PROMPT_IDS)[0], row.items(*Spellings.PROMPT_IDS))
+    return ids[_aligned(row, ("prompt_mask",), [ids], "")[0] != 0]
+
+
+def is_from_generate(row: Row) -> bool:
+    return all(map(row.has_column, ("row", "unfinished", "temperature", "prompt_ids")))
+
+
+def _has_ids(row: Row) -> bool:
+    """Beside a row's text, a column such as `response_ids` may hold the answers' names, which are not read."""
+    field, _, value = row.locate(*Spellings.SAMPLED_IDS)
+    if not row.has(*Spellings.SAMPLED_IDS) or field == "completion_ids" or row.assumed or row.maps(field):
+        return row.has(*Spellings.SAMPLED_IDS)
+    with suppress(BadRow):
+        cells = row.parse(value, field) if isinstance(value, str) else value
+        return isinstance(cells, list) and (_is_nested(cells) or _ids(field, cells) is not None)
+    return False
+
+
+def _samples_in(owner: Row, row: Row, prefix: str) -> list[Sample]:
+    """The `owner` is the row, or an object in its list of answers."""
+    field = owner.require(*Spellings.SAMPLED_IDS)[0]
+    given = owner.items(field)
+    lists = given if _is_nested(given) else [given]
+    names = [f"{prefix}{field}" + f"[{at}]" * _is_nested(given) for at in range(len(lists))]
+    ids = list(map(_ids, names, lists))
+    masks = [mask != 0 for mask in _aligned(owner, Spellings.SAMPLED_MASK, ids, prefix)]
+    logprobs = _aligned(owner, Spellings.SAMPLED_LOGPROBS, ids, prefix)
+    if any((numbers[mask] > _ROUNDING).any() for numbers, mask in zip(logprobs, masks, strict=True)):
+        field = prefix + owner.require(*Spellings.SAMPLED_LOGPROBS)[0]
+        raise BadRow(field, "a log-prob is above 0. Give the natural logarithm of each drawn token's probability.")
+    temperatures = _temperatures(owner if owner.has("temperature") else row, len(ids))
+    stops = read_stops(owner, len(ids))
+    return list(map(Sample, names, ids, masks, logprobs, temperatures, stops))
+
+
+def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -> list[NDArray[np.float32]]:
+    """A number for each id of each sample. They are NaN if the row has no such field."""
+    if not owner.has(*fields):
+        return [np.full(len(sample), np.nan, np.float32) for sample in ids]
+    field = owner.require(*fields)[0]
+    given = owner.items(field)
+    lists = given if any(isinstance(cells, list) for cells in given) else [given]
+    read = _logprobs if fields == Spellings.SAMPLED_LOGPROBS else _numbers
+    if read is _logprobs and len(lists) == len(ids):
+        lists = [[None] * len(own) if cells is None else cells for cells, own in zip(lists, ids, strict=True)]
+    found = [read(prefix + field, cells) for cells in lists]
+    if (lengths := list(map(len, found))) != (wanted := list(map(len, ids))):
+        problem = f"it needs a number for each id, and its lists have {brief(lengths)} for {brief(wanted)} ids."
+        raise BadRow(prefix + field, problem)
+    return [numbers.astype(np.float32) for numbers in found]
+
+
+def _temperatures(row: Row, count: int) -> list[float]:
+    given = row.get("temperature") if row.has("temperature") else 1
+    found = [row.as_number("temperature", cell) for cell in (given if isinstance(given, list) else [given] * count)]
+    if len(found) != count or min(found) < 0:
+        raise BadRow("temperature", f"expected a number of 0 or more, or one for each sample, found {brief(given)}.")
+    return [temperature or 1.0 for temperature in found]
+
+
+def _numbers(field: str, cells: Any) -> NDArray[np.float64]:
+    if not isinstance(cells, list) or not all(isinstance(cell, int | float) and abs(cell) < 1e38 for cell in cells):
+        raise BadRow(field, f"expected a list of finite numbers, found {brief(cells)}.")
+    return np.array(cells, np.float64)
+
+
+def _logprobs(field: str, cells: Any) -> NDArray[np.float64]:
+    """NaN takes the place of a value that cannot be a drawn token's log-prob."""
+
+    def is_placeholder(cell: Any) -> bool:
+        if isinstance(cell, int | float):
+            return cell < _LEAST_LOGPROB
+        return cell is None or str(cell).lower() in _NOT_FINITE
+
+    if not isinstance(cells, list):
+        return _numbers(field, cells)
+    known = [not is_placeholder(cell) for cell in cells]
+    numbers = np.full(len(cells), np.nan)
+    numbers[known] = _numbers(field, list(compress(cells, known)))
+    return numbers
+
+
+def _ids(field: str, cells: Any) -> Ids:
+    numbers = _numbers(field, cells)
+    if len(wrong := numbers[(numbers < 0) | (numbers % 1 != 0) | (numbers >= 2**31)]):
+        raise BadRow(field, f"{wrong[0]:.10g} is not an id in any vocabulary. Give each token's id, with no -100.")
+    return numbers.astype(np.int64)
+
+
+def _is_nested(cells: list[Any]) -> bool:
+    return bool(cells) and isinstance(cells[0], list)
+
+
+def _spelled(ids: Any) -> str:
+    return f"ids {ids}"
+
+
+def unfinished_flags(row: Row, count: int) -> list[bool]:
+    """For a row that lists so many answers, whether each was cut off while it was generated."""
+    if not (field := unfinished_field(row)):
+        return [False] * count
+    has_list = is_listed(row, field)
+    if not has_list and field != "unfinished" and count > 1:
+        return [False] * count  # It cannot be known which answer is meant, so the column is named as unread.
+    cells = row.items(field) if has_list or count > 1 else [row.get(field)]
+    if len(cells) != count:
+        raise BadRow(field, f"the lists differ in length: it has {len(cells)} entries for {count} answers.")
+    return [is_cut_off(row, field, cell) for cell in cells]
+
+
+def with_own_end(row: Row, reply: Any) -> Any:
+    """A row's one reply, marked if it was cut off. What the row says of other, generated answers does not count."""
+    return as_dicts(with_end(row, as_typed(reply)))
+
+
+def with_end(row: Row, reply: Any) -> Any:
+    """`with_own_end` for typed messages."""
+    open_response(row)
+    field, last = unfinished_field(row), reply[-1] if isinstance(reply, list) and reply else reply
+    if not field or not last:
+        return reply
+    text = last.text if isinstance(last, Message) else last
+    listed, generated = row.peek_cell("completions") or row.peek("completions"), row.peek_cell("generation")
+    if is_listed(row, field):
+        with row.peeking():
+            flags = row.items(field)
+            listed = row.parse(listed, "completions") if isinstance(listed, str) else listed or [text]
+        if len(flags) != len(listed) or text not in listed:
+            return reply
+        return marked(reply, is_cut_off(row, field, row.items(field)[listed.index(text)]))
+    is_of_another = field == "unfinished" and row.has_column("row") and generated not in (None, text)
+    return reply if is_of_another else marked(reply, is_cut_off(row, field, row.get(field)))
+
+
+def marked(reply: Any, is_unfinished: bool) -> Any:
+    """The reply, which is a string, a message or a list of turns. An unfinished one gets no end-of-turn token."""
+    if not is_unfinished:
+        return reply
+    last = replace(as_turns(reply, "assistant")[-1], unfinished=True)
+    return [*reply[:-1], last] if isinstance(reply, list) else last

@@ -1,0 +1,104 @@
+"""Decides where a batch that is above `forward_tokens` is cut, and makes a batch of each part. This runs on the host.
+
+In a shared batch, cuts fall between examples, so a group keeps its prompt. Examples can share tokens too, such as a
+system prompt, and each part computes those again. Where that would cost more than a second forward pass, the parts are
+made larger. The other layouts share nothing, so they can be cut between any two sequences.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packlight.batches import Batch
+from packlight.head_outputs import Read
+from packlight.layouts import Sequences, SlotCount, arrange, fitting_parts
+from packlight.sequences import on_host, repadded, to_device
+
+_SECOND_PASS = 1 / 3
+"""What a second forward pass adds to the work of a forward and a backward pass."""
+_MOST_WORK = 1.38
+"""The work of a batch in parts, over that of the whole batch. It allows a second forward pass and a few repeats."""
+_MOST_WORK_UNFORCED = 1.1
+"""The same for parts that are smaller than the limit asks for."""
+
+
+@dataclass(frozen=True)
+class Part:
+    batch: Batch
+    read: Read
+    places: Tensor
+    """Where this part's results go among those of the whole batch."""
+    slots: int
+    """The token slots that the model computes for it."""
+
+
+class BatchSplitter:
+    """Holds one batch's sequences, and what is to be read from them."""
+
+    def __init__(self, batch: Batch, read: Read, pads: bool, pad_id: int) -> None:
+        """`pads` says whether the route pads a flat batch again, so that its padding takes memory too."""
+        self._read, self._pad_id = read, pad_id
+        self._layout = "shared" if "shared_ids" in batch else "packed" if "paths" in batch else "padded"
+        self._held_as = "padded" if pads else self._layout
+        keys = ("shared_ids", "input_ids", "attention_mask", "position_ids", "last_index", "sequence_example", "paths")
+        batch = {key: on_host(batch[key]) for key in keys if key in batch}
+        padded = repadded(batch, pad_id)
+        lengths = padded["attention_mask"].sum(1).tolist()
+        self._sequences = [ids[:n] for ids, n in zip(padded["input_ids"].int().numpy(), lengths, strict=True)]
+        owners = np.asarray(batch.get("sequence_example", range(len(lengths))))
+        self._examples = [np.flatnonzero(owners == example) for example in np.unique(owners)]
+        self._positions = batch["position_ids"].flatten()[on_host(read.index)].numpy()
+
+    def needs_cuts_in_examples(self, limit: int) -> bool:
+        """Whether an example is above the limit, and could be cut between its sequences with nothing repeated."""
+        return self._layout != "shared" and any(
+            len(numbers) > 1 and self._held(numbers) > limit for numbers in self._examples
+        )
+
+    def parts(self, limit: int, size: int, is_partwise: bool) -> list[Part]:
+        """Parts of `size` slots if that wastes little, and otherwise of `limit` slots or more. The largest is last.
+
+        Parts that run `is_partwise` hold whole examples. If they do not, all but the last are computed twice.
+        """
+        is_by_example = is_partwise or self._layout == "shared"
+        units = self._examples if is_by_example else list(np.arange(len(self._sequences))[:, None])
+        whole = SlotCount(self._layout).add(self._sequences)
+        while True:
+            cut = fitting_parts(list(map(self._ids, units)), self._held_as, size)
+            parts = sorted((np.concatenate([units[at] for at in part]) for part in cut), key=self._held)
+            work = sum(self._work(part, limit if is_partwise or part is parts[-1] else 0) for part in parts)
+            if len(parts) == 1 or work <= whole * (_MOST_WORK if size >= limit else _MOST_WORK_UNFORCED):
+                return [self._part(part, self._ids(part)) for part in parts]
+            size = min(2 * size, limit) if size < limit else 2 * size
+
+    def filler(self) -> Part:
+        """A part of two tokens, from which nothing is read."""
+        return self._part(np.arange(0), [self._sequences[0][:2]])
+
+    def _ids(self, numbers: np.ndarray) -> Sequences:
+        return [self._sequences[number] for number in numbers]
+
+    def _held(self, numbers: np.ndarray) -> int:
+        return SlotCount(self._held_as).add(self._ids(numbers))
+
+    def _work(self, numbers: np.ndarray, kept: int) -> float:
+        """The slots of these sequences, and a second pass over the share of them whose activations are not `kept`."""
+        recomputed = max(0, 1 - kept / self._held(numbers)) if torch.is_grad_enabled() else 0
+        return SlotCount(self._layout).add(self._ids(numbers)) * (1 + _SECOND_PASS * recomputed)
+
+    def _part(self, numbers: np.ndarray, sequences: Sequences) -> Part:
+        """The part that holds these `sequences`, and reads for those with these `numbers` in the whole batch."""
+        read, arranged = self._read, arrange(sequences, self._layout, self._pad_id)
+        bounds, renumbered = np.cumsum([0, *map(len, sequences)]), np.full(len(self._sequences), -1)
+        renumbered[numbers] = np.arange(len(numbers))
+        sequence = renumbered[on_host(read.sequence).numpy()]
+        chosen = np.flatnonzero(sequence >= 0)
+        slots = arranged.slots[bounds[sequence[chosen]] + self._positions[chosen]]
+
+        device, arrays = read.index.device, (slots, sequence[chosen], chosen, arranged.slots[bounds[1:] - 1])
+        index, sequence, places, last = (to_device(torch.from_numpy(array), device) for array in arrays)
+        batch = {**to_device(arranged.inputs, device), "last_index": last}
+        read = replace(read.at(places), index=index, sequence=sequence)
+        return Part(batch, read, places, SlotCount(self._held_as).add(sequences))

@@ -1,0 +1,42 @@
+"""Holds the log-probs that rows bring to those of the run's own fixed model."""
+
+import numpy as np
+import torch
+
+from datamodules import PacklightError
+from datamodules.store.split import Split
+from tasks.reference.logprob_cache import Floats
+
+SIDES = ("chosen", "rejected")
+_OUTLIER = 30
+"""Rounding does not make one error this many times the median."""
+
+
+def misfits(found: Floats, actual: Floats, targets: Floats, step: float) -> Floats:
+    """How far each log-prob is beyond what rounding explains, or 0. `step` is the rounding of the `actual` ones.
+
+    Those `found` may have been computed in bf16. But if most agree far more closely than that, all must.
+    """
+    errors = np.abs(found - actual)
+    tight, loose = (rounding_error(s, actual, targets) for s in (step, max(step, torch.finfo(torch.bfloat16).eps)))
+    usual = np.nanmedian(errors / tight)
+    return np.nan_to_num(errors - np.clip(_OUTLIER * usual * tight, tight, loose)).clip(0)
+
+
+def refuse_misfits(split: Split, stored: Floats, actual: Floats, excess: Floats, role: str, model: str) -> None:
+    """All arrays are [examples, 2]."""
+    if excess.any():
+        example, side = divmod(int(excess.argmax()), 2)
+        cause = "another model, template or max_length"
+        cause = "the whole text, which this run's max_length cuts" if split.sizes["cut"][example] else cause
+        raise PacklightError(
+            f"The stored {role} log-probs of {excess.any(1).sum()} of the {len(split)} {split.name} pairs are not "
+            f"those of {model}: {split.locate(split.sizes['row'][example])} has {stored[example, side]:.3f} for its "
+            f"{SIDES[side]} reply, where the model gives {actual[example, side]:.3f}. They may come from {cause}. "
+            "Give --data.stored_logprobs ignore to compute them, or --data.stored_logprobs use to train against them."
+        )
+
+
+def rounding_error(step: float, logprobs: Floats, targets: Floats) -> Floats:
+    """How far rounding can move a summed log-prob. Errors at single tokens mostly cancel, hence the square root."""
+    return (max(16 * step, 1e-3) * np.sqrt(targets) + max(step / 4, 2e-6) * np.abs(logprobs)).astype(np.float32)
