@@ -28,7 +28,7 @@ from datamodules.preparing.benchmark_exclusion import Exclusion
 from datamodules.sources.arrow import ARROW_SUFFIXES
 from datamodules.sources.cell_values import brief
 from datamodules.sources.column_options import RULE_OPTIONS, Rules
-from datamodules.sources.source import PREPARED_MARK, STANDING, PreparedSource, Source, portable
+from datamodules.sources.source import PREPARED_MARK, ROW_STATUS_FILE, PreparedSource, Source, portable
 from datamodules.sources.text_files import TEXT_SUFFIXES, data_suffix
 from datamodules.store.memory_mapped import FILES, Store
 from datamodules.store.split import Split
@@ -60,7 +60,7 @@ def is_file_of_folder(name: str) -> bool:
         and data_suffix(Path(file)) not in (*TEXT_SUFFIXES, *ARROW_SUFFIXES)
     )
     is_image = split == _IMAGES and bool(re.fullmatch("[0-9a-f]+", file))
-    return name == PREPARED_MARK or is_image or (split in SPLITS and (file in (*FILES, STANDING) or is_value))
+    return name == PREPARED_MARK or is_image or (split in SPLITS and (file in (*FILES, ROW_STATUS_FILE) or is_value))
 
 
 def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization: Tokenization) -> Manifest:
@@ -68,7 +68,7 @@ def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization
     the digest of what it has `excluded`."""
     for split in splits:
         shutil.copytree(split.folder, folder / split.name, copy_function=shutil.copyfile)
-        (folder / split.name / STANDING).write_bytes(split.row_status.tobytes())
+        (folder / split.name / ROW_STATUS_FILE).write_bytes(split.row_status.tobytes())
         for key in split.images.keys():  # noqa: SIM118
             (folder / _IMAGES).mkdir(exist_ok=True)
             (folder / _IMAGES / f"{key:x}").write_bytes(read_bytes(split.images.location(key)))
@@ -156,7 +156,7 @@ class PreparedFolder:
         store, sources = Store(folder), _sources(self.manifest["splits"][name], rules)
         store.images.folder = folder.with_name(_IMAGES)
         sources = [replace(source, class_names=names) for source, names in zip(sources, store.class_names, strict=True)]
-        split = Split(name, store, sources, cache, np.fromfile(folder / STANDING, np.int8))
+        split = Split(name, store, sources, cache, np.fromfile(folder / ROW_STATUS_FILE, np.int8))
         longest, encoder = int(split.sizes["longest"].max(initial=0)), tokenization.encoder
         if longest > encoder.max_length:
             raise PacklightError(

@@ -44,7 +44,7 @@ _NOTES = re.compile(
 )
 _SPARKS_SCRATCH = "_temporary"
 _OF_SAVED_DATA = ("state.json", "dataset_dict.json")
-PREPARED_MARK, STANDING = "prepared.json", "standing"
+PREPARED_MARK, ROW_STATUS_FILE = "prepared.json", "standing"
 """The files that mark a prepared folder, and each of its splits."""
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -317,7 +317,9 @@ def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, A
 def _folder_files(found: list[Any], folder: str, wanted: tuple[str, ...], is_explicit: bool) -> list[Any]:
     """All data files, also in subfolders, or, where the paths tell splits apart, those of the wanted split."""
     files = [file for file in found if not _is_about_data(file)]
-    stores = {PurePosixPath(str(file)).parents[1] for file in files if file.name == STANDING and "/" in str(file)}
+    stores = {
+        PurePosixPath(str(file)).parents[1] for file in files if file.name == ROW_STATUS_FILE and "/" in str(file)
+    }
     marks = stores & {PurePosixPath(str(file)).parent for file in files if file.name == PREPARED_MARK}
     files = [file for file in files if not marks & {*PurePosixPath(str(file)).parents}]
     files = [file for file in files if _SPARKS_SCRATCH not in PurePosixPath(str(file)).relative_to(folder).parts]
