@@ -56,7 +56,7 @@ from tasks.runs.run_summary import PrintRunStart, heading
 from tasks.training.failures import advising_on_memory, memory_advice
 from tasks.training.signals import SaveOnSigterm
 
-_NOISE = (
+_IGNORED_WARNINGS = (
     "does not have many workers",
     "It is recommended to use `self.log",  # The metrics are reduced over the ranks already.
     "LightningCLI's args parameter",
@@ -68,12 +68,12 @@ _NOISE = (
     "Metric `SpearmanCorrcoef`",
 )
 _WHOLE_SPLIT = -1
-"""As `num_sanity_val_steps`, this validates the starting weights for the run's report."""
+"""The `num_sanity_val_steps` that validates the initial weights on the whole split, for the run's report."""
 
 
 class _Parser(LightningArgumentParser):
     def dump(self, namespace: Any, *args: Any, **kwargs: Any) -> str:
-        """This is the text of `config.yaml` and of `--print_config`. It has no credential that a source's URL holds."""
+        """The text of `config.yaml` and of `--print_config`, without any credentials in the sources' URLs."""
         config = namespace.clone()
         for key in (f"data.init_args.{name}" for name in SOURCE_OPTIONS):
             if key in config:
@@ -104,7 +104,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
             )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        """Each subcommand's parser takes a while to build, so only the one that is named gets one."""
+        """Only the subcommand that was named, because each subcommand's parser takes a while to build."""
         return {self._command: LightningCLI.subcommands()["fit"] if self._command == "fit" else {"model", "datamodule"}}
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
@@ -146,8 +146,8 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
             rank_zero_only(check_writable)(last_checkpoint(folder))
         is_requeue = is_fit and is_requeued(folder)
         is_taken = folder is not None and holds_run(folder) and not is_requeue
-        is_others = is_taken and not is_from_run_in(folder, given.ckpt_path, self._completed.checkpoint)
-        replaces = is_others and is_fit and not config.fast_dev_run
+        is_another_run = is_taken and not is_from_run_in(folder, given.ckpt_path, self._completed.checkpoint)
+        replaces = is_another_run and is_fit and not config.fast_dev_run
         if replaces:
             start = self.model.hparams.init_from if isinstance(self.model, BaseTask) else None
             check_replaceable(folder, given.overwrite, start)
@@ -167,7 +167,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         loggers = [logger for logger in as_list(config.logger) if isinstance(logger, Logger)]
         if any(isinstance(logger, WandbLogger) for logger in loggers):
             self._cleanup.push(finish_wandb)
-        if folder is not None and config.logger is not False and (is_fit or not is_others):
+        if folder is not None and config.logger is not False and (is_fit or not is_another_run):
             loggers.insert(0, MetricsFile(str(folder), is_fit, is_new))
         callbacks, plugins = _without_repeats(kwargs.pop("callbacks")), as_list(config.plugins)
         if replaces:
@@ -196,7 +196,7 @@ class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
         self.trainer.is_seeded = self._completed.is_seeded  # type: ignore[attr-defined]
 
     def before_predict(self) -> None:
-        """A user's module need not record its options, and a journal must know them."""
+        """Gives the Trainer the model's options, which the journal needs and a user's module may not record."""
         self.trainer.model_options = repr(self.config[self.subcommand].model)  # type: ignore[attr-defined]
 
     def fit(self, **kwargs: Any) -> None:
@@ -227,25 +227,25 @@ def run(words: list[str]) -> None:
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"Error: {printable(redacted(str(error)))}", file=sys.stderr, flush=True)
         else:
-            time.sleep(2)  # Launchers end all ranks when one exits, and the first has yet to speak.
+            time.sleep(2)  # Launchers end all ranks when one exits, and the first must print the error.
         sys.exit(1)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        # Any one rank may run out of memory, so each speaks for itself.
+        # Any one rank may run out of memory, so each prints its error.
         print(f"Error: {printable(memory_advice(error, None, None))}", file=sys.stderr, flush=True)
         sys.exit(1)
 
 
 def _without_repeats(callbacks: list[Any]) -> list[Any]:
-    """A callback that both the checkpoint and the command give is kept once, in the command's form."""
+    """Drops duplicate callbacks. If both the checkpoint and the command give one, the command's is kept."""
     keys = [c.state_key if isinstance(c, EarlyStopping | ModelCheckpoint) else id(c) for c in callbacks]
     return list(dict(zip(keys, callbacks, strict=True)).values())
 
 
 def _silence_libraries() -> None:
-    """Their warnings stay, except those that do not apply here, and so do the bars of downloads."""
-    for message in _NOISE:
+    """Hides the libraries' progress bars, notices and irrelevant warnings. Download bars and other warnings stay."""
+    for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", f".*{message}")
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         for handler in logging.getLogger(name).handlers:
@@ -256,7 +256,7 @@ def _silence_libraries() -> None:
 
 
 def _is_worth_reading(record: logging.LogRecord) -> bool:
-    """Of Lightning's notices, only those of callbacks and of the choice of precision add to the run's own lines."""
+    """A log filter that drops Lightning's info messages, except those of callbacks and of the choice of precision."""
     path = Path(record.pathname)
     is_notice = record.levelno <= logging.INFO and path.is_relative_to(Path(lightning.__file__).parent)
     return not is_notice or "callbacks" in path.parts[-3:] or path.stem == "accelerator_connector"

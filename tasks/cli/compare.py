@@ -89,12 +89,12 @@ def compare(words: list[str]) -> None:
     comparison = Comparison(models.sides[0].name, models.sides[1].name, models.model_class.higher_is_better)
     comparison.inputs |= {"judge": judge.name} if judge else {}
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        steps = _Steps(comparison, models, pairs, Path(scratch))
-        if not steps.score_as_either_task(needs_labels=judge is None):
+        runner = _ComparisonRunner(comparison, models, pairs, Path(scratch))
+        if not runner.score_as_either_task(needs_labels=judge is None):
             task = models.data_class.__name__
             comparison.note(f"The rows lack the labels of {task}, so only the judge's figures are given.")
         if judge:
-            steps.judge(judge, {k: v for k in _SAMPLING if (v := getattr(options, k)) is not None})
+            runner.judge(judge, {k: v for k in _SAMPLING if (v := getattr(options, k)) is not None})
     if not comparison.metrics:
         raise PacklightError(
             f"These models cannot be compared on these rows. {' '.join(comparison.notes)} Give a --judge."
@@ -109,9 +109,11 @@ def compare(words: list[str]) -> None:
 def _check(options: argparse.Namespace, models: ModelPair, judge: ComparedModel | None) -> None:
     """Refuses, before any model is loaded, what would fail only at the end."""
     given = models.given
-    if own := sorted(given.keys() & {"ckpt_path", "data.model_name", "model.model_name", "model.init_from", "output"}):
+    if forbidden := sorted(
+        given.keys() & {"ckpt_path", "data.model_name", "model.model_name", "model.init_from", "output"}
+    ):
         raise PacklightError(
-            f"compare takes its models from --first and --second, and writes only --html. Leave out --{own[0]}, "
+            f"compare takes its models from --first and --second, and writes only --html. Leave out --{forbidden[0]}, "
             "also in any config."
         )
     if any(word in str(given.get("trainer.strategy")) for word in ("spawn", "fork", "notebook")):
@@ -121,16 +123,20 @@ def _check(options: argparse.Namespace, models: ModelPair, judge: ComparedModel 
     if not judge and (unused := [name for name in _SAMPLING if getattr(options, name) is not None]):
         raise PacklightError(f"--{unused[0]} is for the answers that a judge scores. Give --judge, or leave it out.")
     if judge and (judge.model_class.batch_needs.predicts_tokens if judge.model_class else not judge.has_head):
-        raise PacklightError(f"The judge must be a model that scores or compares answers, and {judge.name} is not one.")
+        raise PacklightError(
+            f"The judge must be a model that scores or compares answers, and {judge.name} is not one. "
+            "Give --judge a model with a head, such as a RewardModel, or a ProcessRewardModel."
+        )
     if judge and not models.model_class.batch_needs.predicts_tokens:
         raise PacklightError(
-            f"A judge scores the answers of two language models, and a {models.model_class.__name__} gives none."
+            f"A judge scores the answers of two language models, and a {models.model_class.__name__} gives none. "
+            "Leave out --judge."
         )
-    with output_file(options.html, _inputs(models, judge), given.get("data.cache_dir")):
+    with output_file(options.html, _input_sources(models, judge), given.get("data.cache_dir")):
         pass
 
 
-def _inputs(models: ModelPair, judge: ComparedModel | None = None) -> list[Any]:
+def _input_sources(models: ModelPair, judge: ComparedModel | None = None) -> list[Any]:
     return [*(side.name for side in (*models.sides, judge) if side), models.test_data]
 
 
@@ -142,7 +148,7 @@ def _report(comparison: Comparison, models: ModelPair, options: argparse.Namespa
             if side.is_checkpoint
         }
         try:
-            with output_file(options.html, _inputs(models), models.given.get("data.cache_dir")) as page:
+            with output_file(options.html, _input_sources(models), models.given.get("data.cache_dir")) as page:
                 write_comparison_page(page, comparison, folders)
             rank_zero_info(f"The page is in {redacted(options.html)}")
         except (PacklightError, OSError, ValueError) as error:
@@ -160,7 +166,7 @@ class _Evaluation(NamedTuple):
     ckpt_path: str | None
 
 
-class _Steps:
+class _ComparisonRunner:
     """The evaluations of one comparison. Every rank runs them all."""
 
     def __init__(self, comparison: Comparison, models: ModelPair, pairs: Pairs, scratch: Path) -> None:
@@ -169,26 +175,26 @@ class _Steps:
         self._pairs = [p for p in pairs if not re.fullmatch(r"--(data|model)=[\w.]+(?<!\.yaml)", "=".join(map(str, p)))]
         """The user's flags, less any that only names a class, as `models` has chosen those."""
         self._device: torch.device | None = None
-        """The one on which this rank has sampled answers."""
+        """The device on which this rank has sampled answers."""
         self._counts_seen = models.given.get("data.overlap") == "allow"
 
     def score_as_either_task(self, needs_labels: bool) -> bool:
         """Scores the rows as the second model's task or else as the first's, and says whether either can read them."""
-        usual, refusals = self._models, []
+        usual, errors = self._models, []
         other = replace(usual, follows_first=True)
         for self._models in [usual] if other.data_class is usual.data_class else [usual, other]:
             try:
                 self._score()
                 return True
             except UnreadableRow as error:
-                refusals.append(PacklightError(str(error)))
+                errors.append(PacklightError(str(error)))
         self._models = usual
         if needs_labels:
-            raise refusals[0]
+            raise errors[0]
         return False
 
     def judge(self, judge: ComparedModel, sampling: dict[str, Any]) -> None:
-        (first, one), (second, other) = (self._answer(side, sampling) for side in self._models.sides)
+        (first, first_vocab), (second, second_vocab) = (self._answer(side, sampling) for side in self._models.sides)
         rank_zero_info(f"\nThe judge, {judge.name}, scores the answers")
         given = self._models.given
         precision, trusts = str(given.get("trainer.precision")), given.get("data.trust_remote_code") in (True, "true")
@@ -200,7 +206,9 @@ class _Steps:
             self._comparison.note(
                 f"{lost} prompts are left out, because a model could not answer them or the judge not score them."
             )
-        add_judgement(self._comparison, [first, second], judged, is_same_vocabulary(one, other), self._counts_seen)
+        add_judgement(
+            self._comparison, [first, second], judged, is_same_vocabulary(first_vocab, second_vocab), self._counts_seen
+        )
 
     def _score(self) -> None:
         sides, model = self._models.sides, self._models.model_class
@@ -220,14 +228,15 @@ class _Steps:
             run.trainer.test(run.model, run.data, run.ckpt_path, verbose=False, results=None)
             if (table := run.trainer.table) is None or not table.is_scored.any():
                 raise PacklightError(
-                    "compare needs the losses that BaseTask's own test_step finds, and there are none."
+                    "compare needs the losses that BaseTask.test_step records for each example, and there are none. "
+                    "If your class overrides test_step, call super().test_step in it."
                 )
             is_plain = not (side.is_checkpoint or side.record.model)
             seen = self._seen(side, run.data, "test")
             return EvaluatedModel.of(run.model, table, seen, side.name if is_plain else None)
 
     def _answer(self, side: ComparedModel, sampling: dict[str, Any]) -> tuple[Answers, dict[str, int]]:
-        """Both models get the same seed, and so the same random numbers."""
+        """Generates one model's answers, and returns them with its vocabulary. Both models get the same seed."""
         source = self._models.test_data
         pairs = [pair for pair in self._pairs if not pair[0].startswith("--model")]
         pairs += [("--data.predict_data", source if isinstance(source, str) else json.dumps(source))]

@@ -1,4 +1,4 @@
-"""Reads a command line before the parser does, and puts the options that the resolver has found ahead of it."""
+"""Preprocesses the command line: the options from checkpoints, exports and configs go ahead of the user's flags."""
 
 import json
 import re
@@ -30,20 +30,22 @@ from tasks.training.class_lookup import data_classes
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 _HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}
 _CONFIG = ("-c", "--config")
-_USING_WEIGHTS = ("validate", "test", "predict", "generate")
+_INFERENCE_COMMANDS = ("validate", "test", "predict", "generate")
 _FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(\w+_template|instruction|closing|placeholder_token)")
 Pairs = list[tuple[str, str | None]]
 """Each flag with its value."""
 
 
 class CompletedFlags(NamedTuple):
+    """A command line that is ready for LightningCLI, with the checkpoint and settings that completed it."""
+
     flags: list[str]
     classes: dict[str, Any] = ANY_CLASSES
     """LightningCLI's class arguments. Help names the classes outright, so that it lists their options."""
     checkpoint: RunRecord = NO_RUN
     settings: Mapping[str, Setting] = {}
     is_seeded: bool = True
-    """Whether the user has chosen a seed. That in the config which a run has written was chosen for the run."""
+    """Whether the user has chosen a seed. The seed in a config that a run has saved does not count."""
 
 
 def complete(command: str, flags: list[str]) -> CompletedFlags:
@@ -79,7 +81,7 @@ def pairs_of(flags: list[str]) -> Pairs:
 
 
 def for_parser(request: Request, settings: Mapping[str, Setting], pairs: Pairs) -> list[str]:
-    """The two classes with the options that stored inputs give them, and then the user's flags, so that those win."""
+    """The parser's arguments: both classes with their stored options, and then the user's flags, so that those win."""
     by_flags = given_by([pair for pair in pairs if pair[0] not in _CONFIG])
     if removed := [k for k in REMOVED_OPTIONS if f"data.{k}" in by_flags and k not in parameters_of(request.data)]:
         raise PacklightError(f"The option {removed[0]} has been removed. CHANGELOG.md says what takes its place.")
@@ -91,13 +93,13 @@ def for_parser(request: Request, settings: Mapping[str, Setting], pairs: Pairs) 
     for name, (value, _) in stored.items():
         if not name.startswith(("data.", "model.")):
             ahead.append(f"--{name}={json.dumps(value) if isinstance(value, list | None) else value}")
-    return [*ahead, *(_spelled(*_as_the_parser_takes(*pair, request.data)) for pair in pairs)]
+    return [*ahead, *(_as_argument(*_as_the_parser_takes(*pair, request.data)) for pair in pairs)]
 
 
 def _checkpoint_flags(command: str, pairs: Pairs) -> Pairs:
     """Flags that name the checkpoint's file, if the user has named a run's folder or its config."""
     given, is_fit = given_by(pairs), command == "fit"
-    if command in _USING_WEIGHTS and (checkpoint := _checkpoint_of_config(pairs, given)):
+    if command in _INFERENCE_COMMANDS and (checkpoint := _checkpoint_of_config(pairs, given)):
         rank_zero_info(f"This config is that of a run, so its checkpoint is used: {checkpoint}")
         return [("--ckpt_path", checkpoint)]
     if not (name := given.get("ckpt_path")):
@@ -118,7 +120,7 @@ def _checkpoint_flags(command: str, pairs: Pairs) -> Pairs:
 
 
 def _stored_inputs(command: str, given: dict[str, Any], configs: list[Path], reads_model: bool) -> StoredInputs:
-    """Finding out whether the model is an export may need the network, so help does without."""
+    """Reads the checkpoint, export and configs that are named. Help skips the model, which may need the network."""
     old = {k: v for config in configs for k, v in missing_in_config(config.read_text(encoding="utf-8-sig")).items()}
     stored = StoredInputs(old_defaults=old)
     if (name := given.get("ckpt_path")) and (path := checkpoint_to_use(name, is_fit=True)):
@@ -135,7 +137,7 @@ def _stored_inputs(command: str, given: dict[str, Any], configs: list[Path], rea
 
 
 def _as_the_parser_takes(flag: str, value: str | None, data: type[BaseDM]) -> tuple[str, str | None]:
-    """Gives loggers their classes, and takes an earlier release's options out of a config file, which becomes text."""
+    """Replaces loggers' names by classes, and drops removed options from a config. A changed file is passed as text."""
     if value and flag.removesuffix("+") == "--trainer.logger":
         loggers = with_logger_classes(named := _yaml(value, is_text=True))
         return flag, value if loggers == named else json.dumps(loggers)
@@ -166,7 +168,7 @@ def _is_from_run(config: Path) -> bool:
 
 
 def _checkpoint_of_config(pairs: Pairs, given: dict[str, Any]) -> str | None:
-    """A run's config names the model from which that run started, and the user means the one that it trained."""
+    """The checkpoint of the run whose config is given: the config names the initial model, not the trained one."""
     configs = [pair for pair in pairs if pair[0] in _CONFIG]
     by_flags = given_by([pair for pair in pairs if pair not in configs])
     if "ckpt_path" in given or by_flags.keys() & {"data.model_name", "model.model_name", "model.init_from"}:
@@ -191,7 +193,7 @@ def _pairs(flags: list[str]) -> Pairs:
     return pairs
 
 
-def _spelled(flag: str, value: str | None) -> str:
+def _as_argument(flag: str, value: str | None) -> str:
     match = _FREE_TEXT.fullmatch(flag)
     if match and value is not None and (match[1] != "chat_template" or JINJA.search(value)):
         # As a flag's value, text such as `Q: {prompt}` would be parsed as YAML.
@@ -203,7 +205,7 @@ def _spelled(flag: str, value: str | None) -> str:
 
 
 def _with_bundled_config(flag: str, value: str | None) -> tuple[str, str | None]:
-    """`--config ddp_bf16`, or `configs/ddp_bf16.yaml`, also works away from the checkout."""
+    """Finds a bundled config, so that `--config ddp_bf16` or `configs/ddp_bf16.yaml` works outside the checkout."""
     if flag not in _CONFIG or value is None or Path(value).is_file():
         return flag, value
     checkout = Path(__file__).parents[2] / "configs"
@@ -228,7 +230,7 @@ def _with_text_as_typed(flag: str, value: str | None) -> Pairs:
     usual = _yaml(value) if is_file else None
     text = Path(value).read_text(encoding="utf-8-sig") if is_file else value
     typed, usual = as_typed(text, value if is_file else flag, is_rule), usual or yaml.safe_load(text)
-    typed, usual = (dict(_flattened(own if flag in _CONFIG else {name: own})) for own in (typed or {}, usual or {}))
+    typed, usual = (dict(_flattened(tree if flag in _CONFIG else {name: tree})) for tree in (typed or {}, usual or {}))
     changed = [(f"--{key}", json.dumps(item, default=str)) for key, item in typed.items() if item != usual.get(key)]
     return [(flag, value), *changed]
 

@@ -1,4 +1,4 @@
-"""The parts of `--help` that jsonargparse does not write, and its errors in fewer words."""
+"""Writes the short `--help` of each command, and shortens jsonargparse's error messages."""
 
 import argparse
 import re
@@ -22,7 +22,7 @@ _TRAINING_DATA = [f"--data.{name}" for name in ("val_data", "val_fraction", "ove
 _TRAINING = [f"--model.{name}" for name in ("lr", "schedule", "lora_rank", "quantize", "gradient_checkpointing")]
 _TRAINING += [f"--trainer.{name}" for name in ("max_epochs", "accumulate_grad_batches", "default_root_dir", "logger")]
 _DEVICES = ["--trainer.devices", "--trainer.precision"]
-_OWN_WORDS = {
+_HELP_OVERRIDES = {
     "--config": "A YAML file, or a bundled one by name, such as lora, best, ddp_bf16 or fsdp. It may be repeated.",
     "--seed_everything": "The seed of the order of examples, of new weights and of sampling. "
     "(default: 0, but samples are seeded by the model's weights)",
@@ -35,7 +35,7 @@ _OWN_WORDS = {
     "--trainer.devices": "How many devices to use; by default all GPUs.",
     "--trainer.precision": "32-true, bf16-mixed, bf16-true or 16-mixed; by default bf16-mixed on a GPU that has it.",
 }
-"""Lightning's own descriptions of these run to many lines, or give other defaults than ours."""
+"""Help for the flags whose descriptions in Lightning run to many lines, or give other defaults than ours."""
 _UNION_NOISE = re.compile("Union subtypes|Subtypes:|Errors:|NoneType|Given value type|NestedArg|given class_path")
 
 
@@ -44,7 +44,7 @@ class Formatter(DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
 
 
 def print_short(command: str, parser: argparse.ArgumentParser) -> None:
-    """The command's own flags, those that this task adds, and the most used of the others."""
+    """Prints the short help: the command's flags, those that the task adds, and the most used of the others."""
     common = {f"--data.{name}" for name in DataOptions.names()}
     common |= {f"--model.{name}" for name in TaskOptions.names()}
     actions = {flag: action for action in parser._actions for flag in action.option_strings if flag[-1] != "+"}
@@ -63,8 +63,13 @@ def print_short(command: str, parser: argparse.ArgumentParser) -> None:
     shown += [*data, *model, *_TRAINING * is_fit, *_DEVICES]
     print(f"usage: {program()} {command} --data DATAMODULE [--model MODEL] [options]\n")
     for flag in (flag for flag in shown if flag in actions and not flag.endswith(".help")):
-        text, default = _OWN_WORDS.get(flag) or " ".join(str(actions[flag].help or "").split()), actions[flag].default
-        text += "" if default in (None, False, argparse.SUPPRESS) or flag in _OWN_WORDS else f" (default: {default})"
+        text, default = (
+            _HELP_OVERRIDES.get(flag) or " ".join(str(actions[flag].help or "").split()),
+            actions[flag].default,
+        )
+        text += (
+            "" if default in (None, False, argparse.SUPPRESS) or flag in _HELP_OVERRIDES else f" (default: {default})"
+        )
         choices = [str(word) for word in get_args(getattr(actions[flag], "_typehint", None)) if isinstance(word, str)]
         text += f" One of: {', '.join(choices)}." * bool(choices)
         print(
@@ -75,7 +80,7 @@ def print_short(command: str, parser: argparse.ArgumentParser) -> None:
 
 
 def plain_error(message: str) -> str:
-    """The parser's message without its account of each member of a union."""
+    """Shortens a parser error by dropping what it says about each member of a union type."""
     lines = [line.strip(" -:.") for line in message.splitlines() if not _UNION_NOISE.search(line)]
     text = re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", ": ".join(lines))
     return text.replace("Parser key ", "").replace("Expected a [", "Expected one of [") + ". See --help-all."

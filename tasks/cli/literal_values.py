@@ -10,16 +10,16 @@ import yaml
 from datamodules import PacklightError
 from datamodules.sources.column_options import RULE_OPTIONS
 
-_QUOTING = (
+_QUOTING_HINT = (
     "Put a space after each colon, text that holds a comma, a colon or a # in double quotes, and several values in "
     """brackets, as in '{system: "Be brief, and kind."}' or '{subset: [A, B]}'."""
 )
 
 
 def as_typed(text: str, place: str, is_rule: bool) -> Any:
-    """The YAML's value, in which a rule's scalars stay text unless they would be written back in the same way.
+    """Parses YAML, but keeps a scalar in one of `RULE_OPTIONS` as text if parsing would change how it is written.
 
-    `is_rule` says that all of it is one of those options. Otherwise they are found by their keys.
+    `is_rule` says that all of `text` is the value of such an option. Otherwise the options are found by their keys.
     """
 
     def value_of(node: yaml.Node, is_rule: bool) -> Any:
@@ -29,7 +29,9 @@ def as_typed(text: str, place: str, is_rule: bool) -> Any:
             loader.flatten_mapping(node)
             for key, item in node.value if is_rule and node.flow_style else ():
                 if item.value == "" and not item.style:
-                    raise PacklightError(f"In {place}, YAML reads {key.value!r} as a key with no value. {_QUOTING}")
+                    raise PacklightError(
+                        f"In {place}, YAML reads {key.value!r} as a key with no value. {_QUOTING_HINT}"
+                    )
             return {
                 _as_key(value_of(key, is_rule)): (
                     item.value
@@ -42,7 +44,9 @@ def as_typed(text: str, place: str, is_rule: bool) -> Any:
             isinstance(node, yaml.ScalarNode) and not node.style and text[node.end_mark.index :].lstrip()[:1] == "#"
         )
         if is_rule and is_cut and "\n" not in text:
-            raise PacklightError(f"In {place}, YAML reads all that follows {node.value!r} as a comment. {_QUOTING}")
+            raise PacklightError(
+                f"In {place}, YAML reads all that follows {node.value!r} as a comment. {_QUOTING_HINT}"
+            )
         value = loader.construct_object(node)
         return node.value if is_rule and not isinstance(value, bool | None) and str(value) != node.value else value
 
@@ -51,7 +55,9 @@ def as_typed(text: str, place: str, is_rule: bool) -> Any:
         root = loader.get_single_node()
         return root and value_of(root, is_rule)
     except (yaml.YAMLError, TypeError, RecursionError) as error:
-        raise PacklightError(f"{place} cannot be read as YAML: {' '.join(str(error).split())}. {_QUOTING}") from None
+        raise PacklightError(
+            f"{place} cannot be read as YAML: {' '.join(str(error).split())}. {_QUOTING_HINT}"
+        ) from None
 
 
 def _as_key(key: Any) -> Any:

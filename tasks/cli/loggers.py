@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from datamodules import PacklightError
 
 RUN_FOLDER, RUN_NAME = "RUN_FOLDER", "RUN_NAME"
-"""In a logger's arguments, these stand for the run's folder and for its last part."""
+"""Placeholders, in a logger's arguments, for the path and the name of the run's folder."""
 _LOGGERS = {
     "tensorboard": ("TensorBoardLogger", {"save_dir": RUN_FOLDER, "name": "tensorboard", "version": ""}),
     "wandb": ("WandbLogger", {"save_dir": RUN_FOLDER, "name": RUN_NAME}),
@@ -37,7 +37,7 @@ def with_logger_classes(value: Any) -> Any:
 
 
 def finish_wandb(error: type[BaseException] | None, *details: Any) -> None:
-    """Call this as a command exits. Lightning leaves a W&B run open, so that the next command would join it."""
+    """Finishes the W&B run as a command exits. Lightning leaves it open, and the next command would join it."""
     if (wandb := sys.modules.get("wandb")) and wandb.run:
         wandb.finish(exit_code=int(error is not None))
 

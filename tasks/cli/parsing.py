@@ -37,7 +37,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def note_sources(settings: Mapping[str, Setting], **objects: Any) -> None:
-    """The parser passes every option to a constructor, so the `data` and the `model` cannot know the sources."""
+    """Records where each option's value came from. The objects cannot tell, as the parser passes them every option."""
     for part, instance in objects.items():
         if isinstance(instance, RecordsArguments):
             arguments_of(instance).sources |= {name: found.source for name, found in part_of(settings, part).items()}
@@ -46,10 +46,10 @@ def note_sources(settings: Mapping[str, Setting], **objects: Any) -> None:
 def trainer_defaults(config: Any, stored: RunRecord) -> dict[str, Any]:
     """The arguments that every command adds to the Trainer's `config`, in which objects have been built.
 
-    Unless a precision is given, it is that of the `stored` run, or else the fastest that the device has.
+    The default precision is that of the `stored` run, or else the fastest that the device supports.
     """
     callbacks, plugins = as_list(config.callbacks), as_list(config.plugins)
-    if config.enable_progress_bar is not False and not any(isinstance(own, ProgressBar) for own in callbacks):
+    if config.enable_progress_bar is not False and not any(isinstance(callback, ProgressBar) for callback in callbacks):
         callbacks.append(TQDMProgressBar())
     if config.precision is not None or any(isinstance(plugin, Precision) for plugin in plugins):
         return {"callbacks": callbacks}
@@ -82,7 +82,7 @@ class Evaluations:
     def build(
         self, flags: list[str], settings: Mapping[str, Setting], stored: RunRecord
     ) -> tuple[Commands, Any, BaseDM]:
-        """The Trainer logs nothing and saves nothing."""
+        """Builds the Trainer, the model and the DataModule of one evaluation. The Trainer logs and saves nothing."""
         with plain_errors():
             config = self._parser.parse_args(flags)
             config.trainer.logger = False

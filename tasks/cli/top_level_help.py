@@ -1,4 +1,4 @@
-"""The top-level help. It imports no library, so that it is immediate. A test holds it to the real classes."""
+"""The top-level help. It imports no library, so that it prints at once. A test checks it against the real classes."""
 
 from tasks.runs.program_name import program
 

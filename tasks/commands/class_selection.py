@@ -15,10 +15,12 @@ from tasks.training.class_lookup import check_pairing, data_classes, find_class,
 
 
 def request_for(command: str, given: Mapping[str, Any], stored: StoredInputs) -> Request | None:
-    """It is None if nothing names a DataModule."""
+    """The command with its DataModule class, model class and given options, or None if nothing names a DataModule."""
     request = Request(command, None, None, given)
-    recipe = stored.export.data if follows_export(request, stored) else stored.checkpoint.data
-    name = given.get("data") or (stored.prepared and stored.prepared["data"]) or (recipe and recipe.class_path)
+    stored_data = stored.export.data if follows_export(request, stored) else stored.checkpoint.data
+    name = (
+        given.get("data") or (stored.prepared and stored.prepared["data"]) or (stored_data and stored_data.class_path)
+    )
     if not name and given.get("data.prepared") and command != "prepare":
         name = PreparedFolder(str(given["data.prepared"])).manifest["data"]  # This says why it could not be read.
     if not name:
@@ -45,7 +47,10 @@ def request_for(command: str, given: Mapping[str, Any], stored: StoredInputs) ->
 
 
 def _model_of_export(request: Request, stored: StoredInputs) -> str | None:
-    """The class that trained the model, if it fits. Otherwise a classifier gets the data's first with a head."""
+    """The class that trained the export, if it fits.
+
+    Otherwise an export with a head gets the DataModule's first model class that has a head.
+    """
     export, command = stored.export, request.command
     if command == "inspect" or not (follows_export(request, stored) or export.has_head):
         return None
@@ -59,7 +64,7 @@ def _model_of_export(request: Request, stored: StoredInputs) -> str | None:
 
 
 def _recorded_class(request: Request, stored: StoredInputs) -> type | None:
-    """A class that cannot be imported is missed only if it would have been chosen."""
+    """The model class that the export records. A failed import is an error only if the class would have been chosen."""
     export = stored.export
     if export.model is None:
         return None
@@ -70,6 +75,6 @@ def _recorded_class(request: Request, stored: StoredInputs) -> type | None:
         if export.has_head or (would_fit and request.command != "generate"):
             raise PacklightError(
                 f"{stored.model_name} was trained by {export.model.class_path}, which cannot be imported here. Run "
-                "this beside its file, or choose another class with --model."
+                "the command in the folder of the file that defines that class, or choose another class with --model."
             ) from None
         return None

@@ -39,26 +39,26 @@ class ComparedModel:
 
     @property
     def base_name(self) -> str:
-        """The model whose files hold it, or from which its run started."""
-        recipes = filter(None, (self.record.model, self.record.data)) if self.is_checkpoint else ()
-        return next(filter(None, (recipe.init_args.get("model_name") for recipe in recipes)), self.name)
+        """The name of the model from which a checkpoint's run started, or else `name`."""
+        recorded = filter(None, (self.record.model, self.record.data)) if self.is_checkpoint else ()
+        return next(filter(None, (record.init_args.get("model_name") for record in recorded)), self.name)
 
     @property
     def has_head(self) -> bool:
         return self.record.has_head or has_own_head(self.model_class)
 
     def inputs(self, request: Request, comparison: Comparison | None = None) -> tuple[Request, StoredInputs]:
-        """What the resolver needs to run this model. Another class takes a checkpoint as its `init_from`."""
-        is_own_class = self.is_checkpoint and self.model_class in (None, request.model)
-        option = "ckpt_path" if is_own_class else "model.init_from" if self.is_checkpoint else "data.model_name"
+        """The option resolver's inputs for this model. A checkpoint of another class is given as `init_from`."""
+        is_same_class = self.is_checkpoint and self.model_class in (None, request.model)
+        option = "ckpt_path" if is_same_class else "model.init_from" if self.is_checkpoint else "data.model_name"
         request = request._replace(given={**request.given, option: self.name})
-        stored = StoredInputs(self.record if is_own_class else RunRecord(), comparison=comparison)
+        stored = StoredInputs(self.record if is_same_class else RunRecord(), comparison=comparison)
         return request, stored.with_inputs_of(request.given, ModelFiles)
 
 
 @dataclass(frozen=True)
 class ModelPair:
-    """The classes and the way of reading rows come from the user's settings, or else from the second model's record."""
+    """The two compared models. Classes and data options come from the user, or else from the second model's record."""
 
     sides: tuple[ComparedModel, ComparedModel]
     given: dict[str, Any]
@@ -72,15 +72,18 @@ class ModelPair:
                     f"{side.name} holds a {side.model_class.__name__}, and compare needs a subclass of tasks.BaseTask."
                 )
         kinds = [_kind(side) for side in self.sides]
-        is_own_class = all(side.has_head for side in self.sides) and not {*kinds} <= model_classes().keys()
-        if None not in kinds and kinds[0] != kinds[1] and not is_own_class:  # A user's loss may be for the same scores.
+        has_user_class = all(side.has_head for side in self.sides) and not {*kinds} <= model_classes().keys()
+        # A user's class may train the same scores with another loss.
+        if None not in kinds and kinds[0] != kinds[1] and not has_user_class:
             first, second = (f"{side.name} is a {kind}" for side, kind in zip(self.sides, kinds, strict=True))
             raise PacklightError(
-                f"These models cannot be compared, as their outputs mean different things: {first}, and {second}."
+                f"These models cannot be compared, as their outputs mean different things: {first}, and {second}. "
+                "Compare two models of one task."
             )
         if sum(side.record.has_head and not side.model_class for side in self.sides) and "language model" in kinds:
             raise PacklightError(
-                "These models cannot be compared, as one gives scores and the other is a language model."
+                "These models cannot be compared, as one gives scores and the other is a language model. "
+                "Compare two models of one task."
             )
 
     @property
@@ -111,11 +114,11 @@ class ModelPair:
         return self.given.get("data.test_data") or reading_options(self._checkpoints, self.data_class)["test_data"]
 
     def inputs(self, side: ComparedModel, command: str, given: dict[str, Any]) -> tuple[Request, StoredInputs]:
-        """What the resolver needs to run one of the two. It keeps its own class if that gives the same figures."""
-        data, model, own = self.data_class, self.model_class, side.model_class
-        is_alike = own and is_pairing(data, own) and (side.has_head or _is_related(own, model))
-        if own and (is_alike or command == "generate") and not self.given.get("model"):
-            model = own
+        """The option resolver's inputs for one of the models, which keeps its class if that gives the same metrics."""
+        data, model, side_class = self.data_class, self.model_class, side.model_class
+        is_alike = side_class and is_pairing(data, side_class) and (side.has_head or _is_related(side_class, model))
+        if side_class and (is_alike or command == "generate") and not self.given.get("model"):
+            model = side_class
         records, lead = [compared.record for compared in self.sides], self.lead
         comparison = Comparison(self._checkpoints, records, lead.record, side.name == lead.base_name)
         return side.inputs(Request(command, data, model, given), comparison)
@@ -130,7 +133,7 @@ def _is_related(first: type, second: type) -> bool:
 
 
 def _kind(side: ComparedModel) -> str | None:
-    """All policies are of one kind. Any other model's is the first of its classes that extends BaseTask."""
+    """The kind of a model's outputs: "language model" for a policy, or else its ancestor directly below BaseTask."""
     if not (cls := side.model_class):
         return None
     root = cls.__mro__[cls.__mro__.index(BaseTask) - 1]

@@ -14,7 +14,7 @@ from tasks.base import BaseTask
 from tasks.weights.fingerprint import state_fingerprint
 
 _REPLY_FIELDS = ("completions", "unfinished", "completion_ids", "completion_logprobs")
-"""The names that a line gives to the parts of a `Reply`."""
+"""The keys of an output line that hold the fields of a `Reply`, in order."""
 
 
 class PromptDM(BaseDM):
@@ -24,7 +24,7 @@ class PromptDM(BaseDM):
     collator_class = TokenCollator
 
     def __init__(self, *args: Any, task: type, task_options: dict[str, Any], code: str, **kwargs: Any) -> None:
-        """The dataset gets these as its options, which also puts them in the cache's key."""
+        """`task`, `task_options` and `code` become the dataset's options, which also puts them in the cache key."""
         super().__init__(*args, **kwargs)
 
     def declare_needs(self, needs: Needs) -> None:
@@ -42,12 +42,15 @@ def sampling_step(
     model: BaseTask, data: PromptDM, max_new_tokens: int, asked: Sampling, is_seeded: bool
 ) -> Callable[..., Any]:
     @cache
-    def settled() -> Sampling:
-        """Without a seed from the user, each round's weights give it random numbers of its own."""
+    def seeded_sampling() -> Sampling:
+        """The sampling options.
+
+        Without a seed from the user, the weights give one, so each round samples differently.
+        """
         return asked if is_seeded or not asked.temperature else replace(asked, seed=_seed_of(model))
 
     def predict_step(batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
-        sampling = settled()
+        sampling = seeded_sampling()
         replies = replies_to(model.backbone, data, batch, max_new_tokens, sampling)
         lines = []
         for at, (row, index) in enumerate(zip(batch["row"].tolist(), batch["index"].tolist(), strict=True)):

@@ -14,7 +14,10 @@ Answer = dict[str, Any]
 
 
 def judged_by(scorer: Scorer, first: Answers, second: Answers) -> JudgeScores:
-    """The ranks divide the prompts, and each gets all results. A prompt is left out if any answer has no score."""
+    """Scores both policies' answers, leaving out a prompt if any of its answers has no score.
+
+    The ranks divide the prompts, and each gets all results.
+    """
     rank, count = rank_and_count()
     found: dict[int, Any] = {}
     rows = sorted(first.lines.keys() & second.lines.keys())[rank::count]
@@ -27,8 +30,8 @@ def judged_by(scorer: Scorer, first: Answers, second: Answers) -> JudgeScores:
             both = [*sides[0], *sides[1]]
             scores = _compared(scorer, *sides) if scorer.compares_answers else scorer.scores(both, may_cut=True)
             tokens = scorer.tokenizer([answer["completion"] for answer in both], add_special_tokens=False)["input_ids"]
-            facts = np.array([(*score, len(ids)) for score, ids in zip(scores, tokens, strict=True)], np.float64)
-            found.update(zip(part, facts.reshape(2, len(part), -1, 3).transpose(1, 3, 0, 2), strict=True))
+            per_answer = np.array([(*score, len(ids)) for score, ids in zip(scores, tokens, strict=True)], np.float64)
+            found.update(zip(part, per_answer.reshape(2, len(part), -1, 3).transpose(1, 3, 0, 2), strict=True))
     judged = JudgeScores({}, {}, [])
     for row, (rewards, is_cut, lengths) in sorted(item for of_rank in gathered(found) for item in of_rank.items()):
         if not np.isnan(rewards).any():
@@ -38,7 +41,7 @@ def judged_by(scorer: Scorer, first: Answers, second: Answers) -> JudgeScores:
 
 
 def _answers(line: dict[str, Any], asked: dict[str, Any]) -> list[Answer]:
-    """The judge sees one prompt, that of `asked`, even if the models had different system turns."""
+    """The answers in `line`, each with the prompt of `asked`: the judge sees one prompt even if system turns differ."""
     prompt = {key: asked[key] for key in ("prompt", "tools", "images") if asked.get(key) is not None}
     samples = zip(line["completions"], line["unfinished"], strict=True)
     return [prompt | {"completion": text, "unfinished": is_unfinished} for text, is_unfinished in samples]

@@ -1,4 +1,4 @@
-"""Where a command writes: a file here or at a URL, which is checked before any work is done."""
+"""Checks a command's output path or URL before any work is done, and uploads the output to a URL afterwards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from datamodules.sources.source import named_files, named_urls
 
 @contextmanager
 def output_file(name: str | None, inputs: list[Any], cache_dir: str | None) -> Iterator[Any]:
-    """The local path to write, or None without a name. It refuses to destroy any of the `inputs`, which are sources."""
+    """Yields the local path to write, or None without a name. Refuses to overwrite any of the sources in `inputs`."""
     if name is None:
         yield None
         return
@@ -43,7 +43,7 @@ def output_file(name: str | None, inputs: list[Any], cache_dir: str | None) -> I
 
 @contextmanager
 def anywhere(name: str, cache_dir: str | None) -> Iterator[str]:
-    """The local name of a file or folder. The first rank sends one for a URL there when the block ends."""
+    """Yields a local path for a file or folder. If `name` is a URL, the first rank uploads it when the block ends."""
     if not is_url(name):
         yield name
         return

@@ -32,9 +32,9 @@ from datamodules.sources.source import PREPARED_MARK
 from packlight.errors import first_line
 from packlight.ranks import rank_and_count
 
-_TO_JOIN, _TO_WORK = timedelta(minutes=15), timedelta(days=30)
+_JOIN_TIMEOUT, _WORK_TIMEOUT = timedelta(minutes=15), timedelta(days=30)
 _FIRST_PORT = 15_000
-"""As in Lightning, a SLURM job's number is added to it."""
+"""The base of the rendezvous port. As in Lightning, the last four digits of the SLURM job's id are added to it."""
 
 
 def prepare(data: BaseDM, output: str, overwrite: bool) -> None:
@@ -93,8 +93,8 @@ def _ranks_joined() -> Iterator[None]:
         env.setdefault("MASTER_PORT", str(_FIRST_PORT + int(env.get("SLURM_JOB_ID", "0")[-4:])))
     rank_zero_info(f"Waiting for {count} ranks.")
     try:
-        store, number, size = next(dist.rendezvous("env://", int(rank), int(count or 1), timeout=_TO_JOIN))
-        dist.init_process_group("gloo", store=store, rank=number, world_size=size, timeout=_TO_WORK)
+        store, number, size = next(dist.rendezvous("env://", int(rank), int(count or 1), timeout=_JOIN_TIMEOUT))
+        dist.init_process_group("gloo", store=store, rank=number, world_size=size, timeout=_WORK_TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise PacklightError(
             f"The {count} ranks could not join: {first_line(error)}. Start all of them with torchrun or srun."
@@ -106,7 +106,7 @@ def _ranks_joined() -> Iterator[None]:
 
 
 def _check_destination(output: str, overwrite: bool) -> None:
-    """It may hold an earlier prepared folder, or what an interrupted upload has left of one, and nothing else."""
+    """Refuses an output that holds anything but an earlier prepared folder, or the rest of its interrupted upload."""
     if is_url(output):
         check_reachable(output)
         names = files_at(output)
@@ -132,7 +132,7 @@ def _check_destination(output: str, overwrite: bool) -> None:
 
 
 def _check_nothing_is_lost(output: str, new: Manifest) -> None:
-    """An earlier folder's sources may be gone, so it gives way only to one with the same options and them all."""
+    """Refuses to replace a prepared folder, whose sources may be gone, by one with other options or without them."""
 
     def files(manifest: Manifest) -> set[tuple[Any, ...]]:
         splits = manifest["splits"].items()
@@ -168,7 +168,7 @@ def _move(folder: Path, place: Path) -> None:
 
 
 def _upload(folder: Path, url: str) -> None:
-    """Until the new manifest is there, the old one's checksums refuse a mix of the two folders."""
+    """Uploads the folder, with its manifest last. Until then, the old manifest's checksums refuse a mix of the two."""
     stale = [name for name in files_at(url) if not (folder / name).exists()]
     with reaching(url, "written") as (system, path):
         for name in stale:

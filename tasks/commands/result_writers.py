@@ -1,4 +1,4 @@
-"""A command's results: the figures of `validate` and `test`, and the file that has a line for each row."""
+"""Callbacks that write a command's results: the metrics of `validate` and `test`, and a line for each row."""
 
 import json
 import uuid
@@ -30,7 +30,7 @@ from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 
 
 class WriteResults(Callback):
-    """The journal is a hidden file beside the output. The same command finds it there, and skips what is done."""
+    """Writes each row's results. Progress goes to a hidden journal beside the output, so a rerun skips what is done."""
 
     def __init__(self, path: Path, data: BaseDM, split: str, settings: object = None) -> None:
         """`settings` is whatever decides the results besides the model, the data and the precision."""
@@ -74,13 +74,16 @@ class WriteResults(Callback):
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, *args: Any) -> None:
         with trainer.precision_plugin.forward_context():
-            results = _evaluated(pl_module, batch, self._split)
+            results = _results_with_losses(pl_module, batch, self._split)
         self.on_predict_batch_end(trainer, pl_module, results)
 
     on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Lightning calls this after a run that has succeeded, even one that had no batch and so no other hook."""
+        """Writes the file.
+
+        Lightning calls this hook after every successful run, even one with no batch or other hook.
+        """
         splits, submission_row = self._data.prepared_splits, self._data.submission_row
         results = self._journal.get if self._journal else lambda index: None
         dataset = splits.dataset(self._split)
@@ -107,30 +110,33 @@ class WriteResults(Callback):
 
 
 def _report_unfinished(results: Iterable[Result]) -> None:
-    """Only the results of `generate` have this list."""
+    """Logs how many samples hit the token limit. Only the results of `generate` say so."""
     counts = Counter(flag for result in results if "completion_ids" in result for flag in result.get("unfinished", ()))
     if total := counts.total():
         remedy = " To let them end, raise --max_new_tokens." * bool(counts[True])
         rank_zero_info(f"{counts[True]} of {total} samples ({counts[True] / total:.0%}) hit the token limit.{remedy}")
 
 
-def _evaluated(module: BaseTask, batch: Batch, split: str) -> list[Result]:
+def _results_with_losses(module: BaseTask, batch: Batch, split: str) -> list[Result]:
     """What `predict` gives for the batch that has just been evaluated, with each example's loss."""
     loaders, outcome = module.attached_data().batch_loaders, module.last_outcome
     if outcome is None:
-        raise PacklightError("--output needs the losses that BaseTask's own validation_step and test_step find.")
+        raise PacklightError(
+            "--output needs the losses that BaseTask's own validation_step and test_step find. "
+            "If your class overrides those steps, call super() in them."
+        )
     whole = batch
     if loaders.needs.select is not None:  # The loss left some sequences out, and a prediction has them all.
         examples: list[Any] = list(map(loaders.splits[split].example, batch["index"].tolist()))
         collate = loaders.for_needs(replace(loaders.needs, select=None)).collate_fn(split)
         whole = to_device(collate(examples, float(batch["loss_scale"])), module.device)
-    values = {name: _by_example(module, batch, outcome, name) for name in _numbers(outcome)}
+    values = {name: _by_example(module, batch, outcome, name) for name in _values_to_write(outcome)}
     results = module.predict_step(whole)
     return [result | {name: numbers[at] for name, numbers in values.items()} for at, result in enumerate(results)]
 
 
-def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
-    """Generated replies have no loss, so they get their metrics."""
+def _values_to_write(outcome: Outcome) -> dict[str, torch.Tensor]:
+    """The losses to write with the results. Generated replies have no loss, so they get their metrics."""
     if outcome.losses is None:
         return dict(outcome.means)
     return {"loss": outcome.losses if outcome.terms is None else outcome.losses / outcome.terms}
@@ -138,7 +144,7 @@ def _numbers(outcome: Outcome) -> dict[str, torch.Tensor]:
 
 def _by_example(module: BaseTask, batch: Batch, outcome: Outcome, name: str) -> list[float | None]:
     """Each example's mean of the loss, or of another metric."""
-    values, count = _numbers(outcome)[name].detach().float().flatten().cpu(), len(batch["row"])
+    values, count = _values_to_write(outcome)[name].detach().float().flatten().cpu(), len(batch["row"])
     owners = module.units.owners_for("--output needs", batch, outcome, name, len(values))
     sums, sizes = torch.zeros(count).float().index_add(0, owners.cpu(), values), owners.bincount(minlength=count)
     return [total / size if size else None for total, size in zip(sums.tolist(), sizes.tolist(), strict=True)]

@@ -37,11 +37,11 @@ from tasks.weights.loading import load_config
 
 Text = str | list[dict[str, Any]]
 """A text, or a list of messages."""
-_HEADS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
-_TOKENS_IN_A_PASS = 8192
+_HEAD_WEIGHT_SUFFIXES = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
+_TOKENS_PER_FORWARD = 8192
 _PRECISIONS = {torch.float32: "32-true"} | {dtype: name for name, dtype in STORED.items()}
-_IN_PLACE_OF_THE_RUNS: dict[str, Any] = {f"data.{name}": None for name in SOURCE_OPTIONS}
-_IN_PLACE_OF_THE_RUNS |= {"data.predict_data": IN_MEMORY, "data.packing": "auto", "data.pad_to_multiple_of": None}
+_DATA_OVERRIDES: dict[str, Any] = {f"data.{name}": None for name in SOURCE_OPTIONS}
+_DATA_OVERRIDES |= {"data.predict_data": IN_MEMORY, "data.packing": "auto", "data.pad_to_multiple_of": None}
 
 
 class Score(NamedTuple):
@@ -79,7 +79,7 @@ class Scorer:
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         precision = _precision(dtype, self._device, found)
         self._autocast = AUTOCAST.get(precision)
-        with _loading_whole():
+        with _loading_unsharded():
             checkpoint = read_checkpoint(found.name) if found.is_checkpoint else None
             self._module.load_to_predict(self._data, checkpoint, precision, self._device)
         self._weights = _weights_of(self._module.hparams.get("attributes"), weights, is_on_one_scale)
@@ -98,7 +98,7 @@ class Scorer:
                 raise PacklightError(f"The row with index {index} cannot be read: give each as a text or as messages.")
         answers = [{"prompt": p, "completion": c} for p, c in zip(prompts, completions, strict=True)]
         for name in columns.keys() & {"images", "image"} if self._data.tokenization.images else ():
-            answers = [answer | {name: own} for answer, own in zip(answers, columns[name], strict=True)]
+            answers = [answer | {name: images} for answer, images in zip(answers, columns[name], strict=True)]
         return [score.value for score in self.scores(answers)]
 
     def predict(self, rows: Any) -> list[Line]:
@@ -108,7 +108,7 @@ class Scorer:
 
     @property
     def compares_answers(self) -> bool:
-        """Whether this is a judge, which has no score for one answer."""
+        """Whether the model is a judge, which compares two answers and has no score for one."""
         return isinstance(self._module, Classifier)
 
     @property
@@ -117,7 +117,10 @@ class Scorer:
         return self._data.tokenizer
 
     def scores(self, answers: list[dict[str, Any]], may_cut: bool = False) -> list[Score]:
-        """Scores rows that have a `prompt` and a `completion`. If it `may_cut`, the run's `overlong` alone decides."""
+        """Scores rows with a `prompt` and a `completion`.
+
+        With `may_cut`, the run's `overlong` alone decides on cuts.
+        """
         if self.compares_answers:
             raise PacklightError(f"{self._name} is a judge, which has no score for one answer. Use its predict method.")
         lines = self.lines_apart([self._data.dataset_class.row_of_answer(answer) for answer in answers], may_cut)
@@ -130,16 +133,17 @@ class Scorer:
         return scores
 
     def lines_apart(self, rows: list[dict[str, Any]], may_cut: bool) -> list[Line]:
-        """Like `predict`, for rows in the task's own spelling, each of which is scored by itself."""
+        """Like `predict`, for rows with the task's native column names. Each row is scored alone, never in a group."""
         data = self._data
         defaults = {name: parameters_of(type(data))[name].default for name in data.non_scoring_options}
         with running(self._module):
             encoder = data.tokenization.encoder
             with replaced(encoder, "has_default_limits", encoder.has_default_limits or not may_cut):
                 dataset = data.prepared_splits.in_memory(rows, apart=defaults)
-            lines, account = self._lines(dataset, skips_bad_rows=False), dataset.prepared_split.account
+            lines, row_report = self._lines(dataset, skips_bad_rows=False), dataset.prepared_split.account
         return [
-            line | {"truncated": True} if SPLIT in account.remark(at).notes else line for at, line in enumerate(lines)
+            line | {"truncated": True} if SPLIT in row_report.remark(at).notes else line
+            for at, line in enumerate(lines)
         ]
 
     def _lines(self, dataset: TaskDataset, skips_bad_rows: bool) -> list[Line]:
@@ -153,7 +157,7 @@ class Scorer:
         examples, results = list(map(split.example, range(len(split)))), dict[int, Line]()
         sequences = [[tokens.ids for tokens in example.sequences] for example in examples]
         with torch.no_grad(), torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None):
-            for part in fitting_parts(sequences, layout, _TOKENS_IN_A_PASS) if examples else ():
+            for part in fitting_parts(sequences, layout, _TOKENS_PER_FORWARD) if examples else ():
                 batch = loaders.collate_fn("predict")([examples[at] for at in part])
                 results |= {result["index"]: result for result in module.predict_step(batch)}
         return list(lines_of(split, dataset, results.get))
@@ -177,7 +181,7 @@ class Scorer:
 
 def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM, BaseTask, bool]:
     """The objects that `predict` would build, and whether the model's outputs are ratings, which have a mean."""
-    given, is_on_one_scale = _IN_PLACE_OF_THE_RUNS | {"data.trust_remote_code": trust_remote_code}, True
+    given, is_on_one_scale = _DATA_OVERRIDES | {"data.trust_remote_code": trust_remote_code}, True
     if not found.is_checkpoint:
         given["data.model_name"] = found.name
     files_of = partial(ModelFiles, trust_remote_code=trust_remote_code)
@@ -206,10 +210,13 @@ def _objects_for(found: ComparedModel, trust_remote_code: bool) -> tuple[BaseDM,
 
 
 def _output_names(source: ModelFiles, config: Any) -> list[str]:
-    """Those of a model that Packlight has not trained. An adapter's head may have another size than its base's."""
+    """The output names of a model that Packlight has not trained.
+
+    An adapter's head may differ in size from its base's.
+    """
     if source.adapter_config and (file := source.file("adapter_model.safetensors")):
         with safe_open(file, "pt") as weights:
-            heads = [name for name in weights.keys() if name.endswith(_HEADS)]  # noqa: SIM118
+            heads = [name for name in weights.keys() if name.endswith(_HEAD_WEIGHT_SUFFIXES)]  # noqa: SIM118
             if heads and (size := weights.get_slice(heads[-1]).get_shape()[0]) != config.num_labels:
                 return [f"LABEL_{number}" for number in range(size)]
     elif config.architectures and not any("Classif" in name or "Reward" in name for name in config.architectures):
@@ -221,7 +228,7 @@ def _output_names(source: ModelFiles, config: Any) -> list[str]:
 
 
 def _precision(dtype: str | torch.dtype | None, device: torch.device, found: ComparedModel) -> str:
-    """In Lightning's words."""
+    """The name of the Lightning precision for `dtype` or, if that is None, the one that `predict` would use."""
     if dtype is None:
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         stored = found.record.trainer.get("precision") if found.is_checkpoint else None
@@ -243,7 +250,7 @@ def _weights_of(
 
 
 @contextmanager
-def _loading_whole() -> Iterator[None]:
-    """In a script that trains with ZeRO-3 or FSDP, transformers would load only a shard, or nothing, on each rank."""
+def _loading_unsharded() -> Iterator[None]:
+    """Turns off ZeRO-3 and FSDP loading, with which transformers would load only a shard, or nothing, on each rank."""
     with replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None), patch_environment(accelerate_use_fsdp="false"):
         yield

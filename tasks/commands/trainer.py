@@ -35,6 +35,8 @@ from tasks.runs.program_name import program
 
 
 class Commands(Trainer):
+    """Lightning's Trainer, with a method for each command that Packlight adds or changes."""
+
     model_options = ""
     """The options that the command line gave the model, as text."""
     table: Table | None = None
@@ -232,7 +234,7 @@ class Commands(Trainer):
             if path:
                 check_suffix(path, None)
                 if not is_ours:
-                    raise PacklightError("--output needs a reference model, or a subclass of tasks.BaseTask.")
+                    raise PacklightError("--output needs a built-in model, or a subclass of tasks.BaseTask.")
             with self._adding(shown), self._adding(WriteResults(path, data, split)) if path else nullcontext():
                 results = run(model, None, ckpt_path, verbose and not is_ours, data, weights_only)
         self.table = shown.table

@@ -1,1 +1,1 @@
-"""Says how good a model is and how sure that is, compares two models, and writes the pages that show it."""
+"""Evaluation metrics with confidence intervals, comparisons of two models, and their HTML reports."""

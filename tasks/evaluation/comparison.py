@@ -1,4 +1,4 @@
-"""Sets two models' tables side by side, row by row, and says for each metric whether the second is better."""
+"""Pairs two models' per-example metrics, and says for each metric whether the second model is better."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from tasks.evaluation.results import finite, print_grid
 
 BETTER, WORSE, UNCLEAR, NO_VERDICT = "better", "worse", "no clear difference", "no verdict"
 _ON_TRAINING_ROWS, _UNCHECKED = " on training rows", ", perhaps on training rows"
-"""How a clear verdict ends if it rests on such rows, or may, so that no reader and no script takes it for a gain."""
+"""Suffixes of a clear verdict that rests, or may rest, on training rows, so that no one takes it for a real gain."""
 _ROUNDING = 1e-6
 
 
@@ -27,10 +27,10 @@ class PairedExamples:
     seen: list[Indices]
     """For each model, the examples of its table that it was trained on."""
     counts_seen: bool = False
-    """Whether the user wants those examples to count like any others."""
+    """Whether the user wants examples that a model was trained on to count like any others."""
 
     def __post_init__(self) -> None:
-        keys = [_keys(table.split)[table.is_scored] for table in self.tables]
+        keys = [_pairing_keys(table.split)[table.is_scored] for table in self.tables]
         _, *places = np.intersect1d(keys[0], keys[1], return_indices=True)
         self.indices = [np.flatnonzero(table.is_scored)[at] for table, at in zip(self.tables, places, strict=True)]
         self.unpaired = sum(map(len, keys)) - 2 * len(places[0])
@@ -38,25 +38,25 @@ class PairedExamples:
             raise PacklightError(
                 "The two models have scored no row in common, so they cannot be compared. Give --data.max_length."
             )
-        split, own = self.tables[1].split, self.indices[1]
-        self.clusters = np.unique(self.tables[1].conversations[own], return_inverse=True)[1]
-        self.is_seen = np.zeros(len(own), np.bool_)
+        split, second_indices = self.tables[1].split, self.indices[1]
+        self.clusters = np.unique(self.tables[1].conversations[second_indices], return_inverse=True)[1]
+        self.is_seen = np.zeros(len(second_indices), np.bool_)
         for indices, seen in zip(self.indices, self.seen, strict=True):
             self.is_seen |= np.isin(indices, seen)
         self.is_counted = ~self.is_seen | self.is_seen.all() | self.counts_seen
-        parts = {name: np.isin(own, at) & self.is_counted for name, at in split.named_subsets.items()}
+        parts = {name: np.isin(second_indices, at) & self.is_counted for name, at in split.named_subsets.items()}
         if self.is_seen.any():
             parts = (parts or {UNSEEN: ~self.is_seen}) | {SEEN: self.is_seen}
         self.parts = {"": np.flatnonzero(self.is_counted)} | {n: np.flatnonzero(p) for n, p in parts.items() if p.any()}
-        """The places among the pairs of everything that counts, under "", and of each subset."""
+        """The positions of each subset's pairs, and under the key "" those of all pairs that count in the totals."""
 
     def figures(self, side: int) -> dict[str, Figures]:
         table, size = self.tables[side], int(self.clusters.max()) + 1
         return {name: table.figures(self.indices[side][at], self.clusters[at], size) for name, at in self.parts.items()}
 
 
-def _keys(split: Split) -> Indices:
-    """Each example's row, and its place among the examples of that row."""
+def _pairing_keys(split: Split) -> Indices:
+    """One key for each example, made of its row number and its position among the examples of that row."""
     rows = split.row_numbers.astype(np.int64)
     firsts = np.maximum.accumulate(np.where(np.diff(rows, prepend=-1) != 0, np.arange(len(rows)), 0))
     return rows * (1 << 20) + np.arange(len(rows)) - firsts
@@ -64,10 +64,12 @@ def _keys(split: Split) -> Indices:
 
 @dataclass
 class Comparison:
+    """The result of `compare`: both models' metrics, their differences, the verdicts and the notes."""
+
     first: str
     second: str
     higher_is_better: Mapping[str, bool] = field(default_factory=dict)
-    """The metrics whose rise is always good, or always bad. Any other is only higher or lower."""
+    """Whether higher is better, for the metrics that have a direction. Any other is only called higher or lower."""
     is_unchecked: bool = False
     """Whether a model may have been trained on rows that cannot be recognised."""
     metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -87,12 +89,12 @@ class Comparison:
         self.inputs["rows"] = ", ".join(list(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         firsts, seconds = map(with_means_over_subsets, sides)
         differences = [seconds[""][name] - firsts[""][name] for name in seconds[""] if name in firsts[""]]
-        are_alike = all(np.allclose([own.value, *own.errors], 0, atol=_ROUNDING) for own in differences)
+        are_alike = all(np.allclose([gap.value, *gap.errors], 0, atol=_ROUNDING) for gap in differences)
         for name in filter(is_kept, dict.fromkeys(name for figures in seconds.values() for name in figures)):
             pairs = {
                 p: (firsts[p][name], seconds[p][name]) for p in pairing.parts if name in firsts[p].keys() & seconds[p]
             }
-            # The subsets are many chances to find a difference, so they share one risk.
+            # Each subset is another chance of a false positive, so they share one significance level.
             named = {part: pair for part, pair in pairs.items() if part not in ("", SEEN, UNSEEN)}
             signs = {part: _sign(*pair, RISK) for part, pair in pairs.items()} | _signs_by_holm(named)
             for part, (first, second) in pairs.items():
@@ -101,7 +103,7 @@ class Comparison:
                     is_seen = pairing.is_seen[pairing.parts[part]].all()
                     verdict += _ON_TRAINING_ROWS if is_seen else _UNCHECKED * self.is_unchecked
                 found = self.subsets.setdefault(part, {}) if part else self.metrics
-                found[name] = _numbers(first, second, are_alike) | {"verdict": verdict}
+                found[name] = _difference_with_interval(first, second, are_alike) | {"verdict": verdict}
         self.examples = {part: len(at) for part, at in pairing.parts.items()} | self.examples
         if pairing.unpaired:
             self.note(f"{pairing.unpaired} examples are left out, because only one of the models could score them.")
@@ -120,7 +122,7 @@ class Comparison:
         return BETTER if (sign > 0) == is_higher_better else WORSE
 
     def withhold(self, metrics: tuple[str, ...], reason: str) -> None:
-        """Takes back the verdicts on metrics whose figures would mislead. The `reason` is a clause."""
+        """Withdraws the verdicts on metrics whose values would mislead. `reason` is a clause that follows "because"."""
         for figures in (self.metrics, *self.subsets.values()):
             for name in figures:
                 if name.removesuffix(OVER_SUBSETS) in metrics:
@@ -137,7 +139,7 @@ class Comparison:
 
     @property
     def sentence(self) -> str:
-        """The answer, in words."""
+        """The verdict on the main metric, as one sentence."""
         metric, verdict = self.answer.values()
         if verdict == NO_VERDICT:
             return f"No verdict on {metric}, because {self.why_no_answer}."
@@ -171,8 +173,11 @@ class Comparison:
             print_grid(headings, [[metric, *cells(figure)] for metric, figure in metrics.items()])
 
 
-def _numbers(first: Estimate, second: Estimate, are_alike: bool) -> dict[str, float | None]:
-    """Models that `are_alike` in every metric on every row are one model, whose difference is known to be 0."""
+def _difference_with_interval(first: Estimate, second: Estimate, are_alike: bool) -> dict[str, float | None]:
+    """Both values, their difference and its interval.
+
+    Models that `are_alike` on every row and metric are one model, so the interval has no width.
+    """
     difference = second.value - first.value
     low, high = (difference, difference) if are_alike else interval_of_difference(first, second)
     numbers = {"first": first.value, "second": second.value, "difference": difference, "low": low, "high": high}
@@ -186,7 +191,7 @@ def _sign(first: Estimate, second: Estimate, risk: float) -> int:
 
 
 def _signs_by_holm(pairs: Mapping[str, tuple[Estimate, Estimate]]) -> dict[str, int]:
-    """Holm's method: the risk is divided among those differences that have not been found clear yet."""
+    """The sign of each difference by Holm's method, which divides `RISK` among those not yet found significant."""
     signs = dict.fromkeys(pairs, 0)
     while left := [name for name, sign in signs.items() if not sign]:
         found = {name: _sign(*pairs[name], RISK / len(left)) for name in left}
@@ -197,7 +202,7 @@ def _signs_by_holm(pairs: Mapping[str, tuple[Estimate, Estimate]]) -> dict[str, 
 
 
 def is_named(metric: str, endings: tuple[str, ...]) -> bool:
-    """Whether its name ends in one of these, as whole words."""
+    """Whether the metric's name ends in one of the `endings`, as whole words."""
     return f"_{metric}".endswith(tuple(f"_{ending}" for ending in endings))
 
 

@@ -1,7 +1,7 @@
-"""95% intervals for figures whose examples come in clusters, as the rows of one conversation do.
+"""95% confidence intervals for metrics whose examples come in clusters, such as the rows of one conversation.
 
-An estimate keeps each cluster's part in its error. The squares of those parts add up to its variance. So the parts of
-a difference between two models on the same clusters are the differences of their parts, which pairs the rows.
+An estimate keeps each cluster's contribution to its error, and the squares of the contributions add up to its variance.
+Subtracting two models' contributions, cluster by cluster, gives the error of their paired difference.
 """
 
 import math
@@ -14,26 +14,28 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 RISK, _Z = 0.05, 1.959964
-_MOST_BLOCKS = 100
-"""A figure that must be computed anew for each cluster that is left out takes the clusters in so many blocks."""
+_MAX_JACKKNIFE_BLOCKS = 100
+"""The jackknife recomputes a metric for each cluster that it leaves out, so it merges them into this many blocks."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A metric's value, with what is needed to compute its confidence interval."""
+
     value: float
     errors: Floats
-    """Each cluster's part in the error, or each block's."""
+    """Each cluster's contribution to the error, or each block's if the jackknife has merged the clusters."""
     clusters: float
-    """How many clusters of equal size would say as much as the real ones."""
+    """The effective number of clusters: how many of equal size would be as informative as the real ones."""
     distinct: int = 0
-    """For a share, the number of different examples. It is 0 for any other figure."""
+    """The number of distinct examples if the metric is a proportion, and otherwise 0."""
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.errors - other.errors, min(self.clusters, other.clusters))
 
     @property
     def size(self) -> float:
-        """For a share, the size of an independent sample that would be as precise."""
+        """The effective sample size of a proportion: that of an independent sample which would be as precise."""
         variance, spread = float(self.errors @ self.errors), self.value * (1 - self.value)
         if not (variance > 1e-18 and spread > 0 and self.clusters > 1 and self.distinct > 1):
             return self.clusters
@@ -45,7 +47,7 @@ class Estimate:
         return bool(self.distinct) and 0 <= self.value <= 1
 
     def interval(self, added_variance: float = 0, risk: float = RISK) -> tuple[float, float]:
-        """Student's, which misses the truth with this `risk`. A share gets Wilson's, always at 95%."""
+        """Student's t interval at the significance level `risk`. A proportion gets Wilson's, always at 95%."""
         if self.is_share:
             return wilson_interval(self.value, self.size)
         if not self.clusters > 1:
@@ -55,9 +57,10 @@ class Estimate:
 
 
 def interval_of_difference(first: Estimate, second: Estimate, risk: float = RISK) -> tuple[float, float]:
-    """That of the second less the first.
+    """The confidence interval of the paired difference `second - first`.
 
-    Two shares may differ on too few rows to show their spread. So half a row is added that each has won alone.
+    Two proportions may differ on too few rows to show their variance. So the variance is raised as if there were two
+    more half rows, one that only the first model wins and one that only the second wins.
     """
     if not (first.is_share and second.is_share):
         return (second - first).interval(risk=risk)
@@ -65,14 +68,14 @@ def interval_of_difference(first: Estimate, second: Estimate, risk: float = RISK
     low, high = (second - first).interval(1 / (size + 1) ** 2, risk)
     if math.isnan(low):
         return -1.0, 1.0
-    # What happens in no row may still have a chance this high. At 95%, this is the rule of three.
+    # An event that no row shows may still have the probability `unseen`. At 95%, this is the rule of three.
     middle, unseen = second.value - first.value, -math.log(risk) / size
     return max(min(low, middle - unseen), -1.0), min(max(high, middle + unseen), 1.0)
 
 
 def mean_of(sums: Floats, counts: Floats, clusters: NDArray[np.int64], size: int, distinct: int = 0) -> Estimate:
-    """The total of the examples' `sums` over that of their `counts`. Their `clusters` are numbered below `size`."""
-    sums, counts = (np.bincount(clusters, own, size).astype(np.float64) for own in (sums, counts))
+    """Estimates `sums.sum() / counts.sum()`. `clusters` has each example's cluster, numbered below `size`."""
+    sums, counts = (np.bincount(clusters, values, size).astype(np.float64) for values in (sums, counts))
     if not (total := counts.sum()):
         return Estimate(math.nan, np.zeros(size), 0)
     value, shares = sums.sum() / total, counts / total
@@ -84,13 +87,16 @@ def mean_of(sums: Floats, counts: Floats, clusters: NDArray[np.int64], size: int
 def jackknife(
     figures: Callable[[NDArray[np.bool_]], dict[str, float]], clusters: NDArray[np.int64], size: int
 ) -> dict[str, Estimate]:
-    """Estimates of any `figures`, which are computed from the examples that a mask keeps, less each cluster in turn."""
-    blocks, whole = clusters % _MOST_BLOCKS, figures(np.ones(len(clusters), np.bool_))
+    """Leave-one-cluster-out estimates of the metrics that `figures` computes from the examples that a mask keeps."""
+    blocks, whole = clusters % _MAX_JACKKNIFE_BLOCKS, figures(np.ones(len(clusters), np.bool_))
     used, shares = np.unique(blocks), np.bincount(blocks) / len(blocks)
     without = [figures(blocks != block) for block in used] if whole and len(used) > 1 else []
     estimates = {}
     for name, value in whole.items():
-        errors, values = np.zeros(min(size, _MOST_BLOCKS)), np.array([found.get(name, math.nan) for found in without])
+        errors, values = (
+            np.zeros(min(size, _MAX_JACKKNIFE_BLOCKS)),
+            np.array([found.get(name, math.nan) for found in without]),
+        )
         if without:
             errors[used] = (values.mean() - values) * math.sqrt(1 - 1 / len(used))
         estimates[name] = Estimate(value, errors, float(1 / (shares @ shares)))
@@ -98,7 +104,7 @@ def jackknife(
 
 
 def average(estimates: Sequence[Estimate]) -> Estimate:
-    """The unweighted mean of several subsets' figures. The subsets may share clusters."""
+    """The unweighted mean of one metric over several subsets. The subsets may share clusters."""
     errors = np.mean([estimate.errors for estimate in estimates], 0)
     variances = np.array([estimate.errors @ estimate.errors for estimate in estimates]) + 1e-18
     freedom = np.array([max(1, estimate.clusters - 1) for estimate in estimates])
@@ -116,7 +122,7 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
 
 @lru_cache(4096)
 def _student(freedom: float, risk: float = RISK) -> float:
-    """The point that Student's t exceeds in size with this probability.
+    """The two-sided critical value of Student's t, at the significance level `risk`.
 
     With t = sqrt(freedom) * tan(angle), the density of the angle is proportional to cos(angle) ** (freedom - 1).
     """

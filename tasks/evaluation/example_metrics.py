@@ -1,4 +1,4 @@
-"""An evaluation's values for each example, from which every figure and its interval can be worked out."""
+"""An evaluation's per-example values, from which every metric and its confidence interval can be computed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,31 +19,31 @@ from tasks.metrics import Entries
 Indices = NDArray[np.int64]
 Figures = dict[str, Estimate]
 OVER_SUBSETS = "_over_subsets"
-"""The ending of a figure that is the unweighted mean of the subsets' figures."""
-_SHARES = ("accuracy", "top1", "exact_match", "unfinished", "stopped", "clipped", "swap_agreement", "win_rate")
+"""The suffix of a metric that is the unweighted mean of the subsets' values (a macro average)."""
+_PROPORTIONS = ("accuracy", "top1", "exact_match", "unfinished", "stopped", "clipped", "swap_agreement", "win_rate")
 _AVERAGED = ("accuracy", "top1", "exact_match", "win_rate")
-_NO_REWARD = 1e-4
+_ZERO_REWARD_TOLERANCE = 1e-4
 
 
 @dataclass
 class Table:
-    """Examples are numbered as in their split."""
+    """The per-example values of one evaluation's metrics. Examples are numbered as in their split."""
 
     split: Split
     is_scored: NDArray[np.bool_]
-    """A model may leave examples out, and so may a limit on the batches."""
+    """Which examples were evaluated. A model may leave some out, and so may a limit on the batches."""
     means: dict[str, Floats]
     """For each metric that is a mean, each example's sum and count, [examples, 2]."""
     ranked: dict[str, tuple[Callable[[Tensor, Tensor], Any], Floats]] = field(default_factory=dict)
-    """For each other metric, its function, and its entries as (example, prediction, target)."""
+    """For each metric that is not a mean, its function and its entries as (example, prediction, target)."""
     derive: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] = dict
     """The model's `with_derived_metrics`."""
     apart: tuple[str, ...] = ()
-    """The subsets that do not count in the figures of the whole."""
+    """The subsets that do not count in the overall metrics."""
 
     @classmethod
     def of(cls, split: Split, entries: Entries, derive: Any, apart: tuple[str, ...]) -> "Table":
-        """It lacks any metric whose values belong to no example."""
+        """Builds the table from an accumulator's `entries`, without any metric whose values belong to no example."""
         table = cls(split, np.zeros(len(split), np.bool_), {}, apart=apart)
         means = {name: rows.numpy() for name, rows in entries.means.items() if (rows[:, 0] >= 0).all()}
         for name, rows in means.items():
@@ -63,7 +63,7 @@ class Table:
         return units_of_examples(self.split)
 
     def summary(self) -> dict[str, tuple[int, Figures]]:
-        """The number of examples and the figures of everything, under "", and of each subset."""
+        """The number of examples and the metrics of each subset, with the overall ones under the key ""."""
         is_counted = np.ones(len(self.split), np.bool_)
         for name in self.split.subsets.keys() & self.apart:
             is_counted[self.split.subsets[name]] = False
@@ -74,22 +74,23 @@ class Table:
         return {name: (len(parts[name]), figures) for name, figures in with_means_over_subsets(found).items()}
 
     def figures(self, indices: Indices, clusters: Indices, size: int) -> Figures:
-        """Those of some examples, whose `clusters` are numbered below `size`."""
+        """Estimates every metric on the examples at `indices`, whose `clusters` are numbered below `size`."""
         distinct = len(np.unique(self.split.sizes["digest"][indices]))
         means = {name: values[indices] for name, values in self.means.items()}
         direct = {
-            name: mean_of(values[:, 0], values[:, 1], clusters, size, distinct * name.startswith(_SHARES))
+            name: mean_of(values[:, 0], values[:, 1], clusters, size, distinct * name.startswith(_PROPORTIONS))
             for name, values in means.items()
         }
         place = np.full(len(self.split), -1)
         place[indices] = np.arange(len(indices))
         ranked = {
-            name: (function, own[place[own[:, 0].astype(int)] >= 0]) for name, (function, own) in self.ranked.items()
+            name: (function, entries[place[entries[:, 0].astype(int)] >= 0])
+            for name, (function, entries) in self.ranked.items()
         }
         shown: list[str] = []
 
-        def others(is_kept: NDArray[np.bool_]) -> dict[str, float]:
-            """The figures that are no plain mean."""
+        def non_mean_metrics(is_kept: NDArray[np.bool_]) -> dict[str, float]:
+            """Computes the ranked and the derived metrics on the examples that `is_kept` selects."""
             given = {name: torch.tensor(values[is_kept].sum(0)) for name, values in means.items()}
             given = {name: total / count for name, (total, count) in given.items()}
             for name, (function, entries) in ranked.items():
@@ -107,31 +108,34 @@ class Table:
             ]
             return {name: float(found[name]) for name in shown if name in found and name not in same}
 
-        estimates = direct | jackknife(others, clusters, size)
+        estimates = direct | jackknife(non_mean_metrics, clusters, size)
         return {name: estimates[name] for name in shown if not np.isnan(estimates[name].value)}
 
     def count_ties_as_chance(self, is_reference: bool) -> bool:
-        """A policy that is its own reference gives every answer a reward of 0. This says whether this one is.
+        """Sets the accuracy to chance and returns True if the policy is its own reference, so that every reward is 0.
 
-        `is_reference` says that this is known already. In half precision, the rewards would not show it.
+        `is_reference` says that the caller knows this already. In half precision, the rewards would not show it.
         """
         means = self.means
         if not {"margin", "accuracy", "chosen_reward"} <= means.keys():
             return False
-        if not is_reference and np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max() > _NO_REWARD:
+        if (
+            not is_reference
+            and np.abs([means[name][:, 0] for name in ("margin", "chosen_reward")]).max() > _ZERO_REWARD_TOLERANCE
+        ):
             return False
         means["accuracy"][:, 0] = means["accuracy"][:, 1] / 2
         means.pop("top1", None)
         return True
 
     def of_examples(self, name: str) -> Floats:
-        """Each example's own value of a mean. It is NaN if it has none."""
+        """Each example's value of the mean metric `name`, or NaN for an example that has none."""
         sums, counts = self.means[name].T
         return np.divide(sums, counts, out=np.full(len(sums), np.nan), where=counts > 0)
 
 
 def with_means_over_subsets(found: dict[str, Figures]) -> dict[str, Figures]:
-    """Adds to the figures of everything the mean in which each subset counts the same, as RewardBench takes it."""
+    """Adds macro averages to the overall metrics: each subset counts the same, as in RewardBench."""
     subsets = [figures for name, figures in found.items() if name not in ("", SEEN)]
     names = [name for name in _AVERAGED if len(subsets) > 1 and all(name in figures for figures in subsets)]
     means = {name + OVER_SUBSETS: average([figures[name] for figures in subsets]) for name in names}

@@ -1,4 +1,4 @@
-"""The pages of a run and of a comparison. Each is one file, with no script and nothing to fetch."""
+"""Writes the HTML reports of a run and of a comparison. Each is one file, with no script and nothing to fetch."""
 
 import csv
 import json
@@ -22,11 +22,13 @@ from tasks.evaluation.results import Results
 Curves = dict[str, list[tuple[float, float]]]
 """Each logged metric's steps and values."""
 REPORT_FILE, ROWS_SHOWN = "report.html", 10
-_MOST_POINTS, _MOST_CHARS, _MOST_CELLS, _MOST_STEPS = 50, 1200, 12, 8
+_MAX_POINTS, _MAX_CHARS, _MAX_CELLS, _MAX_REPLY_STEPS = 50, 1200, 12, 8
 _FIRST_CHARTS = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 
 
 class Validation(NamedTuple):
+    """A run's first and latest validation results, for its report."""
+
     start: Results | None
     """The results of the weights before training."""
     latest: Results | None
@@ -46,7 +48,7 @@ def write_run_page(folder: Path, title: str, facts: dict[str, Any], validation: 
     replies: dict[str, list[dict[str, Any]]] = {}
     for line in read_replies(folder / REPLIES_FILE):
         replies.setdefault(line["prompt"], []).append(line)
-    replies = {prompt: lines[:1] + lines[1:][1 - _MOST_STEPS :] for prompt, lines in replies.items()}
+    replies = {prompt: lines[:1] + lines[1:][1 - _MAX_REPLY_STEPS :] for prompt, lines in replies.items()}
     parts, before = ({"": found, **found["subsets"]} if found else {} for found in (results, start))
     curves = read_curves(folder)
     for name, figure in start["metrics"].items() if start else ():
@@ -67,7 +69,7 @@ def write_run_page(folder: Path, title: str, facts: dict[str, Any], validation: 
 
 
 def write_comparison_page(path: Path, comparison: Comparison, folders: Mapping[str, Path]) -> None:
-    """`folders` has the run's folder of the `first` and of the `second` model, for those that have one."""
+    """Writes a comparison's report. `folders` has the run folders of the `first` and `second` model, if any."""
     charts = _charts({side: read_curves(folder) for side, folder in folders.items()})
     content = {"title": "Did it get better?", "comparison": comparison, "charts": charts, "rows": comparison.rows}
     _write(path, content | {"parts": {}, "replies": {}})
@@ -79,7 +81,7 @@ def shown_row(split: Split, index: int, metric: str, values: dict[str, float]) -
         "place": row.place,
         "metric": metric,
         "values": values,
-        "cells": dict(list(row.cells.items())[:_MOST_CELLS]),
+        "cells": dict(list(row.cells.items())[:_MAX_CELLS]),
     }
 
 
@@ -95,13 +97,13 @@ def read_curves(folder: Path) -> Curves:
 
 
 def _charts(runs: Mapping[str, Curves]) -> list[dict[str, Any]]:
-    """One for each metric, with a line for each stage of each run. A point is the mean of neighbouring steps."""
+    """One chart for each metric, with a line for each stage of each run. A point is the mean of neighbouring steps."""
     lines: dict[str, list[dict[str, Any]]] = {}
     for run, curves in runs.items():
         for name, points in curves.items():
             stage, metric = name.split("/")
             if stage in ("train", "val") and metric != "examples":
-                size = -(-len(points) // _MOST_POINTS)  # Unequal parts would make a curve look noisier in places.
+                size = -(-len(points) // _MAX_POINTS)  # Unequal parts would make a curve look noisier in places.
                 means = np.array([np.mean(points[at : at + size], 0) for at in range(0, len(points), size)])
                 means[:, 0] += 1  # Steps are logged from 0, and a point is after its step.
                 lines.setdefault(metric, []).append({"run": run, "stage": stage, "means": means})
@@ -135,11 +137,11 @@ def _bar(low: float | None, value: float | None, high: float | None, least: floa
 
 
 def _text(value: Any) -> str:
-    """A cell, with a conversation as one line for each turn. A long one keeps its two ends."""
+    """A cell's value as text, with one line for each turn of a conversation. A long text loses its middle."""
     if isinstance(value, list) and all(isinstance(turn, dict) and turn.keys() == {"role", "content"} for turn in value):
         value = "\n".join(f"{turn['role']}: {turn['content']}" for turn in value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= _MOST_CHARS else f"{text[: _MOST_CHARS // 2]} […] {text[-_MOST_CHARS // 2 :]}"
+    return text if len(text) <= _MAX_CHARS else f"{text[: _MAX_CHARS // 2]} […] {text[-_MAX_CHARS // 2 :]}"
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Shows what a policy says as it trains."""
+"""A callback that prints and saves a policy's replies to fixed prompts during training."""
 
 import json
 from pathlib import Path
@@ -57,7 +57,7 @@ class SampleReplies(Callback):
             return
         self._sampled_at, prompts = step, self._prompts(module)
         with trainer.precision_plugin.forward_context(), ModelView(module.backbone.model).evaluating():
-            replies = replies_to(module.backbone, data, _batch(prompts), self._max_new_tokens, Sampling())
+            replies = replies_to(module.backbone, data, _prompt_batch(prompts), self._max_new_tokens, Sampling())
         texts = self._given or [data.tokenizer.decode(tokens.ids) for tokens in prompts]
         lines = [
             {"step": step, "prompt": text, "reply": reply.text, "unfinished": reply.is_unfinished}
@@ -66,7 +66,7 @@ class SampleReplies(Callback):
         said = (f"  {text[-_CHARS_PRINTED:]!r}\n    {reply.text!r}" for text, reply in zip(texts, replies, strict=True))
         rank_zero_info(printable("\n".join([f"\nReplies after step {step}:", *said])))
         if trainer.is_global_zero:
-            _keep(Path(trainer.default_root_dir, REPLIES_FILE), lines, step)
+            _save_replies(Path(trainer.default_root_dir, REPLIES_FILE), lines, step)
 
     def _prompts(self, module: BaseTask) -> list[Tokens]:
         data = module.attached_data()
@@ -81,7 +81,7 @@ class SampleReplies(Callback):
         return list(found.values())[: self._count]
 
 
-def _batch(prompts: list[Tokens]) -> Batch:
+def _prompt_batch(prompts: list[Tokens]) -> Batch:
     ids, supervised = [tokens.ids for tokens in prompts], [tokens.supervised for tokens in prompts]
     inputs, arrays = lay_out(ids, supervised, "padded", Padding(left=True), predicts_tokens=True)
     numbers = torch.arange(len(prompts))
@@ -92,8 +92,8 @@ def read_replies(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
-def _keep(path: Path, lines: list[dict[str, Any]], step: int) -> None:
-    """Replies of later steps are from an attempt that this run has gone back on."""
+def _save_replies(path: Path, lines: list[dict[str, Any]], step: int) -> None:
+    """Adds one step's replies to the file. Those of later steps, from an attempt that was rolled back, are dropped."""
     try:
         earlier = [line for line in (read_replies(path) if step else ()) if line["step"] < step]
         with replacing(path, "w", encoding="utf-8") as file:

@@ -35,24 +35,24 @@ _BELOW_THE_TABLE = (
     "chosen_logprob",
     "rejected_logprob",
 )
-_WIDEST = 400
-_ALL_SEEN = (
+_CONSOLE_WIDTH = 400
+_ALL_SEEN_NOTE = (
     "The model was trained on all of these rows, so they give no figure of how good it is. Evaluate it on other rows "
     "or, to count these, give --data.overlap allow."
 )
 
 
 class CollectMetrics(Callback):
-    """Makes a `table` of each validation or test of a reference model."""
+    """Collects the per-example metrics of each validation or test of a `BaseTask` in `table`."""
 
     def __init__(self) -> None:
         self.table: Table | None = None
         self.logged: dict[str, float] = {}
-        """The metrics that Lightning has of the same evaluation."""
+        """The metrics that Lightning logged in the evaluation that made `table`."""
         self._notes: list[str] = []
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Every rank must come here, and each gets the whole table."""
+        """Builds the table. Every rank must call this hook, and each gets the whole table."""
         if isinstance(pl_module, BaseTask):
             data, name = pl_module.attached_data(), "test" if trainer.testing else "val"
             if data.has_split(name):
@@ -65,7 +65,7 @@ class CollectMetrics(Callback):
     on_test_end = on_validation_end
 
     def results(self) -> Results | None:
-        """A metric that the model logs by itself, or whose values belong to no row, has no interval."""
+        """The latest results. A metric that the model logs itself, or whose values are of no row, has no interval."""
         if self.table is None:
             return None
         split, summary = self.table.split, self.table.summary()
@@ -84,7 +84,7 @@ class CollectMetrics(Callback):
             parts[name]["metrics"] |= {metric: as_data(metric, estimate) for metric, estimate in figures.items()}  # type: ignore[operator]
         everything = parts.pop("", {"examples": 0, "metrics": {}})
         sources = list(dict.fromkeys(source.name for source in split.sources))
-        notes = self._notes + [_ALL_SEEN] * (parts.keys() == {SEEN} and not everything["metrics"])
+        notes = self._notes + [_ALL_SEEN_NOTE] * (parts.keys() == {SEEN} and not everything["metrics"])
         head = {"split": split.name, "data": sources, **everything}
         return head | {"subsets": parts, "skipped": skipped_rows(split), "notes": notes}
 
@@ -96,7 +96,7 @@ def as_data(name: str, estimate: Estimate) -> dict[str, float | None]:
 
 
 def finite(number: float) -> float | None:
-    """JSON has no NaN."""
+    """The number if it is finite, and otherwise None, because JSON has no NaN."""
     return number if math.isfinite(number) else None
 
 
@@ -110,7 +110,7 @@ def write_results(results: Results, path: Path) -> None:
 
 
 def print_results(results: Results, rows: int) -> None:
-    """A line for the whole split and one for each subset, and under them the figures for a closer look."""
+    """Prints a table with a line for the whole split and one for each subset, and the diagnostic metrics below it."""
     stage, subsets = results["split"], results["subsets"]
     whole = (
         "(all unseen)"
@@ -129,7 +129,7 @@ def print_results(results: Results, rows: int) -> None:
     lines = []
     for subset, part in parts.items():
         cells = [_cells(part["metrics"].get(name))[: 1 + (name in _WITH_INTERVAL)] for name in names]
-        lines.append([subset, f"{part['examples']:,}", *(cell for own in cells for cell in own)])
+        lines.append([subset, f"{part['examples']:,}", *(cell for of_metric in cells for cell in of_metric)])
     print_grid(["subset", f"{stage}/examples", *headings], lines)
     if below:
         print_grid(
@@ -156,4 +156,4 @@ def print_grid(headings: list[str], lines: list[list[str]]) -> None:
         grid.add_column(Text(printable(heading)), justify="right" if at else "left")
     for cells in lines:
         grid.add_row(*(Text(printable(cell)) for cell in cells))
-    Console(highlight=False, width=_WIDEST).print(grid)  # A narrower console would shorten the numbers.
+    Console(highlight=False, width=_CONSOLE_WIDTH).print(grid)  # A narrower console would shorten the numbers.
