@@ -34,9 +34,10 @@ _NEW_PAD = "<|pad|>"
 def export_model(
     module: Any, data: BaseDM, folder: str | os.PathLike[str], adapter: bool, dtype: str | None, is_last_use: bool
 ) -> float | None:
-    """If this `is_last_use`, the module gives up its weights, so that the process holds one copy at a time.
+    """Exports the module's model to `folder`.
 
-    For a whole model in float32, it gives the share of the training that loading the export in bf16 would keep.
+    If `is_last_use`, the module frees its weights, so that the process holds one copy at a time. For a whole model in
+    float32, returns the share of the training update that loading the export in bf16 would keep.
     """
     weights: ModelWeights = module.model_weights
     model_spec, model_changes = weights.model_spec, weights.model_changes
@@ -75,7 +76,7 @@ def export_model(
 
 
 class _Export:
-    """Gathers all that the folder needs from a module, which can then give up its weights before `write` is called."""
+    """Gathers all that the folder needs from a module, which can then free its weights before `write` is called."""
 
     def __init__(
         self, module: Any, data: BaseDM, weights: MergedModel | Adapter, dtype: torch.dtype | None, fingerprint: str
@@ -95,7 +96,7 @@ class _Export:
             known = [] if known is None else [known] if isinstance(known, int) else known
             weights.generation_config.eos_token_id = list(dict.fromkeys([*known, *text.stop_ids]))
         elif not text.encoder.is_encoder:
-            _give_own_pad_token(tokenizer, template, text.stop_ids, may_add=not weights.is_adapter)
+            _set_distinct_pad_token(tokenizer, template, text.stop_ids, may_add=not weights.is_adapter)
             settings["pad_token_id"] = tokenizer.pad_token_id
         for name, value in settings.items():
             setattr(weights.config, name, value)
@@ -106,15 +107,15 @@ class _Export:
         if not data.uses_chat_template or (not is_policy if text.encoder.verbatim else has_joined):
             tokenizer.chat_template = None  # It would not give the text that the model was trained on.
         elif not text.encoder.verbatim:
-            defaults = _defaults(data.base_options.chat_template_kwargs or {})
+            defaults = _template_defaults(data.base_options.chat_template_kwargs or {})
             tokenizer.chat_template = defaults + template
             if text.tool_template is not text.template:
                 tokenizer.chat_template = {"default": defaults + template, "tool_use": defaults + for_tools}
 
     def write(self, output: Path, frees_weights: bool) -> None:
-        """The folder gets its name only once it has passed the check.
+        """Writes the export. The folder gets its name only once it has passed the check.
 
-        Modules refer to each other, so weights that have been given up stay until the garbage collector runs.
+        Modules refer to each other, so freed weights stay in memory until the garbage collector runs.
         """
         weights, rows = self._weights, max(self._tokenizer.get_vocab().values()) + 1
         if frees_weights:
@@ -175,7 +176,7 @@ def check_destination(name: str | os.PathLike[str]) -> Path:
     return output
 
 
-def _give_own_pad_token(tokenizer: Any, template: str, stops: list[int], may_add: bool) -> None:
+def _set_distinct_pad_token(tokenizer: Any, template: str, stops: list[int], may_add: bool) -> None:
     """Picks a pad token that no text ends in, because stock classifiers read the last token that is not padding."""
     if tokenizer.pad_token_id is None or tokenizer.pad_token_id in stops:
         unused = [
@@ -190,7 +191,7 @@ def _give_own_pad_token(tokenizer: Any, template: str, stops: list[int], may_add
     tokenizer.padding_side = "right"
 
 
-def _defaults(variables: dict[str, Any]) -> str:
+def _template_defaults(variables: dict[str, Any]) -> str:
     """Jinja that makes the run's `chat_template_kwargs` the template's defaults. Jinja can read Python's literals."""
     is_given = {k: k if k == "tools" else f"{k} is defined" for k in variables}  # `tools` is always defined.
     return "".join(f"{{%- set {k} = {k} if {is_given[k]} else {v!r} -%}}" for k, v in variables.items())

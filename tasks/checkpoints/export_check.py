@@ -1,4 +1,4 @@
-"""The self-check of an export: the trained model and the written one must give the same outputs on a few tokens."""
+"""Checks an export: the trained model and the written one must give the same outputs on a few tokens."""
 
 from collections.abc import Collection
 from typing import Any
@@ -20,7 +20,7 @@ class Probe:
     """Holds a model's outputs: a language model's log-probs at every position, or a classifier's scores."""
 
     def __init__(self, model: Any, tokens: Collection[int]) -> None:
-        """The sequences are random ids, with the `tokens` whose rows were trained among them."""
+        """Runs the model on a few sequences of random ids, which include the `tokens` whose rows were trained."""
         view = ModelView(model)
         size, limit = view.config.vocab_size, getattr(view.config, "max_position_embeddings", None) or 0
         ordinary = np.setdiff1d(np.arange(size // 8, size // 2), [view.pad_id])
@@ -31,7 +31,7 @@ class Probe:
         self._expected = self._outputs(model)
 
     def check(self, model: Any, is_rounded: bool = False) -> Tensor:
-        """Raises `PacklightError` unless the model agrees with the first one. Gives the errors of its outputs."""
+        """Raises `PacklightError` unless `model` reproduces the stored outputs. Returns the absolute errors."""
         got, expected = self._outputs(model), self._expected
         if got.shape != expected.shape:
             raise mismatch(f"it gives {got.shape[-1]} outputs where the trained model gives {expected.shape[-1]}")
@@ -56,8 +56,8 @@ def is_coarse(model: Any) -> bool:
     return has_halves or ModelView(model).device.type != "cpu"
 
 
-def mismatch(sign: str, remedy: str = "") -> PacklightError:
+def mismatch(symptom: str, remedy: str = "") -> PacklightError:
     return PacklightError(
-        f"The export failed its check: {sign}. Nothing was written, and the checkpoint is untouched."
+        f"The export failed its check: {symptom}. Nothing was written, and the checkpoint is untouched."
         + (remedy or " Changes to the model other than its weights, such as hooks or new layers, cannot be exported.")
     )

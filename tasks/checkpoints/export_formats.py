@@ -40,7 +40,7 @@ class MergedModel:
     is_adapter = False
     serving_note = ""
     kept_in_bf16: float | None = None
-    """For float32 weights that have been saved, the share of the training that loading them in bf16 keeps."""
+    """After a float32 save, the share of the training update that loading the weights in bf16 keeps."""
 
     def __init__(
         self,
@@ -54,9 +54,9 @@ class MergedModel:
         """Copies the model to the CPU in `dtype`, with the `exact` value of each weight that has one.
 
         The model is left unchanged. Weights that need no conversion are shared with it, and not copied. `start` gives
-        the weights that the run began with in place of the blueprint's.
+        the weights that the run began with in place of those that `model_spec` loads.
         """
-        self.source, self._blueprint, self._dtype, self._start = model_spec.source, model_spec, dtype, start
+        self.source, self._model_spec, self._dtype, self._start = model_spec.source, model_spec, dtype, start
         copies: dict[int, Any] = {key: layer.to(dtype) for key, layer in plain_layers(model).items()}
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
             held_as = torch.promote_types(dtype, weight.dtype) if weight.requires_grad else dtype
@@ -71,12 +71,12 @@ class MergedModel:
         self._outputs = self.config.num_labels if ModelView(model).is_classifier else None
 
     def save(self, folder: Path, dtype: torch.dtype | None, rows: int) -> None:
-        """Writes the weights, with at least this many embeddings, and lets go of them."""
+        """Writes the weights, with at least `rows` embedding rows, and frees them."""
         model, self._model, self._dtype = self._model, None, dtype or self._dtype
         is_rounded, updates = self._dtype.itemsize < 4, {}
         with suppress(*[PacklightError] * (not is_rounded)):  # A float32 export does not need the starting model.
             updates = self._updates(model)
-        for weight in updates if self._blueprint.lora else ():  # A merge in half precision would round to nearest.
+        for weight in updates if self._model_spec.lora else ():  # A merge in half precision would round to nearest.
             weight.data = weight.data.float()
         merge_lora(model)
         forget_quantization(model)
@@ -99,12 +99,12 @@ class MergedModel:
             copyfile(file, folder / file.name)
 
     def _updates(self, model: Any) -> dict[nn.Parameter, Callable[[], Tensor]]:
-        """For each trained weight, a way to get its distance from the starting model."""
-        if self._blueprint.lora:
+        """Maps each trained weight to a function that returns its difference from the starting model."""
+        if self._model_spec.lora:
             return lora_updates(model)
         with torch.random.fork_rng(devices=[]):
-            start = self._blueprint.unrounded().state_dict() | self._start()
-        body = f"{model.base_model_prefix}."  # A new head has no start.
+            start = self._model_spec.unrounded().state_dict() | self._start()
+        body = f"{model.base_model_prefix}."  # A new head has no starting value.
         return {
             weight: partial(torch.sub, weight, start[name])
             for name, weight in model.named_parameters()
@@ -127,10 +127,10 @@ class Adapter:
         model: Any,
         source: ModelFiles,
         tokens: Collection[int],
-        own_weights: Collection[str],
+        extra_weights: Collection[str],
         load_base: Callable[[], tuple[Any, Any]],
     ) -> None:
-        """`own_weights` names frozen weights that the base model's files do not have. They are saved too."""
+        """`extra_weights` names frozen weights that the base model's files do not have. They are saved too."""
         self.source, self._load_base, self.probe = source, load_base, Probe(model, tokens)
         self.config: Any = SimpleNamespace()
         """The settings that a whole model would have in its config."""
@@ -139,7 +139,7 @@ class Adapter:
 
         # A user's `resize_token_embeddings` draws new rows at random, and an adapter on the layer only adds to them.
         adapted = [name for name, layer in token_layers(model).items() if hasattr(layer, "lora_A")]
-        whole = {*own_weights, *(f"{name}.{kind}" for name in adapted * bool(tokens) for kind in ("weight", "bias"))}
+        whole = {*extra_weights, *(f"{name}.{kind}" for name in adapted * bool(tokens) for kind in ("weight", "bias"))}
         head = model.get_output_embeddings()
         if tokens and head is not None:  # Trained rows have no bias of their own.
             whole.add(f"{[*token_layers(model)][-1]}.bias")
@@ -162,7 +162,7 @@ class Adapter:
 
     @property
     def serving_note(self) -> str:
-        """Says so if the adapter holds more than the low-rank matrices, which are all that vLLM loads."""
+        """A warning if the adapter holds more than the low-rank matrices, which are all that vLLM loads."""
         extras = {"trained token rows": self._peft.trainable_token_indices, "whole modules": self._peft.modules_to_save}
         if not (held := " and ".join(name for name, value in extras.items() if value)):
             return ""

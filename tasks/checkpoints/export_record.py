@@ -1,4 +1,4 @@
-"""What an export records of its run: the part that is published in its config, and the part that stays private."""
+"""Builds an export's record of its run: the part that is published in its config, and the part that stays private."""
 
 import json
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _PRIVATE = ("model", "data", "weights", "held_out", "seen_held_out")
 
 
 class ExportRecord(NamedTuple):
+    """The public and the private part of what an export records of its run."""
+
     public: dict[str, Any]
     """The classes, the options that decide the scores, and what identifies any reference. It holds no path."""
     private: dict[str, Any]
@@ -44,21 +46,21 @@ def export_record(module: Any, data: BaseDM, fingerprint: str) -> ExportRecord:
 
 
 def _record(module: Any, data: BaseDM, local: Callable[[str], str]) -> RunRecord:
-    """`local` gives what is recorded for a local path. A hub id stays as it is."""
+    """The run's record, in which `local` gives the value to store for each local path. A hub id stays as it is."""
     weights, roles, trained = module.model_weights, module.reference_roles(), module.trained_run or RunRecord()
 
     def recorded(name: str) -> str:
         is_on_hub = name in weights.commits or (not Path(name).exists() and weights.files_of(name, data).commit)
         return name if is_on_hub or name == LOCAL else local(name)
 
-    of_model, of_data = _with_derived_options(module), _with_derived_options(data)
-    options = {k: v for k, v in of_model.init_args.items() if k not in TaskOptions.names() or k in OF_ADAPTERS}
+    model_config, data_config = _with_derived_options(module), _with_derived_options(data)
+    options = {k: v for k, v in model_config.init_args.items() if k not in TaskOptions.names() or k in OF_ADAPTERS}
     options |= {k: recorded(v) for k, v in options.items() if isinstance(v, str) and v in roles.values()}
-    scoring = scoring_options(RunRecord(data=of_data), type(data))
+    scoring = scoring_options(RunRecord(data=data_config), type(data))
     scoring = {k: v for k, v in scoring.items() if k not in _IN_THE_FILES and (k != "chat_template" or v == VERBATIM)}
     run = RunRecord(
-        replace(of_model, init_args=options),
-        replace(of_data, init_args=scoring),
+        replace(model_config, init_args=options),
+        replace(data_config, init_args=scoring),
         commits=weights.commits,
         conventions=replace(data.tokenization.conventions, reads_recorded_outputs=True, checks_own_data=True),
         is_on_sample=trained.is_on_sample,
@@ -73,6 +75,6 @@ def _record(module: Any, data: BaseDM, local: Callable[[str], str]) -> RunRecord
 
 
 def _with_derived_options(instance: Any) -> ClassConfig:
-    """Also has the options that a subclass sets for its parent, so that the parent's class scores the same."""
-    recipe = ClassConfig.of(instance)
-    return replace(recipe, init_args=plain(dict(instance.hparams)) | recipe.init_args)
+    """An instance's config, with the options that a subclass sets for its parent, so the parent scores the same."""
+    config = ClassConfig.of(instance)
+    return replace(config, init_args=plain(dict(instance.hparams)) | config.init_args)

@@ -1,4 +1,4 @@
-"""Writes checkpoint files: the record of a Trainer's run in them, whole files only, and the last and the best."""
+"""Writes checkpoint files atomically, with a record of the run, and keeps `last.ckpt` and `best.ckpt`."""
 
 import os
 from dataclasses import replace
@@ -36,28 +36,30 @@ def describe_run(module: LightningModule) -> RunRecord:
         del settings["val_check_interval"]
     if trainer.gradient_clip_algorithm:
         settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
-    recipe = None if data is None else ClassConfig.of(data)
+    data_config = None if data is None else ClassConfig.of(data)
     record = data.record_of_rows() if isinstance(data, BaseDM) else RunRecord()
-    record = replace(record, model=ClassConfig.of(module), data=recipe, seed=global_seed(), trainer=settings)
+    record = replace(record, model=ClassConfig.of(module), data=data_config, seed=global_seed(), trainer=settings)
     if isinstance(data, BaseDM):
         record = replace(record, commits=dict(data.hub_commits), is_on_sample=not data.base_options.has_data)
     return record
 
 
-def rebuild_datamodule(recipe: ClassConfig) -> BaseDM:
+def rebuild_datamodule(data_config: ClassConfig) -> BaseDM:
     """The DataModule of a stored run. It reads no data until a split is asked for."""
-    module, _, name = recipe.class_path.rpartition(".")
+    module, _, name = data_config.class_path.rpartition(".")
     try:
         cls = getattr(import_module(module), name)
     except (ImportError, AttributeError):
         cls = None
     if not (isinstance(cls, type) and issubclass(cls, BaseDM)):
-        raise PacklightError(f"The checkpoint's {recipe.class_path} cannot be imported. Pass one as `datamodule=`.")
-    return cls(**recipe.arguments_for(cls))
+        raise PacklightError(
+            f"The checkpoint's {data_config.class_path} cannot be imported. Pass one as `datamodule=`."
+        )
+    return cls(**data_config.arguments_for(cls))
 
 
 def last_checkpoint(folder: str) -> str:
-    """The folder may be a URL, which `Path` would change."""
+    """The path of `last.ckpt` in a folder. It is a string, because the folder may be a URL, which `Path` changes."""
     return os.path.join(folder, LAST_FILE)
 
 
@@ -105,7 +107,7 @@ class SaveBest(ModelCheckpoint):
         super().setup(trainer, pl_module, stage)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Lightning would forget the best score of a run whose folder has been moved, and overwrite its checkpoint."""
+        """Keeps the best score if the run's folder has moved. Lightning would forget it, and overwrite `best.ckpt`."""
         path = self.format_checkpoint_name({})
         if state_dict["dirpath"] != self.dirpath and state_dict["best_k_models"] and os.path.exists(path):
             moved = {"dirpath": self.dirpath, "best_model_path": path, "kth_best_model_path": path}

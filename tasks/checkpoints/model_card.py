@@ -15,7 +15,7 @@ from datamodules.text.model_files import ModelFiles
 
 _LEFT_OUT = ("model_name", "cache_dir", "num_workers", "test_data", "predict_data", "seed")
 _PUBLIC = ("lora_modules", "special_tokens", "revision")
-"""The model's own files show these anyway."""
+"""Options whose values are published, because the model's files show them anyway."""
 _WITHHELD = "(not shown)"
 _ADAPTER_USE = """\
 tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -27,7 +27,7 @@ model = PeftModel.from_pretrained(base, folder)
 
 
 def model_card(module: Any, data: BaseDM, source: ModelFiles, is_adapter: bool) -> str:
-    """Cards are published, so they name no file or folder, and show no text of the user's."""
+    """The text of an export's README.md. Cards are published, so they name no path and show no text of the user's."""
     base, on_hub = source.base, module.model_weights.commits.keys()
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["packlight"]}
     header |= {} if base.is_folder else {"base_model": base.name}
@@ -78,9 +78,9 @@ def _options(part: Any, hub_models: Collection[str]) -> dict[str, Any]:
 
 
 def _published(name: str, value: Any, words: set[str]) -> Any:
-    """Any text but an option's own words may be the user's data, such as a system prompt or a filter's values."""
-    is_own_word = isinstance(value, str) and value in words
-    return value if is_own_word or isinstance(value, int | float | None) or name in _PUBLIC else _WITHHELD
+    """An option's value as the card shows it. Text other than a fixed choice is withheld, as it may be private data."""
+    is_choice = isinstance(value, str) and value in words
+    return value if is_choice or isinstance(value, int | float | None) or name in _PUBLIC else _WITHHELD
 
 
 def _yaml(value: Any) -> str:

@@ -17,26 +17,26 @@ _TRAINING_PER_SAVING = 20
 
 
 class LastCheckpoint:
-    """One run's `last.ckpt`. All ranks make it, and call `save` together."""
+    """Saves one run's `last.ckpt`. All ranks must create this object, and call `save` together."""
 
-    def __init__(self, trainer: Trainer, minutes: float, own: str | None) -> None:
-        """`own` is a file that the run may replace, like the one that it has resumed from."""
-        self._trainer, self._seconds, self._own = trainer, 60 * minutes, own
+    def __init__(self, trainer: Trainer, minutes: float, earlier_path: str | None) -> None:
+        """`earlier_path` is a file that the run may overwrite, as it may the one that it has resumed from."""
+        self._trainer, self._seconds, self._earlier_path = trainer, 60 * minutes, earlier_path
         self._due = time.monotonic() + self._seconds
-        self._is_commands = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
-        """The command line has the folder to itself, and saves at the end of each epoch."""
+        self._is_cli_run = any(isinstance(callback, SaveLast) for callback in trainer.checkpoint_callbacks)
+        """Whether the CLI started the run, which then has the folder to itself and saves at the end of each epoch."""
         self.path = asked_last_file(trainer)
         """Where the run has been saved or, if it was given "last" or a folder, where it will be looked for."""
 
     @property
     def is_due(self) -> bool:
-        """By this rank's clock. A Trainer that keeps no checkpoints is never due."""
+        """Whether it is time to save, by this rank's clock. A Trainer that keeps no checkpoints is never due."""
         return bool(self._trainer.checkpoint_callbacks) and time.monotonic() >= self._due
 
     @property
     def is_stale(self) -> bool:
         """Whether the file would be left with earlier weights than the run's last, if nothing more were saved."""
-        return self.path is not None and not self._is_commands
+        return self.path is not None and not self._is_cli_run
 
     def save(self) -> None:
         trainer, start = self._trainer, time.monotonic()
@@ -53,13 +53,13 @@ class LastCheckpoint:
         self._due = end + max(self._seconds, _TRAINING_PER_SAVING * (end - start))
 
     def _free_path(self) -> str:
-        """Programs often share a `default_root_dir`, and another run's file there has to stay."""
+        """A path that overwrites no other run's checkpoint, since programs often share a `default_root_dir`."""
         usual = last_checkpoint(self._trainer.default_root_dir)
-        if self._is_commands:
+        if self._is_cli_run:
             return usual
-        own = [os.path.realpath(path) for path in (self._own, self._trainer.ckpt_path) if path]
+        replaceable = [os.path.realpath(path) for path in (self._earlier_path, self._trainer.ckpt_path) if path]
         paths = (usual.removesuffix(".ckpt") + f"-v{number}" * bool(number) + ".ckpt" for number in count())
-        path = next(path for path in paths if not os.path.exists(path) or os.path.realpath(path) in own)
+        path = next(path for path in paths if not os.path.exists(path) or os.path.realpath(path) in replaceable)
         if path != usual:
             rank_zero_info(f"\n{usual} is another run's, so this one is saved as {path}")
         return path

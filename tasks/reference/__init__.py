@@ -1,1 +1,1 @@
-"""Computes the log-probs of a loss's fixed models once, and adds them to the data."""
+"""Computes the log-probs of frozen models, such as a reference or a teacher, once and adds them to the data."""

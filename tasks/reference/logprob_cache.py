@@ -20,7 +20,7 @@ _BLOCK_BYTES = 1 << 24
 
 
 def read_cached(cache: Path, name: str, count: int) -> NDArray[Any] | None:
-    """So many entries, mapped from a file in any folder of the cache, or None if that is missing or damaged."""
+    """Memory-maps `count` entries from a file in any folder of the cache. Returns None if it is missing or damaged."""
     for path in cache.glob(f"*/logprobs-{name}.npy"):
         with suppress(Exception), path.open("rb") as file:  # A damaged header can fail in any way.
             entries, digest = np.load(path, mmap_mode="r"), xxhash.xxh3_128()
@@ -33,7 +33,7 @@ def read_cached(cache: Path, name: str, count: int) -> NDArray[Any] | None:
 
 
 def write_cached(cache: Path, name: str, blocks: Iterable[NDArray[Any]], dtype: np.dtype[Any], count: int) -> None:
-    """The file is NumPy's, followed by a checksum. No prepared split owns it, so it outlasts a change of our code."""
+    """Writes a .npy file and a checksum. It belongs to no prepared split, so it outlasts a change of our code."""
     header, digest = np.lib.format.header_data_from_array_1_0(np.zeros(0, dtype)), xxhash.xxh3_128()
     with replacing(cache / "reference" / f"logprobs-{name}.npy") as file:
         np.lib.format.write_array_header_1_0(file, header | {"shape": (int(count),)})
@@ -44,7 +44,7 @@ def write_cached(cache: Path, name: str, blocks: Iterable[NDArray[Any]], dtype: 
 
 
 def divided_among_ranks(cache: Path, name: str, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    """The entries that the first rank has cached. Ranks that have caches of their own get a copy."""
+    """Returns on every rank the entries that rank 0 has cached. A rank with a separate cache gets a copy."""
     entries = read_cached(cache, name, count)
     if not all(gathered(entries is not None)):
         source = np.broadcast_to(np.zeros((), dtype), count) if entries is None else entries
@@ -71,21 +71,21 @@ class KeptLogprobs:
     def __init__(self, state: dict[str, Any]) -> None:
         self._known = state
         self.used: dict[str, Any] = {}
-        """Those that have been asked for, in the form that a checkpoint holds."""
+        """The log-probs and digests that this run has asked for, in the form that a checkpoint holds."""
 
     @property
     def digests(self) -> list[str]:
-        """Those of the named models whose likeliest tokens the stored run trained on."""
+        """The file digests of the named models whose top-k tokens the stored run trained on."""
         return [value for value in self._known.values() if isinstance(value, str)]
 
     def of_other_weights(self, weights: str, sequences: str) -> list[Floats]:
-        """The stored run's log-probs of these sequences, unless it knew these weights, under this name."""
+        """The stored run's log-probs of these sequences from other weights. Empty if it has them from `weights`."""
         if f"{weights} {sequences}" in self._known:
             return []
         return [kept["logprobs"].cpu().numpy() for name, kept in self._known.items() if name.endswith(f" {sequences}")]
 
     def digest(self, name: str, compute: Callable[[], str]) -> str:
-        """That of a named model's files or, if those are gone, what it was. The cache may still have its results."""
+        """The digest of a named model's files or, if they are gone, the stored one. The cache may have its results."""
         try:
             self.used[name] = compute()
         except PacklightError:
@@ -95,7 +95,7 @@ class KeptLogprobs:
         return str(self.used[name])
 
     def get(self, name: str, arithmetic: str, compute: Callable[[], Floats]) -> Floats:
-        """Those of another precision serve only if the weights cannot be had."""
+        """Returns stored or newly computed log-probs. Ones of another precision serve only if the weights are gone."""
         kept = self._known.get(name)
         if kept is None or kept["arithmetic"] != arithmetic:
             try:

@@ -1,4 +1,4 @@
-"""The reference pass: computes a fixed model's log-probs for a split, caches them, and adds them to its batches."""
+"""The reference pass: computes a frozen model's log-probs for a split, caches them, and adds them to its batches."""
 
 import base64
 from collections.abc import Callable, Iterable, Iterator
@@ -29,14 +29,14 @@ from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.weights.loading import check_embeddings
 
 Score = Callable[[Backbone, Batch], NDArray[Any]]
-"""Gives an entry for each of a batch's sequences or targets."""
+"""A function that returns an entry for each of a batch's sequences or targets."""
 
 
 def add_reference(data: BaseDM, backbone: Backbone) -> None:
     """Makes the batches of `train`, `val` and `test` carry this model's log-probs, as its weights are now.
 
     Batches get `reference_logprobs`, with one number for each sequence. Pairs also get the two halves of it as
-    `reference_chosen` and `reference_rejected`. Log-probs that their rows bring are treated as `stored_logprobs` says.
+    `reference_chosen` and `reference_rejected`. Log-probs stored in the rows are treated as `stored_logprobs` says.
     The result is cached. If `torch.distributed` is running, every rank must call this, and each computes a share.
     """
     if not isinstance(data, BaseDM):
@@ -58,7 +58,7 @@ def add_reference(data: BaseDM, backbone: Backbone) -> None:
 
 
 def labelled_splits(loaders: Loaders, names: Iterable[str]) -> list[Split]:
-    """Those of the splits that exist and have targets."""
+    """The named splits that exist and have targets."""
     with together():
         found = [loaders.splits[name] for name in names if loaders.splits.has(name) and not loaders.holds_prompts(name)]
     return found
@@ -66,12 +66,12 @@ def labelled_splits(loaders: Loaders, names: Iterable[str]) -> list[Split]:
 
 @dataclass
 class ReferencePass:
-    """A fixed model whose log-probs a loss needs. Its weights are asked for only if the cache lacks the answer."""
+    """Computes the log-probs of a frozen model that a loss needs. The model is loaded only on a cache miss."""
 
     loaders: Loaders
-    """If their needs `select` some sequences, the others are not computed, and get NaN."""
+    """The data's loaders. If their needs `select` some sequences, the others are not computed, and get NaN."""
     role: str
-    """The start of the batch keys, such as `reference`."""
+    """The prefix of the batch keys, such as `reference`."""
     description: str
     key: Callable[[], str]
     """Gives a digest of the weights and the precision."""
@@ -81,7 +81,7 @@ class ReferencePass:
     top: tuple[int, int] | None = None
     """With k and the trained model's vocabulary size, the pass finds each target's k likeliest tokens."""
     keep: Callable[[str, Callable[[], Floats], Floats], Floats] = lambda name, compute, targets: compute()
-    """Takes a name for the sequences, a way to compute their log-probs, and their targets. It may know them."""
+    """Returns stored or computed log-probs, given the sequences' name, a function to compute them and target counts."""
 
     def columns(self, split: Split) -> dict[str, AddedColumn]:
         """The role's batch keys for this split."""
@@ -91,7 +91,7 @@ class ReferencePass:
         if self.scores_each_token:
             return {
                 f"{self.role}_token_logprobs": AddedColumn(
-                    Column("target"), self._of_targets(self._selection(split, select))
+                    Column("target"), self._target_logprobs(self._selection(split, select))
                 )
             }
 
@@ -100,18 +100,18 @@ class ReferencePass:
         are_pairs = (split.sizes["sequences"] == 2).all() and not are_described
         pair_keys = [f"{self.role}_{side}" for side in SIDES] if are_pairs else []
         if pair_keys:
-            logprobs = self._of_pairs(split, np.stack([split.values(key) for key in pair_keys], 1)).ravel()
+            logprobs = self._pair_logprobs(split, np.stack([split.values(key) for key in pair_keys], 1)).ravel()
         else:
             logprobs = self._logprobs(self._selection(split, select), "sequence")
 
         columns = {key: AddedColumn(Column(), logprobs[side::2]) for side, key in enumerate(pair_keys)}
         key, first = f"{self.role}_logprobs", split.example(0)
-        if key not in first.values or key in first.added:  # A task's own value of this name stays.
+        if key not in first.values or key in first.added:  # A value that the task gives this name stays.
             columns[key] = AddedColumn(Column("sequence"), logprobs)
         return columns
 
     def _likeliest_tokens(self, selection: Selection, k: int, size: int) -> dict[str, AddedColumn]:
-        """They are too large for a checkpoint, so only the cache has them, and they stay on its disk."""
+        """The columns of each target's top-k tokens. Too large for a checkpoint, they stay on disk in the cache."""
         dtype = np.dtype([("ids", np.min_scalar_type(size - 1), (k,)), ("logprobs", np.float32, (k,))])
 
         def score(backbone: Backbone, batch: Batch) -> NDArray[Any]:
@@ -126,8 +126,8 @@ class ReferencePass:
             f"{self.role}_{part}": AddedColumn(Column("target", kinds[part], (k,)), entries[part]) for part in kinds
         }
 
-    def _of_targets(self, selection: Selection) -> Floats:
-        """A sampler's own log-probs are the truth about its samples, so only `RatioCheck` looks at them."""
+    def _target_logprobs(self, selection: Selection) -> Floats:
+        """One log-prob for each target. A sampler's stored ones are trusted, and only `RatioCheck` checks them."""
         is_previous = self.loaders.needs.as_sampled and self.role == "previous"
         split, is_used = selection.split, is_previous and self.loaders.options.stored_logprobs != "ignore"
         if not is_used or "sampled_logprobs" not in split.example(0).values:
@@ -139,8 +139,8 @@ class ReferencePass:
             else stored
         )
 
-    def _of_pairs(self, split: Split, stored: Floats) -> Floats:
-        """[examples, 2]. What the rows have `stored` takes the model's place only if the user has said so."""
+    def _pair_logprobs(self, split: Split, stored: Floats) -> Floats:
+        """The pairs' log-probs, [examples, 2]. The rows' `stored` ones replace the model's only if the user says so."""
         policy = self.loaders.options.stored_logprobs
         is_used = ~np.isnan(stored.sum(1)) & (policy == "use")
         if cut := int(np.count_nonzero(split.sizes["cut"][is_used])):
@@ -223,12 +223,12 @@ class ReferencePass:
         return self.loaders.for_needs(Needs(select=select)).selection(split.name)
 
     def _fastest_loaders(self, select: Select | None = None) -> Loaders:
-        """The pass takes the fastest layout that its own model has, whatever training uses."""
+        """Loaders with the fastest layout that the frozen model supports, whichever layout training uses."""
         needs = fastest_layout(self.backbone(), self.loaders)
         return self.loaders.for_needs(replace(needs, select=select, predicts_tokens=True, weighted=True))
 
 
 def _by_example(batch: Batch, values: NDArray[Any], unit: Unit) -> NDArray[Any]:
     """Reorders a batch's values for its sequences or targets, so that those of each example are together."""
-    owners = batch["sequence_example"][batch["target_sequence"] if unit == "target" else slice(None)]
-    return values[owners.argsort(stable=True).cpu().numpy()]
+    example_indices = batch["sequence_example"][batch["target_sequence"] if unit == "target" else slice(None)]
+    return values[example_indices.argsort(stable=True).cpu().numpy()]

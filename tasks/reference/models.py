@@ -28,16 +28,16 @@ from tasks.weights.fingerprint import state_fingerprint
 from tasks.weights.model_weights import ModelWeights
 
 KEPT_KEY = "packlight_reference"
-"""Where a checkpoint has its run's log-probs."""
+"""The key under which a checkpoint stores its run's reference log-probs."""
 _PATH_IS_LOST = "it was a local file or folder, whose path only the machine that made this export remembers"
 
 
 @dataclass(frozen=True)
 class StartingModel:
-    """The model from which a run started: a module's own or, when an export is evaluated, that of its run."""
+    """The model from which the module's run started or, when an export is evaluated, from which its run did."""
 
     weights: ModelWeights
-    """Knows its files."""
+    """Locates and loads the model's files."""
     keys: dict[str, str]
     """The keys of the weights before any training (`first`), and at the start of the last `fit` (`latest`)."""
     origin: Origin
@@ -45,21 +45,21 @@ class StartingModel:
     def load(self, key: str, data: BaseDM) -> Backbone:
         weights, init_from = self.weights, self.origin.init_from
         if key == UNKNOWN:
-            raise _cannot_be_had(f"{weights.name} is from a release that did not record its reference")
+            raise _unavailable_error(f"{weights.name} is from a release that did not record its reference")
         if LOCAL in (weights.name, init_from):
-            raise _cannot_be_had(_PATH_IS_LOST)
+            raise _unavailable_error(_PATH_IS_LOST)
         if key != self.origin.digest:
-            raise _cannot_be_had("its weights existed only in memory")
+            raise _unavailable_error("its weights existed only in memory")
         now = None
         with suppress(PacklightError):
             now = weights.origin_now(init_from).digest
         if now != key:
-            raise _cannot_be_had(f"{init_from or weights.name}, from which the run started, has changed or is gone")
+            raise _unavailable_error(f"{init_from or weights.name}, from which the run started, has changed or is gone")
         return weights.load_another(weights.name, init_from, data)
 
 
 class ReferenceModels:
-    """Adds the log-probs of fixed models to the data before a run uses it, so that no second model stays in memory.
+    """Adds the log-probs of frozen models to the data before a run uses it, so that no second model stays in memory.
 
     Weights are known by a key: the digest of their files if they are as they were loaded, and otherwise a
     fingerprint of the tensors. Cached log-probs are found by that key, and checkpoints record it.
@@ -73,7 +73,7 @@ class ReferenceModels:
         self.kept: dict[str, Any] = {}
         """The log-probs of the last `fit`, in the form that its checkpoints hold."""
         self.rounding_step = 0.0
-        """That of the arithmetic in which the latest run's log-probs were computed."""
+        """The rounding step of the precision in which the latest run's log-probs were computed."""
 
     @property
     def starts(self) -> dict[str, str]:
@@ -82,20 +82,20 @@ class ReferenceModels:
 
     @property
     def settled_starts(self) -> dict[str, str]:
-        """What a checkpoint records. It is empty until a run has trained against a reference."""
+        """The `starts` that a checkpoint records, which are empty until a run has trained against a reference."""
         return {} if self._weights.is_untrained else self._starts
 
-    def note_files(self, backbone: Backbone, is_shared_out: bool) -> None:
-        """Call this once, while the weights are exactly those of the files."""
-        key = "" if is_shared_out and rank_and_count()[0] > 0 else _fingerprint(backbone)
-        self._file_keys = {gathered(key)[0] if is_shared_out else key: self._weights.origin.digest}
+    def note_files(self, backbone: Backbone, is_sharded: bool) -> None:
+        """Links the weights' fingerprint to their files' digest. Call this once, while the weights equal the files."""
+        key = "" if is_sharded and rank_and_count()[0] > 0 else _fingerprint(backbone)
+        self._file_keys = {gathered(key)[0] if is_sharded else key: self._weights.origin.digest}
 
     @contextmanager
     def keeping_identity(self, backbone: Backbone) -> Iterator[None]:
         """Surrounds a change of dtype, after which the weights still count as the same ones."""
         digest = self._file_keys and self._file_keys.get(_fingerprint(backbone))
         yield
-        # Only a model's own files undo a rounding.
+        # Only the model's files can restore rounded weights. An `init_from` checkpoint cannot.
         if digest and (self._weights.model_spec.lora or not self._weights.origin.init_from):
             self._file_keys[_fingerprint(backbone)] = digest
 
@@ -111,7 +111,10 @@ class ReferenceModels:
         each_token: bool,
         top_k: int,
     ) -> None:
-        """Call this once in each run, when any checkpoint has been restored and before the weights change."""
+        """Adds each role's log-probs to the splits that the run uses.
+
+        Call this once in each run, after any checkpoint has been restored and before the weights change.
+        """
         if trainer.state.fn == "fit" and trainer.ckpt_path and not roles and KeptLogprobs(self.kept).digests:
             raise cannot_resume("the run began with a teacher, and now has none")
         if not roles or not (splits := _splits_of_run(trainer, data)):
@@ -135,14 +138,14 @@ class ReferenceModels:
         def pass_of(role: str, name: str | None) -> ReferencePass:
             key = start.keys["first" if role == "reference" else "latest"]
             if name == LOCAL:
-                raise _cannot_be_had(_PATH_IS_LOST, role)
+                raise _unavailable_error(_PATH_IS_LOST, role)
             if not name and (copy := roles.get("reference")) and key != present:
                 with suppress(PacklightError):  # The named reference may be a copy of weights that are gone.
                     name = copy if key in (UNKNOWN, digest(copy)) else None
 
             @cache
             def model() -> Backbone:
-                """Any second model lives only as long as its pass."""
+                """The role's model. A second model stays in memory only as long as its pass."""
                 if not name and key == present:
                     return backbone
                 other = start.weights.load_another(name, None, data) if name else start.load(key, data)
@@ -182,12 +185,12 @@ class ReferenceModels:
                 self.rounding_step = reference.rounding_step
                 for split in splits:
                     split.added.by_run |= reference.columns(split)
-                    _check_not_displaced(split, reference)
+                    _check_added_reference(split, reference)
         if is_fit:
             self.kept = kept.used
 
     def _start_of_export(self, trainer: Trainer, data: BaseDM) -> StartingModel | None:
-        """An export is evaluated against the reference of the run that made it."""
+        """The starting model of the run that made the export, which is the reference for evaluating the export."""
         export = from_first_rank(RunRecord.read_export(self._weights.model_spec.source))
         if export.has_head or not export.starts:
             return None
@@ -209,20 +212,20 @@ class ReferenceModels:
         return key
 
 
-def _cannot_be_had(reason: str, role: str = "reference") -> PacklightError:
+def _unavailable_error(reason: str, role: str = "reference") -> PacklightError:
     return PacklightError(
         f"The {role} log-probs of this data are not stored, and cannot be computed: {reason}. Name that model, or "
         f"a copy of it, with --model.{role}_name. Data that is given to `fit` as test_data never needs that."
     )
 
 
-def _check_not_displaced(split: Split, reference: ReferencePass) -> None:
-    """Refuses to drop silently another reference, which the user's program has added to the data."""
+def _check_added_reference(split: Split, reference: ReferencePass) -> None:
+    """Refuses to silently replace a different reference that the user has added with `add_reference`."""
     key = f"{reference.role}_logprobs"
-    theirs, ours = split.added.by_program.get(key), split.added.by_run.get(key)
-    if theirs and ours:
+    from_user, from_run = split.added.by_program.get(key), split.added.by_run.get(key)
+    if from_user and from_run:
         targets = np.repeat(split.sizes["targets"] / split.sizes["sequences"], split.sizes["sequences"])
-        if misfits(theirs.entries, ours.entries, targets, reference.rounding_step).any():
+        if misfits(from_user.entries, from_run.entries, targets, reference.rounding_step).any():
             raise PacklightError(
                 f"{reference.loaders.model_name} computes its own reference, which is not the one from add_reference. "
                 "Leave that call out. To train against another model, give it as reference_name."

@@ -1,4 +1,4 @@
-"""Holds the log-probs that rows bring to those of the run's own fixed model."""
+"""Checks the log-probs that are stored in the rows against those of the run's frozen model."""
 
 import numpy as np
 import torch
@@ -8,23 +8,24 @@ from datamodules.store.split import Split
 from tasks.reference.logprob_cache import Floats
 
 SIDES = ("chosen", "rejected")
-_OUTLIER = 30
+_OUTLIER_FACTOR = 30
 """Rounding does not make one error this many times the median."""
 
 
 def misfits(found: Floats, actual: Floats, targets: Floats, step: float) -> Floats:
-    """How far each log-prob is beyond what rounding explains, or 0. `step` is the rounding of the `actual` ones.
+    """How far each `found` log-prob differs from the `actual` one beyond what rounding explains, or 0.
 
-    Those `found` may have been computed in bf16. But if most agree far more closely than that, all must.
+    `step` is the rounding step of the `actual` log-probs. The `found` ones may have been computed in bf16, but if most
+    agree far more closely than bf16 allows, all must.
     """
     errors = np.abs(found - actual)
     tight, loose = (rounding_error(s, actual, targets) for s in (step, max(step, torch.finfo(torch.bfloat16).eps)))
     usual = np.nanmedian(errors / tight)
-    return np.nan_to_num(errors - np.clip(_OUTLIER * usual * tight, tight, loose)).clip(0)
+    return np.nan_to_num(errors - np.clip(_OUTLIER_FACTOR * usual * tight, tight, loose)).clip(0)
 
 
 def refuse_misfits(split: Split, stored: Floats, actual: Floats, excess: Floats, role: str, model: str) -> None:
-    """All arrays are [examples, 2]."""
+    """Raises an error for the worst stored log-prob that has any `excess`. All arrays are [examples, 2]."""
     if excess.any():
         example, side = divmod(int(excess.argmax()), 2)
         cause = "another model, template or max_length"

@@ -1,1 +1,1 @@
-"""What the runs of all models share: the optimizer, the layout, memory limits, signals and failures."""
+"""Training code that all models share: the optimizer, memory limits, signals, run checks and failure messages."""

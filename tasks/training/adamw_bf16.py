@@ -19,8 +19,8 @@ from datamodules.batching.bin_packing import in_order
 
 _HALF_STEP = 1 << 15
 _BUCKET = {"cpu": 1 << 18, "cuda": 1 << 25}
-"""The most weights that exist in float32 at a time. They are updated together, by torch's fused kernel."""
-_GOLDEN = 40503
+"""The most weights that exist in float32 at a time. torch's fused kernel updates them together."""
+_GOLDEN_RATIO_STRIDE = 40503
 """65536 over the golden ratio. Its multiples spread over the 16 bits more evenly than random numbers would."""
 
 
@@ -35,7 +35,7 @@ class Slice(NamedTuple):
 
 
 class AdamWForBf16(torch.optim.AdamW):
-    """Its state is AdamW's, with a `remainder` for each bf16 weight.
+    """AdamW whose state also has a `remainder` for each bf16 weight: the 16 low bits of its float32 value.
 
     Remainders start at random. A weight then moves with a probability in proportion to its updates from the first step
     on. From zero, no weight would move until its updates added up to half a step.
@@ -45,21 +45,25 @@ class AdamWForBf16(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        alike: dict[tuple[Any, ...], list[Slice]] = defaultdict(list)
-        weights = [(at, weight) for at, group in enumerate(self.param_groups) for weight in group["params"]]
-        for number, (at, weight) in enumerate(weights):
+        slices_by_kind: dict[tuple[Any, ...], list[Slice]] = defaultdict(list)
+        weights = [
+            (group_index, weight) for group_index, group in enumerate(self.param_groups) for weight in group["params"]
+        ]
+        for number, (group_index, weight) in enumerate(weights):
             if weight.grad is not None:
                 state = self._state_of(weight, number)
                 state["step"] += 1
-                alike[at, int(state["step"]), weight.dtype, weight.device] += _slices(weight, weight.grad, state)
-        for (at, step, _, device), slices in alike.items():
+                slices_by_kind[group_index, int(state["step"]), weight.dtype, weight.device] += _slices(
+                    weight, weight.grad, state
+                )
+        for (group_index, step, _, device), slices in slices_by_kind.items():
             cuts = in_order(np.array([len(piece.weight) for piece in slices]), _bucket_size(device)).bounds.tolist()
             for first, end in pairwise(cuts):
-                _update(self.param_groups[at], step, slices[first:end])
+                _update(self.param_groups[group_index], step, slices[first:end])
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch casts all state to the dtype of its weight, which would round the remainders."""
+        """Loads the state, and keeps the remainders exact. torch would cast them to the dtype of their weights."""
         super().load_state_dict(state_dict)
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         for key, weight in zip(
@@ -76,7 +80,7 @@ class AdamWForBf16(torch.optim.AdamW):
             state["step"] = torch.zeros((), dtype=torch.float32)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
         if weight.dtype == torch.bfloat16 and "remainder" not in state:
-            # It is stored as pairs of bytes, because ranks cannot exchange 16-bit integers.
+            # The remainder is stored as pairs of bytes, because ranks cannot exchange 16-bit integers.
             remainder = torch.zeros(*weight.shape, 2, dtype=torch.uint8, device=weight.device)
             # The whole tensor is drawn, so that its shards do not depend on the number of ranks.
             remainder.random_(generator=torch.Generator(weight.device).manual_seed(seed))
@@ -104,7 +108,7 @@ def _slices(weight: Tensor, grad: Tensor, state: dict[str, Tensor]) -> list[Slic
 def _update(group: dict[str, Any], step: int, slices: list[Slice]) -> None:
     """One step of AdamW in float32 for a bucket, in the same few kernels however many weights it holds."""
     weights, grads, means, squares, remainders = map(list, zip(*slices, strict=True))
-    exact, grad, mean, square = map(_joined, (weights, grads, means, squares))
+    exact, grad, mean, square = map(_concat_float32, (weights, grads, means, squares))
     if has_remainders := remainders[0] is not None:  # A weight of zero has no bits to borrow from.
         exact.view(torch.int32).add_(torch.cat(remainders).masked_fill_(exact == 0, 0))
     steps_taken = torch.full((), step - 1, dtype=torch.float32, device=exact.device)
@@ -113,23 +117,23 @@ def _update(group: dict[str, Any], step: int, slices: list[Slice]) -> None:
     adamw([exact], [grad], [mean], [square], [], [steps_taken], fused=True, **options)
     if has_remainders:
         # The squares change by a thousandth in a step, so rounding them to the nearest would freeze them too.
-        _truncate(square, step * _GOLDEN % (2 * _HALF_STEP))
+        _truncate(square, step * _GOLDEN_RATIO_STRIDE % (2 * _HALF_STEP))
         # Rounding a NaN's bits could carry it over to zero, which would hide that the run has diverged.
         exact.nan_to_num_(torch.inf, torch.inf, -torch.inf)
-        _spread(exact.view(torch.int32).to(torch.int16), remainders)
+        _copy_back(exact.view(torch.int32).to(torch.int16), remainders)
         _truncate(exact, _HALF_STEP)
     for values, pieces in ((exact, weights), (mean, means), (square, squares)):
-        _spread(values, pieces)
+        _copy_back(values, pieces)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
+def _concat_float32(pieces: list[Tensor]) -> Tensor:
     sizes = list(map(len, pieces))
     joined = pieces[0].new_empty(sum(sizes), dtype=torch.float32)
     torch._foreach_copy_(joined.split(sizes), pieces)
     return joined
 
 
-def _spread(joined: Tensor, pieces: list[Tensor]) -> None:
+def _copy_back(joined: Tensor, pieces: list[Tensor]) -> None:
     torch._foreach_copy_(pieces, joined.split(list(map(len, pieces))))
 
 

@@ -1,4 +1,4 @@
-"""Finds DataModules and models by name, and says which of the reference models can train on which DataModule."""
+"""Finds DataModules and models by name, and says which built-in models can train on which DataModule."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -8,12 +8,12 @@ from datamodules import BaseDM, PacklightError
 
 
 def data_classes() -> dict[str, type[BaseDM]]:
-    """The suite's DataModules, by name."""
+    """The built-in DataModules, by name."""
     return {name: cls for name, cls in _public("datamodules").items() if getattr(cls, "models", None)}
 
 
 def model_classes() -> dict[str, type]:
-    """The reference models, by the names that `--model` and a DataModule's `models` give them."""
+    """The built-in models, by the names that `--model` and a DataModule's `models` give them."""
     public = _public("tasks")
     return {name: public[name] for data in data_classes().values() for name in data.models}
 
@@ -24,7 +24,7 @@ def models_for(data: type[BaseDM]) -> list[type]:
 
 
 def find_class(name: str, choices: Mapping[str, type]) -> Any:
-    """One of the choices by its name, or anyone's class by its import path."""
+    """Finds a class by its name among `choices`, or by its import path."""
     module, _, attribute = name.rpartition(".")
     try:
         return getattr(import_module(module), attribute) if module else choices[name]
@@ -36,7 +36,7 @@ def find_class(name: str, choices: Mapping[str, type]) -> Any:
 
 
 def is_pairing(data: type[BaseDM], model: type) -> bool:
-    """A reference model, or a subclass of one, must be listed by the DataModule. Other modules may try."""
+    """Whether the model may train on the DataModule, which must list a built-in model or its parent. Others may try."""
     is_ours = issubclass(model, (*model_classes().values(),))
     return not (data.models and is_ours) or issubclass(model, (*models_for(data),))
 
@@ -47,6 +47,6 @@ def check_pairing(data: type[BaseDM], model: type) -> None:
 
 
 def _public(package: str) -> dict[str, Any]:
-    """The package is looked up late, because it imports this file."""
+    """A package's public objects, by name. The package is imported late, because it imports this file."""
     module = import_module(package)
     return {name: getattr(module, name) for name in module.__all__}

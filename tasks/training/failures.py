@@ -39,7 +39,7 @@ def check_loss_is_finite(trainer: Trainer, stage: str, loss: torch.Tensor) -> No
 
 
 def has_only_skipped(trainer: Trainer) -> bool:
-    """Whether the run has a gradient scaler, and that has not let one step through."""
+    """Whether the run has a gradient scaler that has skipped every optimizer step so far."""
     has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
     return has_scaler and not any(optimizer.state for optimizer in trainer.optimizers)
 
@@ -50,16 +50,16 @@ def memory_advice(error: BaseException, module: Any, trainer: Trainer | None) ->
         return str(error)
     options = getattr(module, "hparams", {})
     limit = getattr(getattr(module, "backbone", None), "part_size", 0) or options.get("forward_tokens")
-    is_ours, is_float32 = "lora_rank" in options, trainer is None or trainer.precision in ("32-true", "64-true")
+    is_builtin, is_float32 = "lora_rank" in options, trainer is None or trainer.precision in ("32-true", "64-true")
     smaller = max(1, limit // 2) if limit else 2048
     steps = {
-        f"--model.forward_tokens {smaller}, or less, which runs each batch in parts": is_ours,
-        "a smaller --data.batch_size, with --trainer.accumulate_grad_batches larger by the same factor": not is_ours,
-        "--model.gradient_checkpointing true": is_ours and not options["gradient_checkpointing"],
+        f"--model.forward_tokens {smaller}, or less, which runs each batch in parts": is_builtin,
+        "a smaller --data.batch_size, with --trainer.accumulate_grad_batches larger by the same factor": not is_builtin,
+        "--model.gradient_checkpointing true": is_builtin and not options["gradient_checkpointing"],
         "--trainer.precision bf16-mixed": is_float32,
-        "--config fsdp, if there are several GPUs": is_ours and trainer is not None and module.device_mesh is None,
-        "--model.lora_rank 16": is_ours and not options["lora_rank"],
-        "--model.quantize nf4, with LoRA": is_ours and not options.get("quantize"),
+        "--config fsdp, if there are several GPUs": is_builtin and trainer is not None and module.device_mesh is None,
+        "--model.lora_rank 16": is_builtin and not options["lora_rank"],
+        "--model.quantize nf4, with LoRA": is_builtin and not options.get("quantize"),
         "a smaller --data.max_length": True,
     }
     lines = [f"  {number}. {step}" for number, step in enumerate(filter(steps.get, steps), 1)]
@@ -68,7 +68,7 @@ def memory_advice(error: BaseException, module: Any, trainer: Trainer | None) ->
 
 @contextmanager
 def advising_on_memory(owner: Any) -> Iterator[None]:
-    """Adds advice to an out-of-memory error, for the `model` and the `trainer` that the owner has by then."""
+    """Adds advice to an out-of-memory error, based on `owner.model` and `owner.trainer` at that moment."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -113,7 +113,7 @@ class ExplainFailures(Callback):
 
 
 def reconcile_tf32() -> None:
-    """Lightning reads the older setting as it sets up the device, and that raises an error unless the two agree."""
+    """Makes torch's old and new TF32 settings agree. Otherwise torch raises when Lightning reads the old one."""
     try:
         torch.get_float32_matmul_precision()
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Takes a mixture's balancing loss through a Lightning run: its steps, its metric and its checkpoints."""
+"""Adds a mixture of experts' load-balancing loss to a Lightning run: its steps, its metric and its checkpoints."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def balancing_weight(backbone: Backbone, given: float | None) -> float:
 
 
 class BalanceExperts(Callback):
-    """A reference model adds this to every run. It does nothing unless the model has a loss to balance experts."""
+    """Applies a mixture of experts' load-balancing loss, if it has one. The built-in models add it to every run."""
 
     def __init__(self) -> None:
         self._balancing: Balancing | None = None

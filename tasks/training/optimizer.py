@@ -18,6 +18,8 @@ _LORA_LR_FACTOR = 10
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The settings of AdamW and of its learning rate schedule."""
+
     lr: float
     weight_decay: float
     schedule: str
@@ -45,7 +47,7 @@ class OptimizerConfig:
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def impose(self, trainer: Trainer) -> None:
-        """Replaces the rate that a checkpoint has brought back, since these values or the run's length may be new."""
+        """Overrides a checkpoint's learning rate and weight decay, since the config or the run's length may be new."""
         scheduler: Any = trainer.lr_scheduler_configs[0].scheduler
         scheduler.base_lrs[0] = self.lr
         lr = self.lr * scheduler.lr_lambdas[0](scheduler.last_epoch)

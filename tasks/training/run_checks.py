@@ -1,4 +1,4 @@
-"""Catches runs that would end well and still not do what the user meant."""
+"""Catches runs that would finish without an error but not do what the user meant."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ def report_frozen_parts(model: Any, data: BaseDM, needs: Needs, model_changes: M
 
 
 def check_head(weights: ModelWeights, backbone: Backbone, is_predicting: bool) -> None:
-    """For weights that no run has trained. Metrics before training are a baseline, but predictions would be used."""
+    """Refuses to predict with an untrained head. Evaluating one gives a baseline, so that only gets a warning."""
     if weights.has_random_head(backbone):
         problem = (
             f"{weights.name} has no trained head of size {weights.model_spec.outputs}, so the scores are random. "
@@ -57,7 +57,7 @@ def check_head(weights: ModelWeights, backbone: Backbone, is_predicting: bool) -
 
 @contextmanager
 def watching(batch: Batch, data: BaseDM) -> Iterator[Batch]:
-    """Gives a batch for the loss to read. It refuses a loss that ignores a group's scores, and names unread margins."""
+    """Yields a batch that records reads. Refuses a loss that ignores a group's scores, and logs unread margins."""
     has_scores = "ordered_pairs" in batch and data.batch_loaders.needs.select is None
     has_margins = (
         "margin" in batch and "train" in data.served_splits and data.prepared_splits["train"].values("margin").any()
@@ -77,6 +77,8 @@ def watching(batch: Batch, data: BaseDM) -> Iterator[Batch]:
 
 
 class _WatchedBatch(dict[str, Any]):
+    """A batch that records which of its keys are read."""
+
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         self.read: set[str] = set()

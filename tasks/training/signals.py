@@ -24,18 +24,18 @@ class SaveOnSigterm(Callback):
     Unless checkpointing is off, it also saves every so many `minutes`, or less often if that would take over 5% of the
     time. If `last.ckpt` is another run's, the file gets a version in its name.
 
-    It waits for the end of the optimizer step or, in validation, of the batch. A second Ctrl-C stops at once.
+    Saving waits for the end of the optimizer step or, in validation, of the batch. A second Ctrl-C stops at once.
     Lightning's own handler saves nothing, exits with 0 and can hang under DDP, so this one replaces it. A handler that
-    your program has set is still called. The reference models add this callback themselves; give it to the Trainer of
+    your program has set is still called. The built-in models add this callback themselves; give it to the Trainer of
     your own module.
     """
 
     def __init__(self, minutes: float = 15) -> None:
-        self._minutes, self._received, self._saved_for = minutes, 0, 0
+        self._minutes, self._received, self._exit_signal = minutes, 0, 0
         self._last: LastCheckpoint | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._received = self._saved_for = 0
+        self._received = self._exit_signal = 0
         self._last = LastCheckpoint(trainer, self._minutes, self._last.path if self._last else None)
         _replace_lightnings_handler(self._receive)
         if threading.current_thread() is threading.main_thread():
@@ -72,13 +72,13 @@ class SaveOnSigterm(Callback):
         if received:
             name, path = "Ctrl-C" if received == signal.SIGINT else "SIGTERM", self._last.path
             rank_zero_info(f"\nStopped by {name} after step {trainer.global_step}. Continue with --ckpt_path {path}")
-            self._saved_for = received
+            self._exit_signal = received
 
     def _exit_if_saved(self, *args: Any, **kwargs: Any) -> None:
-        if self._saved_for:
-            raise SystemExit(128 + self._saved_for)
+        if self._exit_signal:
+            raise SystemExit(128 + self._exit_signal)
 
-    # Whichever hook comes next, so that the step's metrics are logged first.
+    # Exit in whichever hook comes next, so that the step's metrics are logged first.
     on_train_batch_start = on_validation_start = on_train_epoch_end = _exit_if_saved
 
     def _receive(self, signum: int, frame: Any) -> None:
@@ -99,12 +99,12 @@ def ends_step(trainer: Trainer, batch_idx: int) -> bool:
 
 
 def stop_at_once_on_sigterm() -> None:
-    """For work that has nothing to save, such as evaluation. Lightning's handler would let all of it run first."""
+    """Makes SIGTERM stop work with nothing to save, such as evaluation. Lightning's handler would let it finish."""
     _replace_lightnings_handler(None)
 
 
 def _replace_lightnings_handler(ours: Handler | None) -> None:
-    """Keeps the handlers of the user's program. Lightning puts back the original handler when the run ends."""
+    """Replaces Lightning's SIGTERM handler, and keeps the user's. Lightning restores the original when the run ends."""
     if threading.current_thread() is not threading.main_thread():
         return
     current = signal.getsignal(signal.SIGTERM)

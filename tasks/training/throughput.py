@@ -1,4 +1,4 @@
-"""What a run logs of its own progress: the gradient's norm, tokens a second, and the tokens that sharing saves."""
+"""Measures what a run logs of its progress: gradient norm, tokens per second and tokens saved by prefix sharing."""
 
 import time
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from tasks.metrics import MetricAccumulator
 
 
 def clip_gradients(weights: Iterable[nn.Parameter], limit: float, algorithm: Any) -> Tensor:
-    """Gives the gradient's norm before clipping. Lightning's own clipping refuses fused optimizers."""
+    """Clips the gradients, and returns their norm before clipping. Lightning's clipping refuses fused optimizers."""
     weights = [weight for weight in weights if weight.grad is not None]
     norm = nn.utils.get_total_norm([weight.grad for weight in weights])  # type: ignore[misc]
     if limit and algorithm == "value":
@@ -34,7 +34,7 @@ class Throughput:
         self._since = self._since or time.perf_counter()
 
     def pause(self) -> None:
-        """The time until the next batch, which a validation or a checkpoint takes, does not count."""
+        """Stops the clock until the next batch, so that validation and checkpointing do not count."""
         self._since = None
 
     def add(self, accumulator: MetricAccumulator, batch: Batch) -> None:
@@ -46,7 +46,7 @@ class Throughput:
         accumulator.add("", "tokens_per_example", tokens)
 
     def end_step(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Takes its own figures out of a step's metrics, which have waited for the device, and gives those to log."""
+        """Removes the token counts from a step's `metrics`, which have waited for the device. Returns what to log."""
         if "token_ratio" not in metrics:
             return {}
         since, self._since = self._since, time.perf_counter()

@@ -1,4 +1,4 @@
-"""The dtypes of a model's frozen and trained weights, and getting back what rounding took from the files."""
+"""Chooses the dtypes of a model's frozen and trained weights, casts them, and restores rounded ones from the files."""
 
 import ctypes
 import platform
@@ -27,7 +27,7 @@ class Dtypes(NamedTuple):
 
 
 def dtypes_for(precision: str, has_lora: bool) -> Dtypes:
-    """The weights' dtypes under a Trainer's precision. Under LoRA only the trained weights need to be exact."""
+    """The weights' dtypes under a Trainer's precision. Under LoRA only the trained weights need full precision."""
     stored = STORED.get(precision, torch.float32)
     if not has_lora:
         return Dtypes(stored, stored)
@@ -36,23 +36,23 @@ def dtypes_for(precision: str, has_lora: bool) -> Dtypes:
 
 def cast_weights(model: Any, dtypes: Dtypes, exact: dict[nn.Parameter, Tensor]) -> None:
     """Casts each weight in place, from its `exact` value if it has one. Quantized weights stay quantized."""
-    sensitive = [*(model._keep_in_fp32_modules_strict or ())]  # Some families name weights that need float32.
-    sensitive += model._keep_in_fp32_modules or () if dtypes.frozen == torch.float16 else ()
+    needs_float32 = [*(model._keep_in_fp32_modules_strict or ())]  # Some families name weights that need float32.
+    needs_float32 += model._keep_in_fp32_modules or () if dtypes.frozen == torch.float16 else ()
     for name, weight in model.named_parameters():
-        dtype = dtypes.trained if weight.requires_grad or any(part in name for part in sensitive) else dtypes.frozen
+        dtype = dtypes.trained if weight.requires_grad or any(part in name for part in needs_float32) else dtypes.frozen
         if weight.is_floating_point() and weight.dtype != dtype:
             weight.data, weight.grad = exact.get(weight, weight.data).to(weight.device, dtype), None
     set_compute_dtype(model, dtypes.frozen)
     body = set(body_of(model).modules())
     for module in model.modules() if dtypes.trained != dtypes.frozen else ():
-        # Adapters cast their own inputs. A new head has to be told, or it would work only under autocast.
+        # Adapters cast their own inputs. A new head needs a hook for that, or it would work only under autocast.
         is_head = isinstance(module, nn.Linear) and module not in body and module.weight.requires_grad
         if is_head and _cast_input not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_cast_input)
 
 
 def unrounded_weights(model: Any, load: Callable[[], Any]) -> dict[nn.Parameter, Tensor]:
-    """The values in the model's files of those weights that are their roundings to half precision.
+    """Maps each weight that was rounded to half precision to its unrounded value in the model's files.
 
     A weight that has been changed in memory is left out, and so are all weights if the files are gone.
     """

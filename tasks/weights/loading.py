@@ -28,14 +28,14 @@ from packlight.model_view import IS_STOCK, is_encoder, is_out_of_memory
 from tasks.weights.token_embeddings import row_count
 
 MAMBA_PROJECTIONS = ("dt_proj", "x_proj", "out_proj")
-"""Mamba's layers multiply by the weights of these without calling them, so the modules must stay plain."""
+"""Mamba's layers multiply by the weights of these modules without calling them, so they cannot be wrapped."""
 FILE_ERRORS = (OSError, ValueError, RuntimeError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError)
-"""What the libraries raise for a file of weights that is missing or damaged."""
+"""The errors that the libraries raise for a missing or damaged weights file."""
 _FAMILIES = {
     AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForSequenceClassification: transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 }
-_SAME_TOKENIZER = 0.9
+_MIN_VOCABULARY_OVERLAP = 0.9
 """Two tokenizers count as variants of one if at least this share of their tokens have the same ids."""
 
 
@@ -49,7 +49,7 @@ def load_config(source: ModelFiles) -> Any:
 def load_model(
     source: ModelFiles, outputs: int | None, dtype: torch.dtype | str, with_tower: bool = False, **options: Any
 ) -> tuple[Any, set[str]]:
-    """Loads a language model or, given a number of `outputs`, a classifier. Also names the weights that are new.
+    """Loads a language model or, given a number of `outputs`, a classifier. Returns it with its new weights' names.
 
     Only a classifier's head and pooler may be new. The `options` are passed to `from_pretrained`.
     """
@@ -64,7 +64,9 @@ def load_model(
     )
     is_remote = auto.__name__ in (getattr(config, "auto_map", None) or ())
     if auto in _FAMILIES and type(config) not in _FAMILIES[auto] and not is_remote:
-        raise PacklightError(f"Neither transformers nor '{source.name}' has a {kind} for this family.")
+        raise PacklightError(
+            f"Neither transformers nor '{source.name}' has a {kind} for this family. Choose another model."
+        )
     options |= {} if outputs is None or "config" in options else {"num_labels": outputs}
     try:
         transformers_logging.set_verbosity_error()  # It would report a new head at length.
@@ -112,7 +114,7 @@ def check_embeddings(model: Any, name: str, tokenizer: Any, tokenizer_name: str)
 
 
 def check_same_tokenizer(source: ModelFiles, tokenizer: Any, tokenizer_name: str) -> None:
-    """The ids that a DataModule makes must mean to the model what they meant in its own training."""
+    """Refuses a tokenizer whose ids do not mean what they meant when the model was trained."""
     if source.name != tokenizer_name and (file := source.file("tokenizer.json")):
         stored = Tokenizer.from_file(str(file)).get_vocab()
         if not is_same_vocabulary(stored, tokenizer.get_vocab()):
@@ -123,7 +125,7 @@ def check_same_tokenizer(source: ModelFiles, tokenizer: Any, tokenizer_name: str
 
 
 def check_positions(config: Any, name: str, longest: int) -> None:
-    """For a second model, as the data was fitted to the first. One with rotary positions has no hard limit."""
+    """Refuses a reference or teacher with too few positions for the data. Rotary positions have no hard limit."""
     limit = getattr(config, "max_position_embeddings", None) or longest
     if longest > limit and not getattr(config, "rope_parameters", None):
         raise PacklightError(
@@ -133,16 +135,16 @@ def check_positions(config: Any, name: str, longest: int) -> None:
 
 def is_same_vocabulary(first: dict[str, int], second: dict[str, int]) -> bool:
     """Whether two tokenizers differ in no more than some added tokens."""
-    return len(first.items() & second.items()) >= _SAME_TOKENIZER * min(len(first), len(second))
+    return len(first.items() & second.items()) >= _MIN_VOCABULARY_OVERLAP * min(len(first), len(second))
 
 
 def check_teacher(source: ModelFiles, tokenizer: Any) -> None:
-    """A teacher is imitated token by token, so no id may mean another token to it, not even that of a control token."""
+    """Refuses a teacher to which any id, even a control token's, means another token. Distillation is per token."""
     if source.file("tokenizer_config.json") or source.file("tokenizer.json"):
-        theirs = {index: token for token, index in SpanTokenizer(source).tokenizer.get_vocab().items()}
+        teacher_tokens = {index: token for token, index in SpanTokenizer(source).tokenizer.get_vocab().items()}
         for token, index in sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
-            if theirs.get(index) != token and (token != tokenizer.pad_token or token == tokenizer.eos_token):
-                known = f"takes it for {theirs[index]!r}" if index in theirs else "does not have it"
+            if teacher_tokens.get(index) != token and (token != tokenizer.pad_token or token == tokenizer.eos_token):
+                known = f"takes it for {teacher_tokens[index]!r}" if index in teacher_tokens else "does not have it"
                 raise PacklightError(
                     f"The teacher has another tokenizer than the student: id {index} is {token!r}, and {source.name} "
                     f"{known}. Choose a teacher with the same tokenizer, or give the teacher as --data.model_name and "
@@ -183,7 +185,7 @@ def _leave_training_mode(module: nn.Module, inputs: Any) -> None:
 
 
 def model_class(config: Any, is_classifier: bool, with_tower: bool) -> Any:
-    """Some families have a language model that leaves the vision tower out, which serves unless it is `with_tower`."""
+    """The class that loads this config. Unless `with_tower`, a family's text-only language model is preferred."""
     kind, remote = type(config), getattr(config, "auto_map", None) or {}
     if not is_classifier:
         is_wrapper = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -215,7 +217,7 @@ def _linear_classifier(body: Any) -> type:
 
 
 def _last_token_scores(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
-    """transformers' own `forward` expects outputs that a body with no attention lacks."""
+    """Scores each sequence at its last token. transformers' `forward` expects outputs that only attention gives."""
     given = {name: value for name, value in kwargs.items() if value is not None}
     scores = self.score(self.base_model(input_ids=input_ids, attention_mask=attention_mask, **given).last_hidden_state)
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask

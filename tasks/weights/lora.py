@@ -22,7 +22,7 @@ _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 def add_lora(
     model: Any, rank: int, alpha: float, modules: list[str] | None, tokens: Collection[int], also: Collection[str] = ()
 ) -> None:
-    """Freezes the model, except for the adapters, a classifier's head and the rows of the `tokens`.
+    """Adds adapters, and freezes all but them, a classifier's head and the embedding rows of the `tokens`.
 
     The layers in `also` get adapters whatever `modules` says.
     """
@@ -40,17 +40,20 @@ def add_lora(
     )
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # `merge_lora` sees to both.
+            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # `merge_lora` handles both.
             inject_adapter_in_model(config, model)
     except ValueError as error:
-        raise PacklightError(f"LoRA could not be added; check lora_modules. {first_line(error)}") from None
+        raise PacklightError(
+            "LoRA could not be added; check lora_modules. Name layers that can take an adapter, or leave the option "
+            f"out. {first_line(error)}"
+        ) from None
     for child in model.children():
         if is_classifier and child is not model.base_model:
             child.requires_grad_(True)
 
 
 def has_frozen_experts(model: Any) -> bool:
-    """Whether a mixture keeps its experts in fused weights, and those have no adapters."""
+    """Whether a mixture of experts keeps its experts in fused weights that have no adapters."""
     fused = (name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name)
     return any("base_layer" not in name for name in fused)
 
@@ -61,7 +64,7 @@ def plain_name(name: str) -> str:
 
 
 def untie_if_adapted(model: Any) -> None:
-    """An adapter on the embeddings or on the head belongs to that layer alone, even if the two share their weight."""
+    """Unties the embeddings and the head if either has an adapter, because that belongs to its layer alone."""
     if any(hasattr(layer, "lora_A") for layer in token_layers(model).values()):
         untie(model)
 
@@ -85,14 +88,14 @@ def merge_lora(model: Any) -> None:
 
 
 def lora_updates(model: Any) -> dict[nn.Parameter, Callable[[], Tensor]]:
-    """For each weight that has an adapter, a way to get what that adds to it. It still works after a merge."""
+    """Maps each adapted weight to a function that returns its LoRA delta. The functions still work after a merge."""
     untie_if_adapted(model)
     layers = (module for module in model.modules() if hasattr(module, "lora_A"))
     return {_adapted_weight(layer): partial(layer.get_delta_weight, ADAPTER) for layer in layers}
 
 
 def _adapted_weight(layer: Any) -> nn.Parameter:
-    """PEFT adapts a mixture's fused weights by name, and every other layer through its `weight`."""
+    """The weight that an adapter changes. PEFT adapts fused experts by name, and other layers through `weight`."""
     return layer.get_param() if hasattr(layer, "parameter_name") else layer.get_parameter("base_layer.weight")
 
 

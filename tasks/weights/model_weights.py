@@ -1,4 +1,4 @@
-"""Builds a module's model as each run needs it, and knows where its weights came from."""
+"""Builds a module's model as each run needs it, and tracks where its weights came from."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +42,10 @@ _PREFIX = "backbone."
 
 
 class ModelWeights:
-    """The model itself is the module's `backbone`, where torch and the user can reach it. This knows all else of it."""
+    """Loads, casts and restores a module's model, and tracks where its weights came from.
+
+    The model itself is the module's `backbone`, where torch and the user can reach it.
+    """
 
     def __init__(
         self,
@@ -52,16 +55,16 @@ class ModelWeights:
         stored: RunRecord | None,
         predicts_tokens: bool = False,
     ) -> None:
-        """Settles which model it is, and loads nothing. That of a `stored` run is built as that run built it."""
+        """Decides how to build the model, but loads nothing. A `stored` run's model is built as that run built it."""
         assert options.model_name is not None
         self.name, self._options = options.model_name, options
         saved = stored.weights if stored else None
         self.commits = dict(stored.commits) if stored and saved and data is None else {}
         """The commit of each hub model that the module has used."""
         self.tokens = dict(saved.tokens if saved else data.tokenization.trained_tokens if data else {})
-        """The tokens whose rows the model is given and trains, with their ids."""
+        """The tokens whose embedding rows are added and trained, with their ids."""
         self._stop: dict[str, int] = {}
-        """The token that ends a reply, if LoRA is free to train its row too."""
+        """The token that ends a reply, with its id, if LoRA may train its embedding row too."""
         stop = None
         if options.lora and options.train_stop_token and data and predicts_tokens and not saved:
             stop = StopToken.of(data.tokenization)
@@ -84,13 +87,13 @@ class ModelWeights:
         self.from_checkpoints: set[str] = set()
         """The names of the weights that came from a checkpoint, and so may differ from the model's files."""
         self.earlier_runs: list[RunRecord] = []
-        """The records of `init_from` and of the export that the model's files are."""
-        self._base = ""
+        """The run records of the `init_from` checkpoint and, if the model's files are an export, of that export."""
+        self._base_fingerprint = ""
         """Under LoRA, the `base_fingerprint` of the model as its files gave it."""
-        self._as_loaded: dict[str, str] = {}
+        self._loaded_digests: dict[str, str] = {}
         """A digest of each weight that is new, or that LoRA has frozen."""
         self._dtypes: Dtypes | None = None
-        """Those of the loaded model."""
+        """The dtypes of the loaded model."""
         self.adapt_to(None)
 
     def adapt_to(self, trainer: Trainer | None) -> None:
@@ -105,7 +108,7 @@ class ModelWeights:
         )
 
     def prepare_run(self, trainer: Trainer, is_sharded: bool) -> None:
-        """Refuses a run that these weights cannot serve, and readies the host for one that is meant to save memory."""
+        """Refuses a run that these weights cannot serve, and tunes malloc for a CPU run that should save memory."""
         if self.is_quantized and not self._options.lora and trainer.state.fn == "fit":
             raise PacklightError(
                 f"{self.name} is quantized, so its weights cannot be trained. Add adapters, with --model.lora_rank 16."
@@ -136,8 +139,8 @@ class ModelWeights:
         if (self.is_quantized or dtypes.frozen != dtypes.trained) and self._device.type == "cpu":
             release_large_blocks_at_once()
 
-    def load(self, is_shared_out: bool) -> Backbone:
-        """If the model `is_shared_out`, all ranks call this, and only the first reads the weights."""
+    def load(self, is_sharded: bool) -> Backbone:
+        """Loads the model. If it `is_sharded`, all ranks must call this, and only rank 0 reads the weights."""
         init_from = self._options.init_from
 
         def load() -> tuple[Backbone, ModelChanges, Origin]:
@@ -147,35 +150,39 @@ class ModelWeights:
             self.earlier_runs = [RunRecord.read(start), RunRecord.read_export(self.model_spec.source)]
             return backbone, model_changes, replace(self.origin_now(init_from), base=base)
 
-        backbone, self.model_changes, self.origin = on_first_rank_only(load) if is_shared_out else load()
-        self._dtypes, self._base = self.model_spec.dtypes, self.origin.base
+        backbone, self.model_changes, self.origin = on_first_rank_only(load) if is_sharded else load()
+        self._dtypes, self._base_fingerprint = self.model_spec.dtypes, self.origin.base
         # Whether the stop token's row is trained is settled now, and holds whenever the model is built again.
         self.tokens |= {name: token for name, token in self._stop.items() if token == self.model_changes.unlearned_stop}
         self.model_spec = replace(self.model_spec, tokens=frozenset(self.tokens.values()), stop=None)
-        if not is_shared_out:  # Otherwise nobody can reach the weights before the run has them.
+        if not is_sharded:  # Otherwise nobody can reach the weights before the run has them.
             weights = [(name, w) for name, w in backbone.model.named_parameters() if w.is_floating_point()]
             names = {name for name, w in weights if self._is_new(name) or (self._options.lora and not w.requires_grad)}
-            self._as_loaded = weight_fingerprints(backbone.model, names)
+            self._loaded_digests = weight_fingerprints(backbone.model, names)
         if self._options.gradient_checkpointing:
             backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
         return backbone
 
     def changed_in_memory(self, backbone: Backbone) -> list[str]:
         """The names of the new or frozen weights that are not as they were loaded. All ranks must call this."""
-        return [k for k, v in weight_fingerprints(backbone.model, self._as_loaded).items() if v != self._as_loaded[k]]
+        return [
+            k
+            for k, v in weight_fingerprints(backbone.model, self._loaded_digests).items()
+            if v != self._loaded_digests[k]
+        ]
 
     @property
     def has_foreign_head(self) -> bool:
-        """Whether the head was trained elsewhere, and not since. It then reads where stock transformers does."""
+        """Whether the head was trained only outside Packlight, and so reads the token that stock transformers does."""
         is_as_loaded = self.is_untrained and not any(run.model for run in self.earlier_runs)
         return is_as_loaded and not self.model_changes.has_new_head
 
     def has_random_head(self, backbone: Backbone) -> bool:
-        is_drawn = self.model_changes.has_new_head and self.is_untrained and not self.origin.init_from
-        return is_drawn and not any(map(self._is_new, self.changed_in_memory(backbone)))
+        is_newly_initialized = self.model_changes.has_new_head and self.is_untrained and not self.origin.init_from
+        return is_newly_initialized and not any(map(self._is_new, self.changed_in_memory(backbone)))
 
     def load_another(self, name: str, init_from: str | None, data: BaseDM) -> Backbone:
-        """The named model, built as this one is, on the run's device."""
+        """Loads a second model, such as a reference, on the run's device and with the trained model's options."""
         source = self.files_of(name, data)
         # An earlier stage may have added tokens to the policy, and its base can still be the reference.
         added = frozenset(data.tokenizer.get_added_vocab().values())
@@ -191,12 +198,12 @@ class ModelWeights:
         return replace(source, commits=self.commits)
 
     def origin_now(self, init_from: str | None) -> Origin:
-        """The origin of weights that were loaded at this moment."""
+        """The origin that the weights would have if they were loaded now."""
         model = loading.weights_digest(self.model_spec.source)
         return Origin(model, digest_of([model, file_digest(Path(init_from))]) if init_from else model, init_from)
 
     def start_state(self) -> dict[str, Any]:
-        """The model's weights in `init_from`, for as long as that file is there."""
+        """The model's weights in the `init_from` checkpoint, or an empty dict if there is no such file."""
         path = self.origin.init_from
         state = read_checkpoint(path)["state_dict"] if path and Path(path).expanduser().exists() else {}
         return {name.removeprefix(f"{_PREFIX}model."): value for name, value in state.items()}
@@ -210,14 +217,14 @@ class ModelWeights:
 
     def cast(self, backbone: Backbone) -> None:
         self._dtypes = dtypes = self.model_spec.dtypes
-        unchanged = self._as_loaded.keys() - self.changed_in_memory(backbone)
+        unchanged = self._loaded_digests.keys() - self.changed_in_memory(backbone)
         cast_weights(backbone.model, dtypes, unrounded_weights(backbone.model, self.model_spec.unrounded))
-        self._as_loaded |= weight_fingerprints(backbone.model, unchanged)
+        self._loaded_digests |= weight_fingerprints(backbone.model, unchanged)
         backbone.keeps_trained_dtype = dtypes.trained != dtypes.frozen
 
     @property
     def arithmetic(self) -> list[object]:
-        """All that decides what the same files compute."""
+        """The settings that change what the same model files compute: precision, dtypes, quantization and tokens."""
         return [
             self._precision,
             self._dtypes or self.model_spec.dtypes,
@@ -237,13 +244,16 @@ class ModelWeights:
         )
 
     def restore(self, backbone: Backbone, saved: WeightsRecord, state: dict[str, Any] | None) -> None:
-        """Call this before a checkpoint's weights are put in. There is no `state` if a sharding strategy has it."""
+        """Checks that a checkpoint fits the model, and records its origin. Call this before its weights are loaded.
+
+        `state` is None if a sharding strategy holds the state dict.
+        """
         self._check_lora(saved, free={})
-        self._check_base(saved, self._base)
+        self._check_base(saved, self._base_fingerprint)
         if state is not None:
             _check_fits(backbone, state)
             self.from_checkpoints |= state.keys()
-        # Adapters have just been found to fit these files, though they may be another copy than their run had.
+        # Adapters have just been found to fit these files, which may be a copy of those that their run used.
         files = self.origin.model if saved.lora else saved.origin.model
         self.origin, self.is_untrained = replace(saved.origin, model=files), False
         if saved.lacks_changes:
@@ -253,7 +263,7 @@ class ModelWeights:
             )
 
     def check_tokenizer(self, backbone: Backbone, name: str, data: BaseDM, is_training: bool) -> None:
-        """The data's ids must mean to the named model what they meant in its own training."""
+        """Refuses data whose token ids do not mean what they meant when the named model was trained."""
         wanted = data.tokenization.trained_tokens if is_training and self._options.lora else {}
         if not (self.tokens.items() <= data.tokenizer.get_vocab().items() and wanted.keys() <= self.tokens.keys()):
             raise PacklightError(
@@ -264,7 +274,7 @@ class ModelWeights:
         loading.check_same_tokenizer(self.files_of(name, data), data.tokenizer, data.base_options.model_name)
 
     def whole_model(self, backbone: Backbone) -> Any:
-        """The transformers model or, if it is sharded, a new one. All ranks call this, and only the first gets it."""
+        """The transformers model, or an unsharded copy of it. All ranks must call this, and all but rank 0 get None."""
         model, is_first = backbone.model, rank_and_count()[0] == 0
         if not ModelView(model).is_sharded:
             return model if is_first else None
@@ -281,7 +291,7 @@ class ModelWeights:
         return unsharded
 
     def _build(self, model_spec: ModelSpec, start: dict[str, Any]) -> tuple[Backbone, ModelChanges, str]:
-        """The blueprint's model with the weights of the checkpoint `start`, and the fingerprint of any LoRA base."""
+        """Builds the model, with any weights of the checkpoint `start`. Under LoRA, also fingerprints the base."""
         if saved := RunRecord.read(start).weights:
             self._check_lora(saved, free=self._stop)
             model_spec = replace(model_spec, stop=model_spec.stop and model_spec.stop.as_in(saved.tokens.values()))
@@ -307,7 +317,7 @@ class ModelWeights:
         return self.model_changes.has_new_head and plain_name(name) in self.model_changes.own_weights
 
     def _check_lora(self, saved: WeightsRecord, free: dict[str, int]) -> None:
-        """Checks that saved adapters meet their settings. They may also have trained `free` tokens."""
+        """Checks that saved adapters have this run's LoRA settings and tokens. They may also have `free` tokens."""
         if saved.lora != self._options.lora:
             raise PacklightError(
                 f"The checkpoint's LoRA settings are {saved.lora}, and this run's are {self._options.lora}. Use the "
@@ -333,7 +343,7 @@ class ModelWeights:
 
 
 def _vision_for(options: TaskOptions, data: BaseDM | None, source: ModelFiles) -> Vision:
-    """For a new run. It follows the rows, unless the weights that it starts from need a certain form of the model."""
+    """The vision modules that a new run trains. The data decides, unless the starting weights need the vision tower."""
     start = RunRecord.read(read_checkpoint(options.init_from)).weights if options.init_from else None
     if start and start.vision and start.lora:
         return start.vision
@@ -344,7 +354,7 @@ def _vision_for(options: TaskOptions, data: BaseDM | None, source: ModelFiles) -
 
 
 def has_more_tokens(state: dict[str, Any], present: dict[str, Any]) -> bool:
-    """Whether the state has trained rows that the model lacks, or larger embeddings."""
+    """Whether `state` has larger embeddings than the model's `present` state dict, or token rows that it lacks."""
     return any(
         value.numel() > present[name].numel() if name in present else "trainable_tokens" in name
         for name, value in state.items()

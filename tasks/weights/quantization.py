@@ -1,4 +1,4 @@
-"""Holds a frozen model's linear layers in four bits, through bitsandbytes, and turns them back into plain weights."""
+"""Quantizes a frozen model's linear layers to four bits with bitsandbytes, and dequantizes them."""
 
 import sys
 from contextlib import nullcontext
@@ -26,35 +26,36 @@ def is_stored_quantized(source: ModelFiles) -> bool:
 def load_quantized(
     source: ModelFiles, outputs: int | None, device: torch.device, with_tower: bool
 ) -> tuple[Any, set[str]]:
-    """Does what `load_model` does, but quantizes the body's linear layers one by one as they reach the device.
+    """Loads a model as `load_model` does, but quantizes the body's linear layers one by one as they reach the device.
 
-    They are quantized from the dtype of the files, so that every precision gets the same four bits. A model that is
+    Layers are quantized from the dtype of the files, so that every precision gets the same four bits. A model that is
     stored quantized stays as it is.
     """
     is_stored = is_stored_quantized(source)
     if not is_stored and find_spec("bitsandbytes") is None:
         raise PacklightError('quantize needs bitsandbytes. Install it with: pip install "packlight[quantize]"')
-    kept = [] if outputs is None else [*_HEADS]  # Given no list, transformers finds a language model's head by itself.
+    # Given no list, transformers finds a language model's head by itself.
+    unquantized_layers = [] if outputs is None else [*_HEADS]
     settings = load_config(source).to_dict()
     if any("mamba" in word for word in (settings["model_type"], *settings)):
-        kept += ["lm_head", *MAMBA_PROJECTIONS]
+        unquantized_layers += ["lm_head", *MAMBA_PROJECTIONS]
     options: dict[str, Any] = {"device_map": {"": device}}
     if not is_stored:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
-            llm_int8_skip_modules=kept or None,
+            llm_int8_skip_modules=unquantized_layers or None,
         )
     elif outputs is not None and (stored := settings["quantization_config"]).get("quant_method") == "bitsandbytes":
         options["config"] = config = load_config(source)
-        skipped = [*(stored.get("llm_int8_skip_modules") or ()), *kept]
+        skipped = [*(stored.get("llm_int8_skip_modules") or ()), *unquantized_layers]
         config.quantization_config = {**stored, "llm_int8_skip_modules": skipped}
         config.num_labels = outputs
     mapped = modeling_utils.safe_open
 
     def unmapped(*args: Any, **kwargs: Any) -> Any:
-        """On a CPU, the embeddings would keep a mapped file in memory, with all the unquantized weights in it."""
+        """Opens without mmap. On a CPU, the embeddings would keep the whole unquantized file mapped in memory."""
         return mapped(*args, **kwargs | {"backend": "pread"})
 
     with replaced(modeling_utils, "safe_open", unmapped) if device.type == "cpu" else nullcontext():
@@ -70,7 +71,7 @@ def set_compute_dtype(model: Any, dtype: torch.dtype) -> None:
 
 
 def plain_layers(model: Any) -> dict[int, nn.Linear]:
-    """By the `id` of each quantized layer, a float32 layer on the CPU with the values that it stands for."""
+    """Maps the `id` of each quantized layer to a dequantized float32 copy on the CPU."""
     layers = _quantized_layers(model).values()
     if getattr(model, "is_quantized", False) and not layers:
         raise PacklightError("Only bitsandbytes' quantization can be undone, so export with --adapter true.")
@@ -85,13 +86,13 @@ def plain_layers(model: Any) -> dict[int, nn.Linear]:
 
 
 def forget_quantization(model: Any) -> None:
-    """Makes a model whose layers are `plain_layers`, with no adapters left, one that is saved as any other is."""
+    """Makes a dequantized model save as an ordinary one. It must have `plain_layers`, and no adapters left."""
     for name, layer in list(model.named_modules()):
-        if vars(layer).get("source_cls") is Conv1D:  # GPT-2's layers hold their weights the other way round.
+        if vars(layer).get("source_cls") is Conv1D:  # GPT-2's layers hold their weights transposed.
             with torch.device("meta"):
-                turned = Conv1D(layer.out_features, layer.in_features)
-            turned.weight, turned.bias = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False), layer.bias
-            model.set_submodule(name, turned)
+                conv = Conv1D(layer.out_features, layer.in_features)
+            conv.weight, conv.bias = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False), layer.bias
+            model.set_submodule(name, conv)
     if quantizer := getattr(model, "hf_quantizer", None):
         quantizer.remove_quantization_config(model)
         vars(model).pop("_weight_conversions", None)  # They would quantize the weights again as they are saved.

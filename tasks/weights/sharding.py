@@ -17,26 +17,27 @@ from packlight.ranks import rank_and_count
 
 
 def on_first_rank_only(load: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-    """Gives all ranks the result of `load`, whose first item is a module. On the others that module is hollow: its
-    weights have shapes but no memory, until `shard` fills them.
+    """Calls `load` on rank 0, and gives all ranks its result, whose first item is a module.
+
+    On the other ranks that module's weights are on the meta device, until `shard` fills them.
     """
     loaded: tuple[Any, ...] = ()
     with together():
         if rank_and_count()[0] == 0:
             loaded = load()
     weights = loaded[0].parameters() if loaded else ()
-    hollow = copy.deepcopy(
+    on_meta = copy.deepcopy(
         loaded, {id(weight): nn.Parameter(weight.detach().to("meta"), weight.requires_grad) for weight in weights}
     )
-    received = gathered(hollow)[0]
+    received = gathered(on_meta)[0]
     return loaded or received
 
 
 def shard(model: Any, device_mesh: Any, device: torch.device, gathered_as: torch.dtype | None) -> None:
-    """Shards each layer on its own, and the embeddings and the head together as the model's own weights.
+    """Shards each layer separately, and the embeddings and the head together in the root module.
 
-    Ranks whose model is hollow get the first rank's weights, one layer at a time. If `gathered_as` is given, weights
-    cross the ranks in that dtype, while their shards and gradients keep their own.
+    Ranks whose model is on the meta device get rank 0's weights, one layer at a time. If `gathered_as` is given,
+    weights are all-gathered in that dtype, while their shards and gradients keep their dtype.
     """
     if device_mesh["tensor_parallel"].size() > 1:
         raise PacklightError("Tensor parallelism is not supported. Set the strategy's tensor_parallel_size to 1.")
@@ -44,21 +45,21 @@ def shard(model: Any, device_mesh: Any, device: torch.device, gathered_as: torch
     policy = MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False)
     layer_classes = set(model._no_split_modules or ())
     layers = [module for module in reversed(list(model.modules())) if type(module).__name__ in layer_classes]
-    is_hollow = any(gathered(any(weight.is_meta for weight in model.parameters())))
+    has_meta_weights = any(gathered(any(weight.is_meta for weight in model.parameters())))
     filled: set[nn.Module] = set()
     for module in (*layers, model):
-        if is_hollow:
-            _fill([child for child in module.modules() if child not in filled], device)
+        if has_meta_weights:
+            _broadcast_weights([child for child in module.modules() if child not in filled], device)
             filled.update(module.modules())
         # By default the root stays gathered after a pass with no backward, and no checkpoint could be loaded into it.
         fully_shard(module, mesh=device_mesh["data_parallel"], mp_policy=policy, reshard_after_forward=True)
 
 
-def _fill(modules: list[nn.Module], device: torch.device) -> None:
-    """Gives these modules' own weights the first rank's values, on the device. Tied weights stay tied."""
-    owned = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
+def _broadcast_weights(modules: list[nn.Module], device: torch.device) -> None:
+    """Gives these modules' direct parameters rank 0's values, on the device. Tied weights stay tied."""
+    parameters = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
     copies: dict[int, nn.Parameter] = {}
-    for module, name, weight in owned:
+    for module, name, weight in parameters:
         if id(weight) not in copies:
             value = (
                 torch.empty_like(weight, device=device) if weight.is_meta else weight.detach().to(device)

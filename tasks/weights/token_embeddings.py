@@ -1,4 +1,4 @@
-"""A model's rows for its tokens: adding some, untying the two matrices, and telling if one was never trained."""
+"""Adds embedding rows for new tokens, unties the embeddings from the head, and detects untrained rows."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -9,17 +9,17 @@ from torch import nn
 from datamodules.text.tokenizer_setup import Tokenization
 from packlight.model_view import matrix_of
 
-_TWIN_DISTANCE = 0.05
+_UNTRAINED_DISTANCE = 0.05
 """Rows that no text has trained lie closer to each other than this share of the usual distance between rows."""
 
 
 class StopToken(NamedTuple):
-    """The token that ends a reply. LoRA trains no token's row, so a model that never learned it could never stop."""
+    """The token that ends a reply. LoRA freezes embeddings, so a model that never learned it could never stop."""
 
     id: int
     is_eos: bool
     is_trained: bool | None = None
-    """Whether to train its row, if a checkpoint has decided that."""
+    """Whether to train the token's embedding row, if a checkpoint has decided that."""
 
     @classmethod
     def of(cls, text: Tokenization) -> "StopToken":
@@ -38,7 +38,7 @@ class StopToken(NamedTuple):
 
 
 def token_layers(model: Any) -> dict[str, Any]:
-    """By name, the input embeddings and, if the model has one, the head that predicts tokens."""
+    """The input embeddings and, if the model has one, the language modeling head, by module name."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     return {name: module for layer in layers for name, module in model.named_modules() if module is layer}
 
@@ -53,7 +53,7 @@ def is_tied(model: Any) -> bool:
 
 
 def untie(model: Any) -> None:
-    """Gives the head a weight of its own, so that a change to one of the two matrices does not reach the other."""
+    """Gives the head a copy of the tied weight, so that the head and the embeddings can change separately."""
     if is_tied(model):
         head = next(module for module in model.get_output_embeddings().modules() if isinstance(module, nn.Linear))
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
@@ -63,7 +63,7 @@ def untie(model: Any) -> None:
 
 @torch.no_grad()
 def add_rows(model: Any, tokens: Collection[int]) -> None:
-    """Gives the model a row for each of these ids. A new row is the mean of the old ones, so it is an unlikely token.
+    """Extends the embeddings to cover `tokens`. A new row is the mean of the old ones, so its token is unlikely.
 
     The mean is taken in bf16's precision, so that it is the same in whichever dtype the model was loaded.
     """
@@ -76,11 +76,11 @@ def add_rows(model: Any, tokens: Collection[int]) -> None:
 
 @torch.no_grad()
 def seems_untrained(model: Any, token: int) -> bool:
-    """Whether the head's row for a token is all but zero, or all but that of another token.
+    """Whether the head's row for a token is nearly zero, or nearly equal to another token's row.
 
     No hidden state then sets the token apart, so only training the row itself can teach the model to write it.
     """
     rows = matrix_of(model.get_output_embeddings())
     distances = torch.cat([(part.float() - rows[token]).norm(dim=1) for part in rows.split(4096)])
     nearest = min(distances.kthvalue(2).values, rows[token].float().norm())
-    return bool(nearest < _TWIN_DISTANCE * distances.median())
+    return bool(nearest < _UNTRAINED_DISTANCE * distances.median())

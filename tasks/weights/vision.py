@@ -1,4 +1,4 @@
-"""Which parts of a vision-language model are trained."""
+"""Decides which parts of a vision-language model are trained."""
 
 from contextlib import suppress
 from typing import Any, Literal
@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 from datamodules.text.model_files import ModelFiles
 
 Vision = Literal["", "frozen", "projector", "all"]
-"""What a run trains of a model's parts for images. It is empty if the run has no images, and so needs no such parts."""
+"""Which of a model's vision modules a run trains. The value is empty if the run has no images, and so needs none."""
 
 
 def is_for_whole_model(source: ModelFiles) -> bool:
-    """Whether this is an adapter whose weights are named as in a model that has its vision tower."""
+    """Whether `source` is an adapter whose weights are named as in a model that has its vision tower."""
     if not (source.adapter_config and (file := source.file("adapter_model.safetensors"))):
         return False
     with suppress(SafetensorError), safe_open(file, "pt") as weights:  # Loading the adapter reports a damaged file.
@@ -23,7 +23,10 @@ def is_for_whole_model(source: ModelFiles) -> bool:
 
 
 def trained_parts(model: Any, vision: Vision) -> list[nn.Module]:
-    """The projector is all that lies between the tower and the language model. Qwen has it inside the tower."""
+    """The vision modules to train.
+
+    The projector is all that lies between the vision tower and the language model. Qwen has it inside the tower.
+    """
     if vision not in ("projector", "all"):
         return []
     decoder, parts = model.get_decoder(), []
