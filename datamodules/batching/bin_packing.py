@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 _RESERVE_PER_PACK = 2
-_EVENING_ROUNDS = 2
+_REBALANCING_ROUNDS = 2
 
 
 class Packs(NamedTuple):
-    """Pack `i` is `order[bounds[i]:bounds[i + 1]]`. An example above the budget is a pack by itself."""
+    """Examples in packs: pack `i` is `order[bounds[i]:bounds[i + 1]]`. An example above the budget is its own pack."""
 
     order: Ints
     bounds: Ints
@@ -63,11 +63,11 @@ def in_order(costs: Ints, budget: int) -> Packs:
 def rectangles(sequences: Ints, widths: Ints, budget: int) -> Packs:
     """Packs consecutive examples for as long as their sequences times their greatest width fit the budget."""
     bounds, height, width = [0], 0, 0
-    for index, (own_height, own_width) in enumerate(zip(sequences.tolist(), widths.tolist(), strict=True)):
-        height, width = height + own_height, max(width, own_width)
+    for index, (example_height, example_width) in enumerate(zip(sequences.tolist(), widths.tolist(), strict=True)):
+        height, width = height + example_height, max(width, example_width)
         if height * width > budget and index > bounds[-1]:
             bounds.append(index)
-            height, width = own_height, own_width
+            height, width = example_height, example_width
     return Packs(np.arange(len(sequences)), np.array([*bounds, len(sequences)]))
 
 
@@ -85,18 +85,18 @@ def by_total_cost(examples: Ints, costs: Ints, count: int) -> list[Ints]:
         load, batch = loads[0]
         heapq.heapreplace(loads, (load + cost, batch))
         dealt[batch].append(example)
-    return _evened(dealt, costs)
+    return _rebalanced(dealt, costs)
 
 
 def _costliest_first(examples: Ints, costs: Ints) -> Ints:
     return examples[np.argsort(-costs[examples], kind="stable")]
 
 
-def _evened(dealt: list[list[int]], costs: Ints) -> list[Ints]:
+def _rebalanced(dealt: list[list[int]], costs: Ints) -> list[Ints]:
     """Pairs heavy batches with light ones, and in each pair makes the exchange or move that best closes their gap."""
     width, pairs = max(map(len, dealt)) + 1, len(dealt) // 2
     table = np.array([members + [-1] * (width - len(members)) for members in dealt])
-    for _ in range(_EVENING_ROUNDS):
+    for _ in range(_REBALANCING_ROUNDS):
         sizes = np.where(table < 0, 0, costs[table])
         loads = sizes.sum(1)
         order = np.argsort(loads, kind="stable")

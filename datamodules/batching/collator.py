@@ -1,4 +1,4 @@
-"""Turns examples into a batch that says where to read and what the target is, so no head has to know the layout."""
+"""Collates examples into a batch that lists its targets and their positions, so no head has to know the layout."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -22,7 +22,7 @@ class Collator:
     def __init__(self, dataset: TaskDataset, needs: Needs, layout: str, padding: Padding, is_prompts: bool) -> None:
         """`is_prompts` says that the split is for generation. One batch cannot tell, as it may just lack targets."""
         self.dataset = dataset
-        """The dataset whose examples are batched. It has the `split`, the `options` and each `source_row`."""
+        """The dataset whose examples are batched, which has the `split`, the `options` and each `source_row`."""
         self._needs, self._is_prompts = needs, is_prompts
         self._layout, self._padding = layout, padding
         self.left_out: frozenset[int] = frozenset()
@@ -34,7 +34,7 @@ class Collator:
         """Adds or reshapes the task's own keys, in place."""
 
     def __call__(self, examples: list[Example], loss_scale: float | None = None) -> Batch:
-        """Without a `loss_scale`, the batch gets the one that gives its own mean. A scale of 0 makes it a filler."""
+        """Collates a batch. The default `loss_scale` gives the batch's mean loss. A scale of 0 makes it a filler."""
         if loss_scale is None:
             weights = [getattr(example, "weight", 1.0) if self._needs.weighted else 1 for example in examples]
             loss_scale = 1 / (sum(w * self.count_terms([e]) for w, e in zip(weights, examples, strict=True)) or 1)
@@ -72,9 +72,11 @@ class Collator:
         """The pixels of each sequence. Sequences with the same images get the same tensors."""
         table, keys = self.dataset.prepared_split.images, [tuple(keys_in_ids(ids)) for ids in sequences]
         found = {
-            own: self.dataset.text.pixels({key: table.location(key) for key in own}, own) for own in {*keys} if own
+            image_keys: self.dataset.text.pixels({key: table.location(key) for key in image_keys}, image_keys)
+            for image_keys in {*keys}
+            if image_keys
         }
-        return [found.get(own, {}) for own in keys] if found else []
+        return [found.get(image_keys, {}) for image_keys in keys] if found else []
 
     def _laid_out(self, examples: list[Example]) -> Batch:
         order = sorted((k, i) for i, example in enumerate(examples) for k in range(len(example.sequences)))

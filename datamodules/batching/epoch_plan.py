@@ -37,13 +37,13 @@ class Pool:
     overlaps: Ints | None = None
     """How many tokens each example shares with the one before it in `fixed_order`."""
     seed: int | None = None
-    """It is None for evaluation, where nothing is shuffled."""
+    """The seed for shuffling. It is None for evaluation, where nothing is shuffled."""
     mix: tuple[tuple[Ints, float], ...] = ()
     """If a source has a weight other than 1: each source's examples, and how often an epoch holds them."""
     targets: Ints | None = None
     """If the mix is by shares of the targets, each example's number of them."""
     on_common_prefix: Ints | None = None
-    """How many of each example's tokens lie on the trunk, which is a prefix that most examples share."""
+    """How many of each example's tokens lie on the common prefix, which most examples share."""
     tree_bounds: Ints | None = None
     """If given, where to cut `fixed_order` into packs whose prefix trees fill the budget."""
 
@@ -75,13 +75,15 @@ class Pool:
             places = (np.arange(rest) + rng.random()) * len(members) / max(1, rest)
             return np.r_[np.tile(members, repeats), by_length[places.astype(np.int64)]]
 
-        return _first_close(draw, lambda drawn: abs(targets[drawn].sum() / (times * targets[members].sum()) - 1))
+        return _draw_close_to_shares(
+            draw, lambda drawn: abs(targets[drawn].sum() / (times * targets[members].sum()) - 1)
+        )
 
     def share_error(self, drawn: Ints) -> float:
-        """The most by which a source's targets among these examples are off, as a share of what they should be."""
+        """The largest relative error of any source's number of targets among the `drawn` examples."""
         assert self.targets is not None
         got = np.bincount(drawn, minlength=len(self.targets)) * self.targets
-        return max(abs(got[own].sum() / (times * self.targets[own].sum()) - 1) for own, times in self.mix)
+        return max(abs(got[members].sum() / (times * self.targets[members].sum()) - 1) for members, times in self.mix)
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,11 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Plan(ABC):
+    """Assigns a pool's examples to the optimizer steps and micro-batches of each epoch."""
+
     pool: Pool
     micro_batches: int
-    """The number of batches in one optimizer step: ranks times accumulation."""
+    """The number of micro-batches in one optimizer step: ranks times gradient accumulation steps."""
 
     @property
     @abstractmethod
@@ -173,8 +177,8 @@ class BudgetPlan(Plan):
         runs = np.arange(len(bounds) - 1) if pool.seed is None else rng.permutation(len(bounds) - 1)
         if pool.seed is not None and (pool.fixed_order is None or pool.mix):
             first = order
-            order = _first_close(
-                lambda: self._exchanged(rng)[first], lambda own: pool.targets is not None and pool.share_error(own)
+            order = _draw_close_to_shares(
+                lambda: self._exchanged(rng)[first], lambda drawn: pool.targets is not None and pool.share_error(drawn)
             )
         return Epoch(order, bounds, np.split(runs, range(self.micro_batches, len(runs), self.micro_batches)))
 
@@ -195,13 +199,13 @@ class BudgetPlan(Plan):
             return Packs(drawn, pool.tree_bounds)
         else:
             pack = bin_packing.best_fit if pool.fixed_order is None else bin_packing.in_order
-            trunk = 0 if pool.on_common_prefix is None else int(pool.on_common_prefix.max())
-            order, bounds = pack(self._costs[drawn], self.max_tokens - trunk)
+            prefix_length = 0 if pool.on_common_prefix is None else int(pool.on_common_prefix.max())
+            order, bounds = pack(self._costs[drawn], self.max_tokens - prefix_length)
         return Packs(drawn[order], bounds)
 
     @cached_property
     def _costs(self) -> Ints:
-        """What each example adds to a pack. The trunk is counted once for the whole pack."""
+        """What each example adds to a pack. The common prefix is counted once for the whole pack."""
         pool = self.pool
         return pool.costs if pool.on_common_prefix is None else np.maximum(pool.costs - pool.on_common_prefix, 1)
 
@@ -220,7 +224,7 @@ class BudgetPlan(Plan):
         return exchanged
 
 
-def _first_close(draw: Callable[[], Ints], error: Callable[[Ints], float]) -> Ints:
+def _draw_close_to_shares(draw: Callable[[], Ints], error: Callable[[Ints], float]) -> Ints:
     """The first draw that keeps the sources' shares, or else the closest of several."""
     best = draw()
     for _ in range(_MOST_DRAWS):

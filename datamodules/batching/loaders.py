@@ -1,4 +1,4 @@
-"""The way from prepared splits to loaders. `Loaders.loader` shows all of it. Nothing here runs a model."""
+"""Builds data loaders from prepared splits. `Loaders.loader` shows every stage. Nothing here runs a model."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -21,7 +21,7 @@ from packlight.ranks import rank_and_count
 
 _SORT_WINDOW = {True: 100_000, False: 8192}
 """Examples are sorted by their tokens this many at a time, in training and in evaluation, which bounds the memory."""
-_TRUNK_SAMPLE = 101
+_PREFIX_SAMPLE_SIZE = 101
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Loaders:
     splits: Splits
     collator_class: type[Collator]
     layouts: tuple[str, ...]
-    """Those that `packing="auto"` may take, from the best."""
+    """The layouts that `packing="auto"` may choose, best first."""
     needs: Needs
     model_name: str = "the model"
     """What messages call the model."""
@@ -41,18 +41,18 @@ class Loaders:
         return replace(self, needs=needs)
 
     def loader(self, name: str, loop: LoopSettings, training: bool) -> Loader:
-        """Sources become rows, rows become cached examples, and a plan puts those into this rank's batches."""
-        selection, collate, say = self.selection(name), self.collate_fn(name), self.splits.log.once
+        """The loader of a split: sources become rows, rows become cached examples, and a plan batches those by rank."""
+        selection, collate, log_once = self.selection(name), self.collate_fn(name), self.splits.log.once
         self._check(selection, collate)
         check_at_least(1, accumulate_grad_batches=loop.accumulation)
         micro_batches = rank_and_count()[1] * loop.accumulation
         if budget := self.options.max_tokens:
-            say(f"Batches are filled up to max_tokens ({budget}), so batch_size is not used.")
+            log_once(f"Batches are filled up to max_tokens ({budget}), so batch_size is not used.")
 
         def sampler_of(part: Selection) -> PlanSampler:
             plan = self.plan(part, self.layout(name), micro_batches, training, loop.is_sampled)
             if training and isinstance(plan, BudgetPlan) and plan.oversized:
-                say(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
+                log_once(f"{plan.oversized} examples are above max_tokens, and each makes a batch by itself.")
             tokens = part.sizes["packed"] if training and self.needs.scales_tokens else None
             terms = part.sizes["terms"] * (part.sizes["weight"].astype(np.float64) if self.needs.weighted else 1)
             return PlanSampler(plan, part.indices, terms, loop, tokens)
@@ -116,18 +116,18 @@ class Loaders:
         has_shares = any(source.token_share for source in sources)
         if not has_shares and all(source.repeats == 1 for source in sources):
             return pool
-        ingredients = [own for own in mix_entries(selection) if len(own.examples)]
-        total = sum(own.targets * own.repeats for own in ingredients)
-        for own in ingredients if has_shares else ():
+        entries = [entry for entry in mix_entries(selection) if len(entry.examples)]
+        total = sum(entry.targets * entry.repeats for entry in entries)
+        for entry in entries if has_shares else ():
             self.splits.log.once(
-                f"train: {own.name} gives {own.targets * own.repeats / total:.1%} of an epoch's targets, with "
-                f"{own.repeats:.3g} times its {len(own.examples)} examples."
+                f"train: {entry.name} gives {entry.targets * entry.repeats / total:.1%} of an epoch's targets, with "
+                f"{entry.repeats:.3g} times its {len(entry.examples)} examples."
             )
-        mix, targets = tuple((own.examples, own.repeats) for own in ingredients), selection.sizes["targets"]
+        mix, targets = tuple((entry.examples, entry.repeats) for entry in entries), selection.sizes["targets"]
         return replace(pool, mix=mix, targets=targets.astype(np.int64) if has_shares else None)
 
     def _check(self, selection: Selection, collate: Collator) -> None:
-        """Says what the data lacks, where the model would fail on a missing key or a wrong shape."""
+        """Reports what the data lacks, before the model would fail on a missing key or a wrong shape."""
         split, sizes, needs, model = selection.split, selection.sizes, self.needs, self.model_name
         if needs.predicts_tokens and not collate.predicts_tokens:
             raise PacklightError(f"The DataModule's collator_class must be a TokenCollator: {model} predicts tokens.")
@@ -138,7 +138,10 @@ class Loaders:
             )
         if unused := len(split) - len(selection):
             if split.name == "train" and not len(selection):
-                raise PacklightError(f"None of the {unused} training examples has a sequence that {model} trains on.")
+                raise PacklightError(
+                    f"None of the {unused} training examples has a sequence that {model} trains on. Check the data, "
+                    "or the model's `Needs.select`."
+                )
             self.splits.log.once(
                 f"{split.name}: {unused} examples are left out, as {model} uses none of their sequences."
             )
@@ -148,10 +151,10 @@ class Loaders:
         if sequences and len(wrong := sizes[sizes["sequences"] != sequences]):
             raise PacklightError(
                 f"{split.locate(wrong['row'][0])} gives an example whose number of sequences is "
-                f"{wrong['sequences'][0]}, and {model} needs {sequences}."
+                f"{wrong['sequences'][0]}, and {model} needs {sequences}. Use a DataModule that fits this model."
             )
         if batch and split.name != "predict" and (missing := [key for key in needs.keys if key not in batch]):
-            raise PacklightError(f"Batches lack the keys {missing}, which {model} needs. Add them to the values.")
+            raise PacklightError(f"Batches lack the keys {missing}, which {model} needs. Add them to `Example.values`.")
 
 
 def pool_of(selection: Selection, layout: str, multiple: int, seed: int | None, group_prompts: bool) -> Pool:
@@ -177,7 +180,7 @@ def with_shared_costs(pool: Pool, selection: Selection, budget: int) -> Pool:
     """The pool for packs in the `shared` layout, in which tokens that examples have in common are counted once.
 
     Packs of neighbours in a fixed order never change, so their trees are measured. Shuffled packs exchange their
-    examples in each epoch, so only the trunk can be counted on.
+    examples in each epoch, so only the prefix that most examples share can be counted on.
     """
     if not len(pool.costs):
         return pool
@@ -185,7 +188,7 @@ def with_shared_costs(pool: Pool, selection: Selection, budget: int) -> Pool:
         bounds = fitting_bounds(map(selection.ids, pool.fixed_order.tolist()), "shared", budget)
         return replace(pool, tree_bounds=np.array(bounds))
     on_common_prefix = selection.split.tokens_on(_common_prefix(selection)[: budget - 1])[selection.indices]
-    # Every pack keeps room for the trunk, which does not pay if it is long and many examples lack it.
+    # Every pack keeps room for the common prefix, which does not pay if it is long and many examples lack it.
     packs_with = np.minimum((pool.costs - on_common_prefix) / (budget - on_common_prefix.max()), 1).sum()
     packs_without = np.minimum(pool.costs / budget, 1).sum()
     return replace(pool, on_common_prefix=on_common_prefix) if packs_with < packs_without else pool
@@ -193,7 +196,7 @@ def with_shared_costs(pool: Pool, selection: Selection, budget: int) -> Pool:
 
 def _common_prefix(selection: Selection) -> NDArray[np.int32]:
     """The longest prefix of more than half of a sample of the examples, such as a system prompt."""
-    sample = np.unique(np.linspace(0, len(selection) - 1, _TRUNK_SAMPLE).astype(int)).tolist()
+    sample = np.unique(np.linspace(0, len(selection) - 1, _PREFIX_SAMPLE_SIZE).astype(int)).tolist()
     firsts = sorted((selection.ids(number)[0] for number in sample), key=np.ndarray.tobytes)
     ends = zip(firsts, firsts[max(1, len(firsts) // 2) :], strict=False)
     return max((first[: common_prefix(first, last)] for first, last in ends), key=len, default=firsts[0][:0])

@@ -21,7 +21,7 @@ Select = Callable[[Example], Sequence[int]]
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """A model's wishes for its batches, and the checks that tell a user early when the data cannot meet them."""
+    """What a model needs of its batches, and the checks that tell a user early when the data cannot provide it."""
 
     layout: str = "bucketed"
     """The layout that `packing="auto"` gives."""
@@ -68,7 +68,7 @@ class Selection:
         self.digest = ""
         """Identifies the chosen sequences. It is empty if the model does not choose."""
         if needs.select is not None:
-            self._measure_again(dataset)
+            self._measure_selected(dataset)
         elif needs.loss_term is not None:
             self.sizes = split.sizes.copy()
             self.sizes["terms"] = self.sizes["targets"] if needs.loss_term == "target" else 1
@@ -77,7 +77,7 @@ class Selection:
         return len(self.indices)
 
     def within(self, indices: NDArray[np.int64]) -> "Selection":
-        """Those of the selected examples that have one of these indices in the split."""
+        """The selected examples that have one of these indices in the split."""
         part, is_kept = copy.copy(self), np.isin(self.indices, indices)
         part.indices, part.sizes = self.indices[is_kept], self.sizes[is_kept]
         return part
@@ -87,11 +87,11 @@ class Selection:
         return [example.sequences[kept].ids for kept in _kept(example, self.needs)]
 
     def places(self, index: int, unit: Unit) -> NDArray[np.int64]:
-        """Where a column of the split has the numbers for the chosen sequences, or targets, of one of its examples."""
+        """The positions in a column of the split that hold one example's selected sequences, or their targets."""
         example = self.split.example(index)
         return self.split.added.bounds(unit)[index] + _places(example, _kept(example, self.needs), unit)
 
-    def _measure_again(self, dataset: TaskDataset) -> None:
+    def _measure_selected(self, dataset: TaskDataset) -> None:
         sizes, digest = self.split.sizes.copy(), xxhash.xxh3_128()
         measured = sizes[list(MEASURES)]
         for index in range(len(sizes)):
@@ -141,7 +141,7 @@ def _reduced(example: Example, dataset: TaskDataset, kept: list[int]) -> Example
 
 
 def _places(example: Example, kept: list[int], unit: Unit) -> NDArray[np.int64]:
-    """The places of the kept sequences, or of their targets, among those of the whole example."""
+    """The positions of the kept sequences, or of their targets, among those of the whole example."""
     if unit == "sequence" or not kept:
         return np.array(kept, np.int64)
     bounds = bounds_of(np.array([np.count_nonzero(tokens.supervised) for tokens in example.sequences]))

@@ -25,9 +25,11 @@ _FLOAT_BITS = "_float32_bits"
 
 
 class MicroBatch(NamedTuple):
+    """The indices of one micro-batch's examples in their split, and the scales for its loss."""
+
     examples: list[int]
     loss_scale: float
-    """It is 0 for a filler, which stands in for an empty micro-batch so that all ranks run the model equally often."""
+    """The scale is 0 for a filler, which replaces an empty micro-batch so all ranks run the model equally often."""
     subset: str | None = None
     token_scale: float | None = None
 
@@ -65,7 +67,7 @@ class PlanSampler(DistributedSampler[MicroBatch]):
         return self.plan.steps * self._loop.accumulation
 
     def skip(self, done: NDArray[np.bool_]) -> None:
-        """For a pass that goes on from an earlier attempt. `done` marks the split's examples that need no batch."""
+        """Skips steps that an earlier attempt has finished. `done` marks the split's examples that need no batch."""
         self._done = done
 
     def __iter__(self) -> Iterator[MicroBatch]:
@@ -86,9 +88,13 @@ class PlanSampler(DistributedSampler[MicroBatch]):
             # Lightning divides the loss by the accumulation, and DDP by the ranks. What is left is the step's mean.
             in_step = np.concatenate(dealt[: reached * ranks])
             scale = plan.micro_batches / (float(self._terms[in_step].sum()) or 1)
-            of_tokens = None if self._tokens is None else plan.micro_batches / max(1, int(self._tokens[in_step].sum()))
+            token_scale = (
+                None if self._tokens is None else plan.micro_batches / max(1, int(self._tokens[in_step].sum()))
+            )
             for examples in dealt[self.rank :: ranks]:
-                yield MicroBatch(self._indices[examples].tolist(), scale, None, of_tokens) if len(examples) else filler
+                yield (
+                    MicroBatch(self._indices[examples].tolist(), scale, None, token_scale) if len(examples) else filler
+                )
         self.epoch = number + 1  # This gives a plain loop a new order. Lightning sets the epoch itself.
 
 
@@ -108,10 +114,10 @@ class SubsetSampler(DistributedSampler[MicroBatch]):
 
     def __iter__(self) -> Iterator[MicroBatch]:
         batches = {name: iter(sampler) for name, sampler in self._samplers.items()}
-        turns = sorted(
+        schedule = sorted(
             (step / len(sampler), name) for name, sampler in self._samplers.items() for step in range(len(sampler))
         )
-        for _, name in turns:
+        for _, name in schedule:
             if batch := next(batches[name], None):
                 yield batch._replace(subset=name)
 
@@ -144,7 +150,7 @@ def restore_floats(batch: Batch) -> Batch:
 
 
 class Loader(DataLoader[Batch]):
-    """Starts its workers only when the first batch is asked for.
+    """A `DataLoader` that starts its workers only when the first batch is asked for.
 
     Lightning makes the iterator before it calls `on_train_start` or `on_validation_start`. Workers that started then
     would hold a copy of the split without the reference log-probs that a model adds in those hooks.
@@ -164,7 +170,7 @@ def make_loader(batches: Batches, sampler: PlanSampler | SubsetSampler, workers:
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=pin_memory,
-        worker_init_fn=_obey_only_parent,
+        worker_init_fn=_ignore_group_signals,
         generator=torch.Generator(),  # Without one, each new iterator would draw from the model's random numbers.
     )
 
@@ -173,7 +179,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _obey_only_parent(worker: int) -> None:
+def _ignore_group_signals(worker: int) -> None:
     """Makes a worker ignore Ctrl-C, and SIGTERM from anyone but its parent.
 
     A terminal or a job scheduler signals the whole process group, and the trainer needs its workers until it has saved.

@@ -11,7 +11,7 @@ from packlight.errors import PacklightError
 
 
 class MixEntry(NamedTuple):
-    """One entry of `train_data`. A glob or a folder is one."""
+    """One entry of `train_data`, and how often an epoch repeats it. The files of a glob or a folder are one entry."""
 
     sources: list[Source]
     examples: Ints
@@ -25,26 +25,34 @@ class MixEntry(NamedTuple):
 
 
 def mix_entries(selection: Selection) -> list[MixEntry]:
-    """With shares, an epoch has as many targets as the data. Entries with none divide the rest by weight."""
+    """The entries of a split's sources, each with its number of repeats in an epoch.
+
+    With `token_share`, an epoch has as many targets as the data. Entries with no share divide the rest by weight.
+    """
     split, by_entry = selection.split, dict[int, list[Source]]()
     for source in split.sources:
         by_entry.setdefault(source.spec, []).append(source)
     origins = np.array([source.spec for source in split.sources])[split.row_sources[selection.sizes["row"]]]
-    found = []
+    entries = []
     for spec, sources in by_entry.items():
         examples = np.flatnonzero(origins == spec)
         targets = int(selection.sizes["targets"][examples].sum())
-        found.append(MixEntry(sources, examples, targets, sources[0].repeats if split.name == "train" else 1))
-    shares = [ingredient.sources[0].token_share for ingredient in found]
+        entries.append(MixEntry(sources, examples, targets, sources[0].repeats if split.name == "train" else 1))
+    shares = [entry.sources[0].token_share for entry in entries]
     if not any(shares) or split.name != "train":
-        return found
-    others = sum(own.targets * own.repeats for own, share in zip(found, shares, strict=True) if not share)
-    for own, share in zip(found, shares, strict=True):
-        if not (own.targets if share else others):
+        return entries
+    others = sum(entry.targets * entry.repeats for entry, share in zip(entries, shares, strict=True) if not share)
+    for entry, share in zip(entries, shares, strict=True):
+        if not (entry.targets if share else others):
             raise PacklightError(
-                f"{own.name} has no targets left to train on, so the values of token_share cannot hold. Remove it."
+                f"{entry.name} has no targets left to train on, so the values of token_share cannot hold. Remove it."
             )
     rest = 1 - sum(filter(None, shares))
-    wanted = [share or rest * own.targets * own.repeats / others for own, share in zip(found, shares, strict=True)]
-    total = sum(own.targets for own in found) / sum(wanted)
-    return [own._replace(repeats=share * total / max(1, own.targets)) for own, share in zip(found, wanted, strict=True)]
+    wanted = [
+        share or rest * entry.targets * entry.repeats / others for entry, share in zip(entries, shares, strict=True)
+    ]
+    total = sum(entry.targets for entry in entries) / sum(wanted)
+    return [
+        entry._replace(repeats=share * total / max(1, entry.targets))
+        for entry, share in zip(entries, wanted, strict=True)
+    ]

@@ -1,1 +1,1 @@
-"""Turns sources into splits: it runs a task on their rows, caches the result, and writes prepared folders."""
+"""Turns sources into splits: runs a task on their rows, caches the result, and writes prepared folders."""

@@ -31,32 +31,34 @@ from packlight.errors import PacklightError
 
 Words = tuple[str, ...]
 Hashes = NDArray[np.int64]
-"""These rest on Python's `hash`, so they hold only in one process and its forks, and are never cached."""
-_RUN, _SHORTEST_FRAME = 13, 5
-_MANY, _AT_LEAST = 10, 3
-"""Words are boilerplate if so many different prompts have them, or half of a small benchmark's and at least so many."""
-_WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=_RUN) | 1
-"""A run's hash is the sum of its words' hashes, each times the weight of its place."""
+"""Python's `hash` makes these hashes, so they hold only in one process and its forks, and are never cached."""
+_NGRAM_WORDS, _SHORTEST_AFFIX = 13, 5
+_BOILERPLATE_PROMPTS, _MIN_BOILERPLATE_PROMPTS = 10, 3
+"""Words are boilerplate if 10 different prompts have them, or half of a small benchmark's prompts and at least 3."""
+_WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=_NGRAM_WORDS) | 1
+"""An n-gram's hash is the sum of its words' hashes, each times the weight of its position."""
 _PUNCTUATION = "\0"
-_SIGN_IS_A_WORD = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+_CJK_CHARACTER = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _LOOSE_MARKS = re.compile(r"([\s\0])[^\w\s\0]+")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]+")
-"""Thai, Lao, Burmese and Khmer."""
+"""Scripts that have no spaces between words: Thai, Lao, Burmese and Khmer."""
 _SYLLABLE_BREAK = re.compile(r"(?<=\W)(?=\w)|(?=[\u0e40-\u0e44\u0ec0-\u0ec4])")
-"""In `_UNSPACED` text: after combining marks, and before a vowel that is written ahead of its consonant."""
+"""Syllable breaks in `_UNSPACED` text: after combining marks, and before a vowel written ahead of its consonant."""
 _NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)| (?=\d{3}\b)")
 _FIELDS = (*Spellings.QUESTION, *Spellings.PROMPT_FIELDS, *Spellings.CHOSEN, *Spellings.REJECTED, "text")
 
 
 class _Index(NamedTuple):
+    """The hashes by which a benchmark's prompts are recognised."""
+
     whole: dict[int, set[int]]
-    """The hash of each prompt's `_letters`, under that of its joined words, which is quicker to rule out."""
+    """The hash of each prompt's `_letters`, keyed by the hash of its joined words, which is quicker to rule out."""
     runs: Hashes
-    """The runs of words that tell one prompt from another, sorted."""
+    """The sorted hashes of the word n-grams that tell one prompt from another."""
 
 
 class _Pieces(NamedTuple):
-    """What might be boilerplate in a prompt: every run, and any shorter opening or ending, from the shortest up."""
+    """What might be boilerplate in a prompt: every n-gram, and any shorter prefix or suffix, from the shortest up."""
 
     runs: Hashes
     openings: Hashes
@@ -64,8 +66,10 @@ class _Pieces(NamedTuple):
 
 
 class Exclusion:
+    """An index of the benchmark prompts that the `exclude` option keeps out of training."""
+
     def __init__(self, spec: Any, scratch: Path) -> None:
-        """The sources go by their own `columns` and `where`, and not by those of the training data."""
+        """The benchmark's sources use their own `columns` and `where`, not those of the training data."""
         self._sources, self._scratch = resolve(spec, EXCLUDE, Rules(), _FIELDS), scratch
         self._digests = [source.digest() for source in self._sources]
         self.digest = digest_of(self._digests)
@@ -73,30 +77,30 @@ class Exclusion:
         weakref.finalize(self, self._shared.close)
 
     def finds(self, texts: Iterable[str]) -> bool:
-        """Whether any of a row's texts, or all of them together, is an excluded prompt or shares a run with one."""
+        """Whether any of a row's texts, or all of them joined, is an excluded prompt or shares an n-gram with one."""
         forms, index = list(map(_forms, texts)), self._index
-        for words in {*(own[1] for own in forms), sum((own[1] for own in forms), ())}:
-            if (alike := index.whole.get(hash("".join(words)))) and hash(_letters(words)) in alike:
+        for words in {*(text_forms[1] for text_forms in forms), sum((text_forms[1] for text_forms in forms), ())}:
+            if (candidates := index.whole.get(hash("".join(words)))) and hash(_letters(words)) in candidates:
                 return True
-        long = (words for own in forms for words in set(own) if len(words) >= _RUN)
-        return any(is_among(_runs(words), index.runs).any() for words in long)
+        long = (words for text_forms in forms for words in set(text_forms) if len(words) >= _NGRAM_WORDS)
+        return any(is_among(_ngram_hashes(words), index.runs).any() for words in long)
 
     @cached_property
     def _index(self) -> _Index:
         """The first forked worker that needs the index builds it, and leaves it in a file that the others inherit."""
         if sys.platform != "linux":  # Only Linux forks.
-            return self._built()
+            return self._build_index()
         with open(os.dup(self._shared.fileno()), "r+b", buffering=0) as file:
             os.lockf(file.fileno(), os.F_LOCK, 0)  # Closing the file releases the lock.
             file.seek(0)
             with suppress(EOFError, pickle.UnpicklingError):
                 return pickle.loads(file.read())
-            index = self._built()
+            index = self._build_index()
             with suppress(OSError):  # On a full disk, each worker builds its own.
                 os.pwrite(file.fileno(), pickle.dumps(index), 0)
             return index
 
-    def _built(self) -> _Index:
+    def _build_index(self) -> _Index:
         whole, prompts = dict[int, set[int]](), dict[int, list[_Pieces]]()
         for forms in map(_forms, self._prompts()):
             if forms[1]:
@@ -105,10 +109,10 @@ class Exclusion:
             prompts[hash(forms)] = [pieces[words] for words in forms]
         if not whole:
             raise PacklightError("exclude: its sources hold no prompt. Check the path and any `where`.")
-        many, runs = min(_MANY, max(_AT_LEAST, len(prompts) / 2)), list[Hashes]()
+        threshold, runs = min(_BOILERPLATE_PROMPTS, max(_MIN_BOILERPLATE_PROMPTS, len(prompts) / 2)), list[Hashes]()
         for in_one_form in zip(*prompts.values(), strict=True):
-            common = _common(in_one_form, many)
-            runs += [_telling_runs(pieces, common) for pieces in in_one_form if len(pieces.runs)]
+            common = _common(in_one_form, threshold)
+            runs += [_distinctive_ngrams(pieces, common) for pieces in in_one_form if len(pieces.runs)]
         return _Index(whole, _distinct(runs))
 
     def _prompts(self) -> Iterator[str]:
@@ -139,7 +143,7 @@ def _prompt_of(row: Row) -> str:
     return "\n".join(turn.text for turn in turns if turn.role == "user")
 
 
-class _Characters(dict[int, str]):
+class _TranslationTable(dict[int, str]):
     """A table for `str.translate`, which is filled as characters are met."""
 
     def __missing__(self, code: int) -> str:
@@ -147,31 +151,31 @@ class _Characters(dict[int, str]):
         if "VARIATION SELECTOR" in unicodedata.name(char, ""):
             self[code] = ""
         elif char.isalnum() or char.isspace() or unicodedata.category(char) in ("Mn", "Mc"):
-            self[code] = f" {char} " if _SIGN_IS_A_WORD.match(char) else char
+            self[code] = f" {char} " if _CJK_CHARACTER.match(char) else char
         else:
             self[code] = _PUNCTUATION
         return self[code]
 
 
-_CHARACTERS = _Characters()
+_TRANSLATION_TABLE = _TranslationTable()
 
 
 def _forms(text: str) -> tuple[Words, Words]:
     """The text's words with punctuation left out, and with it as a space. Combining marks are part of their word.
 
-    Where a script has no spaces, a sign of Chinese or Japanese counts as a word, and so does a syllable of the others.
+    Where a script has no spaces, a Chinese or Japanese character counts as a word, as does a syllable of the others.
     """
     if text.isascii():
-        text = text.lower().translate(_CHARACTERS)
+        text = text.lower().translate(_TRANSLATION_TABLE)
     else:
         text = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i")  # Turkish İ folds to these two.
-        text = _LOOSE_MARKS.sub(r"\1", f" {text}".translate(_CHARACTERS))
+        text = _LOOSE_MARKS.sub(r"\1", f" {text}".translate(_TRANSLATION_TABLE))
         text = _UNSPACED.sub(lambda match: _SYLLABLE_BREAK.sub(" ", match[0]), text)
     return tuple(text.replace(_PUNCTUATION, "").split()), tuple(text.replace(_PUNCTUATION, " ").split())
 
 
 def _letters(words: Words) -> str:
-    """All that counts of a whole prompt. Numbers stay apart, so that 12+3 is not 1+23, but 1,000 is 1000."""
+    """The text by which whole prompts match. Numbers stay apart, so that 12+3 is not 1+23, but 1,000 is 1000."""
     return _NEEDLESS_SPACE.sub("", " ".join(words))
 
 
@@ -179,37 +183,37 @@ def _hashes(items: Iterable[object]) -> Hashes:
     return np.fromiter(map(hash, items), np.int64)
 
 
-def _runs(words: Words) -> Hashes:
-    return np.correlate(_hashes(words), _WEIGHTS) if len(words) >= _RUN else _hashes(())
+def _ngram_hashes(words: Words) -> Hashes:
+    return np.correlate(_hashes(words), _WEIGHTS) if len(words) >= _NGRAM_WORDS else _hashes(())
 
 
 def _pieces(words: Words) -> _Pieces:
-    lengths = range(_SHORTEST_FRAME, min(_RUN, len(words) + 1))
-    return _Pieces(_runs(words), _hashes(words[:n] for n in lengths), _hashes(words[-n:] for n in lengths))
+    lengths = range(_SHORTEST_AFFIX, min(_NGRAM_WORDS, len(words) + 1))
+    return _Pieces(_ngram_hashes(words), _hashes(words[:n] for n in lengths), _hashes(words[-n:] for n in lengths))
 
 
 def _distinct(groups: Iterable[Hashes]) -> Hashes:
-    """The different hashes, sorted. `np.unique` fills a hash table, which takes several times the memory."""
+    """The distinct hashes, sorted. `np.unique` fills a hash table, which takes several times the memory."""
     hashes = np.concatenate([_hashes(()), *groups])
     hashes.sort()
     return np.concatenate([hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]]])
 
 
-def _common(prompts: Iterable[_Pieces], many: float) -> Hashes:
-    """The pieces that so many of the prompts have, sorted."""
+def _common(prompts: Iterable[_Pieces], threshold: float) -> Hashes:
+    """The sorted hashes of the pieces that at least `threshold` of the prompts have."""
     pieces, counts = np.unique(np.concatenate(list(map(_distinct, prompts))), return_counts=True)
-    return pieces[counts >= many]
+    return pieces[counts >= threshold]
 
 
-def _telling_runs(pieces: _Pieces, common: Hashes) -> Hashes:
-    """A prompt's runs that have the fewest words of boilerplate.
+def _distinctive_ngrams(pieces: _Pieces, common: Hashes) -> Hashes:
+    """The hashes of a prompt's n-grams that have the fewest words of boilerplate.
 
-    A run that is mostly a common preamble would match any row with that preamble and the same next word.
+    An n-gram that is mostly a common preamble would match any row with that preamble and the same next word.
     """
-    window = np.ones(_RUN, int)
+    window = np.ones(_NGRAM_WORDS, int)
     is_boilerplate = np.convolve(is_among(pieces.runs, common), window) > 0
     for frames, from_that_end in ((pieces.openings, is_boilerplate), (pieces.endings, is_boilerplate[::-1])):
         if len(found := is_among(frames, common).nonzero()[0]):
-            from_that_end[: _SHORTEST_FRAME + found[-1]] = True
+            from_that_end[: _SHORTEST_AFFIX + found[-1]] = True
     overlaps = np.correlate(is_boilerplate, window)
-    return pieces.runs[overlaps == min(overlaps.min(), _RUN - 1)]
+    return pieces.runs[overlaps == min(overlaps.min(), _NGRAM_WORDS - 1)]

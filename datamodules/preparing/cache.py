@@ -1,4 +1,4 @@
-"""The cache: gives the split that a task makes of some sources, and fills it once, on all cores, if it is not there."""
+"""Caches the split that a task makes of some sources. A split that is missing is prepared once, on all cores."""
 
 import inspect
 import json
@@ -34,14 +34,14 @@ from datamodules.text.tokenizer_setup import Tokenization
 from packlight import errors, layouts
 from packlight.errors import PacklightError
 
-_SHAPING_FOLDERS = ("core", "sources", "formats", "text", "store", "splitting", "preparing")
-_WITHOUT_SOURCE: WeakKeyDictionary[type, str] = WeakKeyDictionary()
-_PRIVATE, _BYTES_WORTH_A_FORK = 0o700, 1_000_000
+_FOLDERS_IN_CODE_DIGEST = ("core", "sources", "formats", "text", "store", "splitting", "preparing")
+_RANDOM_DIGESTS: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+_PRIVATE_MODE, _BYTES_WORTH_A_FORK = 0o700, 1_000_000
 Each = Callable[[Callable[[Sequence[int]], list[Any]], int], list[Any]]
-"""Gives the results for all numbers below a count, from a function that gives those for some of them."""
+"""`each(results_for, count)` gives the results for `range(count)`. `results_for` computes any range of them."""
 
 
-def _all_here(results_for: Callable[[Sequence[int]], list[Any]], count: int) -> list[Any]:
+def _compute_locally(results_for: Callable[[Sequence[int]], list[Any]], count: int) -> list[Any]:
     return results_for(range(count))
 
 
@@ -57,8 +57,8 @@ class SplitCache:
     def cache(self) -> Path:
         return cache_folder(self.options.cache_dir)
 
-    def parts(self, dataset: TaskDataset, sources: list[Source], each: Each = _all_here) -> list[Part]:
-        """How the sources are divided. `each` may share the work of finding that out among several machines."""
+    def parts(self, dataset: TaskDataset, sources: list[Source], each: Each = _compute_locally) -> list[Part]:
+        """The parts into which the sources are divided. `each` may spread the work of finding them over machines."""
         digests = each(lambda numbers: [sources[at].digest() for at in numbers], len(sources))
         runner = self._runner(dataset, sources)
         key, bounds = self._key(runner), list(range(len(sources) + 1))
@@ -71,11 +71,13 @@ class SplitCache:
             bounds = spans_of(each(lambda numbers: list(mapped(group_keys, numbers, cores)), len(sources)))
         parts = []
         for start, end in pairwise(bounds):
-            own, entries = sources[start:end], partial(self._entries, dataset, sources[start:end], digests[start:end])
-            places = [source.folder for source in own if source.rules.images == "read"]  # Their paths are relative.
-            folder = self.cache / digest_of([key, *digests[start:end], *places])
-            size = sum(source.size for source in own)
-            part = self._part(replace(runner, sources=own), folder, entries, size, start)
+            part_sources = sources[start:end]
+            entries = partial(self._entries, dataset, part_sources, digests[start:end])
+            # Image paths are relative, so the key needs the folder of each source that has images.
+            image_folders = [source.folder for source in part_sources if source.rules.images == "read"]
+            folder = self.cache / digest_of([key, *digests[start:end], *image_folders])
+            size = sum(source.size for source in part_sources)
+            part = self._part(replace(runner, sources=part_sources), folder, entries, size, start)
             parts.append(replace(part, digests=digests[start:end]))
         return parts
 
@@ -95,7 +97,7 @@ class SplitCache:
         return Split(dataset.split, store, sources, Path())
 
     def hold_out(self, train: Split, parts: list[Part], dataset: TaskDataset, held: NDArray[np.bool_]) -> list[Split]:
-        """Moves the `held` rows to a validation split. They are prepared again, as evaluation may differ.
+        """Moves the `held` rows to a validation set. They are prepared again, as evaluation may read them differently.
 
         Each of the training split's `parts` gives a part of its own, so a new file changes only a few of them.
         """
@@ -162,7 +164,7 @@ class SplitCache:
         return TaskRunner(dataset, sources, self.tokenization, self.options, checks_columns, exclusion, self.cache)
 
     def _key(self, runner: TaskRunner) -> str:
-        """All that decides what a row becomes, except its source."""
+        """A digest of everything that decides what a row becomes, except the row's source."""
         dataset = runner.dataset
         options = [sorted(group.items()) for group in (self.options.cache_key, vars(dataset.options))]
         task = [code_digest(type(dataset)), json.dumps(options, default=repr), dataset.split, runner.checks_columns]
@@ -191,7 +193,7 @@ class SplitCache:
             source.check_unchanged(before)
 
     def _group_keys(self, runner: TaskRunner, digest: str, key: str) -> NDArray[np.uint64]:
-        """The different keys of one source's groups. Their file begins with a digest of the rest."""
+        """The distinct group keys of one source. Their cache file begins with a checksum of the keys."""
         path = self.cache / "groups" / digest_of([key, digest])
         with suppress(OSError):
             if (data := path.read_bytes())[:32].decode(errors="replace") == digest_of([data[32:]]):
@@ -207,17 +209,17 @@ def cache_folder(given: str | None) -> Path:
     """Makes the cache's folder. It holds copies of rows, so it is private unless the user has made it."""
     folder = Path(given or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlight").expanduser()
     with explained(folder):
-        folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        folder.mkdir(_PRIVATE_MODE, parents=True, exist_ok=True)
     if not given:
         with suppress(OSError):  # A folder that is read-only or another user's can still be read from.
-            folder.chmod(folder.stat().st_mode & _PRIVATE)
+            folder.chmod(folder.stat().st_mode & _PRIVATE_MODE)
     return folder
 
 
 @cache
 def _shared_code_digest() -> str:
     package = Path(__file__).parents[1]
-    files = [file for folder in _SHAPING_FOLDERS for file in sorted(package.glob(f"{folder}/*.py"))]
+    files = [file for folder in _FOLDERS_IN_CODE_DIGEST for file in sorted(package.glob(f"{folder}/*.py"))]
     return digest_of(map(file_digest, [*files, Path(layouts.__file__), Path(errors.__file__)]))
 
 
@@ -238,4 +240,4 @@ def source_digest(cls: type) -> str:
         return file_digest(Path(inspect.getfile(cls)))
     with suppress(OSError):
         return digest_of(map(inspect.getsource, filter(inspect.isfunction, vars(cls).values())))
-    return _WITHOUT_SOURCE.setdefault(cls, uuid.uuid4().hex)
+    return _RANDOM_DIGESTS.setdefault(cls, uuid.uuid4().hex)

@@ -22,13 +22,13 @@ from packlight.errors import PacklightError
 
 _ROWS_LOOKED_AT = 10_000
 _VALUES_LISTED = 12
-_MOST_LOST = 0.1
+_MAX_TRUNCATED_SHARE = 0.1
 
 
 def check_reading(split: Split, options: DataOptions, max_length: int) -> None:
-    """For a split as it was read, before any row is held out."""
+    """Runs the checks for a split as it was read, before any row is held out."""
     for rows in _by_entry(split) if split.name != "predict" else ():
-        _check_doubts(split, rows)
+        _check_ambiguities(split, rows)
     if split.name == "predict" or not len(split):
         return
     for rows in _by_entry(split):
@@ -40,8 +40,8 @@ def check_reading(split: Split, options: DataOptions, max_length: int) -> None:
 
 
 def check_dropped(split: Split, options: DataOptions, rows: NDArray[np.int64]) -> None:
-    chosen = [FILTERED, DUPLICATE, NO_WEIGHT, MARKED_BAD, *[OVERLONG] * (options.overlong == "drop")]
-    rows = rows[~(split.account.is_dropped_as(*chosen) | split.account.is_ordinary_drop())[rows]]
+    intended_reasons = [FILTERED, DUPLICATE, NO_WEIGHT, MARKED_BAD, *[OVERLONG] * (options.overlong == "drop")]
+    rows = rows[~(split.account.is_dropped_as(*intended_reasons) | split.account.is_ordinary_drop())[rows]]
     dropped = rows[~split.account.is_dropped_as("")[rows]]
     if len(dropped) and len(dropped) >= options.most_dropped * len(rows) and options.most_dropped < 1:
         remarks = list(map(split.account.remark, dropped))
@@ -50,17 +50,17 @@ def check_dropped(split: Split, options: DataOptions, rows: NDArray[np.int64]) -
         first = ", ".join(filter(None, [split.locate(dropped[0]), remarks[0].message.rstrip(".")]))
         raise PacklightError(
             f"{len(dropped)} of {len(rows)} {split.name} rows are dropped: {reasons} (first: {first}). {advice}"
-            "To go on with the few that are left, give --data.most_dropped 1."
+            "To go on with the few that are left, give --data.most_dropped 1. Otherwise, fix the rows or options."
         )
 
 
 def _by_entry(split: Split) -> Iterator[NDArray[np.int64]]:
-    """The rows of each entry of the option. The files of a glob or a folder are one."""
+    """The rows of each entry of an option such as `train_data`. The files of a glob or a folder are one entry."""
     specs = np.array([source.spec for source in split.sources])[split.row_sources[split.rows]]
     return (split.rows[specs == spec] for spec in np.unique(specs))
 
 
-def _check_doubts(split: Split, rows: NDArray[np.int64]) -> None:
+def _check_ambiguities(split: Split, rows: NDArray[np.int64]) -> None:
     signs = split.account.signs(rows)
     for sign, (count, first) in signs.items():
         problem, unless, least, beside = json.loads(sign) if sign.startswith("[") else ("", "", 0, "")
@@ -70,7 +70,7 @@ def _check_doubts(split: Split, rows: NDArray[np.int64]) -> None:
 
 def _check_lost_targets(split: Split, max_length: int) -> None:
     lost = split.account.lost_targets
-    if (share := lost.sum() / max(1, lost.sum() + split.sizes["targets"].sum())) > _MOST_LOST:
+    if (share := lost.sum() / max(1, lost.sum() + split.sizes["targets"].sum())) > _MAX_TRUNCATED_SHARE:
         raise PacklightError(
             f"{share:.0%} of the tokens to train on do not fit in {max_length} tokens (first: "
             f"{split.locate(int(np.flatnonzero(lost)[0]))}). If the model can take more, give --data.max_length. "
@@ -94,7 +94,7 @@ def _check_relabelling(split: Split) -> None:
 
 def _check_sources_of_groups(split: Split) -> None:
     rows = split.used_rows
-    repeats = np.array([-1 - own.spec if own.token_share else own.repeats for own in split.sources])[
+    repeats = np.array([-1 - source.spec if source.token_share else source.repeats for source in split.sources])[
         split.row_sources[rows]
     ]
     examples = split.row_examples[rows]
@@ -107,7 +107,7 @@ def _check_sources_of_groups(split: Split) -> None:
 
 
 def weighting(split: Split) -> str:
-    """Names the column that weights the loss, since one called `weight` may mean something else."""
+    """A log line that names the column that weights the loss, since one called `weight` may mean something else."""
     columns = [
         sign.removeprefix(WEIGHTED_BY) for sign in split.account.signs(split.rows) if sign.startswith(WEIGHTED_BY)
     ]
@@ -121,7 +121,7 @@ def weighting(split: Split) -> str:
 
 
 def check_declared_values(dataset: TaskDataset, split: Split) -> None:
-    """A misspelt name would leave the real value out of step with its batch, and nothing else would show it."""
+    """Refuses a declared value that examples lack. A typo would silently misalign the real value with its batch."""
     for name, column in columns_of(dataset).items() if split.name != "predict" else ():
         if column.fill is None and name not in split.example(0).values:
             short = "token_values" if column.unit == "target" else "sequence_values"
@@ -133,7 +133,7 @@ def check_declared_values(dataset: TaskDataset, split: Split) -> None:
 
 
 def check_filters(split: Split, common: Rules) -> None:
-    """Explains a `where` that has left nothing of a source. One for all sources may, if the source has the columns."""
+    """Refuses a `where` that empties a source. A `where` for all sources may empty some, if they have its columns."""
     is_filtered = split.account.is_dropped_as(FILTERED)
     if not is_filtered.any():
         return
@@ -151,10 +151,12 @@ def check_filters(split: Split, common: Rules) -> None:
                     f"{rows[0].column_names()}. Name one of those, or give --data.where null."
                 )
         if is_filtered.all() or source.rules.where != common.where:
-            raise PacklightError(f"No row of {source.name} matches where {dict(source.rules.where)}. {_holdings(rows)}")
+            raise PacklightError(
+                f"No row of {source.name} matches where {dict(source.rules.where)}. {_describe_filtered_values(rows)}"
+            )
 
 
-def _holdings(rows: list[Row]) -> str:
+def _describe_filtered_values(rows: list[Row]) -> str:
     found: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
         for column in row.rules.where:

@@ -20,7 +20,7 @@ from packlight.errors import PacklightError
 
 
 class PromptDataset(MultiRowDataset):
-    """Gives one prompt for each row. Its options are the `task`'s dataset class, and that one's `task_options`."""
+    """Gives one prompt for each row. Its options are `task`, a dataset class, and that class's `task_options`."""
 
     superseded_fields = (
         "completions",
@@ -42,7 +42,7 @@ class PromptDataset(MultiRowDataset):
 
     def read_member(self, row: Row) -> Example:
         content, tools, ids = self._prompt(row)
-        self._task.generation_rewards(row, [])  # A row that cannot be scored is turned down before any sampling.
+        self._task.generation_rewards(row, [])  # A row that cannot be scored is rejected before any sampling.
         if content == [] or ids == []:
             raise DropRow("no_prompt")
         if ids is None:

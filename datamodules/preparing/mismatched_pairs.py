@@ -1,4 +1,4 @@
-"""The second pass, for a task whose training examples each borrow from another one, as KTO's mismatched replies do."""
+"""A second pass over the training set, which pairs each example with another one, as for KTO's mismatched replies."""
 
 from bisect import bisect_left
 
@@ -11,7 +11,7 @@ from datamodules.store.task_dataset import TaskDataset, columns_of
 
 
 def next_with_other_prompt(split: Split) -> NDArray[np.int64] | None:
-    """For each example, the next that has another prompt, going round from the last to the first. None if none has."""
+    """For each example, the index of the next one with another prompt, wrapping around. None if all share a prompt."""
     prompts = split.row_prompts[split.sizes["row"]]
     changes = np.flatnonzero(prompts != np.roll(prompts, 1))
     if not len(changes):
@@ -20,7 +20,7 @@ def next_with_other_prompt(split: Split) -> NDArray[np.int64] | None:
 
 
 def revised_chunk(split: Split, dataset: TaskDataset, others: NDArray[np.int64], bundles: list[Bundle]) -> Sealed:
-    """The rows as they were, with the examples that the task's `with_other_example` gives."""
+    """A chunk of the same rows, with the examples that the task's `with_other_example` gives."""
     assert dataset.with_other_example is not None
     chunk, first_rows = Chunk(columns_of(dataset)), split.sizes["row"]
     for (entry,) in bundles:

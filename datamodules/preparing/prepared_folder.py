@@ -1,4 +1,4 @@
-"""The folder that `prepare` writes. It stands alone, and users keep it, so its format has a version.
+"""Writes and reads the folder that `prepare` makes. It is self-contained and users keep it, so its format is versioned.
 
 `prepared.json` has the task, the options, each split's sources, and a checksum of every other file. It is written last.
 Each split is a subfolder with the files of a store, and `row_status`, which says which of its rows count.
@@ -42,11 +42,11 @@ FORMAT_VERSION = 2
 _IMAGES = "images"
 """The subfolder that has each image once, under its key."""
 Manifest = dict[str, Any]
-_PROBE = "It's 12345 Apples,  and   E\u0301clair's\tcaf\u00e9.\n\n  \ufb01ne \u4f60\u597d"
+_TOKENIZER_TEST_TEXT = "It's 12345 Apples,  and   E\u0301clair's\tcaf\u00e9.\n\n  \ufb01ne \u4f60\u597d"
 
 
 def fixed_options(options: DataOptions, task_options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that have shaped the examples or divided the rows, as JSON gives them back."""
+    """The options that have shaped the examples or divided the rows, as JSON gives them back."""
     divides = {name: portable(getattr(options, name)) for name in DataOptions.names("divides_rows")}
     return _as_json({**options.cache_key, **divides, **task_options})
 
@@ -64,8 +64,11 @@ def is_file_of_folder(name: str) -> bool:
 
 
 def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization: Tokenization) -> Manifest:
-    """`head` has the DataModule's path as `data`, the name of its `dataset` class, its `model`, its `options` and
-    the digest of what it has `excluded`."""
+    """Writes the splits to a prepared folder, and returns its manifest.
+
+    `head` has the DataModule's path as `data`, the name of its `dataset` class, its `model`, its `options` and
+    the digest of what it has `excluded`.
+    """
     for split in splits:
         shutil.copytree(split.folder, folder / split.name, copy_function=shutil.copyfile)
         (folder / split.name / ROW_STATUS_FILE).write_bytes(split.row_status.tobytes())
@@ -73,18 +76,20 @@ def write_folder(folder: Path, splits: list[Split], head: Manifest, tokenization
             (folder / _IMAGES).mkdir(exist_ok=True)
             (folder / _IMAGES / f"{key:x}").write_bytes(read_bytes(split.images.location(key)))
     files = {file.relative_to(folder).as_posix(): file_digest(file) for file in sorted(folder.glob("*/*"))}
-    manifest = {"format_version": FORMAT_VERSION, **head, "tokenizer": _identity(tokenization)}
+    manifest = {"format_version": FORMAT_VERSION, **head, "tokenizer": _tokenization_digests(tokenization)}
     manifest |= {"prefers_text": tokenization.encoder.prefers_text, "files": files}
     manifest["conventions"] = tokenization.conventions.as_dict()
-    manifest["splits"] = {split.name: _described(split.sources) for split in splits}
+    manifest["splits"] = {split.name: _source_entries(split.sources) for split in splits}
     (folder / PREPARED_MARK).write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
     return manifest
 
 
 @dataclass
 class PreparedFolder:
+    """Reads a prepared folder, and checks that it is intact and fits the run."""
+
     name: str
-    """Its path or URL."""
+    """The folder's path or URL."""
     _local: Path | None = None
     _has_been_used: bool = False
 
@@ -118,7 +123,7 @@ class PreparedFolder:
             self._checked(cache)
 
     def check_exclude(self, spec: Any, cache: Path) -> None:
-        """Refuses other files to exclude than those that were. Files that are gone can be known only by their names."""
+        """Refuses an `exclude` that differs from the folder's. Files that are gone are compared only by their names."""
         found, stored = None, self.manifest.get("excluded")
         with suppress(PacklightError):
             found = Exclusion(spec, cache).digest
@@ -142,7 +147,7 @@ class PreparedFolder:
                     f"{name} was prepared with {option} {brief(value)}, and this run has {brief(options[option])}. "
                     "Leave that option out, or prepare the rows again."
                 )
-        for part, digest in _identity(tokenization).items():
+        for part, digest in _tokenization_digests(tokenization).items():
             is_needed = part != "image processor" or any(file.startswith(_IMAGES) for file in manifest["files"])
             if is_needed and (manifest["tokenizer"].get(part) or self._merges_of_model(digest)) != digest:
                 raise PacklightError(
@@ -179,18 +184,18 @@ class PreparedFolder:
 
     @property
     def _place(self) -> Path:
-        """If `prepare` was killed while it replaced the folder, the earlier one is still beside its place."""
+        """The folder's path, or that of the earlier folder beside it if `prepare` was killed while replacing it."""
         path = Path(self.name).expanduser()
         return earlier if not path.exists() and (earlier := earlier_place(path.resolve())).exists() else path
 
     def _checked(self, cache: Path) -> Path:
-        """The folder on this machine, once all its files have been found whole. One at a URL is copied to the cache."""
+        """The local folder, once all its files match their checksums. A folder at a URL is copied to the cache."""
         if self._local is None:
-            self._local = self._downloaded(cache) if is_url(self.name) else self._whole(self._place)
+            self._local = self._downloaded(cache) if is_url(self.name) else self._verified(self._place)
         return self._local
 
-    def _whole(self, folder: Path) -> Path:
-        if (wrong := self._first_wrong(folder)) and self._has_been_used:
+    def _verified(self, folder: Path) -> Path:
+        if (wrong := self._first_bad_file(folder)) and self._has_been_used:
             raise PacklightError(
                 f"The prepared folder {redacted(self.name)} has been replaced or changed since this run first read it. "
                 "Restore it, or make a new DataModule for the new folder."
@@ -202,7 +207,7 @@ class PreparedFolder:
     def _downloaded(self, cache: Path) -> Path:
         folder = cache / f"prepared-{_checksum(self.manifest)}"
         with explained(cache), FileLock(f"{folder}.lock"):
-            if self._first_wrong(folder):
+            if self._first_bad_file(folder):
                 shutil.rmtree(folder, ignore_errors=True)
                 with replacing_folder(folder) as partial:
                     names = list(filter(is_file_of_folder, self.manifest["files"]))
@@ -213,10 +218,10 @@ class PreparedFolder:
                             suppress(FileNotFoundError),
                         ):
                             system.get_file(file, str(partial / name))
-                    self._whole(partial)
+                    self._verified(partial)
         return folder
 
-    def _first_wrong(self, folder: Path) -> str | None:
+    def _first_bad_file(self, folder: Path) -> str | None:
         files = self.manifest["files"].items()
         return next(
             (name for name, digest in files if not (folder / name).is_file() or file_digest(folder / name) != digest),
@@ -230,8 +235,8 @@ class PreparedFolder:
         )
 
 
-def _identity(tokenization: Tokenization) -> dict[str, str]:
-    """This must stay the same under later releases of the libraries, which the cache's key need not."""
+def _tokenization_digests(tokenization: Tokenization) -> dict[str, str]:
+    """Digests that identify the tokenization. Unlike the cache's key, they must not change with library versions."""
     vocabulary = sorted(tokenization.codec.tokenizer.get_vocab().items())
     return {
         "tokenizer": digest_of([json.dumps(vocabulary)]),
@@ -242,9 +247,9 @@ def _identity(tokenization: Tokenization) -> dict[str, str]:
 
 
 def _merges_digest(codec: SpanTokenizer) -> str:
-    """Of what divides text into tokens besides the vocabulary: a BPE's merges, and what is done to text before them."""
+    """A digest of what splits text into tokens besides the vocabulary: BPE merges, and the steps before them."""
     merges = json.loads(codec.definition)["model"].get("merges", ())
-    pieces = codec.tokenizer.backend_tokenizer.encode(_PROBE, add_special_tokens=False).tokens
+    pieces = codec.tokenizer.backend_tokenizer.encode(_TOKENIZER_TEST_TEXT, add_special_tokens=False).tokens
     return digest_of([*(pair if isinstance(pair, str) else " ".join(pair) for pair in merges), *pieces])
 
 
@@ -253,8 +258,8 @@ def earlier_place(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.earlier")
 
 
-def _described(sources: list[Source]) -> list[dict[str, Any]]:
-    """Each entry of the option, with its files."""
+def _source_entries(sources: list[Source]) -> list[dict[str, Any]]:
+    """The manifest's description of each entry of an option such as `train_data`, with its files."""
     entries: dict[int, dict[str, Any]] = {}
     for source in sources:
         rules = _as_json({name: getattr(source.rules, name) for name in RULE_OPTIONS})
@@ -275,7 +280,7 @@ def _sources(entries: list[dict[str, Any]], common: Rules) -> list[Source]:
 
 
 def _as_json(value: Any) -> Any:
-    """The keys of `relabel` may be of any type. Their text matches the same cells."""
+    """A value in JSON types. Keys of `relabel` may be of any type, and as text they match the same cells."""
     if isinstance(value, Mapping):
         return {"" if key is None else str(key): _as_json(item) for key, item in value.items()}
     return json.loads(json.dumps(plain(value), default=str))

@@ -11,18 +11,18 @@ from datamodules.text.text_encoder import TextEncoder
 
 
 class PromptFinder:
-    """A task declares its prompts with `generation_prompt`.
+    """Finds the prompt of a row. A task normally declares it with `generation_prompt`.
 
-    A subclass that writes `examples` anew and declares nothing may word its prompts in its own way. Its prompt is the
+    A subclass that overrides `examples` and declares nothing may word its prompts in its own way. Its prompt is the
     first that it gives to `self.text`, or the declared one of the row that it passes on to its parent.
     """
 
     def __init__(self, task: TaskDataset) -> None:
         self._task = task
-        self._declarer: Any = next(cls for cls in type(task).__mro__ if "generation_prompt" in vars(cls))
+        self._declaring_class: Any = next(cls for cls in type(task).__mro__ if "generation_prompt" in vars(cls))
 
     def prompt_of(self, row: Row) -> Prompt | None:
-        is_declared = type(self._task).examples is self._declarer.examples
+        is_declared = type(self._task).examples is self._declaring_class.examples
         if is_declared and (prompt := self._task.generation_prompt(row)):
             return prompt
         asked = self._observed.text.asked = []
@@ -35,22 +35,24 @@ class PromptFinder:
 
     @cached_property
     def _observed(self) -> Any:
-        """The task once more, with an encoder that notes prompts, and a parent that notes its declared one."""
+        """A copy of the task whose encoder records prompts, and whose parent class records the declared prompt."""
         task = self._task
 
         def examples(observed: Any, row: Row) -> Any:
             observed.text.asked += filter(None, [task.generation_prompt(row)])
-            return self._declarer.examples(observed, row)
+            return self._declaring_class.examples(observed, row)
 
-        parents = (type(task), type("NotingParent", (self._declarer,), {"examples": examples}))
-        cls = type(task) if type(task) is self._declarer else type(type(task).__name__, parents, {})
-        return cls(_NotingEncoder(task.text), task.options, task.split)
+        parents = (type(task), type("NotingParent", (self._declaring_class,), {"examples": examples}))
+        cls = type(task) if type(task) is self._declaring_class else type(type(task).__name__, parents, {})
+        return cls(_RecordingEncoder(task.text), task.options, task.split)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_observed"}
 
 
-class _NotingEncoder:
+class _RecordingEncoder:
+    """Wraps a `TextEncoder`, and records each prompt that it is given."""
+
     def __init__(self, text: TextEncoder) -> None:
         self._text = text
         self.asked: list[Prompt] = []

@@ -22,7 +22,7 @@ from datamodules.sources.row import Row
 from datamodules.store.memory_mapped import Bundle, Entry
 from datamodules.store.task_dataset import MultiRowDataset
 
-_ALONE = 0
+_NO_GROUP = 0
 """The key of a row that has no group."""
 
 
@@ -54,23 +54,23 @@ def grouped(
 
 def key_of(entry: Entry, dataset: Any, row_of: Callable[[Entry], Row]) -> int:
     key = None
-    with suppress(BadRow, DropRow):  # Such a row stands alone, and is turned down when it is read again.
+    with suppress(BadRow, DropRow):  # Such a row stands alone, and is rejected when it is read again.
         key = dataset.group_key(row_of(entry))
-    return _ALONE if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="replace"))
+    return _NO_GROUP if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="replace"))
 
 
 def spans_of(keys: list[NDArray[np.uint64]]) -> list[int]:
-    """From the keys of each source, the bounds between the sources that no group runs across."""
+    """The bounds between sources that no group spans, from the group keys of each source."""
     every, sources = np.concatenate(keys), np.repeat(np.arange(len(keys)), list(map(len, keys)))
     _, firsts, kinds = np.unique(every, return_index=True, return_inverse=True)
     reach = np.arange(len(keys))
-    np.maximum.at(reach, sources[firsts[kinds]][every != _ALONE], sources[every != _ALONE])
+    np.maximum.at(reach, sources[firsts[kinds]][every != _NO_GROUP], sources[every != _NO_GROUP])
     return [0, *(np.flatnonzero(np.maximum.accumulate(reach) == np.arange(len(keys))) + 1).tolist()]
 
 
 def _groups(keys: NDArray[np.uint64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """An order in which rows with the same key are neighbours, and the bounds of the groups in it."""
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    leaders = np.where(keys == _ALONE, np.arange(len(keys)), firsts[kinds])
+    leaders = np.where(keys == _NO_GROUP, np.arange(len(keys)), firsts[kinds])
     order = np.argsort(leaders, kind="stable")
     return order, np.append(np.flatnonzero(leaders[order] == order), len(keys))

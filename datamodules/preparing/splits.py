@@ -70,6 +70,8 @@ def rules_for(options: DataOptions, dataset_class: type[TaskDataset], reads_reco
 
 
 class Splits:
+    """A DataModule's train, val, test and predict splits, each of which is prepared on first use."""
+
     def __init__(
         self,
         specs: dict[str, Any],
@@ -82,7 +84,7 @@ class Splits:
         """`specs` has the sources of each split that has any, in a form that `train_data` takes."""
         self.specs, self.options, self.tokenization, self.log = specs, options, tokenization, log
         self.stored_holdout: Callable[[Splits, Split, Holdout, str], Mask | None] | None = None
-        """Gives the rows that a stored run has held out, from the rows, the rule, and a key of those two."""
+        """Gives the rows that a stored run held out, from the training split, the holdout rule and their key."""
         self.unchecked: frozenset[str] = frozenset()
         """The splits that a run of an earlier release began with, and that today's checks must not refuse."""
         self.checks_exclude = False
@@ -93,15 +95,15 @@ class Splits:
         self._rules = rules_for(options, dataset_class, tokenization.conventions.reads_recorded_outputs)
         self._rules = replace(self._rules, images="read" if tokenization.images else "refuse")
         self._holdout = Holdout(options.val_fraction, options.folds, options.fold or 0, options.holdout_by)
-        self._unborrowed: Split | None = None
+        self._train_before_mismatching: Split | None = None
         self._trained_on: bytes | None = None
-        self._converter = SplitCache(tokenization, options)
+        self._split_cache = SplitCache(tokenization, options)
         self._folder = None if options.prepared is None else PreparedFolder(options.prepared)
         self._parts: dict[str, list[Part]] = {}
-        """Those that the ranks have prepared together."""
+        """The parts of each split that the ranks have prepared together."""
         self._opened: dict[str, TaskDataset] = {}
         self._closed: dict[str, Split] = {}
-        self._named_as_unread: set[str] = set()
+        self._logged_unread_columns: set[str] = set()
 
     def __getitem__(self, name: str) -> Split:
         return self.dataset(name).prepared_split
@@ -112,7 +114,7 @@ class Splits:
         return self._opened[name]
 
     def has(self, name: str) -> bool:
-        """Whether there is such a split. This prepares it, as only the rows can tell if any are held out."""
+        """Whether a split exists. Asking prepares the split, as only the rows can tell if any are held out."""
         check_choice("The split", name, SPLITS)
         origin = "train" if name == "val" and self._holds_out else name
         if origin not in self._opened and (origin in self.specs or origin in self._names_in_folder()):
@@ -128,7 +130,7 @@ class Splits:
         return [needed[name] for name in SPLITS if name in needed]
 
     def in_memory(self, rows: Any, apart: dict[str, Any] | None = None) -> TaskDataset:
-        """Makes these rows the `predict` split, and writes nothing. A bad row is skipped, and the account has it.
+        """Makes these rows the `predict` split, and writes nothing. A bad row is skipped, and noted in the report.
 
         With `apart`, which has task options to replace, no rows make a group, and of the rules only `defaults` holds.
         """
@@ -150,7 +152,7 @@ class Splits:
 
     def other_keys(self, split: Split, keys_of: Callable[[Example], list[int]]) -> RowKeys:
         """Keys that a split's store does not have. Making them takes as long as preparing it, so they are cached."""
-        return self._converter.other_keys(split, self._new_dataset(split.name), keys_of)
+        return self._split_cache.other_keys(split, self._new_dataset(split.name), keys_of)
 
     def kept_out_of_training(self) -> list[Split]:
         """The evaluated rows with which no training row may overlap."""
@@ -159,8 +161,8 @@ class Splits:
 
     @property
     def before_mismatching(self) -> Split:
-        """The training split, before its examples have borrowed from each other."""
-        return self["train"] if self._unborrowed is None else self._unborrowed
+        """The training split, before the task's `with_other_example` has paired its examples with each other."""
+        return self["train"] if self._train_before_mismatching is None else self._train_before_mismatching
 
     @property
     def with_images(self) -> list[str]:
@@ -170,25 +172,25 @@ class Splits:
     @property
     def longest(self) -> int:
         """The length of the longest sequence in the splits that have been prepared."""
-        return _longest([own.prepared_split for own in self._opened.values()], 0)
+        return _longest([dataset.prepared_split for dataset in self._opened.values()], 0)
 
     @property
     def longest_prompt(self) -> int:
-        """The same for the splits to generate from, or the most that a prompt may have if there is none."""
-        splits = [own.prepared_split for own in self._opened.values() if not own.prepared_split.has_targets]
+        """The length of the longest prompt in the splits to generate from, or the prompt limit if there are none."""
+        splits = [dataset.prepared_split for dataset in self._opened.values() if not dataset.prepared_split.has_targets]
         return _longest(splits, self.tokenization.encoder.prompt_limit)
 
     @property
     def trained_on(self) -> bytes:
-        """The keys of the training rows, for a checkpoint, once that has been prepared."""
-        if self._trained_on is None and self._unborrowed is not None:
-            self._trained_on = remembered(self._unborrowed, self.options.holdout_by)
+        """The keys of the training rows, for a checkpoint. They are empty until the training split is prepared."""
+        if self._trained_on is None and self._train_before_mismatching is not None:
+            self._trained_on = remembered(self._train_before_mismatching, self.options.holdout_by)
         return self._trained_on or b""
 
     @property
     def has_joined_strings(self) -> bool:
         """Whether any training row went through no template, although a conversation would have."""
-        return (train := self._unborrowed) is not None and train.account.has_sign(JOINED_STRINGS)
+        return (train := self._train_before_mismatching) is not None and train.account.has_sign(JOINED_STRINGS)
 
     def unread_columns(self, split: Split) -> list[str]:
         return [
@@ -210,13 +212,13 @@ class Splits:
             self._folder = earlier._folder  # It refuses files that have changed since they were read.
 
     def prepare_together(self) -> None:
-        """Divides all files among the ranks, which must all call this. Only the first then has the splits at hand."""
-        self._converter.cores = cores_of_this_rank(self._converter.cores)
+        """Divides all files among the ranks, which must all call this. Only rank 0 then has the splits at hand."""
+        self._split_cache.cores = cores_of_this_rank(self._split_cache.cores)
         for name in self.specs:
             with together():
                 sources = self._sources(name)
-            self._parts[name] = prepare_together(self._converter, self._new_dataset(name), sources, self.log)
-        self._converter.cores = available_cores()
+            self._parts[name] = prepare_together(self._split_cache, self._new_dataset(name), sources, self.log)
+        self._split_cache.cores = available_cores()
 
     def for_folder(self) -> list[Split]:
         """All splits, as a prepared folder keeps them."""
@@ -227,7 +229,7 @@ class Splits:
         return "val" not in self.specs and bool(self._holdout) and self._folder is None
 
     def _names_in_folder(self) -> list[str]:
-        """The folder is first opened here, so that a checkpoint can predict on other rows without it."""
+        """The splits in the prepared folder. It is first opened here, so a checkpoint can predict without it."""
         return list(self._folder.manifest["splits"]) if self._folder else []
 
     def _sources(self, name: str) -> list[Source]:
@@ -241,19 +243,19 @@ class Splits:
         if name in self.specs or self._folder is None:
             splits = self._from_sources(name, datasets)
         else:
-            self._folder.check_unchanged(self._converter.cache)
+            self._folder.check_unchanged(self._split_cache.cache)
             self._folder.check(self._dataset_class, fixed_options(self.options, self._task_options), self.tokenization)
             if name == "train" and self.checks_exclude and self.options.exclude is not None:
-                self._folder.check_exclude(self.options.exclude, self._converter.cache)
-            stored = self._folder.split(name, self._converter.cache, self._rules, self.tokenization)
+                self._folder.check_exclude(self.options.exclude, self._split_cache.cache)
+            stored = self._folder.split(name, self._split_cache.cache, self._rules, self.tokenization)
             splits = [stored.with_keys(lambda split: self.other_keys(split, keys_of))]
             if name == "train" and "val" in self.specs and (splits[0].row_status < 0).any():
                 self.log.once("The rows that the folder has held out are not used, as val_data takes their place.")
         if name == "train" and len(splits[0]):
             check_holdout_column(splits[0], self.options.holdout_by)
-            train = self._unborrowed = self._apart_from_evaluation(splits[0])
+            train = self._train_before_mismatching = self._without_evaluated_rows(splits[0])
             self._trained_on = None
-            splits[0] = self._converter.with_other_examples(train, datasets[name])
+            splits[0] = self._split_cache.with_other_examples(train, datasets[name])
         for split in splits:
             summary, advice = split.account.summary(len(split)), split.account.advice()
             if not len(split.rows if split.name == "predict" else split):
@@ -268,14 +270,14 @@ class Splits:
             check_declared_values(datasets[split.name], split)
             datasets[split.name].prepared_split = split
             datasets[split.name].check_examples()
-        self._name_unread_columns(splits)
+        self._log_unread_columns(splits)
         self._opened |= {split.name: datasets[split.name] for split in splits}
 
     def _from_sources(self, name: str, datasets: dict[str, TaskDataset]) -> list[Split]:
-        """The split, and any that is held out of it, whose dataset is then added."""
-        converter = self._skipping() if name in self.unchecked else self._converter
-        parts = self._parts.get(name) or converter.parts(datasets[name], self._sources(name))
-        split = converter.load(datasets[name], parts)
+        """The split, and any validation set that is held out of it, whose dataset is then added to `datasets`."""
+        cache = self._cache_skipping_bad_rows() if name in self.unchecked else self._split_cache
+        parts = self._parts.get(name) or cache.parts(datasets[name], self._sources(name))
+        split = cache.load(datasets[name], parts)
         check_filters(split, self._rules)
         if name not in self.unchecked:
             check_reading(split, self.options, self.tokenization.encoder.max_length)
@@ -283,11 +285,11 @@ class Splits:
             split = without_duplicates(split)
         if name == "train" and self._holds_out:
             datasets["val"] = self._new_dataset("val")
-            key = digest_of([self._holdout, self.options.deduplicate, *(own for part in parts for own in part.digests)])
-            held = self.stored_holdout(self, split, self._holdout, key) if self.stored_holdout else None
-            splits = converter.hold_out(
-                split, parts, datasets["val"], self._holdout.rows(split) if held is None else held
+            key = digest_of(
+                [self._holdout, self.options.deduplicate, *(digest for part in parts for digest in part.digests)]
             )
+            held = self.stored_holdout(self, split, self._holdout, key) if self.stored_holdout else None
+            splits = cache.hold_out(split, parts, datasets["val"], self._holdout.rows(split) if held is None else held)
             self.held_out = HeldOut.of(key, splits[0])
             if len(splits) == 1:
                 self.log.once(
@@ -298,10 +300,10 @@ class Splits:
             self.log.once("No fold is held out, because val_data is given.")
         return [split]
 
-    def _skipping(self) -> SplitCache:
-        return replace(self._converter, options=replace(self.options, bad_rows="skip"))
+    def _cache_skipping_bad_rows(self) -> SplitCache:
+        return replace(self._split_cache, options=replace(self.options, bad_rows="skip"))
 
-    def _apart_from_evaluation(self, train: Split) -> Split:
+    def _without_evaluated_rows(self, train: Split) -> Split:
         if not (evaluated := self.kept_out_of_training()):
             return train
         rest = without_overlap(train, evaluated, self.options.holdout_by)
@@ -312,7 +314,7 @@ class Splits:
         return rest
 
     def _readable_test_rows(self) -> list[Split]:
-        """Training need not wait for test_data to be mended. Until then, its readable rows are kept out."""
+        """The test set, or only its readable rows if it has errors, so that training need not wait for a fix."""
         try:
             return [self["test"]]
         except PacklightError as error:
@@ -323,20 +325,20 @@ class Splits:
             self.log.once(f"test_data is not compared with the training rows, as it cannot be used yet: {problem}")
             return []
         self.log.once(f"test_data cannot be used yet, but its readable rows are kept out of training: {problem}")
-        converter, datasets = self._skipping(), map(self._new_dataset, ("test", "predict"))
+        cache, datasets = self._cache_skipping_bad_rows(), map(self._new_dataset, ("test", "predict"))
         try:
-            return [converter.load(dataset, converter.parts(dataset, sources)) for dataset in datasets]
+            return [cache.load(dataset, cache.parts(dataset, sources)) for dataset in datasets]
         except PacklightError as error:
             if "train" in self.unchecked:
                 return []
             raise PacklightError(
-                f"The rows of test_data cannot be kept out of training, as it cannot be read: {error} Mend it, or give "
+                f"The rows of test_data cannot be kept out of training, as it cannot be read: {error} Fix it, or give "
                 "--data.test_data null."
             ) from None
 
-    def _name_unread_columns(self, splits: list[Split]) -> None:
-        names = sorted({name for split in splits for name in self.unread_columns(split)} - self._named_as_unread)
-        self._named_as_unread.update(names)
+    def _log_unread_columns(self, splits: list[Split]) -> None:
+        names = sorted({name for split in splits for name in self.unread_columns(split)} - self._logged_unread_columns)
+        self._logged_unread_columns.update(names)
         if names:
             more = len(names) - _NAMES_LISTED
             listed = ", ".join(names[:_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
@@ -351,7 +353,7 @@ class Splits:
         if before is None or not (names := before.added.by_program.keys()):
             return
         is_same_data = self._closed.get(origin.name, before).store_digest == origin.store_digest
-        earlier = [own.added for own in self._closed.values() if own.added.by_program.keys() == names]
+        earlier = [closed.added for closed in self._closed.values() if closed.added.by_program.keys() == names]
         if before.digest == split.digest:
             split.added.by_program = before.added.by_program
         elif not (is_same_data and split.added.take_over(earlier)):

@@ -41,16 +41,18 @@ _NOT_SCORED = (
 )
 
 
-class _RowStatus(NamedTuple):
-    """What the base reads of a row, whatever the task."""
+class _RowInfo(NamedTuple):
+    """What is read of every row, whatever the task."""
 
     weight: float
     named: int
-    """A hash of its value in the `holdout_by` column, or 0."""
+    """A hash of the row's value in the `holdout_by` column, or 0."""
 
 
 @dataclass
 class TaskRunner:
+    """Turns rows into chunks of checked examples, by calling a task's dataset class."""
+
     dataset: TaskDataset
     sources: list[Source]
     tokenization: Tokenization
@@ -63,17 +65,17 @@ class TaskRunner:
     _dropped_prompt: str = ""
     """The prompt of the latest row that was dropped, if the task has given it."""
     _lost: int = 0
-    """The targets that the latest row or group has lost to a length which the user did not choose."""
+    """How many targets the latest row or group has lost to a length limit that the user did not choose."""
 
     _image_files: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Those that the rows of the present chunk have named."""
+    """The image files that the rows of the current chunk have named."""
 
     @cached_property
     def _columns(self) -> dict[str, Column]:
         return columns_of(self.dataset)
 
     def chunk(self, bundles: list[Bundle]) -> Sealed:
-        """The rows and their examples."""
+        """Runs the task on some rows, and returns a chunk with the rows and their examples."""
         chunk, self._image_files = Chunk(self._columns), {}
         for bundle in bundles:
             self.tokenization.codec.trim_memo()
@@ -94,13 +96,13 @@ class TaskRunner:
         return row
 
     def _add_row(self, chunk: Chunk, entry: Entry) -> None:
-        def examples_of(row: Row) -> tuple[list[Example], _RowStatus]:
+        def examples_of(row: Row) -> tuple[list[Example], _RowInfo]:
             self._check_columns(row)
             examples = self._fitted(partial(self.dataset.examples, row))
             self._check_not_excluded(row, [example.prompt for example in examples], examples[0])
-            return examples, self._row_status(row)
+            return examples, self._row_info(row)
 
-        (result, remark), contribution = self._attempt(entry, examples_of), Contribution()
+        (result, outcome), contribution = self._attempt(entry, examples_of), Contribution()
         if result:
             examples, (weight, named) = result
             numbers = [chunk.add_example(example, self.dataset.weight(example), weight) for example in examples]
@@ -108,24 +110,24 @@ class TaskRunner:
             keys = self.keys_of(first)
             contribution = Contribution(numbers[0], range(len(first.sequences)), is_cut, first.prompt, keys, named)
         elif prompt := self._dropped_prompt:
-            keys, named = self.keys_of(Example([], prompt=prompt)), self._named(self.row(entry))
+            keys, named = self.keys_of(Example([], prompt=prompt)), self._holdout_hash(self.row(entry))
             contribution = Contribution(prompt=prompt, keys=keys, named=named)
-        chunk.add_row(entry, remark, contribution, self._lost)
+        chunk.add_row(entry, outcome, contribution, self._lost)
 
     def _add_group(self, chunk: Chunk, dataset: MultiRowDataset, bundle: Bundle) -> None:
-        def member_of(row: Row) -> tuple[Any, _RowStatus]:
+        def member_of(row: Row) -> tuple[Any, _RowInfo]:
             member = dataset.read_member(row)
             self._check_columns(row)  # Only now is it known which lists hold objects, whose keys count as columns.
-            return member, self._row_status(row)
+            return member, self._row_info(row)
 
         def combined(first: Row) -> Example:
             def examples() -> list[Example]:
-                example, own = dataset.combine([member for member, _ in members.values()])
-                counts[:] = counts or own  # A later call is only for the uncut lengths.
+                example, member_counts = dataset.combine([member for member, _ in members.values()])
+                counts[:] = counts or member_counts  # A later call is only for the uncut lengths.
                 return [example]
 
             try:
-                if len({row_status.weight for _, row_status in members.values()}) > 1:
+                if len({info.weight for _, info in members.values()}) > 1:
                     raise BadRow("weight", "the rows have different weights, and a group has one. Make them the same.")
                 (example,) = self._fitted(examples)
                 prompts = [dataset.member_prompt(member) or example.prompt for member, _ in members.values()]
@@ -138,27 +140,25 @@ class TaskRunner:
                 ) from None
 
         attempts, counts = [self._attempt(entry, member_of) for entry in bundle], list[int]()
-        remarks, contributions = [remark for _, remark in attempts], [Contribution()] * len(bundle)
+        outcomes, contributions = [outcome for _, outcome in attempts], [Contribution()] * len(bundle)
         if members := {at: result for at, (result, _) in enumerate(attempts) if result}:
-            example, common = self._attempt(bundle[min(members)], combined)
+            example, group_outcome = self._attempt(bundle[min(members)], combined)
             for at in members:
-                notes = () if common.dropped else tuple(sorted({*common.notes, *remarks[at].notes}))
-                signs = tuple(sorted({*common.signs, *remarks[at].signs}))
-                remarks[at] = common._replace(notes=notes, unread=remarks[at].unread, signs=signs)
+                notes = () if group_outcome.dropped else tuple(sorted({*group_outcome.notes, *outcomes[at].notes}))
+                signs = tuple(sorted({*group_outcome.signs, *outcomes[at].signs}))
+                outcomes[at] = group_outcome._replace(notes=notes, unread=outcomes[at].unread, signs=signs)
             if example:
                 weight, prompt = members[min(members)][1].weight, example.prompt or bundle[0].record.text
                 number = chunk.add_example(example, dataset.weight(example), weight, rows_ahead=min(members))
-                for (at, (member, row_status)), span in zip(
-                    members.items(), pairwise([0, *accumulate(counts)]), strict=True
-                ):
+                for (at, (member, info)), span in zip(members.items(), pairwise([0, *accumulate(counts)]), strict=True):
                     is_cut = any(tokens.cut for tokens in example.sequences[slice(*span)])
                     keys = self.keys_of(replace(example, prompt=dataset.member_prompt(member) or prompt))
-                    contributions[at] = Contribution(number, range(*span), is_cut, prompt, keys, row_status.named)
-        for at, (entry, remark, contribution) in enumerate(zip(bundle, remarks, contributions, strict=True)):
-            chunk.add_row(entry, remark, contribution, self._lost * (at == 0))
+                    contributions[at] = Contribution(number, range(*span), is_cut, prompt, keys, info.named)
+        for at, (entry, outcome, contribution) in enumerate(zip(bundle, outcomes, contributions, strict=True)):
+            chunk.add_row(entry, outcome, contribution, self._lost * (at == 0))
 
     def _attempt(self, entry: Entry, action: Callable[[Row], T]) -> tuple[T | None, RowOutcome]:
-        """What the action makes of a row, or None if it turns the row down and the options let the run go on."""
+        """The action's result for a row, and the row's outcome. The result is None if the row is dropped or skipped."""
         text_notes, source, row, self._lost = self.tokenization.notes, self.sources[entry.source], None, 0
         text_notes.clear()
         self.dataset.text.signs.clear()
@@ -185,7 +185,7 @@ class TaskRunner:
             return None, RowOutcome(BAD_ROW, str(error))
 
     def _values(self, source: Source, field: str) -> set[str]:
-        """What a source's first rows have in a field."""
+        """The values that a source's first rows have in a field."""
         values = set()
         with suppress(PacklightError):
             for record in islice(source.records(self.dataset.fields, self.scratch), _ROWS_LOOKED_AT):
@@ -194,13 +194,13 @@ class TaskRunner:
                         values.add(str(row.peek_label(field)))
         return values
 
-    def _row_status(self, row: Row) -> _RowStatus:
+    def _row_info(self, row: Row) -> _RowInfo:
         if (split := self.dataset.split) == "predict":
-            return _RowStatus(1.0, 0)
+            return _RowInfo(1.0, 0)
         weight = read_weight(row, is_training=split == "train") if self.options.row_weights else 1.0
-        return _RowStatus(weight, self._named(row))
+        return _RowInfo(weight, self._holdout_hash(row))
 
-    def _named(self, row: Row) -> int:
+    def _holdout_hash(self, row: Row) -> int:
         if (column := self.options.holdout_by) in (BY_CONVERSATION, BY_PROMPT) or is_blank(value := row.cell(column)):
             return 0
         name = as_name(value)
@@ -231,15 +231,17 @@ class TaskRunner:
             row.check_columns()
 
     def _check_not_excluded(self, row: Row, prompts: list[str], example: Example) -> None:
-        """Looks at all that the system and the user say. Where the prompt may lack some of it, the tokens have it."""
+        """Drops a row whose system or user text is excluded. Where the prompt may lack text, the tokens are decoded."""
         if self.exclusion is None:
             return
         turns = list(map(turns_of, prompts))
-        texts = [[t.text for t in own if t.role == role] for own in turns for role in ("user", "system")]
+        texts = [
+            [t.text for t in prompt_turns if t.role == role] for prompt_turns in turns for role in ("user", "system")
+        ]
         is_of_ids = not hasattr(prompts[0], "turns") or row.has(*Spellings.PROMPT_IDS)
         for tokens in example.sequences:
-            goes_on = len(example.sequences) > 1 and np.count_nonzero(np.diff(tokens.supervised)) > 2
-            if goes_on or (is_of_ids and tokens is example.sequences[0]):
+            is_multi_turn = len(example.sequences) > 1 and np.count_nonzero(np.diff(tokens.supervised)) > 2
+            if is_multi_turn or (is_of_ids and tokens is example.sequences[0]):
                 texts.append(
                     [self.tokenization.codec.decode(tokens.ids[~tokens.supervised] if prompts[0] else tokens.ids)]
                 )

@@ -19,7 +19,7 @@ _function: Callable[[Any], Any]
 
 
 def available_cores() -> int:
-    """Only Linux forks safely."""
+    """The number of cores to use, which is 1 if this process cannot fork. Only Linux forks safely."""
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     return len(os.sched_getaffinity(0)) if can_fork else 1
 
@@ -27,9 +27,9 @@ def available_cores() -> int:
 def mapped(
     function: Callable[[Any], Any], items: Iterable[Any], cores: int, warm_up: bool = True
 ) -> Generator[Any, None, None]:
-    """The results in order. Few items are in flight, so memory does not grow with their number.
+    """Yields `function(item)` for each item, in order. Few are in flight, so memory does not grow with their number.
 
-    To `warm_up`, the first runs in this process, so that the workers inherit what it has compiled and loaded.
+    With `warm_up`, the first item runs in this process, so that the workers inherit what it has compiled and loaded.
     """
     items = iter(items)
     head = list(islice(items, min(cores, _MAX_WORKERS) + warm_up))

@@ -1,1 +1,1 @@
-"""The record of a run that a checkpoint holds, its migrations, and going on from exactly where a run stopped."""
+"""Records a run in its checkpoints, migrates old records, and resumes a run exactly where it stopped."""

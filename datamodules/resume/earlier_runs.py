@@ -26,19 +26,21 @@ _UNKNOWN_ROWS = (
 
 
 class EarlierRuns:
+    """The stored runs that a DataModule takes options from, and the rows that they trained on or held out."""
+
     def __init__(self) -> None:
         self.checkpoint = NO_RUN
         """The checkpoint that passes on its options."""
         self.run = NO_RUN
         """The run whose tokens and held-out rows are kept: the checkpoint's, or that of a trained module."""
         self.resolved: ResolvedOptions | None = None
-        """The latest answer of the resolver, with its inputs."""
+        """The options that were last resolved, with their inputs."""
         self.counts_seen = False
-        """Whether rows that the weights were trained on count in the present run's figures of a whole split."""
+        """Whether rows that the weights were trained on count in the current run's metrics for a whole split."""
         self.seen_held_out: list[int] = []
         """The held-out examples of the latest `fit` that its starting weights were trained on."""
         self.notes: list[str] = []
-        """What a reader of the present run's figures has to know about such rows."""
+        """Warnings about evaluated rows that the weights were trained on, for the reader of the run's metrics."""
 
     @property
     def followed_export(self) -> RunRecord | None:
@@ -47,7 +49,7 @@ class EarlierRuns:
 
     @property
     def conventions(self) -> Conventions:
-        """Those of the run, or else of the weights that are evaluated, or else of a prepared folder."""
+        """The conventions of the run, or else of the weights that are evaluated, or else of a prepared folder."""
         runs = self.run, self._evaluated, self.followed_export or NO_RUN
         if found := next(filter(None, (run.conventions for run in runs)), None):
             return found
@@ -64,19 +66,19 @@ class EarlierRuns:
         found = [run.data.init_args for run in runs if run.data] + ([manifest["options"]] if manifest else [])
         return [options.get(option) for options in found]
 
-    def held_out_rows(self, *division: Any) -> Any:
-        return held_out_rows(self.run if self.run.conventions else self._evaluated, *division)
+    def held_out_rows(self, *args: Any) -> Any:
+        return held_out_rows(self.run if self.run.conventions else self._evaluated, *args)
 
     def unchecked_splits(self, options: Mapping[str, Any], is_for_training: bool) -> frozenset[str]:
         """The splits that a run of an earlier release began with, and that today's checks must not refuse."""
         if self.conventions.checks_own_data:
             return frozenset()
-        then = self.run.data.init_args if self.run.data else options
-        same = {name for name in SPLITS if then.get(f"{name}_data") == options[f"{name}_data"]}
+        stored_options = self.run.data.init_args if self.run.data else options
+        same = {name for name in SPLITS if stored_options.get(f"{name}_data") == options[f"{name}_data"]}
         return frozenset(same | {"train"} if is_for_training else same)
 
     def check_sample_fits(self, split: str) -> None:
-        """For a DataModule that has only its bundled sample, whose scores say nothing of a model for other data."""
+        """Refuses to use the bundled sample for a model trained on other data, as the scores would say nothing."""
         if next((run for run in self._behind_weights if run.conventions), NO_RUN).is_on_sample is False:
             raise PacklightError(
                 "No data was given, and this model was not trained on the bundled sample. Give some with "
@@ -90,7 +92,7 @@ class EarlierRuns:
         return from_first_rank(np.unique(np.concatenate([np.zeros(0, np.int64), *found])))
 
     def set_seen_rows_apart(self, splits: Splits, stage: str | None) -> None:
-        """Keeps rows that the weights were trained on out of an evaluation's figures. All ranks call this."""
+        """Keeps rows that the weights were trained on out of an evaluation's metrics. All ranks call this."""
         name = "val" if stage == "fit" else STAGE_SPLITS.get(stage or "")
         self.counts_seen, self.notes = splits.options.overlap == "allow", []
         if name not in ("val", "test") or not splits.has(name):
@@ -99,11 +101,11 @@ class EarlierRuns:
         left_out = seen[:0]
         if stage == "fit":
             # Rows that the run itself holds out go by the hold-out's rule, which the user may have chosen.
-            own = splits.seen_examples(name) if name in splits.specs and not self.counts_seen else seen[:0]
+            overlapping = splits.seen_examples(name) if name in splits.specs and not self.counts_seen else seen[:0]
             self.seen_held_out = [] if name in splits.specs else seen.tolist()
             # A run that an earlier release began may monitor its validation, and so has to keep one.
-            self.counts_seen |= "train" in splits.unchecked and len(np.union1d(seen, own)) == len(split)
-            seen, left_out = (seen, left_out) if self.counts_seen else (own, np.setdiff1d(seen, own))
+            self.counts_seen |= "train" in splits.unchecked and len(np.union1d(seen, overlapping)) == len(split)
+            seen, left_out = (seen, left_out) if self.counts_seen else (overlapping, np.setdiff1d(seen, overlapping))
         set_apart(split, seen, left_out)
         split.uncounted = seen[:0] if self.counts_seen else np.r_[seen, left_out]
         if len(seen):
@@ -123,7 +125,10 @@ class EarlierRuns:
             splits.log.once(note)
 
     def _seen_by(self, run: RunRecord, splits: Splits, name: str) -> Ints:
-        """A run was not trained on the rows that it held out, although an earlier stage may have been."""
+        """The indices of the examples that a run's weights have seen.
+
+        Only an earlier stage can have seen held-out rows.
+        """
         if name == "val" and name not in splits.specs and run.held_out and run.held_out == splits.held_out:
             return np.array(run.seen_held_out, np.int64)
         return seen_examples(run, splits, name)

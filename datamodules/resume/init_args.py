@@ -16,11 +16,13 @@ from datamodules.sources.source import portable
 from packlight.errors import PacklightError
 
 GIVEN, DEFAULT = "given", "default"
-_ATTRIBUTE = "self."
-_OF_SAVE_HYPERPARAMETERS = ("_hparams_name", "_hparams_initial")
+_ATTRIBUTE_PREFIX = "self."
+_LIGHTNING_HPARAMS_ATTRIBUTES = ("_hparams_name", "_hparams_initial")
 
 
 class Setting(NamedTuple):
+    """An option's value, and where it came from."""
+
     value: Any
     source: str
     """`given`, `default`, or the kind of stored input that the value is from."""
@@ -28,7 +30,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class InitArgs:
-    """How an object was built."""
+    """The arguments that an object was built with, and what its constructors derived from them."""
 
     init_args: dict[str, Any]
     derived: dict[str, Any] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class InitArgs:
 
 
 class RecordsArguments:
-    """Notes each call of a subclass's constructors. So a subclass may take an option without passing it on."""
+    """A base class that records its subclasses' constructor calls, so a subclass need not pass an option on."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -78,7 +80,7 @@ class _Call:
 
 
 class Arguments:
-    """Two accounts of an object's arguments, where Lightning's `save_hyperparameters` keeps one.
+    """Two records of an object's arguments, where Lightning's `save_hyperparameters` keeps one.
 
     A user's subclass may fix an argument or transform it. What it passes on is then the option's value, while what
     it was given itself is what a checkpoint must hold, or loading would transform the argument a second time.
@@ -106,7 +108,7 @@ class Arguments:
         self._attributes_of_base: set[str] = set()
         self._modules: set[str] = set()
         """The attributes that are torch modules. Only their settings are recorded, so they cannot be restored."""
-        self._in_reach = set(first.defaults)
+        self._possible_inputs = set(first.defaults)
         """The arguments from which a constructor may have derived something."""
         self._filled: dict[str, Any] = {}
         """The options and attributes that have been taken from stored inputs."""
@@ -128,13 +130,15 @@ class Arguments:
             self._stored |= dict.fromkeys(name for name in call.defaults if name not in not_stored)
 
     def note_attributes(self, instance: Any, parameters: Collection[str]) -> None:
-        """Call this as each constructor returns, with its parameters. The first to return is the base class's."""
+        """Records the attributes that a constructor has set. Call it as each one returns, the base class's first."""
         found = vars(instance)
         found = found | found.get("_modules", {}) | found.get("_parameters", {}) | found.get("_buffers", {})
-        self._attributes_of_base = self._attributes_of_base or {*found, *_OF_SAVE_HYPERPARAMETERS}
-        added = {_ATTRIBUTE + name: value for name, value in found.items() if name not in self._attributes_of_base}
+        self._attributes_of_base = self._attributes_of_base or {*found, *_LIGHTNING_HPARAMS_ATTRIBUTES}
+        added = {
+            _ATTRIBUTE_PREFIX + name: value for name, value in found.items() if name not in self._attributes_of_base
+        }
         if added.keys() - self._derived:
-            self._in_reach |= set(parameters)
+            self._possible_inputs |= set(parameters)
         self._derived |= {name: _settings_of(v) if isinstance(v, nn.Module) else plain(v) for name, v in added.items()}
         self._modules |= {name for name, value in added.items() if isinstance(value, nn.Module)}
 
@@ -166,15 +170,17 @@ class Arguments:
             and plain(value) not in (plain(defaults[name]), self._derived.get(name, plain(defaults[name])))
         }
         filled = {name: value for name, value in wanted.items() if name in self._unset}
-        filled |= self._effects(arguments, run, type(instance).__name__) if arguments else {}
+        filled |= self._derived_from(arguments, run, type(instance).__name__) if arguments else {}
         undone = {name: (self._unset | self._derived)[name] for name in self._filled.keys() - filled - chosen.keys()}
         changes = undone | {k: v for k, v in filled.items() if k not in self._filled or self._filled[k] != v}
         self._filled, self._filled_arguments = filled, arguments
         self.sources |= {name: setting.source for name, setting in unchosen.items()}
-        vars(instance).update({k.removeprefix(_ATTRIBUTE): v for k, v in changes.items() if k not in self.sources})
+        vars(instance).update(
+            {k.removeprefix(_ATTRIBUTE_PREFIX): v for k, v in changes.items() if k not in self.sources}
+        )
         return {name: value for name, value in changes.items() if name in self.sources}
 
-    def _effects(self, arguments: dict[str, Any], run: InitArgs | None, owner: str) -> dict[str, Any]:
+    def _derived_from(self, arguments: dict[str, Any], run: InitArgs | None, owner: str) -> dict[str, Any]:
         """What the constructors would have derived from these arguments.
 
         A constructor runs only once, so this is taken from the stored run. An attribute that holds an argument under
@@ -182,17 +188,19 @@ class Arguments:
         """
         defaults = self._unset | self._left_out
         known = {
-            _ATTRIBUTE + name: value
+            _ATTRIBUTE_PREFIX + name: value
             for name, value in arguments.items()
-            if _is_plain(held := self._derived.get(_ATTRIBUTE + name, self)) and held == plain(defaults[name])
+            if _is_plain(held := self._derived.get(_ATTRIBUTE_PREFIX + name, self)) and held == plain(defaults[name])
         }
         if run and all(plain(run.init_args.get(k, v)) == plain(v) for k, v in (self._passed | arguments).items()):
             # An export's arguments include the options that its subclass had set.
             stored = {k: v for k, v in run.init_args.items() if k not in self._left_out} | run.derived
             known |= {name: value for name, value in stored.items() if name in self._derived}
             known = {k: v for k, v in known.items() if k not in self._modules or v == self._derived[k]}
-        if self._derived.keys() - known and (own := [name for name in arguments if name in self._in_reach]):
-            spelled = ", ".join(f"{name}={arguments[name]!r}" for name in own)
+        if self._derived.keys() - known and (
+            affecting := [name for name in arguments if name in self._possible_inputs]
+        ):
+            spelled = ", ".join(f"{name}={arguments[name]!r}" for name in affecting)
             raise PacklightError(
                 f"The stored model was trained with {spelled}, and {owner} has been built with the default. Give the "
                 "value to its constructor, which may derive other things from it."
@@ -231,7 +239,7 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
 
 
 def base_parameters_of(cls: type) -> dict[str, inspect.Parameter]:
-    """Those of `BaseDM` or `BaseTask`, whichever the class extends."""
+    """The constructor parameters of `BaseDM` or `BaseTask`, whichever the class extends."""
     is_ours = issubclass(cls, RecordsArguments)
     return parameters_of(cls.__mro__[cls.__mro__.index(RecordsArguments) - 1]) if is_ours else {}
 

@@ -1,4 +1,4 @@
-"""The rule by which formats 1 to 3 divided rows. Their checkpoints did not record the rows, so this finds them again.
+"""The holdout rule of checkpoint formats 1 to 3. They did not record the held-out rows, so the rule finds them again.
 
 Nothing here may change. A row's *openings* are the hashes of ever longer beginnings of what its user asks. It belonged
 to the conversation of its shortest opening that ends a request of any row, other than greetings and preambles.
@@ -19,12 +19,12 @@ from datamodules.splitting.row_hashes import Keys, with_transcript_parsed
 from datamodules.store.split import RowKeys, Split
 
 _ENDS_REQUEST, _IS_SHORT, _HASH = 1, 2, (1 << 64) - 4
-"""The two lowest bits of an opening are marks."""
+"""The two lowest bits of an opening are flags."""
 _MOST_REQUESTS, _MOST_SENTENCES, _SHORT_CHARS = 8, 64, 12
 _MANY_FOLLOWERS, _LARGE_SHARE = 10, 0.25
-"""An opening is passed over if so many different ones follow it, and it is short or opens this share of all rows."""
+"""An opening is skipped if this many different ones follow it, and it is short or opens this share of all rows."""
 _FIXED_SHARE = 0.05
-"""So is a request that comes with so many different system turns, and in this share of all rows."""
+"""A request is skipped if it comes with `_MANY_FOLLOWERS` different system turns, and in this share of all rows."""
 _SENTENCE_ENDS = (". ", "? ", "! ", "\u3002", "\uff1f", "\uff01")
 _GREETING = re.compile(
     r"(?:\W*(?:hi|hello|hey|hiya|greetings|good (?:morning|afternoon|evening|day)"
@@ -36,9 +36,9 @@ _GREETING = re.compile(
 
 
 def openings_of(example: Example) -> list[int]:
-    """A row with no request goes by its tokens."""
+    """The openings of an example's row. A row with no user request is identified by its tokens."""
     turns = with_transcript_parsed(turns_of(example.prompt))
-    tokens = b"".join(own.ids.tobytes() for own in example.sequences[:1])
+    tokens = b"".join(sequence.ids.tobytes() for sequence in example.sequences[:1])
     requests = [turn.text for turn in turns if turn.role == "user" and turn.text.strip()]
     while len(requests) > 1 and len(requests[0]) < 50 and _GREETING.fullmatch(requests[0]):
         del requests[0]
@@ -53,7 +53,7 @@ def openings_of(example: Example) -> list[int]:
                 digest.update(piece.encode(errors="replace"))
                 keys.append(digest.intdigest() & _HASH)
         keys[-1] |= _ENDS_REQUEST | _IS_SHORT * (len(text) <= _SHORT_CHARS and not any(map(str.isdigit, text)))
-    # If all that the user says is passed over, the task is in the system turn.
+    # If all that the user says is skipped, the task is in the system turn.
     system = "".join(turn.text for turn in turns[:1] if turn.role == "system")
     digest.update(b"\0" + (system.encode(errors="replace") if requests else tokens))
     return [*keys, digest.intdigest() & _HASH | _ENDS_REQUEST]
@@ -103,9 +103,9 @@ def seen_rows(split: Split, openings: RowKeys, conversations: bytes, by: str) ->
 def overlapping(splits: list[Split], openings: list[RowKeys], by: str) -> Mask:
     """The rows of the first split that format 3 dropped, for sharing a conversation with any of the other splits."""
     keys = [split.row_prompts if by == BY_PROMPT else split.row_names for split in splits]
-    if not all(own[split.used_rows].all() for own, split in zip(keys, splits, strict=True)):
+    if not all(split_keys[split.used_rows].all() for split_keys, split in zip(keys, splits, strict=True)):
         keys = _conversations(openings)
-    evaluated = [own[split.used_rows] for own, split in zip(keys[1:], splits[1:], strict=True)]
+    evaluated = [split_keys[split.used_rows] for split_keys, split in zip(keys[1:], splits[1:], strict=True)]
     return splits[0].with_partners(np.isin(keys[0], np.concatenate(evaluated)))
 
 
@@ -125,15 +125,15 @@ def _conversations(parts: Sequence[RowKeys]) -> list[Keys]:
     share = np.bincount(numbers, minlength=len(requests)) / max(1, int(np.count_nonzero(counts)))
     is_large = (share > _LARGE_SHARE) | ((share > _FIXED_SHARE) & (systems >= _MANY_FOLLOWERS))
     is_short = np.bincount(numbers, openings[places] & _IS_SHORT > 0, len(requests)) > 0
-    is_telling = ((followers < _MANY_FOLLOWERS) | ~(is_large | is_short))[numbers]
+    is_distinctive = ((followers < _MANY_FOLLOWERS) | ~(is_large | is_short))[numbers]
 
-    keys, (found, firsts) = np.zeros(len(counts), np.uint64), np.unique(rows[is_telling], return_index=True)
-    keys[found] = hashes[places[is_telling][firsts]]
-    return np.split(keys, np.cumsum([len(own) for _, own in parts])[:-1])
+    keys, (found, firsts) = np.zeros(len(counts), np.uint64), np.unique(rows[is_distinctive], return_index=True)
+    keys[found] = hashes[places[is_distinctive][firsts]]
+    return np.split(keys, np.cumsum([len(part_counts) for _, part_counts in parts])[:-1])
 
 
 def _found(hashes: Keys, known: Keys) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The places of the hashes that are among the sorted `known` ones, and their numbers there."""
+    """The positions of the hashes that are among the sorted `known` ones, and their indices in `known`."""
     numbers = known.searchsorted(hashes).clip(max=len(known) - 1)
     places = np.flatnonzero(known[numbers] == hashes) if len(known) else np.arange(0)
     return places, numbers[places]

@@ -40,7 +40,7 @@ from packlight.errors import PacklightError
 _VALIDATION_END, _EPOCH_END = "on_validation_end", "on_train_epoch_end"
 _CALLBACK, _FAILED_ACTION = "[Callback]", "packlight_action"
 _LAST_FILE = "_packlight_last_file"
-_MESH: dict[Any, Any] = {}
+_DEVICE_MESHES: dict[Any, Any] = {}
 _BEING_LOADED: ContextVar[RunRecord | None] = ContextVar("being_loaded", default=None)
 
 
@@ -60,10 +60,10 @@ def _parse_ckpt_path(trainer: Any, fn: TrainerFn, path: Any, **options: Any) -> 
     vars(trainer).pop(_LAST_FILE, None)
     if path == LAST:
         with warnings.catch_warnings(action="ignore"):  # Lightning warns if its own callbacks have saved none.
-            of_callback = parse(LAST)
-        if of_callback:
-            saved = [file for file in (of_callback, os.path.join(root, LAST_FILE)) if os.path.isfile(file)]
-            return max(saved, key=os.path.getmtime) if of_callback in saved else of_callback
+            callbacks_last = parse(LAST)
+        if callbacks_last:
+            saved = [file for file in (callbacks_last, os.path.join(root, LAST_FILE)) if os.path.isfile(file)]
+            return max(saved, key=os.path.getmtime) if callbacks_last in saved else callbacks_last
         if others := sorted(Path(root).glob("last-v*.ckpt")):
             raise PacklightError(
                 f'Several runs have saved in {root}, so "last" could be {LAST_FILE} or {others[-1].name}. Name the '
@@ -141,7 +141,7 @@ class _RunningCall:
 
     @contextmanager
     def profile(self, action: str) -> Iterator[Any]:
-        """Lightning tells its profiler of each hook that it calls, and of the callback that has it."""
+        """Tracks the running hooks. Lightning tells its profiler of each hook that it calls, and of its callback."""
         self.actions.append(action)
         try:
             with self._profile(action) as profiled:
@@ -158,7 +158,7 @@ class LoadsWithRecord:
 
     @_restricted_classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
-        """Lightning's method. A DataModule trusts remote code only if this call says so."""
+        """Loads a checkpoint as Lightning does. A DataModule trusts remote code only if this call says so."""
         load_state = saving._load_state
 
         def load_with_record(cls: Any, checkpoint: dict[str, Any], **options: Any) -> Any:
@@ -280,10 +280,10 @@ def _finish_step(trainer: Trainer, position: Position) -> None:
     if position.validation_pending and is_due:
         loop.val_loop.run()
     elif position.hook == _VALIDATION_END:
-        with _only(trainer, position.waiting):
+        with _only_callbacks(trainer, position.waiting):
             _call_callback_hooks(trainer, _VALIDATION_END)
     elif position.metrics is None and position.epoch_end_pending and is_due and is_monitored:
-        with _only(trainer, []):
+        with _only_callbacks(trainer, []):
             loop.val_loop.run()
     trainer.training = True
     loop._batches_that_stepped += 1
@@ -292,7 +292,7 @@ def _finish_step(trainer: Trainer, position: Position) -> None:
 
 
 def _validate_only_once(trainer: Trainer, batches: int, accumulation: int) -> None:
-    """The first batches of a step that is run again get no validation, as the callbacks have counted theirs."""
+    """Skips validation after the first batches of a repeated step, as the callbacks have already counted it."""
     loop: Any = trainer.fit_loop.epoch_loop
     if batches > 0 and accumulation == trainer.accumulate_grad_batches:
         last = loop.batch_progress.total.processed + batches
@@ -320,15 +320,15 @@ def _end_epoch_for_only(trainer: Trainer, waiting: list[str]) -> None:
 
     def on_advance_end() -> None:
         del fit_loop.on_advance_end
-        with replaced(trainer.lightning_module, _EPOCH_END, lambda: None), _only(trainer, waiting):
+        with replaced(trainer.lightning_module, _EPOCH_END, lambda: None), _only_callbacks(trainer, waiting):
             fit_loop.on_advance_end()
 
     fit_loop.on_advance_end = on_advance_end
 
 
 @contextmanager
-def _only(trainer: Any, keys: list[str]) -> Iterator[None]:
-    """Keeps the other callbacks from the hooks that end a validation or an epoch. Their state is still saved."""
+def _only_callbacks(trainer: Any, keys: list[str]) -> Iterator[None]:
+    """Lets only the callbacks in `keys` run the hooks that end a validation or an epoch. All still save their state."""
     with ExitStack() as stack:
         for callback in trainer.callbacks:
             for hook in () if callback.state_key in keys else (_VALIDATION_END, _EPOCH_END):
@@ -336,7 +336,7 @@ def _only(trainer: Any, keys: list[str]) -> Iterator[None]:
         yield
 
 
-# Smaller matters.
+# Other uses of Lightning's private state.
 
 
 def is_missing_metric(trainer: Any, error: BaseException) -> bool:
@@ -363,26 +363,29 @@ def avoid_inference_mode(trainer: Trainer) -> None:
 
 
 def shard_over_all_devices(strategy: Any) -> None:
-    """A `ModelParallelStrategy` is made before the number of devices is known, and would shard only over the nodes."""
+    """Makes a `ModelParallelStrategy` shard over all devices.
+
+    Built before they are counted, it would use only nodes.
+    """
     strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
 
 
 def reusing_device_mesh() -> AbstractContextManager[None]:
-    """Each new mesh makes process groups, whose threads never end. So a run takes the last run's mesh."""
+    """Makes a run reuse the last run's device mesh. Each new mesh makes process groups, whose threads never end."""
     make = model_parallel._setup_device_mesh
 
     def reused(*sizes: Any) -> Any:
         key = torch.distributed.group.WORLD, *sizes
-        if key not in _MESH:
-            _MESH.clear()
-            _MESH[key] = make(*sizes)
-        return _MESH[key]
+        if key not in _DEVICE_MESHES:
+            _DEVICE_MESHES.clear()
+            _DEVICE_MESHES[key] = make(*sizes)
+        return _DEVICE_MESHES[key]
 
     return replaced(model_parallel, "_setup_device_mesh", reused)
 
 
 def others_signal_handlers(installed: Any) -> list[Any]:
-    """The handlers in the one that is installed, less Lightning's own. Lightning keeps the earlier one in a list."""
+    """The signal handlers inside the `installed` one, less Lightning's own. Lightning keeps earlier ones in a list."""
     handlers = getattr(installed, "signal_handlers", [installed])
     return [handler for handler in handlers if not isinstance(getattr(handler, "__self__", None), _SignalConnector)]
 

@@ -17,7 +17,7 @@ from packlight.layouts import FLAT_LAYOUTS
 
 FORMAT_VERSION = 4
 KEY = "packlight"
-"""Where a checkpoint, or an export's config, has the record of its run."""
+"""The key under which a checkpoint, or an export's config, has the record of its run."""
 _OLD_TEXT = {"reasoning": "template", "overlong": "truncate"}
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {
@@ -26,7 +26,7 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "model": {"balancing_weight": 0.0, "train_stop_token": False},
 }
-"""How earlier releases behaved. Even in Python, a checkpoint's value of these holds unless another is given."""
+"""The defaults of earlier releases. Even in Python, a checkpoint keeps its values of these unless others are given."""
 REMOVED_OPTIONS = ("add_stop_token", "length_cap", "judged", "recorded_outputs", "ambiguous")
 """The data options that only format 3 had."""
 _BEFORE_FORMAT_3 = {"add_stop_token": False, "judged": "last_turn"}
@@ -35,10 +35,10 @@ OF_DATA = ("conventions", "held_out", "has_released_holdout", "trained_on", "tra
 UNKNOWN = "unknown"
 """The key of weights that an export did not record."""
 EARLY_PACKS = ", as 0.2.0 packed it"
-"""Follows a run's flat layout if its packs may have been planned as padded ones, which format 2 did not record."""
+"""A suffix for a run's flat layout if its packs may have been planned as padded ones, which format 2 did not record."""
 
 SAVED_CONFIG = "# lightning.pytorch=="
-"""How a config begins that a run has written, and that therefore lists every option."""
+"""The start of a config that a run has written, and that therefore lists every option."""
 _COMMIT_DIGITS = 40
 """Format 1 identified a hub model by its commit, and a folder by a shorter digest."""
 _GLOBAL_BATCH = re.compile(r"(\d+) (?:examples|batches of (\d+) tokens)")
@@ -68,7 +68,7 @@ def migrated(checkpoint: dict[str, Any]) -> tuple[Saved, dict[str, Saved]]:
 
 
 def migrated_export(saved: Saved) -> Saved:
-    """Before format 3, an export had the paths of its two classes, and its options as flags."""
+    """An export's record in the present format. Before format 3, it had two class paths, and its options as flags."""
     if "format_version" in saved:
         _check_format(saved["format_version"])
         if saved["format_version"] < 4:
@@ -114,8 +114,8 @@ def conventions_of(options: Saved) -> Saved:
 def _check_format(version: int) -> None:
     if version > FORMAT_VERSION:
         raise PacklightError(
-            f"This was stored in format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade packlight."
+            f"This checkpoint or export was stored in format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade packlight."
         )
 
 

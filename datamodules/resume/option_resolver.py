@@ -1,7 +1,7 @@
 """Decides a command's options, and says where each came from. Python programs and all commands call `resolve`.
 
 Options are named as flags are, such as `data.max_length`, `model.lr` and `trainer.max_epochs`. Nothing here reads a
-file or builds an object: `stored.py` has read the inputs.
+file or builds an object: `stored_inputs.py` has read the inputs.
 """
 
 import re
@@ -24,22 +24,24 @@ OF_WEIGHTS = ("model_name", "train_stop_token", *OF_ADAPTERS)
 BATCH_SETTINGS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interval")
 """Trainer settings that count batches, and so hold only for the same devices and batch size."""
 _GLOBAL_BATCH = {"trainer.devices", "trainer.num_nodes", "data.batch_size", "data.max_tokens"}
-_IN_EVERY_TASK = ("system", "tools")
+_FIELDS_OF_EVERY_TASK = ("system", "tools")
 """The fields whose `defaults` reach the model's input under any DataModule that reads them."""
-_READING = ("test_data", "prepared", "columns", "where", "relabel", "metrics_by", "bad_rows", "row_weights")
+_TEST_DATA_OPTIONS = ("test_data", "prepared", "columns", "where", "relabel", "metrics_by", "bad_rows", "row_weights")
 """The options that say which rows a test has, and what their labels are."""
-_RESTORED = re.compile(
+_RESTORED_CALLBACKS = re.compile(
     r"tasks\.(SaveBest|SampleReplies)|lightning\.pytorch\.callbacks\.(EarlyStopping|ModelCheckpoint)"
 )
 Options = dict[str, Any]
 
 
 class Request(NamedTuple):
+    """What the user has asked for: a command, the classes to use, and options."""
+
     command: str
     """The name of a command. A program's `Trainer.test` is `test`, and so on."""
     data: Any
     model: Any
-    """The two classes. A program may have only one of them so far."""
+    """`data` and `model` are the DataModule's class and the model's. A program may have only one of them so far."""
     given: Mapping[str, Any]
     """The options that the user has chosen."""
 
@@ -106,7 +108,7 @@ def trains(request: Request) -> bool:
 
 
 def follows_export(request: Request, stored: StoredInputs) -> bool:
-    """A classifier goes on with its task. A language model that is trained further starts one of the user's choice."""
+    """Whether an export's data options apply. A classifier keeps them, and a language model drops them to train on."""
     return stored.export.data is not None and (stored.export.has_head or _is_as_exported(request, stored))
 
 
@@ -116,7 +118,7 @@ def _is_as_exported(request: Request, stored: StoredInputs) -> bool:
 
 
 def _of_checkpoint(request: Request, run: RunRecord) -> Options:
-    """All of its options. Another class gets only those that it needs to use the weights."""
+    """The options from a checkpoint: all of them, or for another class only those needed to use the weights."""
     of_data = _for_evaluation(run, request.data)
     if run.data and request.data and run.data.class_path == class_path(request.data):
         of_data = run.data.init_args
@@ -127,12 +129,12 @@ def _of_checkpoint(request: Request, run: RunRecord) -> Options:
 
 
 def _of_trained_weights(request: Request, run: RunRecord) -> Options:
-    """A module that has been trained or restored is evaluated on the text that it was trained on."""
+    """The options from a trained or restored module, so that it is evaluated on text as it was trained."""
     return {} if trains(request) else _named("data", _for_evaluation(run, request.data))
 
 
 def _of_init_from(request: Request, run: RunRecord) -> Options:
-    """An evaluation takes what the weights need. A new run takes only a tokenizer to which tokens were added."""
+    """The options from `init_from`. Evaluation takes what the weights need, and training only an extended tokenizer."""
     if not trains(request):
         of_model = {k: v for k, v in (run.model.init_args if run.model else {}).items() if k in OF_WEIGHTS}
         return _named("data", _for_evaluation(run, request.data)) | _named("model", of_model)
@@ -140,7 +142,7 @@ def _of_init_from(request: Request, run: RunRecord) -> Options:
 
 
 def _of_export(request: Request, stored: StoredInputs) -> Options:
-    """An evaluation takes all the options of the loss. Training takes only those that say what the head means."""
+    """The options from an export. Evaluation takes all those of the loss, and training those that define the head."""
     export, model = stored.export, request.model
     of_data = {"model_name": stored.model_name} if export.data else {}  # Its tokenizer has its template and tokens.
     if follows_export(request, stored):
@@ -155,7 +157,7 @@ def _of_export(request: Request, stored: StoredInputs) -> Options:
 
 
 def _of_prepared(manifest: Manifest, is_for_other_model: bool) -> Options:
-    """A prepared folder takes the place of a stored run's sources, and of its way to read them."""
+    """The options from a prepared folder, which replace a stored run's sources and its way to read them."""
     model = {} if is_for_other_model else manifest["model"]
     return _named("data", dict.fromkeys(DATA_OPTIONS) | model | manifest["options"])
 
@@ -182,7 +184,7 @@ def _of_trainer(request: Request, stored: StoredInputs) -> Options:
 
 
 def _loss_of_lead(request: Request, comparison: Comparison) -> Options:
-    """A model that was not trained with the comparison's loss is measured with the lead's options for it."""
+    """The loss options of a comparison's lead model, for measuring a model that was not trained with that loss."""
     lead, model = comparison.lead, request.model
     if not (lead.model and is_related(lead, model)):
         return {}
@@ -204,12 +206,14 @@ def _of_comparison(request: Request, stored: StoredInputs, comparison: Compariso
 def reading_options(checkpoints: list[RunRecord], data: Any) -> Options:
     """The options that give a comparison its rows, from the first of the checkpoints that is of this task."""
     found = [run.data.init_args for run in checkpoints if run.data and run.data.class_path == class_path(data)]
-    options = {k: v for k, v in found[0].items() if k in (*_READING, *data.non_scoring_options)} if found else {}
+    options = (
+        {k: v for k, v in found[0].items() if k in (*_TEST_DATA_OPTIONS, *data.non_scoring_options)} if found else {}
+    )
     return options | {"test_data": next(filter(None, (stored.get("test_data") for stored in found)), None)}
 
 
 def scoring_options(run: RunRecord, data: Any) -> Options:
-    """Those of the run's data options that decide what its model is fed, as far as this DataModule class has them."""
+    """The run's data options that decide what its model is fed, as far as this DataModule class has them."""
     if run.data is None or data is None:
         return {}
     stored, options = run.data.init_args, _text_options(run)
@@ -217,13 +221,13 @@ def scoring_options(run: RunRecord, data: Any) -> Options:
         of_task = stored.keys() - {*DataOptions.names(), *data.non_scoring_options}
         options |= {k: v for k, v in stored.items() if k in of_task or k in DataOptions.names("shapes_scores")}
     elif defaults := stored.get("defaults"):
-        read = {k: v for k, v in defaults.items() if k in _IN_EVERY_TASK and k in data.dataset_class.fields}
+        read = {k: v for k, v in defaults.items() if k in _FIELDS_OF_EVERY_TASK and k in data.dataset_class.fields}
         options |= {"defaults": read} if read else {}
     return {name: value for name, value in options.items() if name in parameters_of(data)}
 
 
 def _for_evaluation(run: RunRecord, data: Any) -> Options:
-    """An evaluation also needs the column by which the run's training rows are recognised."""
+    """The `scoring_options`, and `holdout_by`, by which an evaluation recognises the run's training rows."""
     has_column = run.data and data and "holdout_by" in run.data.init_args and is_related(run, data)
     return scoring_options(run, data) | (
         {"holdout_by": run.data.init_args["holdout_by"]} if run.data and has_column else {}
@@ -237,13 +241,13 @@ def _text_options(run: RunRecord) -> Options:
 
 def is_related(run: RunRecord, cls: type) -> bool:
     """Whether the class is one of the run's, extends one or is extended by one, so that options mean the same."""
-    recorded = {recipe.class_path for recipe in (run.model, run.data) if recipe}
+    recorded = {config.class_path for config in (run.model, run.data) if config}
     return class_path(cls) in run.lineage or not recorded.isdisjoint(map(class_path, cls.__mro__))
 
 
 def is_restored(callback: Any) -> bool:
     """Whether a callback's entry in the config is one that a checkpoint may bring back. No other class is trusted."""
-    return isinstance(callback, dict) and bool(_RESTORED.fullmatch(str(callback.get("class_path"))))
+    return isinstance(callback, dict) and bool(_RESTORED_CALLBACKS.fullmatch(str(callback.get("class_path"))))
 
 
 def part_of(settings: Mapping[str, Setting], part: str) -> dict[str, Setting]:

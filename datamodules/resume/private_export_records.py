@@ -19,7 +19,7 @@ _HASHES = ("trained_on", "trained_conversations")
 
 
 def write(fingerprint: str, fields: dict[str, Any]) -> None:
-    """If the same weights have been exported before, the rows of both runs are kept."""
+    """Stores the private fields. If the same weights have been exported before, the rows of both runs are kept."""
     earlier = read(fingerprint)
     hashes = {name: remembered_together(fields.get(name, b""), earlier.get(name, b"")) for name in _HASHES}
     fields = fields | {name: base64.b64encode(value).decode() for name, value in hashes.items()}
@@ -44,5 +44,5 @@ def read(fingerprint: Any) -> dict[str, Any]:
 
 
 def _file(fingerprint: str) -> Path:
-    """`cache_dir` plays no part, because that folder may be shared."""
+    """The path of a private record. It ignores `cache_dir`, because that folder may be shared."""
     return cache_folder(None) / "exports" / f"{fingerprint}.json"

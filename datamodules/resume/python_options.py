@@ -1,4 +1,4 @@
-"""Asks the resolver for the options of a DataModule and a module that a program has already built.
+"""Resolves the options of a DataModule and a module that a Python program has already built.
 
 Options that the program has left unset are filled in, exactly as the command line fills them in.
 """
@@ -17,17 +17,19 @@ from datamodules.text.model_files import ModelFiles
 
 
 class ResolvedOptions(NamedTuple):
+    """The settings that `resolve` gave, with the request and the stored inputs that they came from."""
+
     request: Request
     stored: StoredInputs
     settings: dict[str, Setting]
 
     def changes_for(self, instance: Any, part: str) -> dict[str, Any]:
-        """The new values of the options of the `data` or the `model`. Its attributes that follow them are set."""
+        """The new option values of the `data` or the `model`. Also sets the attributes that follow from them."""
         runs = self.stored.checkpoint, self.stored.trained, self.stored.init_from, self.stored.export
-        recipe = next(filter(None, (getattr(run, part) for run in runs)), None)
-        is_same_class = recipe is not None and recipe.class_path == class_path(type(instance))
+        config = next(filter(None, (getattr(run, part) for run in runs)), None)
+        is_same_class = config is not None and config.class_path == class_path(type(instance))
         settings = part_of(self.settings, part)
-        changes = arguments_of(instance).take(instance, settings, recipe if is_same_class else None)
+        changes = arguments_of(instance).take(instance, settings, config if is_same_class else None)
         for source in {settings[name].source for name in changes if name in settings} - {GIVEN, DEFAULT}:
             taken = [
                 k
@@ -40,7 +42,7 @@ class ResolvedOptions(NamedTuple):
 
 
 def resolve_for(command: str, data: Any, module: Any, checkpoint: RunRecord, trainer: Any) -> ResolvedOptions:
-    """Either object may be None, and the module may be any LightningModule."""
+    """Resolves the options of `data` and `module`. Either may be None, and the module may be any LightningModule."""
     is_ours = isinstance(module, RecordsArguments)
     given = {f"data.{k}": v for k, v in arguments_of(data).chosen(data.hparams).items()} if data else {}
     if is_ours:

@@ -1,4 +1,4 @@
-"""Goes on with a stored run exactly, or refuses with what has changed."""
+"""Resumes a stored run exactly, or refuses and says what has changed."""
 
 import warnings
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Resumption:
     def __init__(self, stored: Progress | None = None) -> None:
         self._stored = stored
         self._identity: StepOrder | None = None
-        self._has_gone_on = False
+        self._has_resumed = False
         self._is_waiting = False
         """Whether Lightning has restored the checkpoint, and training has not yet gone on from it."""
 
@@ -60,7 +60,7 @@ class Resumption:
             data.declare_needs(replace(data.batch_loaders.needs, repads=True))
 
     def begin(self, identity: StepOrder, is_our_change: Callable[[], bool]) -> None:
-        """Records this run's identity, and refuses to continue a stored run that has another through the user's doing.
+        """Records this run's `StepOrder`, and refuses to resume a stored run if the user has changed its step order.
 
         `is_our_change` says whether this release may read the stored run's files differently.
         """
@@ -90,21 +90,21 @@ class Resumption:
         return Progress(self._identity, lightning_internals.position_of(trainer)).as_dict()
 
     def restore(self, trainer: Trainer, name: str) -> None:
-        """Call this while Lightning restores the state of the DataModule class with this name."""
-        if self._stored is None or self._has_gone_on:  # The learning-rate finder restores a checkpoint in mid-run.
+        """Restores the position. Call it while Lightning restores the state of the DataModule class with this name."""
+        if self._stored is None or self._has_resumed:  # The learning-rate finder restores a checkpoint in mid-run.
             self._stored = lightning_internals.record_in_restoration(trainer).progress[name]
         self._is_waiting = True
         self.keep_plan(trainer)
-        lightning_internals.restore_position(trainer, self._stored.position, self._go_on)
+        lightning_internals.restore_position(trainer, self._stored.position, self._resume)
 
-    def _go_on(self) -> Position:
+    def _resume(self) -> Position:
         assert self._stored is not None
-        self._is_waiting, self._has_gone_on = False, True
+        self._is_waiting, self._has_resumed = False, True
         return self._stored.position
 
 
 def _is_hybrid(model: Any) -> bool:
-    """Whether it has the layers of LFM2 or Qwen3.5, for which 0.2.0 padded each flat batch again."""
+    """Whether the model has the layers of LFM2 or Qwen3.5, for which 0.2.0 padded each flat batch again."""
     kinds = (getattr(getattr(part, "config", None), "layer_types", None) or () for part in model.modules())
     return not {"conv", "linear_attention"}.isdisjoint(chain.from_iterable(kinds))
 

@@ -20,7 +20,7 @@ from packlight.errors import PacklightError, first_line
 
 CALLBACKS_KEY = "packlight_callbacks"
 NOTES = "packlight.json"
-"""Our own file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
+"""Packlight's file in an adapter's folder. It has what a whole model keeps in its config, and the base's digest."""
 LOCAL = "(a local path)"
 """What an export's published record has in place of a path."""
 
@@ -37,7 +37,7 @@ class ClassConfig(InitArgs):
         return cls(stored_arguments(instance), derived, class_path=class_path(type(instance)))
 
     def arguments_for(self, cls: type) -> dict[str, Any]:
-        """A class whose constructor does not take one of the `OLD_DEFAULTS` gets that when it joins a run."""
+        """The stored arguments that `cls` takes. Any of the `OLD_DEFAULTS` that it lacks is set when it joins a run."""
         untaken = {*OLD_DEFAULTS["data"], *OLD_DEFAULTS["model"], *REMOVED_OPTIONS} - parameters_of(cls).keys()
         return {name: value for name, value in self.init_args.items() if name not in untaken}
 
@@ -49,10 +49,10 @@ class Origin:
     model: str
     """The digest of the model's files, or its commit on the hub."""
     digest: str
-    """The same, together with the checkpoint `init_from` if there is one."""
+    """The digest of the model's files together with the checkpoint `init_from`, if there is one."""
     init_from: str | None
     base: str = ""
-    """Under LoRA, a digest of the frozen weights and the config. It knows them again in files of another form."""
+    """Under LoRA, a digest of the frozen weights and the config. It recognises them in files of another format."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class WeightsRecord:
     lacks_changes: bool = False
     """Whether frozen weights may have been changed in memory, and were not stored."""
     vision: Any = ""
-    """What it trains of its parts for images, as `tasks.weights.vision` names that."""
+    """Which of the model's vision parts are trained, as `tasks.weights.vision` names them."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """A field is empty where the file does not have it, as in an export or the checkpoint of a user's own module."""
+    """What a checkpoint or an export records of its run.
+
+    A field is empty if the file does not have it, as is common in an export or the checkpoint of a user's own module.
+    """
 
     model: ClassConfig | None = None
     data: ClassConfig | None = None
@@ -142,7 +145,7 @@ class RunRecord:
     """Whether the run was given no data, and so used a bundled sample."""
 
     conventions: Conventions | None = None
-    """They hold for every DataModule that feeds this model."""
+    """The release's conventions, which hold for every DataModule that feeds this model."""
     has_joined_strings: bool = False
     """Whether a training row's prompt and reply were joined with no template."""
     held_out: HeldOut | None = None
@@ -166,7 +169,7 @@ class RunRecord:
     lineage: list[str] = field(default_factory=list)
     """The paths of the classes that the run's model and DataModule extend."""
     fingerprint: str = ""
-    """That of the weights. The private part of the record is kept under it."""
+    """The fingerprint of the weights, under which the private part of the record is kept."""
     lacks: str = ""
     """What an earlier release did not record, in words."""
     has_head: bool = False
@@ -212,7 +215,7 @@ class RunRecord:
 
     def followed_options(self, part: str) -> dict[str, Any]:
         """This run's values of those options of its `model` or its `data` whose defaults have changed."""
-        stored = recipe.init_args if (recipe := getattr(self, part)) else self.old_defaults
+        stored = config.init_args if (config := getattr(self, part)) else self.old_defaults
         return {name: stored[name] for name in OLD_DEFAULTS[part] if name in stored}
 
     def as_dict(self) -> dict[str, Any]:
@@ -229,9 +232,9 @@ def with_training_rows(run: RunRecord, *earlier: RunRecord) -> RunRecord:
     runs = run, *earlier
     return replace(
         run,
-        trained_on=remembered_together(*(own.trained_on for own in runs)),
-        trained_conversations=remembered_together(*(own.trained_conversations for own in runs)),
-        has_unknown_rows=run.has_unknown_rows or any(own.lacks_training_rows for own in earlier),
+        trained_on=remembered_together(*(record.trained_on for record in runs)),
+        trained_conversations=remembered_together(*(record.trained_conversations for record in runs)),
+        has_unknown_rows=run.has_unknown_rows or any(record.lacks_training_rows for record in earlier),
     )
 
 

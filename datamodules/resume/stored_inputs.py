@@ -21,7 +21,7 @@ class Comparison:
     """The two models of `compare`, which must read the same rows in the same way."""
 
     checkpoints: list[RunRecord]
-    """The records of those that are checkpoints, the second model's first."""
+    """The records of the models that are checkpoints, the second model's first."""
     records: list[RunRecord]
     lead: RunRecord
     """The record of the model whose task and loss the comparison uses."""
@@ -96,7 +96,7 @@ def checkpoint_to_use(name: str | Path, is_fit: bool) -> str | None:
     file = checkpoint_file(name)
     if file == str(name) or Path(file).exists():
         return file
-    is_inside_run = all((Path(file).parent.parent / own).exists() for own in ("config.yaml", "metrics.csv"))
+    is_inside_run = all((Path(file).parent.parent / run_file).exists() for run_file in ("config.yaml", "metrics.csv"))
     if is_fit and not is_inside_run:
         return None
     raise PacklightError(f"{name} is no checkpoint, and no run's folder that has a {LAST_FILE}. Name a checkpoint.")

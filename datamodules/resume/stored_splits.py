@@ -19,7 +19,7 @@ _READ_DIFFERENTLY = re.compile(
     | ["'] (tool|function|observation|ipython) \w* \\* ["']
     | (think|thinking|channel) \|? [>\]]"""
 )
-"""The keys, the roles and the marks of rows whose reading changed with format 4. It may also find others."""
+"""Matches the keys, roles and markers of rows whose reading changed with format 4. It may also match other rows."""
 
 
 def held_out_rows(run: RunRecord, splits: Splits, train: Split, holdout: Holdout, key: str) -> Mask | None:
@@ -35,7 +35,7 @@ def held_out_rows(run: RunRecord, splits: Splits, train: Split, holdout: Holdout
         return by_rule(unknown)
     # The rule may choose otherwise among the rows that are left, but the checkpoint knows which it was trained on.
     is_untrained = ~legacy_holdout.seen_rows(train, openings, run.trained_conversations, holdout.by)
-    held = is_untrained & (by_rule(0) | ~_released_overlap(splits, train))
+    held = is_untrained & (by_rule(0) | ~_legacy_overlap(splits, train))
     return held if held[train.used_rows].any() else by_rule(unknown)  # An earlier stage may have had them all.
 
 
@@ -68,11 +68,11 @@ def _has_other_overlap(splits: Splits, train: Split, options: DataOptions) -> bo
     is_dropped = train.account.is_dropped_as(IN_EVALUATION)
     if any(split.account.is_dropped_as(BAD_ROW).any() for split in evaluated) and options.bad_rows == "error":
         return True
-    then = _released_overlap(splits, train)
-    return bool(((then & (train.row_status == 0)) | (is_dropped & ~then)).any())
+    dropped_before = _legacy_overlap(splits, train)
+    return bool(((dropped_before & (train.row_status == 0)) | (is_dropped & ~dropped_before)).any())
 
 
-def _released_overlap(splits: Splits, train: Split) -> Mask:
+def _legacy_overlap(splits: Splits, train: Split) -> Mask:
     if not (evaluated := splits.kept_out_of_training()):
         return np.zeros(len(train.row_status), np.bool_)
     both = [train, *evaluated]
@@ -80,7 +80,7 @@ def _released_overlap(splits: Splits, train: Split) -> Mask:
 
 
 def _openings(splits: Splits, split: Split) -> RowKeys:
-    """Rows that have no key today, such as excluded ones, had no openings either."""
+    """The `legacy_holdout` openings of a split's rows. Rows with no key today, such as excluded ones, had none."""
     openings, counts = splits.other_keys(split, legacy_holdout.openings_of)
     has_key = split.row_prompts != 0
     return openings[np.repeat(has_key, counts)], counts * has_key
