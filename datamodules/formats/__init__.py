@@ -1,1 +1,1 @@
-"""Reads the many shapes and spellings in which rows are published as typed prompts, replies and labels."""
+"""Reads rows, in the many formats and column names that data sets use, as typed prompts, replies and labels."""

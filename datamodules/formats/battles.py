@@ -1,4 +1,4 @@
-"""The shapes in which arena battles are published."""
+"""Reads arena battles: prompts, the responses of two models, and a vote."""
 
 import math
 import re
@@ -19,12 +19,16 @@ _LIST_OF_TURNS = re.compile(r"""\s*\[\s*(["']|null\b).*\]\s*""", re.DOTALL)
 
 
 class Turn(NamedTuple):
+    """One turn of a battle: a prompt, and the responses of models A and B."""
+
     prompt: str
     a: str
     b: str
 
 
 class Battle(NamedTuple):
+    """The turns of an arena battle, and its vote."""
+
     turns: list[Turn]
     winner: list[float]
     """The probabilities that A wins, that B wins, and of a tie. They are NaN if the row was not read as labelled."""
@@ -39,7 +43,7 @@ class Battle(NamedTuple):
 
 
 def read_battle(row: Row, labelled: bool = True) -> Battle:
-    """A row of any shape that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
+    """Reads a row in any format that `ArenaDM` takes. Each turn has a `prompt` and the responses `a` and `b`."""
     with_numbered_responses(row)
     turns = read_turns(row)
     prompts = with_images(row, [turn.prompt for turn in turns], 0)
@@ -53,12 +57,12 @@ def read_turns(row: Row) -> list[Turn]:
     prompts, a, b = read_first_fit(_SHAPES, row)
     for field, responses in (("response_a", a), ("response_b", b)):
         if len(responses) != len(prompts) or not prompts:
-            raise BadRow(field, f"it has {len(responses)} turns for {len(prompts)} prompts. Give each prompt one.")
+            raise BadRow(field, f"it has {len(responses)} turns for {len(prompts)} prompts. Give one per prompt.")
     return [Turn(*texts) for texts in zip(prompts, a, b, strict=True)][: judged_turns(row, len(prompts))]
 
 
 def judged_turns(row: Row, turns: int) -> int:
-    """How many of a battle's turns its vote was cast on. MT-Bench has the whole battle beside each turn's vote."""
+    """Returns how many of a battle's turns its vote covers. MT-Bench stores the whole battle with each turn's vote."""
     if turns < 2 or not isinstance(comparable(row.optional("turn")[1]), Decimal):
         return turns
     if (judged := row.number("turn")) < 1 or judged % 1:
@@ -70,7 +74,7 @@ def judged_turns(row: Row, turns: int) -> int:
     return min(turns, int(judged))
 
 
-def _in_conversations(row: Row) -> list[list[str]]:
+def _from_conversations(row: Row) -> list[list[str]]:
     (prompts, a), (other_prompts, b) = _exchanges(row, "conversation_a"), _exchanges(row, "conversation_b")
     if prompts != other_prompts:
         raise BadRow("conversation_b", "its user turns differ from conversation_a's. Give both the same prompts.")
@@ -81,8 +85,9 @@ def has_prompt_as_messages(row: Row) -> bool:
     return is_conversation(row, "context" if row.peek("prompt") is None else "prompt")
 
 
-def _in_cells(row: Row) -> list[list[str]]:
-    """A plain prompt or response may well look like a JSON list, so the prompt and a response must agree on that."""
+def _from_text_columns(row: Row) -> list[list[str]]:
+    """Reads the prompt and response columns as lists of turns. Plain text may look like a JSON list, so the
+    prompt and a response must agree on being lists."""
     fields = ("prompt", "response_a", "response_b")
     if has_prompt_as_messages(row):
         replies = (as_turns(read_text_or_messages(row, field), "assistant") for field in fields[1:])
@@ -96,7 +101,10 @@ def _in_cells(row: Row) -> list[list[str]]:
     return [_texts(row, f) if in_lists or isinstance(row.get(f), list) else [row.text(f)] for f in fields]
 
 
-_SHAPES = (Shape(_in_conversations, lambda row: row.has("conversation_a", "conversation_b")), Shape(_in_cells))
+_SHAPES = (
+    Shape(_from_conversations, lambda row: row.has("conversation_a", "conversation_b")),
+    Shape(_from_text_columns),
+)
 
 
 def _texts(row: Row, field: str) -> list[str]:
@@ -108,13 +116,13 @@ def _texts(row: Row, field: str) -> list[str]:
 def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
     prompts: list[str] = []
     responses: list[str] = []
-    is_waiting = False
+    follows_tool_result = False
     for message in conversation_in(row, field):
         # A tool's result, and what the assistant makes of it, belong to the response that called the tool.
         if (
             responses
             and len(responses) == len(prompts)
-            and (message.role == "tool" or (is_waiting and message.role == "assistant"))
+            and (message.role == "tool" or (follows_tool_result and message.role == "assistant"))
         ):
             responses[-1] += "\n\n" + message.as_text()
         elif message.role != "assistant" and prompts and len(responses) < len(prompts):
@@ -124,6 +132,6 @@ def _exchanges(row: Row, field: str) -> tuple[list[str], list[str]]:
         elif len(responses) < len(prompts):
             responses.append(message.as_text())
         else:
-            raise BadRow(field, "an assistant turn has no user turn before it.")
-        is_waiting = message.role == "tool"
+            raise BadRow(field, "an assistant turn has no user turn before it. Add the user turn that it answers.")
+        follows_tool_result = message.role == "tool"
     return prompts, responses + [""] * (len(prompts) - len(responses))

@@ -1,6 +1,6 @@
-"""Every name under which data sets keep a field, and the tables of shapes in which readers look for them.
+"""Lists the column names and keys under which data sets store each field, and defines `Shape`, a row format.
 
-In a tuple of names the first that a row has is read, and in a table of shapes the first that fits.
+Order matters: readers use the first name in a tuple that a row has, and the first `Shape` that fits the row.
 """
 
 import re
@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 from datamodules.sources.cell_values import BOOLEANS, column_key
 from datamodules.sources.row import Row
 
-_PLACES = ("url", "urls", "uri", "link", "path", "paths", "file")
+_LOCATION_SUFFIXES = ("url", "urls", "uri", "link", "path", "paths", "file")
 _MEDIA_COLUMN = re.compile(
     r"(image|img|picture|photo|audio|video)s?_?(file_?)?(url|uri|link|path|file|name|src|base64|b64|bytes|\d+)s?|imgs|(picture|photo)s?"
 )
 
 
 class Spellings:
-    """The columns of Packlight's tasks. A tuple's first name is the usual one."""
+    """The column names that Packlight's tasks read, as a tuple for each field. The first name is the usual one."""
 
     # A prompt, and what else belongs to it.
     CONVERSATION = ("messages", "conversations")
     OTHER_CONVERSATION = ("conversation", "contents", "dialog", "chat")
-    """These, and `OTHER_PROMPT`, are read only if the row has no prompt under a more usual name."""
+    """`OTHER_CONVERSATION` and `OTHER_PROMPT` are read only if the row has no prompt under a more usual name."""
     PROMPT = ("prompt", "conversations", "messages", "input")
     OTHER_PROMPT = ("query", *OTHER_CONVERSATION)
     PASSAGES = ("input", "context")
@@ -32,7 +32,12 @@ class Spellings:
     MEDIA = (
         *("images", "image", "audios", "audio", "videos", "video", "img", "img_url", "img_path", "image_base64"),
         "rejected_images",
-        *(f"{kind}{joint}{place}" for kind in ("image", "audio", "video") for joint in ("_", "") for place in _PLACES),
+        *(
+            f"{kind}{joint}{place}"
+            for kind in ("image", "audio", "video")
+            for joint in ("_", "")
+            for place in _LOCATION_SUFFIXES
+        ),
     )
     CONTEXT = (*PASSAGES, "history", *SYSTEM, *TOOLS, "chat_template_kwargs", *MEDIA)
 
@@ -65,7 +70,7 @@ class Spellings:
     WINNER_SHARES = ("winner_model_a", "winner_model_b", "winner_tie")
     BATTLE = ("response_a", "response_b", "conversation_a", "conversation_b", "winner", *WINNER_SHARES)
     SIGNED_PREFERENCE = ("overall_preference", "preference_strength")
-    """Below 0, the first of two numbered responses is the better one."""
+    """A preference below 0 means that the first of two numbered responses is better."""
 
     # What a sampler or a teacher has recorded.
     PROMPT_IDS = ("prompt_ids", "prompt_token_ids")
@@ -82,7 +87,7 @@ class Spellings:
     )
     SAMPLED_MASK = ("completion_mask", "response_mask", "loss_mask")
     STOP = ("stop_reason", "matched_stop", "stop_sequence", "stopping_word")
-    """The stop string or the stop token's id. With no other finish reason beside it, `stop_reason` may be that."""
+    """The stop string or the stop token's id. If no other column has a finish reason, `stop_reason` may hold one."""
     SAMPLED = (*PROMPT_IDS, *SAMPLED_IDS, *SAMPLED_LOGPROBS, *SAMPLED_MASK, "prompt_mask", "temperature", *STOP[1:])
     FINISH_REASON = (
         *("finish_reason", "finish_reasons", "finishreason", "done_reason", "stop_type"),
@@ -126,7 +131,7 @@ class Spellings:
     """What each usual word for yes or no means."""
 
     PROMPT_FIELDS = tuple(dict.fromkeys((*PROMPT, "instruction", *OTHER_PROMPT, *CONTEXT)))
-    """All that a task which takes its prompt from one of our readers has to list in its `fields`."""
+    """The names that a task must list in its `fields` if it reads its prompt with one of Packlight's readers."""
 
 
 _SYNONYMS = (
@@ -143,7 +148,7 @@ def names_media(column: str) -> bool:
 
 
 def synonyms_among(fields: Collection[str]) -> tuple[tuple[str, ...], ...]:
-    """The sets of names that a task with these fields reads as one."""
+    """Returns the groups of names that a task with these fields treats as one field."""
     return tuple(names for names in _SYNONYMS if set(names) <= set(fields))
 
 
@@ -178,7 +183,7 @@ TRAINED_KEYS = (
 )
 UNTRAINED_KEYS = ("masked",)
 UNCLEAR_KEYS = ("mask", "train_detail")
-"""These also say what is trained, but trainers give one opposite meanings, and the other marks characters."""
+"""Keys that are refused: trainers give `mask` opposite meanings, and `train_detail` marks characters, not turns."""
 
 CALL_ROLES = ("function_call", "tool_call")
 ROLES = {
@@ -193,7 +198,7 @@ EXCHANGE_KEYS = {
     "user": ("input", "human", "user", "query", "question"),
     "assistant": ("output", "assistant", "response", "answer"),
 }
-"""An object with no role that holds a question and its answer, as xtuner writes them."""
+"""The keys of an object that has no role and holds a question and its answer, as xtuner writes it."""
 
 # The parts of a message's content. A part's kind is its `type` or, for Gemini and Bedrock, its one key.
 TEXT_KEYS = ("text", "value", "content", "refusal")
@@ -217,15 +222,17 @@ WINNERS = {
     **dict.fromkeys(("b", "modelb", "responseb", "b>a", "b>>a", "a<b", "a<<b"), 1),
     **dict.fromkeys(("tie", "tiebothbad", "bothbad", "bothgood", "draw", "equal", "a=b", "b=a"), 2),
 }
-"""0 for A, 1 for B and 2 for a tie. Spaces, underscores and brackets do not count."""
+"""Each winner label's class: 0 for A, 1 for B and 2 for a tie. Spaces, underscores and brackets are ignored."""
 
 
 class Shape(NamedTuple):
+    """A row format: a function that reads a row, and a test of whether a row has this format."""
+
     read: Callable[..., Any]
     fits: Callable[[Row], object] = lambda row: True
-    """The last shape of a table fits every row, and its reader says what a row of no known shape lacks."""
+    """The default fits every row. It is for a list's last `Shape`, whose reader says what an unknown row lacks."""
 
 
 def read_first_fit(shapes: Sequence[Shape], row: Row, *options: Any) -> Any:
-    """What the reader of the first shape that fits makes of the row and the `options`."""
+    """Reads the row with the first of the `shapes` that fits it, and passes `options` on to that reader."""
     return next(shape for shape in shapes if shape.fits(row)).read(row, *options)

@@ -1,4 +1,4 @@
-"""The shapes in which a prompt and its answer are published: whole conversations, two columns, or Alpaca's three."""
+"""Reads supervised rows: whole conversations, a prompt and a completion, Alpaca's three columns, or plain text."""
 
 from typing import Any, NamedTuple
 
@@ -20,34 +20,36 @@ from datamodules.formats.typed_messages import (
 from datamodules.sources.cell_values import BOOLEANS, TRUTH, as_boolean, column_key, comparable
 from datamodules.sources.row import Row
 
-_PARTS = ("prompt", "instruction", *Spellings.COMPLETION)
+_TEXT_FIELDS = ("prompt", "instruction", *Spellings.COMPLETION)
 MARKED_BAD = "marked_bad"
-_LATER_TURNS = (
+_TOOL_RESULT_IN_REPLY = (
     "its reply goes on with a tool's answer, which would be trained as the model's own words. Give the run as "
     "`messages`. If all of the text is the model's, give the reply as a list of one message."
 )
 _SPEAKERS = ("role", "from", "speaker", "author")
-_Read = tuple[str | list[Message] | None, str | list[Message], Tools, PromptText]
+_DialogueFields = tuple[str | list[Message] | None, str | list[Message], Tools, PromptText]
 """The fields of a `Dialogue`, with typed messages."""
 _THUMBS = (*Spellings.THUMB, *Spellings.OTHER_THUMB)
 
 
 class Dialogue(NamedTuple):
+    """A supervised example: a prompt, its completion, and any tools."""
+
     prompt: str | list[MessageDict] | None
     """What comes before the first reply. It is a list of messages whenever `completion` is one, and None for a row of
     plain text, which is then the completion."""
     completion: Any
-    """One reply as a string or, if it is unfinished, as a message. Or the turns from the first reply on."""
+    """One reply as a string or, if it is unfinished, as a message. Or all the turns from the first reply on."""
     tools: Tools
     prompt_text: str
     """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
 
 
 def read_dialogue(row: Row, labelled: bool = True, drops_bad_replies: bool = True) -> Dialogue:
-    """A row of any shape that `SupervisedDM` takes.
+    """Reads a row in any format that `SupervisedDM` takes.
 
-    If it is not `labelled`, the completion is empty, and the prompt is everything before a conversation's last reply.
-    A task that does not imitate its replies has no reason to drop those that are marked bad.
+    Without `labelled`, the completion is empty, and the prompt is everything before a conversation's last reply.
+    `drops_bad_replies` drops a row whose reply is marked bad. Turn it off for a task that does not imitate replies.
     """
     if labelled and drops_bad_replies:
         drop_if_marked_bad(row)
@@ -58,7 +60,7 @@ def read_dialogue(row: Row, labelled: bool = True, drops_bad_replies: bool = Tru
                 "messages", "a call's arguments are not valid JSON. Mend them, or give its turn a weight of 0."
             )
     if isinstance(completion, str) and prompt and message_reader.has_decoded_turn(completion):
-        row.doubt(_LATER_TURNS)
+        row.doubt(_TOOL_RESULT_IN_REPLY)
     if prompt is not None:
         completion = with_end(row, completion)
         if replies := as_turns(completion, "assistant"):
@@ -66,7 +68,7 @@ def read_dialogue(row: Row, labelled: bool = True, drops_bad_replies: bool = Tru
     return Dialogue(as_dicts(prompt), as_dicts(completion), tools, prompt_text)
 
 
-def _plain_text(row: Row, labelled: bool) -> _Read:
+def _plain_text(row: Row, labelled: bool) -> _DialogueFields:
     if not row.maps("text") and row.mentions(*_SPEAKERS) and column_key(str(row.peek(*_SPEAKERS))[:40]) in ROLES:
         raise BadRow(
             "text",
@@ -79,17 +81,17 @@ def _plain_text(row: Row, labelled: bool) -> _Read:
 
 
 def _is_plain_text(row: Row) -> bool:
-    is_there = row.has("text") or (row.is_from_table and row.has_column("text") and not row.mentions(*_PARTS))
-    return is_there and (row.maps("text") or not (has_prompt(row) or row.has(*Spellings.COMPLETION)))
+    has_text = row.has("text") or (row.is_from_table and row.has_column("text") and not row.mentions(*_TEXT_FIELDS))
+    return has_text and (row.maps("text") or not (has_prompt(row) or row.has(*Spellings.COMPLETION)))
 
 
 def _is_conversation(row: Row) -> bool:
     if row.has(*Spellings.CONVERSATION):
-        return row.peek(*_PARTS) is None or not row.maps(*_PARTS)
-    return row.peek(*_PARTS) is None and not row.has("query", "input")
+        return row.peek(*_TEXT_FIELDS) is None or not row.maps(*_TEXT_FIELDS)
+    return row.peek(*_TEXT_FIELDS) is None and not row.has("query", "input")
 
 
-def _conversation(row: Row, labelled: bool) -> _Read:
+def _conversation(row: Row, labelled: bool) -> _DialogueFields:
     whole, tools, _ = in_context(row, read_conversation(row))
     prompt = turns = as_turns(whole, "user")
     completion: list[Message] = []
@@ -107,7 +109,7 @@ def _conversation(row: Row, labelled: bool) -> _Read:
     return prompt, completion, tools, PromptText(plain_text(prompt), turns, tools=tools)
 
 
-def _prompt_and_completion(row: Row, labelled: bool) -> _Read:
+def _prompt_and_completion(row: Row, labelled: bool) -> _DialogueFields:
     is_in_input = row.peek("prompt") is None and row.has("input") and not row.has("query")
     given = read_prompt_field(row, "input" if is_in_input else "prompt")
     if isinstance(given, list):
@@ -136,12 +138,12 @@ def read_conversation(row: Row) -> list[Message]:
 
 
 def drop_if_marked_bad(row: Row) -> None:
-    """For a task that imitates its replies: raises `DropRow` if a thumb is down.
+    """Raises `DropRow` if the row's reply has a thumbs-down label. Call it in a task that imitates its replies.
 
     A label such as 0 or "bad" may be a thumb or a class, so a file that has no other kind is refused as ambiguous.
     """
     for field in filter(row.has, _THUMBS) if row.mentions(*_THUMBS) else ():
-        is_text = any(row.maps(part) and row.column_of(part) == row.column_of(field) for part in _PARTS)
+        is_text = any(row.maps(part) and row.column_of(part) == row.column_of(field) for part in _TEXT_FIELDS)
         if is_text or (field != "kto_tag" and row.maps("kto_tag")):
             continue
         spelled = column_key(str(row.peek_label(field))[:20])

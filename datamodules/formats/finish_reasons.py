@@ -1,4 +1,4 @@
-"""Why an answer ended, as a sampler records it: a finish reason, and any stop string or stop token."""
+"""Reads why a generated answer ended: its finish reason, and any stop string or stop token."""
 
 import json
 import re
@@ -12,28 +12,28 @@ from datamodules.sources.row import Row
 
 _IS_CUT_OFF = {word.replace("_", ""): word in CUT_OFF for word in (*FINISHED, *CUT_OFF)}
 _WORDS = re.compile(r"[^\W\d_][\w.-]*|\w\S*( +\S+)+(?<!:)")
-"""What could be a finish reason or a remark. A stop string such as `</answer>` or `Observation:` is neither."""
+"""Matches text that could be a finish reason or a remark, but not a stop string like `</answer>` or `Observation:`."""
 _NULLS = ("none", "null", "nan")
 
 
 class Stop(NamedTuple):
-    """What a row says of the place where its sampler stopped."""
+    """What a row records about where generation stopped."""
 
     at: str = ""
     """The stop string, or the digits of the stop token's id."""
     has_finished: bool = False
     """Whether a finish reason says that the answer came to its end."""
     may_be_reason: bool = False
-    """Whether `at` is an unknown finish reason unless the answer's ids spell it."""
+    """Whether `at` may be an unknown finish reason. It is a stop string only if the answer's tokens spell it."""
 
 
 def unfinished_field(row: Row) -> str:
-    """The field that says whether the row's answers were cut off, or "" if it has none."""
+    """Returns the field that says whether the row's answers were cut off, or "" if the row has none."""
     if not row.mentions(*Spellings.UNFINISHED):
         return ""
     # In Packlight's own output, `truncated` says that max_length has cut the row.
-    is_theirs = row.maps("truncated") or not row.has_column("row")
-    present = [field for field in Spellings.UNFINISHED if row.has(field) and (field != "truncated" or is_theirs)]
+    is_user_column = row.maps("truncated") or not row.has_column("row")
+    present = [field for field in Spellings.UNFINISHED if row.has(field) and (field != "truncated" or is_user_column)]
     return row.locate(*present)[0] if present else ""
 
 
@@ -47,7 +47,7 @@ def is_listed(row: Row, field: str) -> bool:
 
 
 def is_cut_off(row: Row, field: str, cell: Any) -> bool:
-    """What one answer's entry in the `unfinished_field` means. An unknown finish reason makes a bad row."""
+    """Whether an answer's entry in the `unfinished_field` says it was cut off. An unknown reason raises `BadRow`."""
     reason = _reason(row, field, cell)
     if (meaning := meaning_of(reason)) is not None:
         return meaning
@@ -73,7 +73,7 @@ def unknown_reason(field: str, reason: Any) -> BadRow:
 
 
 def read_stops(row: Row, count: int) -> list[Stop]:
-    """A `Stop` for each of so many samples."""
+    """Returns a `Stop` for each of the row's `count` samples."""
     with row.peeking():
         field = unfinished_field(row)
         reasons = _entries(row, field, count) if field in Spellings.FINISH_REASON else [None] * count
@@ -83,9 +83,9 @@ def read_stops(row: Row, count: int) -> list[Stop]:
         meaning = meaning_of(_reason(row, field, cell))
         given = [cell.get("matched")] if isinstance(cell, dict) else []
         given += [entries[number] for entries in named]
-        at = next((_spelled(stop) for stop in given if stop not in (None, "")), "")
-        if field == "stop_reason" and meaning is not None and at == cell:  # It is a finish reason, such as `end_turn`.
-            at = next((_spelled(stop) for stop in given if stop not in (None, "", cell)), "")
+        at = next((_stop_as_text(stop) for stop in given if stop not in (None, "")), "")
+        if field == "stop_reason" and meaning is not None and at == cell:  # A finish reason, such as `end_turn`.
+            at = next((_stop_as_text(stop) for stop in given if stop not in (None, "", cell)), "")
         is_word = bool(_WORDS.fullmatch(at)) and at.lower() not in _NULLS
         stops.append(Stop(at, meaning is False, field == "stop_reason" and at == cell and is_word))
     return stops
@@ -96,13 +96,13 @@ def _entries(row: Row, field: str, count: int) -> list[Any]:
     return entries if len(entries) == count else [None] * count
 
 
-def _spelled(stop: Any) -> str:
-    """A table with empty cells may have written a token's id as `2.0`."""
+def _stop_as_text(stop: Any) -> str:
+    """Returns a stop string or token id as text. A table with empty cells may have written the id 2 as `2.0`."""
     return str(stop).removesuffix(".0") if NUMBER.fullmatch(str(stop)) else str(stop)
 
 
 def _reason(row: Row, field: str, cell: Any) -> Any:
-    """SGLang gives an object. `relabel` holds for its `type` too."""
+    """Returns the finish reason in a cell. SGLang gives an object, and `relabel` applies to its `type` too."""
     if not isinstance(cell, dict) or "type" not in cell:
         return cell
     return row.within(field, {field: cell["type"]}).get(field)

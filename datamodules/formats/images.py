@@ -13,13 +13,13 @@ from datamodules.sources.row import Row
 from packlight.errors import first_line
 
 TEXT_ONLY = "This model or task takes text only, and no model takes video or audio."
-UNPLACED, _WRITTEN = MARK * 2, "<image>"
-_PLACES = re.compile(f"{UNPLACED}|{_WRITTEN}")
+UNPLACED, _IMAGE_TAG = MARK * 2, "<image>"
+_PLACEHOLDER = re.compile(f"{UNPLACED}|{_IMAGE_TAG}")
 _SOURCES = ("bytes", "image", "image_url", "url", "path", "source")
 
 
 def read_image(row: Row, field: str, value: Any) -> str:
-    """The marker of a path, a `data:` URL or an object that holds one. An object that holds none gives `UNPLACED`."""
+    """Returns the marker for a path, a `data:` URL or an object with either. Any other object gives `UNPLACED`."""
     while isinstance(value, dict):
         if value.get("type") == "base64":
             value = f"data:;base64,{value.get('data')}"
@@ -51,27 +51,28 @@ def unreadable(field: str, location: str, error: Exception) -> BadRow:
 
 
 def with_images(row: Row, texts: list[str], first_request: int) -> list[str]:
-    """The texts with the column's images where they say `<image>`, or have an image part that holds none.
+    """Returns the texts with the row's images in place of each placeholder: `<image>`, or an empty image part.
 
-    If they have no such place, the images go before the text with the index `first_request`.
+    If there is no placeholder, the images go before the text with the index `first_request`.
     """
     if row.rules.images == "refuse":
         return texts
-    field, markers = _column(row, "images", "image")
-    places = sum(len(_PLACES.findall(text)) for text in texts)
-    own = [match[0] for text in texts for match in MARKER.finditer(text) if match[1]]
-    if not places and (own == markers or not markers):  # The parts may hold the same images as the column.
+    field, markers = _column_markers(row, "images", "image")
+    places = sum(len(_PLACEHOLDER.findall(text)) for text in texts)
+    inline_markers = [match[0] for text in texts for match in MARKER.finditer(text) if match[1]]
+    if not places and (inline_markers == markers or not markers):  # The parts may hold the same images as the column.
         return texts
     if not markers and not (row.has_column("images") or row.has_column("image") or UNPLACED in "".join(texts)):
         return texts  # In a file with no images, `<image>` is text.
-    if not places and not own:
+    if not places and not inline_markers:
         return [("".join(markers) if at == first_request else "") + text for at, text in enumerate(texts)]
     if places != len(markers):
         raise BadRow(
-            field, f"it has {len(markers)} images, and the prompt has {places} places for them. Give each one."
+            field,
+            f"it has {len(markers)} images, and the prompt has {places} places for them. Give one `<image>` per image.",
         )
     remaining = iter(markers)
-    return [_PLACES.sub(lambda _: next(remaining), text) for text in texts]
+    return [_PLACEHOLDER.sub(lambda _: next(remaining), text) for text in texts]
 
 
 def prompt_with_images(row: Row, prompt: str | list[Message]) -> str | list[Message]:
@@ -80,7 +81,7 @@ def prompt_with_images(row: Row, prompt: str | list[Message]) -> str | list[Mess
     turns = as_turns(prompt, "user")
     asking = [at for at, turn in enumerate(turns) if turn.role != "assistant"]
     first = next((number for number, at in enumerate(asking) if turns[at].role == "user"), None)
-    if first is None and _column(row, "images", "image")[1]:
+    if first is None and _column_markers(row, "images", "image")[1]:
         raise BadRow("images", "the row has no user turn to put its images in.")
     texts = dict(zip(asking, with_images(row, [turns[at].text for at in asking], first or 0), strict=True))
     if isinstance(prompt, str):
@@ -91,29 +92,32 @@ def prompt_with_images(row: Row, prompt: str | list[Message]) -> str | list[Mess
 
 
 def with_other_images(row: Row, field: str, prompt: str | list[MessageDict]) -> str | list[MessageDict]:
-    """The prompt with the images of this field in place of its own, or as it is if the field has none."""
+    """Returns the prompt with its images replaced by those in `field`, or unchanged if that field has none."""
     if not row.has(field) or not holds_value(row.get(field)):
         return prompt
     if row.rules.images == "refuse":
         raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
-    markers, turns = _column(row, field)[1], as_turns(as_typed(prompt), "user")
+    markers, turns = _column_markers(row, field)[1], as_turns(as_typed(prompt), "user")
     if (count := sum(len(MARKER.findall(turn.text)) for turn in turns)) != len(markers):
-        raise BadRow(field, f"it has {len(markers)} images, and the prompt has {count} places for them. Give each one.")
+        raise BadRow(
+            field,
+            f"it has {len(markers)} images, and the prompt has {count} places for them. Give one `<image>` per image.",
+        )
     turns = [turn.with_text(MARKER.sub(lambda _: markers.pop(0), turn.text)) for turn in turns]
     return turns[0].text if isinstance(prompt, str) else as_dicts(turns)
 
 
 def as_written(prompt: Any) -> tuple[Any, list[str]]:
-    """A prompt with `<image>` at each marker, and where those images are. A row with both is read as that prompt."""
+    """Returns the prompt with `<image>` at each marker, and the images' locations. `with_images` reverses this."""
     turns = as_turns(as_typed(prompt), "user")
     locations = [image_files.location_of(key) or "" for turn in turns for key in image_files.keys_in_text(turn.text)]
     if not locations:
         return prompt, []
-    turns = [turn.with_text(MARKER.sub(_WRITTEN, turn.text)) for turn in turns]
+    turns = [turn.with_text(MARKER.sub(_IMAGE_TAG, turn.text)) for turn in turns]
     return turns[0].text if isinstance(prompt, str) else as_dicts(turns), locations
 
 
-def _column(row: Row, *fields: str) -> tuple[str, list[str]]:
+def _column_markers(row: Row, *fields: str) -> tuple[str, list[str]]:
     field, value = row.optional(*fields)
     if value is None:
         return field, []

@@ -1,4 +1,4 @@
-"""What stands inside a conversation besides plain text: parts of content, tool calls, their results, and tools."""
+"""Reads the parts of a conversation other than plain text: content parts, tool calls, tool results and tools."""
 
 import json
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ from datamodules.sources.row import Row
 
 Tools = list[dict[str, Any]] | None
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_LINKS = (column_names.TOOL_NAME_KEYS, (*column_names.RESULT_ID_KEYS, "id"))
+_NAME_AND_ID_KEYS = (column_names.TOOL_NAME_KEYS, (*column_names.RESULT_ID_KEYS, "id"))
 
 
 class Keys:
-    """An object inside a field. Keys are taken out as they are read, and `finish` reports those that are left."""
+    """A JSON object inside a field. Keys are removed as they are read, and `finish` reports the rest as unread."""
 
     def __init__(self, row: Row, name: str, value: Any) -> None:
         value = row.parse(value, name) if isinstance(value, str) else value
@@ -28,7 +28,7 @@ class Keys:
         self.left = {column_key(key): item for key, item in value.items()}
 
     def take(self, *keys: str) -> Any:
-        """The first of the keys that holds a value, or else the first that is not null."""
+        """Removes and returns the value of the first key that is not empty, or else of the first that is not null."""
         present = [key for key in dict.fromkeys(keys) if self.left.get(key) is not None]
         filled = [key for key in present if holds_value(self.left[key])]
         if not present:
@@ -39,7 +39,7 @@ class Keys:
         return value
 
     def unread(self, *meaningless: str) -> list[str]:
-        """The keys that hold a value and have not been taken, as the object spells them."""
+        """Returns the keys that hold a value and have not been taken, as the object spells them."""
         filled = (key for key in self.given if holds_value(self.left.get(column_key(key))))
         return [key for key in filled if column_key(key) not in meaningless]
 
@@ -47,7 +47,7 @@ class Keys:
         return self.row.ignores(self.column_name(key))
 
     def column_name(self, key: str) -> str:
-        """What `columns` calls one of the keys, such as `messages.weight`."""
+        """Returns a key's name in the `columns` option, such as `messages.weight`."""
         return f"{self.row.column_of(self.name.partition('[')[0])}.{key}".lstrip(".")
 
     def finish(self, *meaningless: str) -> None:
@@ -57,6 +57,8 @@ class Keys:
 
 @dataclass
 class Content:
+    """A message's content, sorted into text, reasoning, tool calls and tool results."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -83,7 +85,7 @@ def read_call(row: Row, name: str, value: Any) -> ToolCall:
     if not isinstance(called, str):
         raise BadRow(name, f"a tool call needs a 'name', found {brief(function.given)}.")
     arguments = function.take(*column_names.ARGUMENT_KEYS) or (function is not call and call.take("arguments"))
-    identity = call.take(*column_names.CALL_ID_KEYS)
+    call_id = call.take(*column_names.CALL_ID_KEYS)
     for keys in (call, function):
         keys.finish("type", "index")
     try:
@@ -93,19 +95,19 @@ def read_call(row: Row, name: str, value: Any) -> ToolCall:
             raise
         row.note("malformed_call_kept_as_written")
         arguments = {UNPARSED: arguments}
-    return ToolCall(called, arguments, identity or None)
+    return ToolCall(called, arguments, call_id or None)
 
 
 def read_result(result: Keys) -> Message:
-    """A tool's result that stands inside another message."""
+    """Reads a tool result that is nested in another message."""
     row, name = result.row, result.name
     text = result_text(row, name, result.take(*column_names.RESULT_KEYS))
-    tool, call_id = (row.as_text(name, result.take(*keys) or "") for keys in _LINKS)
+    tool, call_id = (row.as_text(name, result.take(*keys) or "") for keys in _NAME_AND_ID_KEYS)
     return Message.of("tool", text, call_id=call_id or None, name=tool)
 
 
 def result_text(row: Row, name: str, value: Any) -> str:
-    """A tool's result, which may be text, parts of text, or any JSON."""
+    """Returns the text of a tool result, which may be a string, a list of text parts, or any JSON."""
     items = value if isinstance(value, list) else []
     if items and all(isinstance(item, dict) and item.keys() == {"json"} for item in items):
         return "\n".join(json.dumps(item["json"], ensure_ascii=False) for item in items)
@@ -116,7 +118,7 @@ def result_text(row: Row, name: str, value: Any) -> str:
 
 
 def _is_part(item: Any) -> bool:
-    """A part of content names its kind, as its `type` or as its one key. Any other object is the tool's own data."""
+    """Whether an item is a content part, which names its kind as its `type` or only key, and not a tool's data."""
     if not isinstance(item, dict) or not (kind := str(item.get("type") or (len(item) == 1 and next(iter(item))))):
         return False
     return column_names.PART_KINDS.get(kind) == "text" or kind.removeprefix("input_").startswith(

@@ -1,4 +1,4 @@
-"""Reads the common spellings of conversations as typed messages."""
+"""Reads conversations, in all their common formats, as typed messages."""
 
 import re
 from contextlib import suppress
@@ -35,7 +35,7 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 def read_messages(row: Row, *fields: str) -> list[MessageDict]:
-    """Reads a field that must hold a conversation, in any of the usual spellings."""
+    """Reads a field that must hold a conversation, in any of the common formats."""
     return as_dicts(conversation_in(row, *fields))
 
 
@@ -45,18 +45,18 @@ def conversation_in(row: Row, *fields: str) -> list[Message]:
 
 
 def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
-    """A field that holds a string, one message or a conversation."""
+    """Reads a field that holds a string, one message or a conversation."""
     field, value = row.require(*fields)
     is_sample = row.rules.takes_strings_as_text and field == "completion"
     if isinstance(value, str) and not is_sample and (match := _MESSAGES_AS_TEXT.match(value)):
         # A reply may itself be JSON. So, outside a table, only a valid list of messages counts as a conversation.
-        is_printed = match[2] == "'" and _MESSAGE_BODY.search(value) and _MESSAGE_ROLE.search(value)
-        is_meant = is_printed or (
+        is_python_repr = match[2] == "'" and _MESSAGE_BODY.search(value) and _MESSAGE_ROLE.search(value)
+        must_be_messages = is_python_repr or (
             row.is_from_table and match[3] in _FIRST_KEYS and (match[1] or _MESSAGE_BODY.search(value))
         )
-        with suppress(*() if is_meant else (BadRow,)):
+        with suppress(*() if must_be_messages else (BadRow,)):
             parsed = row.parse(value, field)
-            is_conversation = is_meant or (
+            is_conversation = must_be_messages or (
                 match[1] and _MESSAGE_ROLE.search(value.lower()) and as_messages(row, field, parsed)
             )
             value = parsed if is_conversation else value
@@ -71,7 +71,7 @@ def read_text_or_messages(row: Row, *fields: str) -> str | list[Message]:
 
 
 def parse_transcript(text: str) -> list[Message]:
-    """The turns of an hh-rlhf transcript. For any other text the list is empty."""
+    """Returns the turns of an hh-rlhf transcript, or an empty list for any other text."""
     before, *turns = _TRANSCRIPT_TURN.split("\n\n" + text.lstrip())
     if before or "Assistant" not in turns[::2]:
         return []
@@ -80,7 +80,7 @@ def parse_transcript(text: str) -> list[Message]:
 
 
 def is_decoded_chat(text: str) -> bool:
-    """Whether this is a templated prompt that was decoded without its control tokens, as in dumps of rollouts."""
+    """Whether the text is a templated prompt that was decoded without special tokens, as in dumps of rollouts."""
     return text.startswith(_DECODED_STARTS) and bool(_DECODED_END.search(text, max(0, len(text) - 60)))
 
 
@@ -129,8 +129,8 @@ def as_messages(row: Row, field: str, items: list[Any]) -> list[Message]:
             at = min(count, len(messages) - 1)
             if (reply := messages[at]).role != "assistant":
                 break
-            own = reply.reasoning.text if reply.reasoning else ""
-            messages[at], reasoning = reply.with_reasoning(Reasoning(_paragraphs(own, reasoning))), ""
+            existing = reply.reasoning.text if reply.reasoning else ""
+            messages[at], reasoning = reply.with_reasoning(Reasoning(_paragraphs(existing, reasoning))), ""
     if reasoning:
         raise BadRow(field, "it has reasoning that no reply follows. Add the reply, or remove that reasoning.")
     return in_call_order(messages, field)
@@ -141,7 +141,7 @@ def _paragraphs(*texts: str) -> str:
 
 
 def _reasoning_item(keys: Keys) -> str | None:
-    """The text of an item that is only the next reply's reasoning, as in OpenAI's Responses API and in Harmony."""
+    """Returns the text of an item that holds only the next reply's reasoning (OpenAI's Responses API, Harmony)."""
     is_analysis = column_key(str(keys.left.get("channel"))) == "analysis" and _speaker(keys.left) == "assistant"
     if is_analysis and not _recipient(keys) and not any(map(keys.left.get, column_names.CALL_KEYS)):
         parts = keys.take(*column_names.CONTENT_KEYS)
@@ -161,7 +161,7 @@ def _speaker(cells: dict[str, Any]) -> str | None:
 
 
 def _recipient(keys: Keys) -> str:
-    """The tool to which a message in Harmony is addressed, which makes the message a call."""
+    """Returns the tool that a Harmony message is addressed to, which makes the message a call, or else ""."""
     recipient = keys.left.get("recipient")
     is_tool = "channel" in keys.left and isinstance(recipient, str) and recipient not in ("all", "user", "assistant")
     return str(recipient).removeprefix("functions.") if is_tool else ""
@@ -188,9 +188,9 @@ def _add_exchange(messages: list[Message], keys: Keys) -> bool:
 
 
 def _add_message(messages: list[Message], keys: Keys) -> None:
-    """Adds an object's turn, and any results that stand inside it."""
+    """Adds an object's turn to `messages`, with any tool results that are nested in it."""
     speaker = _take_speaker(keys)
-    role, recipient, responses = column_names.ROLES[speaker], _recipient(keys), _responses(keys)
+    role, recipient, responses = column_names.ROLES[speaker], _recipient(keys), _nested_tool_results(keys)
     content = _content(keys, speaker, may_be_empty=bool(responses))
     if role == "assistant" and recipient:
         content.calls.append(read_call(keys.row, keys.name, {"name": recipient, "arguments": content.text}))
@@ -227,7 +227,7 @@ def _take_speaker(keys: Keys) -> str:
 
 
 def _message(keys: Keys, role: str, content: Content, earlier: list[Message]) -> Message:
-    """The content, with what the object's other keys say of it."""
+    """Builds a message from the content and the object's other keys, such as its name and weight."""
 
     def text(*names: str) -> str:
         return keys.row.as_text(keys.name, keys.take(*names) or "")
@@ -236,14 +236,14 @@ def _message(keys: Keys, role: str, content: Content, earlier: list[Message]) ->
     if role == "assistant":
         marks = {"weight": int(_is_trained(keys)), "unfinished": _is_cut_off(keys), "name": text("name")}
         return Message.of(role, content.text, reasoning, content.calls, **marks)
-    # Only a flag that asks for such a turn to be trained is worth a report.
+    # Only replies are trained. On other turns, a flag is reported as unread only if it asks for training.
     keys.left = {key: value for key, value in keys.left.items() if key not in column_names.TRAINED_KEYS or value}
     if role != "tool":
         return Message.of(role, content.text, reasoning, content.calls, name=text("name"))
     call_id, name = text(*column_names.RESULT_ID_KEYS), text(*column_names.TOOL_NAME_KEYS).removeprefix("functions.")
-    if not call_id and (own := keys.left.get("id")):  # That may also be the message's own id.
+    if not call_id and (given_id := keys.left.get("id")):  # `id` may name the call, or the message itself.
         calls = next((turn.calls for turn in reversed(earlier) if turn.calls), ())
-        call_id = text("id") if any(call.id == own for call in calls) else ""
+        call_id = text("id") if any(call.id == given_id for call in calls) else ""
     return Message.of(role, content.text, reasoning, content.calls, call_id or None, name=name)
 
 
@@ -260,14 +260,18 @@ def _with_later_call(turn: Message, call: Message, keys: Keys) -> Message:
         keys.given.get(key) is not None for key in (*column_names.TRAINED_KEYS, *column_names.UNTRAINED_KEYS)
     )
     if has_flag and call.weight != turn.weight:
-        raise BadRow(keys.name, "this call is in one turn with the message before it, and only one of them is trained.")
-    thoughts = _paragraphs(*(own.reasoning.text for own in (turn, call) if own.reasoning))
+        raise BadRow(
+            keys.name,
+            "this call is in one turn with the message before it, and only one of them is trained. "
+            "Give both the same weight.",
+        )
+    thoughts = _paragraphs(*(message.reasoning.text for message in (turn, call) if message.reasoning))
     turn = turn.with_calls([*turn.calls, *call.calls]).with_text(_paragraphs(turn.text, call.text))
     return turn.with_reasoning(Reasoning(thoughts) if thoughts else None)
 
 
-def _responses(keys: Keys) -> list[Message]:
-    """Gemma 4 keeps results inside the turn that made the calls, or inside the next."""
+def _nested_tool_results(keys: Keys) -> list[Message]:
+    """Reads nested tool results. Gemma 4 keeps them in the turn that made the calls, or in the next turn."""
     given = keys.take(*column_names.RESPONSE_KEYS) or []
     given = keys.row.parse(given, keys.name) if isinstance(given, str) else given
     results = []
@@ -281,7 +285,7 @@ def _responses(keys: Keys) -> list[Message]:
 
 
 def _check_no_call_is_hidden(keys: Keys) -> None:
-    """An empty reply beside keys that no reader knows is most likely a call in a spelling of its own."""
+    """Refuses an empty reply that has unknown keys, since they most likely hold a tool call in an unknown format."""
     known = (*Spellings.UNFINISHED, *Spellings.SAMPLED)
     if unknown := [key for key in keys.unread(*known) if not keys.is_ignored(key)]:
         ignoring = ", ".join(f"{keys.column_name(key)}: null" for key in unknown[:10])

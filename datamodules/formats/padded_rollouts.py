@@ -20,7 +20,7 @@ _TENSORS = {
 
 
 def remove_padding(row: Row) -> None:
-    """Gives the row the usual fields, without the places that its `attention_mask` leaves out."""
+    """Gives the row the usual rollout fields, without the positions that its `attention_mask` masks out."""
     if not row.mentions(*_COLUMNS) or not any(_holds_numbers(parsed(row, column)) for column in _COLUMNS):
         return
     columns = {
@@ -32,7 +32,7 @@ def remove_padding(row: Row) -> None:
         return
     counts = {len(value) for value in given.values() if isinstance(value[0], list)}
     if len(counts) > 1:
-        raise BadRow("responses", "the batch's tensors differ in their number of rows. Give each one for each answer.")
+        raise BadRow("responses", "the batch's tensors differ in their number of rows. Give one row per answer.")
     samples = [
         _unpadded({field: value[at] if isinstance(value[0], list) else value for field, value in given.items()})
         for at in range(max(counts, default=1))
@@ -55,7 +55,7 @@ def remove_padding(row: Row) -> None:
 
 
 def _holds_numbers(value: Any) -> bool:
-    """Whether this is a tensor of one or two dimensions. A log-prob may be null."""
+    """Whether the value is a tensor of one or two dimensions, as lists. A log-prob may be null."""
     if not isinstance(value, list) or not value:
         return False
     rows = value if isinstance(value[0], list) else [value]
@@ -89,6 +89,6 @@ def _prompt_and_answer(given: dict[str, list[Any]]) -> tuple[list[Any], list[Any
     if answer:
         return without_answer(whole, answer), answer
     mask = given["completion_mask"]
-    first_drawn = next((at for at, is_drawn in enumerate(mask) if is_drawn), 0)
-    start = len(prompt) if prompt else len(whole) - len(mask) or first_drawn
+    first_sampled = next((at for at, is_sampled in enumerate(mask) if is_sampled), 0)
+    start = len(prompt) if prompt else len(whole) - len(mask) or first_sampled
     return whole[:start], whole[start:]

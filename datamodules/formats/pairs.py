@@ -1,4 +1,4 @@
-"""The shapes in which a prompt and several replies to it are published, such as a chosen and a rejected one."""
+"""Reads rows that have a prompt and several replies to it, such as a chosen and a rejected one."""
 
 import re
 from itertools import islice
@@ -19,7 +19,7 @@ from datamodules.sources.row import Row
 Reply = str | Message | list[Message]
 """One reply, as a string or a message. A list is a trajectory: several turns, from a reply to the last reply."""
 Side = str | list[Message]
-"""A reply as a row has it, which may be a whole conversation or transcript."""
+"""One side of a comparison as the row stores it: a reply, or a whole conversation or transcript."""
 
 _LISTS_IN_CELLS = (
     "its chosen and its rejected are lists, as in all rows. If they list several replies, read them with --data "
@@ -35,6 +35,8 @@ PromptAndReplies = tuple[str | list[Message], list[Reply]]
 
 
 class Pair(NamedTuple):
+    """A preference pair: a prompt, its chosen and rejected replies, and any tools."""
+
     prompt: str | list[MessageDict]
     replies: list[str | MessageDict | list[MessageDict]]
     """The chosen reply, then the rejected one. If one is a trajectory, both are, and the prompt is a list too."""
@@ -44,7 +46,7 @@ class Pair(NamedTuple):
 
 
 def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
-    """A row of any shape that `PreferenceDM` takes. With `verbatim`, a transcript stays text and is not parsed.
+    """Reads a row in any format that `PreferenceDM` takes. With `verbatim`, a transcript stays unparsed text.
 
     Two responses and a winner make a pair too. If the row is `labelled`, a tie raises `DropRow`.
     """
@@ -66,19 +68,21 @@ def present_sides(row: Row) -> dict[str, Side]:
 
 
 def sides_of_group(row: Row, as_lists: bool = False) -> tuple[dict[str, Side], list[float]]:
-    """All chosen replies and then all rejected ones, with their scores. `as_lists` takes a table's cells for lists."""
+    """Returns the chosen and then the rejected replies, and their scores. `as_lists` parses table cells as lists."""
     chosen, rejected = (
         listed_sides(row, *names, as_lists=as_lists) for names in (Spellings.CHOSEN, Spellings.REJECTED)
     )
     named = (("chosen", chosen), ("rejected", rejected))
-    sides = {f"{name}[{at}]" if len(own) > 1 else name: side for name, own in named for at, side in enumerate(own)}
+    sides = {
+        f"{name}[{at}]" if len(group) > 1 else name: side for name, group in named for at, side in enumerate(group)
+    }
     return sides, [1.0] * len(chosen) + [0.0] * len(rejected)
 
 
 def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndReplies:
-    """The prompt and what each side goes on with. The prompt is in the sides, in the row, or partly in both.
+    """Splits the sides into their prompt and each side's reply. The prompt is in the sides, the row, or both.
 
-    `sides` has each side under the name by which a message should call it.
+    The keys of `sides` are the names that error messages use.
     """
     texts = [side for side in sides.values() if isinstance(side, str) and side.lstrip().startswith("Human:")]
     if (
@@ -93,13 +97,13 @@ def split_sides(row: Row, sides: dict[str, Side], verbatim: bool) -> PromptAndRe
         sides = dict(zip(sides, map(message_reader.parse_transcript, texts), strict=True))
     history, replies = _split_conversations(sides)
     if any(message.role == "user" for message in history):
-        return _behind_prompt(row, history, sides), replies
+        return _with_missing_prompt_turns(row, history, sides), replies
     prompt, replies = prompt_before(row, replies, verbatim)
     return (as_turns(prompt, "user") + history if history else prompt), replies
 
 
 def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> PromptAndReplies:
-    """The prompt that stands in a field of its own, and the replies as they follow it."""
+    """Returns the prompt from the row's prompt column, and the replies as they follow that prompt."""
     prompt = read_prompt_field(row, *Spellings.PROMPT)
     said = [reply if isinstance(reply, str) else reply.text for reply in replies if not isinstance(reply, list)]
     prompt = continued(row, prompt, said) if replies else prompt
@@ -110,15 +114,15 @@ def prompt_before(row: Row, replies: list[Reply], verbatim: bool) -> PromptAndRe
 
 
 def up_to_last_reply(field: str, turns: list[Message]) -> list[Message]:
-    """The turns without any that follow the assistant's last, since nothing that is trained depends on those."""
+    """Returns the turns up to the assistant's last one, since no trained token depends on later turns."""
     replies = [at for at, message in enumerate(turns) if message.role == "assistant"]
     if not replies:
-        raise BadRow(field, "the last turn must be the assistant's reply.")
+        raise BadRow(field, "the last turn must be the assistant's reply. End the conversation with one.")
     return turns[: replies[-1] + 1]
 
 
 def _lacks_chosen(row: Row) -> bool:
-    """A `chosen` column gives way to the columns of a battle if `columns` names only those."""
+    """Whether the row has no `chosen` reply to use. One is ignored if `columns` maps only a battle's fields."""
     return row.peek(*Spellings.CHOSEN) is None or (row.maps(*Spellings.BATTLE) and not row.maps(*Spellings.CHOSEN))
 
 
@@ -138,7 +142,7 @@ def _chosen_and_rejected(row: Row, labelled: bool) -> dict[str, Side]:
 
 
 def listed_sides(row: Row, *fields: str, as_lists: bool = False) -> list[Side]:
-    """The one reply or conversation in a field or, as RewardBench 2 has them, each of a list."""
+    """Returns the one reply or conversation in a field, or each of a list of them, as in RewardBench 2."""
     field, value = row.require(*fields)
     as_lists = as_lists or row.mentions("num_correct")  # Otherwise a cell may be a reply that is itself a list.
     if row.is_from_table and as_lists and isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value):
@@ -149,11 +153,12 @@ def listed_sides(row: Row, *fields: str, as_lists: bool = False) -> list[Side]:
 
 
 def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
-    """The winner and the loser. A row to predict on that has no winner keeps its order."""
+    """Returns a battle's winner and loser. A row to predict on that has no winner keeps its order."""
     sides: list[Side]
     if row.has("conversation_a", "conversation_b"):
         sides = [
-            _judged(row, message_reader.conversation_in(row, field)) for field in ("conversation_a", "conversation_b")
+            _judged_part(row, message_reader.conversation_in(row, field))
+            for field in ("conversation_a", "conversation_b")
         ]
     elif has_prompt_as_messages(row) or (
         isinstance(row.peek("prompt"), str | None) and not str(row.peek("response_a")).lstrip().startswith("[")
@@ -175,13 +180,13 @@ def _sides_of_battle(row: Row, labelled: bool) -> dict[str, Side]:
     return dict(zip(("chosen", "rejected"), sides[::-1] if b > a else sides, strict=True))
 
 
-def _judged(row: Row, conversation: list[Message]) -> list[Message]:
+def _judged_part(row: Row, conversation: list[Message]) -> list[Message]:
     starts = [*(at for at, turn in enumerate(conversation) if turn.role == "user"), len(conversation)]
     return conversation[: starts[judged_turns(row, len(starts) - 1)]]
 
 
 def _sides_beside_rejected(row: Row, labelled: bool) -> dict[str, Side]:
-    """ms-swift has only the rejected reply beside an ordinary row."""
+    """Reads ms-swift's format: an ordinary supervised row, with a column for the rejected reply."""
     rejected = message_reader.read_text_or_messages(row, *Spellings.REJECTED)
     if row.has(*Spellings.COMPLETION) or not row.has(*Spellings.CONVERSATION):
         return {
@@ -189,7 +194,7 @@ def _sides_beside_rejected(row: Row, labelled: bool) -> dict[str, Side]:
             "rejected": rejected,
         }
     chosen, turns = read_conversation(row), as_turns(rejected, "assistant")
-    if turns and turns[0].role == "assistant":  # It takes the place of all that follows the last user turn.
+    if turns and turns[0].role == "assistant":  # The rejected reply replaces all after the last user turn.
         asked = max((at for at, turn in enumerate(chosen) if turn.role == "user"), default=-1)
         turns = chosen[: asked + 1] + turns
     return {"messages": chosen, "rejected": turns}
@@ -202,12 +207,12 @@ _SHAPES = (
 )
 
 
-def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> list[Message]:
-    """The sides' common turns, behind those turns of the row's own prompt that the sides do not hold."""
+def _with_missing_prompt_turns(row: Row, history: list[Message], sides: dict[str, Side]) -> list[Message]:
+    """Returns the sides' common turns, preceded by any turns of the row's prompt column that the sides lack."""
     if not row.has(*Spellings.PROMPT, "instruction"):
         return history
     if row.was_read(*Spellings.PROMPT):
-        return history  # The sides were made from it.
+        return history  # The sides were built from the prompt column.
     prompt = read_prompt_field(row, *Spellings.PROMPT)
     turns = (message_reader.parse_transcript(prompt) if isinstance(prompt, str) else prompt) or as_turns(prompt, "user")
     asked, said = asked_text(history), " ".join(map(plain_text, sides.values()))
@@ -226,7 +231,7 @@ def _behind_prompt(row: Row, history: list[Message], sides: dict[str, Side]) -> 
 
 
 def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Reply]]:
-    """The turns with which all sides begin, and the rest of each."""
+    """Returns the turns with which all sides begin, and the rest of each side."""
     whole = {field: as_turns(side, "assistant") for field, side in sides.items()}
     conversations = [up_to_last_reply(field, turns) for field, turns in whole.items()]
     common, most = 0, min(map(len, conversations), default=1) - 1
@@ -235,11 +240,11 @@ def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Re
             break
         common += 1
     tails = [turns[common:] for turns in conversations]
-    have_parted = any(tail[0] != tails[0][0] for tail in tails)
+    have_diverged = any(tail[0] != tails[0][0] for tail in tails)
     for (field, turns), tail in reversed(list(zip(whole.items(), tails, strict=True))):
-        if not have_parted and turns[-1].role != "assistant":
-            raise BadRow(field, "the last turn must be the assistant's reply.")
-        if tail[0].role != "assistant" or (not have_parted and len(tail) > 1):
+        if not have_diverged and turns[-1].role != "assistant":
+            raise BadRow(field, "the last turn must be the assistant's reply. End the conversation with one.")
+        if tail[0].role != "assistant" or (not have_diverged and len(tail) > 1):
             raise BadRow(field, _DIFFERENT_PROMPTS)
     history = conversations[0][:common] if conversations else []
     if any(len(tail) > 1 for tail in tails):
@@ -250,7 +255,7 @@ def _split_conversations(sides: dict[str, Side]) -> tuple[list[Message], list[Re
 
 
 def _split_transcripts(sides: list[str], verbatim: bool) -> PromptAndReplies | None:
-    """None unless the transcripts differ in their last reply alone."""
+    """Splits transcripts into a prompt and replies. Returns None unless they differ only in their last reply."""
     # A reply may itself contain "Assistant:", so the replies begin at the last such turn that all sides reach.
     head = "".join(commonprefix(sides).rpartition(_REPLY_MARK)[:2])
     tails = [side[len(head) :] for side in sides]

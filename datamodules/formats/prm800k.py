@@ -1,4 +1,4 @@
-"""The nested shape in which OpenAI published PRM800K: a problem, and rated candidates for each of its steps."""
+"""Reads OpenAI's nested PRM800K format: a problem, and rated candidates for each step of its solution."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,23 @@ from datamodules.sources.row import Row
 
 
 class Completion(NamedTuple):
+    """A candidate for one step of a solution, with its rating."""
+
     text: str
     rating: float | None
     """-1, 0 or 1; None if it was not rated."""
 
 
 class Step(NamedTuple):
+    """One step of a solution: its candidates, and the one that was taken."""
+
     candidates: list[Completion]
     taken: Completion | None
     """The step with which the solution went on, or None if it ended here."""
 
 
 def read_prm800k(row: Row) -> tuple[str, list[Step]] | None:
-    """The problem and its steps, or None for a row of another shape. A step that a labeller wrote in is rated 1."""
+    """Returns the problem and its steps, or None for another format. A step that a labeller wrote is rated 1."""
     if not isinstance(row.peek("label"), dict):
         return None
     steps = []
@@ -31,7 +35,7 @@ def read_prm800k(row: Row) -> tuple[str, list[Step]] | None:
         if row.has(f"{step}.chosen_completion"):
             chosen = row.number(f"{step}.chosen_completion")
             if chosen not in range(count):
-                raise BadRow(f"{step}.chosen_completion", f"there is no completion {chosen:g}.")
+                raise BadRow(f"{step}.chosen_completion", f"there is no completion {chosen:g}. Give its index, from 0.")
             taken = candidates[int(chosen)]
         elif row.has(f"{step}.human_completion"):
             taken = Completion(row.text(f"{step}.human_completion.text", f"{step}.human_completion"), 1)

@@ -1,4 +1,4 @@
-"""A row's prompt, and all that belongs to it in other columns: passages, earlier turns, a system turn and tools."""
+"""Reads a row's prompt, with its context from other columns: passages, earlier turns, a system turn and tools."""
 
 import json
 import re
@@ -35,10 +35,12 @@ class Prompt(NamedTuple):
     content: str | list[MessageDict]
     tools: Tools = None
     ids: list[int] | None = None
-    """The prompt's tokens, if the row brings them. `content` is then only for people to read."""
+    """The prompt's tokens, if the row has them. `content` is then only for people to read."""
 
 
 class InContext(NamedTuple):
+    """A prompt together with the context from the row's other columns, as `with_context` returns it."""
+
     prompt: str | list[MessageDict]
     tools: Tools
     prompt_text: str
@@ -50,7 +52,7 @@ def has_prompt(row: Row) -> bool:
 
 
 def read_prompt_field(row: Row, *fields: str) -> Content:
-    """The first of the fields, or Alpaca's `instruction` with its optional `input`, or a rarer spelling."""
+    """Reads the prompt from the first of the fields, from Alpaca's `instruction` and `input`, or a rarer column."""
     if row.peek("instruction") is not None and not row.has(*(field for field in fields if field != "input")):
         return row.text("instruction") + (f"\n\n{row.text('input')}" if row.has("input") else "")
     if not row.has(*fields):
@@ -60,13 +62,13 @@ def read_prompt_field(row: Row, *fields: str) -> Content:
 
 
 def with_context(row: Row, prompt: str | list[MessageDict]) -> InContext:
-    """The prompt with whatever else the row says of it, unless it holds that already. That includes its images."""
+    """Adds the row's passages, history, system turn, tools and images to a prompt, unless it already has them."""
     whole, tools, text = in_context(row, as_typed(prompt))
     return InContext(as_dicts(whole), tools, text)
 
 
 def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
-    """`with_context` for typed messages."""
+    """Adds the row's context to a prompt, as `with_context` does, but takes and returns typed messages."""
     tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
     text, prompt = None, prompt_with_images(row, prompt)
     _refuse_media(row)
@@ -80,7 +82,7 @@ def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
             prompt = [replace(turn, template_kwargs=variables) for turn in as_turns(prompt, "user")]
     turns = as_turns(prompt, "user")
     if not any(turn.role == "user" and turn.text.strip() for turn in turns):
-        if row.is_from_table and is_blank_prompt(turns):  # A table often has it only on the first row that answers it.
+        if row.is_from_table and is_blank_prompt(turns):  # Tables often give a prompt only on its first row.
             raise BadRow("prompt", f"it is blank. {FILL_IN_PROMPTS}")
         row.note("empty_prompt")
     return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns, tools=tools)
@@ -92,7 +94,7 @@ def is_blank_prompt(turns: list[Message]) -> bool:
 
 
 def prompt_as_text(row: Row) -> str:
-    """The `prompt`, for a task that uses no chat template. Of a conversation, the earlier turns have their roles."""
+    """Returns the prompt as text, for a task with no chat template. Earlier turns are prefixed with their roles."""
     field = "context" if row.peek("prompt") is None and is_conversation(row, "context") else "prompt"
     if not is_conversation(row, field):
         return row.text(field)
@@ -105,9 +107,9 @@ def _with_role(turn: Message) -> str:
 
 
 def as_plain_texts(answer: dict[str, Any]) -> dict[str, Any]:
-    """A `prompt` and a `completion` as strings, for a task that lays out its own text. Each turn gets a line.
+    """Turns `prompt` and `completion` into strings, a line per turn, for a task that formats its own text.
 
-    A system turn becomes the row's `system`. Anything that is neither a string nor such turns is left as it is.
+    A system turn becomes the row's `system`. Anything that is neither a string nor a list of turns is left as it is.
     """
 
     def is_turns(value: Any) -> bool:
@@ -127,9 +129,9 @@ def as_plain_texts(answer: dict[str, Any]) -> dict[str, Any]:
 
 
 def context_as_text(row: Row, text: str) -> str:
-    """What `with_context` would add to a prompt, as text to put before it, for a task that uses no chat template.
+    """Returns what `with_context` would add to a prompt, as text to put before it, for a task with no template.
 
-    Call this once the row's own fields have been read. `text` is what they hold.
+    Call it after the task has read its fields from the row. `text` is the text of those fields.
     """
     if not text.strip():
         row.note("empty_prompt")
@@ -146,12 +148,12 @@ def context_as_text(row: Row, text: str) -> str:
 
 
 def asked_text(prompt: Content) -> str:
-    """The text of all turns but the assistant's. A reply that quotes a passage does not give it to the model."""
+    """Returns the text of all turns but the assistant's. A passage that only a reply quotes was never in the prompt."""
     return plain_text([turn for turn in as_turns(prompt, "user") if turn.role != "assistant"])
 
 
 def holds(whole: str, part: str) -> bool:
-    """Whether the part stands in the whole as words of its own, and not inside a longer word or number."""
+    """Whether `part` occurs in `whole` as whole words, and not inside a longer word or number."""
     part, at = part.strip(), -1
     while part and (at := whole.find(part, at + 1)) >= 0:
         edges = whole[at - 1 : at] + part[0], part[-1] + whole[at + len(part) : at + len(part) + 1]
@@ -161,9 +163,9 @@ def holds(whole: str, part: str) -> bool:
 
 
 def continued(row: Row, prompt: Content, replies: Iterable[str] = ()) -> Content:
-    """A prompt from a field of its own. If it ends in the start of a reply, that is marked, and the reply goes on.
+    """Returns a prompt column's value. A last assistant turn is marked as a prefill, which the reply continues.
 
-    If it ends in a copy of one of the `replies`, it is a whole conversation, and loses that turn.
+    If that turn is a copy of one of the `replies`, the column holds a whole conversation, and the turn is removed.
     """
     if isinstance(prompt, str) or not prompt or prompt[-1].role != "assistant" or prompt[-1].calls:
         return prompt
@@ -201,7 +203,7 @@ def is_conversation(row: Row, field: str) -> bool:
 
 
 def _passages(row: Row, prompt: str) -> list[str]:
-    """Alpaca's `input` and Dolly's `context`, where they are text that the prompt lacks."""
+    """Returns Alpaca's `input` and Dolly's `context`, where they are text that the prompt lacks."""
     passages = []
     for field in Spellings.PASSAGES:
         value = row.optional(field)[1]
@@ -219,7 +221,7 @@ def _passages(row: Row, prompt: str) -> list[str]:
 
 
 def _with_passage(prompt: Any, passage: str) -> Any:
-    """Adds it to the first user turn, since every reply may rest on it."""
+    """Adds a passage to the first user turn, since every reply may depend on it."""
     if isinstance(prompt, str):
         return f"{prompt}\n\n{passage}" if prompt.strip() else passage
     for at, turn in enumerate(prompt):
@@ -257,14 +259,14 @@ def _in_order(texts: list[str], whole: str) -> bool:
 
 
 def _history(row: Row) -> list[Message]:
-    """Alpaca's list of [user, assistant] exchanges, a list of messages, or a `context` that is one."""
+    """Reads earlier turns from `history`, as [user, assistant] pairs or messages, or from messages in `context`."""
     if is_conversation(row, "context") and row.optional("context")[1] and not row.was_read("context"):
         return message_reader.conversation_in(row, "context")
     value = row.optional("history")[1]
     if isinstance(value, str) and not value.lstrip().startswith(("[[", "[{", "[(")):
         return message_reader.parse_transcript(row.text("history")) or [Message.of("user", value)]
     if isinstance(value, list) and len(value) % 2 and all(isinstance(item, str) for item in value):
-        return []  # These are no exchanges, so the column is named as unread.
+        return []  # An odd number of strings cannot be pairs, so the column is reported as unread.
     exchanges = row.items("history") if isinstance(value, list | str) else []
     if exchanges and isinstance(exchanges[0], dict):
         return message_reader.conversation_in(row, "history")
@@ -280,7 +282,7 @@ def _history(row: Row) -> list[Message]:
 
 
 def _system(row: Row) -> tuple[str, bool]:
-    """The system column's text, and whether that is only a default."""
+    """Returns the system column's text, and whether that text came from the `defaults` option."""
     field, value = row.optional(*Spellings.SYSTEM)
     if value is None or (field == "instructions" and not isinstance(value, str)):
         return "", False

@@ -1,4 +1,4 @@
-"""What a sampler records beside an answer's text: the ids that it drew, their log-probs, and whether it was cut off."""
+"""Reads what a sampler records about a rollout: its token ids, their log-probs, and whether it was cut off."""
 
 import math
 from contextlib import suppress
@@ -20,27 +20,29 @@ from datamodules.sources.cell_values import brief
 from datamodules.sources.row import Row
 
 Ids = NDArray[np.int64]
-_ROUNDING = 1e-3
-_LEAST_LOGPROB = math.log(2**-64)
-"""No sampler draws a token that is less likely, so a lower value is a placeholder, such as vLLM's -9999."""
+_LOGPROB_TOLERANCE = 1e-3
+_MIN_LOGPROB = math.log(2**-64)
+"""The lowest log-prob that a sampled token can have. A lower value is a placeholder, such as vLLM's -9999."""
 _NOT_FINITE = ("-inf", "-infinity", "nan")
 
 
 class Sample(NamedTuple):
+    """One sampled answer, as token ids with their log-probs."""
+
     field: str
-    """Where the ids stand in the row, for a message."""
+    """The field that holds the ids, for error messages."""
     ids: Ids
     is_drawn: NDArray[np.bool_]
-    """False for ids that the model did not draw, such as padding or a tool's answer."""
+    """False for tokens that the model did not sample, such as padding or a tool result."""
     logprobs: NDArray[np.float32]
-    """They are NaN where the row has none, and the run then computes them."""
+    """Each token's log-prob. It is NaN where the row has none, and the run then computes it."""
     temperature: float
-    """That of the log-probs, which is 1 for a greedy answer."""
+    """The temperature of the log-probs. It is 1 for a greedy answer."""
     stop: Stop
 
 
 def assume_text(row: Row, is_item: bool = False) -> None:
-    """Gives a row that has only ids their numbers in place of its text, so that it has a shape like any other."""
+    """Gives a row that has only token ids placeholder text made from those ids, so the usual readers can read it."""
     open_response(row)
     remove_padding(row)
     if not row.mentions(*Spellings.SAMPLED_IDS, *Spellings.PROMPT_IDS):
@@ -50,15 +52,17 @@ def assume_text(row: Row, is_item: bool = False) -> None:
     if row.has(*Spellings.SAMPLED_IDS) and row.peek(*answers, *others) is None:
         with row.peeking():
             ids = row.items(*Spellings.SAMPLED_IDS)
-        row.assume(*(("completions", list(map(_spelled, ids))) if _is_nested(ids) else ("completion", _spelled(ids))))
+        row.assume(
+            *(("completions", list(map(_ids_as_text, ids))) if _is_nested(ids) else ("completion", _ids_as_text(ids)))
+        )
     has_answers = is_item or row.has(*Spellings.SAMPLED_IDS, *Spellings.LISTS)
     if has_answers and not is_item and not has_prompt(row) and row.has(*Spellings.PROMPT_IDS):
         with row.peeking():
-            row.assume("prompt", _spelled(row.items(*Spellings.PROMPT_IDS)))
+            row.assume("prompt", _ids_as_text(row.items(*Spellings.PROMPT_IDS)))
 
 
 def read_samples(row: Row) -> tuple[list[Sample], bool]:
-    """The samples that a row has ids of, and whether it lacks their text. Its answers may be objects that hold them."""
+    """Returns the samples that a row, or its answer objects, has token ids for, and whether it lacks their text."""
     if _has_ids(row):
         return _samples_in(row, row, ""), not row.assumed.isdisjoint(("completion", "completions"))
     field, _, listed = row.locate(*Spellings.LISTS)
@@ -78,11 +82,11 @@ def read_samples(row: Row) -> tuple[list[Sample], bool]:
 
 
 def read_prompt_ids(row: Row) -> Ids | None:
-    """They come without any padding that a `prompt_mask` marks."""
+    """Returns the prompt's token ids, without any padding that `prompt_mask` marks, or None if the row has none."""
     if not row.has(*Spellings.PROMPT_IDS):
         return None
     ids = _ids(row.require(*Spellings.PROMPT_IDS)[0], row.items(*Spellings.PROMPT_IDS))
-    return ids[_aligned(row, ("prompt_mask",), [ids], "")[0] != 0]
+    return ids[_per_token_values(row, ("prompt_mask",), [ids], "")[0] != 0]
 
 
 def is_from_generate(row: Row) -> bool:
@@ -90,7 +94,7 @@ def is_from_generate(row: Row) -> bool:
 
 
 def _has_ids(row: Row) -> bool:
-    """Beside a row's text, a column such as `response_ids` may hold the answers' names, which are not read."""
+    """Whether the row has sampled token ids. Beside text, `response_ids` may hold the answers' names instead."""
     field, _, value = row.locate(*Spellings.SAMPLED_IDS)
     if not row.has(*Spellings.SAMPLED_IDS) or field == "completion_ids" or row.assumed or row.maps(field):
         return row.has(*Spellings.SAMPLED_IDS)
@@ -101,15 +105,15 @@ def _has_ids(row: Row) -> bool:
 
 
 def _samples_in(owner: Row, row: Row, prefix: str) -> list[Sample]:
-    """The `owner` is the row, or an object in its list of answers."""
+    """Reads the samples in `owner`, which is the row or an object in its list of answers."""
     field = owner.require(*Spellings.SAMPLED_IDS)[0]
     given = owner.items(field)
     lists = given if _is_nested(given) else [given]
     names = [f"{prefix}{field}" + f"[{at}]" * _is_nested(given) for at in range(len(lists))]
     ids = list(map(_ids, names, lists))
-    masks = [mask != 0 for mask in _aligned(owner, Spellings.SAMPLED_MASK, ids, prefix)]
-    logprobs = _aligned(owner, Spellings.SAMPLED_LOGPROBS, ids, prefix)
-    if any((numbers[mask] > _ROUNDING).any() for numbers, mask in zip(logprobs, masks, strict=True)):
+    masks = [mask != 0 for mask in _per_token_values(owner, Spellings.SAMPLED_MASK, ids, prefix)]
+    logprobs = _per_token_values(owner, Spellings.SAMPLED_LOGPROBS, ids, prefix)
+    if any((numbers[mask] > _LOGPROB_TOLERANCE).any() for numbers, mask in zip(logprobs, masks, strict=True)):
         field = prefix + owner.require(*Spellings.SAMPLED_LOGPROBS)[0]
         raise BadRow(field, "a log-prob is above 0. Give the natural logarithm of each drawn token's probability.")
     temperatures = _temperatures(owner if owner.has("temperature") else row, len(ids))
@@ -117,8 +121,8 @@ def _samples_in(owner: Row, row: Row, prefix: str) -> list[Sample]:
     return list(map(Sample, names, ids, masks, logprobs, temperatures, stops))
 
 
-def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -> list[NDArray[np.float32]]:
-    """A number for each id of each sample. They are NaN if the row has no such field."""
+def _per_token_values(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -> list[NDArray[np.float32]]:
+    """Reads a field with a number for each token of each sample. All are NaN if the row lacks the field."""
     if not owner.has(*fields):
         return [np.full(len(sample), np.nan, np.float32) for sample in ids]
     field = owner.require(*fields)[0]
@@ -126,7 +130,7 @@ def _aligned(owner: Row, fields: tuple[str, ...], ids: list[Ids], prefix: str) -
     lists = given if any(isinstance(cells, list) for cells in given) else [given]
     read = _logprobs if fields == Spellings.SAMPLED_LOGPROBS else _numbers
     if read is _logprobs and len(lists) == len(ids):
-        lists = [[None] * len(own) if cells is None else cells for cells, own in zip(lists, ids, strict=True)]
+        lists = [[None] * len(sample) if cells is None else cells for cells, sample in zip(lists, ids, strict=True)]
     found = [read(prefix + field, cells) for cells in lists]
     if (lengths := list(map(len, found))) != (wanted := list(map(len, ids))):
         problem = f"it needs a number for each id, and its lists have {brief(lengths)} for {brief(wanted)} ids."
@@ -149,11 +153,11 @@ def _numbers(field: str, cells: Any) -> NDArray[np.float64]:
 
 
 def _logprobs(field: str, cells: Any) -> NDArray[np.float64]:
-    """NaN takes the place of a value that cannot be a drawn token's log-prob."""
+    """Reads a list of log-probs, with NaN for any value that cannot be a sampled token's log-prob."""
 
     def is_placeholder(cell: Any) -> bool:
         if isinstance(cell, int | float):
-            return cell < _LEAST_LOGPROB
+            return cell < _MIN_LOGPROB
         return cell is None or str(cell).lower() in _NOT_FINITE
 
     if not isinstance(cells, list):
@@ -175,17 +179,17 @@ def _is_nested(cells: list[Any]) -> bool:
     return bool(cells) and isinstance(cells[0], list)
 
 
-def _spelled(ids: Any) -> str:
+def _ids_as_text(ids: Any) -> str:
     return f"ids {ids}"
 
 
 def unfinished_flags(row: Row, count: int) -> list[bool]:
-    """For a row that lists so many answers, whether each was cut off while it was generated."""
+    """Returns, for each of the row's `count` answers, whether it was cut off during generation."""
     if not (field := unfinished_field(row)):
         return [False] * count
     has_list = is_listed(row, field)
     if not has_list and field != "unfinished" and count > 1:
-        return [False] * count  # It cannot be known which answer is meant, so the column is named as unread.
+        return [False] * count  # It cannot be known which answer is meant, so the column is reported as unread.
     cells = row.items(field) if has_list or count > 1 else [row.get(field)]
     if len(cells) != count:
         raise BadRow(field, f"the lists differ in length: it has {len(cells)} entries for {count} answers.")
@@ -193,12 +197,12 @@ def unfinished_flags(row: Row, count: int) -> list[bool]:
 
 
 def with_own_end(row: Row, reply: Any) -> Any:
-    """A row's one reply, marked if it was cut off. What the row says of other, generated answers does not count."""
+    """Returns the row's one reply, marked if it was cut off. Flags for other, generated answers are ignored."""
     return as_dicts(with_end(row, as_typed(reply)))
 
 
 def with_end(row: Row, reply: Any) -> Any:
-    """`with_own_end` for typed messages."""
+    """Marks the row's reply if it was cut off, as `with_own_end` does, but takes and returns typed messages."""
     open_response(row)
     field, last = unfinished_field(row), reply[-1] if isinstance(reply, list) and reply else reply
     if not field or not last:
@@ -217,7 +221,7 @@ def with_end(row: Row, reply: Any) -> Any:
 
 
 def marked(reply: Any, is_unfinished: bool) -> Any:
-    """The reply, which is a string, a message or a list of turns. An unfinished one gets no end-of-turn token."""
+    """Marks a reply (a string, message or list of turns) if it is unfinished, so it gets no end-of-turn token."""
     if not is_unfinished:
         return reply
     last = replace(as_turns(reply, "assistant")[-1], unfinished=True)

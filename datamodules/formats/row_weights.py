@@ -1,4 +1,4 @@
-"""How much a row counts in the loss, which any task's rows may say."""
+"""Reads a row's weight in the loss, which the rows of any task may have."""
 
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats.column_names import Spellings
@@ -8,14 +8,15 @@ from datamodules.sources.row import Row
 WEIGHT_FIELDS = (*Spellings.WEIGHT, *Spellings.TRAINED)
 NO_WEIGHT = "zero_weight"
 WEIGHTED_BY = "weighted by "
-"""A sign, which is followed by the column that holds a row's weight."""
+"""The prefix of an entry in `Row.signs`. The name of the column that holds the row's weight follows it."""
 
 
 def read_weight(row: Row, is_training: bool) -> float:
-    """Raises `DropRow` for a row that counts for nothing. Call it last: a column that the task has read is its own."""
+    """Returns the row's loss weight, or raises `DropRow` if it is 0. Call it last: columns that the task has
+    already read are not taken as weights."""
     if not row.mentions(*WEIGHT_FIELDS):
         return 1.0
-    for field in _unread(row, Spellings.TRAINED) if is_training else ():  # In evaluation, `train` is false by right.
+    for field in _unread(row, Spellings.TRAINED) if is_training else ():  # Evaluation rows rightly have `train` false.
         if (is_trained := BOOLEANS.get(column_key(str(row.peek_label(field))[:20]))) is not None:
             row.get(field)
             if not is_trained:

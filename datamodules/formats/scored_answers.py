@@ -1,4 +1,4 @@
-"""The shapes in which judged answers are published: with scores or thumbs, or still to be written by `generate`."""
+"""Reads answers that have scores or thumbs-up/down labels, and the prompts that `generate` is to answer."""
 
 import json
 import math
@@ -36,13 +36,15 @@ class _Rank(float):
 
 
 class Answer(NamedTuple):
+    """One answer in a group, with its prompt and score."""
+
     prompt: str | list[MessageDict]
-    """It is a list of messages whenever the reply is a trajectory."""
+    """The prompt, which is a list of messages whenever the reply is a trajectory."""
     reply: Any
     """A string, a message or a list of turns."""
     tools: Tools
     score: float
-    """Higher is better, so a rank is negated. It is NaN if the row has no scores."""
+    """Higher is better, so a rank is negated. The score is NaN if the row has no scores."""
     prompt_text: str
     """The answer's group as one string, for `Example.prompt`."""
 
@@ -73,11 +75,11 @@ def read_answers(
     ordered: bool = False,
     most: int | None = None,
 ) -> Answers:
-    """A row of any shape that `GroupDM` takes. If it is `labelled`, it needs scores unless it is `ordered`.
+    """Reads a row in any format that `GroupDM` takes. With `labelled`, it needs scores unless it is `ordered`.
 
-    A row that lists more than `most` answers is turned down before any of them is read.
+    A row that lists more than `most` answers is refused before any of them is read.
     """
-    _check_against_own_output(row)
+    _check_columns_for_generated_row(row)
     assume_text(row)
     is_list = _is_list(row)
     if is_list and most and (count := len(row.items(*_LISTS))) > most:
@@ -119,14 +121,14 @@ def read_answers(
 
 
 def prompt_of_answers(row: Row, verbatim: bool) -> str | list[Message] | None:
-    """The prompt of a row that has completions, or None if it has none."""
+    """Returns the prompt of a row that has completions, or None if the row has no completions."""
     if _is_list(row) and row.peek(*_LISTS) not in ([], "[]"):
         return _listed_answers(row, _items(row), verbatim)[0]
     return _single_answer(row, {}, verbatim)[0] if has_completion(row) else None
 
 
 def has_completion(row: Row) -> bool:
-    """Whether the row's one answer is in a field of its own, and not at the end of its conversation.
+    """Whether the row's one answer is in a separate field, and not at the end of its conversation.
 
     Beside a conversation that ends in a reply, such a field is more likely a copy of that reply, or the gold answer.
     """
@@ -148,8 +150,9 @@ def _has_samples(row: Row) -> bool:
     return isinstance(row.peek_cell("unfinished"), list) and bool(row.peek_cell("completions"))
 
 
-def _check_against_own_output(row: Row) -> None:
-    """A checkpoint or a config may bring `columns` that were meant for the file before `generate` or `predict`."""
+def _check_columns_for_generated_row(row: Row) -> None:
+    """Drops or refuses `columns` mappings that do not fit a row written by `generate` or `predict`. A checkpoint
+    or a config may bring mappings that were meant for the original file."""
     if _has_samples(row) and not row.maps("unfinished"):
         if row.has_column("row") and row.has_column("prompt"):  # `generate` has written all that the model saw.
             row.unmap(*_LISTS, *_SINGLE, *Spellings.PROMPT_FIELDS)
@@ -166,7 +169,7 @@ def _check_against_own_output(row: Row) -> None:
 
 
 def _is_list(row: Row) -> bool:
-    """Beside a single completion or a trajectory, a column such as `answers` is more likely the gold answers."""
+    """Whether the row lists its answers. Beside a completion or trajectory, `answers` is likely the gold answers."""
     mapped = [field for field in (*_LISTS, *_SINGLE, *_CONVERSATION) if row.maps(field) and row.has(field)]
     if any(field in _LISTS for field in mapped):
         return True
@@ -176,7 +179,7 @@ def _is_list(row: Row) -> bool:
 
 
 def _items(row: Row) -> dict[str, Row]:
-    """Each item of the list of answers as a row of its own, by its name in a message."""
+    """Returns each item of the list of answers as a `Row`, under the name that error messages use for it."""
     field = row.require(*_LISTS)[0]
     items = row.items(field)
     if not items:
@@ -243,7 +246,7 @@ def _nested_side(name: str, item: Row) -> Side:
 
 
 def through_first_user_turn(prompt: list[Message], reply: Reply) -> list[Message]:
-    """The prompt or, if it has no user turn, the conversation up to the reply that follows the first one."""
+    """Returns the prompt or, if it has no user turn, the conversation up to the reply to the first user turn."""
     opening = list(prompt)
     for turn in reply if isinstance(reply, list) else ():
         if turn.role == "assistant" and any(earlier.role == "user" for earlier in opening):
@@ -312,7 +315,7 @@ def _one_for_each(row: Row, field: str, count: int) -> list[Any]:
 
 
 def _group_name(row: Row, column: str) -> str:
-    """The row's value in the `group_by` column. A table's `7` and a JSON file's 7 or 7.0 name the same group."""
+    """Returns the row's value in the `group_by` column. A table's `7` and JSON's 7 or 7.0 name the same group."""
     value = row.cell(column)
     if value is None or value == "":
         problem = "its value is missing" if row.has_column(column) else f"there is no column {brief(column)}"
@@ -327,24 +330,26 @@ def _group_name(row: Row, column: str) -> str:
 
 
 class Feedback(NamedTuple):
+    """A prompt and one reply, labelled good or bad."""
+
     prompt: str | list[MessageDict]
     """Everything before the reply."""
     reply: Any
     """A string or a message. If `trajectories` were asked for, it may be a list of turns."""
     is_good: bool | None
-    """None if the label was not asked for."""
+    """Whether the reply is labelled good, or None if the label was not asked for."""
     tools: Tools
     prompt_text: str
     """The prompt as one string, whichever way it was spelled, for `Example.prompt`."""
 
 
 def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, trajectories: bool = False) -> Feedback:
-    """A row of any shape that `FeedbackDM` takes. The reply is the last turn.
+    """Reads a row in any format that `FeedbackDM` takes. The reply is the last turn.
 
-    With `trajectories` it is the whole completion or, of a conversation, all that follows the last user turn.
+    With `trajectories`, the reply is the whole completion or, of a conversation, all that follows the last user turn.
     """
     assume_text(row)
-    field, side = _side(row, is_predicted=not labelled)
+    field, side = _feedback_reply(row, is_predicted=not labelled)
     given, (reply,) = split_sides(row, {field: side}, verbatim)
     if trajectories and isinstance(side, list) and isinstance(given, list):
         asked = max((at for at, turn in enumerate(side) if turn.role == "user"), default=-1)
@@ -366,8 +371,8 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
     return Feedback(as_dicts(prompt), as_dicts(with_end(row, reply)), is_good, tools, prompt_text.answered([reply]))
 
 
-def _side(row: Row, is_predicted: bool) -> tuple[str, Side]:
-    """The field that holds the reply, and its value. It may be the only one of the row's `completions`."""
+def _feedback_reply(row: Row, is_predicted: bool) -> tuple[str, Side]:
+    """Returns the field that holds the reply, and its value. The reply may be the only item of `completions`."""
     is_sample = (is_predicted and _has_samples(row)) or not row.has(*_SINGLE, *_CONVERSATION)
     if is_sample and row.has("completions") and len(items := _items(row)) == 1:
         return "completion", _nested_side(*items.popitem())
@@ -375,16 +380,16 @@ def _side(row: Row, is_predicted: bool) -> tuple[str, Side]:
         return "completion", message_reader.read_text_or_messages(row, *Spellings.COMPLETION)
     turns = read_conversation(row)
     if not any(turn.role == "user" for turn in turns) and not row.has("prompt"):
-        raise BadRow("messages", "the conversation has no user turn, so its reply answers nothing.")
+        raise BadRow("messages", "the conversation has no user turn, so its reply answers nothing. Add the prompt.")
     return "messages", turns
 
 
 def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) -> Prompt:
-    """The prompt of a pair, a group or a reply with a thumb. Any replies serve only to find where it ends.
+    """Reads the prompt of a pair, a group or a labelled reply. Any replies serve only to find where it ends.
 
     A conversation loses its last reply. With `trajectories`, one that has ended or been scored loses all its replies.
     """
-    _check_against_own_output(row)
+    _check_columns_for_generated_row(row)
     open_response(row)
     sides = {} if _has_samples(row) else present_sides(row)
     prompt = split_sides(row, sides, verbatim)[0] if sides else prompt_of_answers(row, verbatim)

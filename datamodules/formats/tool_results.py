@@ -8,7 +8,7 @@ from datamodules.formats.typed_messages import Message, ToolCall
 
 
 def in_call_order(messages: list[Message], field: str = "messages") -> list[Message]:
-    """The conversation with each run of results in the order of its calls. Files may reuse ids from turn to turn."""
+    """Returns the conversation with each run of results in the order of its calls. Ids may recur in later turns."""
     if "tool" not in [message.role for message in messages]:
         return messages
     ordered: list[Message] = []
@@ -24,7 +24,7 @@ def in_call_order(messages: list[Message], field: str = "messages") -> list[Mess
 
 
 def _sorted(results: list[Message], calls: list[ToolCall], earlier: list[Message], field: str) -> list[Message]:
-    """A result belongs to the call with its id. Without an id it goes by its tool's name, and then by its position."""
+    """Sorts results into the order of their calls, matching by id, then by the tool's name, then by position."""
     places: dict[int, int] = {}
     by_id: dict[str, list[int]] = {}
     for place, call in enumerate(calls):

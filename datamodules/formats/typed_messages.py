@@ -1,4 +1,4 @@
-"""The one form that a message has between the readers and the chat template, whichever way its file spelled it.
+"""Defines `Message`, the one form that a message has between the readers and the chat template.
 
 Public functions take and give messages as dictionaries. `as_typed` and `as_dicts` convert at that boundary.
 """
@@ -28,11 +28,13 @@ class Text:
 
 @dataclass(slots=True)
 class Reasoning:
+    """A reply's reasoning, with any tags that enclosed it."""
+
     text: str
     opening: str = ""
-    """The mark that stood before it in the reply's text, such as `<think>`, with the white space around that."""
+    """The tag before the reasoning in the reply's text, such as `<think>`, with the white space around the tag."""
     closing: str = ""
-    """The mark that stood after it. Both marks are empty if the reasoning had a field of its own."""
+    """The tag after the reasoning. Both tags are empty if the reasoning had a separate field."""
 
     @property
     def is_inline(self) -> bool:
@@ -62,7 +64,7 @@ class ToolResult:
 @dataclass(slots=True)
 class Image:
     key: int
-    """A hash of its file's content."""
+    """A hash of the image file's content."""
 
 
 Part = Text | Reasoning | ToolCall | ToolResult
@@ -70,26 +72,26 @@ Part = Text | Reasoning | ToolCall | ToolResult
 
 @dataclass(slots=True)
 class Message:
-    """Neither it nor its parts are ever changed. They are not frozen only because that makes them slow to create."""
+    """One turn of a conversation. Treat it and its parts as immutable: freezing would make them slow to create."""
 
     role: str
     """`system`, `user`, `assistant` or `tool`."""
     parts: tuple[Part, ...]
     """Any reasoning, then the text or the tool's result, then any calls."""
     weight: float = 1
-    """It is 0 for a reply that is only context."""
+    """The turn's weight, which is 0 for a reply that is only context and is not trained."""
     name: str = ""
     """The speaker or, for a result, the tool."""
     unfinished: bool = False
     """Whether the reply was cut off while it was generated."""
     continued: bool = False
-    """Whether this is the start of a reply, which ends a prompt, and from which the reply goes on."""
+    """Whether the message is a prefill: the start of a reply, which ends the prompt and which the reply continues."""
     template_kwargs: dict[str, Any] | None = None
-    """The row's own variables for the template."""
+    """The row's variables for the chat template."""
     extras: dict[str, Any] | None = None
     """Other keys that a task has put in a message. The template gets them as they are."""
     text: str = field(init=False, compare=False, repr=False)
-    """That of its `body`."""
+    """The text of the message's `body`."""
 
     def __post_init__(self) -> None:
         parts: Any = self.parts
@@ -114,7 +116,7 @@ class Message:
 
     @property
     def content(self) -> list[Text | Image]:
-        """Its `body` as texts and images. In the text itself each image is a marker, which moves with that text."""
+        """The message's `body` as texts and images. In the text each image is a marker, which moves with the text."""
         pieces = MARKER.split(self.text)
         return [Image(int(p or "0", 16)) if at % 2 else Text(p) for at, p in enumerate(pieces) if at % 2 or p]
 
@@ -150,7 +152,7 @@ class Message:
         return type(self)(self.role, parts, *marks)
 
     def mapped(self, change: Callable[[Any], Any]) -> Self:
-        """The message with a function applied to all that a user wrote in it: strings, and JSON values."""
+        """Returns the message with `change` applied to all that a user wrote in it: strings, and JSON values."""
         parts = (
             ToolCall(change(part.name), change(part.arguments), change(part.id))
             if isinstance(part, ToolCall)
@@ -163,7 +165,7 @@ class Message:
         return replace(self, parts=tuple(parts), **others)
 
     def as_text(self) -> str:
-        """All that the message says, its reasoning and its calls included."""
+        """Returns all the message's text, including its reasoning and its tool calls."""
         if len(self.parts) == 1:
             return self.text
         said = (part.as_json() if isinstance(part, ToolCall) else part.text for part in self.parts)
@@ -186,7 +188,7 @@ class Message:
         if self.weight != 1:
             message["weight"] = self.weight
         if self.unfinished or self.continued or self.template_kwargs:
-            message |= {name: mark for name in _MARKS if (mark := getattr(self, name))}
+            message |= {name: mark for name in _OPTIONAL_KEYS if (mark := getattr(self, name))}
         return message | self.extras if self.extras else message
 
     @classmethod
@@ -199,38 +201,38 @@ class Message:
             ToolCall(call["function"]["name"], call["function"].get("arguments", {}), call.get("id"))
             for call in left.pop("tool_calls", None) or ()
         ]
-        marks = {name: left.pop(name) for name in ("weight", "name", *_MARKS) if left.get(name) is not None}
+        marks = {name: left.pop(name) for name in ("weight", "name", *_OPTIONAL_KEYS) if left.get(name) is not None}
         role, call_id = left.pop("role"), left.pop("tool_call_id", None)
         text = "" if text is None else text
         return cls.of(role, text, thoughts[0] or thoughts[1], calls, call_id, **marks, extras=left or None)
 
 
-_MARKS = ("unfinished", "continued", "template_kwargs")
+_OPTIONAL_KEYS = ("unfinished", "continued", "template_kwargs")
 
 
 def as_typed(value: Any) -> Any:
-    """A `Message` for each dictionary in a value that is one, or a list that holds some. Strings stay as they are."""
+    """Converts a message dictionary, or those in a list, to `Message`. Strings stay as they are."""
     if isinstance(value, list | tuple):
         return [Message.from_dict(item) if isinstance(item, dict) else as_typed(item) for item in value]
     return Message.from_dict(value) if isinstance(value, dict) else value
 
 
 def as_dicts(value: Any) -> Any:
-    """The reverse of `as_typed`."""
+    """Converts a `Message`, or those in a list, to dictionaries. Strings stay as they are."""
     if isinstance(value, list):
         return [item.as_dict() if isinstance(item, Message) else as_dicts(item) for item in value]
     return value.as_dict() if isinstance(value, Message) else value
 
 
 def as_turns(value: str | Message | list[Message], role: str) -> list[Message]:
-    """A string as the one turn of this role, a message as a list of one, and a conversation as it is."""
+    """Returns a list of messages: a string as one turn of `role`, a message in a list, or a list as it is."""
     if isinstance(value, list):
         return value
     return [Message(role, (Text(value),)) if isinstance(value, str) else value]
 
 
 def plain_text(value: str | list[Message]) -> str:
-    """The same string for the same prompt, whichever way it was spelled."""
+    """Returns a prompt as one string, which is the same whether the prompt was given as text or as messages."""
     return value if isinstance(value, str) else "\n".join([message.text for message in value])
 
 
@@ -247,7 +249,7 @@ class PromptText(str):
     prompt: list[Message]
     """The turns that the `replies` answer."""
     replies: list[list[Message]]
-    """Each is one message, or the turns of a trajectory."""
+    """The row's replies. Each is one message, or the turns of a trajectory."""
     context: str
     """What a task that uses no template has put before the prompt."""
     tools: Any
@@ -266,5 +268,5 @@ class PromptText(str):
 
 
 def turns_of(prompt: str) -> list[Message]:
-    """The turns of an `Example.prompt`, which a user's task may give as a plain string."""
+    """Returns the turns of an `Example.prompt`, which a user's task may give as a plain string."""
     return getattr(prompt, "turns", None) or as_turns(prompt, "user")

@@ -1,1 +1,1 @@
-"""Reads files, folders and hub data sets as rows. It knows nothing of what a row means."""
+"""Reads files, folders and hub data sets as rows, without interpreting their columns."""

@@ -31,7 +31,7 @@ def is_frame(value: object) -> bool:
 
 
 def frame_rows(frame: Any) -> list[dict[str, Any]]:
-    """An index that has a name is a column too."""
+    """Returns a DataFrame's rows as dicts. An index that has a name becomes a column too."""
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     if not frame.columns.is_unique:
@@ -40,7 +40,7 @@ def frame_rows(frame: Any) -> list[dict[str, Any]]:
 
 
 def class_names(data: Any) -> dict[str, list[str]]:
-    """The names of each `ClassLabel` column of a Dataset or a file, whose cells are only their indices."""
+    """Returns the class names of each `ClassLabel` column of a Dataset or a file, whose cells hold only indices."""
     import datasets
     import pyarrow.parquet as pq
 
@@ -69,7 +69,8 @@ def load_from_hub(name: str, config: str | None, split: str | None, revision: st
         return datasets.load_dataset(name, config, split=split, revision=revision)
     except Exception as error:  # The hub client raises many unrelated types.
         raise PacklightError(
-            f"'{name}' is not a file or folder, and did not load as a hub data set: {first_line(error)}"
+            f"'{name}' is not a file or folder, and did not load as a hub data set: {first_line(error)} "
+            "(A relative path starts at the working directory.)"
         ) from None
 
 
@@ -112,13 +113,13 @@ def file_rows(path: Path, name: str) -> Rows:
 def _batch_rows(batch: Any) -> Rows:
     import datasets
 
-    # A slice of a list column keeps all of the column's items, which `datasets` would cast. A copy has only its own.
+    # A slice of a list column keeps all of the column's items, which `datasets` would cast. A copy drops the rest.
     batch = pa.concat_batches([batch])
     columns = datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused")[:]
     # `datasets` would round the numbers in a column of Arrow's JSON type.
     texts = {field.name: batch[field.name].to_pylist() for field in batch.schema if field.type == pa.json_()}
     for at, (row, problem) in enumerate(_rows(columns, batch.schema)):
-        yield row | {name: json.loads(own[at]) for name, own in texts.items() if own[at] is not None}, problem
+        yield row | {name: json.loads(cells[at]) for name, cells in texts.items() if cells[at] is not None}, problem
 
 
 def _rows(columns: dict[str, list[Any]], schema: Any) -> Rows:

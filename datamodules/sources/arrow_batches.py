@@ -13,15 +13,15 @@ from datamodules.sources.decompression_limits import MAX_UNPACKED_ARROW, check_u
 
 BATCH_ROWS = 256
 _DECODED_BYTES = 64 << 20
-"""The most that is decoded of a Parquet file at once. A row that is larger cannot even be skipped."""
+"""The most bytes of a Parquet file that are decoded at once. A larger row cannot even be skipped."""
 _ITEM_CHARS = len("0, ")
 _VALUE_BYTES = 8
-_BYTES_WORTH_A_CALL = 4096
+_MIN_BYTES_PER_CALL = 4096
 """Rows that are shorter on average are decoded a few at a time, or the calls would cost more than the rows."""
 
 
 def spans(table: pa.Table) -> Iterator[tuple[int, int, bool]]:
-    """The start and stop of each run of rows that together fit the limit of one, or of a row that is too large."""
+    """Yields (start, stop, is_too_large) for each run of rows that fits `MAX_ROW_CHARS`, or one row that does not."""
     if table.num_columns and table.column(0).num_chunks > 1 and table.nbytes < _DECODED_BYTES:
         table = table.combine_chunks()  # A shuffled Dataset has a chunk for each row.
     ends, start = np.cumsum(_row_sizes(table)), 0
@@ -33,7 +33,7 @@ def spans(table: pa.Table) -> Iterator[tuple[int, int, bool]]:
 
 
 def file_batches(file: pa.NativeFile, is_parquet: bool) -> Iterator[pa.RecordBatch]:
-    """Raises `ValueError` for a file that is past a limit."""
+    """Yields the record batches of a Parquet or Arrow file. Raises `ValueError` if the file exceeds a limit."""
     if is_parquet:
         yield from _parquet_batches(file)
         return
@@ -52,7 +52,7 @@ def _row_sizes(table: pa.Table) -> NDArray[np.int64]:
 
 
 def _sizes(array: pa.Array) -> NDArray[np.int64]:
-    """The fewest characters that each value has as JSON. No value is decoded for this."""
+    """Returns a lower bound on each value's length as JSON, without decoding any value."""
     import pyarrow.compute as pc
 
     def filled(numbers: pa.Array) -> NDArray[np.int64]:
@@ -67,7 +67,7 @@ def _sizes(array: pa.Array) -> NDArray[np.int64]:
         return sum(map(_sizes, array.flatten()), np.zeros(len(array), np.int64))
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind):
         lengths = filled(pc.list_value_length(array))
-        if _has_one_size(kind.value_type):
+        if _is_fixed_width(kind.value_type):
             return lengths * _ITEM_CHARS
         before = np.concatenate([[0], np.cumsum(_sizes(array.flatten()))])
         return np.diff(before[np.cumsum(lengths)], prepend=0) + lengths * _ITEM_CHARS
@@ -79,7 +79,7 @@ def _sizes(array: pa.Array) -> NDArray[np.int64]:
     return np.zeros(len(array), np.int64)
 
 
-def _has_one_size(kind: pa.DataType) -> bool:
+def _is_fixed_width(kind: pa.DataType) -> bool:
     return pa.types.is_primitive(kind) or pa.types.is_null(kind)
 
 
@@ -108,10 +108,10 @@ def _parquet_batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
 
 
 def _rows_at_once(undecoded: Any, group: int, first_row: int) -> int:
-    """How many rows of a row group may be decoded together.
+    """Returns how many rows of a row group may be decoded together.
 
     Parquet stores a repeated string once, and does not say how large a row is. So a small row group is measured, with
-    its strings left as indices into their dictionary. Of any other, each row is taken to be as large as the limit.
+    its strings left as indices into their dictionary. In any other group, each row is assumed to be at the limit.
     """
     stored = undecoded.metadata.row_group(group)
     chunks = list(map(stored.column, range(stored.num_columns)))
@@ -126,7 +126,7 @@ def _rows_at_once(undecoded: Any, group: int, first_row: int) -> int:
         unpacked + _VALUE_BYTES * sum(chunk.num_values for chunk in chunks) > _DECODED_BYTES
         or not has_dictionary_reader
     ):
-        return max(1, min(_DECODED_BYTES // MAX_ROW_CHARS, _BYTES_WORTH_A_CALL * stored.num_rows // unpacked))
+        return max(1, min(_DECODED_BYTES // MAX_ROW_CHARS, _MIN_BYTES_PER_CALL * stored.num_rows // unpacked))
     sizes = _row_sizes(undecoded.read_row_group(group, use_threads=False))
     if (largest := int(sizes.max())) > _DECODED_BYTES:
         raise ValueError(f"at row {first_row + sizes.argmax()}, {TOO_LARGE}")
@@ -135,21 +135,22 @@ def _rows_at_once(undecoded: Any, group: int, first_row: int) -> int:
 
 def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Joins small batches, as each costs `datasets` far more than a row does."""
-    held: list[pa.RecordBatch] = []
+    pending: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:
         added = batch.get_total_buffer_size()
-        if held and (rows + len(batch) > BATCH_ROWS or size + added > MAX_ROW_CHARS):
-            yield pa.concat_batches(held) if len(held) > 1 else held[0]
-            held, rows, size = [], 0, 0
-        held.append(batch)
+        if pending and (rows + len(batch) > BATCH_ROWS or size + added > MAX_ROW_CHARS):
+            yield pa.concat_batches(pending) if len(pending) > 1 else pending[0]
+            pending, rows, size = [], 0, 0
+        pending.append(batch)
         rows, size = rows + len(batch), size + added
-    if held:
-        yield pa.concat_batches(held) if len(held) > 1 else held[0]
+    if pending:
+        yield pa.concat_batches(pending) if len(pending) > 1 else pending[0]
 
 
 def _check_record_batches(file: pa.NativeFile, is_stream: bool) -> None:
-    """Arrow unpacks a compressed record batch in one piece. Each of its buffers begins with its unpacked size."""
+    """Refuses a compressed record batch that is too large, since Arrow decompresses each in one piece.
+    Each of a batch's buffers begins with its decompressed size."""
     start = 0 if is_stream else 8
     while not is_stream and file.read_at(8, start) == bytes(8):  # Some writers pad the magic word to 64 bytes.
         start += 8
@@ -168,14 +169,14 @@ def _check_record_batches(file: pa.NativeFile, is_stream: bool) -> None:
 
 
 def _compressed_buffers(message: pa.ipc.Message) -> list[int]:
-    """Their places in the message's body. pyarrow does not show these, so they are read from Arrow's flatbuffer."""
+    """Returns the offsets of a message's compressed buffers. pyarrow hides them, so this reads Arrow's flatbuffer."""
     data = message.metadata.to_pybytes()
 
     def number(code: str, at: int) -> int:
         return struct.unpack_from(f"<{code}", data, at)[0]
 
     def member(table: int, index: int) -> int:
-        """Where a table's member of this number is, or 0 if it has none."""
+        """Returns the position of a flatbuffer table's member with this index, or 0 if the table has none."""
         slots, slot = table - number("i", table), 4 + 2 * index
         offset = number("H", slots + slot) if slot < number("H", slots) else 0
         return offset and table + offset + number("I", table + offset)

@@ -1,4 +1,4 @@
-"""A row's values: parsing them within limits of size and depth, and their names, numbers and truth."""
+"""Parses a row's values within size and depth limits, and reads them as names, numbers and booleans."""
 
 import ast
 import json
@@ -21,7 +21,7 @@ _OPPOSITES = (
 BOOLEANS = {word: meaning for words in _OPPOSITES for word, meaning in zip(words, (True, False), strict=True)}
 TRUTH = {"true": 1, "false": 0}
 _YAML_TRUTH = {**TRUTH, "yes": 1, "no": 0, "on": 1, "off": 0}
-"""On the command line and in a config, YAML turns all of these into booleans."""
+"""On the command line and in a config, YAML turns all of these words into booleans."""
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _WITH_ZEROS = re.compile(r"0\d+(\.\d+)?|\d+\.\d*[1-9]0+")
 MAX_ROW_CHARS = 8_000_000
@@ -31,18 +31,18 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flat
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PYTHON_CHARS = 1_000_000
+_MAX_PYTHON_LITERAL_CHARS = 1_000_000
 """Python's parser needs far more memory than JSON's, so it gets a lower limit."""
 
 
 @lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
-    """`' Response A'` and `'response_a'` name the same column."""
+    """Normalizes a column's name, so that `' Response A'` and `'response_a'` name the same column."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def brief(value: Any) -> str:
-    """The value, shortened so that a message can quote it."""
+    """Returns the value's repr, shortened so that an error message can quote it."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
@@ -68,7 +68,7 @@ def refuse_ambiguous(field: str, text: str) -> None:
 
 
 def comparable(value: Any) -> Decimal | str:
-    """A cell in a form in which 1, 1.0, "1" and true are equal, and letter case and outer spaces do not count."""
+    """Normalizes a cell, so that 1, 1.0, "1" and true are equal, and letter case and outer spaces do not count."""
     text = "" if value is None else str(value).strip().casefold().replace("\u2212", "-")
     try:
         return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else Decimal(_YAML_TRUTH[text])
@@ -77,13 +77,13 @@ def comparable(value: Any) -> Decimal | str:
 
 
 def as_name(value: Any) -> Decimal | str:
-    """Like `comparable`, for a cell that names something. So `3.10` is not `3.1`, and `010` is not `10`."""
+    """Normalizes a name as `comparable` does, but keeps zeros: `3.10` is not `3.1`, and `010` is not `10`."""
     text = written(value).strip()
     return text if is_spelled_number(text) else comparable(value)
 
 
 def is_spelled_number(value: Any) -> bool:
-    """Whether this is a number's text with zeros that the number would lose."""
+    """Whether the value is a number as text, with leading or trailing zeros that parsing would lose."""
     return isinstance(value, str) and bool(_WITH_ZEROS.fullmatch(value.strip()))
 
 
@@ -92,7 +92,7 @@ def written(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    """What `json.dumps` gives, with every number as it was written."""
+    """Returns the value as JSON, as `json.dumps` does, but with every number as it was written."""
     if isinstance(value, dict):
         return f"{{{', '.join(f'{as_json(str(key))}: {as_json(item)}' for key, item in value.items())}}}"
     if isinstance(value, list) and not {int, str}.issuperset(map(type, value)):
@@ -101,6 +101,8 @@ def as_json(value: Any) -> str:
 
 
 class Record(NamedTuple):
+    """One row as JSON text, with its line or row number and any problem found while reading it."""
+
     line: int
     text: str
     problem: str = ""
@@ -139,8 +141,8 @@ def parse(text: str, field: str, note: Callable[[str], None]) -> Any:
 
 
 def python_as_json(text: str) -> str | None:
-    """A list or dict as Python prints it, which is how pandas saves one in a cell, as JSON. No code is run."""
-    if len(text) > _PYTHON_CHARS:
+    """Converts a list or dict as Python prints it, which is how pandas saves one in a cell, to JSON. Runs no code."""
+    if len(text) > _MAX_PYTHON_LITERAL_CHARS:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):

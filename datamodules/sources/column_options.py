@@ -20,19 +20,21 @@ RULE_OPTIONS = tuple(_EXAMPLES)
 
 @dataclass(frozen=True)
 class Rules:
+    """The options that say how a source's rows are read."""
+
     columns: Mapping[str, str | None] = field(default_factory=dict)
     where: Mapping[str, Any] = field(default_factory=dict)
     relabel: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     synonyms: tuple[tuple[str, ...], ...] = ()
-    """Names of one field. A `relabel` of any of them holds for all."""
+    """Groups of names for one field. A `relabel` of any name applies to its whole group."""
     images: Literal["refuse", "read", "skip"] = "refuse"
     """A text model refuses images. The rows of a prepared folder skip theirs, as the original files may be gone."""
     takes_strings_as_text: bool = False
     """Whether a reply that is a string is never parsed as a list of messages, as a model's sample must not be."""
 
     def updated(self, options: Mapping[str, Any], task_fields: Collection[str]) -> "Rules":
-        """These rules with more on top, after a check of those. A task that lists no fields takes any key."""
+        """Checks `options`, and returns the rules with those added. A task that lists no fields takes any key."""
         given = {name: options.get(name) or {} for name in RULE_OPTIONS}
         for name, option in given.items():
             if not isinstance(option, Mapping) or not all(_is_valid(name, *entry) for entry in option.items()):
@@ -57,8 +59,12 @@ class Rules:
     @cached_property
     def translations(self) -> dict[str, tuple[str, dict[Decimal | str, Any]]]:
         """For each field that is relabelled, the key of its rule and that rule's table."""
-        own = {key: (key, {comparable(old): new for old, new in table.items()}) for key, table in self.relabel.items()}
-        return {name: own[key] for key in own for names in self.synonyms if key in names for name in names} | own
+        by_key = {
+            key: (key, {comparable(old): new for old, new in table.items()}) for key, table in self.relabel.items()
+        }
+        return {
+            name: by_key[key] for key in by_key for names in self.synonyms if key in names for name in names
+        } | by_key
 
 
 def matches(column: str, condition: Any, cell: Any, is_from_table: bool = False) -> bool:
@@ -68,7 +74,7 @@ def matches(column: str, condition: Any, cell: Any, is_from_table: bool = False)
     value = comparable(cell)
 
     def equals(wanted: Any) -> bool:
-        """Zeros that a number would lose count in text. A table may have added them to a number, as in 0.50."""
+        """Compares as text if parsing would lose zeros, unless a table may have added them to a number, as in 0.50."""
         is_text = isinstance(cell, str) and (
             is_spelled_number(wanted) or (is_spelled_number(cell) and not is_from_table)
         )
@@ -77,11 +83,13 @@ def matches(column: str, condition: Any, cell: Any, is_from_table: bool = False)
     if not isinstance(condition, Mapping):
         return any(map(equals, condition if isinstance(condition, list | tuple) else [condition]))
     refuse_ambiguous(column, str(cell).strip())
-    low, high = (Decimal(comparable(condition.get(end, 0)) if end in condition else limit) for end, limit in _ENDS)
+    low, high = (
+        Decimal(comparable(condition.get(end, 0)) if end in condition else limit) for end, limit in _RANGE_BOUNDS
+    )
     return isinstance(value, Decimal) and low <= value <= high
 
 
-_ENDS = (("min", "-Infinity"), ("max", "Infinity"))
+_RANGE_BOUNDS = (("min", "-Infinity"), ("max", "Infinity"))
 
 
 def _is_valid(option: str, key: Any, value: Any) -> bool:
@@ -89,6 +97,6 @@ def _is_valid(option: str, key: Any, value: Any) -> bool:
         return False
     if option == "where" and isinstance(value, Mapping):
         return bool(value) and all(
-            end in dict(_ENDS) and isinstance(comparable(n), Decimal) for end, n in value.items()
+            end in dict(_RANGE_BOUNDS) and isinstance(comparable(n), Decimal) for end, n in value.items()
         )
     return isinstance(value, {"columns": str | None, "relabel": Mapping}.get(option, object))

@@ -1,9 +1,9 @@
-"""Limits that keep a small compressed file from taking all memory or time. The limits of a row are in `cells`."""
+"""Limits that keep a small compressed file from taking all memory or time. Row limits are in `cell_values`."""
 
 from datamodules.sources.cell_values import Unreadable
 
 MAX_BLANK_LINES, MAX_BLANK_CHARS = 2_000_000, 250_000_000
-"""A spreadsheet has at most 1,048,576 rows, so an export stays below these with over 200 empty columns."""
+"""A spreadsheet has at most 1,048,576 rows, so an export stays below both limits even with over 200 empty columns."""
 MAX_UNPACKED_ARROW, MAX_UNPACKED_EXCEL, MAX_COMPRESSION = 1 << 30, 1 << 28, 100
 MAX_MERGED_CELLS = 2_000_000
 

@@ -1,7 +1,7 @@
 """Finds a tool call's arguments that Arrow has visibly retyped.
 
 Arrow gives an argument one type in all rows, so `"2031-03-04"` may become a timestamp, and `2` beside `2.5` a float.
-A model would be trained to write those. The search follows Arrow's types, so it never enters JSON text.
+A model would learn the changed values. The search follows Arrow's types, so it never enters JSON text.
 """
 
 import re
@@ -14,7 +14,7 @@ import pyarrow as pa
 from datamodules.sources.cell_values import column_key
 
 _CALL = re.compile(r"(tool|function)_?(calls?|use)")
-"""A call stands under such a key, or in a message or a part that has it as its role or type."""
+"""Matches the key that holds a tool call, or the role or type of a message or part that is one."""
 _ROLE_KEYS = ("role", "from", "speaker", "author", "type")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 
@@ -28,7 +28,7 @@ def may_hold_retyped(kind: pa.DataType, is_argument: bool = False) -> bool:
 
 
 def retyped_argument(row: dict[str, Any], columns: list[pa.Field]) -> str:
-    """The row's problem, or "" if no argument in these columns is retyped."""
+    """Returns an error message if Arrow has retyped a tool call's argument in these columns, or else ""."""
     for column in columns:
         for name, value in _arguments(row[column.name], column.type, is_call=False):
             if isinstance(value, str | int) or (isinstance(value, float) and not value.is_integer()):
@@ -41,7 +41,7 @@ def retyped_argument(row: dict[str, Any], columns: list[pa.Field]) -> str:
 
 
 def _children(value: Any, kind: pa.DataType) -> Iterator[tuple[str, Any, pa.DataType]]:
-    """The key, value and type of an object's members, or of a list's items, which have no key."""
+    """Yields the key, value and type of an object's members, or of a list's items, which have no key."""
     if pa.types.is_struct(kind) and isinstance(value, dict):
         yield from ((field.name, value[field.name], field.type) for field in kind if field.name in value)
     elif kind.num_fields and isinstance(value, list):
@@ -49,7 +49,7 @@ def _children(value: Any, kind: pa.DataType) -> Iterator[tuple[str, Any, pa.Data
 
 
 def _arguments(value: Any, kind: pa.DataType, is_call: bool) -> Iterator[tuple[str, Any]]:
-    """The name and value of each argument of the calls in a value."""
+    """Yields the name and value of each argument of the tool calls in a value."""
     if isinstance(value, dict):
         roles = (item for key, item in value.items() if isinstance(item, str) and column_key(key) in _ROLE_KEYS)
         is_call = is_call or any(_CALL.fullmatch(column_key(role[:40])) for role in roles)

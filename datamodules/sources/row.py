@@ -1,4 +1,4 @@
-"""One row of input, read by field name and type. It remembers what was read, so that the rest can be reported."""
+"""Defines `Row`: one input row, read by field name and type. It tracks what was read, to report the rest."""
 
 import json
 import math
@@ -28,7 +28,7 @@ from datamodules.sources.cell_values import (
 from datamodules.sources.column_options import Rules, matches
 
 RELABELLED = "relabelled "
-"""A sign, which is followed by the key of a rule that has applied."""
+"""The prefix of an entry in `Row.signs`. The key of a `relabel` rule that was applied follows it."""
 _FLOAT32_MAX = 3.4e38
 _NUMPY_PRINT = re.compile(r"""\barray\(\[|[}']\s+[{']""")
 _NO_RULES = Rules()
@@ -52,7 +52,7 @@ class Row:
         folder: Path | None = None,
     ) -> None:
         self.place = place
-        """The row's file and line, for a message."""
+        """The row's file and line, for error messages."""
         self.rules = rules
         """The `columns`, `where`, `relabel` and `defaults` of the row's source."""
         self.is_from_table = is_from_table
@@ -60,13 +60,13 @@ class Row:
         self.notes: set[str] = set()
         """The names that `note` has been given."""
         self.signs: set[str] = set()
-        """What this row shows of its file, for checks that need all the rows. `doubt` can name one of them."""
+        """Facts that this row shows about its file, for checks that need all rows. `doubt` can refer to them."""
         self.assumed: set[str] = set()
         """The fields that `assume` has given a value."""
         self.folder = folder
-        """The one in which the row's relative paths begin, or None for a row from a URL."""
+        """The folder in which the row's relative paths begin, or None for a row from a URL."""
         self.cache: Path | None = None
-        """Where an image that the row itself holds is written."""
+        """The folder to which images that are embedded in the row are written."""
         self.image_files: dict[str, tuple[int, ...]] = {}
         """For each image that has been read, by its location: its key, and its file's size and time of change."""
         self._mapped, self._class_names = rules.mapped, class_names or {}
@@ -80,7 +80,7 @@ class Row:
     # Reading a field.
 
     def get(self, *fields: str) -> Any:
-        """The value as it was stored, or None."""
+        """Returns the value as it was stored, or None."""
         return self._find(fields)[1]
 
     def has(self, *fields: str) -> bool:
@@ -88,17 +88,17 @@ class Row:
         return any(not is_blank(self._relabelled(f, self.peek(f))) for f in fields if self._may_have(f))
 
     def text(self, *fields: str) -> str:
-        """A string. A number or boolean is taken as it was written."""
+        """Reads a required string. A number or boolean is taken as it was written."""
         return self.as_text(*self.require(*fields))
 
     def number(self, *fields: str, default: float | None = None) -> float:
-        """A finite number, also from `"4,5"` or `"TRUE"`. Without a `default`, the field is required."""
+        """Reads a finite number, also from `"4,5"` or `"TRUE"`. Without a `default`, the field is required."""
         if default is not None and not self.has(*fields):
             return default
         return self.as_number(*self.require(*fields))
 
     def items(self, *fields: str) -> list[Any]:
-        """A list, also from a cell that holds one as JSON."""
+        """Reads a required list, also from a cell that holds one as JSON."""
         field, value = self.require(*fields)
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = self._relabelled(field, self.parse(value, field))
@@ -107,25 +107,25 @@ class Row:
         return value
 
     def label(self, *fields: str) -> Any:
-        """A required value or list of them. Where a `datasets.ClassLabel` stores indices, this gives their names."""
+        """Reads a required label or list of labels. Indices of a `datasets.ClassLabel` become their names."""
         field, column, value = self.locate(*fields)
         self.require(*fields)
         if isinstance(value, str) and value.lstrip().startswith("[") and not value.lstrip().startswith("[["):
             value = self.parse(value, field)
-        if (named := self._named(column, value)) != value:
+        if (named := self._with_class_names(column, value)) != value:
             is_by_index = self._relabelled(field, named) == named and self._relabelled(field, value) != value
             value = value if is_by_index else named
         return self._relabelled(field, value)
 
     def require(self, *fields: str) -> tuple[str, Any]:
-        """The first of the fields that has a value, and that value. It raises `BadRow` if none has."""
+        """Returns the first of the fields that has a value, and that value. Raises `BadRow` if none has one."""
         field, value = self._find(fields)
         if value is None:
             raise self._missing(fields)
         return field, value
 
     def within(self, field: str, item: dict[str, Any]) -> "Row":
-        """An object in one of the row's lists, as a row. `columns` may name its keys as `key` or as `list.key`."""
+        """Returns an object in one of the row's lists as a `Row`. `columns` may name its keys `key` or `list.key`."""
         if known := next((row for _, row in self._inner if row.cells is item), None):
             return known
         prefix, rules = (
@@ -161,7 +161,7 @@ class Row:
         return float(value)
 
     def parse(self, text: str, field: str) -> Any:
-        """A cell's list or object, as JSON or as Python prints it."""
+        """Parses a cell's list or object, written as JSON or as Python prints it."""
         try:
             return parse(text, field, self.note)
         except BadRow:
@@ -175,16 +175,16 @@ class Row:
     # Finding out the row's shape. None of this counts as reading.
 
     def peek(self, *fields: str) -> Any:
-        """What `get` would give before any `relabel`."""
+        """Returns what `get` would before any `relabel`, without marking the column as read."""
         return self.locate(*fields)[2]
 
     def peek_label(self, field: str) -> Any:
-        """What `label` would give for a single value, or None if there is none."""
+        """Returns what `label` would for a single value, or None, without marking the column as read."""
         _, column, value = self.locate(field)
-        return self._relabelled(field, self._named(column, value))
+        return self._relabelled(field, self._with_class_names(column, value))
 
     def locate(self, *fields: str) -> tuple[str, str, Any]:
-        """The first of the fields that has a value, its column, and that value. Those that `columns` maps come first.
+        """Returns the first field that has a value, its column, and the value. Fields in `columns` come first.
 
         A table has a cell in every column, so there an empty cell counts only if no other field is filled. The column
         is "" if the value is a default.
@@ -206,7 +206,7 @@ class Row:
         return found or (fields[0], "", None)
 
     def optional(self, *fields: str) -> tuple[str, Any]:
-        """The first of the fields that holds a value and whose column serves no other field, with that value or None.
+        """Returns the first field that holds a value and whose column serves no other field, and its value or None.
 
         If `columns` says to ignore the first field, all are ignored.
         """
@@ -242,7 +242,7 @@ class Row:
         return self.peek_cell(column)
 
     def peek_cell(self, column: str, named: bool = False) -> Any:
-        """A column's value, which does not count as read. With `named`, a `ClassLabel` gives its name."""
+        """Returns a column's value without marking it as read. With `named`, a `ClassLabel` gives its name."""
         value = self.cells.get(self.spelling(column) or column)
         if value is None and "." in column:
             value = self.cells
@@ -250,7 +250,7 @@ class Row:
                 if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
                     value = self.parse(value, column)
                 value = _child(value, part)
-        return self._named(column, value) if named else value
+        return self._with_class_names(column, value) if named else value
 
     def has_column(self, column: str) -> bool:
         """Whether there is such a column, even an empty one, here or in an object that `within` has opened."""
@@ -258,11 +258,11 @@ class Row:
         return bool(is_here) or any(row.spelling(column) for _, row in self._inner)
 
     def spelling(self, column: str) -> str:
-        """The column's name as this row spells it, or "" if it has no such column."""
+        """Returns the column's name as this row spells it, or "" if the row has no such column."""
         return column if column in self.cells else self._names.get(column_key(column), "")
 
     def column_names(self) -> str:
-        """The row's columns, for a message."""
+        """Returns the row's column names as one string, for error messages."""
         return ", ".join(name[:40] for name in list(self.cells)[:30]) or "none"
 
     def maps(self, *fields: str) -> bool:
@@ -270,7 +270,7 @@ class Row:
         return not self._mapped.keys().isdisjoint(fields)
 
     def column_of(self, field: str) -> str:
-        """The column that `columns` names for the field, or else the field itself."""
+        """Returns the column that `columns` names for the field, or else the field itself."""
         return self._mapped.get(field, field)
 
     def ignores(self, column: str) -> bool:
@@ -303,20 +303,21 @@ class Row:
         cells = {column: self.cell(column) for column in self.rules.where}
         return all(
             matches(column, condition, cells[column], self.is_from_table)
-            or matches(column, condition, self._named(column, cells[column]), self.is_from_table)
+            or matches(column, condition, self._with_class_names(column, cells[column]), self.is_from_table)
             for column, condition in self.rules.where.items()
         )
 
-    # The account of the row.
+    # What is reported about the row: notes, ambiguities and unread columns.
 
     def note(self, name: str) -> None:
         """Records something that was done to this row. The log and `inspect` count the rows under each name."""
         self.notes.add(name)
 
     def doubt(self, problem: str, unless: str = "", rows: int = 1, beside: str = "") -> None:
-        """Refuses the file as ambiguous if so many `rows` have this problem, `unless` any has that sign.
+        """Flags an ambiguity. The file is refused if at least `rows` rows have this `problem`.
 
-        With `beside`, it is refused only if some row has that sign.
+        The file is accepted if any row has `unless` in its `signs`. With `beside`, it is refused only if some row
+        has that in its `signs`.
         """
         self.signs.add(json.dumps([problem, unless, rows, beside]))
 
@@ -330,7 +331,7 @@ class Row:
         self._unread_keys.add(f"{self.column_of(field.partition('[')[0])}.{key}".lstrip("."))
 
     def unread(self) -> Iterator[str]:
-        """The columns, and the keys inside them, that hold values and have been neither read nor ignored on request."""
+        """Yields the columns and nested keys that hold values and have been neither read nor ignored on request."""
         outer = (name for name, value in self.cells.items() if name not in self._read and holds_value(value))
         inner = (prefix + name for prefix, row in self._inner for name in row.unread())
         return (name for name in (*outer, *self._unread_keys, *inner) if column_key(name) not in self.rules.ignored)
@@ -356,10 +357,10 @@ class Row:
     def _mark_read(self, column: str) -> None:
         self._read.add(self.spelling(column) or self.spelling(column.partition(".")[0]))
 
-    def _named(self, column: str, value: Any) -> Any:
+    def _with_class_names(self, column: str, value: Any) -> Any:
         names = self._class_names.get(column_key(column), ())
         if names and isinstance(value, list):
-            return [self._named(column, item) for item in value]
+            return [self._with_class_names(column, item) for item in value]
         return names[value] if type(value) is int and 0 <= value < len(names) else value
 
     def _relabelled(self, field: str, value: Any) -> Any:
@@ -377,7 +378,7 @@ class Row:
         field = next(filter(self.maps, fields), fields[0])
         column = self.column_of(field)
         if column_key(column) in self.rules.ignored:
-            return BadRow(field, "it is needed, but columns says to ignore it.")
+            return BadRow(field, "it is needed, but columns says to ignore it. Remove it from --data.columns.")
         if self.spelling(column):
             return BadRow(field, "its value is null. Give it a value, or remove the row.")
         subject = "it is missing" if column == field else f"its column '{column}' is missing"

@@ -24,7 +24,7 @@ from datamodules.sources.text_files import EXCEL_SUFFIX, TABLE_SUFFIXES, TEXT_SU
 from packlight.errors import PacklightError
 
 IN_MEMORY, EXCLUDE = "<in-memory data>", "exclude"
-_USUAL_ROW_BYTES, _USUAL_COMPRESSION, _ROUNDING = 1000, 3, 0.011
+_USUAL_ROW_BYTES, _USUAL_COMPRESSION, _SHARE_TOLERANCE = 1000, 3, 0.011
 _SUFFIXES = TEXT_SUFFIXES + arrow.ARROW_SUFFIXES
 _SPEC_KEYS = {"path", "config", "split", "revision", "weight", "token_share", "sheet", *RULE_OPTIONS}
 _SPLIT_NAMES = {
@@ -39,18 +39,18 @@ _NEVER_DATA = (
     *(".md", ".rst", ".pdf", ".html", ".docx", ".png", ".jpg", ".jpeg", ".svg", ".py", ".pyc", ".sh", ".ipynb"),
     *(".yaml", ".yml", ".toml", ".ini", ".log", ".lock", ".crc", ".md5", ".sha256", ".cff", ".bib"),
 )
-_NOTES = re.compile(
+_METADATA_NAME = re.compile(
     r"(readme|licen[cs]e|notes?|notice|citation|changelog|dataset_infos?)(\.|$)|~\$|_(success|(common_)?metadata|committed|started)"
 )
 _SPARKS_SCRATCH = "_temporary"
-_OF_SAVED_DATA = ("state.json", "dataset_dict.json")
+_SAVE_TO_DISK_FILES = ("state.json", "dataset_dict.json")
 PREPARED_MARK, ROW_STATUS_FILE = "prepared.json", "standing"
 """The files that mark a prepared folder, and each of its splits."""
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class PreparedSource(NamedTuple):
-    """Stands for a source whose rows a prepared folder holds."""
+    """A placeholder for a source whose rows are in a prepared folder."""
 
     suffix: str
     digest: str
@@ -58,17 +58,19 @@ class PreparedSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """One file, Dataset or list of rows, with the options for reading it."""
+
     name: str
     data: Any
     """A file's `Path`, a `RemoteFile`, a `datasets.Dataset`, a list of dicts, or `PreparedSource`."""
     rules: Rules
     spec: int
-    """The number of the option's entry that named this source. The files of a glob or a folder have the same one."""
+    """The index of the option's entry that named this source. The files of a glob or a folder share one index."""
     sheet: str | None
     repeats: float
-    """The entry's `weight`: how many times a training epoch holds its examples."""
+    """The entry's `weight`: how many times its examples appear in a training epoch."""
     token_share: float | None = None
-    """The entry's share of an epoch's targets, if it has one in place of a weight."""
+    """The entry's share of an epoch's target tokens, if it has one in place of a weight."""
     class_names: dict[str, list[str]] = field(default_factory=dict, compare=False)
     """The names in each `ClassLabel` column. They are filled in when the rows are read, or taken from the cache."""
 
@@ -81,7 +83,7 @@ class Source:
 
     @property
     def size(self) -> int:
-        """About how many bytes of text there are."""
+        """An estimate of the source's size as text, in bytes."""
         if not self.suffix:
             return len(self.data) * _USUAL_ROW_BYTES
         stored = self.data.stat().st_size if isinstance(self.data, Path) else self.data.size or 0
@@ -89,7 +91,7 @@ class Source:
 
     @cached_property
     def folder(self) -> Path | None:
-        """The one in which relative paths of images begin."""
+        """The folder in which relative image paths begin."""
         return self.data.absolute().parent if isinstance(self.data, Path) else None if self.suffix else Path.cwd()
 
     def locate(self, line: int) -> str:
@@ -100,7 +102,7 @@ class Source:
         return Row(text, self.rules, self.suffix in TABLE_SUFFIXES, self.locate(line), self.class_names, self.folder)
 
     def digest(self) -> str:
-        """A digest that changes with the content and the rules, but not with a local file's name or age."""
+        """Returns a hash that changes with the content and the rules, but not with a local file's name or age."""
         if isinstance(self.data, PreparedSource):
             return self.data.digest
         if self.suffix:
@@ -120,9 +122,10 @@ class Source:
             )
 
     def records(self, fields: Collection[str], scratch: Path | None) -> Iterator[Record]:
-        """A remote file is first copied whole into `scratch`, so that a broken download never looks like its end.
+        """Yields the source's rows as `Record`s.
 
-        Images that the rows hold are written there too.
+        A remote file is first copied whole into `scratch`, so that a broken download never looks like its end.
+        Images that are embedded in the rows are written there too.
         """
         if not isinstance(self.data, RemoteFile) or scratch is None:
             yield from self._records_of(self.data, fields, scratch)
@@ -150,7 +153,7 @@ class Source:
 
 
 def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> list[Source]:
-    """The sources that a `*_data` option, or `exclude`, names. `split` picks from those that have several."""
+    """Returns the sources that a `*_data` option, or `exclude`, names. `split` picks from those with several splits."""
     sweep_again()
     sources, option = [], split if split == EXCLUDE else f"{split}_data"
     for number, entry in enumerate(_entries(spec)):
@@ -171,7 +174,7 @@ def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> lis
         ]
     shares = list({source.spec: source.token_share for source in sources}.values())
     total = sum(filter(None, shares))
-    if total and (total > 1 - _ROUNDING / 10 if None in shares else abs(total - 1) > _ROUNDING):
+    if total and (total > 1 - _SHARE_TOLERANCE / 10 if None in shares else abs(total - 1) > _SHARE_TOLERANCE):
         raise PacklightError(
             f"{option}: the values of token_share add up to {total:g}. Make that 1 or, if some sources have none, less."
         )
@@ -179,7 +182,7 @@ def resolve(spec: Any, split: str, rules: Rules, fields: Collection[str]) -> lis
 
 
 def source_of_rows(rows: Any, rules: Rules) -> Source:
-    """For a list of dicts, a `datasets.Dataset` or a DataFrame."""
+    """Returns a `Source` for rows in memory: a list of dicts, a `datasets.Dataset` or a DataFrame."""
     if isinstance(rows, str | os.PathLike | Mapping):
         raise PacklightError(f"Give the rows as a list of dicts, a Dataset or a DataFrame, and not {brief(rows)}.")
     data = arrow.frame_rows(rows) if arrow.is_frame(rows) else rows if arrow.is_dataset(rows) else list(rows)
@@ -192,7 +195,7 @@ def _entries(spec: Any) -> list[Any]:
 
 
 def portable(spec: Any) -> Any:
-    """The option in a form that a checkpoint can hold, with a marker for rows in memory and no credential in a URL."""
+    """Returns a data option as a checkpoint can hold it: a marker for rows in memory, and URLs without credentials."""
     if arrow.is_dataset(spec) or arrow.is_frame(spec) or _is_rows(spec):
         return IN_MEMORY
     if isinstance(spec, Mapping):
@@ -204,7 +207,7 @@ def portable(spec: Any) -> Any:
 
 
 def without_credentials(spec: Any) -> Any:
-    """The option with any rows that it lists, as a config file can hold those."""
+    """Returns a data option without credentials in URLs. Rows that it lists are kept, as a config can hold them."""
     return spec if IN_MEMORY in str(stored := portable(spec)) and not named_urls(spec) else stored
 
 
@@ -215,7 +218,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def named_files(spec: Any) -> list[Path]:
-    """The existing files that a `portable` option may stand for, found without loading any data."""
+    """Returns the existing files that a `portable` data option may refer to, without loading any data."""
     if isinstance(spec, Mapping):
         return named_files(spec.get("path"))
     if not isinstance(spec, str):
@@ -227,7 +230,7 @@ def named_files(spec: Any) -> list[Path]:
 
 
 def named_urls(spec: Any) -> list[str]:
-    """The same for URLs, which may be globs or folders."""
+    """Returns the URLs that a data option names, which may be globs or folders."""
     if isinstance(spec, Mapping | list):
         return [url for item in (spec if isinstance(spec, list) else [spec.get("path")]) for url in named_urls(item)]
     return [spec] if is_url(spec) else []
@@ -251,7 +254,7 @@ def _is_rows(spec: Any) -> bool:
 
 
 def _as_json(row: Any, located: Callable[[Any], str | None] | None = None) -> str:
-    """`located` gives the location of an image that the row holds."""
+    """Returns a row as JSON text. `located` gives the location of an image that is embedded in the row."""
 
     def jsonable(value: Any) -> Any:
         return (located and isinstance(value, bytes | Image) and located(value)) or _jsonable(value)
@@ -259,7 +262,9 @@ def _as_json(row: Any, located: Callable[[Any], str | None] | None = None) -> st
     try:
         return json.dumps(row, default=jsonable)
     except (RecursionError, TypeError, ValueError) as error:
-        raise PacklightError(f"{IN_MEMORY} holds a row that is not plain data: {error}.") from None
+        raise PacklightError(
+            f"{IN_MEMORY} holds a row that is not plain data: {error}. Convert its values to JSON types."
+        ) from None
 
 
 def _jsonable(value: Any) -> Any:
@@ -273,14 +278,14 @@ def _jsonable(value: Any) -> Any:
 
 
 def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, Any]]:
-    """The name and data of each source behind one spec."""
+    """Returns the name and data of each source that one entry of a data option names."""
     target, wanted = options["path"], (options["split"],) if options.get("split") else _SPLIT_NAMES[split]
     if isinstance(target, list | tuple):
         return [(IN_MEMORY, list(target))]
     if arrow.is_frame(target):
         return [(IN_MEMORY, arrow.frame_rows(target))]
     if arrow.is_dataset(target):
-        return [(IN_MEMORY, _pick(target, wanted, IN_MEMORY))]
+        return [(IN_MEMORY, _pick_split(target, wanted, IN_MEMORY))]
     if isinstance(target, str) and target == IN_MEMORY:
         raise PacklightError(f"This run's {option} was held in memory, so it was not saved. Give it again.")
     if not isinstance(target, str | os.PathLike) or not str(target):
@@ -289,22 +294,25 @@ def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, A
     files: list[Any]
     if is_url(target) and not str(target).startswith("file://"):
         files, folder = list_files(str(target))
-        if folder and any(str(file) == f"{folder}/{name}" for file in files for name in _OF_SAVED_DATA):
-            return [(folder, _pick(arrow.load_saved(str(target)), wanted, folder))]
+        if folder and any(str(file) == f"{folder}/{name}" for file in files for name in _SAVE_TO_DISK_FILES):
+            return [(folder, _pick_split(arrow.load_saved(str(target)), wanted, folder))]
         files = _folder_files(files, folder, wanted, is_explicit) if folder else files
-    elif any((path / name).exists() for name in _OF_SAVED_DATA):
-        return [(str(path), _pick(arrow.load_saved(path), wanted, str(path)))]
+    elif any((path / name).exists() for name in _SAVE_TO_DISK_FILES):
+        return [(str(path), _pick_split(arrow.load_saved(path), wanted, str(path)))]
     elif path.is_dir():
         files = _folder_files(_files_in(path), str(path), wanted, is_explicit)
     elif path.exists():
         files = [path]
     elif _HUB_ID.fullmatch(str(target)) and data_suffix(path) not in _SUFFIXES and not path.parent.is_dir():
         loaded = arrow.load_from_hub(str(target), *(options.get(key) for key in ("config", "split", "revision")))
-        return [(str(target), _pick(loaded, wanted, str(target)))]
+        return [(str(target), _pick_split(loaded, wanted, str(target)))]
     else:
         files = _matches(path)
     if not files:
-        raise PacklightError(f"{option}: no data file was found at '{redacted(str(target))}'. Check the path.")
+        raise PacklightError(
+            f"{option}: no data file was found at '{redacted(str(target))}'. Check the path. "
+            "A relative path starts at the working directory."
+        )
     for file in files:
         if data_suffix(file) not in _SUFFIXES:
             others = " If it holds no rows, name the other files with a glob." * (
@@ -315,15 +323,15 @@ def _open(options: dict[str, Any], split: str, option: str) -> list[tuple[str, A
 
 
 def _folder_files(found: list[Any], folder: str, wanted: tuple[str, ...], is_explicit: bool) -> list[Any]:
-    """All data files, also in subfolders, or, where the paths tell splits apart, those of the wanted split."""
-    files = [file for file in found if not _is_about_data(file)]
+    """Returns a folder's data files, subfolders included. If the paths name splits, only the wanted split's."""
+    files = [file for file in found if not _is_metadata_file(file)]
     stores = {
         PurePosixPath(str(file)).parents[1] for file in files if file.name == ROW_STATUS_FILE and "/" in str(file)
     }
-    marks = stores & {PurePosixPath(str(file)).parent for file in files if file.name == PREPARED_MARK}
-    files = [file for file in files if not marks & {*PurePosixPath(str(file)).parents}]
+    prepared_folders = stores & {PurePosixPath(str(file)).parent for file in files if file.name == PREPARED_MARK}
+    files = [file for file in files if not prepared_folders & {*PurePosixPath(str(file)).parents}]
     files = [file for file in files if _SPARKS_SCRATCH not in PurePosixPath(str(file)).relative_to(folder).parts]
-    if marks and not files:
+    if prepared_folders and not files:
         raise PacklightError(f"{folder} holds a prepared folder, and no rows to read. Give that as --data.prepared.")
     by_split: dict[str, list[Path]] = {}
     for file in files:
@@ -334,21 +342,22 @@ def _folder_files(found: list[Any], folder: str, wanted: tuple[str, ...], is_exp
     if len(by_split) > 1 and "" in by_split and not is_explicit:
         raise PacklightError(
             f"In {folder}, some files are named for a split and {by_split[''][0].name} is not. Use a glob."
+            " Or name the split, with '{path: ..., split: ...}'."
         )
-    return _pick(by_split, wanted, folder) if len(by_split) > 1 or is_explicit else files
+    return _pick_split(by_split, wanted, folder) if len(by_split) > 1 or is_explicit else files
 
 
 def _files_in(folder: Path) -> list[Path]:
     return _matches(Path(glob.escape(str(folder)), "**", "*"))
 
 
-def _is_about_data(file: Path) -> bool:
+def _is_metadata_file(file: Path) -> bool:
     """Whether a file's name says that it holds no rows. Any other file is read, or refused for its type."""
-    could_be_notes = data_suffix(file) not in _SUFFIXES or data_suffix(file) in (EXCEL_SUFFIX, ".json")
-    return file.suffix.lower() in _NEVER_DATA or (could_be_notes and bool(_NOTES.match(file.name.lower())))
+    could_be_metadata = data_suffix(file) not in _SUFFIXES or data_suffix(file) in (EXCEL_SUFFIX, ".json")
+    return file.suffix.lower() in _NEVER_DATA or (could_be_metadata and bool(_METADATA_NAME.match(file.name.lower())))
 
 
-def _pick(splits: Any, wanted: tuple[str, ...], name: str) -> Any:
+def _pick_split(splits: Any, wanted: tuple[str, ...], name: str) -> Any:
     if not isinstance(splits, Mapping):
         return splits
     for split in wanted:

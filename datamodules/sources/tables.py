@@ -27,7 +27,7 @@ TOTALS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean"
 """What a spreadsheet calls a row that sums up the others."""
 
 Cells = Iterator[tuple[int, list[str]]]
-"""The rows that are not empty, each with its line."""
+"""The rows of a table that are not empty, each with its line number."""
 
 
 def text_table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator[Record]:
@@ -36,13 +36,15 @@ def text_table(lines: Iterator[str], known_columns: Collection[str]) -> Iterator
     if not top:
         return
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+    def header_score(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, separator = candidate
-        return _merit(
+        return _header_score(
             next(csv.reader([top[index]], delimiter=separator, skipinitialspace=True), []), index, known_columns
         )
 
-    skipped, separator = max(((index, separator) for index in range(len(top)) for separator in ",;\t|"), key=merit)
+    skipped, separator = max(
+        ((index, separator) for index in range(len(top)) for separator in ",;\t|"), key=header_score
+    )
     # A cell's leading space is part of its text, unless the header shows that one follows every separator.
     is_spaced = top[skipped].count(separator) == top[skipped].count(f"{separator} ") > 0
     remedy = f"Give each column a cell, and put cells that contain {separator!r} in double quotes."
@@ -58,7 +60,7 @@ def excel_table(path: Path, name: str, sheet: str | None, known_columns: Collect
 
     try:
         _check_workbook(path)
-        with warnings.catch_warnings(action="ignore"):  # These are about styles and the like.
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and the like.
             book = load_workbook(path, data_only=True)
     except Exception as error:  # A damaged archive, and the XML in it, raise many unrelated types.
         raise PacklightError(f"{name} cannot be read as an Excel file: {first_line(error)}") from None
@@ -70,14 +72,14 @@ def excel_table(path: Path, name: str, sheet: str | None, known_columns: Collect
     names = filled if sheet is None else [str(sheet)]
     rows = _sheet_rows(book[names[0]]) if names else []
     top = [_padded(cells, 0) for _, cells in rows[:_HEADER_SEARCH_LINES]]
-    skipped = max(range(len(top)), key=lambda index: _merit(top[index], index, known_columns), default=0)
+    skipped = max(range(len(top)), key=lambda index: _header_score(top[index], index, known_columns), default=0)
     width = max(map(len, top), default=0)
     padded = ((line, _padded(cells, width)) for line, cells in rows[skipped:])
     yield from _records(padded, known_columns, "Give each column a heading.")
 
 
 def _check_workbook(path: Path) -> None:
-    """openpyxl holds a whole workbook in memory, with an object for each cell of a merged range."""
+    """Refuses a workbook that is too large. openpyxl holds it all in memory, with an object for each merged cell."""
     from openpyxl.worksheet.cell_range import CellRange
 
     with ZipFile(path) as archive:
@@ -90,7 +92,7 @@ def _check_workbook(path: Path) -> None:
 
 
 def _stored_cells(sheet: Any) -> Iterable[Any]:
-    """`iter_rows` would make every empty cell up to the last, and one stray cell can make that 17 billion."""
+    """Returns only the stored cells. `iter_rows` creates every empty cell up to the last: up to 17 billion."""
     return sheet._cells.values()
 
 
@@ -98,15 +100,15 @@ def _padded(cells: dict[int, str], width: int) -> list[str]:
     return [cells.get(column, "") for column in range(1, max(width, *cells) + 1)]
 
 
-class _Error(str):
+class _FormulaError(str):
     """The text of a cell whose formula has failed, such as `#N/A`."""
 
 
 def _sheet_rows(sheet: Any) -> list[tuple[int, dict[int, str]]]:
-    """The rows that are not empty, by column. A cell that is merged over several of them holds for each."""
+    """Returns the rows that are not empty, by column. A cell merged over several rows is repeated in each."""
     rows: dict[int, dict[int, str]] = {}
     for cell in _stored_cells(sheet):
-        if cell.value is not None and (text := _as_typed(cell)):
+        if cell.value is not None and (text := _cell_text(cell)):
             rows.setdefault(cell.row, {})[cell.column] = text
     for merged in sheet.merged_cells.ranges:
         for line in range(merged.min_row + 1, merged.max_row + 1):
@@ -115,20 +117,21 @@ def _sheet_rows(sheet: Any) -> list[tuple[int, dict[int, str]]]:
     return sorted(rows.items())
 
 
-def _as_typed(cell: Any) -> str:
-    """Excel keeps every number as a float, every date with a time, and control characters escaped."""
+def _cell_text(cell: Any) -> str:
+    """Returns a cell's text as it was entered. Excel keeps every number as a float, every date with a time,
+    and control characters escaped."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
     if cell.data_type == "e":
-        return _Error(value)
+        return _FormulaError(value)
     if isinstance(value, datetime) and value.time() == time():
         return str(value.date())
     return str(int(value)) if isinstance(value, float) and value.is_integer() else unescape(str(value))
 
 
-def _merit(cells: list[str], index: int, known_columns: Collection[str]) -> tuple[int, bool, int, int]:
-    """The header is the line that has the most known names, then several cells, and then the first."""
+def _header_score(cells: list[str], index: int, known_columns: Collection[str]) -> tuple[int, bool, int, int]:
+    """Scores a line as the header: by its known column names, then by having several cells, then by coming first."""
     keys = {column_key(cell) for cell in cells} - {""}
     return len(keys.intersection(known_columns)), len(keys) > 1, -index, len(keys)
 
@@ -156,7 +159,9 @@ def _records(rows: Cells, known_columns: Collection[str], remedy: str) -> Iterat
             problem = "the header is repeated here. Remove this line."
         elif _is_total(cells):
             problem = "this looks like a spreadsheet's row of totals. Remove it."
-        elif failed := [(k, c) for k, c in zip(keys, cells, strict=False) if type(c) is _Error and k in known_columns]:
+        elif failed := [
+            (k, c) for k, c in zip(keys, cells, strict=False) if type(c) is _FormulaError and k in known_columns
+        ]:
             problem = "the column '{}' holds Excel's error {}. Mend the cell, or remove the row.".format(*failed[0])
         named = {name: cell for name, key, cell in zip(names, keys, cells, strict=False) if key or cell.strip()}
         yield Record(line, json.dumps(named), problem)
@@ -170,13 +175,14 @@ def _is_total(cells: list[str]) -> bool:
 
 
 def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) -> Cells:
-    line, held, blanks = skipped + 1, 0, BlankLineCounter()
+    line, row_chars, blanks = skipped + 1, 0, BlankLineCounter()
 
     def within_limit() -> Iterator[str]:
-        """csv's own limit is for one cell, and other libraries raise it for the whole process."""
-        nonlocal held
+        """Yields lines, and refuses a row that is too large. csv's limit is for one cell, and other libraries
+        raise it for the whole process."""
+        nonlocal row_chars
         for text in lines:
-            if (held := held + len(text)) > MAX_ROW_CHARS:
+            if (row_chars := row_chars + len(text)) > MAX_ROW_CHARS:
                 raise Unreadable(line, TOO_LARGE)
             yield text
 
@@ -184,11 +190,11 @@ def _cells(lines: Iterable[str], separator: str, is_spaced: bool, skipped: int) 
     try:
         for cells in reader:
             if "".join(cells).strip():
-                blanks.allow(held)
+                blanks.allow(row_chars)
                 yield line, cells
             else:
-                blanks.skip(line, skipped + reader.line_num + 1 - line, held)
-            line, held = skipped + reader.line_num + 1, 0
+                blanks.skip(line, skipped + reader.line_num + 1 - line, row_chars)
+            line, row_chars = skipped + reader.line_num + 1, 0
     except csv.Error:
         remedy = 'Put the cell in double quotes, and write a quote inside it as "".'
         raise Unreadable(line, f"a cell's quotes are not balanced. {remedy}") from None

@@ -46,7 +46,7 @@ def data_suffix(path: Path | RemoteFile) -> str:
 
 
 def read_text_file(path: Path, name: str, known_columns: Collection[str], sheet: str | None = None) -> Iterator[Record]:
-    """The rows of a JSON file or a table. `known_columns` tell a header from a title, and a row from a wrapper."""
+    """Yields the rows of a JSON file or table. `known_columns` tell a header from a title, and a row from a wrapper."""
     suffix = data_suffix(path)
     try:
         if suffix == EXCEL_SUFFIX:
@@ -119,14 +119,14 @@ def _json_values(file: TextIO, is_array: bool) -> Iterator[Record]:
         except RecursionError:
             raise Unreadable(line, TOO_DEEP) from None
         except json.JSONDecodeError as error:
-            held = len(text) - at
+            buffered = len(text) - at
             cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
-            if cut_short and held > MAX_ROW_CHARS:
+            if cut_short and buffered > MAX_ROW_CHARS:
                 raise Unreadable(line, TOO_LARGE + _WHOLE_TABLE * (line == 1 and not is_array)) from None
-            if cut_short and (more := file.read(max(_BLOCK, held))):
+            if cut_short and (more := file.read(max(_BLOCK, buffered))):
                 text, at = _checked(text[at:] + more, line), 0
                 continue
-            if held:
+            if buffered:
                 line += text.count("\n", at, error.pos)
                 raise Unreadable(line, f"not valid JSON ({error.msg}). Mend the file at that line.") from None
             if is_array:
@@ -144,15 +144,15 @@ def _rows_of_json(file: TextIO, start: str, is_json: bool, known_columns: Collec
     is_by_line = not (is_array or is_json or _INDENTED.match(start))
     records = _json_lines(file) if is_by_line else _json_values(file, is_array)
     first = list(islice(records, 1 if is_array else 2))
-    if len(first) == 1 and not is_array and (rows := _table_in(first[0].text, known_columns)):
+    if len(first) == 1 and not is_array and (rows := _rows_in_object(first[0].text, known_columns)):
         first = [Record(first[0].line, as_json(row).encode(errors="backslashreplace").decode()) for row in rows]
     for record in chain(first, records):
         is_chat = holds_chats and record.text.lstrip().startswith("[")
         yield record._replace(text=f'{{"messages": {record.text}}}') if is_chat else record
 
 
-def _table_in(text: str, known_columns: Collection[str]) -> list[Any]:
-    """The rows that a file's only object holds, in a list or by column as pandas saves them. A row holds none."""
+def _rows_in_object(text: str, known_columns: Collection[str]) -> list[Any]:
+    """Returns the rows in a file's only object: a list, or pandas' columns. Returns [] if the object is one row."""
     try:
         whole = json.loads(text, parse_float=WrittenFloat)
     except (ValueError, RecursionError):
