@@ -1,4 +1,4 @@
-"""Two responses to one prompt, and which of them won."""
+"""The DataModule for arena battles: two responses to one prompt, and which of them won."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -29,6 +29,8 @@ Turn = tuple[str, str, str]
 
 
 class ArenaDataset(TaskDataset):
+    """Lays out each battle as one sequence for a classifier, and as a second with A and B exchanged under `swap`."""
+
     fields = ("prompt", *Spellings.BATTLE, *Spellings.SIGNED_PREFERENCE, "turn", "id", *Spellings.CONTEXT)
 
     def examples(self, row: Row) -> list[Example]:
@@ -58,7 +60,7 @@ class ArenaDataset(TaskDataset):
         return None if a == b or winner in ([], ["tie"]) else bool(a > b) == (winner == ["model_a"])
 
     def inspect_verdicts(self, example: Example) -> Iterable[tuple[bytes, object]]:
-        """The battle with its responses in sorted order, so that one whose sides are swapped counts as the same."""
+        """Returns a key for the battle, and its winner. The key sorts the responses, so a swapped copy has it too."""
         if type(self).examples is not ArenaDataset.examples:  # A subclass may read its rows in another way.
             return [(example.sequences[0].ids.tobytes(), label) for label in self.labels(example)]
         battle = read_battle(self.source_row(getattr(example, "row", -1)))
@@ -67,7 +69,7 @@ class ArenaDataset(TaskDataset):
         return [(repr([prompts, *sorted([a, b])]).encode(), (a, b, "tie")[winner])]
 
     def fitted_battle(self, turns: Sequence[Turn]) -> Tokens:
-        """Drops the oldest turns while the rest still fills the limit, then shares the room among what is left."""
+        """Truncates a battle: drops the oldest turns while the rest fills max_length, then applies `share_room`."""
         limit = self.text.max_length
         tokens, spans = self.whole_battle(turns)
         whole = len(tokens)
@@ -92,16 +94,16 @@ class ArenaDataset(TaskDataset):
             if self.text.has_default_limits and kept_ids[1::3] == kept_ids[2::3] and ids[1::3] != ids[2::3]:
                 raise TooLong("identical_after_truncation")
             # A prompt keeps its end and a response its start.
-            gone = [
+            removed = [
                 range(start, end - kept) if index % 3 == 0 else range(start + kept, end)
                 for index, ((start, end), kept) in enumerate(zip(spans, shares, strict=True))
             ]
-            tokens = tokens.without([position for positions in gone for position in positions])
+            tokens = tokens.without([position for positions in removed for position in positions])
         tokens.cut, tokens.supervised[-1] = whole - len(tokens), True
         return tokens
 
     def whole_battle(self, turns: Sequence[Turn]) -> tuple[Tokens, list[tuple[int, int]]]:
-        """The uncut sequence, and the spans of tokens that hold each turn's prompt, response A and response B."""
+        """Returns the untruncated sequence, and the token spans of each turn's prompt, response A and response B."""
         options = self.options
         head, tail = self.text.user_frame() if options.use_chat_template else (self.text.bos, "")
         tail += self.text.eos if self.text.is_encoder else ""
@@ -137,8 +139,10 @@ class ArenaCollator(Collator):
         batch["response_words"] = batch["response_words"].view(-1, 2).long()
         batch["token_length"] = batch["token_length"].long()
         if self.dataset.split != "predict":
-            seen = batch["label_probabilities"][batch["sequence_example"]].gather(1, batch["class_order"])
-            batch["labels"] = seen.argmax(1)
+            shown_probabilities = batch["label_probabilities"][batch["sequence_example"]].gather(
+                1, batch["class_order"]
+            )
+            batch["labels"] = shown_probabilities.argmax(1)
 
 
 class ArenaDM(BaseDM):
@@ -166,12 +170,12 @@ class ArenaDM(BaseDM):
         """
         Args:
             instruction: The text that opens the sequence.
-            prompt_template: The frame around each prompt, with one placeholder in braces.
-            a_template: The frame around each response A, with one placeholder in braces.
-            b_template: The frame around each response B, with one placeholder in braces.
+            prompt_template: The text around each prompt, with one placeholder in braces.
+            a_template: The text around each response A, with one placeholder in braces.
+            b_template: The text around each response B, with one placeholder in braces.
             closing: The text that ends the sequence.
             show_length: Add each response's word count to its heading.
-            use_chat_template: Wrap the whole as a user turn, followed by the model's generation prompt.
+            use_chat_template: Wrap the whole text as a user turn, followed by the model's generation prompt.
             swap: Also train on each row with A and B exchanged, and average both orders in evaluation.
         """
         for name, template in {"prompt": prompt_template, "a": a_template, "b": b_template}.items():
@@ -184,7 +188,7 @@ class ArenaDM(BaseDM):
         return bool(self.hparams.use_chat_template)
 
     def submission_row(self, number: int, result: dict[str, Any] | None) -> dict[str, Any]:
-        """A line of a Kaggle submission. That format cannot mark a skipped row, so such a row gets even odds."""
+        """Returns a line of a Kaggle submission. The format cannot mark a skipped row, so that row gets even odds."""
         try:
             name = self.dataset("predict").source_row(number).text("id")
         except BadRow:

@@ -38,22 +38,22 @@ from packlight.ranks import Log
 
 
 class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDataModule):
-    """Reads, tokenizes, caches, plans and batches. A task names its dataset class, collator and layouts."""
+    """Reads, tokenizes, caches and batches a task's rows. A subclass names its dataset class, collator and layouts."""
 
     dataset_class: ClassVar[type[TaskDataset]]
-    """Turns the task's rows into examples."""
+    """The class that turns the task's rows into examples."""
     collator_class: ClassVar[type[Collator]] = Collator
-    """Turns examples into a batch. It is a `TokenCollator` if a language model is to predict the targets."""
+    """The class that turns examples into a batch. Use a `TokenCollator` if a language model predicts the targets."""
     layouts: ClassVar[tuple[str, ...]] = ("shared", "packed", "bucketed")
-    """The packing strategy: under `auto`, a `BaseTask` takes the first of these that its model runs exactly."""
+    """The layouts to try, in order. Under `packing=auto`, a `BaseTask` takes the first that its model runs exactly."""
     models: ClassVar[tuple[str, ...]] = ()
     """The LightningModules that can train on this data, by name or import path. The first is the default."""
     bundled_sample: ClassVar[str] = ""
-    """The data to use when none is given: the path of two files, less their `.train.jsonl` and `.eval.jsonl`."""
+    """The data to use when none is given: the common path of a `.train.jsonl` and an `.eval.jsonl` file."""
     non_scoring_options: ClassVar[tuple[str, ...]] = ()
-    """The task's options that have no effect on a model's outputs. An export passes on all the others."""
+    """The task's options that have no effect on a model's outputs. An export records all its other options."""
     uses_chat_template: ClassVar[bool] = True
-    """If the task lays out its own text, the options for a template are refused, and an export gets none."""
+    """False if the task formats its text itself. Chat template options are then refused, and exports have none."""
     submission_row: Callable[[int, dict[str, Any] | None], dict[str, Any]] | None = None
     """A method that lets `predict` write CSV. It gets a row's number and its result, and gives the cells by column."""
 
@@ -64,7 +64,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         super().__init__()
         self.base_options = options = DataOptions(*args, **kwargs)
         """The options that every DataModule takes, frozen. `hparams` lists them together with the task's."""
-        rules_for(options, self.dataset_class)  # This checks them before any work is done.
+        rules_for(options, self.dataset_class)  # This checks the options before any work is done.
         self._arguments = Arguments(self, DataOptions.names("is_not_stored"))
         sources = {name: plain(portable(getattr(options, name))) for name in SOURCE_OPTIONS}
         lightning_internals.set_hparams(self, _Hparams(self._arguments.subclass_options | vars(options) | sources))
@@ -72,19 +72,19 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self.hub_commits: dict[str, str] = {}
         """The commit of each hub model that has been used."""
         self.run_needs: Needs | None = None
-        """What the model of the latest run has declared. The next run starts without it."""
+        """The needs that the model of the latest run has declared. They are cleared when the next run starts."""
         self.served_splits: set[str] = set()
         """The splits for which a loader has been made since the latest run began."""
-        self._program_needs = Needs()
+        self._default_needs = Needs()
         self._resumption = Resumption()
         self._failure: PacklightError | None = None
-        self._plain_sampler: Any = None
+        self._sampler_without_trainer: Any = None
         self._has_run = self._is_for_training = False
         self.origins = EarlierRuns()
-        """The stored runs whose options, tokens and rows this DataModule keeps to."""
+        """The earlier runs whose options, tokenization and held-out rows this DataModule reuses."""
         self._earlier_splits: Splits | None = None
 
-    # What a program uses.
+    # The public API.
 
     @property
     def tokenizer(self) -> Any:
@@ -101,14 +101,14 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     @property
     def validates(self) -> bool:
-        """Whether `fit` has rows to validate on. Those that the weights were trained on do not count."""
+        """Whether `fit` has rows to validate on. Rows that the weights were trained on do not count."""
         return self.has_split("val") and len((split := self.prepared_splits["val"]).uncounted) < len(split)
 
     def collator(self, split: str) -> Callable[[list[Example]], Batch]:
-        """A picklable `collate_fn` for the items of `dataset(split)`. Its `loss_scale` gives the batch's own mean."""
+        """A picklable `collate_fn` for the items of `dataset(split)`. Its `loss_scale` averages over one batch."""
         collate = self.batch_loaders.collate_fn(split)
         if hasattr(getattr(self.trainer, "lightning_module", None), "trained_run"):
-            # A loader of the user's own has no subsets, so it can only leave out the rows that must not count.
+            # A user's custom loader has no subsets, so it can only leave out the rows that must not count.
             collate.left_out = frozenset(self.prepared_splits[split].uncounted.tolist())
         return collate
 
@@ -126,7 +126,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if self.trainer is not None and self.trainer.state.status == "running":
             self.run_needs = needs
         else:
-            self._program_needs, self.run_needs = needs, None
+            self._default_needs, self.run_needs = needs, None
 
     def generation_metrics(self, batch: Batch, generations: list[str]) -> dict[str, list[float]]:
         """Scores the replies that a model generated for a batch of prompts, with one number for each example."""
@@ -135,14 +135,14 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             "replies. Give its examples replies to train on, or override generation_metrics."
         )
 
-    # Its parts. Each is made when it is first needed, so that mistakes in the options are found first.
+    # The DataModule's parts. Each is built on first use, so that mistakes in the options are found first.
 
     @cached_property
     def tokenization(self) -> Tokenization:
         """The tokenizer and the chat template."""
         if self.origins.resolved is None:  # Outside a Trainer, only the sources say what the data is for.
             given = self.base_options.given_data
-            self._take_options("fit" if "train" in given or not given else "test", None)
+            self._resolve_options("fit" if "train" in given or not given else "test", None)
         self._check_template_is_used()
         files = self.model_files(self.base_options.model_name)
         return Tokenization(self.base_options, files, self.origins.conventions)
@@ -164,16 +164,16 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     @property
     def batch_loaders(self) -> Loaders:
-        """Plans and batches the splits for the needs that are in force."""
+        """The `Loaders` that plan and batch the splits for the model's current needs."""
         if self.base_options.seed is None:
-            self._settle_seed(global_seed())
+            self._record_seed(global_seed())
         model = type(self.trainer.lightning_module).__name__ if self.trainer else "the model"
-        needs, splits = self.run_needs or self._program_needs, self.prepared_splits
+        needs, splits = self.run_needs or self._default_needs, self.prepared_splits
         return Loaders(self.base_options, splits, self.collator_class, self.layouts, needs, model)
 
     @property
     def task_options(self) -> dict[str, Any]:
-        """The options that this task adds to the base's. Its dataset has them as `options`."""
+        """The options that this task adds to those of `BaseDM`. The task's dataset has them as `options`."""
         return {name: value for name, value in self.hparams.items() if name not in DataOptions.names()}
 
     def model_files(self, name: str) -> ModelFiles:
@@ -183,18 +183,18 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         return ModelFiles(name, self.base_options.revision, self.base_options.trust_remote_code, self.hub_commits)
 
     def follow_run(self, record: RunRecord) -> None:
-        """Keeps to a stored run's held-out rows and conventions, and to its commits unless the user names another."""
+        """Reuses a stored run's held-out rows, conventions and hub commits. A `revision` from the user still wins."""
         commits, name = dict(record.commits), self.base_options.model_name
         if self.base_options.revision not in (None, record.data and record.data.init_args.get("revision")):
             commits.pop(name, None)
         if name in self.hub_commits.keys() & commits.keys() and self.hub_commits[name] != commits[name]:
-            self._forget_parts()
+            self._clear_cached_parts()
         self.hub_commits.update(commits)
         self.origins.checkpoint = record
-        self._keep_to(record)
+        self._adopt_run(record)
 
     def record_of_rows(self) -> RunRecord:
-        """What a checkpoint keeps of this DataModule's rows, and of the way in which they became tokens."""
+        """Returns what a checkpoint records about this DataModule's rows and how they were tokenized."""
         splits, run = self.prepared_splits, self.origins.run
         return RunRecord(
             conventions=self.origins.conventions,
@@ -216,14 +216,14 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self.prepared_splits.close()
 
     def open_to_predict(self, module: Any, checkpoint: RunRecord) -> None:
-        """Takes the options that a Trainer's `predict` would, for rows that are then given in memory."""
+        """Resolves the options as a Trainer's `predict` would, for rows that are then given in memory."""
         if checkpoint is not NO_RUN:
             self.follow_run(checkpoint)
-        self._take_options("predict", module)
+        self._resolve_options("predict", module)
         self.serve(module)
 
     def planned_steps(self, trainer: Trainer) -> tuple[int, int]:
-        """The optimizer steps of an epoch, and how many of the whole run's are behind the point at which it goes on."""
+        """Returns the optimizer steps in an epoch, and how many steps the run has taken before its resume point."""
         self._resumption.keep_plan(trainer)  # Under FSDP, this is asked before the checkpoint is restored.
         batches, limit = (
             len(self._training_loader(LoopSettings(trainer.accumulate_grad_batches))),
@@ -267,20 +267,20 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if stage == "fit":
             record = lightning_internals.stored_run(self.trainer) or RunRecord()
             self._resumption = Resumption(record.progress.get(type(self).__qualname__))
-            self._settle_seed(gathered(self.batch_loaders.options.seed)[0])  # A program may seed each rank differently.
+            self._record_seed(gathered(self.batch_loaders.options.seed)[0])  # A program may seed each rank differently.
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is not None and self.trainer.state.fn == "fit":
             self._resumption.restore(self.trainer, type(self).__qualname__)
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        loader = self._training_loader(self._loop("train"))
+        loader = self._training_loader(self._loop_settings("train"))
         sampler: Any = loader.sampler
         if self.trainer is not None:
             check_trainer(self.trainer, len(sampler), self.has_split("val") and not self.validates)
         else:  # A plain loop may ask for a new loader in each epoch, and should still get a new order.
-            sampler.set_epoch(0 if self._plain_sampler is None else self._plain_sampler.epoch)
-            self._plain_sampler = sampler
+            sampler.set_epoch(0 if self._sampler_without_trainer is None else self._sampler_without_trainer.epoch)
+            self._sampler_without_trainer = sampler
         return loader
 
     def val_dataloader(self) -> DataLoader[Batch] | list[Any]:
@@ -321,26 +321,26 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             ):
                 self.origins.checkpoint = NO_RUN  # This module has nothing to do with an earlier call's checkpoint.
             if not record and (trained := getattr(module, "trained_run", None)) and stage != "fit":
-                self._keep_to(trained)
-            # A module of the user's own does not say whether it has been trained, so it is taken for the trained one.
+                self._adopt_run(trained)
+            # A custom LightningModule does not say whether it has been trained, so after `fit` we assume that it has.
             is_trained = self._is_for_training and not hasattr(module, "trained_run")
-            self._take_options("fit" if is_trained else self.trainer.state.fn or "fit", module)
+            self._resolve_options("fit" if is_trained else self.trainer.state.fn or "fit", module)
             self.serve(module)
             if self.bundled_sample and not (self.base_options.has_data or self._is_for_training):
                 self.origins.check_sample_fits(STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)
 
-    def _keep_to(self, run: RunRecord) -> None:
+    def _adopt_run(self, run: RunRecord) -> None:
         if run is self.origins.run:
             return
         conventions, self.origins.run, splits = self.origins.conventions, run, vars(self).get("prepared_splits")
         if self.origins.conventions != conventions:
-            self._forget_parts()
+            self._clear_cached_parts()
         elif run.has_released_holdout or (splits and run.held_out and run.held_out != splits.held_out):
-            self._forget_parts(keeps_tokenization=True)
+            self._clear_cached_parts(keeps_tokenization=True)
 
     def _check_template_is_used(self) -> None:
-        """A stored run's template is not the user's choice, and so is never refused."""
+        """Refuses chat template options if the task uses no template, unless they come from a stored run."""
         for name in () if self.uses_chat_template else ("chat_template", "chat_template_kwargs"):
             if self.hparams[name] not in (None, {}, VERBATIM, *self.origins.stored_values(name)):
                 raise PacklightError(
@@ -348,7 +348,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                     f"--data.{name} null, and put any frame in the rows' text."
                 )
 
-    def _take_options(self, command: str, module: Any) -> None:
+    def _resolve_options(self, command: str, module: Any) -> None:
         """Fills in the options that were left unset, from a checkpoint, an export or a prepared folder."""
         conventions = self.origins.conventions
         self.origins.resolved = resolved = resolve_for(command, self, module, self.origins.checkpoint, self.trainer)
@@ -359,19 +359,19 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                 self.notices.once(f"{name} is from a release that did not record {export.lacks}. Give any yourself.")
         changed = {k: v for k, v in resolved.changes_for(self, "data").items() if plain(v) != self.hparams[k]}
         if changed:
-            of_base = {name: value for name, value in changed.items() if name in DataOptions.names()}
-            self.base_options = replace(self.base_options, **of_base)
+            base_changes = {name: value for name, value in changed.items() if name in DataOptions.names()}
+            self.base_options = replace(self.base_options, **base_changes)
             self.hparams.update(changed)
         if changed or self.origins.conventions != conventions:
-            self._forget_parts()
+            self._clear_cached_parts()
 
-    def _forget_parts(self, keeps_tokenization: bool = False) -> None:
+    def _clear_cached_parts(self, keeps_tokenization: bool = False) -> None:
         self._earlier_splits = vars(self).pop("prepared_splits", self._earlier_splits)
         if not keeps_tokenization:
             vars(self).pop("tokenization", None)
 
-    def _settle_seed(self, seed: int | None) -> None:
-        """A seed that was left unset becomes an option like any other, so that checkpoints record it."""
+    def _record_seed(self, seed: int | None) -> None:
+        """Stores the seed as an option, so that checkpoints record it even if the user left it unset."""
         self.base_options = replace(self.base_options, seed=seed)
         self.hparams.update(seed=seed)
 
@@ -384,11 +384,11 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         return loader
 
     def _evaluation_loader(self, split: str) -> Loader:
-        loader = self.batch_loaders.loader(split, self._loop(split), training=False)
+        loader = self.batch_loaders.loader(split, self._loop_settings(split), training=False)
         self.served_splits.add(split)
         return loader
 
-    def _loop(self, split: str) -> LoopSettings:
+    def _loop_settings(self, split: str) -> LoopSettings:
         if (trainer := self.trainer) is None:
             return LoopSettings()
         casts_floats = trainer.precision not in ("32-true", "bf16-mixed", "16-mixed")
@@ -401,9 +401,12 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
 
 class _Hparams(AttributeDict):
-    """Refuses a change to one of the base's options, which would have no effect."""
+    """The `hparams` of a DataModule. Changing an option of `DataOptions` would have no effect, so it is refused."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self and name in DataOptions.names():
-            raise PacklightError(f"{name} is fixed once the DataModule exists. Give it to the constructor.")
+            raise PacklightError(
+                f"{name} is fixed once the DataModule exists. Give it to the constructor. The tokenizer and the splits "
+                "depend on the first value, so another value needs a new DataModule."
+            )
         super().__setitem__(name, value)

@@ -1,4 +1,4 @@
-"""A prompt, a continuation and its rating."""
+"""The DataModule for critics, whose rows have a prompt, a continuation and its rating."""
 
 import math
 from collections.abc import Iterable
@@ -56,7 +56,7 @@ class CriticDataset(TaskDataset):
         return [(example.sequences[0].ids.tobytes(), example.values.get("rating"))]
 
     def rated_sequence(self, prompt: str, continuation: str) -> Tokens:
-        """BOS, the prompt, the continuation and EOS. The last two are the targets."""
+        """Returns BOS, the prompt, the continuation and EOS as one sequence. The last two are the targets."""
         text, options = self.text, self.options
         bos, closing = text.bos or text.tokenizer.bos_token or "", int(text.is_encoder)
         prompt = text.escape(prompt).removeprefix(bos)
@@ -67,14 +67,14 @@ class CriticDataset(TaskDataset):
             tokens = tokens.clipped(start + options.continuation_max_len + closing, closing)
         if start > (options.prompt_max_len or start):
             tokens = tokens.without(np.arange(start - options.prompt_max_len))
-        if bos:  # It is added after the cut, so that it is never lost.
+        if bos:  # BOS is added after truncation, so that it is never lost.
             bos_id = text.tokenizer.convert_tokens_to_ids(bos)
             tokens = Tokens(np.append(bos_id, tokens.ids), np.append(False, tokens.supervised), tokens.cut)
         return text.fit(tokens, int(bool(bos)), closing)
 
 
 def read_rating(row: Row) -> float:
-    """Classes that are named by numbers count as those, and any others by their order."""
+    """Returns the row's rating. A class label counts as its name if that is a number, and otherwise as its index."""
     with suppress(BadRow):
         return row.as_number("rating", row.label("rating"))
     return row.number("rating")

@@ -1,4 +1,4 @@
-"""Single replies with a thumb up or down, for KTO."""
+"""The DataModule for KTO, whose rows are single replies with a thumb up or down."""
 
 import math
 from collections.abc import Iterable
@@ -41,11 +41,11 @@ class FeedbackDataset(ScoresSamples):
         return Example(sequences, values, prompt_text)
 
     def with_other_example(self, example: Example, other: Example) -> Example:
-        """Adds a last sequence: this example's prompt, and as much of the other one's reply as fits behind it."""
-        first, theirs = example.sequences[0], other.sequences[0]
-        prompt, reply = slice(int(first.supervised.argmax())), slice(int(theirs.supervised.argmax()), None)
-        ids = np.r_[first.ids[prompt], theirs.ids[reply]][: self.text.max_length]
-        mismatched = Tokens(ids, np.r_[first.supervised[prompt], theirs.supervised[reply]][: len(ids)])
+        """Appends KTO's mismatched sequence: the prompt of `example`, then as much of the reply of `other` as fits."""
+        first, other_first = example.sequences[0], other.sequences[0]
+        prompt, reply = slice(int(first.supervised.argmax())), slice(int(other_first.supervised.argmax()), None)
+        ids = np.r_[first.ids[prompt], other_first.ids[reply]][: self.text.max_length]
+        mismatched = Tokens(ids, np.r_[first.supervised[prompt], other_first.supervised[reply]][: len(ids)])
         flags = [0] * len(example.sequences) + [1]
         return Example([*example.sequences, mismatched], {**example.values, "mismatched": flags}, example.prompt)
 
@@ -60,7 +60,7 @@ class FeedbackDataset(ScoresSamples):
 
 
 class FeedbackCollator(TokenCollator):
-    """Puts the examples' own replies first, in the examples' order, and any mismatched replies after them.
+    """Puts the examples' real replies first, in the examples' order, and any mismatched replies after them.
 
     A trajectory may have several sequences, and then only `mismatched` and `sequence_example` tell them apart.
     """
@@ -76,6 +76,6 @@ class FeedbackDM(BaseDM):
 
     @staticmethod
     def best_sequences(example: Example) -> list[int]:
-        """For `Needs.select`: the example's own reply, unless it is marked bad."""
-        is_own = np.ravel(example.values["mismatched"]) == 0
-        return np.flatnonzero(is_own & np.all(example.values["desirable"])).tolist()
+        """For `Needs.select`: returns the sequences of the example's real reply, or none if it is marked bad."""
+        is_matched = np.ravel(example.values["mismatched"]) == 0
+        return np.flatnonzero(is_matched & np.all(example.values["desirable"])).tolist()

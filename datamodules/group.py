@@ -1,4 +1,4 @@
-"""Groups of scored answers to one prompt: rankings, rollouts with rewards, and agent runs."""
+"""The DataModule for groups of scored answers to one prompt: rankings, rollouts with rewards, and agent runs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ ALL_TIED = (
 
 
 class GroupDataset(MultiRowDataset):
-    """An example holds its answers in input order. Each sequence has its `answer`'s number, and that one's `score`."""
+    """Makes one example of each group, with answers in input order. Each sequence has an `answer` index and `score`."""
 
     fields = (
         *Spellings.PROMPT_FIELDS,
@@ -95,11 +95,11 @@ class GroupDataset(MultiRowDataset):
         joined = [tokens for sequences in by_answer for tokens in sequences]
         values = {"answer": numbers, "score": scores[numbers], **self.text.sampled_values(joined)}
         example = Example(joined, values, answers[0].prompt_text)
-        owners = np.repeat(np.arange(len(members)), [len(member) for member in members])
-        return example, np.bincount(owners[numbers]).tolist()
+        answer_member = np.repeat(np.arange(len(members)), [len(member) for member in members])
+        return example, np.bincount(answer_member[numbers]).tolist()
 
     def scores(self, given: list[float]) -> NDArray[np.float32]:
-        """The scores of a group that can be learned from. In `predict` they are NaN, and any group will do."""
+        """Returns a group's scores, checking that they can be learned from. `predict` checks nothing, and has NaN."""
         scores = np.array(given, np.float32)
         if self.split == "predict":
             return scores
@@ -114,12 +114,12 @@ class GroupDataset(MultiRowDataset):
         return scores
 
     def sequences(self, answers: list[Any]) -> list[list[Tokens]]:
-        """Each answer's sequences. Answers to the same prompt are fitted together, so that they keep the same one."""
-        alike: dict[str, list[int]] = defaultdict(list)
+        """Returns each answer's sequences. Answers to one prompt are truncated together, so the prompts stay equal."""
+        by_prompt: dict[str, list[int]] = defaultdict(list)
         for number, answer in enumerate(answers):
-            alike[repr((answer.prompt, answer.tools))].append(number)
+            by_prompt[repr((answer.prompt, answer.tools))].append(number)
         found: dict[int, list[Tokens]] = {}
-        for numbers in alike.values():
+        for numbers in by_prompt.values():
             first, replies = answers[numbers[0]], [answers[number].reply for number in numbers]
             found.update(zip(numbers, self.text.continuations(first.prompt, replies, first.tools), strict=True))
         return [found[number] for number in range(len(answers))]
@@ -159,13 +159,13 @@ class GroupDataset(MultiRowDataset):
 
 
 def answers_of(example: Example) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """Each sequence's answer and each answer's score. Answers are numbered anew, as a model may leave some out."""
+    """Returns each sequence's answer and each answer's score. Answers are renumbered, as a model may drop some."""
     _, firsts, numbers = np.unique(example.values["answer"], return_index=True, return_inverse=True)
     return numbers, np.asarray(example.values["score"], np.float32)[firsts]
 
 
 def ordered_pairs(scores: NDArray[np.float32]) -> NDArray[np.int64]:
-    """[pairs, 2]: the numbers of a better and a worse answer."""
+    """Returns the indices of the better and the worse answer of each pair with different scores, [pairs, 2]."""
     return np.argwhere(scores[:, None] > scores)
 
 
@@ -214,6 +214,6 @@ class GroupDM(BaseDM):
 
     @staticmethod
     def best_sequences(example: Example) -> list[int]:
-        """For `Needs.select`: the sequences of the answers with the top score. Without scores, that is all of them."""
+        """For `Needs.select`: returns the sequences of the top-scoring answers, or all sequences if none is scored."""
         scores = np.asarray(example.values["score"])
         return np.flatnonzero(~(scores < scores.max())).tolist()

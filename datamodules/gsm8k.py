@@ -1,4 +1,4 @@
-"""Maths problems with worked solutions, whose final answers can be scored."""
+"""The DataModule for maths problems with worked solutions, and the grading of their final answers."""
 
 import re
 import unicodedata
@@ -53,9 +53,9 @@ REASONING = {
 
 
 def conclusion(generation: str, cue: str = "") -> str:
-    """The part of a reply that is graded: what follows its reasoning or, of that, what stands in `<answer>` tags.
+    """Returns the graded part of a reply: the text after its reasoning, or the last `<answer>` block in that text.
 
-    It is empty if the reasoning is never closed. The template's `cue` before the reply may have opened it.
+    The result is empty if the reasoning is never closed. `cue` is the template's generation prompt, which may open it.
     """
     for opening, closing in REASONING.items():
         generation = (opening * cue.rstrip().endswith(opening) + generation).rpartition(closing)[2]
@@ -109,7 +109,7 @@ def is_unit(text: str) -> bool:
 
 
 def improper(mixed: re.Match[str]) -> str:
-    """Two and a half as 5/2."""
+    """Rewrites a mixed number as an improper fraction, such as two and a half as 5/2."""
     whole, numerator, denominator = map(int, mixed.groups())
     return f"{whole * denominator + numerator}/{denominator}"
 
@@ -149,7 +149,7 @@ def is_right(generation: str, answer: str, answer_format: str, cue: str = "") ->
 
 
 def cue_of(text: Any) -> str:
-    """What the template writes between a question and its reply."""
+    """Returns the generation prompt: the text that the chat template writes between a question and its reply."""
     return "" if text.verbatim else text.user_frame()[1]
 
 

@@ -1,4 +1,4 @@
-"""Preference pairs with the log-probs of a reference and of the previous iterate, for INPO."""
+"""The DataModule for INPO: preference pairs with the log-probs of a reference and of the previous iterate."""
 
 from typing import ClassVar
 

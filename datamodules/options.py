@@ -19,7 +19,7 @@ SOURCE_OPTIONS = (*DATA_OPTIONS, "exclude", "prepared")
 CHATML, VERBATIM = "chatml", "none"
 """The two words that `chat_template` takes in place of a template."""
 Entries = dict
-"""A dict whose values have no declared type, because the command line would parse a text under `Any` once more."""
+"""A dict whose values have no declared type, because the command line would parse `Any` strings a second time."""
 BY_CONVERSATION, BY_PROMPT = "conversation", "prompt"
 """The two words that `holdout_by` takes in place of a column."""
 JINJA = re.compile(r"\{[{%]")
@@ -43,35 +43,35 @@ def _template_text(given: Any) -> str | None:
 
 
 def _sources() -> Any:
-    """Rows in memory stay as they are. The cache key has the content of the sources, and not their names."""
+    """Declares a `*_data` option. Rows in memory are not converted, and the cache key has content, not file names."""
     return option(None, convert=lambda sources: sources, keeps_examples=True)
 
 
 @dataclass(frozen=True, eq=False)
 class DataOptions(Options):
-    """A DataModule has these as `base_options`. An option may have these traits:
+    """The options that every DataModule takes, and keeps as `base_options`. An option may have these traits:
 
     - `keeps_examples`: it is left out of the cache key, as the same rows and tokenizer give the same examples.
     - `divides_rows`: it decides which rows a split has, so a prepared folder fixes it too.
-    - `goes_with_weights`: a checkpoint passes it on even to another DataModule, as its weights need this text.
+    - `goes_with_weights`: a checkpoint passes it on even to another DataModule, as the weights depend on it.
     - `shapes_scores`: an export passes it on too, but only to a DataModule of its own task.
     - `is_not_stored`: no checkpoint holds it.
     """
 
     model_name: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", keeps_examples=True, goes_with_weights=True)
-    """Hub id or folder of the tokenizer, and of the model unless that names its own."""
+    """Hub id or folder of the tokenizer, and of the model unless model.model_name is given."""
     train_data: Any = _sources()
     """A file, glob, folder, URL, hub data set, `{path, config, split, revision, sheet, weight, token_share}` with any
     of columns, where, relabel and defaults, or a list of these; with no data at all, the bundled sample."""
     val_data: Any = _sources()
-    """Data to validate on, in the same forms."""
+    """Data to validate on, in any form that train_data takes."""
     test_data: Any = _sources()
-    """Data to test on, in the same forms."""
+    """Data to test on, in any form that train_data takes."""
     predict_data: Any = _sources()
-    """Data to predict on, in the same forms; it needs no labels."""
+    """Data to predict on, in any form that train_data takes; it needs no labels."""
     _: KW_ONLY
     prepared: str | None = option(None, keeps_examples=True)
-    """A folder or URL that `prepare` has written, in place of train_data; it brings the options that shape examples."""
+    """A folder or URL that `prepare` has written, in place of train_data; it fixes the preprocessing options."""
 
     # Which rows are left out.
     deduplicate: bool = option(False, keeps_examples=True, divides_rows=True)
@@ -107,17 +107,17 @@ class DataOptions(Options):
     row_weights: bool = True
     """Multiply a row's loss by its `weight`, and drop a row whose weight is 0 or whose `train` is false."""
     most_dropped: float = option(0.9, at_least=0, keeps_examples=True)
-    """Refuse data of which this share of the rows is dropped, other than by your own filters; 1 allows any."""
+    """Refuse the data if this fraction of its rows is dropped, not counting your filters; 1 allows any."""
     stored_logprobs: Literal["check", "use", "ignore"] = option("check", keeps_examples=True)
-    """Whether log-probs that rows bring must be those of the run's reference, take its place, or are ignored."""
+    """Whether log-probs stored in the rows are checked against the reference model, used in its place, or ignored."""
 
     # How text becomes tokens.
     chat_template: str | None = option(None, convert=_template_text, goes_with_weights=True)
-    """In place of the tokenizer's: Jinja as a file or text, `chatml`, or `none` for verbatim text."""
+    """A chat template to replace the tokenizer's: Jinja as a file or text, `chatml`, or `none` for verbatim text."""
     chat_template_kwargs: dict[str, Any] | None = option(None, goes_with_weights=True)
     """Variables for the template, such as `{enable_thinking: false}`."""
     special_tokens: list[str] | None = option(None, goes_with_weights=True)
-    """Tokens to add to the tokenizer; the model gets rows for them, which LoRA trains too."""
+    """Tokens to add to the tokenizer; the model gets embedding rows for them, which LoRA trains too."""
     reasoning: Literal["keep", "template"] = option("keep", goes_with_weights=True)
     """Whether a reply keeps its reasoning even if the template leaves that out."""
     revision: str | None = option(None, keeps_examples=True, goes_with_weights=True)
@@ -136,13 +136,13 @@ class DataOptions(Options):
 
     # How examples become batches.
     batch_size: int = option(8, at_least=1, keeps_examples=True)
-    """Examples in each batch on each device, on average; a pair is one example."""
+    """Examples in each micro-batch on each device, on average; a pair is one example."""
     max_tokens: int | None = option(None, at_least=1, keeps_examples=True)
-    """A token budget for each batch, in place of batch_size."""
+    """A token budget for each micro-batch, in place of batch_size."""
     packing: Literal["auto", "padded", "bucketed", "packed", "shared"] = option("auto", keeps_examples=True)
     """The layout of batches; `auto` takes the best one that the model is proven to run exactly."""
     group_prompts: bool = option(False, keeps_examples=True)
-    """Train on rows that begin alike in the same step, which shares more and shuffles less."""
+    """Put rows with a common prefix in the same step, which shares more tokens and shuffles less."""
     padding_side: Literal["right", "left"] = option("right", keeps_examples=True)
     """The side on which the padded layouts pad."""
     pad_to_multiple_of: int | None = option(None, at_least=1, keeps_examples=True)
@@ -151,7 +151,7 @@ class DataOptions(Options):
     """Pad sequences to max_length (then 2048 by default), and flat batches to max_tokens or multiples of
     max_length."""
     seed: int | None = option(None, at_least=0, keeps_examples=True)
-    """Decides the order of examples; by default the one given to `seed_everything`, or 0."""
+    """The seed for the order of examples; by default the one given to `seed_everything`, or 0."""
     num_workers: int = option(0, at_least=0, keeps_examples=True)
     """Loader processes for each device."""
     cache_dir: str | None = option(None, keeps_examples=True)
@@ -176,15 +176,15 @@ class DataOptions(Options):
 
     @property
     def given_data(self) -> dict[str, Any]:
-        """Those of the `*_data` options that are set, by split."""
+        """The `*_data` options that are set, by split."""
         return {split: spec for split in SPLITS if (spec := getattr(self, f"{split}_data")) is not None}
 
     @property
     def has_data(self) -> bool:
-        """Without any, a DataModule uses its bundled sample."""
+        """Whether any data was given. If none was, a DataModule uses its bundled sample."""
         return bool(self.given_data) or self.prepared is not None
 
     @property
     def cache_key(self) -> dict[str, Any]:
-        """The options that may change what a row becomes."""
+        """The options that may change the examples that a row gives."""
         return {name: value for name, value in vars(self).items() if name not in self.names("keeps_examples")}

@@ -1,4 +1,4 @@
-"""Pairs of a chosen and a rejected reply, for DPO and reward models."""
+"""The DataModule for pairs of a chosen and a rejected reply, which DPO and reward models train on."""
 
 import math
 from collections.abc import Iterable
@@ -24,12 +24,12 @@ class ScoresSamples(TaskDataset):
     """The base for a task whose `predict` also scores the `completions` that `generate` has added to its rows."""
 
     def samples(self, row: Row) -> list[Any]:
-        """The row's sampled answers, which count in place of any reply that it had before."""
+        """Returns the row's sampled answers, which are scored in place of any reply that the row had before."""
         has_samples = self.split == "predict" and row.has("completions") and row.has_column("unfinished")
         return read_answers(row, labelled=False, verbatim=self.text.verbatim).answers if has_samples else []
 
     def row_results(self, row: Row, results: list[dict[str, Any]]) -> dict[str, Any]:
-        """Samples get the `rewards` or `logprobs` and the `best` that `GroupDM` would give them."""
+        """Joins a row's results. Sampled answers get `rewards` or `logprobs`, and `best`, as with `GroupDM`."""
         lists = super().row_results(row, results)
         name = next((name for name in ("chosen_reward", "chosen_logprob", "logprob") if name in lists), None)
         if name is None or not self.samples(row):
@@ -43,7 +43,7 @@ class PreferenceDataset(ScoresSamples):
         *(*Spellings.SIGNED_PREFERENCE, "completions", "turn", "margin", "chosen_logprob", "rejected_logprob"),
     )
     stored: ClassVar[dict[str, str]] = {"reference_chosen": "chosen_logprob", "reference_rejected": "rejected_logprob"}
-    """For each log-prob that a row may bring, its batch key and the field that holds it."""
+    """For each log-prob that a row may store, its batch key and the field that holds it."""
 
     def examples(self, row: Row) -> list[Example]:
         row.get("rejected_images")  # A column of images that no task has read is refused.
@@ -107,7 +107,7 @@ class PreferenceDataset(ScoresSamples):
 
 
 def comparison(better: Tokens, worse: Tokens) -> tuple[bytes, bool]:
-    """The two sequences in an order that does not depend on which is better, and whether the first of them is."""
+    """Returns a key that holds both sequences in sorted order, and whether the better one comes first in it."""
     sides = better.ids.tobytes(), worse.ids.tobytes()
     return b"|".join(sorted(sides)), sides[0] < sides[1]
 

@@ -1,4 +1,4 @@
-"""Rows that are already token ids."""
+"""The DataModule for rows that are already token ids."""
 
 from functools import cached_property
 from types import MappingProxyType
@@ -41,7 +41,7 @@ class PretokenizedDataset(TokenDataset):
                 raise BadRow("labels", f"they must repeat '{field}', unshifted, with -100 where nothing is trained.")
             supervised &= labels != IGNORE
         elif row.has("prompt_ids") or (self.split != "predict" and not row.has(*Spellings.TOKEN_MASKS)):
-            # A row that has neither field is told about the one that usually goes with its ids.
+            # If the row has neither prompt_ids nor labels, the error names the one that usually goes with its ids.
             wanted = "prompt_ids" if field == "ids" or row.has("prompt_ids") else "labels"
             prompt = read_ids(row, wanted, self.vocabulary_size)
             if not np.array_equal(prompt, ids[: len(prompt)]):
@@ -61,7 +61,7 @@ class PretokenizedDataset(TokenDataset):
         return [Example(sequences, values, str(ids[: supervised.argmax()].tolist()) if supervised.argmax() > 1 else "")]
 
     def generation_prompt(self, row: Row) -> Prompt:
-        """`prompt_ids`, or else the ids before the first label, or else all of them."""
+        """Returns `prompt_ids` as the prompt, or else the ids before the first label, or else all the ids."""
         if row.has("prompt_ids"):
             ids = read_ids(row, "prompt_ids", self.vocabulary_size)
         else:
@@ -75,7 +75,7 @@ class PretokenizedDataset(TokenDataset):
 
 
 def read_ids(row: Row, field: str, vocabulary_size: int, also: int = 0) -> NDArray[np.int32]:
-    """A list of token ids. `also` is one more number that it may hold."""
+    """Reads a field as a list of token ids. `also` is one more value that is allowed, such as -100."""
     ids = row.items(field)
     for value in ids:
         if type(value) is not int or not (0 <= value < vocabulary_size or value == also):
@@ -95,7 +95,7 @@ def read_mask(row: Row, field: str, length: int) -> NDArray[np.bool_]:
 
 
 def read_teacher(row: Row, targets: int, vocabulary_size: int) -> dict[str, NDArray[Any]]:
-    """A teacher's k likeliest tokens at each target, and their log-probs."""
+    """Reads a teacher's top-k token ids at each target, and their log-probs."""
     ids, logprobs = (read_table(row, field, targets) for field in Spellings.TEACHER)
     if ids.shape != logprobs.shape:
         raise BadRow(

@@ -1,4 +1,4 @@
-"""Step-by-step solutions with a label for each step."""
+"""The DataModule for process reward models: step-by-step solutions with a label for each step."""
 
 import math
 import re
@@ -24,9 +24,9 @@ SOFT = -1
 """The class of a step whose label is a probability."""
 NO_MISTAKE = ("n/a", "na", "none", "null")
 SEVERAL_OUTCOMES = 5
-"""If so many rows have the label 1, and all others -1, the labels probably judge whole solutions."""
+"""If this many rows have the label 1, and all others -1, the labels probably judge whole solutions."""
 MANY_MISTAKES = 30
-"""If so many solutions go wrong and none does so at step 0, the steps are probably counted from 1."""
+"""If this many solutions go wrong and none does so at step 0, the steps are probably counted from 1."""
 
 
 class ProcessRewardDataset(TaskDataset):
@@ -83,7 +83,7 @@ class ProcessRewardDataset(TaskDataset):
 
     @classmethod
     def row_of_answer(cls, answer: dict[str, Any]) -> dict[str, Any]:
-        """Each line of a text is a step. A list of strings has the steps as they are."""
+        """Turns an answer into a row of steps: one for each line of a text, or for each item of a list of strings."""
         row = as_plain_texts(answer)
         if isinstance(answer["prompt"], list) and isinstance(row["prompt"], str):
             row["prompt"] = row["prompt"].removesuffix("\n")  # The first step begins a new line.
@@ -98,11 +98,11 @@ class ProcessRewardDataset(TaskDataset):
 
 
 Steps = tuple[str, list[str], list[Any] | None]
-"""The problem, the text before each placeholder, and the labels if the row's shape has them among its steps."""
+"""The problem, the text before each placeholder, and the labels if the row's format stores them with its steps."""
 
 
 def read_steps(row: Row, placeholder: str, labelled: bool) -> Steps:
-    """Tries the shapes in this order: raw PRM800K, a list of steps, and one text with a placeholder after each."""
+    """Reads a row's steps, trying in turn raw PRM800K, a list of steps, and one text with a placeholder after each."""
     if prm800k := read_prm800k(row):
         problem, raw = prm800k
         # A solution that was stopped ends with the mistake that stopped it.
@@ -117,7 +117,7 @@ def read_steps(row: Row, placeholder: str, labelled: bool) -> Steps:
 def listed_steps(row: Row) -> Steps:
     problem = row.text(*Spellings.STEP_PROBLEM, "input")
     if not row.has("completions") and row.has("input") and (passage := row.text("input")) not in problem:
-        problem = f"{passage}\n\n{problem}"  # Looking for placeholders in it has counted as reading it.
+        problem = f"{passage}\n\n{problem}"  # The search for placeholders marked `input` as read, so use it.
     return problem, pieces_of(problem, [row.as_text("completions", step) for step in row.items(*Spellings.STEPS)]), None
 
 
@@ -139,7 +139,7 @@ def pieces_of(problem: str, steps: list[str]) -> list[str]:
 
 
 def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> Any:
-    """The steps' labels as the row spells them: a list, or the index of the first wrong step."""
+    """Returns the steps' labels as the row has them: a list, or the index of the first wrong step."""
     text = row.get(*Spellings.STEP_LABELS)
     whole = row.get(*Spellings.STEP_TEXT) if isinstance(text, str) and not text.startswith("[") else None
     first, *later = whole.split(placeholder) if isinstance(whole, str) else [""]
@@ -157,7 +157,7 @@ def read_labels(row: Row, placeholder: str, reward_tokens: list[str]) -> Any:
 
 
 def up_to_first_mistake(row: Row, value: Any, steps: int, first_step: int | None) -> list[bool]:
-    """The labels of the steps that are known, from the index of the first wrong one, or -1 if none is."""
+    """Returns the labels up to the first wrong step. `value` is that step's index, or -1 if no step is wrong."""
     index, spelled = math.nan, str(value).strip().lower()
     with suppress(BadRow):
         index = (
@@ -195,7 +195,7 @@ def up_to_first_mistake(row: Row, value: Any, steps: int, first_step: int | None
 
 
 def parse_label(row: Row, value: Any, tokens: list[str]) -> tuple[float, int]:
-    """The probability that the step is good, and the index of its reward token."""
+    """Returns the probability that the step is good, and the index of its reward token."""
     if isinstance(value, str) and value.strip() in tokens:
         return float(value.strip() == tokens[0]), tokens.index(value.strip())
     try:

@@ -1,4 +1,4 @@
-"""Responses that are rated on several attributes, as in HelpSteer."""
+"""The DataModule for responses that are rated on several attributes, as in HelpSteer."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,7 +57,7 @@ class RatingDataset(TaskDataset):
 
 
 def read_rating(row: Row, name: str) -> float:
-    """From the attribute's own column, or else from `scores`. It is NaN if it is missing, empty or null."""
+    """Reads a rating from the column `name`, or else from `scores`. A missing, empty or null rating is NaN."""
     for column in (name, f"{row.column_of('scores')}.{name}"):
         cell = row.within("scores", {"scores": row.cell(column)})  # `relabel` for `scores` then applies to any rating.
         value = cell.get("scores") if cell.has("scores") else "null"

@@ -1,4 +1,4 @@
-"""Conversations and prompt-completion rows, for supervised fine-tuning."""
+"""The DataModule for supervised fine-tuning on conversations and prompt-completion rows."""
 
 import re
 from typing import Any, ClassVar, Literal
@@ -24,15 +24,15 @@ class TokenDataset(TaskDataset):
         return sum(int(tokens.supervised.sum()) for tokens in example.sequences)
 
     def drop_if_blank(self, replies: Any, prompt: str) -> None:
-        """Blank replies would teach only the stop token. `replies` is a string, a message or a list of turns."""
+        """Drops a row whose `replies` (a string, a message or turns) are blank, as they teach only the stop token."""
         turns = replies if isinstance(replies, list) else [replies]
         turns = [{"role": "assistant", "content": turn} if isinstance(turn, str) else turn for turn in turns]
         trained = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
-        said = (
+        has_content = (
             THINK_TAGS.sub("", turn["content"]).strip() or turn.keys() & {"tool_calls", "reasoning_content"}
             for turn in trained
         )
-        if trained and not any(said):
+        if trained and not any(has_content):
             raise DropRow("blank_reply", prompt=prompt)
 
 

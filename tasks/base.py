@@ -50,29 +50,29 @@ from tasks.weights.sharding import shard
 
 
 class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningModule):
-    """Loads the model, chooses the layout, averages the loss, tallies the metrics and sets up the optimizer.
+    """Loads the model, chooses the layout, averages the loss, accumulates the metrics and sets up the optimizer.
 
-    `hparams` has all the constructor's options. Nothing is loaded before `setup`, so mistakes in those are found first.
+    `hparams` has all the constructor's options. Nothing is loaded before `setup`, so bad options are found first.
     """
 
     default_lr: ClassVar[float] = 2e-5
     """The learning rate if none is given, without LoRA."""
     batch_needs: ClassVar[Needs] = Needs()
-    """What this model asks of its batches. `layout` and `repads` are replaced by what the proof finds best."""
+    """What this model asks of its batches. `layout` and `repads` are replaced by the fastest exact choice."""
     scoring_options: ClassVar[tuple[str, ...]] = ()
-    """The options that decide what the outputs mean. Even a new `fit` from an export takes them over."""
+    """The options that decide what the outputs mean. Even a new `fit` from an export inherits them."""
     sums_over_examples: ClassVar[bool] = False
     """Whether `outcome` runs the model once, and each loss term depends on one example. A batch above `forward_tokens`
-    then needs no second forward pass, and that limit has a default. A subclass that changes the loss declares anew."""
+    then needs no second forward pass, and that limit has a default. A subclass with a new loss must set this again."""
     references_each_token: ClassVar[bool] = False
     """Whether batches get `ROLE_token_logprobs`, with a number for each target, in place of `ROLE_logprobs`."""
     answer_metric: ClassVar[str] = "loss"
-    """The metric on which the answer of `compare` rests."""
+    """The metric by which `compare` decides which model is better."""
     higher_is_better: ClassVar[Mapping[str, bool]] = MappingProxyType(
         dict.fromkeys(("accuracy", "top1", "exact_match", "auroc", "spearman", "pearson", "f1"), True)
         | dict.fromkeys(("loss", "log_loss", "nll", "perplexity", "mae", "calibration_error"), False)
     )
-    """The metrics whose rise is always good, or always bad. `compare` calls any other only higher or lower."""
+    """Whether a higher value is better, by metric. `compare` reports any other metric only as higher or lower."""
 
     hparams: Any
     backbone: Backbone
@@ -88,11 +88,11 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self.hparams.update(self._arguments.subclass_options | vars(options))
         self.strict_loading = not options.lora
         self.last_outcome: Outcome | None = None
-        """That of the latest batch of a validation or a test, from which each row's loss is taken."""
+        """The outcome of the latest validation or test batch, from which each row's loss is taken."""
         self.last_accumulator: MetricAccumulator | None = None
-        """That of the latest validation or test, from which intervals are taken."""
+        """The accumulator of the latest validation or test, from which confidence intervals are computed."""
         self.last_validation: dict[str, float] = {}
-        """The metrics of the present weights, if those have been validated. A model card shows them."""
+        """The validation metrics of the current weights, if there are any. The model card shows them."""
         self.units = LossUnits()
         self.followed_checkpoint = NO_RUN
         """The checkpoint of an earlier call of a Trainer, whose options this module has taken."""
@@ -102,15 +102,15 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         """The record of the run that the weights come from, once they have been trained or restored."""
         self._changed_frozen: list[str] = []
         """The weights that LoRA does not train, but that the user had changed in memory when training began."""
-        self._waiting_state: dict[str, Any] = {}
-        self._lent_data: BaseDM | None = None
-        """Stands in for a Trainer's DataModule during an export, and in a `Scorer`."""
+        self._pending_state_dict: dict[str, Any] = {}
+        self._data_override: BaseDM | None = None
+        """The DataModule to use in place of a Trainer's during an export, and in a `Scorer`."""
         self._placement: tuple[str, torch.device] | None = None
-        """Stands in for a Trainer's precision and device in a `Scorer`."""
+        """The precision and device to use in a `Scorer`, which has no Trainer."""
         self._has_begun = self._is_first_step = False
         self._ratio_check = RatioCheck()
         self._term_counts: list[tuple[Tensor, Tensor | int]] = []
-        """Each batch of the first step, as its examples and its loss's number of terms. Reading those may wait."""
+        """Each first-step batch's example indices and number of loss terms. Reading them may sync, so it is put off."""
         self._accumulators: dict[str, MetricAccumulator] = {}
         self._throughput = Throughput()
         self._clipping: dict[str, Any] = {"gradient_clip_val": GRADIENT_CLIP, "gradient_clip_algorithm": None}
@@ -130,15 +130,15 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         return None
 
     def reference_roles(self) -> dict[str, str | None]:
-        """The fixed models that the loss needs, by role. Batches get `ROLE_logprobs` from each of them.
+        """The frozen models that the loss needs, by role. Batches get `ROLE_logprobs` from each of them.
 
-        A model is a hub id or a folder, or None for this module's own weights. For the role `reference`, those are
-        the weights before any training. For any other role, they are the weights with which the last `fit` began.
+        A model is a hub id or a folder, or None for this module's weights. For the role `reference`, None means the
+        weights before any training. For any other role, it means the weights with which the last `fit` began.
         """
         return {}
 
     def reference_top_k(self) -> int:
-        """Above 0, batches get each role's k likeliest tokens as `ROLE_ids` and `ROLE_logprobs`, both [targets, k]."""
+        """Returns k. If k > 0, batches get each role's top k as `ROLE_ids` and `ROLE_logprobs`, both [targets, k]."""
         return 0
 
     def batch_needs_for(self, data: BaseDM) -> Needs:
@@ -165,7 +165,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     @property
     def prefers_text(self) -> bool:
-        """Whether the model reads a sample's text, as one with a head of its own does, and not its sampled ids."""
+        """Whether the model reads a sample's text rather than its sampled ids. A model with a new head does."""
         return has_own_head(type(self))
 
     def attached_data(self) -> BaseDM:
@@ -215,7 +215,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if datamodule is None and self._data_if_any is None and self._restored.data:
             datamodule = rebuild_datamodule(self._restored.data)
             datamodule.follow_run(self._restored)
-        with replaced(self, "_lent_data", datamodule):
+        with replaced(self, "_data_override", datamodule):
             data = self.attached_data()
             self._load()
             kept = export_model(self, data, folder, adapter, dtype, is_last_use=False)
@@ -225,7 +225,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self, data: BaseDM, checkpoint: dict[str, Any] | None, precision: str, device: torch.device
     ) -> None:
         """Readies a new module for `predict_step` with no Trainer, as a Trainer's `predict` would."""
-        self._lent_data, self._placement = data, (precision, device)
+        self._data_override, self._placement = data, (precision, device)
         if checkpoint:
             self.followed_checkpoint = RunRecord.read(checkpoint)
         data.open_to_predict(self, self.followed_checkpoint)
@@ -242,8 +242,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     def configure_callbacks(self) -> list[Callback]:
         reconcile_tf32()
-        is_there = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [] if is_there else [SaveOnSigterm()]
+        has_saver = any(isinstance(callback, SaveOnSigterm) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if has_saver else [SaveOnSigterm()]
 
     def setup(self, stage: str) -> None:
         data = self.attached_data()
@@ -254,7 +254,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if stage == "fit" and self.hparams.lora_rank and self.global_rank == 0:
             report_frozen_parts(self.backbone.model, data, self.batch_needs, weights.model_changes)
         if self.device_mesh is None:  # A sharded model can run only after `configure_model`.
-            self._join_run()
+            self._configure_run()
         self.prepare_run(stage)
 
     def configure_model(self) -> None:
@@ -263,23 +263,23 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             # FSDP keeps the tensors that evaluation makes, and cannot train on those of inference mode.
             lightning_internals.avoid_inference_mode(self.trainer)
             if not isinstance(self.backbone.model, FSDPModule):
-                device, gathered_as = self.trainer.strategy.root_device, AUTOCAST.get(self.trainer.precision)
-                shard(self.backbone.model, self.device_mesh, device, gathered_as)
-        self._join_run()
+                device, gather_dtype = self.trainer.strategy.root_device, AUTOCAST.get(self.trainer.precision)
+                shard(self.backbone.model, self.device_mesh, device, gather_dtype)
+        self._configure_run()
 
     def configure_optimizers(self) -> Any:
-        self._settle_dtypes()
-        return self._optimization.configure(self, self.attached_data())
+        self._cast_weights()
+        return self._optimizer_config.configure(self, self.attached_data())
 
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """With LoRA, a checkpoint holds only the weights that the model's files do not have."""
+        """Adds the run's record to a checkpoint. With LoRA, keeps only the weights that the model's files lack."""
         run, state = self._run_record(), checkpoint["state_dict"]
         checkpoint |= {KEY: run.as_dict(), KEPT_KEY: self.reference_models.kept}
-        for recipe, owner in ((run.model, LightningModule), (run.data, BaseDM)):
-            if recipe:  # `load_from_checkpoint` passes these to the constructor.
-                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = recipe.init_args
+        for stored_class, base_class in ((run.model, LightningModule), (run.data, BaseDM)):
+            if stored_class:  # `load_from_checkpoint` passes these to the constructor.
+                checkpoint[base_class.CHECKPOINT_HYPER_PARAMS_KEY] = stored_class.init_args
         trained = {name: state[name] for name, p in self.named_parameters() if p.requires_grad and name in state}
         if not all(weight.isfinite().all() for weight in trained.values()):
             raise diverged(f"The weights are not finite after {self.global_step} steps")
@@ -303,16 +303,16 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self.reference_models.restore(run.starts, checkpoint.get(KEPT_KEY, {}))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Under `ddp_spawn`, this is all that the main process gets of a run, so the run's record goes with it."""
+        """Returns the weights. Under `ddp_spawn` the main process gets nothing else, so the run's record is added."""
         state = super().state_dict(*args, **kwargs)
         if lightning_internals.is_handing_back(self._trainer_if_any):
             state[KEY] = {KEY: self._run_record().as_dict(), KEPT_KEY: self.reference_models.kept}
         return state
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        """Loads the model first if need be, as under `ddp_spawn`, whose main process never sets the module up.
+        """Loads the weights, building the model first if need be, as in the main process of `ddp_spawn`.
 
-        That process has no DataModule. If the model depends on one, the weights wait for the next run.
+        That process never calls `setup` and has no DataModule. If the model needs one, loading waits for the next run.
         """
         if KEY in state_dict:
             self.trained_run = RunRecord.read(state_dict[KEY])
@@ -322,7 +322,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
                 self._load()
             if not hasattr(self, "backbone") or has_more_tokens(state_dict, self.state_dict()):
                 self._modules.pop("backbone", None)
-                self._waiting_state = state_dict
+                self._pending_state_dict = state_dict
                 return None
         elif not hasattr(self, "backbone"):
             self._load()
@@ -398,7 +398,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             [] if batch["filler"] else [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
         )
 
-    # The workings.
+    # Internals.
 
     @property
     def _trainer_if_any(self) -> Trainer | None:
@@ -412,11 +412,11 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
 
     @property
     def _data_if_any(self) -> BaseDM | None:
-        data = self._lent_data or getattr(self._trainer_if_any, "datamodule", None)
+        data = self._data_override or getattr(self._trainer_if_any, "datamodule", None)
         return data if isinstance(data, BaseDM) else None
 
     @property
-    def _optimization(self) -> OptimizerConfig:
+    def _optimizer_config(self) -> OptimizerConfig:
         return OptimizerConfig.of(self.base_options, self.default_lr)
 
     def _run_record(self) -> RunRecord:
@@ -427,20 +427,20 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             k: v for k, v in self._clipping.items() if v is not None and run.trainer.get(k) is None
         }
         run = replace(run, trainer=settings, validation=self.last_validation)
-        return replace(run, starts=self.reference_models.settled_starts, optimization=asdict(self._optimization))
+        return replace(run, starts=self.reference_models.settled_starts, optimization=asdict(self._optimizer_config))
 
     def _load(self) -> None:
         """Loads the model unless that has been done, and gives it the dtypes of any run that is under way."""
         trainer, is_new = self._trainer_if_any, not hasattr(self, "backbone")
         if is_new:
-            self._take_options()
+            self._resolve_options()
             self.hparams.model_name = self.hparams.model_name or self.attached_data().base_options.model_name
             stored = lightning_internals.stored_run(trainer) or self._restored
             outputs, predicts = self.head_size(), self.batch_needs.predicts_tokens
             self.model_weights = ModelWeights(self.base_options, outputs, self._data_if_any, stored, predicts)
             self.reference_models = ReferenceModels(self.model_weights)
         elif self._is_running:
-            self._take_options()
+            self._resolve_options()
         if is_new and self._placement:
             self.model_weights.place(*self._placement)
         elif is_new or self._is_running:
@@ -448,19 +448,24 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if self._is_running:
             self.model_weights.prepare_run(self.trainer, is_sharded=self.device_mesh is not None)
         if is_new:
-            # A subclass's own hooks may read the weights before they are sharded, and then every rank needs them.
-            is_plain = (type(self).setup, type(self).configure_model) == (BaseTask.setup, BaseTask.configure_model)
-            is_shared_out = self._is_running and self.device_mesh is not None and is_plain and not self._waiting_state
-            self.backbone = self.model_weights.load(is_shared_out)
+            # A subclass's hooks may read the weights before they are sharded, and then every rank needs them.
+            has_base_hooks = (type(self).setup, type(self).configure_model) == (
+                BaseTask.setup,
+                BaseTask.configure_model,
+            )
+            is_sharded = (
+                self._is_running and self.device_mesh is not None and has_base_hooks and not self._pending_state_dict
+            )
+            self.backbone = self.model_weights.load(is_sharded)
             if None in self.reference_roles().values():
-                self.reference_models.note_files(self.backbone, is_shared_out)
-            if state := self._waiting_state:
-                self._waiting_state = {}
+                self.reference_models.note_files(self.backbone, is_sharded)
+            if state := self._pending_state_dict:
+                self._pending_state_dict = {}
                 self.load_state_dict(state, strict=False)
         if self._is_running:
-            self._settle_dtypes()
+            self._cast_weights()
 
-    def _take_options(self) -> None:
+    def _resolve_options(self) -> None:
         """Fills in the options that were left unset, from a checkpoint or from the export that the model is."""
         trainer = self._trainer_if_any
         self.followed_checkpoint = lightning_internals.stored_run(trainer) or self.followed_checkpoint
@@ -468,21 +473,25 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         resolved = resolve_for(command, self._data_if_any, self, self.followed_checkpoint, trainer)
         settled = OF_WEIGHTS if hasattr(self, "backbone") else ()
         self.hparams.update({k: v for k, v in resolved.changes_for(self, "model").items() if k not in settled})
-        of_trainer = {name: setting.value for name, setting in part_of(resolved.settings, "trainer").items()}
-        self._clipping = {name: of_trainer.get(name) for name in self._clipping}
-        if self._is_running and command == "fit" and of_trainer.get("precision") not in (None, self.trainer.precision):
+        trainer_options = {name: setting.value for name, setting in part_of(resolved.settings, "trainer").items()}
+        self._clipping = {name: trainer_options.get(name) for name in self._clipping}
+        if (
+            self._is_running
+            and command == "fit"
+            and trainer_options.get("precision") not in (None, self.trainer.precision)
+        ):
             self.attached_data().notices.once(
-                f"The run was trained in {of_trainer['precision']}, and goes on in {self.trainer.precision}."
+                f"The run was trained in {trainer_options['precision']}, and goes on in {self.trainer.precision}."
             )
         self.strict_loading &= not self.hparams.lora_rank
 
-    def _settle_dtypes(self) -> None:
+    def _cast_weights(self) -> None:
         if self.model_weights.needs_cast(self.backbone):
             with self.reference_models.keeping_identity(self.backbone):
                 self.model_weights.cast(self.backbone)
 
-    def _join_run(self) -> None:
-        """Tells the data the layout before Lightning asks it for loaders, which is when the proof has to run."""
+    def _configure_run(self) -> None:
+        """Adds the callbacks, sets limits and chooses the layout. The DataModule needs that before it makes loaders."""
         if not self._is_running:
             return
         trainer, data, self._has_begun = self.trainer, self.attached_data(), False
@@ -506,8 +515,8 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         trainer, data, weights, self._has_begun = self.trainer, self.attached_data(), self.model_weights, True
         stop_at_once_on_sigterm()
         self._accumulators.clear()  # A run that was stopped may have left some.
-        log_options(trainer, {**self.hparams, "lr": self._optimization.lr}, data.hparams)
-        self._settle_dtypes()
+        log_options(trainer, {**self.hparams, "lr": self._optimizer_config.lr}, data.hparams)
+        self._cast_weights()
         self.reference_models.add_to_run(
             trainer, data, self.backbone, self.reference_roles(), self.references_each_token, self.reference_top_k()
         )
@@ -518,7 +527,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             self._changed_frozen = [f"backbone.model.{name}" for name in weights.changed_in_memory(self.backbone)]
             has_our_optimizer = type(self).configure_optimizers is BaseTask.configure_optimizers
             if has_our_optimizer and trainer.ckpt_path:
-                self._optimization.impose(trainer)
+                self._optimizer_config.impose(trainer)
         elif weights.is_untrained:
             check_head(weights, self.backbone, is_predicting=trainer.state.fn == "predict")
 
@@ -530,7 +539,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         return losses.sum() * batch["loss_scale"], outcome
 
     def _with_unit(self, batch: Batch, outcome: Outcome) -> Outcome:
-        """A model whose needs have a loss term for each target has thereby declared its unit."""
+        """Sets the outcome's unit to `target` if `batch_needs` declares one loss term for each target."""
         is_on_targets = outcome.losses is not None and outcome.losses.numel() == len(batch["target_sequence"])
         is_declared = is_on_targets and self.batch_needs.loss_term == "target"
         return replace(outcome, unit="target") if is_declared else outcome
@@ -546,7 +555,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         self._accumulators[stage].update(batch, outcome)
 
     def _log_accumulated(self, stage: str) -> None:
-        """This waits for the device, so in training it comes after the backward pass."""
+        """Logs a stage's accumulated metrics. That syncs the device, so in training it follows the backward pass."""
         trainer, accumulator = self.trainer, self._accumulators.pop(stage, None)
         self.last_accumulator = None if stage == "train" else accumulator
         self.last_validation = {} if stage == "train" else self.last_validation
@@ -570,7 +579,7 @@ def has_own_head(model_class: type | None) -> bool:
 
 
 class _EarlyHooks(Callback):
-    """Begins a run and logs its steps. Lightning calls a module's own hooks only after those of all callbacks."""
+    """Begins a run and logs its steps. This is a callback because Lightning calls those before a module's hooks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, BaseTask):

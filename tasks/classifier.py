@@ -55,7 +55,7 @@ class Classifier(BaseTask):
 
 
 def judge_checks(batch: Batch, scores: Tensor, is_right: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-    """For battles: whether the verdict holds when the loser has more words, and when the responses change places."""
+    """Returns a judge's bias metrics: accuracy when the loser has more words, and agreement when A and B swap."""
     checks = {}
     if "response_words" in batch:
         winner, (a, b) = batch["label_probabilities"].argmax(1), batch["response_words"].unbind(1)
@@ -68,7 +68,7 @@ def judge_checks(batch: Batch, scores: Tensor, is_right: Tensor) -> dict[str, tu
 
 
 def class_logprobs(batch: Batch, scores: Tensor) -> Tensor:
-    """From each sequence's scores to [examples, classes]. An example gets the mean of its sequences' probabilities."""
+    """Turns the sequences' scores into log-probs, [examples, classes], averaging each example's probabilities."""
     logprobs = scores.log_softmax(1)
     if "class_order" in batch:
         logprobs = logprobs.gather(1, batch["class_order"])

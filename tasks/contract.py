@@ -1,4 +1,4 @@
-"""The check that a task keeps the suite's promises. It is run on ours, and is meant for yours."""
+"""`check_contract`, which tests that a built-in or custom task trains alike in every layout and micro-batch size."""
 
 import tempfile
 from typing import Any
@@ -15,6 +15,8 @@ _TOLERANCE = 1e-4
 
 
 class _Recorder(Callback):
+    """Records the examples, the loss and the gradient of one optimizer step."""
+
     def __init__(self) -> None:
         self.seen: list[int] = []
         self.results: dict[str, torch.Tensor] = {}
@@ -90,6 +92,6 @@ def check_contract(
                 )
 
 
-def _require(holds: bool, promise: str) -> None:
+def _require(holds: bool, message: str) -> None:
     if not holds:
-        raise AssertionError(promise)
+        raise AssertionError(message)

@@ -53,7 +53,8 @@ class Critic(BaseTask):
             options.ratings = np.unique(np.concatenate([ratings_in(data, split) for split in splits])).tolist()
         if not 2 <= len(options.ratings) <= MAX_CLASSES:
             raise PacklightError(
-                f"{len(options.ratings)} different ratings make no classes. Use --model.objective regression."
+                f"{len(options.ratings)} different ratings make no classes. The objective `classes` needs 2 to "
+                f"{MAX_CLASSES} different ratings. List them in --model.ratings, or use --model.objective regression."
             )
         return len(options.ratings)
 

@@ -22,9 +22,9 @@ class Distill(SFT):
     ) -> None:
         """
         Args:
-            teacher_name: Hub id or folder of the teacher; without one, rows bring teacher_ids and teacher_logprobs.
+            teacher_name: Hub id or folder of the teacher; without one, rows need teacher_ids and teacher_logprobs.
             top_k: How many of the named teacher's likeliest tokens are kept for each target.
-            nll_weight: The weight of an added loss on the targets themselves, which is that of SFT.
+            nll_weight: The weight of an added SFT loss on the target tokens.
         """
         check_at_least(1, top_k=top_k)
         check_at_least(0, nll_weight=nll_weight)

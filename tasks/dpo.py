@@ -72,7 +72,7 @@ class DPO(BaseTask):
         super().__init__(*args, **kwargs)
 
     def prepare_run(self, stage: str) -> None:
-        """Some of the options may have come from a stored run since the constructor checked them."""
+        """Checks the options again, as some may have come from a stored run since the constructor checked them."""
         check_combination(self.hparams.loss, self.hparams.label_smoothing, self.hparams.ranking)
 
     def reference_roles(self) -> dict[str, str | None]:
@@ -81,8 +81,8 @@ class DPO(BaseTask):
     def outcome(self, batch: Batch) -> Outcome:
         options, per_sequence, groups = self.hparams, self.logprobs(batch), Groups(batch)
         logprobs, lengths = groups.sums(per_sequence), groups.sums(target_counts(batch))
-        is_free = options.loss in REFERENCE_FREE
-        rewards = logprobs / lengths if is_free else logprobs - groups.fixed_logprobs("reference")
+        is_reference_free = options.loss in REFERENCE_FREE
+        rewards = logprobs / lengths if is_reference_free else logprobs - groups.fixed_logprobs("reference")
         if self.hparams.ranking == "listwise":
             loss = groups.listwise_loss(options.beta * groups.gaps(rewards))
         else:
@@ -106,7 +106,7 @@ def check_combination(loss: str, label_smoothing: float, ranking: str) -> None:
 
 
 def policy_metrics(groups: Groups, rewards: Tensor, logprobs: Tensor) -> dict[str, Tensor]:
-    """A falling loss can hide that both sides have become less likely, which their own means show."""
+    """Returns the ranking metrics and each side's means. A falling loss can hide that both sides became less likely."""
     return groups.metrics(rewards) | groups.side_means("reward", rewards) | groups.side_means("logprob", logprobs)
 
 

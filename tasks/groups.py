@@ -35,7 +35,7 @@ class Groups:
         return values[torch.zeros_like(self._groups).scatter_reduce(0, self._answers, self._sequences, "amax")]
 
     def fixed_logprobs(self, role: str) -> Tensor:
-        """[A]: each answer's log-prob under the fixed model with this role, such as `reference`."""
+        """[A]: each answer's log-prob under the frozen model with this role, such as `reference`."""
         if self._are_pairs:
             return torch.cat([self._batch[f"{role}_chosen"], self._batch[f"{role}_rejected"]])
         return self.sums(self._batch[f"{role}_logprobs"])
@@ -79,9 +79,9 @@ class Groups:
         margins = self.gaps(values.detach())
         metrics = {"accuracy": self.mean(margins > 0), "margin": self.mean(margins)}
         if not self._are_pairs:
-            is_top = self._scores == self._greatest(self._scores)[self._groups]
+            is_top = self._scores == self._maxima(self._scores)[self._groups]
             among_top, among_rest = (
-                self._greatest(values.detach().masked_fill(m, -torch.inf)) for m in (~is_top, is_top)
+                self._maxima(values.detach().masked_fill(m, -torch.inf)) for m in (~is_top, is_top)
             )
             metrics["top1"] = among_top > among_rest
         return metrics
@@ -89,8 +89,8 @@ class Groups:
     def side_means(self, name: str, values: Tensor) -> dict[str, Tensor]:
         """[A] to two of [E]: `chosen_NAME` and `rejected_NAME`, the means over the better and the worse answers."""
         return {
-            f"{side}_{name}": self.mean(own)
-            for side, own in zip(("chosen", "rejected"), self.sides(values.detach()), strict=True)
+            f"{side}_{name}": self.mean(side_values)
+            for side, side_values in zip(("chosen", "rejected"), self.sides(values.detach()), strict=True)
         }
 
     def length_check(self, values: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
@@ -101,7 +101,7 @@ class Groups:
         }
 
     def calibration(self, rewards: Tensor) -> dict[str, tuple[Any, ...]]:
-        """For an outcome's `ranked`: whether Bradley-Terry's confidence in each ordered pair's winner is deserved."""
+        """For an outcome's `ranked`: the calibration error of each ordered pair's Bradley-Terry probability."""
         gaps = self.gaps(rewards.detach())
         return {"calibration_error": (calibration_error, gaps.abs().sigmoid(), gaps > 0, self._groups[self._better])}
 
@@ -122,5 +122,5 @@ class Groups:
     def _means(self, values: Tensor, groups: Tensor) -> Tensor:
         return self._totals(values, groups) / self._totals(torch.ones_like(values), groups)
 
-    def _greatest(self, values: Tensor) -> Tensor:
+    def _maxima(self, values: Tensor) -> Tensor:
         return values.new_full((self._count,), -torch.inf).scatter_reduce(0, self._groups, values, "amax")

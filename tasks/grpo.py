@@ -22,7 +22,7 @@ class GRPO(BaseTask):
     batch_needs = Needs(loss_term="target", compares=True, predicts_tokens=True, as_sampled=True)
     references_each_token = True
     has_sampled_logprobs = False
-    """Whether the rows bring their sampler's log-probs. At a `beta` of 0, `kl` is then measured from those."""
+    """Whether the rows store their sampler's log-probs. If so and `beta` is 0, `kl` is measured from the sampler."""
 
     def __init__(
         self,
@@ -36,8 +36,8 @@ class GRPO(BaseTask):
     ) -> None:
         """
         Args:
-            epsilon: How far a token's probability may move, as a share of the sampler's, and still be pushed.
-            epsilon_high: The same for a probability that rises; by default epsilon.
+            epsilon: The clipping range: how far a token's probability ratio to the sampler may move from 1.
+            epsilon_high: The clipping range for a ratio above 1; by default epsilon.
             beta: The weight of a penalty on the KL divergence from the reference.
             scale_rewards: Divide each advantage by its group's standard deviation.
             reference_name: Hub id or folder of the reference model; by default the weights before any training.
@@ -59,7 +59,7 @@ class GRPO(BaseTask):
         advantage = groups.advantages(options.scale_rewards)[batch["target_sequence"]]
         previous: Tensor = batch["previous_token_logprobs"]
         ratio = torch.exp(logprobs - previous)
-        batch["sampler_ratio"] = ratio.detach()  # The first step checks it.
+        batch["sampler_ratio"] = ratio.detach()  # `RatioCheck` reads this in the first step.
         high = options.epsilon if options.epsilon_high is None else options.epsilon_high
         gain, clipped_gain = ratio * advantage, ratio.clamp(1 - options.epsilon, 1 + high) * advantage
         drift = batch.get("reference_token_logprobs", previous) - logprobs

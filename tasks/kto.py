@@ -24,8 +24,8 @@ class KTO(BaseTask):
     sums_over_examples = True
     batch_needs = Needs(keys=("desirable",), predicts_tokens=True)
     baseline = 0.0
-    """The paper's z, an estimate of the KL divergence from the reference. It is that of the last optimizer step, over
-    all ranks, because a batch's own would depend on how the step is divided."""
+    """The paper's z, an estimate of the KL divergence from the reference. It comes from the last optimizer step, over
+    all ranks, because an estimate from one micro-batch would depend on how the step is divided."""
 
     def __init__(
         self,
@@ -60,11 +60,11 @@ class KTO(BaseTask):
         is_good = batch["desirable"] > 0
         is_later = torch.arange(len(log_ratios), device=log_ratios.device) >= len(is_good)
         is_mismatched = batch["mismatched"] > 0 if "mismatched" in batch else is_later
-        answered, mismatched = (by_example(batch, log_ratios.where(own, 0)) for own in (~is_mismatched, is_mismatched))
+        matched, mismatched = (by_example(batch, log_ratios.where(mask, 0)) for mask in (~is_mismatched, is_mismatched))
         baseline = self.baseline if self.trainer.training else 0.0
-        good_loss = options.desirable_weight * (1 - torch.sigmoid(options.beta * (answered - baseline)))
-        bad_loss = options.undesirable_weight * (1 - torch.sigmoid(options.beta * (baseline - answered)))
-        rewards = options.beta * answered
+        good_loss = options.desirable_weight * (1 - torch.sigmoid(options.beta * (matched - baseline)))
+        bad_loss = options.undesirable_weight * (1 - torch.sigmoid(options.beta * (baseline - matched)))
+        rewards = options.beta * matched
         means = {
             "desirable_reward": rewards.where(is_good, 0),
             "undesirable_reward": rewards.where(~is_good, 0),
@@ -120,4 +120,5 @@ def by_example(batch: Batch, values: Tensor) -> Tensor:
 
 
 def own_reply(example: Example) -> list[int]:
+    """For `Needs.select`: returns the sequences of the example's real reply, without the mismatched one."""
     return np.flatnonzero(np.ravel(example.values.get("mismatched", 0)) == 0).tolist()

@@ -1,4 +1,4 @@
-"""The formulas of the losses and checks. Those of preferences take and give one number for each pair."""
+"""The formulas of the losses and of calibration error. A preference loss takes and gives one number for each pair."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def sigmoid_loss(margin: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """Bradley-Terry, where each label is wrong with probability `label_smoothing`."""
+    """The Bradley-Terry loss, where each label is wrong with probability `label_smoothing`."""
     return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
 
 
@@ -21,7 +21,7 @@ def ipo_loss(gap: Tensor, beta: float) -> Tensor:
 
 
 def robust_loss(margin: Tensor, flipped: float) -> Tensor:
-    """Its expectation is the sigmoid loss of the true labels, if a share `flipped` of the given ones is wrong."""
+    """The robust DPO loss: an unbiased estimate of the sigmoid loss if a fraction `flipped` of the labels is wrong."""
     return ((1 - flipped) * sigmoid_loss(margin) - flipped * sigmoid_loss(-margin)) / (1 - 2 * flipped)
 
 
@@ -47,7 +47,7 @@ def apo_down_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
 
 
 def nca_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
-    """Noise-contrastive alignment, on each reply's own reward."""
+    """The noise-contrastive alignment loss, which uses each reply's reward rather than their difference."""
     return sigmoid_loss(chosen) + (sigmoid_loss(-chosen) + sigmoid_loss(-rejected)) / 2
 
 
@@ -61,7 +61,7 @@ def log_odds(logprob: Tensor) -> Tensor:
 
 
 def inpo_loss(policy: Tensor, reference: Tensor, previous: Tensor, eta: float, ratio: float) -> Tensor:
-    """Each input is log p(chosen) - log p(rejected)."""
+    """The INPO loss. `policy`, `reference` and `previous` are each one model's log p(chosen) - log p(rejected)."""
     anchor = ratio * reference + (1 - ratio) * previous
     return (policy - anchor - 1 / (2 * eta)) ** 2
 
@@ -72,8 +72,8 @@ def top_k_divergence(teacher: Tensor, student: Tensor) -> Tensor:
     The teacher's log-probs are [n, k]. The student's are [n, k + 1], with those of the rest at the end.
     """
     p = torch.cat([teacher.exp(), -torch.expm1(teacher.logsumexp(1, keepdim=True).clamp(max=0))], 1)
-    counts = (p > 0) & student.isfinite()  # With the whole vocabulary, the teacher's rest is only rounding.
-    return (p * (p.log() - student).where(counts, 0)).sum(1)
+    is_counted = (p > 0) & student.isfinite()  # With the whole vocabulary, the teacher's rest is only rounding.
+    return (p * (p.log() - student).where(is_counted, 0)).sum(1)
 
 
 def calibration_error(confidence: Tensor, is_right: Tensor) -> Tensor:

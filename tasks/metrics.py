@@ -1,4 +1,4 @@
-"""Metrics in which every example counts once, on any number of ranks."""
+"""`Outcome`, and the accumulation of metrics so that every example counts once, on any number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -15,7 +15,7 @@ from datamodules.core.ranks import gathered
 from packlight.sequences import on_host
 
 Unit = Literal["example", "sequence", "target", "answer", "pair"]
-_DECLARE = "Say what the losses are for, as in Outcome(losses, unit='pair')"
+_DECLARE_UNIT = "Say what the losses are for, as in Outcome(losses, unit='pair')"
 
 
 @dataclass
@@ -23,14 +23,14 @@ class Outcome:
     """A batch's losses and metrics, as a model's `outcome` returns them."""
 
     losses: Tensor | None
-    """One for each term of the loss: an example, a step or a token. None if the batch cannot be trained on."""
+    """One value for each loss term: an example, a step or a token. None if the batch cannot be trained on."""
     means: Mapping[str, Tensor] = field(default_factory=dict)
     """Values whose mean over the whole split is a metric."""
     ranked: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Metrics that need the whole split at once, as (function, predictions, targets). If those are not one for each
-    example, sequence or target, a fourth item may give the example of each, so that the metric has an interval."""
+    example, sequence or target, a fourth item may give the example of each, for a confidence interval."""
     ratios: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Means over a part of the data, as each example's sum and count. One that counts nothing is not logged."""
+    """Means over a part of the data, as each example's sum and count. A ratio whose count is 0 is not logged."""
     unit: Unit | None = None
     """What each loss is for: an `example`, a `sequence`, a `target`, or a group's `answer` or ordered `pair`. Metrics
     of the same length have it too. Without it, the length decides, as long as only one unit fits."""
@@ -44,33 +44,33 @@ class Outcome:
 
 
 class LossUnits:
-    """Finds the example to which each value of an outcome belongs. Row weights and intervals need that."""
+    """Finds the example to which each value of an outcome belongs. Row weights and confidence intervals need it."""
 
     def __init__(self) -> None:
-        self._possible: dict[str, set[str]] = {}
-        """For each metric that declares no unit, those that have fitted its length in every batch so far."""
+        self._possible_units: dict[str, set[str]] = {}
+        """For each metric that declares no unit, the units that have matched its length in every batch so far."""
 
     def owners(self, batch: Batch, outcome: Outcome, name: str, count: int) -> Tensor | None:
         """The example of each of a metric's `count` values, or None if their unit is unknown or ambiguous."""
-        batch = {**batch}  # What is read here has not been read by the loss.
-        fitting = [unit for unit, length in _lengths(batch).items() if length == count]
+        batch = {**batch}  # A copy, so that keys read here do not count as read by the loss.
+        fitting = [unit for unit, length in _unit_counts(batch).items() if length == count]
         check_choice("An Outcome's unit", outcome.unit or "example", get_args(Unit))
-        if outcome.unit in fitting:  # A subclass that replaces its parent's losses may have kept a unit that does not.
-            return _owners(batch, outcome.unit)
-        fitting = [unit for unit in fitting if unit in self._possible.get(name, fitting)] or fitting
-        self._possible[name] = set(fitting)
+        if outcome.unit in fitting:  # A subclass that replaces its parent's losses may keep a unit that does not fit.
+            return _example_indices(batch, outcome.unit)
+        fitting = [unit for unit in fitting if unit in self._possible_units.get(name, fitting)] or fitting
+        self._possible_units[name] = set(fitting)
         if len(fitting) > 1:
-            host = {key: on_host(batch[key]) for key in _NEEDED if key in batch}
-            if not all(_owners(host, unit).equal(_owners(host, fitting[0])) for unit in fitting[1:]):
+            host = {key: on_host(batch[key]) for key in _UNIT_KEYS if key in batch}
+            if not all(_example_indices(host, unit).equal(_example_indices(host, fitting[0])) for unit in fitting[1:]):
                 return None
-        return _owners(batch, fitting[0]) if fitting else None
+        return _example_indices(batch, fitting[0]) if fitting else None
 
     def owners_for(self, purpose: str, batch: Batch, outcome: Outcome, name: str, count: int) -> Tensor:
-        """Like `owners`, but refuses values whose examples are unknown."""
+        """Returns the example of each value, as `owners` does, but raises an error if the examples are unknown."""
         if (owners := self.owners(batch, outcome, name, count)) is not None:
             return owners
-        units = " or ".join(sorted(self._possible[name]))
-        problem = f"could be one for each {units}. {_DECLARE}" if units else f"fit none of these: {get_args(Unit)}"
+        units = " or ".join(sorted(self._possible_units[name]))
+        problem = f"could be one for each {units}. {_DECLARE_UNIT}" if units else f"fit none of these: {get_args(Unit)}"
         raise PacklightError(f"{purpose} the example of each loss, and the {count} that `outcome` gave {problem}.")
 
     def weights(self, batch: Batch, outcome: Outcome) -> Tensor | None:
@@ -81,17 +81,17 @@ class LossUnits:
         return batch["example_weights"][self.owners_for(purpose, batch, outcome, "loss", outcome.losses.numel())]
 
 
-_NEEDED = ("row", "sequence_example", "target_sequence", "answer_example", "ordered_pairs")
+_UNIT_KEYS = ("row", "sequence_example", "target_sequence", "answer_example", "ordered_pairs")
 
 
-def _lengths(batch: Any) -> dict[str, int]:
-    """In a batch of pairs, each example is an ordered pair, and each sequence an answer."""
+def _unit_counts(batch: Any) -> dict[str, int]:
+    """Counts each unit in a batch. In a batch of pairs, an example is an ordered pair and a sequence is an answer."""
     examples, sequences = batch["row"], batch["sequence_example"]
     lists = examples, sequences, batch["target_sequence"], batch.get("answer_example", sequences)
     return dict(zip(get_args(Unit), map(len, (*lists, batch.get("ordered_pairs", examples))), strict=True))
 
 
-def _owners(batch: Any, unit: str | None) -> Tensor:
+def _example_indices(batch: Any, unit: str | None) -> Tensor:
     sequences = batch["sequence_example"]
     if unit == "pair" and "ordered_pairs" in batch:
         return batch["answer_example"][batch["ordered_pairs"][:, 0]]
@@ -112,7 +112,7 @@ class Entries(NamedTuple):
 
 
 class MetricAccumulator(Metric):
-    """Adds up the outcomes of an optimizer step or an evaluation. Both the log and the intervals come from it.
+    """Adds up the outcomes of an optimizer step or an evaluation. Logs and confidence intervals both use it.
 
     All means share one state, which crosses the ranks in one reduction. Only `ranked` metrics need more than that.
     """
@@ -124,7 +124,7 @@ class MetricAccumulator(Metric):
         """
         Args:
             by_example: Whether each example's values are kept, for `entries`.
-            apart: The subsets that do not count in the figures of the whole.
+            apart: The subsets that are left out of the overall metrics.
         """
         super().__init__(dist_sync_fn=_summed_over_ranks)
         dtype = torch.float32 if device.type == "mps" else torch.float64
@@ -137,7 +137,7 @@ class MetricAccumulator(Metric):
         self._entries: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
 
     def update(self, batch: Batch, outcome: Outcome) -> None:
-        """Adds one batch. A filler adds only its metrics' names, which all ranks must share."""
+        """Adds one batch. A filler batch adds only its metrics' names, which all ranks must share."""
         subset = batch["subset"] if isinstance(batch.get("subset"), str) else ""
         columns: dict[str, tuple[Tensor, Tensor | None]] = {name: (v, None) for name, v in outcome.means.items()}
         if (losses := outcome.losses) is not None:
@@ -149,12 +149,12 @@ class MetricAccumulator(Metric):
         self._ratios.update(outcome.ratios)
         end = 0 if batch["filler"] else None
         for name, (sums, counts) in columns.items():
-            values = self._side_by_side(sums, torch.ones_like(sums) if counts is None else counts)[:end]
+            values = self._stack_columns(sums, torch.ones_like(sums) if counts is None else counts)[:end]
             self.add(subset, name, values.sum(0))
             if self._by_example and not batch["filler"]:
                 self._entries[subset, name].append(self._summed_by_example(batch, outcome, name, values))
         for name, (function, predictions, targets, *given) in outcome.ranked.items():
-            values, owners = self._side_by_side(predictions, targets), None
+            values, owners = self._stack_columns(predictions, targets), None
             if self._by_example:
                 owners = given[0] if given else self._units.owners(batch, outcome, name, len(values))
             indices = values.new_full((len(values),), -1) if owners is None else batch["index"][owners]
@@ -162,7 +162,7 @@ class MetricAccumulator(Metric):
             self._entries[subset, name].append(torch.cat([indices[:, None].to(values), values], 1)[:end])
 
     def add(self, subset: str, name: str, total: Tensor) -> None:
-        """Adds a (sum, count) to a subset's metric, and to that of the whole, which is the subset ""."""
+        """Adds a (sum, count) to a subset's metric, and to the overall metric, which is the subset ""."""
         for key in {(subset, name), (subset if subset in self.apart else "", name)}:
             if key not in self._keys:
                 self._keys.append(key)
@@ -171,7 +171,7 @@ class MetricAccumulator(Metric):
             self.totals[sorted(self._keys).index(key)] += total
 
     def compute(self) -> dict[str, dict[str, Tensor]]:
-        """The metrics of each subset, and of the whole under "", on the host. Every rank must call this."""
+        """The metrics of each subset, and the overall ones under "", on the host. Every rank must call this."""
         totals, results = dict(zip(sorted(self._keys), self.totals.cpu(), strict=True)), defaultdict[str, Any](dict)
         for subset, name in sorted(self._keys, key=lambda key: key[0]):
             total, count = totals[subset, name]
@@ -179,9 +179,10 @@ class MetricAccumulator(Metric):
                 results[subset][name] = (count if name == "examples" else total / count).float()
         entries = self._gathered(self._functions) if self._functions else {}
         for subset, metrics in results.items():
-            parts = [subset] if subset else {own for own, _ in entries if own not in self.apart}
+            parts = [subset] if subset else {part for part, _ in entries if part not in self.apart}
             for name, function in self._functions.items():
-                if sum(map(len, found := [entries[own, name] for own in sorted(parts) if (own, name) in entries])):
+                found = [entries[part, name] for part in sorted(parts) if (part, name) in entries]
+                if sum(map(len, found)):
                     metrics[name] = function(*torch.cat(found)[:, 1:].float().unbind(1))
         return dict(results)
 
@@ -194,7 +195,7 @@ class MetricAccumulator(Metric):
         ranked = {name: (function, joined.pop(name)) for name, function in self._functions.items()}
         return Entries(joined, {name: (function, rows) for name, (function, rows) in ranked.items() if len(rows)})
 
-    def _side_by_side(self, first: Tensor, second: Tensor) -> Tensor:
+    def _stack_columns(self, first: Tensor, second: Tensor) -> Tensor:
         return torch.stack([part.detach().flatten().to(self.totals) for part in (first, second)], 1)
 
     def _summed_by_example(self, batch: Batch, outcome: Outcome, name: str, values: Tensor) -> Tensor:
@@ -212,14 +213,14 @@ class MetricAccumulator(Metric):
 
 
 def _summed_over_ranks(state: Tensor, group: Any = None) -> list[Tensor]:
-    """One reduction, where torchmetrics would wait for the ranks, gather the shapes, and then gather the values."""
+    """Sums a state in one all-reduce. torchmetrics would wait for the ranks, gather shapes, then gather values."""
     total = state.clone()
     torch.distributed.all_reduce(total, group=group)
     return [total]
 
 
 def log_options(trainer: Trainer, model: Mapping[str, Any], data: Mapping[str, Any]) -> None:
-    """Gives the loggers both sets of options. Lightning's own way refuses a name that has two different values."""
+    """Gives the loggers both sets of options. Lightning itself refuses a name that has two different values."""
     options = {**model, **{f"data.{k}" if model.get(k, v) != v else k: v for k, v in data.items()}}
     for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
         logger.log_hyperparams(options)

@@ -19,7 +19,7 @@ def _checkpoint_path(given: Any) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class TaskOptions(Options):
-    """A model has these as `base_options`. No checkpoint holds an option that has the trait `is_not_stored`."""
+    """The options that every model takes, and keeps as `base_options`. Checkpoints omit any marked `is_not_stored`."""
 
     model_name: str | None = None
     """Hub id or folder of the model; by default the DataModule's model_name."""
@@ -35,7 +35,7 @@ class TaskOptions(Options):
     weight_decay: float = option(0.0, at_least=0)
     """AdamW's weight decay, on all trained weights."""
     balancing_weight: float | None = option(None, at_least=0)
-    """The weight of a mixture's load-balancing loss; by default its config's, if that sets `output_router_logits`."""
+    """The weight of an MoE's load-balancing loss; by default its config's, if that sets `output_router_logits`."""
 
     # The weights.
     lora_rank: int = option(0, at_least=0)
@@ -45,7 +45,7 @@ class TaskOptions(Options):
     lora_modules: list[str] | None = None
     """The layers that get adapters, by name; by default the body's linear layers that can take one."""
     train_stop_token: bool = True
-    """With LoRA, also train the row of the token that ends a reply, if the model has never learned that token."""
+    """With LoRA, also train the embedding row of the token that ends a reply, if the model has never learned it."""
     train_vision: bool = False
     """Also train the vision tower. If the rows have images, the projector is trained with the language model."""
     quantize: Literal["nf4"] | None = None

@@ -45,14 +45,14 @@ class Regression(BaseTask):
         return {"predicted_ratings": [dict(zip(self.hparams.attributes, row, strict=True)) for row in rows]}
 
     def prepare_run(self, stage: str) -> None:
-        ours, stored = self.hparams.attributes, list(self.backbone.model.config.id2label.values())
-        if set(stored) & set(ours) and stored != list(ours):
+        names, stored = self.hparams.attributes, list(self.backbone.model.config.id2label.values())
+        if set(stored) & set(names) and stored != list(names):
             raise PacklightError(
                 f"The model's attributes are {stored}, by its config. Give those as --data.attributes."
             )
-        if stage != "predict" and (theirs := list(self.attached_data().hparams.get("attributes", ours))) != list(ours):
+        if stage != "predict" and (given := list(self.attached_data().hparams.get("attributes", names))) != list(names):
             raise PacklightError(
-                f"The model's attributes are {ours}, and the data's are {theirs}. Give the same list, in the same "
+                f"The model's attributes are {names}, and the data's are {given}. Give the same list, in the same "
                 "order, as --data.attributes and --model.attributes."
             )
 
@@ -61,6 +61,6 @@ class Regression(BaseTask):
 
 
 def pearson(predicted: Tensor, ratings: Tensor) -> Tensor:
-    """It is 0 if either side does not vary, as Spearman's correlation is."""
+    """Returns Pearson's correlation. Like Spearman's, it is 0 if either side does not vary."""
     x, y = (values.double() - values.double().mean() for values in (predicted, ratings))
     return (x @ y / (x.norm() * y.norm())).nan_to_num(0).float()

@@ -1,4 +1,4 @@
-"""The names by which a model that 0.3.0 pickled finds the hooks on its attention layers."""
+"""Aliases that let a model pickled by Packlight 0.3.0 find the hooks on its attention layers."""
 
 from packlight.attention import SWITCH_BACK, SWITCH_ON
 

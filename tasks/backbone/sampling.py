@@ -40,14 +40,14 @@ class Sampling:
 
 
 def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """The new tokens after each sequence of a batch in any layout, and their log-probs at the temperature.
+    """Returns the new tokens after each sequence of a batch in any layout, and their log-probs at the temperature.
 
     Both are [sequences * samples, new], and are padded at the end.
     """
     prompts = repadded(batch, view.pad_id, left=True)
     ids, mask, rows = prompts["input_ids"], prompts["attention_mask"], batch["row"][batch["sequence_example"]].tolist()
     groups = [(ids, mask, rows)]
-    # The ranks of a sharded model must make the same number of calls, so only there is the new text not counted.
+    # The ranks of a sharded model must make the same number of calls, so its length check leaves out the new tokens.
     longest = ids.shape[1] + (0 if view.is_sharded else config.max_new_tokens)
     proof = Proof(view)
     if fault := proof.verdict_of_probe("left", longest).fault:
@@ -60,9 +60,9 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
     logprobs: list[Tensor] = []
     images: list[dict[str, Any]] = batch.get("images") or [{}] * len(groups)
     for (ids, mask, rows), pixels in zip(groups, images, strict=True):
-        more = stock_inputs(view, ids, pixels) if pixels else {}
-        sampler = [_Sampler(sampling, rows, view.device)] if sampling.temperature else []
-        recorder = _Recorder(sampling.temperature or 1.0)
+        image_inputs = stock_inputs(view, ids, pixels) if pixels else {}
+        sampler = [_GumbelSampler(sampling, rows, view.device)] if sampling.temperature else []
+        recorder = _LogprobRecorder(sampling.temperature or 1.0)
         with (
             _prompts_computed_once(view.base, 1 if pixels else drawn),
             view.base.register_forward_hook(recorder.note_logits),
@@ -75,7 +75,7 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
                 generation_config=config,
                 logits_processor=LogitsProcessorList([*sampler, recorder]),
                 synced_gpus=view.is_sharded,
-                **{name: torch.cat([value] * drawn) for name, value in more.items()},
+                **{name: torch.cat([value] * drawn) for name, value in image_inputs.items()},
             )
         replies += whole[:, ids.shape[1] :].repeat_interleave(sampling.samples // drawn, 0)
         logprobs += torch.cat(recorder.logprobs, 1).repeat_interleave(sampling.samples // drawn, 0)
@@ -83,10 +83,10 @@ def generate(view: ModelView, batch: Batch, config: Any, sampling: Sampling) -> 
     return pad(replies, padding_value=config.pad_token_id), pad(logprobs)
 
 
-class _Recorder(LogitsProcessor):
-    """Notes the log-prob of the token that each step is about to take, which is the one with the highest score.
+class _LogprobRecorder(LogitsProcessor):
+    """Records the log-prob of the token that each step is about to take, which is the one with the highest score.
 
-    It reads the model's own logits, as `top_p` and a model's generation config change the scores.
+    The log-prob comes from the raw logits, as `top_p` and a model's generation config change the scores.
     """
 
     def __init__(self, temperature: float) -> None:
@@ -102,11 +102,11 @@ class _Recorder(LogitsProcessor):
         return scores
 
 
-class _Sampler(LogitsProcessor):
+class _GumbelSampler(LogitsProcessor):
     """Adds Gumbel noise to the logits, so that greedy decoding draws from their distribution.
 
-    Each sample has random numbers of its own. Rounding then changes a draw only if the two best noisy logits are all
-    but equal, whereas a draw by cumulative probability could be tipped at any of the vocabulary's boundaries.
+    Each sample has a separate random stream. Rounding then changes a draw only if the two best noisy logits are nearly
+    equal, whereas a draw by cumulative probability could be tipped at any of the vocabulary's boundaries.
     """
 
     def __init__(self, sampling: Sampling, rows: Sequence[int], device: torch.device) -> None:
@@ -124,7 +124,7 @@ class _Sampler(LogitsProcessor):
 
 
 def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
-    """Numbers between 0 and 1, [seeds, counters], from the SplitMix64 generator.
+    """Returns uniform numbers between 0 and 1, [seeds, counters], from the SplitMix64 generator.
 
     A `torch.Generator` for each sample would take a kernel for each. Here a number is a hash of its seed and its
     counter, so a few kernels serve the whole batch, and every device draws the same numbers.
@@ -180,21 +180,23 @@ def _prompts_computed_once(model: nn.Module, copies: int) -> Iterator[None]:
 
 
 class Reply(NamedTuple):
+    """One generated reply, with its token ids and their log-probs."""
+
     text: str
     is_unfinished: bool
     """Whether the reply hit the token limit before it came to a stop token."""
     ids: list[int]
-    """Those that were drawn, with any stop token."""
+    """The sampled token ids, including any stop token."""
     logprobs: list[float]
 
 
 def replies_to(backbone: Backbone, data: BaseDM, batch: Batch, max_new_tokens: int, sampling: Sampling) -> list[Reply]:
-    """All samples for the batch's first sequence, then those for its second, and so on."""
+    """Generates replies: all samples for the batch's first sequence, then those for its second, and so on."""
     view = ModelView(backbone.model)
     view.require_language_model()
-    own_stops = view.base.generation_config.eos_token_id
+    model_stops = view.base.generation_config.eos_token_id
     stops = list(
-        dict.fromkeys([*data.tokenization.stop_ids, *np.ravel([] if own_stops is None else own_stops).tolist()])
+        dict.fromkeys([*data.tokenization.stop_ids, *np.ravel([] if model_stops is None else model_stops).tolist()])
     )
     room = data.tokenization.codec.model_limit - data.prepared_splits.longest_prompt
     if room < max_new_tokens:

@@ -1,4 +1,4 @@
-"""The names by which a model that 0.3.0 pickled finds its shared `forward`."""
+"""Aliases that let a model pickled by Packlight 0.3.0 find its prefix-sharing `forward`."""
 
 from packlight.sharing import BodyForward, WholeForward
 

@@ -1,1 +1,1 @@
-"""A run's folder: whose it is, and the config, metrics and report that it holds."""
+"""Manages a run's folder: its lock, and the config, metrics and report that it holds."""

@@ -1,4 +1,4 @@
-"""A run's folder: the `config.yaml` and `metrics.csv` that the run leaves there, and the closing words on it."""
+"""Writes `config.yaml` and `metrics.csv` to a run's folder, and prints the summary at the end of the run."""
 
 import csv
 import os
@@ -39,7 +39,7 @@ class SaveConfig(SaveConfigCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Records the callbacks that decide when the run ends and which checkpoints it keeps."""
-        if trainer.interrupted:  # One of them asked for a metric that does not exist.
+        if trainer.interrupted:  # A callback asked for a metric that does not exist.
             return
         given = self.config.trainer.callbacks and yaml.safe_load(self.parser.dump(self.config, skip_validation=True))
         callbacks = given["trainer"]["callbacks"] if given else []
@@ -51,7 +51,7 @@ class PrintRunEnd(Callback):
     """Says how the run ended, where its results are, and what to type next."""
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder, steps = _shortest(trainer.default_root_dir), trainer.global_step
+        folder, steps = _display_path(trainer.default_root_dir), trainer.global_step
         ending = f"\nFinished after {steps} step{'s' * (steps != 1)}."
         overall = {k: v for k, v in trainer.callback_metrics.items() if "val" in k and k.count("/") < 2}
         if metrics := [f"{name} {value:.4g}" for name, value in overall.items()]:
@@ -62,7 +62,7 @@ class PrintRunEnd(Callback):
         path = last_checkpoint(folder) if is_saved else ""
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.best_model_score is not None:
-                path = _shortest(saver.best_model_path)
+                path = _display_path(saver.best_model_path)
                 lines.append(f"The best checkpoint is {path}, with {saver.monitor} {saver.best_model_score:.4g}")
             elif isinstance(saver, ModelCheckpoint) and saver.monitor:
                 lines.append(f"There is no best checkpoint, as the run ended before it had a {saver.monitor}")
@@ -79,7 +79,7 @@ class PrintRunEnd(Callback):
         rank_zero_info("\n".join(lines))
 
 
-def _shortest(path: str) -> str:
+def _display_path(path: str) -> str:
     return path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
 
 

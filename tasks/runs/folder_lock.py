@@ -22,7 +22,7 @@ _CHECKPOINTS = ("last.ckpt", "best.ckpt", "checkpoints/*.ckpt")
 
 @contextmanager
 def new_folder(name: str) -> Iterator[str]:
-    """A folder under `runs/` that no other run has. It is removed again if the run leaves nothing in it."""
+    """Creates a folder under `runs/` that no other run has, and removes it again if the run leaves nothing in it."""
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
         yield stem  # Only the first rank writes there.
@@ -75,7 +75,7 @@ def results_file(checkpoint: str | None, folder: str) -> Path:
 
 
 def holds_run(folder: str | Path) -> bool:
-    """Whether there is work to lose. A run that failed before its first checkpoint can simply be started again."""
+    """Whether the folder holds work that could be lost. A run that failed before its first checkpoint left none."""
     keeps_only_metrics = False
     with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
         config = yaml.safe_load(Path(folder, "config.yaml").expanduser().read_bytes())
@@ -105,19 +105,19 @@ def is_from_run_in(folder: str, file: str | None, record: RunRecord) -> bool:
     if path in checkpoints_in(root):
         return True
     try:
-        return _marks(RunRecord.read(read_checkpoint(root / "last.ckpt"))) == _marks(record)
+        return _run_identity(RunRecord.read(read_checkpoint(root / "last.ckpt"))) == _run_identity(record)
     except PacklightError:  # A file that cannot be read holds no work to lose.
         return True
 
 
-def _marks(run: RunRecord) -> list[object]:
-    """What all checkpoints of one run have in common."""
+def _run_identity(run: RunRecord) -> list[object]:
+    """Returns the values that all checkpoints of one run have in common."""
     identities = [progress.identity for progress in run.progress.values()]
     return [run.model and run.model.class_path, run.weights, run.optimization, identities]
 
 
 def check_replaceable(folder: str, may_overwrite: bool, start: str | None) -> None:
-    """For a folder that holds another run than the one which is about to begin, perhaps from the file `start`."""
+    """Refuses to replace the run in `folder` without `may_overwrite`, or if it holds the new run's `start` file."""
     if start and Path(start).expanduser().resolve() in map(Path.resolve, checkpoints_in(folder)):
         raise PacklightError(f"This run would overwrite {start}, from which it starts. Choose a new folder.")
     if not may_overwrite:
@@ -128,7 +128,7 @@ def check_replaceable(folder: str, may_overwrite: bool, start: str | None) -> No
 
 
 class RemoveEarlierRun(Callback):
-    """Acts only when training starts, so that a run which is refused leaves the folder as it was."""
+    """Deletes the files of the folder's earlier run, but only when training starts, so a refused run deletes none."""
 
     def __init__(self, folder: str) -> None:
         self._events = list(Path(folder).expanduser().glob("tensorboard/events.*"))  # The new run's are not there yet.

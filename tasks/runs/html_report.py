@@ -1,4 +1,4 @@
-"""Notes the validations of a run's first and final weights, and keeps the `report.html` in its folder up to date."""
+"""Records a run's first and final validation, and keeps the `report.html` in its folder up to date."""
 
 import json
 import time
@@ -25,6 +25,8 @@ _START_KEY = "packlight_first_validation"
 
 
 class RunReport(CollectMetrics):
+    """The callback that collects validation results, validates the final weights and writes `report.html`."""
+
     def __init__(self) -> None:
         super().__init__()
         self._validated_at: int | None = None
@@ -40,7 +42,7 @@ class RunReport(CollectMetrics):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.table = None
-        with _never_failing():
+        with _warn_on_error():
             super().on_validation_end(trainer, pl_module)
             if trainer.sanity_checking and self.table and trainer.num_sanity_val_steps == float("inf"):
                 self.table.count_ties_as_chance(is_reference=_is_own_reference(pl_module))
@@ -76,7 +78,7 @@ class RunReport(CollectMetrics):
 
     def _write(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_global_zero:
-            with _never_failing():
+            with _warn_on_error():
                 title = f"{type(module).__name__} on {type(getattr(trainer, 'datamodule', None)).__name__}"
                 validation = Validation(self._start, self.results(), self.table, self._validated_at)
                 write_run_page(Path(trainer.default_root_dir), title, facts_of(trainer), validation)
@@ -84,7 +86,7 @@ class RunReport(CollectMetrics):
 
 
 def final_validation(checkpoint: str) -> dict[str, float]:
-    """A run that `max_steps` ends is validated after its last checkpoint, so only its log has the metrics."""
+    """Reads the final validation metrics from the log. A run that `max_steps` ends validates after its last save."""
     step = RunRecord.read(read_checkpoint(checkpoint)).global_step - 1  # Steps are logged from 0.
     curves = read_curves(Path(checkpoint).parent) if Path(checkpoint).name == LAST_FILE else {}
     found = {name: [value for at, value in points if at >= step] for name, points in curves.items()}
@@ -100,15 +102,15 @@ def _is_own_reference(module: Any) -> bool:
 def _was_validated(trainer: Trainer) -> bool:
     """For a resumed run that had no step left: whether its log has a validation of these weights."""
     steps = []
-    with _never_failing():
+    with _warn_on_error():
         curves = read_curves(Path(trainer.default_root_dir)) if trainer.is_global_zero else {}
         steps = [points[-1][0] for name, points in curves.items() if name.startswith("val")]
     return from_first_rank(max(steps, default=-2) >= trainer.global_step - 1)  # Steps are logged from 0.
 
 
 @contextmanager
-def _never_failing() -> Iterator[None]:
-    """A report is worth less than the run, whatever goes wrong with it."""
+def _warn_on_error() -> Iterator[None]:
+    """Turns any error into a warning, so that a failing report never stops the run."""
     try:
         yield
     except Exception as error:

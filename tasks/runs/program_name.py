@@ -1,4 +1,4 @@
-"""How the user starts Packlight, for the commands that messages suggest."""
+"""Finds the command that started Packlight, so that messages can suggest commands in the same form."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What a run trains, on what, and with which options. The first screen of `fit` and the run's report both show it."""
+"""Summarizes a run's model, data and options, for the first lines that `fit` prints and for the run's report."""
 
 import json
 from typing import Any
@@ -24,7 +24,7 @@ class PrintRunStart(Callback):
 
 
 def heading(module: LightningModule, data: BaseDM) -> str:
-    """What the log says first, before any data is read or any weight is loaded."""
+    """Returns the first lines of the log, which are printed before any data is read or any weight is loaded."""
     lines = [f"Training {type(module).__name__} on {type(data).__name__}, from {starting_model(module, data)}"]
     given = {name: data.hparams[name] for name in SOURCE_OPTIONS if data.hparams[name] is not None}
     lines += [f"{name}: {value if isinstance(value, str) else brief(value)}" for name, value in given.items()]
@@ -63,7 +63,7 @@ def schedule(trainer: Any) -> dict[str, str]:
 
 
 def facts_of(trainer: Any) -> dict[str, Any]:
-    """All that the report says of the run itself."""
+    """Returns what the HTML report shows about the run itself: its notes, schedule, splits and options."""
     module, data = trainer.lightning_module, trainer.datamodule
     commit = data.hub_commits.get(module.hparams.get("model_name") or data.base_options.model_name)
     run = {"starting model": starting_model(module, data) + (f", at commit {commit[:10]}" if commit else "")}
