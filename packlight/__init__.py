@@ -1,7 +1,7 @@
-"""The engine: it runs a stock transformers model with each shared prefix computed once.
+"""The prefix-sharing engine, which runs a stock transformers model with each shared prefix computed once.
 
-It needs only torch and transformers. Only what `__all__` lists is public, and a name is imported when it is first used,
-so that preparing data does not load the models' code.
+The engine needs only torch and transformers. Only what `__all__` lists is public, and a name is imported when it is
+first used, so that preparing data does not load the models' code.
 """
 
 from importlib import import_module
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 _MODULES = {
     "Backbone": "backbone",
     "PacklightError": "errors",
-    "Savings": "counting",
+    "Savings": "token_counts",
     "make_batch": "batches",
-    "savings": "counting",
+    "savings": "token_counts",
     "sequence_sums": "sequences",
     "share_prefixes": "sharing",
     "target_counts": "sequences",
@@ -39,7 +39,7 @@ __all__ = [
 
 
 def from_pickle(part: str) -> Any:
-    """The one name of Packlight's that a pickled model holds. pickle calls it for each part that sharing has added."""
+    """Recreates an object that `share_prefixes` added to a model. A pickle refers to no other name of Packlight's."""
     return import_module("packlight.sharing").blank_part(part)
 
 

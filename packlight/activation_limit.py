@@ -41,12 +41,12 @@ class PartwiseBackward:
     """Lets a loss that is a sum over the examples give each part its backward pass before the next part runs.
 
     The caller computes the loss of the whole batch once for each part. Each time, the Backbone runs only the next part.
-    It returns the earlier parts' results as constants, and zeros for the later ones. Those cannot change the gradient
-    of this part's examples, and on the last turn all results are real.
+    It returns the earlier parts' results as constants, and zeros for the later ones. Neither can change the gradient
+    of this part's examples, and on the last call all results are real.
     """
 
     def __init__(self, size: int) -> None:
-        """Parts have `size` token slots where that wastes little. It may be below the limit."""
+        """Parts have `size` token slots where that wastes little. `size` may be below `forward_tokens`."""
         self.size = size
         self.parts: list[Part] = []
         self._results: list[Tensor] = []
@@ -70,7 +70,7 @@ class PartwiseBackward:
             raise PacklightError(_NOT_A_SUM.format("it runs the model more than once"))
         part = self.parts[len(self._results)]
         is_last = part is self.parts[-1]
-        self._unfinished = _within_limit(view, route, part)
+        self._unfinished = _run_within_limit(view, route, part)
         self._results.append(self._unfinished if is_last else self._unfinished.detach().requires_grad_())
         results = _joined(self.parts, self._results)
         if is_last and self._gradients:
@@ -81,36 +81,36 @@ class PartwiseBackward:
 
 
 def in_parts(view: ModelView, batch: Batch, read: Read, route: Route, pads: bool) -> Tensor:
-    """What `route` gives for the whole batch. `pads` says whether it pads a flat batch again."""
-    limit, turns = view.forward_tokens, view.turns if torch.is_grad_enabled() else None
+    """Runs `route` on the batch, in parts if it is too large. `pads` says whether the route pads a flat batch."""
+    limit, partwise = view.forward_tokens, view.turns if torch.is_grad_enabled() else None
     if not limit:
         return route(batch, read)
-    if turns and turns.parts:
-        return turns.run_next(view, route)
-    size = min(turns.size, limit) if turns else limit
+    if partwise and partwise.parts:
+        return partwise.run_next(view, route)
+    size = min(partwise.size, limit) if partwise else limit
     if not view.most_on_any_rank(int(computed_slots(batch, pads) > size)):  # Each rank may have its own limit.
         return route(batch, read)
 
-    cutter = BatchSplitter(batch, read, pads, view.pad_id)
-    if turns and cutter.needs_cuts_in_examples(limit) and not view.is_sharded:
-        turns, size = None, limit  # An example's loss is known only once all its parts have run.
-    parts = cutter.parts(limit, size, is_partwise=bool(turns))
+    splitter = BatchSplitter(batch, read, pads, view.pad_id)
+    if partwise and splitter.needs_cuts_in_examples(limit) and not view.is_sharded:
+        partwise, size = None, limit  # An example's loss is known only once all its parts have run.
+    parts = splitter.parts(limit, size, is_partwise=bool(partwise))
     # The ranks of a sharded model must run it equally often.
-    parts[:0] = [cutter.filler() for _ in range(view.most_on_any_rank(len(parts)) - len(parts))]
-    if turns:
-        turns.parts = parts
-        return turns.run_next(view, route)
-    results = [_keeping_nothing(view, route, part) for part in parts[:-1]]
-    return _joined(parts, [*results, _within_limit(view, route, parts[-1])])
+    parts[:0] = [splitter.filler() for _ in range(view.most_on_any_rank(len(parts)) - len(parts))]
+    if partwise:
+        partwise.parts = parts
+        return partwise.run_next(view, route)
+    results = [_run_checkpointed(view, route, part) for part in parts[:-1]]
+    return _joined(parts, [*results, _run_within_limit(view, route, parts[-1])])
 
 
-def _within_limit(view: ModelView, route: Route, part: Part) -> Tensor:
+def _run_within_limit(view: ModelView, route: Route, part: Part) -> Tensor:
     with keeping_share(view, (view.forward_tokens or part.slots) / part.slots):
         return route(part.batch, part.read)
 
 
-def _keeping_nothing(view: ModelView, route: Route, part: Part) -> Tensor:
-    """Runs a part whose activations the backward pass has to make again."""
+def _run_checkpointed(view: ModelView, route: Route, part: Part) -> Tensor:
+    """Runs a part without keeping its activations, so that the backward pass recomputes them."""
     if torch.is_grad_enabled() and part.slots <= (view.forward_tokens or 0) and not view.is_sharded:
         return checkpoint(route, part.batch, part.read, use_reentrant=False)
     # In one piece, this part would exceed the limit, or gather a sharded model's weights when other ranks do not.
@@ -131,7 +131,7 @@ def _check_gradient(real: Tensor, used: Tensor) -> None:
 
 @contextmanager
 def keeping_share(view: ModelView, share: float) -> Iterator[None]:
-    """Passes in this block keep about this share of their activations, or as few as they can.
+    """Checkpoints layers so that passes in the block keep about `share` of their activations, or as few as they can.
 
     The last layers keep theirs, because the backward pass has freed those by the time it computes another layer again.
     """

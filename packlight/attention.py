@@ -1,8 +1,8 @@
 """Attention over a prefix tree, registered with transformers so that stock models run it unpatched.
 
-A CPU goes through the tree node by node, as `nodes.py` describes, and CUDA's kernel reads widely shared keys in place,
-as in `in_place.py`. Otherwise, and with a sliding window or dropout, each run of new tokens is a block of queries, and
-its path gathers the keys and values that it may see. The causal mask is then aligned bottom-right. In every form,
+A CPU goes through the tree node by node (`cpu_attention.py`), and CUDA's kernel reads widely shared keys in place
+(`cuda_attention.py`). Otherwise, and with a sliding window or dropout, each run of new tokens is a block of queries,
+and its path gathers the keys and values that it may see. The causal mask is then aligned bottom-right. In every form,
 memory is linear in the batch's token slots, however long its sequences are and however many of them share a prefix.
 """
 
@@ -32,8 +32,8 @@ from packlight.model_lock import held_lock
 TREE_ATTENTION = "packlight_tree"
 
 # Keywords that models pass along to every attention function, and that do not change its result.
-_INERT = {"position_ids", "cache_position", "use_cache", "is_causal", "return_dict"}
-_INERT |= {"output_attentions", "output_hidden_states", "output_router_logits"}
+_IGNORED_KEYWORDS = {"position_ids", "cache_position", "use_cache", "is_causal", "return_dict"}
+_IGNORED_KEYWORDS |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _MOST_GATHERED = 4
 """A layer holds at most this many gathered keys for each token slot."""
@@ -58,7 +58,7 @@ class Runs(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What one attention layer asked for."""
+    """A record of one attention layer's call: its module, its sliding window and the shape of its heads."""
 
     module: torch.nn.Module
     window: int | None
@@ -72,13 +72,13 @@ class Block(NamedTuple):
     start: int
     size: int
     keys: Tensor
-    """The slots of all that they see: their path, up to the image's last token."""
+    """The slots that the image's tokens attend to: their path, up to the image's last token."""
 
 
 class Paths:
     """A batch's `paths`, and what the layers of one forward pass share.
 
-    This is not a dataclass, because FSDP's mixed precision would give each layer a copy of one.
+    `Paths` is not a dataclass, because FSDP's mixed precision would give each layer a copy of one.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Paths:
         self.is_recomputing = False
         """Whether the forward pass is over, so that a further call comes from gradient checkpointing."""
         self.stock_attention: str | None = None
-        """The attention to which such a call has to switch the model back."""
+        """The attention implementation that is restored after gradient checkpointing has recomputed a layer."""
         self.lock = held_lock()
 
     @cached_property
@@ -109,7 +109,7 @@ class Paths:
         return nodes_of(*self.lengths.tolist())
 
     def planned(self, make: Callable[["Paths", torch.device], Any], device: torch.device) -> Any:
-        """What `make` gives, once for all the layers on a device."""
+        """Returns `make(self, device)`, which is computed once for all the layers on a device."""
         if (make, device) not in self.plans:
             self.plans[make, device] = make(self, device)
         return self.plans[make, device]
@@ -150,7 +150,9 @@ def tree_attention(
     if paths is None:
         raise NotImplementedError("its layers do not pass extra arguments on to their attention")
     unknown = [
-        name for name, given in others.items() if given is not None and given is not False and name not in _INERT
+        name
+        for name, given in others.items()
+        if given is not None and given is not False and name not in _IGNORED_KEYWORDS
     ]
     if unknown or attention_mask is not None or others.get("is_causal") is False:
         raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
@@ -160,16 +162,16 @@ def tree_attention(
         return output, None
     pieces, done = [], 0
     for block in paths.blocks:
-        again = _both_ways(query, key, value, block, dropout, scaling, sliding_window)
+        again = _bidirectional(query, key, value, block, dropout, scaling, sliding_window)
         pieces += [output[:, done : block.start], again.to(output.dtype)]
         done = block.start + block.size
     return torch.cat([*pieces, output[:, done:]], 1), None
 
 
-def _both_ways(
+def _bidirectional(
     query: Tensor, key: Tensor, value: Tensor, block: Block, dropout: float, scale: float | None, window: int | None
 ) -> Tensor:
-    """The output of a block's tokens. A window limits only how far back they see."""
+    """Returns the output of an image's tokens, which all see each other. A window limits only how far back they see."""
     keys, mask = block.keys.to(key.device), None
     if window and window < len(keys):
         mask = keys.new_ones(block.size, len(keys), dtype=torch.bool).triu(len(keys) - block.size - window + 1)
@@ -187,7 +189,7 @@ def _causal(
     scaling: float | None,
     sliding_window: int | None,
 ) -> Tensor:
-    """Each token sees its path, in whichever form suits the device."""
+    """Computes causal attention along each token's path, with the implementation that suits the device."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     is_plain = not dropout and (sliding_window or paths.longest) >= paths.longest and key.shape == value.shape
@@ -202,7 +204,7 @@ def _causal(
     is_wide = paths.in_place and is_plain and paths.keys.shape[0] > KEYS_PER_SLOT * key.shape[0]
     if is_wide and (calls := paths.planned(Paths.kernel_calls, query.device)):
         if not _VARLEN_GROUPS_HEADS:
-            key, value = _ungrouped(key, query), _ungrouped(value, query)
+            key, value = _repeat_kv(key, query), _repeat_kv(value, query)
         return InPlaceAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), calls, scaling)[None]
 
     def attend(runs: Runs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -219,7 +221,7 @@ def _causal(
         outputs: list[Tensor] = []
         with without_cudnn():
             for q, k, v in zip(query.split(query_lengths), keys, values, strict=True):
-                outputs += _portable(q.to(dtype), k.to(dtype), v.to(dtype), paths, scaling, sliding_window, dropout)
+                outputs += _sdpa_blocks(q.to(dtype), k.to(dtype), v.to(dtype), paths, scaling, sliding_window, dropout)
         return torch.cat(outputs)
 
     if len(groups := paths.planned(Paths.groups, query.device)) == 1:
@@ -237,7 +239,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float |
     """Makes one call of CUDA's variable-length kernel for all runs. That kernel takes only half precision."""
     options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}
     if not options:
-        key, value = _ungrouped(key, query), _ungrouped(value, query)
+        key, value = _repeat_kv(key, query), _repeat_kv(value, query)
     longest_query, longest_key = runs.longest
     reach = (window - 1 if window and window < longest_key else -1, 0)
     offsets = runs.query_offsets, runs.key_offsets
@@ -267,12 +269,12 @@ class _GatherEach(torch.autograd.Function):
         return total, *[None] * len(gradients)
 
 
-def _portable(
+def _sdpa_blocks(
     query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float | None, window: int | None, dropout: float
 ) -> Iterator[Tensor]:
     """Gives one run's output in blocks, with one SDPA call for each. That works on any device and in any precision."""
     if query.is_cuda:  # On CUDA, grouped heads with a mask would select the kernel that keeps all scores in memory.
-        key, value = _ungrouped(key, query), _ungrouped(value, query)
+        key, value = _repeat_kv(key, query), _repeat_kv(value, query)
     grouped = key.shape[1] != query.shape[1]
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -291,7 +293,7 @@ def _portable(
         yield attend(query, key, value, None)
 
 
-def _ungrouped(heads: Tensor, query: Tensor) -> Tensor:
+def _repeat_kv(heads: Tensor, query: Tensor) -> Tensor:
     """Repeats the heads of keys or values until there is one for each head of the query."""
     return heads[:, :, None].expand(-1, -1, query.shape[1] // heads.shape[1], -1).flatten(1, 2)
 
@@ -342,7 +344,7 @@ def using_tree_attention(config: Any) -> Iterator[None]:
 
 
 def follow_recomputation(paths: Paths) -> None:
-    """Call this after a forward pass. It covers kinds of gradient checkpointing that `passes.changed` cannot reach."""
+    """Keeps tree attention under checkpointing that `forward_patches.changed` misses. Call it after a forward pass."""
     for module, _, _ in paths.calls:
         if SWITCH_ON not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(SWITCH_ON, with_kwargs=True)
@@ -352,7 +354,7 @@ def follow_recomputation(paths: Paths) -> None:
 
 @dataclass(frozen=True)
 class RecomputationHook:
-    """Two hooks that stay on the attention layers. They do nothing unless a layer is run again with our `paths`."""
+    """A permanent hook that turns tree attention on or off when an attention layer is recomputed with our `paths`."""
 
     name: str
 

@@ -1,4 +1,4 @@
-"""Changes an object where a library offers no hook."""
+"""Patches an object's attributes and methods, where a library offers no hook."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,9 +8,9 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Gives an object, or a class, an attribute of its own for the length of the block."""
+    """Sets an attribute on an object or a class, and restores the previous state when the block ends."""
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    # An instance's own `__setattr__` is passed by, as torch's modules would register what they are given.
+    # An instance's own `__setattr__` is bypassed, as torch's modules would register what they are given.
     put = partial(setattr, owner) if isinstance(owner, type) else vars(owner).__setitem__
     put(name, value)
     try:
@@ -23,10 +23,10 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 class WrappedMethod:
-    """Runs one object's method inside a context. It follows the object into a copy, and a later patch of its class."""
+    """Runs one object's method inside a context manager. The wrapper survives a copy, and sees later class patches."""
 
     def __init__(self, owner: object, name: str, around: Callable[..., AbstractContextManager[Any]]) -> None:
-        """`around` is given the method's arguments."""
+        """`around` takes the method's arguments and returns the context manager."""
         self._owner, self.__name__, self._around = owner, name, around
         self.replaces = vars(owner).get(name)
         """The function that the object had in place of its class's method, if it had one."""

@@ -1,4 +1,4 @@
-"""The public face of the engine. It sends each batch down the fastest route that has been proven for the model."""
+"""`Backbone`, the engine's public class, which runs each batch by the fastest route proven exact for the model."""
 
 import warnings
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Backbone(BackboneBase):
         """The model that was given. Outside the Backbone's own passes it works as it did before."""
 
     def forward(self, batch: Batch) -> Tensor:
-        """A classifier's `scores`, or a language model's `logprobs`. Call this if DDP wraps the Backbone itself."""
+        """Returns a classifier's `scores` or a language model's `logprobs`. Call this if DDP wraps the Backbone."""
         return self.scores(batch) if ModelView(self).is_classifier else self.logprobs(batch)
 
     def logprobs(self, batch: Batch) -> Tensor:
@@ -62,19 +62,19 @@ class Backbone(BackboneBase):
         return self._predict_targets(batch, temperature=temperature)[:, 0]
 
     def token_logprobs_and_entropy(self, batch: Batch, temperature: float | Tensor = 1.0) -> tuple[Tensor, Tensor]:
-        """`token_logprobs`, and from the same pass the entropy, in nats, of the distribution at each target."""
+        """Returns `token_logprobs` and, from the same pass, the entropy in nats of the distribution at each target."""
         logprobs, entropy = self._predict_targets(batch, temperature=temperature, beside="entropy").unbind(1)
         return logprobs, entropy
 
     def token_logprobs_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """`token_logprobs`, and from the same pass whether each target was the model's likeliest token."""
+        """Returns `token_logprobs` and, from the same pass, whether each target was the model's likeliest token."""
         logprobs, hits = self._predict_targets(batch, beside="hits").unbind(1)
         return logprobs, hits.detach().bool()
 
     def token_logprobs_among(self, batch: Batch, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`token_logprobs_and_hits`, and from the same pass the log-probs of each target's `ids`, [targets, k].
+        """Returns `token_logprobs_and_hits` and, from that pass, the log-probs of each target's `ids`, [targets, k].
 
-        Those come as [targets, k + 1], as the last is that of all other tokens together. An id of -1 is padding.
+        The log-probs of `ids` are [targets, k + 1]: the last column is all other tokens together. -1 is padding.
         """
         found = self._predict_targets(batch, beside="hits", among=to_device(ids, ModelView(self).device).long())
         return found[:, 0], found[:, 1].detach().bool(), found[:, 2:]
@@ -110,14 +110,19 @@ class Backbone(BackboneBase):
         else:
             view.require_language_model()
         if view.pools:
-            raise PacklightError("An encoder's head reads only its first token, so it has no score for each target.")
+            raise PacklightError(
+                "An encoder's head reads only its first token, so it has no score for each target. Use a decoder."
+            )
         move_batch(batch, view.device)
         vocabulary = None if token_ids is None else to_device(torch.as_tensor(token_ids), view.device)
         return _outputs(view, batch, replace(_targets(batch), vocabulary=vocabulary))
 
     def _predict_targets(self, batch: Batch, temperature: float | Tensor = 1.0, **more: Any) -> Tensor:
         if not isinstance(temperature, Tensor) and not temperature > 0:
-            raise PacklightError(f"Log-probs need a temperature above 0, and this one is {temperature}.")
+            raise PacklightError(
+                f"Log-probs need a temperature above 0, and this one is {temperature}. Greedy decoding has no "
+                "log-probs. Give 1, or the temperature that you sampled at."
+            )
         view = ModelView(self)
         view.require_language_model()
         move_batch(batch, view.device)
@@ -170,11 +175,11 @@ def _read_outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
         run = partial(image_batches.outputs, view, batch, read)
     else:
         run = partial(in_parts, view, batch, read, *_choose_route(view, batch))
-    return view.as_one_step(lambda: _touching(view, run()))
+    return view.as_one_step(lambda: _with_zero_gradients(view, run()))
 
 
-def _touching(view: ModelView, outputs: Tensor) -> Tensor:
-    """DDP waits for a gradient of every weight, also on a rank whose batch has no image."""
+def _with_zero_gradients(view: ModelView, outputs: Tensor) -> Tensor:
+    """Gives each `touched` weight a zero gradient, as DDP waits for one even on a rank whose batch has no image."""
     if not (view.touched and torch.is_grad_enabled()):
         return outputs
     return outputs + torch.stack([weight.flatten()[:0].sum().to(outputs) for weight in view.touched]).sum()
@@ -193,8 +198,8 @@ def _choose_route(view: ModelView, batch: Batch) -> tuple[Route, bool]:
         proof.log.once(f"This model runs {form} batches padded, and so more slowly, because {fault}.")
     else:
         mask = on_host(batch["attention_mask"])
-        is_right, longest = torch.stack([mask[:, 0].min(), mask.sum(1).max()]).tolist()
-        if not proof.verdict("right" if is_right else "left", longest).fault:
+        is_right_padded, longest = torch.stack([mask[:, 0].min(), mask.sum(1).max()]).tolist()
+        if not proof.verdict("right" if is_right_padded else "left", longest).fault:
             return partial(routes.padded, view), True
     if fault := proof.verdict("right", longest).fault:
         proof.allow_running_alone(fault)

@@ -13,11 +13,13 @@ from packlight.layouts import LAYOUTS, Sequences, arrange
 Batch = dict[str, Any]
 IGNORED_LABEL = -100
 """The label that transformers uses for a token that is not trained."""
-_OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 """The outputs of a processor that follow from a sequence's ids."""
 
 
 class Padding(NamedTuple):
+    """How a batch is padded: with which id, to a multiple of which width, and on which side."""
+
     pad_id: int = 0
     multiple: int = 1
     left: bool = False
@@ -26,7 +28,7 @@ class Padding(NamedTuple):
 def lay_out(
     ids: Sequences, supervised: list[NDArray[np.bool_]], layout: str, padding: Padding, predicts_tokens: bool
 ) -> tuple[Batch, dict[str, NDArray[Any]]]:
-    """What the model is called with, and the arrays that say where its outputs are read."""
+    """Returns the model's inputs, and the arrays that say where its outputs are read."""
     arranged = arrange(ids, layout, *padding)
     ends = np.cumsum(list(map(len, ids)))
     targets = np.flatnonzero(np.concatenate(supervised))
@@ -47,7 +49,7 @@ def lay_out(
 def make_batch(
     ids: Iterable[Any], targets: Iterable[Any], packing: str = "shared", images: Iterable[Any] | None = None
 ) -> Batch:
-    """A batch for a `Backbone`, whose sequences and targets keep the order in which they are given.
+    """Makes a batch for a `Backbone`. Its sequences and targets keep the order in which they are given.
 
     Args:
         ids: The token ids of each sequence, without padding, as lists, arrays or tensors.
@@ -71,7 +73,7 @@ def make_batch(
     inputs, arrays = lay_out(sequences, supervised, packing, Padding(), predicts_tokens=True)
     arrays["sequence_example"] = np.arange(len(sequences))
     if images is not None:
-        inputs["images"] = [pixel_inputs(own or {}) for own in images]
+        inputs["images"] = [pixel_inputs(processed or {}) for processed in images]
         if len(inputs["images"]) != len(sequences):
             raise PacklightError(
                 "make_batch needs an entry of `images` for each sequence. Give None where it has none."
@@ -81,7 +83,7 @@ def make_batch(
 
 def pixel_inputs(processed: Mapping[str, Any]) -> dict[str, Any]:
     """A sequence's entry in a batch's `images`, from what the processor gave for that sequence."""
-    return {name: value for name, value in processed.items() if name not in _OF_TOKENS}
+    return {name: value for name, value in processed.items() if name not in _TOKEN_INPUTS}
 
 
 def _array(values: Any) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """The routes for a caller that is already inside the `forward` of a model's body, as `share_prefixes` is.
 
-They give hidden states. They call neither the head nor the body's own hooks, since FSDP and DeepSpeed gather and free
-weights in those hooks, and the call that is under way still needs its weights.
+These routes return hidden states. They call neither the head nor the body's own hooks, since FSDP and DeepSpeed gather
+and free weights in those hooks, and the call that is under way still needs its weights.
 """
 
 from functools import cached_property
@@ -21,11 +21,11 @@ from packlight.module_index import ModuleIndex, Named, module_index_of
 
 
 class BodyView(ModelView):
-    """A view for the length of one call of the body."""
+    """A `ModelView` that caches what it finds, and so is valid for only one call of the model's body."""
 
     @property
     def entry(self) -> nn.Module:
-        """The module that the head calls. OPT's head passes by the body, and calls the decoder inside it."""
+        """The module that the head calls. OPT's head bypasses the body, and calls the decoder inside it."""
         return getattr(self.body, "decoder", self.body)
 
     @cached_property
@@ -38,7 +38,7 @@ class BodyView(ModelView):
 
     @cached_property
     def fsdp_state(self) -> Any:
-        """That of a module inside the body which FSDP2 has sharded, or None if there is no such module."""
+        """The FSDP2 state of a sharded module inside the body, or None if no module is sharded."""
         return next((module._get_fsdp_state() for _, module in self.hooked if isinstance(module, FSDPModule)), None)
 
     @cached_property
@@ -52,7 +52,7 @@ class BodyView(ModelView):
 
     @property
     def device(self) -> torch.device:
-        """FSDP may keep its shards on the host."""
+        """The device that computes, even if FSDP offloads its shards to the host."""
         mesh = getattr(self._embedding, "device_mesh", None)
         return super().device if mesh is None else torch.empty(0, device=mesh.device_type).device
 
@@ -67,13 +67,13 @@ def tokenwise(view: BodyView, batch: Batch, read: Read) -> Tensor:
 
 
 def padded(view: BodyView, batch: Batch, read: Read) -> Tensor:
-    """The stock body, on rows that are padded or that hold several sequences each."""
+    """Runs the stock body on rows that are padded or that hold several sequences each."""
     inputs = {name: value for name, value in batch.items() if name not in ("paths", "last_index")}
     return _stock(view, **inputs).flatten(0, 1)[read.index]
 
 
 def alone(view: BodyView, batch: Batch, read: Read) -> Tensor:
-    """The stock body on each sequence of a padded batch. It gives every token's state, whatever `read` says."""
+    """Runs the stock body on each sequence of a padded batch. Returns every token's state, whatever `read` says."""
     rows = zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)
     return torch.cat([_stock(view, input_ids=ids[mask][None])[0] for ids, mask in rows])
 

@@ -27,23 +27,23 @@ from packlight.tokenwise import is_tokenwise
 MOST_COMPUTED = 0.9
 """A call is shared only if it then computes at most this share of the tokens that it was given."""
 OUTPUT_OPTIONS = ("output_hidden_states", "output_router_logits")
-_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", *OUTPUT_OPTIONS}
-_UNDERSTOOD |= {"num_items_in_batch", "labels", "shift_labels"}  # These are for the loss, and a body ignores them.
+_KNOWN_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", *OUTPUT_OPTIONS}
+_KNOWN_ARGUMENTS |= {"num_items_in_batch", "labels", "shift_labels"}  # These are for the loss, and a body ignores them.
 _BOUNDS = {"cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"}
-_UNDERSTOOD |= {*_BOUNDS, "max_length_q", "max_length_k"}
+_KNOWN_ARGUMENTS |= {*_BOUNDS, "max_length_q", "max_length_k"}
 _HARMLESS_HOOKS = ("make_inputs_require_grad", "output_capturing_hook")
 _SHARDING_LIBRARIES = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
 """Where the hooks that gather and free weights are written. DeepSpeed wraps one of its own for its profiler."""
 _SCORED: ContextVar[Tensor | None] = ContextVar("scored", default=None)
-"""The places whose outputs the loss will read, if the labels have been seen."""
+"""The positions whose outputs the loss will read, if the labels have been seen."""
 _OWN_DRAWS = ContextVar("own_draws", default="share_prefixes has not been given a trainer whose loss it knows")
-"""Why each row needs a dropout draw of its own. It is empty while rows may share the draw of their common prefix."""
+"""Why each row needs its own dropout mask, or empty if rows may share the mask of their common prefix."""
 _TRUSTS_MASKS = ContextVar("trusts_masks", default=True)
 """Whether a call without gradients may count on its caller to leave out the padding."""
 
 
 class NotExact(Exception):
-    """This call must run the stock code. The message says why, and what would change that."""
+    """Raised when a call must run the stock code. The message says why, and what would change that."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class PaddedRows:
     ids: NDArray[np.int32]
     mask: NDArray[np.bool_]
     lengths: NDArray[np.int64]
-    """Those of the sequences, in their order. A packed row has several."""
+    """The length of each sequence, in order. A packed row has several sequences."""
     form: str
-    """The form under which the proof knows such a batch."""
+    """How the rows are padded or packed: one of the proof's `STOCK_FORMS`."""
 
     @property
     def sequences(self) -> list[NDArray[np.int32]]:
@@ -82,12 +82,17 @@ def token_count(arguments: dict[str, Any]) -> int:
 
 
 def images_of(view: BodyView, arguments: dict[str, Any]) -> tuple[Images | None, dict[str, Any]]:
-    """A call's images, if it has any, and its arguments as those of a call on text whose ids have stand-ins."""
+    """Returns a call's images, or None, and its arguments without pixels and with a stand-in id for each image."""
     ids, config = arguments.get("input_ids"), view.base.config
     given = {name for name, value in arguments.items() if value is not None}
     settings = {name for name in given if name.startswith("vision_") and arguments[name] == getattr(config, name, None)}
     rest = {name: arguments[name] for name in given - settings - {*PIXEL_INPUTS, *TOKEN_TYPES}}
-    if "pixel_values" not in given or not has_tower(view) or rest.keys() - _UNDERSTOOD or not isinstance(ids, Tensor):
+    if (
+        "pixel_values" not in given
+        or not has_tower(view)
+        or rest.keys() - _KNOWN_ARGUMENTS
+        or not isinstance(ids, Tensor)
+    ):
         return None, {name: arguments[name] for name in given - settings}
     images, ids, types = Images(view, "token_type_ids" in given), on_host(ids), given & {*TOKEN_TYPES}
     if not all(on_host(arguments[name]).equal((ids == images.placeholder).to(arguments[name].dtype)) for name in types):
@@ -107,7 +112,7 @@ def rows_of(view: BodyView, arguments: dict[str, Any]) -> PaddedRows:
     """
     given = {name for name, value in arguments.items() if value is not None and value is not False}
     given -= {name for name in given & {*TOKEN_TYPES} if not (_embeds_types(view) or on_host(arguments[name]).any())}
-    if unknown := given - _UNDERSTOOD:
+    if unknown := given - _KNOWN_ARGUMENTS:
         raise NotExact(f"they are given {', '.join(sorted(unknown))}. Only token ids and images can be shared")
     ids, mask, positions = (arguments.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     if not isinstance(ids, Tensor) or ids.dim() != 2 or not ids.numel():
@@ -134,12 +139,12 @@ def rows_of(view: BodyView, arguments: dict[str, Any]) -> PaddedRows:
 
 
 def _embeds_types(view: BodyView) -> bool:
-    """A multimodal model's token types only say where its images are."""
+    """Whether the model embeds token types. A multimodal model's token types only say where its images are."""
     return view.config is view.base.config and "token_type_ids" in signature(view.body.forward).parameters
 
 
 def _packed_lengths(view: BodyView, arguments: dict[str, Any], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A sequence begins at each position 0. The stock model keeps such sequences apart only in some calls."""
+    """Returns the lengths of packed sequences, which begin at each position 0, if the stock model keeps them apart."""
     if positions[:, 0].any() or ((positions[:, 1:] != 0) & (np.diff(positions) != 1)).any():
         raise NotExact("their position_ids do not count each sequence's tokens from 0")
     is_unmarked_flash = "flash" in (view.config._attn_implementation or "") and arguments.get("cu_seq_lens_q") is None
@@ -153,7 +158,7 @@ def _packed_lengths(view: BodyView, arguments: dict[str, Any], positions: NDArra
 
 
 def _check_bounds(bounds: dict[str, NDArray[np.int64]], lengths: NDArray[np.int64], tokens: int) -> None:
-    """Kernels that take sequences of varying length go by these arguments, and not by the positions."""
+    """Checks that `cu_seq_lens_*` and `seq_idx`, which variable-length kernels go by, agree with the positions."""
     expected = np.r_[0, lengths.cumsum()]
     for name, values in bounds.items():
         if name == "seq_idx":
@@ -174,7 +179,7 @@ def scoring(arguments: Any) -> AbstractContextManager[None]:
 
 
 def own_draws(reason: str) -> AbstractContextManager[None]:
-    """Says why the rows of the calls in this block need dropout draws of their own. With no reason, they do not."""
+    """Sets why each row of the calls in this block needs its own dropout mask. An empty reason lets rows share one."""
     return _setting(_OWN_DRAWS, reason)
 
 
@@ -192,7 +197,7 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def check_reads(view: BodyView, rows: PaddedRows) -> None:
-    """Padding is not computed, so nothing may depend on the outputs there."""
+    """Raises `NotExact` if anything may read the outputs at padding, which a shared call does not compute."""
     scored = _SCORED.get()
     if view.is_classifier:
         is_token = rows.ids != view.config.pad_token_id
@@ -216,14 +221,14 @@ def is_frozen(model: nn.Module) -> bool:
 
 
 def check_parallelism(view: BodyView) -> None:
-    """This comes to the same result on all ranks."""
+    """Raises `NotExact` under FSDP1, or tensor or sequence parallelism. All ranks reach the same result."""
     if view.survey.of_kind(_is_fsdp1) or _divides_each_call(view):
         raise NotExact("the model runs under FSDP1, or tensor or sequence parallelism. Use FSDP2, ZeRO or DDP")
 
 
 @contextmanager
 def without_users_hooks(view: BodyView) -> Iterator[None]:
-    """For a proof that all ranks must run alike, though one of them may have a hook that expects real batches."""
+    """Disables the user's forward hooks, which may expect real batches, during a proof that all ranks run together."""
     tables = [table for _, module in view.hooked for table in (module._forward_pre_hooks, module._forward_hooks)]
     hooks = [(table, key, hook) for table in tables for key, hook in table.items() if not _is_harmless(hook)]
     for table, key, _ in hooks:
@@ -236,7 +241,7 @@ def without_users_hooks(view: BodyView) -> Iterator[None]:
 
 
 def check_model(view: BodyView, arguments: dict[str, Any]) -> None:
-    """Looks at what may change from one call to the next, which the proof therefore cannot remember."""
+    """Raises `NotExact` for settings that prevent sharing. They may change between calls, so they are not cached."""
     is_unused = arguments.get("use_cache") is None and (view.body.training or view.is_classifier)
     if _wants_cache(view, arguments) and not is_unused:
         raise NotExact("they return a cache. Pass use_cache=False if you need none")
@@ -253,13 +258,13 @@ def check_model(view: BodyView, arguments: dict[str, Any]) -> None:
 
 
 def check_tokenwise(view: BodyView, arguments: dict[str, Any], rows: PaddedRows, fault: str) -> None:
-    """What only the tree route can do. `fault` says why this model cannot take that route."""
+    """Raises `NotExact` if the call needs the tree route. `fault` says why this model cannot take that route."""
     if wants_router_logits(view, arguments):
         raise NotExact(f"they return router logits, and {fault}")
     if rows.is_packed:
         raise NotExact(f"their rows are packed, and {fault}. Turn packing off")
     for name, module in view.survey.random(view.body):
-        if module not in view.survey.inside(is_tokenwise):  # A row would get a mixture of several rows' draws.
+        if module not in view.survey.inside(is_tokenwise):  # A row would get a mix of several dropout masks.
             raise _needs_dropout_per_row(name, fault)
 
 

@@ -1,4 +1,4 @@
-"""Runs a model's layers through `torch.compile` during the backbone's passes. The model itself is not wrapped.
+"""Runs a model's layers through `torch.compile` during a Backbone's passes. The model itself is not wrapped.
 
 What is compiled is a class's `forward`, with symbolic sizes, so one compilation serves every layer and every batch.
 """
@@ -29,7 +29,7 @@ def compiled_layers(root: nn.Module) -> AbstractContextManager[None]:
 
 
 def compiled_mlps(root: nn.Module) -> AbstractContextManager[None]:
-    """A `Change` for passes with hooks inside the layers, which a compiled layer would not notice."""
+    """A `Change` that compiles only the MLPs, for passes with hooks that a compiled layer would not notice."""
     return _compiled(root, is_mlp)
 
 

@@ -19,13 +19,15 @@ _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class Node(NamedTuple):
+    """A node of the prefix tree: a stretch of slots that the same sequences pass through."""
+
     start: int
     stop: int
     """The node's own slots are [start, stop)."""
     end: int
-    """Its descendants' slots are [stop, end)."""
+    """The slots of the node's descendants are [stop, end)."""
     depth: int
-    """The number of tokens before it in its sequences."""
+    """The number of tokens before the node in its sequences."""
 
 
 def nodes_of(query_lengths: list[int], key_lengths: list[int]) -> list[Node]:
@@ -46,15 +48,15 @@ def nodes_of(query_lengths: list[int], key_lengths: list[int]) -> list[Node]:
 
 
 def parents_of(nodes: list[Node]) -> dict[Node, Node]:
-    """A node that begins a sequence has none."""
+    """Maps each node to its parent. A node that begins a sequence is left out."""
     parents: dict[Node, Node] = {}
-    line: list[Node] = []
+    ancestors: list[Node] = []
     for node in nodes:
-        while line and line[-1].end <= node.start:
-            line.pop()
-        if line:
-            parents[node] = line[-1]
-        line.append(node)
+        while ancestors and ancestors[-1].end <= node.start:
+            ancestors.pop()
+        if ancestors:
+            parents[node] = ancestors[-1]
+        ancestors.append(node)
     return parents
 
 
@@ -74,7 +76,7 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class NodeAttention(torch.autograd.Function):
-    """Takes and gives [1, heads, slots, dim]. Keys and values may have fewer heads than queries.
+    """Tree attention on a CPU, on [1, heads, slots, dim]. Keys and values may have fewer heads than queries.
 
     The kernel ignores the gradient of its log-sum-exp, so autograd cannot differentiate the merge. Instead, the
     backward pass gives each node's call the merged output and log-sum-exp, from which it finds the right weights.
@@ -82,17 +84,17 @@ class NodeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, nodes: list[Node], scale: float | None) -> Tensor:
-        output = _sums_like(query)
-        total = _sums_like(query[..., :1])[..., 0]
+        output = _accumulator_like(query)
+        total = _accumulator_like(query[..., :1])[..., 0]
         for start, stop, end, depth in nodes:
-            seeing, seen = (..., slice(start, end), slice(None)), (..., slice(start, stop), slice(None))
-            part, logsumexp = _FORWARD(query[seeing], key[seen], value[seen], is_causal=True, scale=scale)
+            queries, keys = (..., slice(start, end), slice(None)), (..., slice(start, stop), slice(None))
+            part, logsumexp = _FORWARD(query[queries], key[keys], value[keys], is_causal=True, scale=scale)
             so_far = total[..., start:end]
             if depth:
-                output[seeing].lerp_(part.to(output.dtype), (logsumexp - so_far).sigmoid_()[..., None])
+                output[queries].lerp_(part.to(output.dtype), (logsumexp - so_far).sigmoid_()[..., None])
                 logsumexp = torch.logaddexp(so_far, logsumexp)
             else:
-                output[seeing] = part
+                output[queries] = part
             so_far.copy_(logsumexp)
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, total)
@@ -104,19 +106,19 @@ class NodeAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, total = ctx.saved_tensors
         gradient = gradient.transpose(1, 2).contiguous().transpose(1, 2)
-        of_query, of_key, of_value = map(_sums_like, (query, key, value))
+        grad_query, grad_key, grad_value = map(_accumulator_like, (query, key, value))
         for start, stop, end, depth in ctx.nodes:
-            seeing, seen = (..., slice(start, end), slice(None)), (..., slice(start, stop), slice(None))
-            inputs = gradient[seeing], query[seeing], key[seen], value[seen], output[seeing], total[..., start:end]
-            part, of_key[seen], of_value[seen] = _BACKWARD(*inputs, 0.0, True, scale=ctx.scale)
+            queries, keys = (..., slice(start, end), slice(None)), (..., slice(start, stop), slice(None))
+            inputs = gradient[queries], query[queries], key[keys], value[keys], output[queries], total[..., start:end]
+            part, grad_key[keys], grad_value[keys] = _BACKWARD(*inputs, 0.0, True, scale=ctx.scale)
             if depth:
-                of_query[seeing].add_(part)
+                grad_query[queries].add_(part)
             else:
-                of_query[seeing] = part
-        return of_query.to(query.dtype), of_key.to(key.dtype), of_value.to(value.dtype), None, None
+                grad_query[queries] = part
+        return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value.to(value.dtype), None, None
 
 
-def _sums_like(heads: Tensor) -> Tensor:
-    """Room for sums in at least float32. Each slot's heads lie together, as in the kernel's results."""
+def _accumulator_like(heads: Tensor) -> Tensor:
+    """Returns an empty accumulator in at least float32. Each slot's heads lie together, as in the kernel's results."""
     dtype = torch.promote_types(heads.dtype, torch.float32)
     return heads.new_empty(heads.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)

@@ -2,7 +2,7 @@
 
 Some nodes of the tree are cut off. In one causal call of the variable-length kernel, every token sees its path back to
 the nearest cut. In one more call for each level of cuts, all tokens under a cut see the keys that lead up to it. The
-results are merged by their log-sum-exp, as on a CPU, in `nodes.py`.
+results are merged by their log-sum-exp, as in `cpu_attention.py`.
 """
 
 from bisect import bisect_left
@@ -24,7 +24,7 @@ Spans = list[tuple[int, int]]
 
 
 class KernelCall(NamedTuple):
-    """The slots of a call's queries and keys are a slice if they lie together, so that nothing is copied."""
+    """One call of the variable-length kernel. Contiguous queries or keys are a slice, so that nothing is copied."""
 
     queries: slice | Tensor
     keys: slice | Tensor
@@ -40,9 +40,9 @@ class KernelCall(NamedTuple):
 
 
 def plan(nodes: list[Node], device: torch.device) -> list[KernelCall]:
-    """The causal call, which has every slot as a query, and then one for each level of cuts.
+    """Returns the kernel calls: a causal one with every slot as a query, and then one for each level of cuts.
 
-    There are none if that would copy more than gathering does, as for a chain of turns that each branch off the last.
+    The list is empty if the calls would copy more than gathering does, as for turns that each branch off the last.
     """
     parents = parents_of(nodes)
     copies = dict.fromkeys(nodes, 0)
@@ -70,19 +70,19 @@ def _runs(nodes: list[Node], parents: dict[Node, Node], cuts: Collection[Node]) 
     since_cut: dict[Node, Spans] = {}
     levels: dict[Node, int] = {}
     for node in nodes:
-        parent, own = parents.get(node), [(node.start, node.stop)]
+        parent, spans = parents.get(node), [(node.start, node.stop)]
         is_joined = parent is not None and parent not in cuts
-        since_cut[node] = since_cut[parent] + own if parent and is_joined else own
+        since_cut[node] = since_cut[parent] + spans if parent and is_joined else spans
         levels[node] = (levels[parent] if parent else 0) + (node in cuts)
         goes_on = parent and is_joined and parent.stop == node.start
-        calls[0].append((calls[0].pop()[0] + own if goes_on else own, since_cut[node]))
+        calls[0].append((calls[0].pop()[0] + spans if goes_on else spans, since_cut[node]))
         if node in cuts:
             calls[levels[node]].append(([(node.stop, node.end)], since_cut[node]))
     return [calls[level] for level in sorted(calls)]
 
 
 def _copied(calls: list[list[tuple[Spans, Spans]]]) -> int:
-    """A key comes with its value, and a query with its output."""
+    """Counts the slots that these calls copy. A key comes with its value, and a query with its output."""
     return sum(_size(queries) + _size(keys) for runs in calls for queries, keys in runs)
 
 
@@ -97,15 +97,15 @@ def _call(runs: list[tuple[Spans, Spans]], is_causal: bool, device: torch.device
         return slice(int(found[0]), int(found[-1]) + 1) if is_together else to_device(torch.from_numpy(found), device)
 
     lengths = np.array([(0, 0), *(tuple(map(_size, run)) for run in runs)]).T
-    offsets = (to_device(torch.from_numpy(own.cumsum(dtype=np.int32)), device) for own in lengths)
+    offsets = (to_device(torch.from_numpy(sizes.cumsum(dtype=np.int32)), device) for sizes in lengths)
     return KernelCall(slots(0), slots(1), next(offsets), next(offsets), *lengths.max(1).tolist(), is_causal)  # type: ignore[call-arg]
 
 
 class InPlaceAttention(torch.autograd.Function):
-    """Takes and gives [slots, heads, dim] in half precision. Sums are made in float32.
+    """Tree attention on CUDA, on [slots, heads, dim] in half precision, accumulated in float32.
 
-    It has to be one function, because the kernel ignores the gradient of its log-sum-exp. Each backward call gets the
-    merged output and log-sum-exp, from which it finds the right weights.
+    All calls are in one autograd function, because the kernel ignores the gradient of its log-sum-exp. Each backward
+    call gets the merged output and log-sum-exp, from which it finds the right weights.
     """
 
     @staticmethod
@@ -135,14 +135,14 @@ class InPlaceAttention(torch.autograd.Function):
         gradient = gradient.contiguous()
         sums = [heads.new_zeros(heads.shape, dtype=torch.float32) for heads in (query, key, value)]
         for call, state in zip(ctx.calls, ctx.states, strict=True):
-            seeing, seen = partial(_at, slots=call.queries), partial(_at, slots=call.keys)
+            at_queries, at_keys = partial(_at, slots=call.queries), partial(_at, slots=call.keys)
             inputs = (
-                seeing(gradient),
-                seeing(query),
-                seen(key),
-                seen(value),
-                seeing(output),
-                seeing(total).T.contiguous(),
+                at_queries(gradient),
+                at_queries(query),
+                at_keys(key),
+                at_keys(value),
+                at_queries(output),
+                at_queries(total).T.contiguous(),
             )
             parts = torch.ops.aten._flash_attention_backward(*inputs, *call.arguments, *state, scale=ctx.scale)
             for whole, slots, part in zip(sums, (call.queries, call.keys, call.keys), parts, strict=True):

@@ -1,4 +1,4 @@
-"""The error that users see, and the checks and the text that go into one."""
+"""`PacklightError`, the error that users see, with helpers that check options and format messages."""
 
 import re
 from collections.abc import Collection

@@ -50,8 +50,10 @@ _PEFT_WITH_OWN_FORWARD = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
 @dataclass(frozen=True)
 class Verdict:
+    """The proof's result for one form of batch: whether it runs exactly, and which kernels it may use."""
+
     fault: str = ""
-    """Why this form of batch would not be exact. It is empty if it would."""
+    """Why this form of batch would not be exact, or empty if it is exact."""
     fused: bool = False
     """Whether the tree can use the fused attention kernel."""
     has_window: bool = False
@@ -75,11 +77,11 @@ class ProofCache:
     """Identifies the modules that the body had when the verdicts were found."""
 
 
-_PROVEN: WeakKeyDictionary[Any, dict[Any, ProofCache]] = WeakKeyDictionary()
+_CACHES: WeakKeyDictionary[Any, dict[Any, ProofCache]] = WeakKeyDictionary()
 
 
 class Proof:
-    """Gives a model's verdicts. They are remembered until one of its modules is added, removed or replaced."""
+    """Finds which routes are exact for a model. Verdicts are cached until a module is added, removed or replaced."""
 
     def __init__(self, view: ModelView) -> None:
         """With a `BodyView`, the verdicts are on the body's hidden states, and otherwise on the model's outputs."""
@@ -87,11 +89,11 @@ class Proof:
         self._view = view if isinstance(view, BodyView) else ModelView(view.model)
         precision = view.activation_dtype, view.rounding_step
         setting = type(view), view.device, *precision, *getattr(view.model, "peft_config", ())
-        self._proven = _PROVEN.setdefault(view.model, {}).setdefault(setting, ProofCache())
-        self.log = self._proven.log
-        survey = view.survey if isinstance(view, BodyView) else module_index_of(view.body)
-        if self._proven.modules is not survey.identity:
-            self._proven.modules, self._proven.verdicts = survey.identity, {}
+        self._cache = _CACHES.setdefault(view.model, {}).setdefault(setting, ProofCache())
+        self.log = self._cache.log
+        module_index = view.survey if isinstance(view, BodyView) else module_index_of(view.body)
+        if self._cache.modules is not module_index.identity:
+            self._cache.modules, self._cache.verdicts = module_index.identity, {}
 
     def verdict(self, form: str, longest: int) -> Verdict:
         """The verdict on a batch of this form whose longest sequence has this many tokens."""
@@ -100,22 +102,22 @@ class Proof:
         return self.verdict_of_probe(form, longest)
 
     def verdict_of_probe(self, form: str, longest: int) -> Verdict:
-        """The same for a caller that runs the whole model, and so any hooks on it."""
+        """Returns the verdict, ignoring hooks on the outermost module, for a caller that runs the whole model."""
         view = self._view
         if view.is_sharded and not isinstance(view, BodyView):
             self.prove(*FORMS)
         self.prove(form)
-        verdict = self._proven.verdicts[form]
+        verdict = self._cache.verdicts[form]
         fault = verdict.fault or _length_fault(view.config, form, longest, verdict.has_window)
         return Verdict(fault) if fault else verdict
 
     @property
     def is_new(self) -> bool:
-        return not self._proven.verdicts
+        return not self._cache.verdicts
 
     def prove(self, *forms: str) -> None:
-        """The ranks of a sharded model can only run it together, so they prove all forms that any of them may need."""
-        verdicts, probe = self._proven.verdicts, None
+        """Caches a verdict for each form. Sharded ranks run together, so each must prove all forms that any needs."""
+        verdicts, probe = self._cache.verdicts, None
         for form in forms:
             if form not in verdicts:
                 probe = probe or _Probe(self._view, self.log)
@@ -123,22 +125,25 @@ class Proof:
                 verdicts[form] = Verdict(fault) if fault else probe.verdict(form)
 
     def image_fault(self, images: Images) -> str:
-        """Why the tree route would not be exact with images. The probe takes the smallest of these, the first time."""
-        verdicts = self._proven.verdicts
+        """Why the tree route would not be exact with images. The first call probes with the smallest image."""
+        verdicts = self._cache.verdicts
         if "images" not in verdicts:
             tree, image = self.verdict_of_probe("shared", 0), min(images.distinct, key=lambda image: image.tokens)
             verdicts["images"] = Verdict(tree.fault or _Probe(self._view, self.log).image_fault(image, tree))
         return verdicts["images"].fault
 
     def allow_running_alone(self, fault: str) -> None:
-        """Says why sequences will run one at a time. FSDP cannot, as its ranks have different numbers of them."""
+        """Logs why sequences will run one at a time. Raises under FSDP, whose ranks have different numbers of them."""
         if self._view.is_sharded:
             raise PacklightError(f"This model runs one sequence at a time, which FSDP cannot do: {fault}. Use DDP.")
         self.log.once(f"Sequences run one at a time, as batches would not be exact with this model: {fault}.")
 
     def remove_untrainable_kernels(self) -> None:
-        """Call this before each pass with gradients, as transformers swaps kernels in at every change of mode."""
-        view, known = self._view, self._proven.trainable_kernels
+        """Removes hub kernels whose gradients are wrong.
+
+        Call this before each pass with gradients, as transformers swaps kernels in at every change of mode.
+        """
+        view, known = self._view, self._cache.trainable_kernels
         kernels = kernel_checks.kernels_in(view.body)
         if not kernels or not any(weight.requires_grad for weight in view.model.parameters()):
             return
@@ -156,7 +161,7 @@ class Proof:
 
 
 def _known_fault(view: ModelView, form: str) -> str:
-    """A fault that shows without running the model."""
+    """Why this form would not be exact, as far as that shows without running the model. Empty if nothing shows."""
     if form == SHIFTED and any(
         isinstance(module, torch.nn.Embedding) and name.endswith(_POSITION_TABLES)
         for name, module in view.base.named_modules()
@@ -184,7 +189,7 @@ def _known_fault(view: ModelView, form: str) -> str:
 
 
 def _length_fault(config: Any, form: str, longest: int, has_window: bool) -> str:
-    """A fault that sets in only above some length."""
+    """Why this form would not be exact for a sequence of `longest` tokens, according to the config, or empty."""
     for rope in routes.rope_settings(config):
         limits = {
             "longrope": rope.get("original_max_position_embeddings"),
@@ -207,17 +212,17 @@ def _length_fault(config: Any, form: str, longest: int, has_window: bool) -> str
     return ""
 
 
-def _is_the_machines(error: BaseException | None) -> bool:
+def _is_environment_error(error: BaseException | None) -> bool:
     """Whether an error, or its cause, comes from memory, the device, files, the network or a missing package."""
     if error is None:
         return False
     is_direct = is_out_of_memory(error) or isinstance(error, OSError | ImportError | torch.AcceleratorError)
-    return is_direct or _is_the_machines(error.__cause__)
+    return is_direct or _is_environment_error(error.__cause__)
 
 
-def _raised(error: Exception) -> str:
-    """An error in a route, as that route's fault."""
-    if _is_the_machines(error):
+def _fault_from_error(error: Exception) -> str:
+    """Describes an error in a route as that route's fault. An error of the environment is raised again."""
+    if _is_environment_error(error):
         raise error  # That says nothing about the route, and must not be remembered as its verdict.
     if isinstance(error, NotImplementedError):
         return first_line(error)
@@ -225,7 +230,10 @@ def _raised(error: Exception) -> str:
 
 
 class _Probe:
-    """Four short sequences: one that the others must not see, two that share a prefix, and a prefix of those two."""
+    """Compares a route with the stock model on four short sequences.
+
+    One must not be seen by the others, two share a prefix, and the last is a prefix of those two.
+    """
 
     def __init__(self, view: ModelView, log: Log) -> None:
         self._view, self._log = view, log
@@ -257,7 +265,7 @@ class _Probe:
         return Verdict(fault, fused, self._has_window, in_place)
 
     def image_fault(self, image: Image, tree: Verdict) -> str:
-        """Two sequences share an image. The first one's hidden states must be those that the stock body gives it."""
+        """Runs two sequences that share an image, and says how the first one's states differ from the stock body's."""
         view, images = self._view, Images(self._view)
         body = view.entry.forward if isinstance(view, BodyView) else view.body
         opening, first, second = self._sequences[0], self._sequences[1][-4:], self._sequences[2][-3:]
@@ -271,11 +279,11 @@ class _Probe:
             try:
                 states = images.tree_pass(body, batch, tree.paths(batch))[0][0].float()
             except _MODEL_ERRORS as error:
-                return _raised(error)
+                return _fault_from_error(error)
         return self._difference(states[read.index[: len(sequence)].to(states.device)], expected, is_rounded=True)
 
     def run_with_gradients(self) -> None:
-        """One stock forward pass, in which everything that follows from the tokens needs a gradient."""
+        """Runs one stock forward pass, in which everything that follows from the tokens needs a gradient."""
         view = self._view
         embeddings = view.base.get_input_embeddings()
         traced = embeddings.register_forward_hook(lambda _, inputs, output: output.detach().requires_grad_().clone())
@@ -293,7 +301,7 @@ class _Probe:
             try:
                 return self._compare(form, fused, self._expected)
             except _MODEL_ERRORS as error:
-                return _raised(error)
+                return _fault_from_error(error)
 
     def _compare(self, form: str, fused: bool, expected: Tensor) -> str:
         view = self._view
@@ -305,7 +313,7 @@ class _Probe:
             try:
                 got = self._routes.tree(view, batch, read, paths)
             except _MODEL_ERRORS as raised:
-                if paths.calls or _is_the_machines(raised) or isinstance(raised, NotImplementedError):
+                if paths.calls or _is_environment_error(raised) or isinstance(raised, NotImplementedError):
                     raise
                 return "it does not use the attention interface of transformers"
             self._has_window = any(call.window for call in paths.calls)
@@ -330,7 +338,7 @@ class _Probe:
         return self._difference(got, expected, is_rounded=view.is_classifier or isinstance(view, BodyView))
 
     def _difference(self, got: Tensor, expected: Tensor, is_rounded: bool) -> str:
-        """Hidden states are `rounded` to the model's precision, whereas log-probs are computed in float32."""
+        """Describes an error above the tolerance. `is_rounded` is for states in the model's dtype, not float32 ones."""
         spread, is_rounded = (expected - expected.mean(0)).norm(), is_rounded and self._precision != "full"
         rounding = expected.norm() * (self._view.rounding_step / 2 if is_rounded else 1e-6)
         error = (got - expected).norm()
@@ -339,7 +347,7 @@ class _Probe:
         return ""
 
     def _leaks(self, fused: bool) -> bool:
-        """Fills the first of two packed sequences with NaN. If that reaches the second, no rounding can hide it."""
+        """Whether NaN in the first of two packed sequences reaches the second, which no rounding can hide."""
         first = len(self._sequences[0])
 
         def poison(module: torch.nn.Module, inputs: Any, embedded: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Changes how a model's modules run for one forward pass, and again wherever gradient checkpointing repeats that pass.
 
-No change stays on the model. It travels in the function that each checkpoint keeps for its second run.
+No change stays on the model. Each is carried in the function that a checkpoint keeps for its recomputation.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from packlight.model_lock import held_lock, holding
 from packlight.module_index import has_composable_checkpoint, module_index_of
 
 Change = Callable[[nn.Module], AbstractContextManager[Any]]
-"""Takes a part of the model, and alters the modules in it for as long as the context lasts."""
+"""A function that takes a part of the model, and returns a context in which that part's modules are patched."""
 
 _IN_PASS = "_packlight_pass"
 OUR_CHECKPOINT = "_packlight_checkpoint"
@@ -40,9 +40,9 @@ def changed(root: nn.Module, *changes: Change) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(replaced(root, _IN_PASS, True))
-        survey = module_index_of(root)
+        module_index = module_index_of(root)
         for name in _CHECKPOINT_FUNCTIONS:
-            for module in [root] * (name in vars(root)) + survey.having(name):
+            for module in [root] * (name in vars(root)) + module_index.having(name):
                 stack.enter_context(replaced(module, name, partial(carry, module, vars(module)[name])))
         for change in changes:
             stack.enter_context(change(root))
@@ -66,7 +66,7 @@ def checkpoint_function(layer: nn.Module) -> Any:
 
 @contextmanager
 def with_isolated_gradients() -> Iterator[None]:
-    """For a check that may run during evaluation, or inside a checkpoint that would capture what the check saves."""
+    """Enables gradients for a check, even in evaluation or inside a checkpoint that would capture its saved tensors."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -87,6 +87,6 @@ def without_cudnn() -> Iterator[None]:
 
 
 def stock_attention_without_cudnn(root: nn.Module) -> AbstractContextManager[None]:
-    """A `Change`. It cannot follow torch's composable checkpointing, whose two runs must choose the same kernel."""
+    """A `Change` that turns cuDNN off, except under composable checkpointing, whose two runs need the same kernel."""
     is_composable = has_composable_checkpoint(root) or module_index_of(root).composably_checkpointed()
     return nullcontext() if is_composable else without_cudnn()

@@ -17,7 +17,7 @@ from packlight.trainer_losses import loss_module, why_rows_must_stay
 
 
 def keeping_groups(trainer: Any, log: Log) -> AbstractContextManager[None]:
-    """A context for the trainer's `_prepare_inputs`."""
+    """Returns a context in which the trainer's `_prepare_inputs` sorts rows by prompt before it splits them."""
     # An optimizer step ends after so many micro-batches, or with the epoch, which ends with a round of sampling. So
     # no block of this many is ever divided between two steps.
     block = gcd(getattr(trainer.args, "steps_per_generation", 1) or 1, trainer.args.gradient_accumulation_steps)

@@ -34,7 +34,7 @@ class Read:
     beside: Literal["nothing", "hits", "entropy"] = "nothing"
     """The second column: 0, or 1 where the target was the likeliest token, or the entropy of the distribution."""
     temperature: float | Tensor = 1.0
-    """One for all slots, or [n]."""
+    """The temperature: one for all slots, or [n]."""
     among: Tensor | None = None
     """[n, k]: adds the log-probs of these tokens, and then that of all the others together. -1 is padding."""
     top: tuple[int, int] | None = None
@@ -43,7 +43,7 @@ class Read:
     """Whether the backward pass follows so soon that one chunk of logits may be kept for it."""
 
     def at(self, places: Tensor | slice) -> Self:
-        """What is read at some of the n slots."""
+        """Returns the `Read` of only some of the n slots."""
         fields = {
             name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name != "vocabulary"
         }
@@ -59,7 +59,7 @@ def most_logits(device: torch.device) -> int:
 
 
 def from_hidden(view: ModelView, hidden: Tensor, read: Read) -> Tensor:
-    """The result in float32, from the body's last hidden states at the slots that are read, [n, hidden]."""
+    """Applies the head to the last hidden states at the slots that are read, [n, hidden]. The result is float32."""
     head = view.base.score if view.is_classifier else view.base.get_output_embeddings()
     if (device := matrix_of(head).device).type == "meta":  # accelerate has offloaded the head, and moves its input.
         device = hidden.device
@@ -94,7 +94,7 @@ def _from_hidden(view: ModelView, head: Any, hidden: Tensor, read: Read) -> Tens
 
 
 def score_targets(logits: Tensor, read: Read) -> Tensor:
-    """From logits [n, vocabulary] to the columns that `Read` describes."""
+    """Turns logits [n, vocabulary] into the columns that `Read` describes."""
     assert read.targets is not None
     targets, temperature, tempered = read.targets, read.temperature, logits.float()
     if isinstance(temperature, Tensor) or temperature != 1:
@@ -115,7 +115,7 @@ def score_targets(logits: Tensor, read: Read) -> Tensor:
 
 
 class _TargetLogprobs(torch.autograd.Function):
-    """Minus the cross-entropy, and the entropy or zeros. torch's own backward pass would hold more such logits."""
+    """Returns the targets' log-probs, and the entropy or zeros. torch's backward pass would hold more logit tensors."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor]:
@@ -127,14 +127,17 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, of_logprobs: Tensor, of_entropy: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Tensor, None, None]:
         logprobs, targets, entropy = ctx.saved_tensors
-        factor = -of_logprobs[:, None]
+        factor = -grad_logprobs[:, None]
         if ctx.with_entropy:  # A token that can never be drawn has a log-prob of minus infinity, and no gradient.
             factor = (
-                logprobs.nan_to_num(torch.nan, neginf=0).add_(entropy[:, None]).mul_(-of_entropy[:, None]).add_(factor)
+                logprobs.nan_to_num(torch.nan, neginf=0)
+                .add_(entropy[:, None])
+                .mul_(-grad_entropy[:, None])
+                .add_(factor)
             )
-        return logprobs.exp().mul_(factor).scatter_add_(1, targets[:, None], of_logprobs[:, None]), None, None
+        return logprobs.exp().mul_(factor).scatter_add_(1, targets[:, None], grad_logprobs[:, None]), None, None
 
 
 def _scaled(config: Any, logits: Tensor) -> Tensor:

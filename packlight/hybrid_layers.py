@@ -29,7 +29,7 @@ def follow_paths() -> None:
     """Wraps the functions of the hybrids that are loaded. The wrappers stay, for any kind of checkpointing."""
     for family in _HYBRIDS:
         code = sys.modules.get(f"transformers.models.{family}.modeling_{family}")
-        for name, on_tree in (("causal_conv1d_fn", _convolve), ("torch_chunk_gated_delta_rule", _recur)):
+        for name, on_tree in (("causal_conv1d_fn", _convolve), ("torch_chunk_gated_delta_rule", _delta_rule)):
             stock = getattr(code, name, None)
             if stock is not None and not hasattr(stock, "follows_paths"):
                 setattr(code, name, _wrapped(stock, on_tree))
@@ -69,7 +69,7 @@ def _gather(slots: list[NDArray[np.int64]], places: NDArray[np.int64], device: t
 
 @torch.compiler.disable
 def _convolve(stock: Any, paths: Paths, hidden: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Takes and gives [1, channels, slots]. Each run is preceded by the last tokens of its own path."""
+    """The causal convolution on [1, channels, slots]. Each run is preceded by the last tokens of its own path."""
     reach = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
     if (key := ("convolution", reach, hidden.device)) not in paths.plans:
         slots, path, start = [], np.full(reach, hidden.shape[2]), 0
@@ -85,7 +85,7 @@ def _convolve(stock: Any, paths: Paths, hidden: Tensor, weight: Tensor, *args: A
 
 
 @torch.compiler.disable
-def _recur(
+def _delta_rule(
     stock: Any, paths: Paths, query: Tensor, key: Tensor, value: Tensor, *, g: Tensor, beta: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """The gated delta rule on [1, slots, heads, dim]. Each node starts from the state in which its parent ended.
@@ -93,47 +93,49 @@ def _recur(
     Nodes go through in padded batches. A token of zeros neither decays the state nor writes to it.
     """
     if (name := ("recurrence", query.device)) not in paths.plans:
-        paths.plans[name] = _waves(paths.nodes, query.shape[1], query.device)
-    waves, parents, gather = paths.plans[name]
-    sizes = [len(wave) * _length(wave[0]) for wave in waves]
+        paths.plans[name] = _node_batches(paths.nodes, query.shape[1], query.device)
+    node_batches, parents, gather = paths.plans[name]
+    sizes = [len(node_batch) * _length(node_batch[0]) for node_batch in node_batches]
     pieces = (gather.apply(tensor[0]).split(sizes) for tensor in (query, key, value, g, beta))
     outputs: list[Tensor] = []
     states: dict[Node, Tensor] = {}
-    for wave, *inputs in zip(waves, *pieces, strict=True):
-        q, k, v, decay, strength = (tensor.unflatten(0, (len(wave), -1)) for tensor in inputs)
-        start = torch.stack([states[parents[node]] for node in wave]) if wave[0].depth else None
+    for node_batch, *inputs in zip(node_batches, *pieces, strict=True):
+        q, k, v, decay, strength = (tensor.unflatten(0, (len(node_batch), -1)) for tensor in inputs)
+        start = torch.stack([states[parents[node]] for node in node_batch]) if node_batch[0].depth else None
         settings = kwargs | {"initial_state": start, "output_final_state": True}
         output, ends = stock(q, k, v, g=decay, beta=strength, **settings)
         outputs.append(output.flatten(0, 1))
-        states.update(zip(wave, ends.unbind(), strict=True))
+        states.update(zip(node_batch, ends.unbind(), strict=True))
     return torch.cat(outputs).index_select(0, gather.places)[None], None
 
 
-def _waves(nodes: list[Node], size: int, device: torch.device) -> tuple[list[list[Node]], dict[Node, Node], _Gather]:
-    """Batches of nodes, longest first, that have equally many ancestors and like lengths. Parents come earlier."""
-    generations: dict[int, list[Node]] = defaultdict(list)
+def _node_batches(
+    nodes: list[Node], size: int, device: torch.device
+) -> tuple[list[list[Node]], dict[Node, Node], _Gather]:
+    """Batches of nodes, longest first, that have equally many ancestors and similar lengths. Parents come earlier."""
+    levels: dict[int, list[Node]] = defaultdict(list)
     parents, ancestors = parents_of(nodes), dict[Node, int]()
     for node in nodes:
         ancestors[node] = ancestors[parents[node]] + 1 if node in parents else 0
-        generations[ancestors[node]].append(node)
+        levels[ancestors[node]].append(node)
 
-    waves: list[list[Node]] = []
-    for generation in generations.values():
+    node_batches: list[list[Node]] = []
+    for level in levels.values():
         longest = 0
-        for node in sorted(generation, key=_length, reverse=True):
+        for node in sorted(level, key=_length, reverse=True):
             if not longest or longest > max(_CHUNK, 2 * _length(node)):
                 longest = _length(node)
-                waves.append([])
-            waves[-1].append(node)
+                node_batches.append([])
+            node_batches[-1].append(node)
 
     slots, places, place = [], np.empty(size, np.int64), 0
-    for wave in waves:
-        steps = np.arange(_length(wave[0]))
-        for node in wave:
+    for node_batch in node_batches:
+        steps = np.arange(_length(node_batch[0]))
+        for node in node_batch:
             slots.append(np.where(steps < _length(node), node.start + steps, size))
             places[node.start : node.stop] = place + steps[: _length(node)]
             place += len(steps)
-    return waves, parents, _gather(slots, places, device)
+    return node_batches, parents, _gather(slots, places, device)
 
 
 def _length(node: Node) -> int:

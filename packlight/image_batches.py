@@ -18,11 +18,11 @@ from packlight.model_view import ModelView
 from packlight.sequences import on_host, repadded, to_device, token_ids
 
 _PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
-_OF_LAYOUT = ("shared_ids", "input_ids", "attention_mask", "position_ids", "last_index", "paths")
+_LAYOUT_KEYS = ("shared_ids", "input_ids", "attention_mask", "position_ids", "last_index", "paths")
 
 
 def check_placeholders(view: ModelView, batch: Batch) -> None:
-    """A placeholder stands for pixels or sound, and without those the model would score something else."""
+    """Raises if the model cannot take the batch's images, or an image, video or audio placeholder has no data."""
     config, images = view.base.config, batch.get("images", ())
     if any(images) and (view.is_sharded or not has_tower(view)):
         raise PacklightError(
@@ -44,11 +44,12 @@ def outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
     sequences, inputs, proof = _sequences(view, batch), batch["images"], Proof(view)
     positions = on_host(batch["position_ids"]).flatten()[on_host(read.index)].numpy()
     verdict, images = proof.verdict("shared", max(map(len, sequences))), Images(view)
-    if unknown := {name for own in inputs for name in own} - {*PIXEL_INPUTS}:
+    if unknown := {name for pixels in inputs for name in pixels} - {*PIXEL_INPUTS}:
         fault = f"its images come with {', '.join(sorted(unknown))}"
     else:
         with_stand_ins = [
-            images.with_stand_ins(ids[None], own)[0] if own else ids for ids, own in zip(sequences, inputs, strict=True)
+            images.with_stand_ins(ids[None], pixels)[0] if pixels else ids
+            for ids, pixels in zip(sequences, inputs, strict=True)
         ]
         fault = verdict.fault or proof.image_fault(images)
     arranged = arrange(sequences, "padded", view.pad_id) if fault else arrange(with_stand_ins, "shared")
@@ -61,7 +62,7 @@ def outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
         proof.allow_running_alone(fault)
         pairs = zip(sequences, inputs, strict=True)
         return routes.alone(
-            view, batch, read, [own and stock_inputs(view, torch.tensor(ids[None]), own) for ids, own in pairs]
+            view, batch, read, [pixels and stock_inputs(view, torch.tensor(ids[None]), pixels) for ids, pixels in pairs]
         )
 
     def route(part: Batch, read: Read) -> Tensor:
@@ -71,6 +72,6 @@ def outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
 
 
 def _sequences(view: ModelView, batch: Batch) -> Sequences:
-    padded = repadded({name: on_host(batch[name]) for name in _OF_LAYOUT if name in batch}, view.pad_id)
+    padded = repadded({name: on_host(batch[name]) for name in _LAYOUT_KEYS if name in batch}, view.pad_id)
     rows = zip(padded["input_ids"].int().numpy(), padded["attention_mask"].sum(1).tolist(), strict=True)
     return [ids[:length] for ids, length in rows]

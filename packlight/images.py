@@ -33,6 +33,8 @@ Inputs = dict[str, Tensor]
 
 
 class Image(NamedTuple):
+    """One image's pixel inputs, and its number of placeholder tokens."""
+
     inputs: Inputs
     """The tower's arguments for this image alone."""
     tokens: int
@@ -50,22 +52,22 @@ class Images:
         self._numbers: dict[Any, list[int]] = {}
 
     def with_stand_ins(self, ids: NDArray[Any], inputs: Mapping[str, Any]) -> NDArray[np.int32]:
-        """These rows of ids, with a stand-in at each placeholder. `inputs` has the processor's outputs for them."""
+        """Returns the rows of `ids` with each image's stand-in at its placeholders. `inputs` is from the processor."""
         rows, columns = np.nonzero(ids == self.placeholder)
-        found = list(_divided(inputs))
+        found = list(_split_images(inputs))
         sizes = np.array([size for _, size in found])
         counts, rest = np.divmod(sizes * len(rows), max(1, sizes.sum()))
         ends = counts.cumsum()
         if not found or not counts.all() or rest.any() or (rows[ends - counts] != rows[ends - 1]).any():
             raise _mismatch()
-        images = [Image(own, int(count)) for (own, _), count in zip(found, counts, strict=True)]
+        images = [Image(pixels, int(count)) for (pixels, _), count in zip(found, counts, strict=True)]
         sums = torch.stack([image.inputs["pixel_values"].sum(dtype=torch.float32) for image in images]).tolist()
         result = ids.astype(np.int32)
         result[rows, columns] = _FIRST_STAND_IN + np.repeat(list(map(self._number, images, sums)), counts)
         return result
 
     def tree_pass(self, body: Callable[..., Any], batch: Batch, paths: Paths) -> Any:
-        """`routes.tree_pass` for a shared batch that has stand-ins, and its `last_index`."""
+        """Runs `routes.tree_pass` on a shared batch that has stand-in ids. The batch must have `last_index`."""
         view, host = self._view, on_host(batch)
         ids = token_ids(host)[0]
         if not (found := list(self._occurrences(ids))):
@@ -83,7 +85,10 @@ class Images:
         return routes.tree_pass(view, with_images, batch | to_device(changes, view.device), paths)
 
     def _number(self, image: Image, pixel_sum: float) -> int:
-        """Only images with the same sum of pixels are compared. Two white ones may still differ in their grids."""
+        """Returns the image's index in `distinct`, and adds the image there if it is new.
+
+        Only images with the same sum of pixels are compared. Two white ones may still differ in their grids.
+        """
         alike = self._numbers.setdefault((image.tokens, pixel_sum), [])
         for number in alike:
             known = self.distinct[number].inputs
@@ -105,7 +110,7 @@ class Images:
         return ids.masked_fill(ids >= _FIRST_STAND_IN, self.placeholder)
 
     def _encoded(self, numbers: list[int]) -> Any:
-        """What the tower would give for these images in turn. Each is encoded once."""
+        """Returns the vision tower's output for these images, in order. Each distinct image is encoded once."""
         view, needed = self._view, sorted(set(numbers))
         images = [self.distinct[number] for number in needed]
         # A CPU is a fifth faster with one image at a time. Sharded ranks must all call the tower equally often.
@@ -115,7 +120,7 @@ class Images:
             inputs = (to_device(joined([image.inputs for image in call]), view.device) for call in calls)
             outputs = [view.body.get_image_features(**given, return_dict=True) for given in inputs]
 
-        def in_turn(*features: Any) -> Any:
+        def in_order(*features: Any) -> Any:
             is_list = not isinstance(features[0], Tensor)
             parts = chain.from_iterable(features) if is_list else features
             flat = torch.cat([part.flatten(0, -2) for part in parts])
@@ -126,9 +131,9 @@ class Images:
             return [flat] if is_list else flat
 
         result = outputs[0]
-        result.pooler_output = in_turn(*(output.pooler_output for output in outputs))
+        result.pooler_output = in_order(*(output.pooler_output for output in outputs))
         if getattr(result, "deepstack_features", None):  # Qwen3-VL adds these to its first layers.
-            result.deepstack_features = list(map(in_turn, *(output.deepstack_features for output in outputs)))
+            result.deepstack_features = list(map(in_order, *(output.deepstack_features for output in outputs)))
         return result
 
     def _rotary_positions(self, host: Batch) -> Tensor:
@@ -157,12 +162,12 @@ def has_tower(view: ModelView) -> bool:
 
 
 def token_types_of(view: ModelView) -> list[str]:
-    """Those of the `TOKEN_TYPES` that this model's body takes."""
+    """The names in `TOKEN_TYPES` that this model's body takes."""
     return [name for name in TOKEN_TYPES if name in signature(type(view.body).forward).parameters]
 
 
 def stock_inputs(view: ModelView, ids: Tensor, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """What the stock model takes beside these ids, which have placeholders for the images in `inputs`."""
+    """The stock model's other arguments for `ids`, which have placeholders for the images in `inputs`."""
     types = dict.fromkeys(token_types_of(view), (ids == view.base.config.image_token_id).long())
     return to_device({**inputs, **types}, view.device)
 
@@ -173,8 +178,8 @@ def joined(images: list[Inputs]) -> Inputs:
     return {name: torch.cat([image[name] for image in images], axis) for name in images[0]}
 
 
-def _divided(inputs: Mapping[str, Any]) -> Iterator[tuple[Inputs, int]]:
-    """Each image's own inputs, and a number that is proportional to its tokens."""
+def _split_images(inputs: Mapping[str, Any]) -> Iterator[tuple[Inputs, int]]:
+    """Yields each image's inputs, and a size that is proportional to its number of tokens."""
     given = {name: inputs[name] for name in PIXEL_INPUTS if inputs.get(name) is not None}
     pixels = given["pixel_values"]
     if (grids := given.get("image_grid_thw")) is not None:

@@ -28,7 +28,7 @@ _TOLERANCE = 0.05
 """The greatest relative error of a gradient. It allows for half precision."""
 _PREFIX, _REPLIES, _OTHER = 301, (1, 127, 129, 270), 256
 _WINDOWS = (None, 70)
-_TRUNK, _PROMPTS, _ANSWERS = 200, (130, 131, 140), (1, 3, 9, 20, 30, 129)
+_SYSTEM_PROMPT, _PROMPTS, _ANSWERS = 200, (130, 131, 140), (1, 3, 9, 20, 30, 129)
 _FUSED_TOLERANCE = 0.05
 """The greatest error at any one token, relative to that token's size and the mean size."""
 
@@ -38,11 +38,11 @@ class Kernel(NamedTuple):
 
     module: nn.Module
     attribute: str
-    """Where the module holds it. accelerate moves it aside when it wraps `forward`."""
+    """The attribute that holds the kernel. accelerate moves the kernel aside when it wraps `forward`."""
 
     @property
     def function(self) -> Any:
-        """This is the same for all modules that have this kernel."""
+        """The kernel's plain function, which is the same for all modules that have this kernel."""
         forward = vars(self.module)[self.attribute]
         return getattr(forward, "__func__", forward)
 
@@ -55,10 +55,12 @@ class Kernel(NamedTuple):
 
 
 def kernels_in(model: nn.Module) -> list[Kernel]:
-    """Functions such as the rotary embedding are modules too, but their layer holds them in a dict."""
-    survey = module_index_of(model)
-    functions = [held for layer in survey.having("_kernel_funcs") for held in vars(layer)["_kernel_funcs"].values()]
-    modules = [*survey.of_kind(_may_have_kernel), *functions]
+    """Finds the hub kernels in use, including functions such as the rotary embedding, which a layer holds in a dict."""
+    module_index = module_index_of(model)
+    functions = [
+        held for layer in module_index.having("_kernel_funcs") for held in vars(layer)["_kernel_funcs"].values()
+    ]
+    modules = [*module_index.of_kind(_may_have_kernel), *functions]
     found = [
         Kernel(module, "_old_forward" if "_old_forward" in vars(module) else "forward")
         for module in modules
@@ -130,7 +132,7 @@ def _gradients(module: nn.Module, forward: Any, inputs: Any) -> list[Tensor]:
 
 
 def kernel_fault(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> str:
-    """What the fused attention kernel gets wrong for a `Call`'s shape of heads. It is empty if the kernel is right.
+    """What the fused attention kernel gets wrong for a `Call`'s shape of heads, or empty if nothing.
 
     Kernels work in blocks of 128 tokens, so the proof's short probe would never leave the first block. These runs cross
     several blocks, and are tried forward and backward, with and without a sliding window.
@@ -140,8 +142,8 @@ def kernel_fault(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.
 
 
 def in_place_fault(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> str:
-    """The same for reading shared keys in place, on a tree with two levels of them. That uses private operators."""
-    sequences = [np.r_[np.zeros(_TRUNK), np.full(p, p), np.full(a, a)] for p in _PROMPTS for a in _ANSWERS]
+    """What reading shared keys in place, with private operators, gets wrong on a two-level tree, or empty."""
+    sequences = [np.r_[np.zeros(_SYSTEM_PROMPT), np.full(p, p), np.full(a, a)] for p in _PROMPTS for a in _ANSWERS]
     try:
         return _fused_fault([*sequences, np.ones(9)], [None], True, shape, dtype, device)
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:

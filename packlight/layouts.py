@@ -20,6 +20,8 @@ Sequences = list[NDArray[np.int32]]
 
 @dataclass
 class Arrangement:
+    """Sequences in a layout: the model's inputs, and the slot of each token."""
+
     inputs: dict[str, Any]
     """What the model is called with."""
     slots: NDArray[np.int64]
@@ -65,25 +67,25 @@ def _flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share:
     `paths` tells attention what each run of new tokens may see: run `i` has the queries from `query_offsets[i]`,
     and the keys `keys[key_offsets[i]:key_offsets[i + 1]]`, of which the queries are the last.
     """
-    counting = np.arange(round_up(sum(map(len, sequences)), multiple) + multiple)
+    indices = np.arange(round_up(sum(map(len, sequences)), multiple) + multiple)
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()) if share else range(len(sequences))
-    paths = [counting[:0]] * len(sequences)
+    paths = [indices[:0]] * len(sequences)
     ids, positions, keys = [], [], []
     size, previous = 0, None
     for index in order:
         sequence = sequences[index]
         known = common_prefix(sequence, sequences[previous]) if share and previous is not None else 0
-        new = counting[size : size + len(sequence) - known]
+        new = indices[size : size + len(sequence) - known]
         paths[index] = np.concatenate([paths[previous or 0][:known], new]) if known else new
         if len(new):
             ids.append(sequence[known:])
-            positions.append(counting[known : len(sequence)])
+            positions.append(indices[known : len(sequence)])
             keys.append(paths[index])
         size, previous = size + len(new), index
     if padding := round_up(size, multiple) - size:
         ids.append(np.full(padding, pad_id, np.int32))
         positions.append(np.zeros(padding, np.int64))
-        keys.append(counting[size : size + padding])
+        keys.append(indices[size : size + padding])
 
     lengths = np.array([[0, *map(len, ids)], [0, *map(len, keys)]])
     offsets = torch.from_numpy(lengths.cumsum(1, dtype=np.int32))
@@ -104,7 +106,7 @@ def _flat(sequences: list[NDArray[np.int32]], pad_id: int, multiple: int, share:
 
 
 class SlotCount:
-    """The token slots of a batch in one layout, as sequences are added to it."""
+    """Counts the token slots of a batch in one layout, as sequences are added to it."""
 
     def __init__(self, layout: str, multiple: int = 1) -> None:
         self._layout, self._multiple = layout, multiple
@@ -142,7 +144,7 @@ def fitting_bounds(items: Iterable[Sequences], layout: str, limit: int, multiple
 def fitting_parts(items: list[Sequences], layout: str, limit: int) -> list[list[int]]:
     """The numbers of the items in each part, for items that may be reordered.
 
-    Items that begin alike stay together if the layout shares. Otherwise those of like length do, which pads least.
+    Items that begin alike stay together if the layout shares. Otherwise those of similar length do, which pads least.
     """
     if layout == "shared":
         order = sorted(range(len(items)), key=lambda number: items[number][0].tobytes())

@@ -40,14 +40,14 @@ def transformers_model_in(given: Any) -> Any:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has an error class for a GPU's allocator. The host's allocator and CUDA's libraries only have messages."""
+    """Whether an error means out of memory. The host's allocator and CUDA's libraries say so only in the message."""
     signs = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
     has_sign = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return has_sign or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class BackboneBase(nn.Module):
-    """The base class of `Backbone`. It tells `ModelView` that its only child is the model, and how to run that."""
+    """The base class of `Backbone`, whose only child is the model. `ModelView` reads the options for a pass here."""
 
     forward_tokens: int | None = None
     compiles = False
@@ -58,7 +58,7 @@ class BackboneBase(nn.Module):
     turns: Any = None
     """The `PartwiseBackward` of a training step that is running."""
     balancing: Any = None
-    """The `Balancing` of a mixture that is being trained."""
+    """The `Balancing` of a mixture of experts that is being trained."""
 
 
 class ModelView:
@@ -70,7 +70,7 @@ class ModelView:
         self.turns: Any = None
         self.touched: tuple[nn.Parameter, ...] = ()
         self.balancing: Any = None
-        model, self._has_own_autocast, self.compiles = given, False, False
+        model, self._has_accelerate_autocast, self.compiles = given, False, False
         while not isinstance(model, PreTrainedModel) and not is_peft(model):
             if not isinstance(model, DistributedDataParallel | nn.DataParallel | OptimizedModule | BackboneBase):
                 raise PacklightError(
@@ -82,11 +82,11 @@ class ModelView:
                 self.balancing = self.balancing or model.balancing
                 self.compiles |= model.compiles
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp
-            self._has_own_autocast |= "_original_forward" in vars(model)
+            self._has_accelerate_autocast |= "_original_forward" in vars(model)
             model = next(model.children())
-        self._has_own_autocast |= "_original_forward" in vars(model)
+        self._has_accelerate_autocast |= "_original_forward" in vars(model)
         self.model: Any = model
-        """What a stock forward pass calls. It includes a PEFT wrapper."""
+        """The module that a stock forward pass calls, including any PEFT wrapper."""
         self.base = transformers_model_in(model)
         """The transformers model itself, with its body and its head."""
         self.body = body_of(self.base)
@@ -179,7 +179,7 @@ class ModelView:
 
         The faster routes call the model's body and not that `forward`, so they have to apply it themselves.
         """
-        if self._has_own_autocast:
+        if self._has_accelerate_autocast:
             from accelerate.state import AcceleratorState, is_initialized
 
             if is_initialized() and (dtype := _ACCELERATE_DTYPES.get(AcceleratorState().mixed_precision)):
@@ -205,7 +205,7 @@ class ModelView:
         return _in_place_of_forward(self.model, self.model, run) if self.is_sharded else run()
 
     def most_on_any_rank(self, count: int) -> int:
-        """The ranks of a sharded model must run it equally often, so they go by the greatest of their counts."""
+        """Returns the greatest `count` on any rank if the model is sharded, as its ranks must run it equally often."""
         if not self.is_sharded:
             return count
         most = torch.tensor(count, device=self.device)
@@ -230,7 +230,7 @@ class ModelView:
             torch.clear_autocast_cache()
 
     def _keeping_kernels(self) -> AbstractContextManager[None]:
-        """With `use_kernels`, a change of mode would make transformers fetch other kernels from the hub."""
+        """Turns `use_kernels` off, with which a change of mode would make transformers fetch other hub kernels."""
         return replaced(self.base, "_use_kernels", False)
 
     @property

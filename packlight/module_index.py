@@ -1,4 +1,4 @@
-"""What each pass needs to know of a model's modules, without walking through them again.
+"""A cached index of a model's modules, so that each pass can query them without walking the model again.
 
 A model with adapters has thousands of modules, and a GPU cannot run ahead of Python. So they are listed once. Each
 question is then answered from their present attributes, in loops that run inside the interpreter's own C code.
@@ -12,22 +12,22 @@ from typing import Any
 from torch import nn
 from torch.distributed._composable import _get_registry
 
-_SURVEY = "_packlight_survey"
+_INDEX_ATTRIBUTE = "_packlight_survey"
 _CHILDREN, _PRE_HOOKS, _HOOKS = map(itemgetter, ("_modules", "_forward_pre_hooks", "_forward_hooks"))
 _NEVER_CALLED = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
 Named = tuple[str, nn.Module]
 
 
 def module_index_of(root: nn.Module) -> "ModuleIndex":
-    """It is made anew if a module under the root has been added, removed or replaced."""
-    survey = vars(root).get(_SURVEY)
-    if survey is None or not survey.is_of(root):
-        survey = vars(root)[_SURVEY] = ModuleIndex(root)
-    return survey
+    """Returns the root's index, which is rebuilt if a module under the root has been added, removed or replaced."""
+    index = vars(root).get(_INDEX_ATTRIBUTE)
+    if index is None or not index.is_of(root):
+        index = vars(root)[_INDEX_ATTRIBUTE] = ModuleIndex(root)
+    return index
 
 
 class ModuleIndex:
-    """The modules under a root. It does not refer to the root, which keeps it, and no copy or pickle has it."""
+    """The modules under a root. The root holds the index, which has no reference back and is not copied or pickled."""
 
     def __init__(self, root: nn.Module) -> None:
         everything = list(root.named_modules())
@@ -37,7 +37,7 @@ class ModuleIndex:
         self._children_then = list(map(dict, self._children))
         self._named = [(name, module) for name, module in everything[1:] if type(module) not in _NEVER_CALLED]
         self._attributes = [vars(module) for _, module in self._named]
-        self._rates = [(name, module, rates) for name, module in self._named if (rates := _names_of_rates(module))]
+        self._rates = [(name, module, rates) for name, module in self._named if (rates := _dropout_attributes(module))]
         self.identity = object()
         self._found: dict[Any, Any] = {}
 
@@ -59,9 +59,9 @@ class ModuleIndex:
 
     def random(self, root: nn.Module) -> Iterator[Named]:
         """The modules that would now draw random numbers, for dropout or noise. The root's name is empty."""
-        for name, module, rates in (("", root, _names_of_rates(root)), *self._rates):
+        for name, module, rates in (("", root, _dropout_attributes(root)), *self._rates):
             if module.training and any(
-                isinstance(rate := getattr(module, own), float | int) and rate > 0 for own in rates
+                isinstance(rate := getattr(module, attribute), float | int) and rate > 0 for attribute in rates
             ):
                 yield name, module
 
@@ -91,7 +91,7 @@ class ModuleIndex:
 def changeable(root: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
     """The outermost wanted modules under `root`, which may be one itself.
 
-    torch's composable checkpointing keeps no function in which a change could travel, so its modules are left out.
+    torch's composable checkpointing keeps no function that could carry a `Change`, so its modules are left out.
     """
     if has_composable_checkpoint(root):
         return []
@@ -108,7 +108,7 @@ def _outermost(modules: Iterable[nn.Module], is_wanted: Callable[[nn.Module], bo
             yield from [module] if is_wanted(module) else _outermost(module.children(), is_wanted)
 
 
-def _names_of_rates(module: nn.Module) -> list[str]:
+def _dropout_attributes(module: nn.Module) -> list[str]:
     if isinstance(module, nn.Dropout):
         return ["p"]
     named = (name for name in vars(module) if "drop" in name or "jitter" in name)

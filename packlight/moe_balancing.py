@@ -29,13 +29,16 @@ def configured_weight(model: Any) -> float:
 
 
 class Balancing:
+    """Adds the load-balancing loss's gradient at the routers, and tracks each expert's share of the tokens."""
+
     def __init__(self, model: Any, weight: float, shares: Tensor | None) -> None:
         self._routers, self._weight, config = _routers(model), weight, model.config.get_text_config()
         top_k = getattr(getattr(config, "ffn_config", None), "moe_top_k", None)
         self._top_k: int = getattr(config, "num_experts_per_tok", top_k) or 0
         if not (self._routers and self._top_k):
             raise PacklightError(
-                f"{type(model).__name__} names no routers of experts to balance. Give --model.balancing_weight 0."
+                f"{type(model).__name__} names no routers of experts to balance. Give --model.balancing_weight 0. "
+                "That option is only for a mixture of experts."
             )
         self.shares = shares
         """For each expert, the share of the last step's tokens that chose it. The first step takes them as equal."""
@@ -45,7 +48,7 @@ class Balancing:
         """[2, experts]: how often this step's tokens have chosen each expert, and their summed probabilities."""
 
     def counting(self, copies: Tensor) -> Change:
-        """A `Change` for a pass in which each token slot stands for so many tokens."""
+        """Returns a `Change` that hooks the routers. `copies` has the number of tokens that each slot stands for."""
 
         @contextmanager
         def change(root: nn.Module) -> Iterator[None]:
@@ -79,13 +82,13 @@ class Balancing:
         chosen = torch.zeros_like(probabilities).scatter(1, probabilities.detach().topk(self._top_k).indices, 1)
         sums = (torch.stack([chosen, probabilities]) * copies[:, None]).sum(1)
         for at, value in zip(
-            carriers, _Carry.apply(self._gradient, sums, *(outputs[at] for at in carriers)), strict=True
+            carriers, _AttachGradient.apply(self._gradient, sums, *(outputs[at] for at in carriers)), strict=True
         ):
             outputs[at] = value
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]
 
     def _gradient(self, sums: Tensor) -> Tensor:
-        """Counts the tokens now, as a forward pass may be repeated and a backward pass is not."""
+        """Returns the gradient of `sums`, and accumulates them here because only a forward pass may be repeated."""
         self._sums = sums * (self.scale != 0) + (0 if self._sums is None else self._sums)
         gradient = torch.zeros_like(sums)
         if self.shares is not None:
@@ -94,7 +97,7 @@ class Balancing:
         return gradient
 
 
-class _Carry(torch.autograd.Function):
+class _AttachGradient(torch.autograd.Function):
     """Passes a router's outputs on, and gives `sums` its gradient when the backward pass comes to them."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the log in which the first speaks for all of them."""
+"""This process's rank and the world size, and a log that only rank 0 writes."""
 
 import logging
 import sys
@@ -15,7 +15,7 @@ def rank_and_count() -> tuple[int, int]:
 
 
 class Log:
-    """Remembers its messages, because the same thing is found out many times in a run."""
+    """Logs each message only once, because a run finds out the same thing many times."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()

@@ -24,16 +24,16 @@ from packlight.tokenwise import DistinctTokens
 def tree(view: ModelView, batch: Batch, read: Read, paths: Paths) -> Tensor:
     """Runs a flat batch as it is, with attention that follows each sequence's path."""
     changes: list[Change] = [compiled_layers] if view.compiles else []
-    if _balances(view):
+    if _has_balancing_loss(view):
         slots, mask = _padded_slots_on_host(batch)
-        changes = [_counting(view, read, slots[mask].bincount(minlength=token_ids(batch).shape[1]))]
+        changes = [_balancing_change(view, read, slots[mask].bincount(minlength=token_ids(batch).shape[1]))]
     return view.with_gathered_weights(
         lambda: read_states(view, tree_pass(view, view.body, batch, paths, *changes), read.index, read)
     )
 
 
 def tree_pass(view: ModelView, body: Callable[..., Any], batch: Batch, paths: Paths, *changes: Change) -> Any:
-    """The tree route's call of the model's body, and what that returns."""
+    """Calls the model's body for the tree route, and returns its output."""
     follow_paths()
     with changed(view.body, lambda _: using_tree_attention(view.base.config), *changes):
         output = body(token_ids(batch), position_ids=batch["position_ids"], use_cache=False, paths=paths)
@@ -54,7 +54,7 @@ def tokenwise(view: ModelView, batch: Batch, read: Read) -> Tensor:
 
 
 def tokenwise_pass(view: ModelView, body: Callable[..., Any], batch: Batch, read: Read | None = None) -> Any:
-    """The token-wise route's call of the model's body, and what that returns.
+    """Calls the model's body for the token-wise route, and returns its output.
 
     The padding is on the right, where a causal model cannot see it. So it is not masked, which lets attention use
     its plain causal kernel.
@@ -63,7 +63,11 @@ def tokenwise_pass(view: ModelView, body: Callable[..., Any], batch: Batch, read
     if slots.shape[0] == slots.shape[1]:  # One more column tells a tensor's sequences from its tokens.
         slots, mask = torch.cat([slots, slots[:, :1]], 1), F.pad(mask, (0, 1))
     ids = token_ids(batch).flatten()[to_device(slots, view.device)]
-    distinct = _counting(view, read, mask) if read and _balances(view) else DistinctTokens(slots, view.device)
+    distinct = (
+        _balancing_change(view, read, mask)
+        if read and _has_balancing_loss(view)
+        else DistinctTokens(slots, view.device)
+    )
     with changed(view.body, distinct, stock_attention_without_cudnn, *[compiled_mlps] * view.compiles):
         return body(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
@@ -75,7 +79,7 @@ def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
     def run() -> Tensor:
         return read_states(view, body(**inputs, position_ids=batch["position_ids"], use_cache=False), read.index, read)
 
-    counting = [_counting(view, read, batch["attention_mask"])] if _balances(view) else []
+    counting = [_balancing_change(view, read, batch["attention_mask"])] if _has_balancing_loss(view) else []
     with changed(body, stock_attention_without_cudnn, *counting, *[compiled_layers] * view.compiles):
         return (
             view.model(**inputs).logits.float().to(view.device)[read.sequence]
@@ -85,7 +89,7 @@ def padded(view: ModelView, batch: Batch, read: Read) -> Tensor:
 
 
 def alone(view: ModelView, batch: Batch, read: Read, more: Sequence[dict[str, Any]] = ()) -> Tensor:
-    """Runs each sequence of a padded batch through the whole stock model. The other routes are held to this one.
+    """Runs each sequence of a padded batch through the whole stock model. The other routes must match this one.
 
     `more` has any further arguments for each sequence, such as its pixels.
     """
@@ -93,7 +97,7 @@ def alone(view: ModelView, batch: Batch, read: Read, more: Sequence[dict[str, An
     results, places = [], []
     for number, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)):
         reads = torch.nonzero(read.sequence == number)[:, 0]
-        counting = [_counting(view, read, mask[mask])] if _balances(view) else []
+        counting = [_balancing_change(view, read, mask[mask])] if _has_balancing_loss(view) else []
         with changed(view.base, stock_attention_without_cudnn, *counting):
             outputs = _outputs_at_every_token(view, ids[mask][None], more[number] if more else {})
         outputs = outputs.to(view.device)[positions[reads]]
@@ -117,7 +121,12 @@ def has_stretched_rope(view: ModelView) -> bool:
     if not _has_dynamic_rope(view):
         return False
     rotaries = module_index_of(view.body).having("original_max_seq_len")
-    cached = ((own, value) for own in rotaries for name, value in vars(own).items() if name.endswith("seq_len_cached"))
+    cached = (
+        (rotary, value)
+        for rotary in rotaries
+        for name, value in vars(rotary).items()
+        if name.endswith("seq_len_cached")
+    )
     return any(length > rotary.original_max_seq_len for rotary, length in cached)
 
 
@@ -126,19 +135,22 @@ def _has_dynamic_rope(view: ModelView) -> bool:
 
 
 def forget_earlier_lengths(view: ModelView, ids: Tensor) -> None:
-    """Dynamic RoPE keeps the frequencies of the longest sequence so far, until it sees a short one."""
+    """Resets dynamic RoPE, which keeps the frequencies of the longest sequence so far until it sees a short one."""
     if _has_dynamic_rope(view):
         with view.evaluating():
             view.model(ids[:, :1], use_cache=False)
 
 
-def _balances(view: ModelView) -> bool:
-    """Routers must then see every token, so no route takes a shortcut that skips some."""
+def _has_balancing_loss(view: ModelView) -> bool:
+    """Whether the pass has a load-balancing loss. Routers must then see every token, so no route may skip some."""
     return view.balancing is not None and torch.is_grad_enabled()
 
 
-def _counting(view: ModelView, read: Read, copies: Tensor) -> Change:
-    """`copies` has the number of sequences in each token slot. A part from which nothing is read is only a filler."""
+def _balancing_change(view: ModelView, read: Read, copies: Tensor) -> Change:
+    """Returns the `Change` for load balancing, where `copies` has the number of sequences in each token slot.
+
+    A part from which nothing is read is only a filler, so its tokens are not counted.
+    """
     return view.balancing.counting(to_device(copies, view.device) * bool(len(read.index)))
 
 
@@ -147,7 +159,7 @@ def _padded_slots_on_host(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def _outputs_at_every_token(view: ModelView, ids: Tensor, more: dict[str, Any]) -> Tensor:
-    """[length, outputs] for one sequence. Any virtual tokens of prompt tuning come first, and are left out."""
+    """Returns one sequence's outputs, [length, outputs], without the virtual tokens that prompt tuning puts first."""
     length = ids.shape[1]
     if view.pools:
         return view.model(ids).logits.expand(length, -1)

@@ -17,7 +17,7 @@ from typing import Any
 
 
 class _TrainerFinder(MetaPathFinder):
-    """Waits until the script imports the Trainer, so that a script can set up its environment before torch loads."""
+    """Patches the Trainer when the script imports it, so the script can set up its environment before torch loads."""
 
     has_seen_trainer = False
 
@@ -37,7 +37,7 @@ class _TrainerFinder(MetaPathFinder):
         construct = cls.__init__
 
         @wraps(construct)
-        def construct_and_cover(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        def construct_and_share(trainer: Any, *args: Any, **kwargs: Any) -> None:
             from packlight import PacklightError, share_prefixes
             from packlight.ranks import Log
 
@@ -48,11 +48,11 @@ class _TrainerFinder(MetaPathFinder):
             except PacklightError as error:
                 Log().once(f"This {type(trainer).__name__} runs without prefix sharing: {error}")
 
-        cls.__init__ = construct_and_cover
+        cls.__init__ = construct_and_share
 
 
 def _run_script(script: Path) -> None:
-    """As Python runs it. `runpy` would give the script a relative `__file__`, or change its `sys.argv[0]`."""
+    """Runs a script as Python does. `runpy` would give it a relative `__file__`, or change its `sys.argv[0]`."""
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)
     module = sys.modules["__main__"] = ModuleType("__main__")

@@ -1,4 +1,4 @@
-"""Gets back to a batch's sequences, whatever its layout: their sums over targets, and their padded form."""
+"""Helpers for a batch of any layout: sums over each sequence's targets, moves between devices, and padding."""
 
 from collections.abc import MutableMapping
 from typing import Any
@@ -10,9 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from packlight.batches import Batch
 from packlight.errors import PacklightError
 
-_ALWAYS_THERE = {"position_ids", "last_index", "target_index", "target_sequence"}
+_REQUIRED_KEYS = {"position_ids", "last_index", "target_index", "target_sequence"}
 _ORIGINALS = WeakTensorKeyDictionary()
-"""For a tensor on a device, the one on the host that it was copied from, and its count of changes at that time."""
+"""For a tensor on a device, the one on the host that it was copied from, and the copy's `_version` at that time."""
 
 
 def sequence_sums(batch: Batch, values: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def target_counts(batch: Batch) -> Tensor:
 def move_batch(batch: Batch, device: torch.device) -> None:
     """Moves a batch's tensors in place, so that the caller's own keys are on the same device as the results."""
     keys = batch.keys() if isinstance(batch, MutableMapping) else set()
-    if not keys >= _ALWAYS_THERE or not keys & {"paths", "attention_mask"}:
+    if not keys >= _REQUIRED_KEYS or not keys & {"paths", "attention_mask"}:
         raise PacklightError(
             "This is not a whole batch from a Packlight DataModule. Use one of its loaders, or data.collator(split) as "
             "the collate_fn of your own, and keep the keys that are not tensors."

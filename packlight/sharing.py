@@ -31,7 +31,7 @@ from packlight.token_counts import SHARES, count_call
 
 Given = TypeVar("Given")
 
-_OF_TOKENS = ("last_hidden_state", "hidden_states", "router_logits")
+_PER_TOKEN_OUTPUTS = ("last_hidden_state", "hidden_states", "router_logits")
 """The outputs of a body that have an entry for each token. A shared call gives no others, such as the tower's own."""
 _FORM_FAULTS = {
     "right": "the model's results depend on the other rows, or on the padding: {}",
@@ -69,7 +69,8 @@ def _install(given: Any) -> None:
     if base is None or not _is_decoder_with_head(view := BodyView(base)):
         raise PacklightError(
             "share_prefixes takes a decoder that is loaded with AutoModelForCausalLM or "
-            f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}."
+            f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}. "
+            "An encoder has no prefix to share, and a model without its head cannot be checked for exactness."
         )
     vars(base)[SHARES] = WholeForward(base, base)
     BodyForward(view.entry, base)
@@ -84,7 +85,7 @@ class _Forward:
     """Takes the place of one module's `forward`. As a plain object, it follows the model into a copy or a pickle."""
 
     part: ClassVar[str]
-    """What a pickle calls it."""
+    """The name that `from_pickle` is given for this class."""
 
     def __init__(self, module: nn.Module, model: PreTrainedModel) -> None:
         self._module, self._model = module, model
@@ -96,16 +97,16 @@ class _Forward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Trainers choose a data set's columns by it, and `generate` its arguments."""
+        """The stock signature, by which trainers choose a data set's columns and `generate` its arguments."""
         return inspect.signature(self._stock)
 
     @property
     def __wrapped__(self) -> Any:
-        """accelerate follows this to take its autocast off again."""
+        """The stock `forward`, which accelerate looks up to take its autocast off again."""
         return self._stock
 
     def replica(self) -> nn.Module:
-        """DataParallel's replicas share one config among their threads, so they get the stock `forward`."""
+        """Returns a DataParallel replica with the stock `forward`, as the replicas' threads share one config."""
         replica = nn.Module._replicate_for_data_parallel(self._module)
         del vars(replica)["forward"]
         return replica
@@ -119,13 +120,13 @@ class _Forward:
 
 
 class WholeForward(_Forward):
-    """Tells the body which of its outputs the model's own loss will read."""
+    """Replaces the whole model's `forward`, to tell the body which outputs the model's own loss will read."""
 
     part = "whole forward"
 
     @property
     def __func__(self) -> Any:
-        """This as a plain function of the model. accelerate wraps that, and its wrapper then follows a deep copy."""
+        """This `forward` as a plain function of the model, so that accelerate's wrapper of it survives a deep copy."""
 
         @wraps(type(self._model).forward)
         def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,6 +142,8 @@ class WholeForward(_Forward):
 
 
 class BodyForward(_Forward):
+    """Replaces the body's `forward`: shares prefixes where that is exact, and otherwise runs the stock code."""
+
     part = "body forward"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -164,13 +167,13 @@ class BodyForward(_Forward):
 
 
 def blank_part(part: str) -> Any:
-    """The object of this name in a pickle, which then gives it its attributes."""
+    """Returns an empty object of the kind that `part` names, whose attributes pickle then restores."""
     forwards = {cls.part: cls for cls in (WholeForward, BodyForward)}
     return object.__new__(forwards[part]) if part in forwards else RecomputationHook(part)
 
 
 def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
-    """What the stock body would return for these arguments."""
+    """Returns what the stock body would for these arguments, with each prefix computed once, or raises `NotExact`."""
     call_checks.check_parallelism(view)
     proof = Proof(view)
     if view.gathers_weights and proof.is_new:  # Another rank may share its call, and cannot run a probe alone.
@@ -215,7 +218,7 @@ def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
 
     spread = _Spread(rows, places, view)
     output = type(output)(
-        **{name: tree_map_only(Tensor, spread, output[name]) for name in _OF_TOKENS if name in output}
+        **{name: tree_map_only(Tensor, spread, output[name]) for name in _PER_TOKEN_OUTPUTS if name in output}
     )
     as_dict = arguments.get("return_dict")
     return (
@@ -228,7 +231,7 @@ def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
 class _Spread:
     """Gives each token of the rows its result. Padding gets a stand-in, through which no gradient may flow.
 
-    That is a copy of a real result, because zeros would get no gradient from a loss such as the sum of their squares.
+    The stand-in copies a real result, because zeros would get no gradient from a loss such as the sum of their squares.
     """
 
     def __init__(self, rows: PaddedRows, places: Any, view: ModelView) -> None:

@@ -15,7 +15,7 @@ SHARES = "_packlight_shares"
 
 @dataclass
 class Savings:
-    """What `savings` returns. Printing it gives a short report."""
+    """The counts of calls and tokens that `savings` returns. Printing them gives a short report."""
 
     shared_calls: int = 0
     """The calls that computed each shared prefix once."""
@@ -44,20 +44,23 @@ class Savings:
 
 
 _COUNTS: WeakKeyDictionary[Any, Savings] = WeakKeyDictionary()
-"""Those of each model and of each trainer."""
+"""The `Savings` of each model and of each trainer."""
 _TRAINERS: WeakKeyDictionary[Any, WeakKeyDictionary[Any, Savings]] = WeakKeyDictionary()
 """For each model, the counts of the trainers that use it."""
 
 
 def savings(model: Any) -> Savings:
-    """What `share_prefixes` has saved so far in this process. Generation is not counted.
+    """Returns what `share_prefixes` has saved so far in this process. Generation is not counted.
 
     Args:
         model: A model that shares prefixes. For a trainer, the result adds up its model, reference and reward models.
     """
     counted = transformers_model_in(model) or model
     if counted not in _COUNTS and not hasattr(counted, SHARES):
-        raise PacklightError(f"savings takes what share_prefixes has been given, and not this {type(model).__name__}.")
+        raise PacklightError(
+            f"savings takes what share_prefixes has been given, and not this {type(model).__name__}. "
+            "Call share_prefixes on the model or trainer first."
+        )
     return deepcopy(counts_of(counted))
 
 
@@ -71,7 +74,7 @@ def count_for(trainer: Any, model: Any) -> None:
 
 
 def count_call(model: Any, padded: int, computed: int, reason: str = "") -> None:
-    """A call with no reason was shared."""
+    """Counts a call for the model and its trainers. `reason` says why it was not shared, and is empty if it was."""
     for counts in (counts_of(model), *_TRAINERS.get(model, {}).values()):
         counts.padded_tokens += padded
         counts.computed_tokens += computed

@@ -15,7 +15,10 @@ from packlight.sequences import to_device
 
 
 def is_tokenwise(module: nn.Module) -> bool:
-    """Goes by the class, and the proof catches a class that is not what its name says. Adapters count as their base."""
+    """Whether a module treats each token by itself, judging by its class. An adapter counts as its base layer.
+
+    The proof catches a class that is not what its name says.
+    """
     is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D)
     return is_linear or type(module).__name__.endswith(("MLP", "MoeBlock"))
 

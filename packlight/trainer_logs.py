@@ -21,7 +21,7 @@ class TokenRatio:
         self._total = self._logged = Savings()
 
     def add_up(self, trainer: Any) -> None:
-        """All ranks must call this. `log` cannot do it, because a script may log on its first rank alone."""
+        """Sums the counts over the ranks. All must call this, so `log`, which may run on rank 0 only, cannot."""
         counts = counts_of(trainer)
         tokens = [counts.padded_tokens, counts.computed_tokens]
         if rank_and_count()[1] > 1:
@@ -29,7 +29,7 @@ class TokenRatio:
         self._total = Savings(padded_tokens=tokens[0], computed_tokens=tokens[1])
 
     def since_last_log(self) -> float:
-        """If nothing has been computed since, as for the summary that ends a run, this is the whole run's ratio."""
+        """The token ratio since the last log, or the whole run's if nothing was computed since, as at a run's end."""
         before, now, self._logged = self._logged, self._total, self._total
         computed = now.computed_tokens - before.computed_tokens
         return (now.padded_tokens - before.padded_tokens) / computed if computed else now.token_ratio

@@ -1,4 +1,4 @@
-"""What is known about the losses of stock trainers. Each question is answered with a reason, which is empty for "no".
+"""What is known about the losses of stock trainers. Each `why_` function returns a reason, or "" if there is none.
 
 A loss is known only if the code that computes it is a library's own, in a release that Packlight was tested with.
 """
@@ -29,8 +29,8 @@ def why_trl_is_unknown() -> str:
 
 def is_librarys(trainer: Any, method: str) -> bool:
     """Whether a trainer's method, and each decorator around it, is code of transformers or of TRL."""
-    own = vars(trainer).get(method)
-    if own is not None and not (isinstance(own, WrappedMethod) and own.replaces is None):
+    patch = vars(trainer).get(method)
+    if patch is not None and not (isinstance(patch, WrappedMethod) and patch.replaces is None):
         return False
     folders = [
         Path(inspect.getfile(sys.modules[name])).parent for name in ("transformers", "trl") if name in sys.modules
@@ -42,7 +42,7 @@ def is_librarys(trainer: Any, method: str) -> bool:
 
 
 def why_dropout_must_be_per_row(trainer: Any) -> str:
-    """Rows may share a prefix's dropout if the loss is a sum over rows, as the expected gradient is then the same."""
+    """Why rows cannot share a prefix's dropout. If the loss is a sum over rows, sharing keeps the expected gradient."""
     if reason := _why_not_a_sum(trainer, _LOSS_METHODS):
         return reason
     if loss_module(trainer) == _RLOO and trainer.beta and not torch.is_grad_enabled():
@@ -51,7 +51,7 @@ def why_dropout_must_be_per_row(trainer: Any) -> str:
 
 
 def why_rows_must_stay(trainer: Any) -> str:
-    """Rows of GRPO or RLOO may change micro-batches if each row's term and its weight do not depend on the others."""
+    """Why GRPO or RLOO rows cannot change micro-batches. They can if no row's term or weight depends on another row."""
     if reason := _why_not_a_sum(trainer, (*_LOSS_METHODS, "_prepare_inputs")):
         return reason
     if loss_module(trainer) == _GRPO and trainer.loss_type == "bnpo":

@@ -1,4 +1,4 @@
-"""What `share_prefixes` does to a `transformers.Trainer`. It wraps methods of that one object, and not of its class."""
+"""Applies `share_prefixes` to a `transformers.Trainer`, by wrapping methods of that one object and not of its class."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -46,7 +46,10 @@ class _TrainerPatches:
                 WrappedMethod(trainer, name, context)
 
     def share_all(self) -> None:
-        """A model may come late, in a constructor or from `model_init`. Functions and encoders are left out."""
+        """Shares prefixes in all the trainer's models, except reward functions and encoders.
+
+        A model may come late, in a constructor or from `model_init`.
+        """
         trainer = self._trainer
         for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())):
             if (base := transformers_model_in(model)) is not None:
@@ -65,7 +68,7 @@ class _TrainerPatches:
 
     @contextmanager
     def computing_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Iterator[None]:
-        """With label smoothing or a loss function of its own, a trainer keeps the labels from the model.
+        """Notes the labels, which a trainer keeps from the model under label smoothing or a custom loss function.
 
         A user's loss may read padding. Only a shared call with gradients would show that, so other calls wait for one.
         """
@@ -90,16 +93,19 @@ class _TrainerPatches:
 
     @contextmanager
     def logging(self, logs: dict[str, float], *_: Any, **__: Any) -> Iterator[None]:
-        """The ratio is taken out again, as `evaluate` returns these metrics, and a search would optimize their sum."""
+        """Adds the token ratio to the logs for this call only.
+
+        `evaluate` returns these metrics, and a hyperparameter search would optimize their sum.
+        """
         logs[TOKEN_RATIO] = self._ratio.since_last_log()
         yield
         logs.pop(TOKEN_RATIO, None)
 
 
 def _head_at_labels_only(trainer: Any, log: Log) -> AbstractContextManager[None]:
-    """TRL applies its head to the labelled tokens alone on a GPU, and this has it do the same on a CPU.
+    """Makes TRL apply its head to only the labelled tokens on a CPU, as it does on a GPU.
 
-    It would otherwise spend most of a shared step on the logits of prompts and padding, and then discard them.
+    TRL would otherwise spend most of a shared step on the logits of prompts and padding, and then discard them.
     """
     utils = sys.modules.get("trl.trainer.utils")
     compacts = getattr(utils, "_use_triton", None)
