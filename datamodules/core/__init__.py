@@ -1,1 +1,1 @@
-"""What every other folder builds on: errors, examples, digests, ranks and safe writing. It imports nothing of ours."""
+"""Basics for every other folder: errors, examples, digests, ranks and atomic writes. It imports none of the others."""

@@ -21,7 +21,7 @@ _REMEDIES = {
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a place that you may write to."),
 }
 _swept: set[Path] = set()
-"""The folders from which this run has removed what killed writers left."""
+"""The folders that this run has already cleared of partial files left by killed processes."""
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def check_writable(name: str | Path) -> None:
 
 @contextmanager
 def claiming(path: Path) -> Iterator[bool]:
-    """Marks a path as in use until the block or the process ends, and says whether no other process had done so."""
+    """Locks a path until the block or the process ends. Yields False if another process holds the lock."""
     lock = FileLock(f"{path}.lock", timeout=0)
     try:
         lock.acquire()
@@ -105,7 +105,7 @@ def partial_folder(path: Path) -> AbstractContextManager[Path]:
 
 @contextmanager
 def _partial_for(path: Path, is_folder: bool) -> Iterator[Path]:
-    """A hidden file or folder beside `path`. What killed writers have left in that place is removed first."""
+    """Yields a hidden file or folder beside `path`, after removing any that killed processes left there."""
     partial = _partial_name(path)
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -119,12 +119,15 @@ def _partial_for(path: Path, is_folder: bool) -> Iterator[Path]:
 
 
 def sweep_again() -> None:
-    """Marks the start of a run, since one process may hold several. A run checks its outputs or opens its sources."""
+    """Makes the next write to each folder clear stale partial files again, since one process may hold several runs.
+
+    A run calls this when it checks its outputs or opens its sources.
+    """
     _swept.clear()
 
 
 def _sweep_once(folder: Path) -> None:
-    """Listing a cache for each of its shards would take quadratic time, so a run lists each folder once."""
+    """Removes a folder's stale partial files, once per run. Listing a cache for each shard would be quadratic."""
     if folder not in _swept:
         for leftover in folder.glob(".*.????????.partial"):
             with suppress(OSError), claiming(leftover) as is_abandoned:

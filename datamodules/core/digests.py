@@ -1,4 +1,4 @@
-"""Fingerprints of content, for cache keys and for knowing that a resumed run has the same data."""
+"""Hashes content, for cache keys and for checking that a resumed run has the same data."""
 
 import hashlib
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ def file_digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
-        raise PacklightError(f"{path} cannot be read: {error.strerror}.") from None
+        raise PacklightError(f"{path} cannot be read: {error.strerror}. Check its path and permissions.") from None
 
 
 def digest_of(parts: Iterable[object]) -> str:

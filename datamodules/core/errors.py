@@ -1,4 +1,4 @@
-"""The ways in which a task turns a row down."""
+"""Defines the exceptions with which a task rejects a row."""
 
 from packlight.errors import PacklightError
 
@@ -8,7 +8,7 @@ class UnreadableRow(PacklightError):
 
 
 class BadRow(PacklightError):
-    """A malformed row. The base adds the file and line, and stops or skips as `bad_rows` says."""
+    """A malformed row. `BaseDM` adds the file and line, and stops or skips as `bad_rows` says."""
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
@@ -26,9 +26,9 @@ class DropRow(Exception):
     def __init__(self, *args: object, advice: str = "", is_ordinary: bool = False, prompt: str = "") -> None:
         """
         Args:
-            advice: It is logged once, after the count of the rows.
-            is_ordinary: Whether a sound file may be mostly such rows, so that `most_dropped` does not count them.
-            prompt: The row's `Example.prompt`, if that is known. An evaluated row then still keeps it out of training.
+            advice: What the user can do. It is logged once, after the count of dropped rows.
+            is_ordinary: Whether such rows may be most of a valid file, so that `most_dropped` does not count them.
+            prompt: The row's `Example.prompt`, if known. A dropped evaluation row then still keeps it out of training.
         """
         super().__init__(*args)
         self.advice, self.is_ordinary, self.prompt = advice, is_ordinary, prompt

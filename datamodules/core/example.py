@@ -1,4 +1,4 @@
-"""Examples and their token sequences, which is what every task turns its rows into."""
+"""Defines examples and their token sequences, which every task turns its rows into."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -18,13 +18,13 @@ class Column:
     """Describes one of the `values` of examples, whether a task or a model gives it, so that batches can align it."""
 
     unit: Unit = "example"
-    """What there is one entry for. Entries for sequences and for targets follow the batch's order of those."""
+    """Whether there is one entry per example, sequence or target. Entries follow the batch's order."""
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
     """The shape of one entry, such as `(k,)` for the k likeliest tokens at each target. With `(-1,)`, each example
     gives an array of [entries, k] with a k of its own, and a batch pads them with `fill`."""
     fill: float | None = None
-    """With this, examples may lack the value, and get this number in its place. If all lack it, so do batches."""
+    """The number used for examples that lack the value. If all examples lack it, so do batches."""
 
     def count(self, example: "Example") -> int:
         """How many entries the example has."""
@@ -45,7 +45,7 @@ class Column:
 
 
 PLAIN_COLUMN = Column()
-"""That of a value which nothing describes: any number of floats, which batches join end to end."""
+"""The column of an undeclared value: any number of floats, which batches concatenate."""
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ class Tokens:
         self.ids = np.asarray(self.ids, np.int32)
         self.supervised = np.asarray(self.supervised, np.bool_)
         if self.ids.shape != self.supervised.shape:
-            raise ValueError(f"{len(self.ids)} ids but {len(self.supervised)} supervised flags")
+            raise ValueError(f"{len(self.ids)} ids but {len(self.supervised)} supervised flags. Give one flag per id.")
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -69,7 +69,7 @@ class Tokens:
     def without(self, positions: ArrayLike) -> "Tokens":
         """A copy that lacks the tokens at these positions, and counts them in `cut`.
 
-        A sequence that has an image is never cut, as its prompt would be left with little besides. That is `TooLong`.
+        A sequence with an image raises `TooLong` instead, as cutting would leave little of its prompt but the image.
         """
         where = np.asarray(positions, np.int64)
         if len(where) and self.ids.max() >= FIRST_IMAGE_ID:
@@ -92,9 +92,9 @@ class Example:
     """What the row asks. It decides which rows are held out together, and which overlap with an evaluated row."""
     _: KW_ONLY
     context: str = ""
-    """What the task has put before a prompt that is a plain string. For the splits, it counts as a system turn."""
+    """Text that the task has put before a plain-string prompt. Holdout and overlap treat it as a system turn."""
     reply: str = ""
-    """The text that goes on from such a prompt. A training row that begins with both overlaps with this row."""
+    """The text that follows a plain-string prompt. A training row that begins with both overlaps with this row."""
 
 
 @dataclass(slots=True)

@@ -25,18 +25,18 @@ MARK = "\ufdd5"
 image is still to be taken from the row's column."""
 MARKER = re.compile(f"{MARK}([0-9a-f]*){MARK}")
 FIRST_IMAGE_ID = 1 << 29
-"""No token has so high an id. An image's first placeholder has its key's high 30 bits, and the others the low 29."""
-_STARTS = 2 * FIRST_IMAGE_ID
+"""Above all token ids. An image's first placeholder holds its key's high 30 bits, and the others the low 29."""
+_FIRST_START_ID = 2 * FIRST_IMAGE_ID
 MOST_BYTES = 100 << 20
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
 """What Pillow raises for a file that is damaged or too large."""
 _MOST_REMEMBERED, _THUMBNAIL = 4096, 240
 _RECENT: dict[int, str] = {}
-"""Where the images of the latest rows are. A key names one content, so all DataModules can share this."""
+"""The locations of recent rows' images, by key. A key is a content hash, so all DataModules can share this."""
 
 
 def read_bytes(location: str) -> bytes:
-    """`location` is a path or a `data:` URL."""
+    """The content of an image file. `location` is a path or a `data:` URL."""
     if location.startswith("data:"):
         return base64.b64decode(location.partition(",")[2])
     if not os.path.isfile(location):
@@ -47,17 +47,17 @@ def read_bytes(location: str) -> bytes:
 
 
 def key_of(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data) % (_STARTS * FIRST_IMAGE_ID)
+    return xxhash.xxh3_64_intdigest(data) % (_FIRST_START_ID * FIRST_IMAGE_ID)
 
 
 def opened(data: bytes) -> Image.Image:
-    """The image, turned as its EXIF tag says."""
+    """The decoded image, rotated as its EXIF tag says."""
     with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
         return ImageOps.exif_transpose(Image.open(BytesIO(data)))
 
 
 def marker_for(key: int, location: str) -> str:
-    """The marker of an image, whose location `location_of` then knows."""
+    """Returns the text marker of an image, and records its location for `location_of`."""
     _RECENT.pop(key, None)
     _RECENT[key] = location
     for old in list(_RECENT)[:-_MOST_REMEMBERED] if len(_RECENT) > 2 * _MOST_REMEMBERED else ():
@@ -74,19 +74,19 @@ def keys_in_text(text: str) -> list[int]:
 
 
 def ids_for(key: int, count: int) -> NDArray[np.int32]:
-    """What stands in place of an image's placeholders, of which there are at least two."""
+    """The ids that replace an image's `count` placeholder tokens and encode its key. `count` is at least 2."""
     high, low = divmod(key, FIRST_IMAGE_ID)
-    return np.array([_STARTS + high, *[FIRST_IMAGE_ID + low] * (count - 1)], np.int32)
+    return np.array([_FIRST_START_ID + high, *[FIRST_IMAGE_ID + low] * (count - 1)], np.int32)
 
 
 def keys_in_ids(ids: NDArray[Any]) -> list[int]:
-    own = ids[ids >= FIRST_IMAGE_ID].astype(np.int64)
-    starts = np.flatnonzero(own >= _STARTS)
-    return ((own[starts] - _STARTS) * FIRST_IMAGE_ID + own[starts + 1] - FIRST_IMAGE_ID).tolist()
+    image_ids = ids[ids >= FIRST_IMAGE_ID].astype(np.int64)
+    starts = np.flatnonzero(image_ids >= _FIRST_START_ID)
+    return ((image_ids[starts] - _FIRST_START_ID) * FIRST_IMAGE_ID + image_ids[starts + 1] - FIRST_IMAGE_ID).tolist()
 
 
 def state_of(location: str) -> tuple[int, int]:
-    """A file's size and time of change, by which a change is noticed without reading it."""
+    """A file's size and modification time, which reveal a change without reading the file."""
     with suppress(OSError, ValueError):
         found = os.stat(location)
         return found.st_size, found.st_mtime_ns
@@ -94,16 +94,16 @@ def state_of(location: str) -> tuple[int, int]:
 
 
 def thumbnail_url(location: str) -> str:
-    """A small copy for a page, as a `data:` URL."""
+    """A thumbnail of the image for an HTML page, as a `data:` URL."""
     (image := opened(read_bytes(location))).thumbnail((_THUMBNAIL, _THUMBNAIL))
     return as_location(image.convert("RGBA"), None) or ""
 
 
 def as_location(image: bytes | Image.Image, cache: Path | None) -> str | None:
-    """For an image that a row holds: a file in the cache or, with no cache, a `data:` URL. None if it is no image."""
+    """A location for an in-memory image: a file in the cache, or with no cache a `data:` URL. None for a non-image."""
     if isinstance(image, Image.Image):
-        turned, file = ImageOps.exif_transpose(image), BytesIO()
-        turned.save(file, "TIFF" if turned.mode in ("CMYK", "F", "YCbCr") else "PNG")
+        upright, file = ImageOps.exif_transpose(image), BytesIO()
+        upright.save(file, "TIFF" if upright.mode in ("CMYK", "F", "YCbCr") else "PNG")
         image = file.getvalue()
     try:
         with warnings.catch_warnings(action="ignore"):

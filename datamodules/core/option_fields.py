@@ -34,7 +34,7 @@ def option(
         default: The value if none is given.
         at_least: The least value that is allowed.
         convert: Turns what the user gave into the option's value, or raises `PacklightError`.
-        **traits: Marks by which `Options.names` finds the option. Its class says which there are.
+        **traits: Flags by which `Options.names` selects options. Each `Options` subclass lists its flags.
     """
     return field(default=default, metadata={"at_least": at_least, "convert": convert, **traits})
 

@@ -1,4 +1,4 @@
-"""What the ranks of a distributed run have to agree on."""
+"""Keeps the ranks of a distributed run in step: gathers and broadcasts values, and raises errors on all ranks."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from packlight.errors import PacklightError
 from packlight.ranks import rank_and_count
 
 T = TypeVar("T")
-_SECONDS_BETWEEN_SIGNS = 1
+_HEARTBEAT_SECONDS = 1
 
 
 def global_seed() -> int:
@@ -51,7 +51,7 @@ def together() -> Iterator[None]:
 
 
 def on_first_rank(work: Callable[[], object]) -> None:
-    """The first rank does the work, and keeps telling the others so, or their wait for it would time out."""
+    """Runs `work` on the first rank, which broadcasts a heartbeat so that the waiting ranks do not time out."""
     rank, count = rank_and_count()
     with together():
         if count == 1:
@@ -62,6 +62,6 @@ def on_first_rank(work: Callable[[], object]) -> None:
         else:
             with ThreadPoolExecutor(1) as pool:
                 working = pool.submit(work)
-                while from_first_rank(not wait([working], _SECONDS_BETWEEN_SIGNS).done):
+                while from_first_rank(not wait([working], _HEARTBEAT_SECONDS).done):
                     pass
             working.result()

@@ -1,4 +1,4 @@
-"""Writes a command's output to a URL: first in full on this machine, and then to its place."""
+"""Writes a command's output to a URL: in full on this machine first, and then by upload."""
 
 import shutil
 import uuid
@@ -14,9 +14,9 @@ from packlight.errors import PacklightError
 
 @contextmanager
 def uploading(name: str, cache: Path, is_writer: bool) -> Iterator[str]:
-    """Gives the local name under which to write a file or a folder. Only the process that `is_writer` sends it.
+    """Yields the local path at which to write a file or a folder, which the `is_writer` process then uploads.
 
-    That name is the same each time, so work that was interrupted can go on. If the sending fails, the output stays.
+    The path is the same each time, so interrupted work can resume. If the upload fails, the local output stays.
     """
     local = cache / "outbox" / digest_of([redacted(name)]) / PurePosixPath(redacted(name).partition("::")[0]).name
     if is_writer:
@@ -34,7 +34,7 @@ def uploading(name: str, cache: Path, is_writer: bool) -> Iterator[str]:
 def check_reachable(url: str) -> None:
     """Writes a small file beside the URL and removes it, so that a refusal comes before the work."""
     with reaching(url, "written") as (system, path):
-        is_bucket = "/" not in path.strip("/")  # Nothing can stand beside one, so the file goes inside.
+        is_bucket = "/" not in path.strip("/")  # A bucket has no parent folder, so the file goes inside.
         probe = f"{path.rstrip('/')}{'/' * is_bucket}.{uuid.uuid4().hex[:8]}.probe"
         _make_folder(system, probe)
         system.pipe_file(probe, b"")
@@ -50,7 +50,7 @@ def files_at(url: str) -> list[str]:
 
 
 def send(local: Path, url: str, last: str = "") -> None:
-    """Copies a file, or the files of a folder. The one that is named `last` goes after all the others."""
+    """Uploads a file, or the files of a folder. The file that `last` names goes after all the others."""
     files = sorted((file for file in local.rglob("*") if file.is_file()), key=lambda file: file == local / last)
     with reaching(url, "written") as (system, path):
         for file in files if local.is_dir() else [local]:
@@ -60,6 +60,6 @@ def send(local: Path, url: str, last: str = "") -> None:
 
 
 def _make_folder(system: Any, path: str) -> None:
-    """An object store has no folders, and would take this for the wish to make a bucket."""
+    """Creates the parent folder, except on an object store, which has no folders and would create a bucket."""
     if not system.async_impl:
         system.makedirs(str(PurePosixPath(path).parent), exist_ok=True)

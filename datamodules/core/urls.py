@@ -1,4 +1,4 @@
-"""Files at any fsspec URL. A URL may hold a credential, so whatever is shown or stored goes through `redacted`."""
+"""Lists and reads files at fsspec URLs. A URL may hold a credential, so any shown or stored is first `redacted`."""
 
 import hashlib
 import re
@@ -17,8 +17,8 @@ from packlight.errors import PacklightError
 _URL = re.compile(r"\w[\w+.-]*(://|::\w)")
 _LOGIN = re.compile(r"(https?://)[^/\s]*@|(\w://)[^/\s:@]*:[^\s@]*@", re.IGNORECASE)
 _QUERY = re.compile(r"""(https?://[^\s?'"]*)\?[^\s'"]*|(://[^\s?'"]*)\?[\w-]+=[^\s'"]*""", re.IGNORECASE)
-_VERSIONS = ("ETag", "etag", "md5Hash", "crc32c", "generation", "blob_id")
-"""The keys under which stores give a mark that changes with a file's content."""
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "generation", "blob_id")
+"""The keys under which remote stores give a version tag that changes with a file's content."""
 
 
 def is_url(name: object) -> bool:
@@ -62,10 +62,10 @@ def reaching(url: str, purpose: str) -> Iterator[tuple[Any, str]]:
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """It holds no connection, so a process that is forked makes its own."""
+    """A file at a URL. It holds no connection, so a forked process opens a new one."""
 
     url: str = field(repr=False)
-    """That of the file, or of the glob or folder in which it was found."""
+    """The URL of the file, or of the glob or folder in which the file was found."""
     path: str = field(repr=False)
     shown: str
     size: int | None
@@ -83,7 +83,7 @@ class RemoteFile:
         return PurePosixPath(self.shown).suffix
 
     def digest(self) -> str:
-        """A store that marks each version of a file spares its download. A mark holds for one query alone."""
+        """The file's digest. A version tag saves the download, unless the URL has a query: tags hold for one only."""
         if self.version and "?" not in self.path:
             return digest_of([self.shown, self.size, self.version])
         with self._reading() as system, system.open(self.path, "rb", block_size=0) as file:
@@ -93,7 +93,7 @@ class RemoteFile:
         with self._reading() as system:
             system.get_file(self.path, str(target))
             system.invalidate_cache()
-            if self.version and _mark_of(system.info(self.path)) not in (self.version, ""):
+            if self.version and _version_of(system.info(self.path)) not in (self.version, ""):
                 raise OSError("it has changed since it was listed")
             if self.size not in (None, target.stat().st_size):
                 raise OSError(f"{target.stat().st_size} of its {self.size} bytes arrived")
@@ -119,7 +119,7 @@ def list_files(url: str) -> tuple[list[RemoteFile], str | None]:
         else:
             found = {path: info}
         files = [
-            RemoteFile(url, name, redacted(system.unstrip_protocol(name)), info.get("size"), _mark_of(info))
+            RemoteFile(url, name, redacted(system.unstrip_protocol(name)), info.get("size"), _version_of(info))
             for name, info in sorted(found.items())
             if info["type"] == "file"
             and not name.endswith("/")
@@ -128,5 +128,5 @@ def list_files(url: str) -> tuple[list[RemoteFile], str | None]:
     return files, folder
 
 
-def _mark_of(info: dict[str, Any]) -> str:
-    return next((str(info[key]).strip('"') for key in _VERSIONS if info.get(key)), "")
+def _version_of(info: dict[str, Any]) -> str:
+    return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")

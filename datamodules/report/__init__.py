@@ -1,1 +1,1 @@
-"""What the user gets to read about a split: the report of `inspect`, and the file that `predict` writes."""
+"""Writes what the user reads about a split: the report of `inspect`, and the output file of `predict`."""

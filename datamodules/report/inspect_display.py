@@ -1,4 +1,4 @@
-"""Shows the report in a terminal or as a page. The user's data reaches either as text, and never as markup."""
+"""Shows the `inspect` report in a terminal or as HTML. The user's data is always shown as text, never as markup."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -54,7 +54,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _listed(places: list[str], count: int) -> str:
-    """Names a file once for consecutive places in it."""
+    """The first few locations as one line, which names a file only once for consecutive locations in it."""
     parts, previous = [], ""
     for place in places[:_PLACES_LISTED]:
         file = place.partition(", ")[0]
@@ -66,9 +66,9 @@ def _listed(places: list[str], count: int) -> str:
 def _print_figures(console: Console, split: dict[str, Any], max_length: int) -> None:
     sources = _table("source", "rows", "examples", "tokens", "targets", "share")
     sources.columns[0].overflow = "fold"
-    for own in split["sources"]:
-        numbers = (f"{own[name]:,}" for name in ("rows", "examples", "tokens", "targets"))
-        sources.add_row(_text(own["name"]), *numbers, f"{own['token_share']:.1%}")
+    for source in split["sources"]:
+        numbers = (f"{source[name]:,}" for name in ("rows", "examples", "tokens", "targets"))
+        sources.add_row(_text(source["name"]), *numbers, f"{source['token_share']:.1%}")
     console.print(sources)
     percentiles = ", ".join(f"p{p} {length:,}" for p, length in split["lengths"]["percentiles"].items())
     console.print(_text(f"Tokens in an example's longest sequence, before truncation: {percentiles}"))

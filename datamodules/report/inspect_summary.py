@@ -1,4 +1,4 @@
-"""The facts that `inspect` reports, as plain data. The terminal, the page and `--json` all show this."""
+"""Computes what `inspect` reports, as plain data. The terminal, the HTML page and `--json` all show this data."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -103,21 +103,21 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
 
 
 def _sources(loaders: Loaders, split: Split) -> list[dict[str, Any]]:
-    """Each entry of the option, with its share of an epoch's targets."""
-    ingredients = mix_entries(loaders.selection(split.name))
+    """The counts for each source of the split, with its share of an epoch's targets."""
+    entries = mix_entries(loaders.selection(split.name))
     specs = np.array([source.spec for source in split.sources])[split.row_sources[split.rows]]
-    total = sum(own.targets * own.repeats for own in ingredients) or 1
+    total = sum(entry.targets * entry.repeats for entry in entries) or 1
     return [
         {
-            "name": own.name,
-            "rows": int(np.sum(specs == own.sources[0].spec)),
-            "examples": len(own.examples),
-            "tokens": int(split.sizes["packed"][own.examples].sum()),
-            "targets": own.targets,
-            "repeats": own.repeats,
-            "token_share": own.targets * own.repeats / total,
+            "name": entry.name,
+            "rows": int(np.sum(specs == entry.sources[0].spec)),
+            "examples": len(entry.examples),
+            "tokens": int(split.sizes["packed"][entry.examples].sum()),
+            "targets": entry.targets,
+            "repeats": entry.repeats,
+            "token_share": entry.targets * entry.repeats / total,
         }
-        for own in ingredients
+        for entry in entries
     ]
 
 
@@ -168,7 +168,7 @@ def _computed_tokens(loaders: Loaders, split: Split) -> dict[str, int]:
 
 
 def _shown(loaders: Loaders, split: Split, tokens: Tokens) -> dict[str, Any]:
-    """The ids, and their text in runs of [supervised, text]."""
+    """A sequence for display: its ids, and its text in runs of [supervised, text]."""
     images = [split.images.location(key) for key in keys_in_ids(tokens.ids)]
     ids, flags = (
         loaders.splits.tokenization.codec.with_placeholders(tokens.ids).tolist(),
@@ -206,7 +206,7 @@ def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
 
 
 def contradictions(split: Split, dataset: TaskDataset) -> str:
-    """A warning that counts the rows whose verdict on something differs from an earlier row's, or else ""."""
+    """A warning that counts the rows whose label contradicts an earlier row's on the same text, or "" if none do."""
     found = array("Q")
     for index in range(len(split)) if split.name != "predict" else ():
         for subject, verdict in dataset.inspect_verdicts(split.example(index)):

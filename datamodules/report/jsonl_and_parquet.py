@@ -29,7 +29,7 @@ _SCALARS = {
 
 
 def write_lines(path: Path, lines: Callable[[], Iterable[Line]]) -> None:
-    """The file's name chooses its format. For Parquet, `lines` is called twice, as the first pass finds the types."""
+    """Writes the lines in the format of the path's suffix. Parquet calls `lines` twice, first to infer the types."""
     with replacing(path) as file:
         if path.suffix.lower() == ".parquet":
             _write_parquet(file, lines)
@@ -45,8 +45,8 @@ def _write_parquet(file: Any, lines: Callable[[], Iterable[Line]]) -> None:
 
     shapes: dict[str, Any] = {}
     for line in lines():
-        shapes |= {name: _merged(shapes.get(name), _shape(value)) for name, value in line.items()}
-    schema = pa.schema({name: _type(shape) for name, shape in shapes.items()})
+        shapes |= {name: _common_shape(shapes.get(name), _shape(value)) for name, value in line.items()}
+    schema = pa.schema({name: _arrow_type(shape) for name, shape in shapes.items()})
     as_text = [name for name, shape in shapes.items() if shape == _JSON]
     with pq.ParquetWriter(file, schema) as writer:
         for group in _groups(lines()):
@@ -62,9 +62,9 @@ def _groups(lines: Iterable[Line]) -> Iterator[list[Line]]:
 
 
 def _shape(value: Any) -> Any:
-    """A scalar's type, a list of its items' shape, or an object's keys in order with their shapes."""
+    """The shape of a value: a scalar's type, `[item shape]` for a list, or `(key, shape)` pairs for a dict."""
     if isinstance(value, list):
-        item = reduce(_merged, map(_shape, value), None)
+        item = reduce(_common_shape, map(_shape, value), None)
         return _JSON if item == _JSON else [item]
     if isinstance(value, dict):
         fields = tuple((key, _shape(item)) for key, item in value.items())
@@ -74,15 +74,15 @@ def _shape(value: Any) -> Any:
     return _JSON if is_unfit else kind
 
 
-def _merged(first: Any, second: Any) -> Any:
+def _common_shape(first: Any, second: Any) -> Any:
     if first is None or second is None or first == second:
         return second if first is None else first
     if isinstance(first, list) and isinstance(second, list):
-        return _JSON if (item := _merged(first[0], second[0])) == _JSON else [item]
+        return _JSON if (item := _common_shape(first[0], second[0])) == _JSON else [item]
     return float if (first, second) in ((int, float), (float, int)) else _JSON
 
 
-def _type(shape: Any) -> Any:
+def _arrow_type(shape: Any) -> Any:
     if isinstance(shape, tuple):
-        return pa.struct([(key, _type(own)) for key, own in shape])
-    return pa.list_(_type(shape[0])) if isinstance(shape, list) else _SCALARS[shape]
+        return pa.struct([(key, _arrow_type(field_shape)) for key, field_shape in shape])
+    return pa.list_(_arrow_type(shape[0])) if isinstance(shape, list) else _SCALARS[shape]

@@ -1,4 +1,4 @@
-"""The file that `predict` writes: one line for each input row, in input order."""
+"""Writes the output file of `predict`: one line for each input row, in input order."""
 
 import csv
 import json
@@ -18,7 +18,7 @@ from datamodules.store.split import Split
 from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
 from packlight.errors import PacklightError
 
-_OURS = ("row", "skipped", "truncated")
+_RESERVED_KEYS = ("row", "skipped", "truncated")
 _OTHER_FORMATS = (".arrow", ".feather", ".tsv", ".xlsx", ".ckpt", ".zip", ".bz2", ".xz")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -79,18 +79,20 @@ def lines_of(split: Split, dataset: TaskDataset, results: Results) -> Iterator[L
         else:
             result = dataset.row_results(row, found)
         if split.name != "predict":  # The row's labels keep their names, so that it can be trained on as it was.
-            own = {*superseded, *(field for field in dataset.fields if row.has_column(row.column_of(field)))}
-            result = {f"predicted_{name}" if name in own else name: value for name, value in result.items()}
+            input_fields = {*superseded, *(field for field in dataset.fields if row.has_column(row.column_of(field)))}
+            result = {f"predicted_{name}" if name in input_fields else name: value for name, value in result.items()}
             result |= {SEEN: True} if found and stored.example in seen else {}
         added = {"row": stored.number, **result, **({"truncated": True} if stored.is_cut else {})}
         replaced = {
-            column_key(name) for name in (result if found or split.name != "predict" else usual) if name not in _OURS
+            column_key(name)
+            for name in (result if found or split.name != "predict" else usual)
+            if name not in _RESERVED_KEYS
         }
         given = _without_superseded(row, superseded if split.name == "predict" else ())
         given = {name: value for name, value in given.items() if column_key(name) not in replaced}
-        for name in _OURS:
+        for name in _RESERVED_KEYS:
             if name in given and given[name] != added.get(name):
-                _set_aside(given, name)
+                _rename_as_input(given, name)
         yield given | added
 
 
@@ -101,11 +103,11 @@ def _without_superseded(row: Row, fields: tuple[str, ...]) -> Line:
         outer, _, inner = field.partition(".")
         for name in _columns_of(row, outer, given):
             if not inner:
-                _set_aside(given, name)
+                _rename_as_input(given, name)
             elif isinstance(items := _as_list(row, given[name]), list):
                 for item in (item for item in items if isinstance(item, dict)):
                     for key in _columns_of(row.within(outer, item), inner, item):
-                        _set_aside(item, key)
+                        _rename_as_input(item, key)
                         given[name] = items
     return given
 
@@ -116,15 +118,15 @@ def _columns_of(row: Row, field: str, fields: Line) -> list[str]:
 
 
 def _as_list(row: Row, value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
+    """The value, parsed if it is a string, because a table's cell holds a list as JSON."""
     with suppress(BadRow):
         return row.parse(value, "") if isinstance(value, str) else value
 
 
-def _set_aside(fields: dict[str, Any], name: str) -> None:
-    """Renames a row's own field to `input_NAME`, after doing the same to any field that has that name already."""
+def _rename_as_input(fields: dict[str, Any], name: str) -> None:
+    """Renames an input field to `input_NAME`, after doing the same to any field that has that name already."""
     if f"input_{name}" in fields:
-        _set_aside(fields, f"input_{name}")
+        _rename_as_input(fields, f"input_{name}")
     fields[f"input_{name}"] = fields.pop(name)
 
 

@@ -10,12 +10,12 @@ from datamodules.store.split import Split
 
 
 def without_duplicates(split: Split) -> Split:
-    """The split, with one row left of all that give the same tokens, targets and labels: the first of the heaviest."""
+    """The split without duplicates. Of rows with equal tokens, targets and labels, the first of top weight stays."""
     rows, digests = split.sizes["row"], split.sizes["digest"]
     _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
     seen, is_duplicate = set(), np.zeros(len(split.row_status), np.bool_)
-    twins = np.flatnonzero(counts[kinds] > 1)  # Only rows whose ids occur twice have to be read.
-    for row in dict.fromkeys(rows[twins[np.argsort(-split.sizes["weight"][twins], kind="stable")]].tolist()):
+    candidates = np.flatnonzero(counts[kinds] > 1)  # Only rows whose ids occur twice have to be read.
+    for row in dict.fromkeys(rows[candidates[np.argsort(-split.sizes["weight"][candidates], kind="stable")]].tolist()):
         digest = xxhash.xxh3_128()
         for example in map(split.example, range(bisect_left(rows, row), bisect_left(rows, row + 1))):
             arrays = [array for tokens in example.sequences for array in (tokens.ids, tokens.supervised)]

@@ -1,4 +1,4 @@
-"""Holds rows out in units, so that no question is both trained on and validated on.
+"""Holds rows out for validation in groups, called units, so that no question is both trained and validated on.
 
 A row's unit is its first sentence that is not boilerplate, or else all of its sentences. Holding out too much together
 is harmless, so this rule links more rows than the rule for overlap does.
@@ -23,7 +23,7 @@ _MOST_QUESTIONS = 10
 
 @dataclass(frozen=True)
 class Holdout:
-    """Chooses units by their hashes, whatever the seed and the order of the rows."""
+    """Chooses the validation rows by their units' hashes, independently of the seed and the order of the rows."""
 
     fraction: float
     folds: int | None
@@ -43,7 +43,7 @@ class Holdout:
         return np.isin(units, keys[self.in_fold(sizes) if self.folds else _nearest(sizes, self.fraction)])
 
     def in_fold(self, sizes: Ints) -> Ints:
-        """The units of this fold. Dealing them in turn, the largest first, gives folds of nearly equal size."""
+        """The units of this fold. Assigning units round-robin, largest first, gives folds of nearly equal size."""
         if len(sizes) < (self.folds or 0):
             raise PacklightError(
                 f"folds is {self.folds}, and train_data has only {len(sizes)} different prompts or conversations. "
@@ -53,7 +53,7 @@ class Holdout:
 
 
 def _nearest(sizes: Ints, fraction: float) -> list[int]:
-    """Takes units in turn, and passes over any that would take the share further from the fraction."""
+    """The units to hold out: each in order, skipping any that would move the share further from `fraction`."""
     taken, total, wanted = [], 0, fraction * sizes.sum()
     for number, size in enumerate(sizes.tolist() if round(wanted) else ()):
         if total + size / 2 <= wanted:
@@ -66,7 +66,7 @@ def _nearest(sizes: Ints, fraction: float) -> list[int]:
 def units_of(split: Split, by: str, is_fine: bool = False) -> Keys:
     """For each row of the store, the key of its unit, or 0 if the row has no example in this split.
 
-    If the units are too large to hold any out, `is_fine` also takes an instruction with many inputs for boilerplate.
+    `is_fine` is for when units are too large to hold any out: an instruction with many inputs is then boilerplate too.
     """
     check_holdout_column(split, by)
     is_used = np.zeros(len(split.row_status), np.bool_)
@@ -105,7 +105,7 @@ def _with_same_images(units: Keys, split: Split) -> Keys:
 
 
 def _same_in_any_order(rows: Ints, sentences: Keys, count: int) -> Ints:
-    """A number for each row, which rows share that have the same of these sentences, as when options stand first."""
+    """A group number for each row, equal for rows with the same `sentences` in any order, as with shuffled options."""
     sums = np.arange(count, dtype=np.uint64)  # A row with none of them is alone.
     sums[rows] = 0
     np.add.at(sums, rows, sentences)
@@ -113,7 +113,7 @@ def _same_in_any_order(rows: Ints, sentences: Keys, count: int) -> Ints:
 
 
 def _same_prompts(split: Split) -> Ints:
-    """A number for each row, which rows with the same prompt share, even if a line break falls elsewhere in it."""
+    """A group number for each row, equal for rows with the same prompt, even if their line breaks differ."""
     prompts = of_each_row(*split.keys, Kind.PROMPT) ^ of_each_row(*split.keys, Kind.SYSTEM)
     _, numbers, counts = np.unique(prompts, return_inverse=True, return_counts=True)
     is_alone = is_common(counts, len(split.used_rows))[numbers] | (prompts == 0)  # Agents' runs may all begin alike.
@@ -123,10 +123,11 @@ def _same_prompts(split: Split) -> Ints:
 def _templates(rows: Ints, sentences: Ints, counts: Ints, is_question: Mask, is_fine: bool) -> Ints:
     """The sentences of prompt templates. `rows` and `sentences` list, in order, all that is not yet boilerplate.
 
-    The rows that have one opening sentence go on alike up to some sentence, which is each row's follower. What stands
-    before the followers is a template if many different ones of them look like questions: they also occur
-    without it, and end in a question mark or are no more common than it is. Shuffled options and the endings of
-    templates are more common than the question that they follow.
+    Rows with the same first sentence (their opener) agree up to some point. The first sentence at which a row differs
+    is its follower. The sentences before the followers are a template if many different followers look like questions.
+    A follower looks like a question if it also occurs without the opener, and either ends in a question mark or is no
+    more common than the opener. That rules out shuffled options and the endings of templates, which are more common
+    than the question that they follow.
     """
     is_first = _is_first(rows)
     openers = sentences[is_first][np.cumsum(is_first) - 1]  # At each place, the sentence that opens its row.
@@ -177,7 +178,7 @@ def merged(units: Keys, groups: Ints) -> Keys:
 def units_of_examples(split: Split) -> Keys:
     """A key for each example, which is the same for examples that are not independent of each other.
 
-    They are those of one unit and, if `holdout_by` names a column, those that have the same value there.
+    Examples are dependent if they are in one unit or, if `holdout_by` names a column, have the same value in it.
     """
     units = merged(units_of(split, BY_CONVERSATION), split.row_examples)
     if (names := split.row_names)[split.used_rows].all():
@@ -186,7 +187,7 @@ def units_of_examples(split: Split) -> Keys:
 
 
 def check_holdout_column(split: Split, by: str) -> None:
-    """If `holdout_by` names a column, every row that gave an example must have a value there."""
+    """Raises `PacklightError` if `holdout_by` names a column in which a used row has no value."""
     lacking = split.used_rows[split.row_names[split.used_rows] == 0]
     if by not in (BY_PROMPT, BY_CONVERSATION) and len(lacking):
         first = int(lacking[0])

@@ -1,4 +1,4 @@
-"""Finds the training rows that give an evaluated row away, and the evaluated rows that a model was trained on.
+"""Finds the training rows that leak an evaluation row, and the evaluation rows that a model was trained on.
 
 A training row overlaps with an evaluated one if it has the same prompt, or contains that prompt together with its
 reply. A system turn that most rows of a file share is ignored. If `holdout_by` names a column, rows with the same
@@ -28,7 +28,7 @@ from datamodules.store.split import Split
 def without_overlap(train: Split, evaluated: list[Split], by: str) -> Split:
     """The training split, less its rows that overlap with a row of any of the evaluated splits.
 
-    An evaluated row that would take a large part of the training set with it, as a few-shot example does, takes none.
+    An evaluated row that is contained in a large part of the training set, as a few-shot example is, drops no rows.
     """
     rows, keys = _keys(train, Kind.CONTAINED, train.used_rows)
     distinct, counts = np.unique(keys, return_counts=True)
@@ -46,13 +46,13 @@ def without_overlap(train: Split, evaluated: list[Split], by: str) -> Split:
 
 
 def remembered(train: Split, by: str) -> bytes:
-    """What a checkpoint keeps of its training rows, so that `seen_rows` can know them again."""
+    """The hashes of the training rows, which a checkpoint stores so that `seen_rows` can recognize the rows."""
     keys = np.concatenate([_keys(train, Kind.CONTAINED, train.used_rows)[1], _values(train, by, train.used_rows)])
     return remembered_together(keys[keys != 0].astype("<u8").tobytes())
 
 
 def remembered_together(*runs: bytes) -> bytes:
-    """What a model that several runs have trained keeps of their rows."""
+    """The union of the `remembered` hashes of several runs that have trained one model."""
     return np.unique(np.frombuffer(b"".join(runs), "<u8"), return_counts=True)[0].tobytes()
 
 
@@ -66,7 +66,7 @@ def seen_rows(split: Split, trained_on: bytes, by: str) -> Mask:
 
 
 def _keys(split: Split, with_reply: int, among: Ints) -> tuple[Ints, Keys]:
-    """The keys of these rows' prompts and of one other kind, each with its row. Keys that match are equal.
+    """The prompt keys and `with_reply` keys of the rows `among`, each with its row. Matching keys are equal.
 
     A key covers the row's system turn. If that turn is to be ignored, the row also has each key without it.
     """
@@ -75,11 +75,11 @@ def _keys(split: Split, with_reply: int, among: Ints) -> tuple[Ints, Keys]:
     rows, keys = rows[is_wanted], keys[is_wanted]
     keys = np.where(keys & np.uint64(KIND_BITS) == Kind.PROMPT, keys, keys & np.uint64(HASH_BITS))
     systems = of_each_row(*split.keys, Kind.SYSTEM)
-    is_ignored = _is_usual(systems, split.row_sources, split.keys[1] > 0)[rows] & (systems[rows] != 0)
+    is_ignored = _has_majority_system_turn(systems, split.row_sources, split.keys[1] > 0)[rows] & (systems[rows] != 0)
     return np.r_[rows, rows[is_ignored]], np.r_[keys ^ systems[rows], keys[is_ignored]]
 
 
-def _is_usual(systems: Keys, files: NDArray[np.int32], is_read: Mask) -> Mask:
+def _has_majority_system_turn(systems: Keys, files: NDArray[np.int32], is_read: Mask) -> Mask:
     """For each row, whether most of the rows that were read from its file have its system turn."""
     _, kinds, counts = np.unique(
         systems + files.astype(np.uint64) * np.uint64(8), return_inverse=True, return_counts=True

@@ -21,6 +21,8 @@ Keys = NDArray[np.uint64]
 
 
 class Kind:
+    """What a key is a hash of. The kind is stored in the key's three lowest bits."""
+
     SENTENCE = 0
     """A sentence of the requests, then of the tool results, then of the system turn."""
     SYSTEM = 1
@@ -46,12 +48,15 @@ _SENTENCE_END = re.compile(
 _PUNCTUATION = f"\1.?!:,;#>-(){_QUOTES}"
 _SPACES = b" \t\n\r\f\v"
 _SPACE_BETWEEN_DIGITS = re.compile(rb"([0-9])\s+(?=[0-9])")
-_AS_CLASSES, _HAS_SUCH_SPACE = bytes.maketrans(b"123456789" + _SPACES, b"0" * 9 + b" " * 6), re.compile(b"0 +0").search
+_AS_CLASSES, _HAS_SPACE_BETWEEN_DIGITS = (
+    bytes.maketrans(b"123456789" + _SPACES, b"0" * 9 + b" " * 6),
+    re.compile(b"0 +0").search,
+)
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 
 def keys_of(example: Example) -> list[int]:
-    """The keys of the row that gave this example. A row that has no prompt goes by its tokens."""
+    """The keys of the row that gave this example. A row that has no prompt is hashed by its tokens."""
     prompt = with_transcript_parsed(getattr(example.prompt, "prompt", None) or turns_of(example.prompt))
     replies: list[list[Message]] = getattr(example.prompt, "replies", [])
     if context := example.context or getattr(example.prompt, "context", ""):
@@ -66,7 +71,9 @@ def keys_of(example: Example) -> list[int]:
         asked = MARKER.sub("\n", asked)
     keys = list(dict.fromkeys([*images, *_sentence_keys(asked), *of_system]))
     if not keys:
-        tokens = b"".join([example.prompt.encode(errors="replace"), *(own.ids.tobytes() for own in example.sequences)])
+        tokens = b"".join(
+            [example.prompt.encode(errors="replace"), *(sequence.ids.tobytes() for sequence in example.sequences)]
+        )
         return [_key(tokens, Kind.SENTENCE), _key(tokens, Kind.PROMPT)]
     if tools := getattr(example.prompt, "tools", None):
         system_key = _key(f"{system_key} {tools}".encode(errors="replace"), Kind.SYSTEM)
@@ -79,7 +86,7 @@ def keys_of(example: Example) -> list[int]:
 
 
 def with_transcript_parsed(turns: list[Message]) -> list[Message]:
-    """A prompt that is taken verbatim may be an hh-rlhf transcript, or have been through a chat template."""
+    """The turns, with a verbatim prompt split up if it is an hh-rlhf transcript or has been through a chat template."""
     if len(turns) == 1 and turns[0].text.lstrip().startswith("Human:"):
         return parse_transcript(turns[0].text) or turns
     for turn in turns:
@@ -101,9 +108,12 @@ def _keys_of_turns(prompt: list[Message], replies: list[list[Message]]) -> list[
 
 
 def _add_turns(turns: list[Message], digest: xxhash.xxh3_64, request: bytes, contained: list[int]) -> bytes:
-    """Lists each beginning that ends in a reply, and each single exchange. Returns any request that is still open."""
+    """Hashes the turns, and adds to `contained` each prefix that ends in a reply and each single exchange.
+
+    Returns the last user turn if it is still unanswered.
+    """
     for turn in turns:
-        digest.update(text := _plain(turn.as_text()))
+        digest.update(text := _normalized(turn.as_text()))
         if turn.role == "assistant":
             contained.append(digest.intdigest() & HASH_BITS | Kind.CONTAINED)
             if request:
@@ -113,7 +123,7 @@ def _add_turns(turns: list[Message], digest: xxhash.xxh3_64, request: bytes, con
 
 
 def _keys_of_text(prompt: str, reply: str) -> Iterator[int]:
-    """A plain text contains each of its beginnings that ends with a sentence."""
+    """The keys of a plain-text prompt and reply. Each prefix that ends with a sentence counts as contained."""
     beginning = xxhash.xxh3_64()
     for sentence in filter(None, _with_ends_marked(prompt).split(b"\0")):
         beginning.update(sentence)
@@ -134,22 +144,22 @@ def _sentence_keys(text: str) -> list[int]:
 
 @lru_cache(4)
 def _keys_of_system(text: str) -> tuple[list[int], int]:
-    return _sentence_keys(text), _key(_plain(text), Kind.SYSTEM)
+    return _sentence_keys(text), _key(_normalized(text), Kind.SYSTEM)
 
 
 def _with_ends_marked(text: str) -> bytes:
-    return _plain(_SENTENCE_END.sub(lambda end: end[0] + "\0", _folded(text)))
+    return _normalized(_SENTENCE_END.sub(lambda end: end[0] + "\0", _folded(text)))
 
 
 def _folded(text: str) -> str:
-    """NFKC makes full-width and decomposed characters, and other kinds of space, the usual ones."""
+    """The text, case-folded. NFKC also normalizes full-width and decomposed characters, and unusual spaces."""
     return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
 
-def _plain(text: str) -> bytes:
+def _normalized(text: str) -> bytes:
     """The text without case and spacing. Numbers stay apart, so that `1 23` is not `12 3`."""
     data = _folded(text).encode(errors="replace")
-    if _HAS_SUCH_SPACE(data.translate(_AS_CLASSES)):  # That is far quicker to find out than the replacement.
+    if _HAS_SPACE_BETWEEN_DIGITS(data.translate(_AS_CLASSES)):  # This check is far quicker than the replacement.
         data = _SPACE_BETWEEN_DIGITS.sub(rb"\1_", data)
     return data.translate(None, _SPACES)
 
@@ -159,15 +169,15 @@ def _key(data: bytes, kind: int) -> int:
 
 
 def of_kinds(keys: Keys, counts: NDArray[np.int32], *kinds: int) -> tuple[NDArray[np.int64], Keys]:
-    """From all rows' keys and each row's count of them: the row of each key of these kinds, and that key."""
+    """The row of each key of these kinds, and those keys. `counts` has each row's number of `keys`."""
     is_wanted = np.isin(np.arange(KIND_BITS + 1), kinds)[keys & np.uint64(KIND_BITS)]
     return np.repeat(np.arange(len(counts)), counts)[is_wanted], keys[is_wanted]
 
 
 def of_each_row(keys: Keys, counts: NDArray[np.int32], kind: int) -> Keys:
-    """For a kind of which a row has at most one key: that key, or 0."""
-    found, (rows, own) = np.zeros(len(counts), np.uint64), of_kinds(keys, counts, kind)
-    found[rows] = own
+    """Each row's key of this kind, or 0 if it has none. A row must have at most one key of the kind."""
+    found, (rows, kind_keys) = np.zeros(len(counts), np.uint64), of_kinds(keys, counts, kind)
+    found[rows] = kind_keys
     return found
 
 
@@ -179,5 +189,5 @@ def is_among(hashes: NDArray[np.integer], known: NDArray[np.integer]) -> NDArray
 
 
 def is_common(counts: NDArray[np.int64], rows: int) -> NDArray[np.bool_]:
-    """Whether more than 20 rows, and more than a tenth of all rows, have something."""
+    """Whether each count is above both 20 and a tenth of all `rows`."""
     return counts > max(20, rows / 10)

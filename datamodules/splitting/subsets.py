@@ -18,7 +18,7 @@ _SOURCE, _BLANK = "source", "(none)"
 
 
 def set_apart(split: Split, seen: NDArray[np.int64], left_out: NDArray[np.int64]) -> None:
-    """Moves the examples that are `seen` to a subset of their own, and those that are `left_out` to none."""
+    """Moves the `seen` examples to a separate subset, and removes the `left_out` examples from every subset."""
     split.subsets, split.is_left_out = split.named_subsets, len(left_out) == len(split)
     if len(seen) or len(left_out):
         subsets = split.named_subsets or {UNSEEN: np.arange(len(split))}
@@ -63,7 +63,7 @@ def _name(value: Any) -> str:
 
 
 def _source_names(split: Split) -> list[str]:
-    """The files' own names, or else their paths, or else those with their numbers: whichever tells them apart."""
+    """A distinct name for each source: file names if those differ, or else paths, or else numbered paths."""
     paths = [source.name for source in split.sources]
     numbered = [f"{path} {number}" for number, path in enumerate(paths, 1)]
     return next(names for names in ([Path(p).name for p in paths], paths, numbered) if len({*names}) == len(names))

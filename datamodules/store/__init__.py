@@ -1,1 +1,1 @@
-"""Holds prepared examples in memory-mapped files, with the account of what happened to each row."""
+"""Stores prepared examples in memory-mapped files, with a report of what happened to each row."""

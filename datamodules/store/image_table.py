@@ -1,4 +1,4 @@
-"""Where a store's images are. The cache has their keys and paths, and a prepared folder has the files themselves."""
+"""Lists a store's images. The cache keeps their keys and paths, and a prepared folder keeps the files too."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from datamodules.core.image_files import state_of
 
 DTYPE = np.dtype([("key", "u8"), ("size", "i8"), ("changed", "i8"), ("path_bytes", "i4")])
-"""A file that could not be read has the key 0."""
+"""One entry for each image file. A file that could not be read has the key 0."""
 
 
 @dataclass
 class ImageTable:
+    """The key, path, size and modification time of each image file that a store's rows use."""
+
     entries: NDArray[Any]
     paths: NDArray[np.uint8]
     folder: Path | None = None

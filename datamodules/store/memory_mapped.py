@@ -1,7 +1,7 @@
-"""The cache's format: a folder with one flat, memory-mapped file for each column, `meta.json` and checksums.
+"""Writes and reads a store: a folder with one flat, memory-mapped file for each column, `meta.json` and checksums.
 
-Reading an example is a few slices of those arrays, with no decoding. Prepared folders, which users keep, have this
-format too, so a change to it needs a new version and a migration in `prepared.py`.
+Reading an example is a few slices of those arrays, with no decoding. The cache has this format, and so do prepared
+folders, which users keep. A change to it therefore needs a new version and a migration in `prepared_folder.py`.
 """
 
 import json
@@ -30,8 +30,8 @@ from packlight.errors import PacklightError
 from packlight.layouts import common_prefix
 
 MEASURES = ("sequences", "targets", "terms", "packed", "shared", "longest")
-"""What a plan needs to know of an example: its sequences, its targets, its loss terms, its token slots in the two flat
-layouts, and the length of its longest sequence."""
+"""The counts from which batches are planned: an example's sequences, targets and loss terms, its token slots in the
+packed and shared layouts, and the length of its longest sequence."""
 
 CHECKSUMS = "checksums.json"
 _READS_BETWEEN_RELEASES = 256
@@ -66,7 +66,7 @@ _DTYPES: dict[str, Any] = {
 }
 
 FILES = (*_DTYPES, "meta.json", CHECKSUMS)
-"""A store may have these, and `values.NAME` and `sizes.NAME` for each of its examples' values."""
+"""The files that a store may have, besides `values.NAME` and `sizes.NAME` for each of its examples' values."""
 
 
 class Entry(NamedTuple):
@@ -82,7 +82,7 @@ Bundle = list[Entry]
 
 
 class Contribution(NamedTuple):
-    """A row's part in an example. The default is that of a row which has none."""
+    """What a row contributes to an example. The defaults describe a row that gave no example."""
 
     example: int = -1
     sequences: range = range(0)
@@ -91,7 +91,7 @@ class Contribution(NamedTuple):
     keys: Sequence[int] = ()
     """The hashes by which the row is held out, and its overlap is found."""
     named: int = 0
-    """A hash of its value in the column that `holdout_by` names."""
+    """A hash of the row's value in the column that `holdout_by` names."""
 
 
 class RowOutcome(NamedTuple):
@@ -105,7 +105,7 @@ class RowOutcome(NamedTuple):
     """The columns that hold values and were not read."""
     signs: tuple[str, ...] = ()
     is_ordinary: bool = False
-    """Whether a sound file may consist mostly of rows that are dropped for this reason."""
+    """Whether it is normal for most rows of a valid file to be dropped for this reason."""
 
 
 Sealed = tuple[dict[str, NDArray[Any]], list[RowOutcome]]
@@ -121,7 +121,7 @@ def measure(example: Example, terms: int) -> tuple[int, ...]:
 
 @dataclass
 class Chunk:
-    """Consecutive rows on their way to disk. Row, example and remark numbers count from the chunk's start."""
+    """A buffer of consecutive rows to write. Row, example and `RowOutcome` numbers count from the chunk's start."""
 
     columns: dict[str, Column]
     parts: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
@@ -137,8 +137,8 @@ class Chunk:
             digest.update(tokens.ids.tobytes())
         self.parts["lengths"] += [len(tokens) for tokens in sequences]
         self.parts["cuts"] += [tokens.cut for tokens in sequences]
-        lacking: dict[str, Any] = {name: () for name, column in self.columns.items() if column.fill is not None}
-        for name, value in {**lacking, **example.values}.items():
+        optional_values: dict[str, Any] = {name: () for name, column in self.columns.items() if column.fill is not None}
+        for name, value in {**optional_values, **example.values}.items():
             numbers = np.asarray(value, self.columns.get(name, PLAIN_COLUMN).dtype).ravel()
             self.parts[f"values.{name}"].append(numbers)
             self.parts[f"sizes.{name}"].append(len(numbers))
@@ -151,7 +151,7 @@ class Chunk:
         return len(self.parts["examples"]) - 1
 
     def add_row(self, entry: Entry, remark: RowOutcome, contribution: Contribution, lost: int = 0) -> None:
-        """`lost` counts the row's targets that were cut or dropped for their length."""
+        """Adds a row. `lost` counts the row's targets that were truncated or dropped for their length."""
         data = entry.record.text.encode(errors="replace")
         example, sequences, is_cut, prompt, keys, named = contribution
         self.parts["keys"].append(np.array(keys, np.uint64))
@@ -164,7 +164,7 @@ class Chunk:
         self.remarks.append(remark)
 
     def add_images(self, files: dict[str, tuple[int, ...]]) -> None:
-        """For each location, the image's key, and its file's size and time of change."""
+        """Adds images. `files` maps each location to the image's key, file size and modification time."""
         for location, facts in files.items():
             path = location.encode(errors="replace")
             self.parts["images"].append((*facts, len(path)))
@@ -186,7 +186,7 @@ class Chunk:
 def write_store(
     folder: Path, chunks: Iterable[Sealed], value_columns: dict[str, Column], sources: Sequence[Source]
 ) -> None:
-    """Nothing is forced to the disk, as the checksums show any file that a power cut has left short."""
+    """Writes the chunks as a store. There is no fsync, as the checksums reveal any file that a power cut truncated."""
     with ExitStack() as stack:
         file_for = cache(lambda name: stack.enter_context((folder / name).open("wb")))
         meta, checksums = _write_columns(file_for, chunks, value_columns, sources)
@@ -206,7 +206,7 @@ def _write_columns(
     value_columns: dict[str, Column],
     sources: Sequence[Source],
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Gives what `meta.json` holds, and each column's checksum."""
+    """Writes each column's file. Returns the content of `meta.json`, and each column's checksum."""
     remarks = {RowOutcome(): 0}
     digests: dict[str, Any] = defaultdict(xxhash.xxh3_128)
     counts: dict[str, int] = defaultdict(int)
@@ -245,23 +245,23 @@ def is_whole(folder: Path) -> bool:
 
 
 def is_current(folder: Path) -> bool:
-    """Whether the folder holds a whole store, and no image has changed since that was made."""
+    """Whether the folder holds an intact store, and no image has changed since the store was written."""
     return is_whole(folder) and not ((folder / "images").exists() and not Store(folder).images.is_current)
 
 
 class Store:
-    """Prepared rows and their examples. Rows that make one example together are neighbours, wherever they stood."""
+    """Prepared rows and their examples. Rows that make one example are stored together, whatever the input order."""
 
     def __init__(self, folder: Path, held: tuple[dict[str, Any], dict[str, bytes]] | None = None) -> None:
-        """A store that is `held` in memory is given its `meta.json` and its columns, and reads no file."""
+        """Opens the folder. For an in-memory store, `held` gives `meta.json` and the columns, and no file is read."""
         self.folder = folder
         meta, buffers = held or (json.loads((folder / "meta.json").read_text()), {})
         self.digest: str = meta["digest"]
         """Identifies what a model would be fed, whatever file or code version it came from."""
         self.class_names: list[dict[str, list[str]]] = meta["class_names"]
-        """Those of each of its sources."""
+        """For each source, the class names of its label columns."""
         self._files = list(meta["counts"])
-        self.remarks = list(map(_remark, meta["remarks"]))
+        self.remarks = list(map(_outcome_from_json, meta["remarks"]))
         self._columns = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
         self._maps = {name: _mapped(folder / name) for name, count in meta["counts"].items() if count and not held}
         for name in meta["counts"]:
@@ -269,11 +269,11 @@ class Store:
         self._declared = {
             name: Column(u, d, tuple(shape), fill) for name, (u, d, shape, fill) in meta["columns"].items()
         }
-        self._unreleased = 0
+        self._reads_since_release = 0
         self.rows, self.examples = self._columns["rows"], self._columns["examples"]
         self.images = image_table.ImageTable(self._columns["images"], self._columns["image_paths"])
         self.keys: NDArray[np.uint64] | None = None if "openings" in self._files else self._columns["keys"]
-        """Those of all rows, end to end. Format 1 of prepared folders has none."""
+        """The hashes of all rows, concatenated. Format 1 of prepared folders has none."""
         self._sequence_bounds = bounds_of(self.examples["sequences"])
         self._token_bounds = bounds_of(self._columns["lengths"])
         self._prompt_bounds = bounds_of(self.examples["prompt_bytes"])
@@ -288,7 +288,7 @@ class Store:
         return Store, (self.folder,)
 
     def as_chunk(self, first_number: int, first_source: int) -> Sealed:
-        """All its rows, for a larger store in which their numbers and their sources' numbers begin with these."""
+        """All rows as one chunk of a larger store, with their row and source numbers offset by the arguments."""
         columns = {name: self._columns[name] for name in self._files}
         columns |= {name: columns[name].copy() for name in ("rows", "examples") if name in columns}
         columns["rows"]["number"] += first_number
@@ -315,11 +315,11 @@ class Store:
         return sequences, values, prompt.tobytes().decode()
 
     def values(self, name: str) -> NDArray[np.float32]:
-        """One value of all examples, end to end. One that the task does not give is NaN."""
+        """The named value of all examples, concatenated. It is all NaN if the task does not give that value."""
         return self._values[name][0] if name in self._values else np.full(len(self.examples), np.nan, np.float32)
 
     def tokens_on(self, prefix: NDArray[np.int32]) -> NDArray[np.int64]:
-        """For each example, how many of these ids all its sequences begin with."""
+        """For each example, how many tokens of `prefix` all its sequences begin with."""
         ids, starts, lengths = self._columns["ids"], self._token_bounds[:-1], self._columns["lengths"]
         counts, matching = np.zeros(len(starts), np.int64), np.arange(len(starts))
         for position, token in enumerate(prefix):
@@ -340,10 +340,10 @@ class Store:
         return Entry(int(row["number"]), int(row["source"]), record)
 
     def _release_now_and_then(self) -> None:
-        """Pages that have been read count as the process's memory until it lets go of them. The system keeps them."""
-        self._unreleased += 1
-        if self._unreleased >= _READS_BETWEEN_RELEASES and hasattr(mmap, "MADV_DONTNEED"):
-            self._unreleased = 0
+        """Periodically releases the mapped pages, which count as this process's memory. The OS keeps them cached."""
+        self._reads_since_release += 1
+        if self._reads_since_release >= _READS_BETWEEN_RELEASES and hasattr(mmap, "MADV_DONTNEED"):
+            self._reads_since_release = 0
             for mapped in self._maps.values():
                 mapped.madvise(mmap.MADV_DONTNEED)
 
@@ -352,8 +352,8 @@ class Store:
         return bounds_of(self.rows["bytes"])
 
 
-def _remark(parts: list[Any]) -> RowOutcome:
-    """Format 1 of prepared folders lacks the last field."""
+def _outcome_from_json(parts: list[Any]) -> RowOutcome:
+    """A `RowOutcome` from its JSON form. Format 1 of prepared folders lacks the last field."""
     fields: list[Any] = [tuple(part) if isinstance(part, list) else part for part in parts]
     return RowOutcome(*fields)
 

@@ -1,4 +1,4 @@
-"""Keeps the results of a long pass on disk as they come, so that memory stays flat and a stopped pass can go on."""
+"""Streams the results of a long pass to disk, so that memory stays flat and an interrupted pass can resume."""
 
 import json
 import os
@@ -26,7 +26,7 @@ class Journal:
     """
 
     def __init__(self, path: Path, key: str, examples: int) -> None:
-        """Takes over the results in an existing file, if that has the same key."""
+        """Opens the journal, and resumes from the results in an existing file if that file has the same key."""
         self._path, self._offsets = path, np.full(examples, -1, np.int64)
         self._file: IO[bytes] | None = None
         self._claim, self._is_named, self._synced = ExitStack(), False, time.monotonic()
@@ -38,10 +38,10 @@ class Journal:
 
     def add(self, results: list[Result]) -> None:
         lines = [(result["index"], json.dumps(result).encode() + b"\n") for result in results]
-        everyones = gathered(lines)
+        lines_by_rank = gathered(lines)
         with together(), explained(self._path):
             if file := self._file:
-                for index, line in (entry for from_rank in everyones for entry in from_rank):
+                for index, line in (entry for from_rank in lines_by_rank for entry in from_rank):
                     self._offsets[index] = file.tell()
                     file.write(line)
                 file.flush()

@@ -1,4 +1,4 @@
-"""What happened to each row of a split: whether it was used, cut or dropped, and what the log says of that."""
+"""Reports what happened to each row of a split: whether it was used, truncated or dropped, and why."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,14 +12,14 @@ from datamodules.text.truncation import LOST_REPLIES
 BAD_ROW, FILTERED, IN_EVALUATION, OVERLONG = "bad_row", "filtered", "also_in_evaluation", "overlong"
 DUPLICATE, EXCLUDED = "duplicate", "excluded"
 LATER_REASONS = (IN_EVALUATION, DUPLICATE)
-"""Why a row is dropped although it has an example. Prepared folders hold each one's place here, counted from 1."""
+"""Reasons to drop a row that has an example. Prepared folders store each reason's position here, counted from 1."""
 _ADVICE = {
     IN_EVALUATION: "Rows that overlap with val_data or test_data are not trained on, unless --data.overlap is allow."
 }
 
 
 class RowReport:
-    """Rows are given by their positions in the split's store."""
+    """What happened to each row of a split. Rows are identified by their positions in the split's store."""
 
     def __init__(
         self,
@@ -29,37 +29,37 @@ class RowReport:
         row_status: NDArray[np.int8],
         locate: Callable[[int], str],
     ) -> None:
-        """Where a row's `row_status` is above 0, it counts as dropped for that one of the `LATER_REASONS`."""
+        """A row whose `row_status` is n > 0 counts as dropped for the nth of the `LATER_REASONS`."""
         self._name, self._rows, self._locate = name, rows, locate
-        self._remarks = [*store.remarks, *(RowOutcome(why, advice=_ADVICE.get(why, "")) for why in LATER_REASONS)]
+        self._outcomes = [*store.remarks, *(RowOutcome(why, advice=_ADVICE.get(why, "")) for why in LATER_REASONS)]
         self._numbers = np.where(
             row_status > 0, len(store.remarks) - 1 + row_status.astype(np.int32), store.rows["remark"]
         )
         self.truncated = rows[(store.rows["is_cut"] & (row_status == 0))[rows]]
-        """The rows from which something was cut."""
+        """The rows that were truncated."""
         self.lost_targets = store.rows["lost"]
-        """For each row of the store, the targets that it lost to a length which the user did not choose."""
+        """For each row of the store, how many targets it lost to a length limit that the user did not choose."""
 
     def remark(self, row: int) -> RowOutcome:
-        return self._remarks[self._numbers[row]]
+        return self._outcomes[self._numbers[row]]
 
     def is_dropped_as(self, *reasons: str) -> NDArray[np.bool_]:
         """For each row of the store, whether it was dropped for one of these reasons. A used row has the reason ""."""
-        return np.array([remark.dropped in reasons for remark in self._remarks])[self._numbers]
+        return np.array([remark.dropped in reasons for remark in self._outcomes])[self._numbers]
 
     def is_ordinary_drop(self) -> NDArray[np.bool_]:
-        """For each row of the store, whether it was dropped for a reason that says nothing against its file."""
-        return np.array([remark.is_ordinary for remark in self._remarks])[self._numbers]
+        """For each row of the store, whether it was dropped for a reason that is normal in a valid file."""
+        return np.array([remark.is_ordinary for remark in self._outcomes])[self._numbers]
 
     def has_sign(self, sign: str) -> bool:
-        return any(sign in remark.signs for remark in self._remarks)
+        return any(sign in remark.signs for remark in self._outcomes)
 
     def signs(self, rows: NDArray[np.int64]) -> dict[str, tuple[int, int]]:
-        """For each sign that any of these rows has, how many have it, and the first of them."""
+        """For each sign (see `Row.signs`) in these rows: how many rows have it, and the first such row."""
         numbers, firsts, counts = np.unique(self._numbers[rows], return_index=True, return_counts=True)
         found: dict[str, tuple[int, int]] = {}
         for at in np.argsort(firsts):
-            for sign in self._remarks[numbers[at]].signs:
+            for sign in self._outcomes[numbers[at]].signs:
                 count, first = found.get(sign, (0, int(rows[firsts[at]])))
                 found[sign] = count + int(counts[at]), first
         return found
@@ -67,7 +67,7 @@ class RowReport:
     def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         """The dropped rows by their reason, and the used rows by what was noted about them."""
         dropped, noted = defaultdict(list), defaultdict(list)
-        is_shown = np.array([bool(remark.dropped or remark.notes) for remark in self._remarks])
+        is_shown = np.array([bool(remark.dropped or remark.notes) for remark in self._outcomes])
         for row in self._rows[is_shown[self._numbers[self._rows]]].tolist():
             remark = self.remark(row)
             if remark.dropped:
@@ -94,7 +94,7 @@ class RowReport:
 
     def advice(self) -> list[str]:
         """What the user could do about rows that were dropped, or that lost replies to truncation."""
-        counts = self._remark_counts()
+        counts = self._outcome_counts()
         lines = list(dict.fromkeys(remark.advice for remark in counts if remark.advice))
         notes = [(note, rows) for remark, rows in counts.items() for note in remark.notes]
         if lost := sum(int(note.split()[1]) * rows for note, rows in notes if note.startswith(f"{LOST_REPLIES} ")):
@@ -106,8 +106,8 @@ class RowReport:
 
     def unread_columns(self) -> list[str]:
         """The columns, and keys inside them, that hold a value in some used row and were not read there."""
-        return sorted({name for remark in self._remark_counts() for name in remark.unread})
+        return sorted({name for remark in self._outcome_counts() for name in remark.unread})
 
-    def _remark_counts(self) -> dict[RowOutcome, int]:
+    def _outcome_counts(self) -> dict[RowOutcome, int]:
         numbers, counts = np.unique(self._numbers[self._rows], return_counts=True)
-        return {self._remarks[number]: count for number, count in zip(numbers, counts.tolist(), strict=True)}
+        return {self._outcomes[number]: count for number, count in zip(numbers, counts.tolist(), strict=True)}

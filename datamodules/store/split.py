@@ -1,4 +1,4 @@
-"""One prepared split: its examples, the way back to their rows, and the values that models have added to them."""
+"""Defines a prepared split: its examples, the rows that they came from, and the values that models have added."""
 
 import re
 from bisect import bisect_left
@@ -23,33 +23,35 @@ RowKeys = tuple[NDArray[np.uint64], NDArray[np.int32]]
 
 
 class AddedColumn(NamedTuple):
+    """A value that was added to a split after preparation, such as a reference model's log-probs."""
+
     column: Column
     entries: NDArray[Any]
-    """Those of all the split's examples, end to end."""
+    """The entries of all the split's examples, concatenated."""
 
 
 class AddedColumns:
-    """Each takes the place of a cached value of the same name."""
+    """The columns that were added to a split after preparation. Each overrides a cached value of the same name."""
 
     def __init__(self, sizes: NDArray[Any]) -> None:
         self.by_program: dict[str, AddedColumn] = {}
-        """Those that the user's program has added. They stay for as long as the examples are the same."""
+        """The columns that the user's program has added. They stay for as long as the examples are the same."""
         self.by_run: dict[str, AddedColumn] = {}
-        """Those that belong to one model's run, and that the next run must not inherit."""
+        """The columns that belong to one model's run, and that the next run must not inherit."""
         self._sizes = sizes
         self._bounds: dict[Unit, NDArray[np.int64]] = {}
 
     def bounds(self, unit: Unit) -> NDArray[np.int64]:
-        """In a column with an entry for each `unit`, those of example `i` run from bound `i` to bound `i + 1`."""
+        """The offsets into a column with one entry per `unit`: example `i` runs from offset `i` to offset `i + 1`."""
         if unit not in self._bounds:
             sizes = self._sizes
             self._bounds[unit] = np.arange(len(sizes) + 1) if unit == "example" else bounds_of(sizes[f"{unit}s"])
         return self._bounds[unit]
 
     def take_over(self, earlier: list["AddedColumns"]) -> bool:
-        """Takes the program's columns from splits that were read before, if those have all of this one's examples."""
-        places = {own: (split, at) for split in earlier for at, own in enumerate(split.identities())}
-        found = [places.get(own) for own in self.identities()]
+        """Copies the `by_program` columns from earlier splits. Returns False if they lack an example of this split."""
+        places = {identity: (split, at) for split in earlier for at, identity in enumerate(split.identities())}
+        found = [places.get(identity) for identity in self.identities()]
         if not all(found):
             return False
         for name, (column, _) in earlier[0].by_program.items():
@@ -84,11 +86,13 @@ class HeldOut:
         return cls(key, np.packbits(train.row_status[np.argsort(train.numbers)] < 0).tobytes())
 
     def mask(self, train: "Split") -> NDArray[np.bool_]:
-        """For each row of the store, whether it is one of them."""
+        """For each row of the store, whether it is held out."""
         return np.unpackbits(np.frombuffer(self.rows, np.uint8), count=len(train.numbers))[train.numbers] > 0
 
 
 class StoredRow(NamedTuple):
+    """A row's link to the example that it gave."""
+
     number: int
     """The row's number in the input."""
     example: int
@@ -124,7 +128,7 @@ class Split:
         self.row_sources, self.row_prompts = store.rows["source"], store.rows["prompt"]
         """At each position, the number of the row's source, and a hash of its prompt that is 0 if that is unknown."""
         self.row_names, self.row_examples = store.rows["named"], store.rows["example"]
-        """The same for its value in the `holdout_by` column, and for its example's number in the store, or -1."""
+        """At each position, a hash of the row's `holdout_by` value, and its example's number in the store, or -1."""
         self._keys = keys or (None if store.keys is None else (store.keys, store.rows["keys"]))
         self.used_rows = np.flatnonzero(self._trained & (self.row_examples >= 0))
         """The positions of the rows that have an example here."""
@@ -143,10 +147,10 @@ class Split:
         self.named_subsets: dict[str, NDArray[np.int64]] = {}
         """The indices of the examples with each value of `metrics_by`."""
         self.subsets: dict[str, NDArray[np.int64]] = {}
-        """The examples that are evaluated, if they are divided: the same subsets, with any examples that the model was
-        trained on in a subset of their own."""
+        """The subsets that are evaluated, if any: `named_subsets`, with any examples that the model was trained on
+        moved to a separate subset."""
         self.uncounted = np.zeros(0, np.int64)
-        """The indices of the examples that do not count in the whole split's figures, as the model has seen them."""
+        """The indices of the examples that the whole split's metrics exclude, because the model has seen them."""
         self.is_left_out = False
         """Whether the model was trained on all examples before this run, which therefore evaluates none of them."""
         self.is_weighted = bool((self.sizes["weight"] != 1).any())
@@ -179,7 +183,7 @@ class Split:
         return self._keys
 
     def with_keys(self, make: Callable[["Split"], RowKeys]) -> "Split":
-        """The split with keys that are made for it, if its store has none."""
+        """This split if it has row hashes, or else a copy with the hashes that `make` computes."""
         return (
             self if self._keys else Split(self.name, self._store, self.sources, self.cache, self.row_status, make(self))
         )
@@ -188,22 +192,22 @@ class Split:
         return self._store.has_text(pattern)
 
     def keeping(self, kept: NDArray[np.bool_]) -> "Split":
-        """The split of those of the store's rows that are `kept`."""
-        return self._with(np.where(kept, self.row_status, -1))
+        """A split of only the rows that the mask `kept` selects."""
+        return self._with_row_status(np.where(kept, self.row_status, -1))
 
     def without(self, marked: NDArray[np.bool_], reason: str) -> "Split":
-        """The split less the examples of the `marked` rows of the store, which its account then has as dropped."""
-        return self._with(
+        """The split without the examples of the `marked` rows, which its `RowReport` then lists as dropped."""
+        return self._with_row_status(
             np.where(self.with_partners(marked) & self._trained, LATER_REASONS.index(reason) + 1, self.row_status)
         )
 
-    def _with(self, row_status: NDArray[Any]) -> "Split":
+    def _with_row_status(self, row_status: NDArray[Any]) -> "Split":
         split = Split(self.name, self._store, self.sources, self.cache, row_status.astype(np.int8), self._keys)
         split.images = self.images
         return split
 
     def with_partners(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The marked rows that have an example, and all rows that make one together with any of them."""
+        """The marked rows that have an example, and all other rows that contribute to the same examples."""
         return np.isin(self.row_examples, self.row_examples[marked]) & (self.row_examples >= 0)
 
     def examples_of(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -229,7 +233,7 @@ class Split:
         return self._store.values(name)[self._indices]
 
     def tokens_on(self, prefix: NDArray[np.int32]) -> NDArray[np.int64]:
-        """For each example, how many of these ids all its sequences begin with."""
+        """For each example, how many tokens of `prefix` all its sequences begin with."""
         return self._store.tokens_on(prefix)[self._indices]
 
     def position(self, number: int) -> int:

@@ -1,4 +1,4 @@
-"""The base of each task's dataset class."""
+"""Defines the base classes of the tasks' datasets."""
 
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
@@ -28,7 +28,7 @@ class TaskDataset(Dataset[Example]):
     sequence_values: ClassVar[tuple[str, ...]] = ()
     """The names of those `values` that have one number for each sequence. Batches align them with `last_index`."""
     value_columns: Mapping[str, Column] = MappingProxyType({})
-    """The same for values that need another dtype than float32, or several numbers in each entry."""
+    """A `Column` for each of the `values` that needs a dtype other than float32, or several numbers in each entry."""
     with_other_example: Callable[[Example, Example], Example] | None = None
     """A method that gives a training example's final form, from it and the next training example that has another
     prompt. It runs once validation rows have been held out."""
@@ -53,7 +53,7 @@ class TaskDataset(Dataset[Example]):
         return 1
 
     def check_examples(self) -> None:
-        """May raise `PacklightError` for what only the whole split shows. Its examples can be read by index now."""
+        """Checks the whole split, and may raise `PacklightError`. The examples can be read by index at this point."""
 
     def labels(self, example: Example) -> Iterable[str]:
         """The example's labels by name, from which `inspect` reports an imbalance."""
@@ -91,11 +91,11 @@ class TaskDataset(Dataset[Example]):
         return answer
 
     def row_result(self, row: Row, example: Example, sequences: range, result: dict[str, Any]) -> dict[str, Any]:
-        """What the line of a row gets of its example's predicted `result`. The row gave these of the `sequences`."""
+        """The part of an example's predicted `result` that goes in a row's output line. `sequences` are the row's."""
         return result
 
     def row_results(self, row: Row, results: list[dict[str, Any]]) -> dict[str, Any]:
-        """The line of a row that gave several examples. By default it has a list for each result."""
+        """The output line of a row that gave several examples. By default it has a list for each result."""
         return {name: [result[name] for result in results] for name in results[0]}
 
     def source_row(self, row: int) -> Row:
@@ -110,10 +110,10 @@ class TaskDataset(Dataset[Example]):
 
 
 class MultiRowDataset(TaskDataset):
-    """The base for a task that makes one example of several rows, wherever they stand in the split's sources.
+    """The base for a task that makes one example of several rows, wherever they are in the split's sources.
 
-    A subclass writes `group_key`, `read_member` and `combine`. A row that `read_member` turns down is left out by
-    itself, whereas `combine` turns down all of a group's rows.
+    A subclass writes `group_key`, `read_member` and `combine`. If `read_member` rejects a row, only that row is
+    dropped. If `combine` rejects a group, all of its rows are dropped.
     """
 
     superseded_fields: ClassVar[tuple[str, ...]] = ()
@@ -121,7 +121,7 @@ class MultiRowDataset(TaskDataset):
     each object in the list `a`."""
 
     def group_key(self, row: Row) -> str | None:
-        """Rows with the same key are a group. A row whose key is None is a group by itself."""
+        """The key that the rows of one group share. A row whose key is None is a group by itself."""
         raise NotImplementedError
 
     def check_group_size(self, row: Row, rows: int) -> None:
@@ -136,7 +136,7 @@ class MultiRowDataset(TaskDataset):
         raise NotImplementedError
 
     def member_prompt(self, member: Any) -> str | None:
-        """A row's own prompt, if those of a group may differ. A hold-out then keeps each with its conversation."""
+        """A member's prompt, if prompts differ within a group. The holdout then keeps each with its conversation."""
         return None
 
     def examples(self, row: Row) -> list[Example]:

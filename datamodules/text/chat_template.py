@@ -56,7 +56,7 @@ _USUAL_OPENINGS = (
 )
 _MEMO_MESSAGES = 1024
 _HIDDEN = "\ufdd4"
-"""Put inside a mark that a reply quotes, this noncharacter keeps the template from acting on the mark."""
+"""A noncharacter that is put inside a tag that a reply quotes, so that the template does not act on the tag."""
 _U1, _A1, _U2, _A2, _OTHER = "QZXuserone", "QZXreplyone", "QZXusertwo", "QZXreplytwo", "QZXother"
 _CALL = ToolCall("f", {"x": _A2}, "call00001")
 
@@ -74,7 +74,7 @@ def tokenizer_templates(codec: SpanTokenizer) -> tuple[str, str]:
 
 
 class Renderer:
-    """Gives messages to a template, and knows from probing it how a turn ends and what it can print."""
+    """Renders messages with a chat template, which it probes to learn how a turn ends and what can be printed."""
 
     def __init__(
         self,
@@ -101,9 +101,9 @@ class Renderer:
         self._format = ReasoningFormat(reads_own_marks=False)
         self._known_marks = re.compile("|".join(map(re.escape, sorted({*_MARKER.findall(source), *_THINK_TAGS, "<|"}))))
         self._given: dict[int, tuple[Message, MessageDict]] = {}
-        """Recent messages by their `id`, with what the template gets of each. A turn is rendered many times."""
+        """A cache from a recent message's `id` to its dict for the template. A turn is rendered many times."""
         self._no_tools: Tools = [] if needs_tools else None
-        """A template that is made for tools may loop over them without asking whether there are any."""
+        """The value for no tools. A tool-use template may loop over `tools` without checking for None."""
         try:
             self._probe(codec, conventions.adds_stop_token)
             if conventions.translates_reasoning:
@@ -115,7 +115,7 @@ class Renderer:
             ) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        """In a copy, the messages have other ids."""
+        """Drops the message cache, because the messages of a copy have other `id`s."""
         return vars(self) | {"_given": {}}
 
     def render(self, messages: list[Message], tools: Tools = None, generate: bool = False) -> str:
@@ -127,15 +127,15 @@ class Renderer:
                 turns, begun = turns[:-1], self._with_real_tags(turns[-1].text)
         if len(memo := self._given) > _MEMO_MESSAGES:
             memo.clear()
-        dicts = [(memo.get(id(m)) or memo.setdefault(id(m), (m, self._as_given(m))))[1] for m in turns]
+        dicts = [(memo.get(id(m)) or memo.setdefault(id(m), (m, self._as_template_dict(m))))[1] for m in turns]
         if self._wants_parts:
             dicts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in dicts]
-        keys = self._give_images(turns, dicts) if self.images else []
+        keys = self._add_image_parts(turns, dicts) if self.images else []
         given = {"messages": dicts, "tools": tools or self._no_tools}
         try:
             text = _compiled(self.source).render(variables, **given, add_generation_prompt=generate)
         except Exception as error:  # A template is a program, and fails as one.
-            if not generate and len(messages) > 1 and _is_silent(messages[-1]):  # A model may stop at once.
+            if not generate and len(messages) > 1 and _is_empty_reply(messages[-1]):  # A model may stop at once.
                 return self.render(messages[:-1], tools, generate=True) + self.stop
             raise BadRow("", f"the chat template refuses this conversation ({first_line(error)}).") from None
         text = with_calls_as_written(text.replace(_HIDDEN, "") if _HIDDEN in text else text)
@@ -143,7 +143,7 @@ class Renderer:
         return text if begun is None else text + self._as_begun(self._format.less_opening(text, begun))
 
     def with_images_spelled(self, text: str) -> str:
-        """For a task that lays out its own text: each image as the template prints it in the middle of a turn."""
+        """The text with each image as the template prints it mid-turn, for a task that formats text itself."""
 
         def spelled(marker: re.Match[str]) -> str:
             assert self.images is not None
@@ -152,7 +152,7 @@ class Renderer:
 
         return MARKER.sub(spelled, text) if MARK in text and self.images else text
 
-    def _give_images(self, turns: list[Message], dicts: list[MessageDict]) -> list[int]:
+    def _add_image_parts(self, turns: list[Message], dicts: list[MessageDict]) -> list[int]:
         """Makes the content of each turn that has images a list of parts, and gives the images' keys in order."""
         keys: list[int] = []
         for at, message in enumerate(turns):
@@ -168,7 +168,7 @@ class Renderer:
         return keys
 
     def with_reasoning_parsed(self, messages: list[Message]) -> list[Message]:
-        """Makes a part of any reasoning in the replies' text. A reply that goes on from its prompt stays as it is."""
+        """Moves reasoning in the replies' text to a `Reasoning` part. A reply that continues a prefill is unchanged."""
         cue = self.cue
         if variables := messages and messages[0].template_kwargs:  # They may switch thinking on or off.
             cue = self.render([turn("user", _U1, template_kwargs=variables)], generate=True)
@@ -187,27 +187,27 @@ class Renderer:
         is_opened = any(start.startswith(self._openings) for start in (text, text[first.end() :].lstrip()))
         return is_opened and _MARKER.search(text, first.end()) is not None
 
-    def _as_given(self, message: Message) -> MessageDict:
-        """The last step: a message as templates expect it. They must not act on marks that a reply only quotes."""
+    def _as_template_dict(self, message: Message) -> MessageDict:
+        """A message as the dict that templates expect, with any tags that a reply only quotes hidden from them."""
         given = message.as_dict()
         if message.role == "assistant":
-            given["content"] = self._hidden(given["content"])
+            given["content"] = self._with_tags_hidden(given["content"])
             if (reasoning := message.reasoning) is not None:
                 del given["reasoning_content"], given["thinking"]
-                thought = self._hidden(reasoning.text)
+                thought = self._with_tags_hidden(reasoning.text)
                 if self._format.is_given_inline(reasoning):
                     given["content"] = reasoning.opening + thought + reasoning.closing + given["content"]
                 elif thought:
                     given["reasoning_content"] = given["thinking"] = thought
         return given
 
-    def _hidden(self, text: str) -> str:
+    def _with_tags_hidden(self, text: str) -> str:
         if "<" not in text and "[" not in text:
             return text
         return self._known_marks.sub(lambda mark: mark[0][0] + _HIDDEN + mark[0][1:], text)
 
     def _with_replies_joined(self, messages: list[Message]) -> list[Message]:
-        """Makes one turn of the start of a reply that ends a prompt, and the reply that goes on from it."""
+        """Merges a prefill, which is the start of a reply at the end of a prompt, with the reply that continues it."""
         joined: list[Message] = []
         for message in messages:
             if joined and joined[-1].continued and message.role == "assistant":
@@ -218,7 +218,7 @@ class Renderer:
         return joined
 
     def _with_real_tags(self, text: str) -> str:
-        """Some tokenizers count the tags of a reply's `<think>` block as control tokens, which have been escaped."""
+        """Unescapes the tags of a reply's `<think>` block, which some tokenizers count as control tokens."""
         opening, closing = map(self._codec.escape, _THINK_TAGS)
         if text.lstrip().startswith(opening) or THINK.is_opened_by(self.cue):
             text = re.sub(rf"^(\s*){re.escape(opening)}", r"\1<think>", text).replace(closing, "</think>", 1)
@@ -228,7 +228,7 @@ class Renderer:
         """The start of a reply as it follows the generation prompt."""
         return self._gap * (not text[:1].isspace()) + text
 
-    def _shows(self, messages: list[Message], words: list[str], tools: Tools = None) -> bool:
+    def _prints_words(self, messages: list[Message], words: list[str], tools: Tools = None) -> bool:
         try:
             text = self.render(messages, tools)
         except BadRow:
@@ -238,8 +238,8 @@ class Renderer:
     def _probe(self, codec: SpanTokenizer, adds_stop: bool) -> None:
         """Renders a few made-up conversations to learn how a turn ends, and which roles the template prints."""
         dialogue = DIALOGUE
-        self._wants_parts = not self._shows(dialogue[:2], [_U1, _A1])
-        if self._wants_parts and not self._shows(dialogue[:2], [_U1, _A1]):
+        self._wants_parts = not self._prints_words(dialogue[:2], [_U1, _A1])
+        if self._wants_parts and not self._prints_words(dialogue[:2], [_U1, _A1]):
             self._wants_parts = False
             self.render(dialogue[:2])
             raise BadRow("", "it does not print the messages.")
@@ -278,17 +278,17 @@ class Renderer:
         self._openings = (*_USUAL_OPENINGS, *[header] * bool(_MARKER.match(header)))
         self._gap = " " * self.render(dialogue[:2]).rpartition(_U1)[2].startswith(f"{self.cue} ")
 
-        self.has_system = self._shows([turn("system", _OTHER), *dialogue[:2]], [_OTHER])
+        self.has_system = self._prints_words([turn("system", _OTHER), *dialogue[:2]], [_OTHER])
         result = turn("tool", _U2, call_id=_CALL.id, name=_CALL.name)
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        self.has_tools = self._shows(
+        self.has_tools = self._prints_words(
             [dialogue[0], turn("assistant", calls=[_CALL]), result, dialogue[1]],
             [_OTHER, _A2, _U2],
             [{"type": "function", "function": {"name": "f", "description": _OTHER, "parameters": parameters}}],
         )
 
     def _probe_reasoning(self) -> ReasoningFormat:
-        """Gives the template a reply with reasoning. Some templates print reasoning only beside a call."""
+        """Learns how the template prints a reply's reasoning. Some templates print it only beside a tool call."""
 
         def printed(reply: Message) -> str:
             with suppress(BadRow):
@@ -310,7 +310,7 @@ class Renderer:
 
 @lru_cache
 def _compiled(source: str) -> Any:
-    """The sandbox is asked once for each type and attribute, and not at all for a message's keys or a loop's place."""
+    """Compiles a template. Sandbox checks are cached by type and attribute, or skipped for dict keys and loop state."""
     template = _compile_jinja_template(source)
     is_safe, verdicts = partial(type(template.environment).is_safe_attribute, template.environment), dict[Any, bool]()
 
@@ -331,5 +331,5 @@ def _compiled(source: str) -> Any:
     return template
 
 
-def _is_silent(message: Message) -> bool:
+def _is_empty_reply(message: Message) -> bool:
     return message.role == "assistant" and len(message.parts) == 1 and not message.text.strip()

@@ -1,4 +1,4 @@
-"""A model's processor for images. It says which tokens an image becomes, and gives its pixels to a batch."""
+"""Wraps a model's image processor, which says which tokens an image becomes and gives its pixels to a batch."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,11 +17,11 @@ from packlight.batches import pixel_inputs
 from packlight.errors import PacklightError
 
 FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-"""Those in which transformers keeps a processor's settings."""
+"""The files in which transformers keeps a processor's settings."""
 
 
 class ImageProcessor:
-    """The processor itself is loaded only once a row has an image."""
+    """Turns images into tokens and pixels. The transformers processor is loaded only once a row has an image."""
 
     def __init__(self, source: ModelFiles, config: Any, max_pixels: int | None) -> None:
         self.source, self._config, self._max_pixels = source, config, max_pixels
@@ -32,14 +32,14 @@ class ImageProcessor:
 
     @classmethod
     def of(cls, source: ModelFiles, config: Any, max_pixels: int | None) -> "ImageProcessor | None":
-        """None if the model takes no images."""
+        """The model's `ImageProcessor`, or None if the model takes no images."""
         if getattr(config, "image_token_id", None) is None or type(config) not in transformers.PROCESSOR_MAPPING:
             return None
-        owner = next((own for own in (source, source.base) if any(map(own.file, FILES[:2]))), None)
+        owner = next((files for files in (source, source.base) if any(map(files.file, FILES[:2]))), None)
         return cls(owner, config, max_pixels) if owner else None
 
     def __getstate__(self) -> dict[str, Any]:
-        """The processor's class is made at run time, so a copy loads its own."""
+        """Drops the processor, whose class is made at run time and cannot be pickled. A copy loads it again."""
         return {name: value for name, value in vars(self).items() if name != "_processor"}
 
     @property
@@ -71,7 +71,7 @@ class ImageProcessor:
             )
             at = ids.index(self.placeholder_id)
             self._tokens[size] = tuple(
-                tokenizer.decode(own, clean_up_tokenization_spaces=False) for own in (ids[:at], ids[at:])
+                tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in (ids[:at], ids[at:])
             )
         return f"{MARK}{key:x}{MARK}".join(self._tokens[size])
 
@@ -89,7 +89,7 @@ class ImageProcessor:
         return pixel_inputs(self._processed(images))
 
     def _size_of(self, key: int) -> tuple[int, int]:
-        """Decoding the whole image now shows any damage before a run begins."""
+        """The image's size after scaling. The whole image is decoded, so that damage shows before a run begins."""
         if key not in self._sizes:
             if (location := image_files.location_of(key)) is None:
                 raise BadRow("images", "the row has a place for an image outside its prompt, or no image for it.")
@@ -120,7 +120,7 @@ class ImageProcessor:
 
     @cached_property
     def _processor(self) -> Any:
-        """It is loaded without any part for video, which would need torchvision."""
+        """The transformers processor, loaded without its video part, which would need torchvision."""
         whole: Any = transformers.PROCESSOR_MAPPING[type(self._config)]
         parts = [name for name in whole.get_attributes() if name != "video_processor"]
         cls: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})

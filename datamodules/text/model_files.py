@@ -1,4 +1,4 @@
-"""Says where a model's files are: in a folder or at one commit of the hub, and under which base if it is an adapter."""
+"""Locates a model's files, in a folder or at one commit of the hub, and finds an adapter's base model."""
 
 import json
 from collections.abc import Iterator
@@ -19,11 +19,13 @@ LOG_IN = "For a gated or private model, log in with `hf auth login`."
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The files of a model or an adapter. `name` is a folder or a hub id."""
+
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
     commits: dict[str, str] = field(default_factory=dict, compare=False)
-    """The commit of each hub model that a run has used. It is filled here, and an entry counts before `revision`."""
+    """The commit of each hub model that a run has used. `commit` fills it in, and an entry overrides `revision`."""
 
     @property
     def is_folder(self) -> bool:
@@ -46,12 +48,12 @@ class ModelFiles:
 
     @cached_property
     def adapter_config(self) -> dict[str, Any]:
-        """PEFT's description of the adapter. It is empty for a whole model."""
+        """The adapter's PEFT config. It is empty for a full model."""
         return self.read_json(ADAPTER_CONFIG)
 
     @cached_property
     def base(self) -> "ModelFiles":
-        """The whole model: this one, or the one that the adapter was trained on."""
+        """The full model: this one, or the base model that the adapter was trained on."""
         if not self.adapter_config:
             return self
         name = self.adapter_config.get("base_model_name_or_path") or ""
@@ -75,7 +77,11 @@ class ModelFiles:
 
     def not_loaded(self, problem: str, error: BaseException) -> PacklightError:
         configs = (self.read_json(name) for name in ("config.json", "tokenizer_config.json"))
-        if isinstance(error, ValueError) and not self.trust_remote_code and any("auto_map" in own for own in configs):
+        if (
+            isinstance(error, ValueError)
+            and not self.trust_remote_code
+            and any("auto_map" in config for config in configs)
+        ):
             return PacklightError(
                 f"{self.name} comes with code of its own. If you trust that, give the model as --data.model_name "
                 "with --data.trust_remote_code true. Give the flag in every command, as no checkpoint switches it on."

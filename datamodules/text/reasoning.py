@@ -1,7 +1,7 @@
-"""Knows the marks in which a model writes its reasoning, and finds reasoning that stands in a reply's text.
+"""Describes the tags around a model's reasoning, and finds reasoning inside a reply's text.
 
-A reply's text holds reasoning only if it begins with `<think>` or the template's own mark, or if the generation prompt
-has opened the block. Anywhere else, such a mark is text.
+A reply's text holds reasoning only if it begins with `<think>` or the template's opening tag, or if the generation
+prompt has opened the block. Anywhere else, such a tag is plain text.
 """
 
 import re
@@ -13,7 +13,7 @@ from datamodules.formats.typed_messages import Message, Reasoning
 
 
 class Marks(NamedTuple):
-    """What stands before and after reasoning, with the white space that goes with it."""
+    """The tags before and after reasoning, with the white space that goes with them."""
 
     opening: str
     closing: str
@@ -26,19 +26,19 @@ class Marks(NamedTuple):
 
 
 THINK = Marks("<think>\n", "\n</think>\n\n")
-"""The marks of most data sets, and of every template that has none of its own."""
+"""The reasoning tags of most data sets, and of every template that has none of its own."""
 _AROUND = re.compile(r"(\s*)(.*\S|)(\s*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """What a template has shown of itself when it was given reasoning."""
+    """How a chat template takes and prints reasoning, as found by probing it."""
 
     marks: Marks = THINK
     takes_inline: bool = True
-    """Whether it may be given a `<think>` block as text. Otherwise it needs reasoning in a field."""
+    """Whether the template accepts a `<think>` block in a reply's text. Otherwise it needs reasoning in a field."""
     reads_own_marks: bool = True
-    """Whether a reply that begins with the template's own mark holds reasoning."""
+    """Whether a reply that begins with the template's opening tag holds reasoning."""
 
     def parsed(self, reply: Message, is_opened: bool) -> Message:
         """The reply with any reasoning in its text as a part. `is_opened` says that the prompt has opened the block."""
@@ -74,7 +74,7 @@ class ReasoningFormat:
         return self.takes_inline and is_in_think_tags
 
     def less_opening(self, prompt: str, text: str) -> str:
-        """The start of a reply, without its opening mark if the generation prompt ends in that."""
+        """The start of a reply, without its opening tag if the generation prompt ends in that tag."""
         opening = self.marks.opening.strip()
         is_repeated = self.marks.is_opened_by(prompt) and text.lstrip().startswith(opening)
         return text.lstrip().removeprefix(opening).lstrip("\n") if is_repeated else text
@@ -88,7 +88,7 @@ class ReasoningFormat:
 
 
 def is_begun_by_prompt(reasoning: Reasoning) -> bool:
-    """Whether only a closing mark set the reasoning apart. The reply is then trained exactly as it was written."""
+    """Whether only a closing tag set the reasoning apart. The reply is then trained exactly as it was written."""
     return bool(reasoning.closing) and not reasoning.opening.strip()
 
 

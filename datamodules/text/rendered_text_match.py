@@ -1,4 +1,4 @@
-"""Says whether a template's output holds what a message says, although the template may trim, quote or escape it."""
+"""Checks that a template's output contains a message's content, although the template may trim, quote or escape it."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def leaves(value: Any, with_keys: bool) -> Iterator[str]:
 
 
 def lacks(text: str, said: str) -> bool:
-    """Whether a statement is missing from the text. One that is not there as it is counts if all its words are."""
+    """Whether `said` is missing from the text. It counts as present if all its words are, even if not verbatim."""
     if said in text:
         return False
     words, text = {*_WORD.findall(said.lower())}, text.lower()

@@ -1,6 +1,6 @@
 """Finds out where an unmodified chat template puts each reply.
 
-That is learned by rendering. Replies are never searched for, because many templates trim or rewrite them.
+Positions are found by comparing renderings, never by searching for a reply: many templates trim or rewrite them.
 """
 
 import re
@@ -33,7 +33,7 @@ class Rendered(NamedTuple):
 
 
 def is_open(reply: Message) -> bool:
-    """Whether a reply gets no end of turn. One that is empty keeps it, as it would have no target otherwise."""
+    """Whether a reply gets no end-of-turn token. An empty reply keeps it, as it would have no target otherwise."""
     return reply.unfinished and bool(reply.text or reply.reasoning) and not reply.calls
 
 
@@ -63,7 +63,7 @@ class Template(Renderer):
         return rendered
 
     def conversation(self, messages: list[Message], trained: list[int], tools: Tools) -> list[Rendered]:
-        """The fewest texts in which each trained turn stands in the context that it would be generated in."""
+        """The fewest texts in which each trained turn has the context that it would be generated in."""
         if len(trained) > 3 * _SEGMENT_REPLIES:
             with suppress(BadRow):
                 if whole := self._in_segments(messages[: trained[-1] + 1], trained, tools):
@@ -71,7 +71,7 @@ class Template(Renderer):
         return self._turn_by_turn(messages, trained, tools)
 
     def contents(self, messages: list[Message], tools: Tools, text: str, generate: bool) -> list[Span]:
-        """Where the messages' own text lies in their rendering; the rest is the template's frame."""
+        """The character spans of the messages' content in `text`. The rest of `text` is the template's markup."""
 
         def marked(part: Any) -> Any:
             """Puts the marks inside any white space, because templates trim that."""
@@ -93,7 +93,7 @@ class Template(Renderer):
     def _in_segments(self, messages: list[Message], trained: list[int], tools: Tools) -> Rendered | None:
         """Finds the replies of a long conversation in linear time, or gives None if the template rewrites history.
 
-        Each few turns are rendered behind the first exchange alone, and must be the next piece of the whole text.
+        Each segment of a few turns is rendered after the first exchange only, and must match the whole text there.
         """
         first, *later = [at for at, m in enumerate(messages) if m.role == "assistant" and not m.continued]
         (whole,), (head,) = (self.replies(messages[:at], [messages[at]], tools) for at in (len(messages) - 1, first))
@@ -157,7 +157,7 @@ class Template(Renderer):
         return 0
 
     def _with_reasoning_written(self, prompt: str | None, history: list[Message], reply: Message, tools: Tools) -> str:
-        """For a template that leaves a reply's reasoning out: the text as a model would write it after the prompt."""
+        """The text as a model would write it after the prompt, for a template that leaves a reply's reasoning out."""
         if prompt is None or self._format.marks.is_closed_by(prompt):
             raise BadRow(
                 "",
@@ -197,7 +197,11 @@ class Template(Renderer):
         shared = head if text.startswith(head) else OPEN_MARKER.sub("", commonprefix([head, text]))
         said = history[-1].text.strip() if history else ""
         if not found or (len(shared) < len(head) and lacks(shared[-2 * len(said) - _FRAME_CHARS :], said)):
-            raise BadRow("", "the chat template rewrites the history around this reply, so it cannot be located.")
+            raise BadRow(
+                "",
+                "the chat template rewrites the history around this reply, so it cannot be located. Give "
+                "another template with --data.chat_template FILE.",
+            )
         return len(shared)
 
     def _check_complete(self, reply: Message, target: str) -> None:

@@ -1,4 +1,4 @@
-"""Lets the ids that a sampler drew take the place of an answer's text, if they are still the ids of that text."""
+"""Trains on the token ids that a sampler drew instead of re-tokenizing an answer, if the ids still match its text."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from datamodules.text.truncation import fit_replies
 GAVE_WAY, HAS_SAMPLES = "sampled_ids_differ_from_text", "has sampled ids"
 NO_STOP, OTHER_FRAME = "sampled_ids_without_stop_token", "prompt_ids_framed_otherwise"
 _FRAME_CHARS = 8
-_MARK = re.compile(r"\s*(\S*[^\w\s.!?])?\s*|\n*\S+")
+_STOP_STRING = re.compile(r"\s*(\S*[^\w\s.!?])?\s*|\n*\S+")
 
 
 class SampledText(str):
@@ -31,20 +31,22 @@ class SampledText(str):
     prompt: Prompt
     prompt_ids: Ids
     sample: Sample | None
-    """None if the ids have given way to the text."""
+    """The sample, or None if its ids do not match the text, which is then tokenized instead."""
     temperature: float
 
 
 @dataclass(slots=True)
 class SampledTokens(Tokens):
+    """A sequence with the log-probs and the temperature at which its reply was sampled."""
+
     logprobs: NDArray[np.float32] | None = None
-    """The sampler's, for each target."""
+    """The sampler's log-prob of each target."""
     temperature: float = 1.0
 
 
 @dataclass
 class SampledIdMatcher:
-    """Compares a row's ids with its text."""
+    """Matches a row's sampled token ids to the text of its prompt and replies."""
 
     codec: SpanTokenizer
     encode_prompt: Callable[..., Tokens]
@@ -105,7 +107,7 @@ class SampledIdMatcher:
         ]
 
     def _unpadded_prompt(self, row: Row) -> Ids | None:
-        """Pad tokens before a prompt are padding even without a mask. One stays if that token is also BOS."""
+        """The row's prompt ids without left padding, even if it has no mask. One pad token stays if it is also BOS."""
         ids, pad = read_prompt_ids(row), self.codec.pad_id
         if ids is None or not len(ids) or is_from_generate(row):
             return ids
@@ -118,7 +120,7 @@ class SampledIdMatcher:
                 raise unknown_reason("stop_reason", stop.at)
 
     def _unpadded(self, row: Row, sample: Sample) -> Sample:
-        """Samplers fill short answers with pad tokens. `generate` does not, but may draw one."""
+        """The sample without the pad tokens that fill a short answer. `generate` does not pad, but may draw a pad."""
         ids, codec = sample.ids, self.codec
         end = int(np.flatnonzero(~np.isin(ids, [codec.pad_id, codec.eos_id])).max(initial=-1)) + 1
         end += int(end < len(ids) and ids[end] == codec.eos_id)
@@ -135,14 +137,14 @@ class SampledIdMatcher:
             )
 
     def _find(self, reply: Any, samples: list[Sample], at: int) -> Sample | None:
-        """The answers may have been sorted or filtered since they were sampled, so every sample is tried."""
+        """The sample that matches a reply, if any. All are tried, as answers may have been sorted or filtered since."""
         if isinstance(reply, list):
             return None
         (message,) = as_turns(reply, "assistant")
         text, thought = message.text, message.reasoning.text if message.reasoning else ""
         for sample in (*samples[at:], *samples[:at]):
             for form in self._texts(sample):
-                if message.calls:  # Each model has its own way to write them.
+                if message.calls:  # Each model writes tool calls differently.
                     is_same = not any(lacks(form, said) for said in (thought.strip(), *statements(message)))
                 else:
                     is_same = (
@@ -154,17 +156,17 @@ class SampledIdMatcher:
         return samples[at] if is_in_place else None
 
     def _has_unnamed_stop(self, sample: Sample, text: str) -> bool:
-        """An answer that has finished without a stop token has met a stop string, which is what follows its text.
+        """Whether the sample is `text` plus a stop string, as when an answer finished without a stop token.
 
-        That is one mark, such as `</answer>`, `User:` or `END`. Any other rest is text that has been removed since.
+        A stop string is one marker, such as `</answer>`, `User:` or `END`. Anything else is text removed since.
         """
         stop, ids = sample.stop, sample.ids
         if stop.at or not stop.has_finished or not len(ids) or ids[-1] in self.codec.possible_stops:
             return False
-        return any(form.startswith(text) and _MARK.fullmatch(form, len(text)) for form in self._texts(sample))
+        return any(form.startswith(text) and _STOP_STRING.fullmatch(form, len(text)) for form in self._texts(sample))
 
     def _texts(self, sample: Sample) -> Iterator[str]:
-        """The ways in which samplers write these ids as text. It may end before a stop string, or right after it."""
+        """Each text that a sampler might write for these ids. A text may end before a stop string, or right after."""
         ids, stop = sample.ids, sample.stop.at
         if ids.max(initial=0) >= self.codec.vocabulary_size:
             return
@@ -177,37 +179,39 @@ class SampledIdMatcher:
                         yield from (text[:start], text[: start + len(stop)])
 
     def _is_prompt(self, row: Row, ids: Ids, prompt: Prompt) -> bool:
-        """A sampler may frame the prompt in its own way, as with today's date, so only the turns' text must agree."""
+        """Whether the ids encode the prompt. Only the turns' text must agree: markup, such as the date, may differ."""
         if ids.max(initial=0) >= self.codec.vocabulary_size:
             return False
-        theirs = self.codec.decode(ids)
+        sampler_text = self.codec.decode(ids)
         was_cut = row.has_column("row") and (row.peek_cell("truncated") or row.peek_cell("input_truncated"))
-        if theirs == prompt.content:
+        if sampler_text == prompt.content:
             return True
-        own = self.encode_prompt(prompt.content, prompt.tools).ids
-        if np.array_equal(own, ids):
+        encoded_ids = self.encode_prompt(prompt.content, prompt.tools).ids
+        if np.array_equal(encoded_ids, ids):
             return True
-        ours = self.codec.decode(own)
+        our_text = self.codec.decode(encoded_ids)
         if was_cut:  # `generate` has cut it to another max_length than this run has.
-            return _is_within(*sorted((ids.tolist(), own.tolist()), key=len))
+            return _is_subsequence(*sorted((ids.tolist(), encoded_ids.tolist()), key=len))
         turns = as_turns(as_typed(prompt.content), "user")
-        last, cue = turns[-1].text.strip(), ours.rpartition(turns[-1].text.strip() or ours)[2]
-        if is_from_generate(row) and cue and last + cue in theirs and not theirs.startswith(ours):
+        last, cue = turns[-1].text.strip(), our_text.rpartition(turns[-1].text.strip() or our_text)[2]
+        if is_from_generate(row) and cue and last + cue in sampler_text and not sampler_text.startswith(our_text):
             return False  # It has this template, and its `prompt` had every turn, so one has been taken out since.
         for turn in turns:
-            before, text, after = ours.rpartition(turn.text.strip() or ours)
+            before, text, after = our_text.rpartition(turn.text.strip() or our_text)
             # Where both have the same frame, the text must fill it, or a shortened prompt would pass.
-            left, right = (frame * (frame in theirs) for frame in (before[-_FRAME_CHARS:], after[:_FRAME_CHARS]))
-            if text and text != ours and left + text + right not in theirs:
+            left, right = (frame * (frame in sampler_text) for frame in (before[-_FRAME_CHARS:], after[:_FRAME_CHARS]))
+            if text and text != our_text and left + text + right not in sampler_text:
                 return False
-        if ours.strip() == str(prompt.content).strip() != theirs.strip():  # With no template, there is no frame.
+        if (
+            our_text.strip() == str(prompt.content).strip() != sampler_text.strip()
+        ):  # With no template, there is no frame.
             return False
         row.note(OTHER_FRAME)
         return True
 
 
-def _is_within(shorter: list[int], longer: list[int]) -> bool:
-    """Whether leaving out some of the longer list gives the shorter one."""
+def _is_subsequence(shorter: list[int], longer: list[int]) -> bool:
+    """Whether the shorter list is a subsequence of the longer one."""
     rest = iter(longer)
     return all(token in rest for token in shorter)
 
@@ -243,7 +247,7 @@ def encode_replies(
         drawn.items(), whole, whole and fit_replies(whole, opening, max_length), strict=True
     ):
         found[at] = tokens
-        if tokens.supervised.argmax() == before.supervised.argmax():  # Behind a cut prompt, they would not hold.
+        if tokens.supervised.argmax() == before.supervised.argmax():  # Log-probs do not hold if the prompt is cut.
             logprobs[at] = sample.logprobs[sample.is_drawn][: tokens.supervised.sum()]
     return [
         found[at]

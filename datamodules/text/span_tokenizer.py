@@ -25,11 +25,11 @@ Span = tuple[int, int]
 # Two Unicode noncharacters. Put inside a control token's spelling, they keep the tokenizer from matching that token.
 # A normalizer then removes them, so the spelling is encoded as ordinary text.
 _ESCAPE = "\ufdd0\ufdd1"
-_MEMO_CHARS = 10_000  # The memo of recent pieces is kept small enough to stay in the processor's cache.
+_MEMO_CHARS = 10_000  # The cache of recent pieces is kept small enough to stay in the processor's cache.
 
 
 class Encoded:
-    """A text's `ids`, with the way from its characters to its tokens. A span is a pair of start and end."""
+    """A text's `ids`, with the mapping from its characters to its tokens. A span is a pair of start and end."""
 
     def __init__(self, pieces: list[Piece], starts: list[int], control_ids: frozenset[int]) -> None:
         self._pieces, self._starts, self._control_ids = pieces, starts, control_ids
@@ -71,7 +71,7 @@ class SpanTokenizer:
     """A model's tokenizer, with the facts about it that the tasks need."""
 
     def __init__(self, source: ModelFiles, markers: tuple[str, ...] = (), words: tuple[str, ...] = ()) -> None:
-        """Any `markers` and `words` that the tokenizer lacks are added. Only the markers are control tokens."""
+        """Loads the tokenizer, and adds any `markers` and `words` that it lacks. Only markers are control tokens."""
         self._source = source.base
         owner = source if source.file("tokenizer_config.json") else source.base  # An adapter may have no tokenizer.
         try:
@@ -107,7 +107,7 @@ class SpanTokenizer:
         self.pad_id: int = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts with empty memos."""
+        """Drops the caches, so that a copy starts with empty ones."""
         return {name: value for name, value in vars(self).items() if name != "_words"} | {"_memo": {}, "_memo_chars": 0}
 
     @cached_property
@@ -120,7 +120,7 @@ class SpanTokenizer:
 
     @cached_property
     def config(self) -> Any:
-        """That of its text model."""
+        """The config of the model's text part, or None if there is no config."""
         return self.whole_config and self.whole_config.get_text_config()
 
     @cached_property
@@ -131,15 +131,15 @@ class SpanTokenizer:
 
     @cached_property
     def vocabulary_size(self) -> int:
-        """A model may have more rows than its tokenizer has tokens, and can draw those too."""
+        """The number of valid ids. A model may have, and draw, more embedding rows than its tokenizer has tokens."""
         return max(len(self.tokenizer), getattr(self.config, "vocab_size", 0))
 
     @cached_property
     def possible_stops(self) -> frozenset[int]:
         """The tokens at which a sampler may have stopped: any added one, and those of the model's generation config."""
-        own = self._source.read_json("generation_config.json").get("eos_token_id") or []
-        own = own or getattr(self.config, "eos_token_id", None) or []
-        return frozenset([self.eos_id, *self.tokenizer.added_tokens_decoder, *np.ravel(own).tolist()])
+        eos_ids = self._source.read_json("generation_config.json").get("eos_token_id") or []
+        eos_ids = eos_ids or getattr(self.config, "eos_token_id", None) or []
+        return frozenset([self.eos_id, *self.tokenizer.added_tokens_decoder, *np.ravel(eos_ids).tolist()])
 
     def decode(self, ids: NDArray[Any], goes_on: bool = False, skips_control_tokens: bool = False) -> str:
         """The text of some ids. SentencePiece drops an opening space, unless the text `goes_on` from another."""
@@ -175,7 +175,7 @@ class SpanTokenizer:
         return Encoded(pieces, starts, self._control_ids)
 
     def _with_images(self, text: str, starts: list[int]) -> Encoded:
-        """A marker gives no token. The placeholders from there to the next marker get ids that hold its key."""
+        """Encodes text with image markers. A marker gives no token. The placeholders after it encode its key."""
         markers = {match.start(): match for match in MARKER.finditer(text)}
         starts = sorted({*starts, *(edge for match in markers.values() for edge in match.span())})
         pieces = [self._encode_piece("" if a in markers else text[a:b]) for a, b in pairwise([*starts, len(text)])]
@@ -189,7 +189,7 @@ class SpanTokenizer:
         return encoded
 
     def trim_memo(self) -> None:
-        """Empties a full memo. It is called between rows, as truncation encodes one row's pieces several times."""
+        """Empties the piece cache if full. Call it between rows, as truncation encodes a row's pieces several times."""
         if self._memo_chars > _MEMO_CHARS:
             self._memo, self._memo_chars = {}, 0
 

@@ -1,4 +1,4 @@
-"""Templates silently leave out what they lack. This finds what is missing from a rendering, and rewrites it as text."""
+"""Finds what a chat template silently leaves out of a rendering, and rewrites that content as plain text."""
 
 import json
 from collections.abc import Callable
@@ -52,6 +52,8 @@ def first_unprinted(
 
 
 class Rewritten(NamedTuple):
+    """Conversations and tools as rewritten for a template, with notes of what was changed."""
+
     conversations: list[list[Message]]
     tools: Tools
     notes: set[str]
@@ -98,13 +100,13 @@ def _with_named_results(messages: list[Message]) -> list[Message]:
 
 
 def _is_printed(template: Template, messages: list[Message], tools: Tools, trained: list[int]) -> bool:
-    """Every text and call gets a word of its own for this, because theirs often stand in another turn too."""
-    marked = [_with_own_words(message, f"qzx{at}q") for at, message in enumerate(messages)]
+    """Whether the template prints every text and call. Each gets a unique word, as turns often repeat content."""
+    marked = [_with_unique_words(message, f"qzx{at}q") for at, message in enumerate(messages)]
     text = template.render(marked, tools, generate=not trained)
     return first_unprinted(template, marked, tools, text, trained) is None
 
 
-def _with_own_words(message: Message, word: str) -> Message:
+def _with_unique_words(message: Message, word: str) -> Message:
     if message.text.strip():
         message = message.with_text(f"{message.text} {word}t")
     calls = [
@@ -142,7 +144,7 @@ def _system_as_user(system: list[Message], rest: list[Message]) -> list[Message]
 
 
 def _without_later_system(messages: list[Message]) -> list[Message]:
-    """A later system turn joins the opening one or a user turn beside it, or else becomes a user turn."""
+    """Merges each later system turn into the opening one or an adjacent user turn, or else makes it a user turn."""
     rewritten, was_system = messages[:1], False
     for message in messages[1:]:
         is_system, before = message.role == "system", rewritten[-1].role

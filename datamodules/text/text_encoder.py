@@ -23,23 +23,25 @@ from datamodules.text.template_omissions import Rewritten, check_printed, printa
 from datamodules.text.truncation import LOST_REPLIES, Truncator, fit_replies, prompt_limit, trained_turns
 
 JOINED_STRINGS = "joined strings"
-"""A sign: a prompt and its reply were joined as they are, with no template."""
+"""An entry of `signs`: a prompt and its reply were concatenated as they are, with no template."""
 SPLIT = "split"
-"""A note: a long conversation became several sequences, each of which lacks some of its turns."""
+"""An entry of `notes`: a long conversation became several sequences, each of which lacks some of its turns."""
 _PLACEHOLDER = "\ufdd2"
 
 
 @dataclass(frozen=True)
 class Templates:
+    """The chat templates of a run, and its default tools."""
+
     usual: Template
     for_tools: Template
-    """The one for conversations with tools. Most tokenizers have no separate one."""
+    """The template for conversations with tools. Most tokenizers have no separate one."""
     tools: Tools
     """The tools of every row that has none of its own, from `chat_template_kwargs`."""
 
 
 class TextEncoder:
-    """What a dataset class has as `self.text`. A control token that is spelled in a user's text stays text.
+    """Turns text and messages into sequences, as a dataset's `self.text`. Control tokens in a user's text stay text.
 
     `document`, `replies`, `conversation` and `prompt` give finished sequences. A task that lays out its own text puts
     it together with `escape`, `bos` and `eos`, and then calls `encode` and `fit`.
@@ -75,7 +77,7 @@ class TextEncoder:
         self.has_default_limits = has_default_limits
         """Whether the user has chosen neither `max_length` nor `overlong`, and so has not agreed to any loss."""
         self.judges_every_turn = judges_every_turn
-        """It is false only for a stored run in which a thumb was for a completion's last turn alone."""
+        """Whether a thumbs-up or -down applies to every turn of a completion. False only for old stored runs."""
         self._codec, self._templates, self._template = codec, templates, templates.usual
         self._joins_strings = verbatim or (templates.usual.is_plain and not codec.is_encoder)
         self._closing = int(codec.is_encoder)
@@ -89,7 +91,7 @@ class TextEncoder:
         return prompt_limit(self.max_length, self._codec.model_limit)
 
     def document(self, text: str) -> Tokens:
-        """A text for a head that reads its last token. An overlong one keeps its start."""
+        """The sequence of a text for a head that reads its last token. An overlong text keeps its start."""
         text = self._opened(self.escape(text))
         whole = self._codec.encode(text + self._codec.eos).tokens([])
         tokens = whole.clipped(self.max_length, self._closing)
@@ -123,13 +125,13 @@ class TextEncoder:
     ) -> list[Any]:
         """All of a row's replies, in a form for which `replies` gives the ids that the row says were drawn.
 
-        Ids that do not decode to the row's text give way to it. So do all ids if the model has a head of its own.
+        The text is tokenized instead if the ids do not decode to it, or if the model has a head of its own.
         """
         matcher = sampled_ids.SampledIdMatcher(self._codec, self.prompt, self.without_turn_end, self.prefers_text)
         return as_dicts(matcher.attached(row, Prompt(prompt, tools), as_typed(replies)))
 
     def sampled_values(self, sequences: list[Tokens]) -> dict[str, Any]:
-        """For an example's `values`: any `sampled_logprobs` of these sequences' targets, and any `temperature`."""
+        """Entries for an example's `values`: any `sampled_logprobs` of the targets, and any `temperature`."""
         return sampled_ids.values_of(sequences)
 
     def reply_text(self, ids: Sequence[int], has_stopped: bool) -> str:
@@ -147,12 +149,12 @@ class TextEncoder:
 
         The first `context` messages are not supervised. A long conversation is split into several too.
         """
-        (turns,), fitter = self._adapted([_up_to_last_target(as_typed(messages), context)], tools, trained_turns)
-        whole = self._checked_whole(turns, fitter)
+        (turns,), truncator = self._adapted([_up_to_last_target(as_typed(messages), context)], tools, trained_turns)
+        whole = self._checked_whole(turns, truncator)
         splits = self._overlong == "split" or (self._splits and len(trained_turns(turns)) > 1)
         if splits and len(whole) > self.max_length:
-            return self._split(turns, fitter)
-        return self._counting_losses(turns, fitter.conversation(turns, whole))
+            return self._split(turns, truncator)
+        return self._noting_lost_replies(turns, truncator.conversation(turns, whole))
 
     def continuations(
         self, prompt: str | list[MessageDict], replies: list[Any], tools: Tools = None, may_split: bool = True
@@ -167,15 +169,15 @@ class TextEncoder:
         opening = self._turns(as_typed(prompt))
         rests = [as_turns(reply, "assistant") for reply in as_typed(replies)]
         sides = [_up_to_last_target(opening + rest, len(opening)) for rest in rests]
-        sides, fitter = self._adapted(sides, tools, trained_turns)
-        lengths = [len(self._checked_whole(messages, fitter)) for messages in sides]
+        sides, truncator = self._adapted(sides, tools, trained_turns)
+        lengths = [len(self._checked_whole(messages, truncator)) for messages in sides]
         if self._splits and may_split and max(lengths) > self.max_length:
-            return [self._split(messages, fitter) for messages in sides]
-        whole = [list(map(fitter.tokens, fitter.texts(messages))) for messages in sides]
+            return [self._split(messages, truncator) for messages in sides]
+        whole = [list(map(truncator.tokens, truncator.texts(messages))) for messages in sides]
         if max(len(tokens) for sequences in whole for tokens in sequences) <= self.max_length:
             return whole
-        fitted = fitter.trajectories(sides, whole)
-        self._counting_losses(
+        fitted = truncator.trajectories(sides, whole)
+        self._noting_lost_replies(
             [m for messages in sides for m in messages], [t for sequences in fitted for t in sequences]
         )
         return fitted
@@ -187,11 +189,11 @@ class TextEncoder:
             tokens = self._codec.encode(self._opened(self.escape(prompt)) or self._codec.eos).tokens([])
             opening = int(bool(self._codec.bos))
             return tokens.without(np.arange(opening, opening + len(tokens) - limit))
-        (history,), fitter = self._adapted([self._turns(as_typed(prompt))], tools, lambda _: [])
-        text = fitter.template.render(history, fitter.tools, generate=True)
-        check_printed(fitter.template, history, fitter.tools, text, [])
+        (history,), truncator = self._adapted([self._turns(as_typed(prompt))], tools, lambda _: [])
+        text = truncator.template.render(history, truncator.tools, generate=True)
+        check_printed(truncator.template, history, truncator.tools, text, [])
         whole = self._codec.encode(text).tokens([])
-        return whole if len(whole) <= limit else fitter.prompt(history, whole, limit)
+        return whole if len(whole) <= limit else truncator.prompt(history, whole, limit)
 
     def with_placeholders(self, ids: Any) -> Any:
         """A sequence's ids as the model takes them. In an `Example`, an image's tokens have ids that identify it."""
@@ -208,7 +210,7 @@ class TextEncoder:
     def fit(self, tokens: Tokens, opening: int = 0, closing: int = 0) -> Tokens:
         """Cuts a sequence to `max_length`: first the start of what precedes its targets, and then its end.
 
-        The first `opening` tokens and the last `closing` ones stay. It raises `TooLong` if no target would.
+        The first `opening` tokens and the last `closing` ones stay. It raises `TooLong` if no target would be left.
         """
         return fit_replies([tokens], opening, self.max_length, closing)[0]
 
@@ -248,20 +250,20 @@ class TextEncoder:
             return fit_replies(whole, opening, self.max_length)
         if any(reply.weight == 0 for reply in last):
             raise DropRow("nothing_to_train")
-        sides, fitter = self._adapted([[*self._turns(prompt), reply] for reply in last], tools, _last_turn)
+        sides, truncator = self._adapted([[*self._turns(prompt), reply] for reply in last], tools, _last_turn)
         history, last = sides[0][:-1], [messages[-1] for messages in sides]
-        rendered = fitter.template.replies(history, last, fitter.tools)
+        rendered = truncator.template.replies(history, last, truncator.tools)
         for number, (messages, (_, text, _)) in enumerate(zip(sides, rendered, strict=True)):
             unchecked = messages[-1:] if number else messages  # The history has to be checked only once.
-            check_printed(fitter.template, unchecked, fitter.tools, text, _last_turn(unchecked))
-        whole = [fitter.tokens(text) for text in rendered]
-        return whole if max(map(len, whole)) <= self.max_length else fitter.replies(history, last, whole)
+            check_printed(truncator.template, unchecked, truncator.tools, text, _last_turn(unchecked))
+        whole = [truncator.tokens(text) for text in rendered]
+        return whole if max(map(len, whole)) <= self.max_length else truncator.replies(history, last, whole)
 
     def _opened(self, text: str) -> str:
         return text if text.startswith(self._codec.bos) else self._codec.bos + text
 
     def _turns(self, prompt: str | list[Message]) -> list[Message]:
-        """The prompt's turns. One that holds a whole decoded conversation would otherwise get the template twice."""
+        """The prompt's turns. A turn that holds a decoded conversation is split, or it would get the template twice."""
         turns = as_turns(prompt, "user")
         if self.verbatim or not (turns and turns[-1].role == "user" and is_decoded_chat(turns[-1].text)):
             return turns
@@ -288,7 +290,7 @@ class TextEncoder:
         if any(name not in template.source for name in variables or ()):
             template.notes.add("template_kwarg_not_used_by_template")
         if variables or self.is_encoder:
-            conversations = [[self._with_own_marks(m, variables) for m in turns] for turns in conversations]
+            conversations = [[self._with_row_settings(m, variables) for m in turns] for turns in conversations]
         conversations = [template.with_reasoning_parsed(in_call_order(turns)) for turns in conversations]
         conversations, tools, notes = printable_form(template, conversations, tools, self._escaped, trained_in)
         template.notes.update(notes)
@@ -296,8 +298,8 @@ class TextEncoder:
             self._codec, template, tools, self.max_length, keeps_system=self._overlong == "split"
         )
 
-    def _with_own_marks(self, message: Message, variables: dict[str, Any] | None) -> Message:
-        """A row's template variables must outlast any turns that are cut, and an encoder's text must always end."""
+    def _with_row_settings(self, message: Message, variables: dict[str, Any] | None) -> Message:
+        """The message with the row's template variables, so they survive truncation. For an encoder, it is finished."""
         return replace(message, template_kwargs=variables, unfinished=message.unfinished and not self.is_encoder)
 
     def _escaped(self, form: Rewritten) -> Rewritten:
@@ -311,17 +313,17 @@ class TextEncoder:
 
         return Rewritten(list(map(escaped, form.conversations)), self.escape(form.tools), form.notes)
 
-    def _checked_whole(self, messages: list[Message], fitter: Truncator) -> Tokens:
+    def _checked_whole(self, messages: list[Message], truncator: Truncator) -> Tokens:
         """The uncut sequence of a conversation's last reply."""
-        (rendered,) = fitter.template.replies(messages[:-1], messages[-1:], fitter.tools)
-        check_printed(fitter.template, messages, fitter.tools, rendered.text, trained_turns(messages))
-        return fitter.tokens(rendered)
+        (rendered,) = truncator.template.replies(messages[:-1], messages[-1:], truncator.tools)
+        check_printed(truncator.template, messages, truncator.tools, rendered.text, trained_turns(messages))
+        return truncator.tokens(rendered)
 
-    def _split(self, messages: list[Message], fitter: Truncator) -> list[Tokens]:
+    def _split(self, messages: list[Message], truncator: Truncator) -> list[Tokens]:
         self._template.notes.add(SPLIT)
-        return replace(fitter, keeps_system=True).windows(messages)
+        return replace(truncator, keeps_system=True).windows(messages)
 
-    def _counting_losses(self, messages: list[Message], sequences: list[Tokens]) -> list[Tokens]:
+    def _noting_lost_replies(self, messages: list[Message], sequences: list[Tokens]) -> list[Tokens]:
         if any(tokens.cut for tokens in sequences):
             kept = sum(np.count_nonzero(t.supervised[1:] > t.supervised[:-1]) for t in sequences)
             if (lost := len(trained_turns(messages)) - kept) > 0:
@@ -347,7 +349,7 @@ def _last_turn(messages: list[Message]) -> list[int]:
 
 
 def _up_to_last_target(messages: list[Message], context: int) -> list[Message]:
-    """The conversation as far as it has a reply to train. Replies among the first `context` messages are not."""
+    """The conversation up to its last trained reply. Replies in the first `context` messages are not trained."""
     messages = [replace(m, weight=0) if m.role == "assistant" else m for m in messages[:context]] + messages[context:]
     if not (trained := trained_turns(messages)):
         raise DropRow("nothing_to_train")

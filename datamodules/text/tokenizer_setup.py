@@ -23,7 +23,7 @@ from datamodules.text.text_encoder import Templates, TextEncoder
 from packlight.errors import PacklightError
 
 USUAL_LENGTH = 2048
-"""Most rows are shorter. Without a `max_length`, nothing is padded or planned for more unless the data has it."""
+"""A length that most rows fit. Without a `max_length`, nothing is padded or planned for more unless rows need it."""
 _LIBRARY_VERSIONS = (tokenizers.__version__, transformers.__version__)
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
 
@@ -58,19 +58,20 @@ class Tokenization:
         markers = _markers(tokens, chatml_source("") if is_chatml else options.chat_template, model)
         self.codec = codec = SpanTokenizer(model, markers, tuple(token for token in tokens if token not in markers))
         self.trained_tokens = {token: codec.tokenizer.convert_tokens_to_ids(token) for token in tokens}
-        """The tokens whose rows a model must have and must train, with their ids."""
+        """The tokens whose embedding rows a model must have and must train, with their ids."""
         cap = min(conventions.length_cap, USUAL_LENGTH) if options.pad_to_max_length else conventions.length_cap
         max_length = options.max_length or min(cap, codec.model_limit)
         if max_length > codec.model_limit and codec.config and not getattr(codec.config, "rope_parameters", None):
             raise PacklightError(
-                f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens."
+                f"max_length is {max_length}, and {options.model_name} takes {codec.model_limit} tokens. "
+                "Lower max_length."
             )
         verbatim = options.chat_template == VERBATIM
         source, for_tools = (
             ("" if verbatim else options.chat_template, "") if options.chat_template else tokenizer_templates(codec)
         )
         self.images = images = ImageProcessor.of(model, codec.whole_config, options.max_pixels)
-        """None if the model takes no images."""
+        """The image processor, or None if the model takes no images."""
         if images and not (source or verbatim) and conventions.takes_processor_template:
             source = images.chat_template
         source = chatml_source(codec.bos) if is_chatml else source
@@ -102,7 +103,7 @@ class Tokenization:
         settings += [codec.vocabulary_size, for_tools, max_length, json.dumps(kwargs, sort_keys=True, default=repr)]
         settings += images.settings if images else ()
         self.digest = digest_of([*settings, replace(conventions, checks_own_data=True), *_LIBRARY_VERSIONS])
-        """Changes whenever the same text could give other tokens."""
+        """A digest that changes whenever the same text could give other tokens."""
 
     @property
     def stop_ids(self) -> list[int]:
@@ -113,7 +114,7 @@ class Tokenization:
 
 
 def _markers(tokens: tuple[str, ...], template: str | None, model: ModelFiles) -> tuple[str, ...]:
-    """Those of the tokens that the template prints. It may build a role's marker from the role's name."""
+    """The `tokens` that the template prints. A template may build a role's marker from the role's name."""
     if tokens and template is None:
         template = "".join(tokenizer_templates(SpanTokenizer(model)))
     marks = (token for token in tokens if not token.replace("_", "").isalnum())  # A plain word is never a marker.

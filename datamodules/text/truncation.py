@@ -20,7 +20,7 @@ from packlight.layouts import common_prefix
 _FEW_TOKENS = 16
 NO_ROOM = "no_room_for_a_target"
 LOST_REPLIES = "replies_lost_to_truncation"
-"""A note, which is followed by a space and the row's number of such replies."""
+"""An entry of `notes`, followed by a space and the number of the row's replies that truncation left untrained."""
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Truncator:
     tools: Tools
     max_length: int
     keeps_system: bool = False
-    """Whether a system turn's text is the last to be cut. Otherwise the last turn's is."""
+    """Whether a system turn's text is the last to be cut. Otherwise the last turn's text is cut last."""
 
     def tokens(self, rendered: Rendered) -> Tokens:
         tokens = self.codec.encode(rendered.text).tokens(rendered.replies)
@@ -40,7 +40,7 @@ class Truncator:
         return tokens
 
     def replies(self, history: list[Message], last: list[Message], whole: list[Tokens]) -> list[Tokens]:
-        """Several replies to one history, of which `whole` has the uncut sequences."""
+        """Truncates several replies to one history. `whole` has their untruncated sequences."""
         history = self._recent(history, whole)
         fitted = self._fitted(self.template.replies(history, last, self.tools), [*history, last[0]])
         for tokens, before in zip(fitted, whole, strict=True):
@@ -48,7 +48,7 @@ class Truncator:
         return fitted
 
     def conversation(self, messages: list[Message], whole: Tokens) -> list[Tokens]:
-        """A conversation that ends in a trained reply. `whole` is the uncut sequence of that one."""
+        """Truncates a conversation that ends in a trained reply. `whole` is that reply's untruncated sequence."""
         history = self._recent(messages[:-1], [whole]) if len(whole) > self.max_length else messages[:-1]
         messages = [*history, messages[-1]]
         sequences = [self._fitted([text], messages[: text.turns])[0] for text in self.texts(messages)]
@@ -70,10 +70,10 @@ class Truncator:
         sequences, first = [tokens for side in uncut for tokens in side], sides[0][: texts[0][0].turns]
         start = min(min(int(t.supervised.argmax()), common_prefix(t.ids, sequences[0].ids)) for t in sequences)
         count = start - self._budget(start, max(map(len, sequences)))
-        gone = self._cut_order(first, start, count, generate=False)[:count] if count else []
+        removed = self._cut_order(first, start, count, generate=False)[:count] if count else []
         fitted = []
         for side, before in zip(uncut, whole, strict=True):
-            clipped = (tokens.without(gone).clipped(self.max_length, self._closing) for tokens in side)
+            clipped = (tokens.without(removed).clipped(self.max_length, self._closing) for tokens in side)
             if not (kept := [tokens for tokens in clipped if tokens.supervised.any()]):
                 raise TooLong(NO_ROOM)
             kept[-1].cut = sum(map(len, before)) - sum(map(len, kept))
@@ -123,7 +123,7 @@ class Truncator:
 
     @cached_property
     def _frame(self) -> tuple[int, int]:
-        """The length of a prompt with no text of its own, and how much of that is the generation prompt."""
+        """The token counts of the frame (the template's markup around an empty prompt) and of its generation prompt."""
         return self._prompt_length([turn("user", "")]), len(self.codec.encode(self.template.cue).ids)
 
     def _prompt_length(self, history: list[Message]) -> int:
@@ -172,20 +172,20 @@ class Truncator:
         start = min(self.codec.encode(text).span(*replies[-1])[0] for _, text, replies in texts)
         count = start - self._budget(start, longest)
         order = self._cut_order(messages, start, count, generate=False)
-        if gone := order[:count]:
+        if removed := order[:count]:
             # An earlier reply is trained only if some of its question survives, and so all of itself.
-            last_gone = max(gone)
+            last_removed = max(removed)
             for tokens in sequences:
-                context = (at for at in order[len(gone) :] if at > last_gone and not tokens.supervised[at])
+                context = (at for at in order[len(removed) :] if at > last_removed and not tokens.supervised[at])
                 tokens.supervised[: next(context, start)] = False
-        return clip_replies([tokens.without(gone) for tokens in sequences], self.max_length, self._closing)
+        return clip_replies([tokens.without(removed) for tokens in sequences], self.max_length, self._closing)
 
     def _cut_order(self, messages: list[Message], end: int, count: int, generate: bool) -> list[int]:
         """The positions before `end` in the order in which they are cut, less the first token and generation prompt.
 
-        The oldest turns' text goes first, then a system turn's, then the last turn's, and the frame last. If cutting
-        `count` tokens so would empty a turn, each keeps its end. If the frame alone fills the limit, everything goes
-        oldest first.
+        The oldest turns' text goes first, then a system turn's, then the last turn's, and the template's markup last.
+        If cutting `count` tokens in that order would empty a turn, each turn keeps its end. If the markup alone fills
+        the limit, everything goes oldest first.
         """
         frame, cue = self._frame
         everything = range(1, end - cue)
@@ -201,8 +201,8 @@ class Truncator:
             reached = bisect_left(list(accumulate(map(len, turns))), count) + 1
             most = [positions[:-_FEW_TOKENS] for positions in turns[:reached]] + [positions[:-1] for positions in turns]
             turns = most + [positions[-1:] for positions in turns]
-        own_text = list(dict.fromkeys(position for positions in turns for position in positions))
-        return list(dict.fromkeys([*own_text[:-1], *everything]))
+        content_positions = list(dict.fromkeys(position for positions in turns for position in positions))
+        return list(dict.fromkeys([*content_positions[:-1], *everything]))
 
 
 def trained_turns(messages: list[Message]) -> list[int]:
@@ -245,7 +245,7 @@ def clip_replies(sequences: list[Tokens], limit: int, closing: int = 0) -> list[
 
 
 def fit_replies(sequences: list[Tokens], opening: int, limit: int, closing: int = 0) -> list[Tokens]:
-    """For sequences whose only frame is their first `opening` tokens: cuts their common prompt, then their ends."""
+    """Cuts the sequences' common prompt, then their ends, to fit `limit`. The first `opening` tokens stay."""
     start = min(int(tokens.supervised.argmax()) for tokens in sequences)
     budget = prompt_budget(start, max(map(len, sequences)) - start, opening, limit)
     if budget < start:

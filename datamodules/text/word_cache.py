@@ -1,4 +1,4 @@
-"""Encodes text word by word from a memo, for tokenizers whose tokens never reach across the start of a word.
+"""Encodes text word by word from a cache, for tokenizers whose tokens never reach across the start of a word.
 
 Most of the time of preparation would otherwise go into tokenizing the same few thousand words again and again.
 """
@@ -20,13 +20,13 @@ Piece = tuple[NDArray[np.int32], Callable[[int], Any]]
 """Some text's ids, and the function that gives a token's span of characters."""
 
 _words_of = re.compile("(?s).[^ ]*+(?:(?: (?![!-~])|(?<![!-~]) )[^ ]*+)*+").findall
-"""Splits a text before each single space between two ASCII signs. Libraries disagree on what else is white space."""
+"""Splits a text before each single space between visible ASCII characters. Libraries disagree on other white space."""
 _SAMPLES = ("a", "Z", "word", "7", "2024", ".", "'s", "(", "_x", "a\nb", "a  b", "?!")
 _LONGEST_WORD, _MOST_WORDS, _ID_BYTES = 40, 200_000, 4
 
 
 class WordMemo(dict[str, bytes]):
-    """Each word's ids. As bytes they are quick to join, and give the garbage collector no work."""
+    """A cache of each word's ids. As bytes they are quick to join, and give the garbage collector no work."""
 
     def __init__(self, backend: Tokenizer) -> None:
         self._encode = partial(backend.encode, add_special_tokens=False)
@@ -50,7 +50,7 @@ class WordMemo(dict[str, bytes]):
         starts: list[list[int]] = []
 
         def span_of(token: int) -> tuple[int, int]:
-            starts[:] = starts or [[0, *accumulate(map(len, own))] for own in (parts, words)]
+            starts[:] = starts or [[0, *accumulate(map(len, items))] for items in (parts, words)]
             at = bisect_right(starts[0], _ID_BYTES * token) - 1
             first, end = self._spans_in(words[at])[token - starts[0][at] // _ID_BYTES]
             return starts[1][at] + first, starts[1][at] + end
@@ -59,7 +59,7 @@ class WordMemo(dict[str, bytes]):
 
 
 def splits_before_words(backend: Tokenizer) -> bool:
-    """Whether the tokenizer is a byte-level one that always ends a token there, and looks at nothing across it."""
+    """Whether the tokenizer is byte-level, always ends a token before a word, and never looks across that boundary."""
     normalizer, splitter = _settings(backend.normalizer), _settings(backend.pre_tokenizer)
     steps = splitter.get("pretokenizers", [splitter])
     kinds, patterns = {step.get("type") for step in steps}, str([step.get("pattern") for step in steps])
@@ -77,7 +77,7 @@ def splits_before_words(backend: Tokenizer) -> bool:
         return False
     text = " ".join(f"{first} {second}" for first in _SAMPLES for second in _SAMPLES)
     split = backend.pre_tokenizer.pre_tokenize_str
-    return [own for word in _words_of(text) for own, _ in split(word)] == [own for own, _ in split(text)]
+    return [part for word in _words_of(text) for part, _ in split(word)] == [part for part, _ in split(text)]
 
 
 def _settings(step: Any) -> Any:
