@@ -46,11 +46,11 @@ class PreferenceDataset(ScoresSamples):
     """For each log-prob that a row may store, its batch key and the field that holds it."""
 
     def examples(self, row: Row) -> list[Example]:
-        row.get("rejected_images")  # A column of images that no task has read is refused.
+        has_other_images = bool(row.get("rejected_images"))  # Such a row needs no rejected reply.
         # A single reply's one sequence is both sides, which the `shared` layout computes once.
         if samples := self.samples(row):
             return [self.pair(row, s.prompt, [s.reply, s.reply], s.tools, s.prompt_text) for s in samples]
-        if self.is_single(row):
+        if self.is_single(row) or (has_other_images and not row.has(*Spellings.REJECTED, *Spellings.BATTLE)):
             prompt, reply, _, tools, text = read_feedback(row, labelled=False, verbatim=self.text.verbatim)
             return [self.pair(row, prompt, [reply, reply], tools, text)]
         return [self.pair(row, *read_pair(row, self.text.verbatim, labelled=self.split != "predict"))]
@@ -81,7 +81,7 @@ class PreferenceDataset(ScoresSamples):
     def is_single(self, row: Row) -> bool:
         """Whether a row to predict on has one reply, and no other to compare it with."""
         sides = (*Spellings.CHOSEN, *Spellings.REJECTED, *Spellings.BATTLE, *Spellings.SIGNED_PREFERENCE)
-        if self.split != "predict" or row.peek(*sides) is not None:
+        if self.split != "predict" or row.peek(*sides) is not None or row.peek("rejected_images"):
             return False
         return (
             row.has(*Spellings.CONVERSATION, *Spellings.OTHER_CONVERSATION)

@@ -37,7 +37,7 @@ class Critic(BaseTask):
         Args:
             objective: Squared error on the rating, or cross-entropy with one class for each rating.
             pooling: Whether a decoder's head reads the continuation's last token, or the mean over it.
-            ratings: The rating of each class; by default those in the training data.
+            ratings: The rating of each class; by default those in the training and validation data.
         """
         check_choice("objective", objective, ("regression", "classes"))
         check_choice("pooling", pooling, ("last", "mean"))

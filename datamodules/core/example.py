@@ -12,6 +12,8 @@ from datamodules.core.image_files import FIRST_IMAGE_ID
 
 Unit = Literal["example", "sequence", "target"]
 
+IMAGES_ARE_NOT_CUT = "Rows with images are not cut. Raise max_length, or lower max_pixels."
+
 
 @dataclass(frozen=True)
 class Column:
@@ -73,7 +75,7 @@ class Tokens:
         """
         where = np.asarray(positions, np.int64)
         if len(where) and self.ids.max() >= FIRST_IMAGE_ID:
-            raise TooLong("overlong", advice="Rows with images are not cut. Raise max_length, or lower max_pixels.")
+            raise TooLong("overlong", advice=IMAGES_ARE_NOT_CUT)
         return Tokens(np.delete(self.ids, where), np.delete(self.supervised, where), self.cut + len(where))
 
     def clipped(self, limit: int, closing: int = 0) -> "Tokens":

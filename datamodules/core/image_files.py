@@ -30,7 +30,7 @@ _FIRST_START_ID = 2 * FIRST_IMAGE_ID
 MOST_BYTES = 100 << 20
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
 """What Pillow raises for a file that is damaged or too large."""
-_MOST_REMEMBERED, _THUMBNAIL = 4096, 240
+_MOST_REMEMBERED, _MOST_EMBEDDED, _THUMBNAIL = 4096, 64, 240
 _RECENT: dict[int, str] = {}
 """The locations of recent rows' images, by key. A key is a content hash, so all DataModules can share this."""
 
@@ -53,7 +53,10 @@ def key_of(data: bytes) -> int:
 def opened(data: bytes) -> Image.Image:
     """The decoded image, rotated as its EXIF tag says."""
     with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-        return ImageOps.exif_transpose(Image.open(BytesIO(data)))
+        image = ImageOps.exif_transpose(Image.open(BytesIO(data)))
+    if image.mode.startswith(("I", "F")):  # Pillow would clip the values, and turn most of the image white.
+        raise ValueError("it has more than 8 bits for each grey value. Save it with 8")
+    return image
 
 
 def marker_for(key: int, location: str) -> str:
@@ -62,6 +65,10 @@ def marker_for(key: int, location: str) -> str:
     _RECENT[key] = location
     for old in list(_RECENT)[:-_MOST_REMEMBERED] if len(_RECENT) > 2 * _MOST_REMEMBERED else ():
         _RECENT.pop(old, None)
+    if location.startswith("data:"):  # Such a location holds the whole image.
+        embedded = [old for old, place in list(_RECENT.items()) if place.startswith("data:")]
+        for old in embedded[:-_MOST_EMBEDDED]:
+            _RECENT.pop(old, None)
     return f"{MARK}{key:x}{MARK}"
 
 

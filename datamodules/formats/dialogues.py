@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from datamodules.core.errors import BadRow, DropRow
 from datamodules.formats import message_reader
 from datamodules.formats.column_names import ROLES, Shape, Spellings, read_first_fit
+from datamodules.formats.images import refuse_images
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.prompts import continued, has_prompt, in_context, read_prompt_field
 from datamodules.formats.rollout_fields import with_end
@@ -75,6 +76,7 @@ def _plain_text(row: Row, labelled: bool) -> _DialogueFields:
             "the row is one message, with a role, so a user's words would be trained too. Give each row a whole "
             "conversation as `messages` or, to train on every text, give --data.columns '{text: text}'.",
         )
+    refuse_images(row, "plain `text` has no prompt to put an image in. Give the row a `prompt` and a `completion`.")
     if not (text := row.text("text")).strip():
         raise DropRow("blank_reply")
     return None, text, None, PromptText("", as_turns(text, "user"))
@@ -92,7 +94,7 @@ def _is_conversation(row: Row) -> bool:
 
 
 def _conversation(row: Row, labelled: bool) -> _DialogueFields:
-    whole, tools, _ = in_context(row, read_conversation(row))
+    whole, tools, *_ = in_context(row, read_conversation(row))
     prompt = turns = as_turns(whole, "user")
     completion: list[Message] = []
     if not labelled:
@@ -117,8 +119,8 @@ def _prompt_and_completion(row: Row, labelled: bool) -> _DialogueFields:
             message_reader.read_text_or_messages(row, *Spellings.COMPLETION) if row.has(*Spellings.COMPLETION) else []
         )
         given = continued(row, given, [turn.text for turn in as_turns(reply, "assistant")[:1]])
-    prompt, tools, _ = in_context(row, given)
     completion = message_reader.read_text_or_messages(row, *Spellings.COMPLETION) if labelled else []
+    prompt, tools, _, (completion,) = in_context(row, given, [completion])
     if labelled and not isinstance(completion, str):
         prompt = as_turns(prompt, "user")
     turns = [*as_turns(prompt, "user"), *as_turns(completion, "assistant")]

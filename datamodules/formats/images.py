@@ -1,14 +1,18 @@
 """Reads a row's images, from its `images` column or from parts of its messages, and puts their markers in its text."""
 
+import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from datamodules.core import image_files
 from datamodules.core.errors import BadRow
 from datamodules.core.image_files import MARK, MARKER
 from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed
-from datamodules.sources.cell_values import brief, holds_value
+from datamodules.sources.cell_values import brief, column_key, holds_value
 from datamodules.sources.row import Row
 from packlight.errors import first_line
 
@@ -29,14 +33,14 @@ def read_image(row: Row, field: str, value: Any) -> str:
         raise BadRow(field, f"expected an image's path, found {brief(value)}.")
     if row.rules.images == "skip":
         return f"{MARK}0{MARK}"
-    location = name = value.removeprefix("file://")
+    location = name = unquote(value.removeprefix("file://")) if value.startswith("file://") else value
     if "://" in name[:20] or not (name.startswith("data:") or row.folder or Path(name).is_absolute()):
         raise BadRow(field, f"{brief(name)} is a web address, which is never fetched. Download it, and give its path.")
     try:
         if name.startswith("data:"):
             location = image_files.as_location(image_files.read_bytes(name), row.cache) or name
         else:
-            location = str((row.folder or Path()).joinpath(Path(name).expanduser()).absolute())
+            location = str((row.folder or Path()).joinpath(os.path.expanduser(name)).absolute())
         row.image_files[location] = 0, *image_files.state_of(location)  # A missing file may be there the next time.
         key = image_files.key_of(image_files.read_bytes(location))
     except (OSError, ValueError) as error:
@@ -69,26 +73,65 @@ def with_images(row: Row, texts: list[str], first_request: int) -> list[str]:
     if places != len(markers):
         raise BadRow(
             field,
-            f"it has {len(markers)} images, and the prompt has {places} places for them. Give one `<image>` per image.",
+            f"it has {len(markers)} images, and the text has {places} places for them. Give one `<image>` per image.",
         )
     remaining = iter(markers)
     return [_PLACEHOLDER.sub(lambda _: next(remaining), text) for text in texts]
 
 
-def prompt_with_images(row: Row, prompt: str | list[Message]) -> str | list[Message]:
+def conversation_with_images(
+    row: Row, prompt: str | list[Message], replies: Sequence[Any]
+) -> tuple[str | list[Message], list[Any]]:
+    """Puts the row's images into a prompt, and into the later user and tool turns of each reply that is a trajectory.
+
+    Each trajectory makes a conversation with the prompt, and each such conversation gets all of the images.
+    """
     if row.rules.images == "refuse":
-        return prompt
-    turns = as_turns(prompt, "user")
+        return prompt, list(replies)
+    start = as_turns(prompt, "user")
+    wholes = [_turns_with_images(row, start + (reply if isinstance(reply, list) else [])) for reply in replies or [""]]
+    if any(whole[: len(start)] != wholes[0][: len(start)] for whole in wholes):
+        raise BadRow("images", "only some of the answers have a place for an image. Give each image in its message.")
+    placed = [whole[len(start) :] if isinstance(r, list) else r for r, whole in zip(replies, wholes, strict=False)]
+    return wholes[0][0].text if isinstance(prompt, str) else wholes[0][: len(start)], placed
+
+
+def _turns_with_images(row: Row, turns: list[Message]) -> list[Message]:
     asking = [at for at, turn in enumerate(turns) if turn.role != "assistant"]
     first = next((number for number, at in enumerate(asking) if turns[at].role == "user"), None)
-    if first is None and _column_markers(row, "images", "image")[1]:
-        raise BadRow("images", "the row has no user turn to put its images in.")
+    if first is None:
+        refuse_images(row, "the row has no user turn to put its images in.")
     texts = dict(zip(asking, with_images(row, [turns[at].text for at in asking], first or 0), strict=True))
-    if isinstance(prompt, str):
-        return texts[0]
     return [
         turn.with_text(texts[at]) if texts.get(at, turn.text) != turn.text else turn for at, turn in enumerate(turns)
     ]
+
+
+def refuse_images(row: Row, problem: str) -> None:
+    """Raises `BadRow` if the row has images that its model could take."""
+    if row.rules.images != "refuse" and _column_markers(row, "images", "image")[1]:
+        raise BadRow("images", problem)
+
+
+def with_absolute_paths(row: Row, value: Any, is_image: bool = False) -> Any:
+    """The row's columns with each image's path made absolute, so that a copy in another folder finds the image."""
+    if row.rules.images != "read" or row.folder is None:
+        return value
+    if isinstance(value, dict):
+        names = {*_SOURCES, *(column_key(row.column_of(field)) for field in ("images", "image", "rejected_images"))}
+        return {name: with_absolute_paths(row, item, column_key(name) in names) for name, item in value.items()}
+    if is_image and _is_list_in_cell(value):
+        with suppress(BadRow):
+            value = row.parse(value, "images")
+    if isinstance(value, list):
+        return [with_absolute_paths(row, item, is_image) for item in value]
+    is_file = is_image and isinstance(value, str) and os.path.isfile(row.folder / value)
+    return str(row.folder / value) if is_file else value
+
+
+def _is_list_in_cell(value: Any) -> bool:
+    """Whether a string holds a list, and is not a file's name such as `[1] a.png`."""
+    return isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]"
 
 
 def with_other_images(row: Row, field: str, prompt: str | list[MessageDict]) -> str | list[MessageDict]:
@@ -121,7 +164,7 @@ def _column_markers(row: Row, *fields: str) -> tuple[str, list[str]]:
     field, value = row.optional(*fields)
     if value is None:
         return field, []
-    is_list = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+    is_list = isinstance(value, list) or _is_list_in_cell(value)
     markers = [read_image(row, field, item) for item in (row.items(field) if is_list else [row.get(field)])]
     if UNPLACED in markers:
         raise BadRow(field, "one of its entries holds no image. Give each a path or its bytes.")

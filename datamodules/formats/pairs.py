@@ -54,7 +54,7 @@ def read_pair(row: Row, verbatim: bool = False, labelled: bool = True) -> Pair:
     given, replies = split_sides(row, read_first_fit(_SHAPES, row, labelled), verbatim)
     if isinstance(replies[0], list):
         row.note("trajectories")
-    prompt, tools, prompt_text = in_context(row, given)
+    prompt, tools, prompt_text, replies = in_context(row, given, replies)
     return Pair(as_dicts(prompt), as_dicts(replies), tools, prompt_text.answered(replies))
 
 

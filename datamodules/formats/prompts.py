@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats import message_reader
 from datamodules.formats.column_names import Spellings, names_media
-from datamodules.formats.images import prompt_with_images
+from datamodules.formats.images import conversation_with_images
 from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
 from datamodules.formats.typed_messages import (
     Message,
@@ -63,15 +63,17 @@ def read_prompt_field(row: Row, *fields: str) -> Content:
 
 def with_context(row: Row, prompt: str | list[MessageDict]) -> InContext:
     """Adds the row's passages, history, system turn, tools and images to a prompt, unless it already has them."""
-    whole, tools, text = in_context(row, as_typed(prompt))
+    whole, tools, text, _ = in_context(row, as_typed(prompt))
     return InContext(as_dicts(whole), tools, text)
 
 
-def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
-    """Adds the row's context to a prompt, as `with_context` does, but takes and returns typed messages."""
+def in_context(row: Row, prompt: Content, replies: Sequence[Any] = ()) -> tuple[Content, Tools, PromptText, list[Any]]:
+    """Adds the row's context to a prompt, as `with_context` does, but takes and returns typed messages.
+
+    It also returns the `replies`, because a trajectory may have a place for an image in a later turn.
+    """
     tools = as_tools(row, "input.tools", row.get("input.tools")) if _has_nested_tools(row) else None
-    text, prompt = None, prompt_with_images(row, prompt)
-    _refuse_media(row)
+    text = None
     if row.mentions(*Spellings.CONTEXT):
         for passage in _passages(row, asked_text(prompt)):
             prompt = _with_passage(prompt, passage)
@@ -80,12 +82,16 @@ def in_context(row: Row, prompt: Content) -> tuple[Content, Tools, PromptText]:
         tools = tools or _tools(row) or as_tools(row, "chat_template_kwargs", variables.pop("tools", None) or [])
         if variables:
             prompt = [replace(turn, template_kwargs=variables) for turn in as_turns(prompt, "user")]
+    with_images, replies = conversation_with_images(row, prompt, replies)
+    if with_images != prompt:
+        text, prompt = None, with_images
+    _refuse_media(row)
     turns = as_turns(prompt, "user")
     if not any(turn.role == "user" and turn.text.strip() for turn in turns):
         if row.is_from_table and is_blank_prompt(turns):  # Tables often give a prompt only on its first row.
             raise BadRow("prompt", f"it is blank. {FILL_IN_PROMPTS}")
         row.note("empty_prompt")
-    return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns, tools=tools)
+    return prompt, tools, PromptText(plain_text(prompt) if text is None else text, turns, tools=tools), replies
 
 
 def is_blank_prompt(turns: list[Message]) -> bool:
@@ -187,6 +193,8 @@ def _refuse_media(row: Row) -> None:
             problem = TEXT_ONLY
             if row.rules.images != "refuse" and field.startswith(("img", "image_", "picture", "photo")):
                 problem = f"If it holds the row's images, give --data.columns '{{images: {field}}}'."
+            elif "image" in field and (row.was_read("images") or row.was_read("image")):
+                problem = "This task reads a row's images from one column, and the row has another."
             raise BadRow(field, f"{problem} To train without it, give --data.columns '{{{field}: null}}'.")
 
 

@@ -24,7 +24,8 @@ def read_weight(row: Row, is_training: bool) -> float:
     fields = _unread(row, Spellings.WEIGHT)
     weights = {field: _weight(row, field) for field in [*filter(row.maps, fields)] or fields}
     if len({*weights.values()}) > 1:
-        first, second = [*weights][:2]
+        first = next(iter(weights))
+        second = next(field for field in weights if weights[field] != weights[first])
         raise BadRow(
             first, f"the row also has another {second}. Ignore one, as in --data.columns '{{{second}: null}}'."
         )

@@ -94,7 +94,7 @@ def read_answers(
     else:
         given, replies = read_first_fit(_SHAPES, row, items, verbatim)
         found = (_scores(row, items, may_lack=ordered) if labelled else None) or []
-    prompt, tools, text = in_context(row, given)
+    prompt, tools, text, replies = in_context(row, given, replies)
     scores = (labelled and found) or [math.nan] * len(replies)
 
     # A trajectory may open with the assistant's greeting, and then its first user turn is what sets it apart.
@@ -120,11 +120,11 @@ def read_answers(
     return Answers(answers, is_list, group)
 
 
-def prompt_of_answers(row: Row, verbatim: bool) -> str | list[Message] | None:
-    """Returns the prompt of a row that has completions, or None if the row has no completions."""
+def _prompt_and_completions(row: Row, verbatim: bool) -> PromptAndReplies | None:
+    """Returns a row's prompt and its completions, or None if the row has no completions."""
     if _is_list(row) and row.peek(*_LISTS) not in ([], "[]"):
-        return _listed_answers(row, _items(row), verbatim)[0]
-    return _single_answer(row, {}, verbatim)[0] if has_completion(row) else None
+        return _listed_answers(row, _items(row), verbatim)
+    return _single_answer(row, {}, verbatim) if has_completion(row) else None
 
 
 def has_completion(row: Row) -> bool:
@@ -356,7 +356,7 @@ def read_feedback(row: Row, labelled: bool = True, verbatim: bool = False, traje
         is_completion = field == "completion" and side[0].role == "assistant"
         if len(turns := side if is_completion else side[asked + 1 :]) > 1 and turns[0].role == "assistant":
             given, reply = given[: 1 - len(turns)], turns
-    prompt, tools, prompt_text = in_context(row, given)
+    prompt, tools, prompt_text, (reply,) = in_context(row, given, [reply])
     if (
         labelled
         and is_from_generate(row)
@@ -392,14 +392,16 @@ def read_prompt(row: Row, verbatim: bool = False, trajectories: bool = False) ->
     _check_columns_for_generated_row(row)
     open_response(row)
     sides = {} if _has_samples(row) else present_sides(row)
-    prompt = split_sides(row, sides, verbatim)[0] if sides else prompt_of_answers(row, verbatim)
-    if prompt is None:
-        prompt = split_sides(row, {}, verbatim)[0]
+    row.get("rejected_images")  # They belong to a reply, and not to the prompt.
+    if found := split_sides(row, sides, verbatim) if sides else _prompt_and_completions(row, verbatim):
+        prompt, replies = found
+    else:
+        prompt = whole = split_sides(row, {}, verbatim)[0]
         if isinstance(prompt, list) and prompt and trajectories and not row.has("prompt"):
             has_ended = prompt[-1].role == "assistant" or row.has(*Spellings.SCORES)
             prompt = through_first_user_turn([], prompt) if has_ended else prompt
         while isinstance(prompt, list) and prompt and prompt[-1].role == "assistant" and not row.has("prompt"):
             prompt = prompt[:-1]
-        prompt = continued(row, prompt)
-    prompt, tools, _ = in_context(row, prompt)
+        prompt, replies = continued(row, prompt), [whole[len(prompt) :]]
+    prompt, tools, *_ = in_context(row, prompt, replies)
     return Prompt(as_dicts(prompt), tools)

@@ -13,7 +13,8 @@ import numpy as np
 import xxhash
 
 from datamodules.core.errors import BadRow, DropRow, TooLong, UnreadableRow
-from datamodules.core.example import Column, Example, count_targets
+from datamodules.core.example import IMAGES_ARE_NOT_CUT, Column, Example, count_targets
+from datamodules.core.image_files import MARK
 from datamodules.formats.battle_winners import UnknownWinner
 from datamodules.formats.column_names import Spellings
 from datamodules.formats.row_weights import read_weight
@@ -257,6 +258,8 @@ class TaskRunner:
             for tokens in example.sequences:
                 if not 0 < len(tokens) <= limit:
                     raise BadRow("", f"it gives a sequence of {len(tokens)} tokens, and max_length is {limit}.")
+                if tokens.cut and any(MARK in turn.text for turn in turns_of(example.prompt)):
+                    raise TooLong(OVERLONG, advice=IMAGES_ARE_NOT_CUT)
                 if tokens.cut and self.options.overlong in ("drop", "error"):
                     raise TooLong(OVERLONG)
             for name, column in self._columns.items():

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from datamodules.core.atomic_writes import replacing
 from datamodules.core.errors import BadRow
+from datamodules.formats.images import with_absolute_paths
 from datamodules.report.jsonl_and_parquet import Line, write_lines
 from datamodules.sources.cell_values import column_key
 from datamodules.sources.row import Row
@@ -98,7 +99,7 @@ def lines_of(split: Split, dataset: TaskDataset, results: Results) -> Iterator[L
 
 def _without_superseded(row: Row, fields: tuple[str, ...]) -> Line:
     """The row's columns, with these fields renamed. Left as they are, they would be read again as if they were new."""
-    given = dict(row.cells)
+    given = with_absolute_paths(row, dict(row.cells))
     for field in fields:
         outer, _, inner = field.partition(".")
         for name in _columns_of(row, outer, given):

@@ -85,20 +85,23 @@ def dataset_digest(dataset: Any) -> str:
     return digest.hexdigest()
 
 
-def dataset_rows(dataset: Any) -> Rows:
+def dataset_rows(dataset: Any, keeps_image_bytes: bool) -> Rows:
     plain, first = dataset.with_format(None), 0
+    if keeps_image_bytes:
+        _stop_decoding_images(plain.info.features)
     for table in dataset.with_format("arrow").iter(BATCH_ROWS):
         for start, stop, is_too_large in spans(table):
             yield from [({}, TOO_LARGE)] if is_too_large else _rows(plain[first + start : first + stop], table.schema)
         first += len(table)
 
 
-def file_rows(path: Path, name: str) -> Rows:
+def file_rows(path: Path, name: str, keeps_image_bytes: bool) -> Rows:
     try:
         with pa.memory_map(str(path)) as file:
             for batch in file_batches(file, is_parquet=path.suffix.lower() == ".parquet"):
                 for start, stop, is_too_large in spans(pa.Table.from_batches([batch])):
-                    yield from [({}, TOO_LARGE)] if is_too_large else _batch_rows(batch[start:stop])
+                    rows = _batch_rows(batch[start:stop], keeps_image_bytes)
+                    yield from [({}, TOO_LARGE)] if is_too_large else rows
     except MemoryError:
         raise PacklightError(
             f"{name} cannot be read: a part of it does not fit in memory. Shorten its largest rows, or save it in "
@@ -110,12 +113,26 @@ def file_rows(path: Path, name: str) -> Rows:
         raise PacklightError(f"{name} cannot be read: {first_line(error)}") from None
 
 
-def _batch_rows(batch: Any) -> Rows:
+def _stop_decoding_images(feature: Any) -> None:
+    """Makes `datasets` give images as they are stored, so that a damaged one spoils only its own row."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _stop_decoding_images(inner)
+    elif hasattr(feature, "feature"):
+        _stop_decoding_images(feature.feature)
+
+
+def _batch_rows(batch: Any, keeps_image_bytes: bool) -> Rows:
     import datasets
 
     # A slice of a list column keeps all of the column's items, which `datasets` would cast. A copy drops the rest.
     batch = pa.concat_batches([batch])
-    columns = datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused")[:]
+    dataset = datasets.Dataset(pa.Table.from_batches([batch]), fingerprint="unused")
+    if keeps_image_bytes:
+        _stop_decoding_images(dataset.info.features)
+    columns = dataset[:]
     # `datasets` would round the numbers in a column of Arrow's JSON type.
     texts = {field.name: batch[field.name].to_pylist() for field in batch.schema if field.type == pa.json_()}
     for at, (row, problem) in enumerate(_rows(columns, batch.schema)):

@@ -145,7 +145,11 @@ class Source:
         if isinstance(data, list):
             yield from (Record(index, as_json(row)) for index, row in enumerate(data))
             return
-        rows = arrow.file_rows(data, self.name) if self.suffix else arrow.dataset_rows(data)
+        rows = (
+            arrow.file_rows(data, self.name, self.rules.images == "read")
+            if self.suffix
+            else arrow.dataset_rows(data, self.rules.images == "read")
+        )
         for index, (row, problem) in enumerate(rows):
             if index == 0:
                 self.class_names.update(arrow.class_names(data))

@@ -66,8 +66,9 @@ def excel_table(path: Path, name: str, sheet: str | None, known_columns: Collect
         raise PacklightError(f"{name} cannot be read as an Excel file: {first_line(error)}") from None
     filled = [page.title for page in book.worksheets if any(c.value is not None for c in _stored_cells(page))]
     if (sheet is None and len(filled) > 1) or (sheet is not None and str(sheet) not in book.sheetnames):
+        names = filled or book.sheetnames
         raise PacklightError(
-            f"{name} has the sheets {', '.join(filled)}. Choose one with '{{path: {name}, sheet: {filled[0]}}}'."
+            f"{name} has the sheets {', '.join(names)}. Choose one with '{{path: {name}, sheet: {names[0]}}}'."
         )
     names = filled if sheet is None else [str(sheet)]
     rows = _sheet_rows(book[names[0]]) if names else []

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.example import Example
-from datamodules.core.image_files import MARK, MARKER, keys_in_text
+from datamodules.core.image_files import MARK, MARKER, keys_in_ids, keys_in_text
 from datamodules.formats.message_reader import decoded_turns, is_decoded_chat, parse_transcript
 from datamodules.formats.typed_messages import Message, turns_of
 
@@ -66,8 +66,10 @@ def keys_of(example: Example) -> list[int]:
     system = "\n".join([turn.text for turn in turns if turn.role == "system"])
     of_system, system_key = _keys_of_system(system)
     asked, images = "\n".join(said), []
-    if MARK in asked:
-        images = [(key << 3) | kind for key in keys_in_text(asked) for kind in (Kind.SENTENCE, Kind.IMAGE)]
+    if MARK in asked or MARK in system:  # The sequences may have further images, as a pair's rejected side does.
+        in_ids = [key for sequence in example.sequences for key in keys_in_ids(sequence.ids)]
+        found = [*keys_in_text(asked + system), *in_ids]
+        images = [(key << 3) | kind for key in found for kind in (Kind.SENTENCE, Kind.IMAGE)]
         asked = MARKER.sub("\n", asked)
     keys = list(dict.fromkeys([*images, *_sentence_keys(asked), *of_system]))
     if not keys:

@@ -1,8 +1,11 @@
 """Wraps a model's image processor, which says which tokens an image becomes and gives its pixels to a batch."""
 
+import copy
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from math import isqrt, sqrt
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -45,7 +48,23 @@ class ImageProcessor:
     @property
     def settings(self) -> list[Any]:
         """All that decides which tokens and pixels an image becomes."""
-        return [self.source.read_json(name) for name in FILES[:2]]
+        return list(map(self._config_file, FILES[:2]))
+
+    def save(self, folder: Path) -> None:
+        """Writes the processor's config files, with the limit that `max_pixels` sets on an image's longest edge."""
+        for name in filter(self.source.file, FILES):
+            (folder / name).write_text(json.dumps(self._config_file(name), indent=2), "utf-8")
+
+    def _config_file(self, name: str) -> dict[str, Any]:
+        config = copy.deepcopy(self.source.read_json(name))
+        if isinstance(size := config.get("image_processor", config).get("size"), dict):
+            self._limit(size)
+        return config
+
+    def _limit(self, size: Any) -> None:
+        """A processor that has only a longest edge would scale images up to it again."""
+        if self._max_pixels and size.get("longest_edge") and not size.get("shortest_edge"):
+            size["longest_edge"] = min(size["longest_edge"], isqrt(self._max_pixels))
 
     @property
     def chat_template(self) -> str:
@@ -130,7 +149,5 @@ class ImageProcessor:
             raise self.source.not_loaded(
                 f"The image processor of '{self.source.name}' could not be loaded.", error
             ) from None
-        size = processor.image_processor.size
-        if self._max_pixels and size.get("longest_edge") and not size.get("shortest_edge"):  # It would scale them up.
-            size["longest_edge"] = min(size["longest_edge"], isqrt(self._max_pixels))
+        self._limit(processor.image_processor.size)
         return processor

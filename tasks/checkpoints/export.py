@@ -3,7 +3,6 @@
 import copy
 import gc
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from datamodules import BaseDM, check_choice
 from datamodules.core.atomic_writes import check_writable, replacing_folder
 from datamodules.resume import private_export_records
 from datamodules.resume.migrations import KEY
-from datamodules.text import image_processor
 from packlight.errors import PacklightError, first_line, printable
 from tasks.checkpoints.export_check import mismatch
 from tasks.checkpoints.export_formats import Adapter, MergedModel
@@ -125,9 +123,8 @@ class _Export:
             if weights.generation_config is not None:
                 weights.generation_config.to_json_file(folder / "generation_config.json")
             self._tokenizer.save_pretrained(folder)
-            for name in image_processor.FILES if self._images else ():
-                if self._images and (file := self._images.source.file(name)):
-                    shutil.copyfile(file, folder / name)
+            if self._images:
+                self._images.save(folder)
             notes = filter(None, (weights.serving_note, _rounding_note(weights.kept_in_bf16)))
             (folder / "README.md").write_text("\n".join([self._card, *(f"{note}\n" for note in notes)]), "utf-8")
             if frees_weights:

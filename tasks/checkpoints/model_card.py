@@ -12,6 +12,7 @@ from datamodules.core.option_fields import choices_in
 from datamodules.options import CHATML, VERBATIM
 from datamodules.resume.init_args import parameters_of, stored_arguments
 from datamodules.text.model_files import ModelFiles
+from tasks.weights.loading import load_config, model_class
 
 _LEFT_OUT = ("model_name", "cache_dir", "num_workers", "test_data", "predict_data", "seed")
 _PUBLIC = ("lora_modules", "special_tokens", "revision")
@@ -48,9 +49,11 @@ def model_card(module: Any, data: BaseDM, source: ModelFiles, is_adapter: bool) 
     caveat = "" if is_checked else ", whose rows may include some that it was trained on"
     validation = [f"These are its validation metrics{caveat}:\n", indent(_yaml(metrics), "    ")] if metrics else []
     outputs = module.head_size()
-    auto = "AutoModelForCausalLM" if outputs is None else "AutoModelForSequenceClassification"
+    auto = model_class(load_config(base), outputs is not None, bool(module.model_weights.model_spec.vision)).__name__
     use = f"tokenizer = AutoTokenizer.from_pretrained(folder)\nmodel = {auto}.from_pretrained(folder)\n"
-    if is_adapter:
+    if not auto.startswith("Auto"):  # transformers has no classifier for this family.
+        use = "from tasks import Scorer\nscore = Scorer(folder)\n"
+    elif is_adapter:
         use = _ADAPTER_USE.format(auto=auto, options="" if outputs is None else f", num_labels={outputs}")
         use += "model.generation_config.update(**GenerationConfig.from_pretrained(folder).to_diff_dict())\n" * (
             outputs is None

@@ -68,7 +68,9 @@ def print_short(command: str, parser: argparse.ArgumentParser) -> None:
             actions[flag].default,
         )
         text += (
-            "" if default in (None, False, argparse.SUPPRESS) or flag in _HELP_OVERRIDES else f" (default: {default})"
+            ""
+            if default is False or default in (None, argparse.SUPPRESS) or flag in _HELP_OVERRIDES
+            else f" (default: {default})"
         )
         choices = [str(word) for word in get_args(getattr(actions[flag], "_typehint", None)) if isinstance(word, str)]
         text += f" One of: {', '.join(choices)}." * bool(choices)

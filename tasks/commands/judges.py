@@ -57,7 +57,8 @@ def _compared(judge: Scorer, firsts: list[Answer], seconds: list[Answer]) -> lis
 
     pairs = zip([*firsts, *seconds], [*seconds, *firsts], strict=True)
     rows = [
-        {"conversation_a": conversation(a), "conversation_b": conversation(b), "images": a.get("images")}
+        {"conversation_a": conversation(a), "conversation_b": conversation(b)}
+        | {name: a[name] for name in ("images", "tools") if name in a}
         for a, b in pairs
     ]
     lines = judge.lines_apart(rows, may_cut=True)

@@ -135,6 +135,8 @@ def test_every_task_that_reads_conversations_shows_the_image(vlm, cls, row):
 def test_a_pairs_rejected_side_may_have_its_own_images(vlm):
     row = {"prompt": "What?", "chosen": "Cat", "rejected": "Cat", "images": ["0.png"], "rejected_images": ["1.png"]}
     assert seen(vlm, [row], PreferenceDM) == [by_processor("qwen3_vl", [picture(n), "What?"], "Cat") for n in (0, 1)]
+    as_swift = {"messages": [user("What?"), assistant("Cat")], "images": ["0.png"], "rejected_images": ["1.png"]}
+    assert seen(vlm, [as_swift], PreferenceDM) == seen(vlm, [row], PreferenceDM)
     with pytest.raises(PacklightError, match="rejected_images"):
         seen(vlm, [row | {"rejected": "Dog"}], GroupDM)
 
@@ -148,15 +150,19 @@ def test_a_pairs_rejected_side_may_have_its_own_images(vlm):
         ({"images": ["huge.png"]}, "huge.png cannot be read as an image: Image size"),
         ({"images": ["data:image/png;base64,AAAA"]}, "the image in the row cannot be read"),
         ({"images": ["http://127.0.0.1:9/a.png"]}, "never fetched"),
-        ({"prompt": "<image><image>What?"}, "1 images, and the prompt has 2 places"),
-        ({"images": [], "prompt": "<image>What?"}, "0 images, and the prompt has 1 places"),
+        ({"prompt": "<image><image>What?"}, "1 images, and the text has 2 places"),
+        ({"images": [], "prompt": "<image>What?"}, "0 images, and the text has 1 places"),
         ({"completion": [assistant([{"type": "image", "image": "1.png"}])]}, "a reply holds an image"),
+        ({"images": ["deep.png"]}, "more than 8 bits"),
+        ({"images": ["~$nobody.png"]}, "no such file"),
+        ({"prompt": None, "completion": None, "text": "A caption"}, "no prompt to put an image in"),
         ({"video": "a.mp4"}, "no model takes video or audio"),
         ({"image_path": "1.png"}, "images: image_path"),
     ],
 )
 def test_a_bad_image_makes_a_bad_row_that_is_named(vlm, change, message):
     Path("data/half.png").write_bytes(Path("data/0.png").read_bytes()[:2000])
+    Image.fromarray(np.full((32, 32), 40_000, np.uint16)).save("data/deep.png")
     if "huge.png" in str(change):
         Image.new("1", (10_000, 10_000)).save("data/huge.png")
     rows = [good := {"images": ["0.png"], "prompt": "What?", "completion": "Cat"}, good | change]
@@ -209,6 +215,49 @@ def test_no_image_but_a_common_one_is_on_both_sides_of_a_hold_out(vlm):
     data = SupervisedDM(vlm, write_jsonl("data/rows.jsonl", rows), val_fraction=0.2)
     train, val = ({n for example in data.dataset(split) for n in chosen[example.row]} for split in ("train", "val"))
     assert train & val == {0} and 18 <= len(data.dataset("val")) <= 30
+
+
+@pytest.mark.parametrize("place", ["rejected_images", "system"])
+def test_an_image_outside_the_user_turns_stays_on_one_side_too(vlm, place):
+    for number in range(40):
+        picture(number, 32, 32).save(f"data/{number}.png")
+    rows = [{"prompt": f"Question {at}?", "chosen": "Cat", "rejected": "Dog"} for at in range(40)]
+    for at, row in enumerate(rows):
+        shared = [f"{at // 4}.png"]
+        row |= {"system": "See <image>", "images": shared} if place == "system" else {place: shared}
+        row.setdefault("images", [f"{10 + at // 2}.png"])
+    data = PreferenceDM(vlm, write_jsonl("data/rows.jsonl", rows), val_fraction=0.2)
+    train, val = ({example.row // 4 for example in data.dataset(split)} for split in ("train", "val"))
+    assert len(val) == 2 and not train & val
+
+
+def test_an_image_goes_to_its_marker_in_a_later_turn_or_in_the_history(vlm):
+    def turns(reply):
+        return [user("Look."), assistant(reply), user("<image>Well?"), assistant("Cat")]
+
+    expected = [seen(vlm, [{"image": f"{n}.png", "messages": turns(reply)}])[0] for n, reply in ((0, "a"), (1, "b"))]
+    runs = [{"image": f"{n}.png", "messages": turns(reply), "reward": n} for n, reply in ((0, "a"), (1, "b"))]
+    assert seen(vlm, runs, GroupDM) == expected
+    assert seen(vlm, [{"image": "0.png", "chosen": turns("a"), "rejected": turns("b")}], PreferenceDM)[0] == expected[0]
+    assert seen(vlm, [{"image": "0.png", "prompt": "Look.", "completion": turns("a")[1:]}]) == expected[:1]
+    listed = [user("Hi"), assistant("Yes"), user("<image>See"), assistant("Ok"), user("What?"), assistant("Cat")]
+    row = {"image": "0.png", "history": [["Hi", "Yes"], ["<image>See", "Ok"]], "prompt": "What?", "completion": "Cat"}
+    assert seen(vlm, [row]) == seen(vlm, [{"image": "0.png", "messages": listed}])
+
+
+def test_a_long_battle_does_not_lose_its_image(vlm, log):
+    row = {"image": "0.png", "prompt": ["a", "b"], "response_a": ["x" * 200, "y"], "response_b": ["z" * 200, "w" * 200]}
+    rows = [row | {"winner": "a"}, {"prompt": "a", "response_a": "b", "response_b": "c", "winner": "b"}]
+    assert len(seen(vlm, rows, ArenaDM, max_length=200)) == 1 and "lower max_pixels" in log.text
+
+
+def test_a_damaged_image_in_a_data_set_spoils_only_its_row(vlm):
+    whole = Path("data/0.png").read_bytes()
+    columns = {"prompt": ["What?"] * 2, "completion": ["Cat"] * 2, "image": [{"bytes": whole}, {"bytes": whole[:2000]}]}
+    (stored := datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())).to_parquet("rows.parquet")
+    for source in (stored, "rows.parquet"):
+        assert seen(vlm, source, bad_rows="skip") == [by_processor("qwen3_vl", [picture(0), "What?"], "Cat")]
+    assert stored.features["image"].decode
 
 
 def test_the_same_question_about_other_images_is_no_overlap(vlm):

@@ -192,11 +192,11 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(opening.encode()) + megabyte * 1000)
     script = """if True:
         import pathlib, resource, psutil
-        from datamodules.sources import files
+        from datamodules.sources import text_files
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300_000_000,) * 2)
         for path in pathlib.Path().glob("*.gz"):
             try:
-                list(files.read_text_file(path, path.name, ["prompt"]))
+                list(text_files.read_text_file(path, path.name, ["prompt"]))
             except ValueError as error:
                 print(error)
     """

@@ -119,6 +119,22 @@ def test_a_reward_model_sees_the_image_in_a_scorer_and_as_a_judge(cli, family):
     )
 
 
+def test_outputs_in_another_folder_find_their_images_and_an_export_keeps_max_pixels(cli):
+    write_rows()
+    row = {"images": ["0.png"], "rejected_images": ["1.png"], "prompt": "What?", "chosen": "A cat", "rejected": "No"}
+    rows, name = write_jsonl("data/one.jsonl", [row]), tiny_vlms.save("idefics3")
+    flags = ["--data=PreferenceDM", f"--data.model_name={name}", "--data.max_pixels=1024"]
+    cli("generate", *flags, f"--data.predict_data={rows}", "--max_new_tokens=1")
+    cli("predict", *flags, f"--data.predict_data={rows}")
+    cli("fit", *flags, "--data.train_data=predictions.jsonl", "--trainer.default_root_dir=run")
+    cli("export", "--ckpt_path=run", "--output=export")
+    tiles = [
+        processed(AutoProcessor.from_pretrained(folder), [([picture(0)], "")])["pixel_values"].shape[1]
+        for folder in (name, "export")
+    ]
+    assert tiles == [5, 1] and "AutoModelForImageTextToText" in Path("export/README.md").read_text()
+
+
 def train(ranks):
     """Under DDP, with one row for each rank, some steps have an image on one rank only."""
     found = {}

@@ -158,5 +158,5 @@ VALUES = st.recursive(
 )
 def test_parquet_gives_back_any_lines(lines):
     write_lines(Path("a.parquet"), lambda: lines)
-    rows = [row for row, _ in arrow.file_rows(Path("a.parquet"), "a")]
+    rows = [row for row, _ in arrow.file_rows(Path("a.parquet"), "a", False)]
     assert [{k: v for k, v in row.items() if v is not None} for row in rows] == lines
