@@ -80,7 +80,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         self._failure: PacklightError | None = None
         self._sampler_without_trainer: Any = None
         self._has_run = self._is_for_training = False
-        self.origins = EarlierRuns()
+        self.earlier_runs = EarlierRuns()
         """The earlier runs whose options, tokenization and held-out rows this DataModule reuses."""
         self._earlier_splits: Splits | None = None
 
@@ -140,12 +140,12 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     @cached_property
     def tokenization(self) -> Tokenization:
         """The tokenizer and the chat template."""
-        if self.origins.resolved is None:  # Outside a Trainer, only the sources say what the data is for.
+        if self.earlier_runs.resolved is None:  # Outside a Trainer, only the sources say what the data is for.
             given = self.base_options.given_data
             self._resolve_options("fit" if "train" in given or not given else "test", None)
         self._check_template_is_used()
         files = self.model_files(self.base_options.model_name)
-        return Tokenization(self.base_options, files, self.origins.conventions)
+        return Tokenization(self.base_options, files, self.earlier_runs.conventions)
 
     @cached_property
     def prepared_splits(self) -> Splits:
@@ -155,8 +155,8 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self.notices.once(f"No data was given, so {type(self).__name__} uses its bundled sample.")
             specs = sample_specs(self.bundled_sample)
         splits = Splits(specs, self.base_options, tokenization, self.dataset_class, self.task_options, self.notices)
-        splits.stored_holdout = self.origins.held_out_rows
-        splits.unchecked = self.origins.unchecked_splits(self.hparams, self._is_for_training)
+        splits.stored_holdout = self.earlier_runs.held_out_rows
+        splits.unchecked = self.earlier_runs.unchecked_splits(self.hparams, self._is_for_training)
         splits.checks_exclude = self._arguments.sources["exclude"] == GIVEN
         if self._earlier_splits:
             splits.succeed(self._earlier_splits)
@@ -190,18 +190,18 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         if name in self.hub_commits.keys() & commits.keys() and self.hub_commits[name] != commits[name]:
             self._clear_cached_parts()
         self.hub_commits.update(commits)
-        self.origins.checkpoint = record
+        self.earlier_runs.checkpoint = record
         self._adopt_run(record)
 
     def record_of_rows(self) -> RunRecord:
         """Returns what a checkpoint records about this DataModule's rows and how they were tokenized."""
-        splits, run = self.prepared_splits, self.origins.run
+        splits, run = self.prepared_splits, self.earlier_runs.run
         return RunRecord(
-            conventions=self.origins.conventions,
+            conventions=self.earlier_runs.conventions,
             has_joined_strings=splits.has_joined_strings,
             held_out=splits.held_out,
-            seen_held_out=self.origins.seen_held_out,
-            has_unknown_rows=self.origins.lacks_training_rows,
+            seen_held_out=self.earlier_runs.seen_held_out,
+            has_unknown_rows=self.earlier_runs.lacks_training_rows,
             has_released_holdout=run.has_released_holdout,
             trained_on=splits.trained_on,
             trained_conversations=run.trained_conversations,
@@ -261,7 +261,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
                 raise failure
         with together():
             self._open_stage(stage)
-        self.origins.set_seen_rows_apart(self.prepared_splits, stage)
+        self.earlier_runs.set_seen_rows_apart(self.prepared_splits, stage)
         if self.trainer is not None and stage == self.trainer.state.fn:  # A callback may set up another stage mid-run.
             self.run_needs, self.served_splits = None, set()
         if stage == "fit":
@@ -317,9 +317,12 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             module = self.trainer.lightning_module
             if (
                 not record
-                and getattr(module, "followed_checkpoint", self.origins.checkpoint) is not self.origins.checkpoint
+                and getattr(module, "followed_checkpoint", self.earlier_runs.checkpoint)
+                is not self.earlier_runs.checkpoint
             ):
-                self.origins.checkpoint = NO_RUN  # This module has nothing to do with an earlier call's checkpoint.
+                self.earlier_runs.checkpoint = (
+                    NO_RUN  # This module has nothing to do with an earlier call's checkpoint.
+                )
             if not record and (trained := getattr(module, "trained_run", None)) and stage != "fit":
                 self._adopt_run(trained)
             # A custom LightningModule does not say whether it has been trained, so after `fit` we assume that it has.
@@ -327,14 +330,18 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             self._resolve_options("fit" if is_trained else self.trainer.state.fn or "fit", module)
             self.serve(module)
             if self.bundled_sample and not (self.base_options.has_data or self._is_for_training):
-                self.origins.check_sample_fits(STAGE_SPLITS.get(stage or "", "train"))
+                self.earlier_runs.check_sample_fits(STAGE_SPLITS.get(stage or "", "train"))
         self.prepared_splits.for_stage(stage)
 
     def _adopt_run(self, run: RunRecord) -> None:
-        if run is self.origins.run:
+        if run is self.earlier_runs.run:
             return
-        conventions, self.origins.run, splits = self.origins.conventions, run, vars(self).get("prepared_splits")
-        if self.origins.conventions != conventions:
+        conventions, self.earlier_runs.run, splits = (
+            self.earlier_runs.conventions,
+            run,
+            vars(self).get("prepared_splits"),
+        )
+        if self.earlier_runs.conventions != conventions:
             self._clear_cached_parts()
         elif run.has_released_holdout or (splits and run.held_out and run.held_out != splits.held_out):
             self._clear_cached_parts(keeps_tokenization=True)
@@ -342,7 +349,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
     def _check_template_is_used(self) -> None:
         """Refuses chat template options if the task uses no template, unless they come from a stored run."""
         for name in () if self.uses_chat_template else ("chat_template", "chat_template_kwargs"):
-            if self.hparams[name] not in (None, {}, VERBATIM, *self.origins.stored_values(name)):
+            if self.hparams[name] not in (None, {}, VERBATIM, *self.earlier_runs.stored_values(name)):
                 raise PacklightError(
                     f"{type(self).__name__} lays out its own text, so {name} would change no token. Give "
                     f"--data.{name} null, and put any frame in the rows' text."
@@ -350,9 +357,11 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
 
     def _resolve_options(self, command: str, module: Any) -> None:
         """Fills in the options that were left unset, from a checkpoint, an export or a prepared folder."""
-        conventions = self.origins.conventions
-        self.origins.resolved = resolved = resolve_for(command, self, module, self.origins.checkpoint, self.trainer)
-        if export := self.origins.followed_export:
+        conventions = self.earlier_runs.conventions
+        self.earlier_runs.resolved = resolved = resolve_for(
+            command, self, module, self.earlier_runs.checkpoint, self.trainer
+        )
+        if export := self.earlier_runs.followed_export:
             self.hub_commits.update(export.commits | self.hub_commits)
             if export.lacks:
                 name = resolved.stored.model_name
@@ -362,7 +371,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
             base_changes = {name: value for name, value in changed.items() if name in DataOptions.names()}
             self.base_options = replace(self.base_options, **base_changes)
             self.hparams.update(changed)
-        if changed or self.origins.conventions != conventions:
+        if changed or self.earlier_runs.conventions != conventions:
             self._clear_cached_parts()
 
     def _clear_cached_parts(self, keeps_tokenization: bool = False) -> None:
@@ -379,7 +388,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         loaders = self.batch_loaders
         loader = loaders.loader("train", loop, training=True)
         identity = identity_of(loaders, loader.sampler.plan)  # type: ignore[union-attr]
-        self._resumption.begin(identity, partial(may_have_changed_by_release, self.origins.run, loaders.splits))
+        self._resumption.begin(identity, partial(may_have_changed_by_release, self.earlier_runs.run, loaders.splits))
         self.served_splits.add("train")
         return loader
 

@@ -82,7 +82,7 @@ class PartwiseBackward:
 
 def in_parts(view: ModelView, batch: Batch, read: Read, route: Route, pads: bool) -> Tensor:
     """Runs `route` on the batch, in parts if it is too large. `pads` says whether the route pads a flat batch."""
-    limit, partwise = view.forward_tokens, view.turns if torch.is_grad_enabled() else None
+    limit, partwise = view.forward_tokens, view.partwise if torch.is_grad_enabled() else None
     if not limit:
         return route(batch, read)
     if partwise and partwise.parts:

@@ -29,12 +29,12 @@ class BodyView(ModelView):
         return getattr(self.body, "decoder", self.body)
 
     @cached_property
-    def survey(self) -> ModuleIndex:
+    def module_index(self) -> ModuleIndex:
         return module_index_of(self.body)
 
     @cached_property
     def hooked(self) -> list[Named]:
-        return self.survey.hooked()
+        return self.module_index.hooked()
 
     @cached_property
     def fsdp_state(self) -> Any:

@@ -36,7 +36,9 @@ _SHARDING_LIBRARIES = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "de
 """Where the hooks that gather and free weights are written. DeepSpeed wraps one of its own for its profiler."""
 _SCORED: ContextVar[Tensor | None] = ContextVar("scored", default=None)
 """The positions whose outputs the loss will read, if the labels have been seen."""
-_OWN_DRAWS = ContextVar("own_draws", default="share_prefixes has not been given a trainer whose loss it knows")
+_DROPOUT_PER_ROW = ContextVar(
+    "requiring_dropout_per_row", default="share_prefixes has not been given a trainer whose loss it knows"
+)
 """Why each row needs its own dropout mask, or empty if rows may share the mask of their common prefix."""
 _TRUSTS_MASKS = ContextVar("trusts_masks", default=True)
 """Whether a call without gradients may count on its caller to leave out the padding."""
@@ -178,9 +180,9 @@ def scoring(arguments: Any) -> AbstractContextManager[None]:
     return _setting(_SCORED, scored)
 
 
-def own_draws(reason: str) -> AbstractContextManager[None]:
+def requiring_dropout_per_row(reason: str) -> AbstractContextManager[None]:
     """Sets why each row of the calls in this block needs its own dropout mask. An empty reason lets rows share one."""
-    return _setting(_OWN_DRAWS, reason)
+    return _setting(_DROPOUT_PER_ROW, reason)
 
 
 def trusting_masks(is_trusted: bool) -> AbstractContextManager[None]:
@@ -222,7 +224,7 @@ def is_frozen(model: nn.Module) -> bool:
 
 def check_parallelism(view: BodyView) -> None:
     """Raises `NotExact` under FSDP1, or tensor or sequence parallelism. All ranks reach the same result."""
-    if view.survey.of_kind(_is_fsdp1) or _divides_each_call(view):
+    if view.module_index.of_kind(_is_fsdp1) or _divides_each_call(view):
         raise NotExact("the model runs under FSDP1, or tensor or sequence parallelism. Use FSDP2, ZeRO or DDP")
 
 
@@ -249,8 +251,10 @@ def check_model(view: BodyView, arguments: dict[str, Any]) -> None:
         raise NotExact("every token sees the whole sequence. Only a causal model can share")
     if getattr(view.config, "output_attentions", False):
         raise NotExact("they return attention weights. Turn output_attentions off")
-    reason = _OWN_DRAWS.get() or ("router logits make a loss over all rows" * wants_router_logits(view, arguments))
-    for name, _ in view.survey.random(view.body) if reason else ():
+    reason = _DROPOUT_PER_ROW.get() or (
+        "router logits make a loss over all rows" * wants_router_logits(view, arguments)
+    )
+    for name, _ in view.module_index.random(view.body) if reason else ():
         raise _needs_dropout_per_row(name, reason)
     for name, module in view.hooked:
         if not all(map(_is_harmless, (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))):
@@ -263,8 +267,8 @@ def check_tokenwise(view: BodyView, arguments: dict[str, Any], rows: PaddedRows,
         raise NotExact(f"they return router logits, and {fault}")
     if rows.is_packed:
         raise NotExact(f"their rows are packed, and {fault}. Turn packing off")
-    for name, module in view.survey.random(view.body):
-        if module not in view.survey.inside(is_tokenwise):  # A row would get a mix of several dropout masks.
+    for name, module in view.module_index.random(view.body):
+        if module not in view.module_index.inside(is_tokenwise):  # A row would get a mix of several dropout masks.
             raise _needs_dropout_per_row(name, fault)
 
 

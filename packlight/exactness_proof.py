@@ -91,7 +91,7 @@ class Proof:
         setting = type(view), view.device, *precision, *getattr(view.model, "peft_config", ())
         self._cache = _CACHES.setdefault(view.model, {}).setdefault(setting, ProofCache())
         self.log = self._cache.log
-        module_index = view.survey if isinstance(view, BodyView) else module_index_of(view.body)
+        module_index = view.module_index if isinstance(view, BodyView) else module_index_of(view.body)
         if self._cache.modules is not module_index.identity:
             self._cache.modules, self._cache.verdicts = module_index.identity, {}
 

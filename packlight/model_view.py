@@ -55,7 +55,7 @@ class BackboneBase(nn.Module):
     """Weights that get a gradient of 0 from a batch that does not use them, as a projector's from plain text."""
     part_size = 0
     """The token slots of a part that has a backward pass of its own, or 0 if this run's parts cannot have one."""
-    turns: Any = None
+    partwise: Any = None
     """The `PartwiseBackward` of a training step that is running."""
     balancing: Any = None
     """The `Balancing` of a mixture of experts that is being trained."""
@@ -67,7 +67,7 @@ class ModelView:
     def __init__(self, given: nn.Module) -> None:
         self._ddp: DistributedDataParallel | None = None
         self.forward_tokens: int | None = None
-        self.turns: Any = None
+        self.partwise: Any = None
         self.touched: tuple[nn.Parameter, ...] = ()
         self.balancing: Any = None
         model, self._has_accelerate_autocast, self.compiles = given, False, False
@@ -78,7 +78,7 @@ class ModelView:
                 )
             if isinstance(model, BackboneBase):
                 self.forward_tokens = self.forward_tokens or model.forward_tokens
-                self.turns, self.touched = self.turns or model.turns, self.touched or model.touched
+                self.partwise, self.touched = self.partwise or model.partwise, self.touched or model.touched
                 self.balancing = self.balancing or model.balancing
                 self.compiles |= model.compiles
             self._ddp = model if isinstance(model, DistributedDataParallel) else self._ddp

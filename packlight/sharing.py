@@ -68,7 +68,7 @@ def _install(given: Any) -> None:
         return
     if base is None or not _is_decoder_with_head(view := BodyView(base)):
         raise PacklightError(
-            "share_prefixes takes a decoder that is loaded with AutoModelForCausalLM or "
+            "share_prefixes takes a decoder that is loaded with AutoModelForCausalLM, AutoModelForImageTextToText or "
             f"AutoModelForSequenceClassification, or a Trainer that has one, and not a {type(base or given).__name__}. "
             "An encoder has no prefix to share, and a model without its head cannot be checked for exactness."
         )

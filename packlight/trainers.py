@@ -81,7 +81,7 @@ class _TrainerPatches:
     def running_models(self, *_: Any, **__: Any) -> Iterator[None]:
         self.share_all()
         with (
-            call_checks.own_draws(why_dropout_must_be_per_row(self._trainer)),
+            call_checks.requiring_dropout_per_row(why_dropout_must_be_per_row(self._trainer)),
             _head_at_labels_only(self._trainer, self._log),
         ):
             yield

@@ -41,7 +41,7 @@ from tasks.training.failures import ExplainFailures, check_loss_is_finite, diver
 from tasks.training.forward_tokens import is_declared_a_sum, partwise_loss, run_largest_example_first, set_limits
 from tasks.training.moe_balancing import BalanceExperts, balancing_weight
 from tasks.training.optimizer import OptimizerConfig
-from tasks.training.run_checks import check_head, check_term_count, report_frozen_parts, watching
+from tasks.training.run_checks import check_head, check_term_count, checking_read_keys, report_frozen_parts
 from tasks.training.signals import SaveOnSigterm, stop_at_once_on_sigterm
 from tasks.training.throughput import Throughput, clip_gradients
 from tasks.weights.dtypes import AUTOCAST
@@ -166,7 +166,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
     @property
     def prefers_text(self) -> bool:
         """Whether the model reads a sample's text rather than its sampled ids. A model with a new head does."""
-        return has_own_head(type(self))
+        return has_scoring_head(type(self))
 
     def attached_data(self) -> BaseDM:
         """The DataModule of the run that this module is in."""
@@ -356,7 +356,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if self._is_first_step and batch_idx % self.trainer.accumulate_grad_batches == 0:
             self._is_first_step = False
             run_largest_example_first(self, self._loss)
-        with watching(batch, self.attached_data()) if is_first else nullcontext(batch) as batch:
+        with checking_read_keys(batch, self.attached_data()) if is_first else nullcontext(batch) as batch:
             if self.backbone.part_size and self.trainer.training and torch.is_grad_enabled():
                 loss, outcome = partwise_loss(self, batch, batch_idx, self._loss)
             else:
@@ -527,7 +527,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
             self._changed_frozen = [f"backbone.model.{name}" for name in weights.changed_in_memory(self.backbone)]
             has_our_optimizer = type(self).configure_optimizers is BaseTask.configure_optimizers
             if has_our_optimizer and trainer.ckpt_path:
-                self._optimizer_config.impose(trainer)
+                self._optimizer_config.apply_to(trainer)
         elif weights.is_untrained:
             check_head(weights, self.backbone, is_predicting=trainer.state.fn == "predict")
 
@@ -548,7 +548,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         outcome = self._with_unit(batch, outcome)
         self.last_outcome = None if stage == "train" else outcome
         if stage not in self._accumulators:
-            counts_seen = self.attached_data().origins.counts_seen
+            counts_seen = self.attached_data().earlier_runs.counts_seen
             self._accumulators[stage] = MetricAccumulator(
                 self.device, self.units, stage != "train", apart=() if counts_seen else (SEEN,)
             )
@@ -573,7 +573,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
                 self.log("train/lr", trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
 
 
-def has_own_head(model_class: type | None) -> bool:
+def has_scoring_head(model_class: type | None) -> bool:
     """Whether models of this class put a new head in place of the language model's."""
     return getattr(model_class, "head_size", BaseTask.head_size) is not BaseTask.head_size
 

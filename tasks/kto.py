@@ -50,7 +50,7 @@ class KTO(BaseTask):
         super().__init__(*args, **kwargs)
 
     def batch_needs_for(self, data: BaseDM) -> Needs:
-        return self.batch_needs if self.hparams.kl else replace(self.batch_needs, select=own_reply)
+        return self.batch_needs if self.hparams.kl else replace(self.batch_needs, select=original_reply)
 
     def reference_roles(self) -> dict[str, str | None]:
         return {"reference": self.hparams.reference_name}
@@ -119,6 +119,6 @@ def by_example(batch: Batch, values: Tensor) -> Tensor:
     return values.new_zeros(len(batch["row"])).index_add(0, batch["sequence_example"], values)
 
 
-def own_reply(example: Example) -> list[int]:
+def original_reply(example: Example) -> list[int]:
     """For `Needs.select`: returns the sequences of the example's real reply, without the mismatched one."""
     return np.flatnonzero(np.ravel(example.values.get("mismatched", 0)) == 0).tolist()

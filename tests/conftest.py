@@ -2,9 +2,19 @@
 
 import logging
 import os
+import shlex
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parents[1]
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=80, database=None, suppress_health_check=list(HealthCheck)
@@ -12,20 +22,42 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@cache
+def commit():
+    """The checkout's commit, which chooses the sampled cases. It is empty outside a git repository."""
+    with suppress(OSError):
+        return subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    return ""
+
+
+def left_out_cases(items, seed):
+    """Of each test that is marked `sampled(n)`, all cases but the n that this seed chooses."""
+    cases = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            cases[item.nodeid.partition("[")[0], mark.args[0]].append(item)
+    return [
+        item
+        for (_, count), of_test in cases.items()
+        for item in sorted(of_test, key=lambda item: sha256(f"{seed}{item.nodeid}".encode()).digest())[count:]
+    ]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Unless ALL_CASES is set, a test that is marked `sampled(...)` runs only the cases whose ids the mark lists."""
-    kept, left_out, unmatched = [], [], {}
-    for item in items:
-        mark, case = item.get_closest_marker("sampled"), item.name.partition("[")[2].removesuffix("]")
-        if mark:
-            unmatched.setdefault(item.originalname, set(mark.args)).discard(case)
-        is_left_out = mark and case not in mark.args and not os.environ.get("ALL_CASES")
-        (left_out if is_left_out else kept).append(item)
-    if any(unmatched.values()) and not any("[" in word for word in config.args):
-        raise pytest.UsageError(f"These sampled cases do not exist: { ({k: v for k, v in unmatched.items() if v}) }")
-    items[:] = kept
-    config.hook.pytest_deselected(items=left_out)
+    """Runs a sample of each marked test's cases, unless ALL_CASES is set or the command names a case."""
+    if not os.environ.get("ALL_CASES") and not any("[" in word for word in config.args):
+        left_out = set(left_out_cases(items, commit()))
+        items[:] = [item for item in items if item not in left_out]
+        config.hook.pytest_deselected(items=list(left_out))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The next commit samples other cases, so each failure comes with the command that runs exactly that case."""
+    failures = [report for kind in ("failed", "error") for report in terminalreporter.stats.get(kind, ())]
+    launcher = "tests.pretend_gpu pytest" if "tests.pretend_gpu.driver" in sys.modules else "pytest"
+    for nodeid in dict.fromkeys(report.nodeid for report in failures):
+        terminalreporter.write_line(f"To repeat: .venv/bin/python -m {launcher} {shlex.quote(nodeid)}")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -25,7 +25,7 @@ options of its base class too. The page is made from the docstrings.
 """
 NOT_FOR_USERS = {
     "BaseDM": "tokenization prepared_splits batch_loaders model_files follow_run planned_steps trainer "
-    "open_to_predict hub_commits run_needs served_splits origins validates",
+    "open_to_predict hub_commits run_needs served_splits earlier_runs validates record_of_rows serve",
     "BaseTask": "last_outcome last_accumulator last_validation followed_checkpoint load_to_predict",
     "Scorer": "scores lines_apart compares_answers",
     "KTO": "warn_of_imbalance",

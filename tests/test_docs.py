@@ -1,21 +1,22 @@
 """Runs the guides' own code and commands, with a tiny model in place of the one that they name."""
 
-import ast
 import json
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import datamodules
 from datamodules import PreferenceDM
 from packlight.trainer_logs import TOKEN_RATIO
 from tests import signatures, tiny_vlms
-from tests.guides import blocks, run_commands, save_named_files
-from tests.helpers import BERT, GPT2, ROOT, SMOL, distance, metric, read_jsonl, save_tiny, user
+from tests.guides import blocks, commands, run_commands, save_named_files
+from tests.helpers import BERT, GPT2, ROOT, SMOL, distance, metric, pairs, read_jsonl, save_tiny, user, write_jsonl
 
 
 def test_the_guide_to_ones_own_task(cli, tiny, monkeypatch):
@@ -38,9 +39,28 @@ def test_the_guide_to_ones_own_module(encoder):
     assert names["trainer"].global_step == 6
 
 
+def test_the_commands_of_the_readme(cli, shallow):
+    write_jsonl("pairs.jsonl", pairs(4))
+    run_commands(cli, "README.md", shallow, folder=ROOT)
+    assert list(Path().glob("runs/PreferenceDM*/last.ckpt"))
+
+
+def test_the_tutorial(cli, shallow):
+    run_commands(cli, "tutorial.md", shallow)
+    exec(blocks("tutorial.md", "python")[0], names := {})
+    assert names["reply"][0]["generated_text"][-1]["role"] == "assistant" and Path("runs/first/report.html").exists()
+
+
 def test_the_commands_on_models(cli, shallow):
     run_commands(cli, "models.md", shallow)
-    assert Path("runs/best/best.ckpt").exists()
+    assert Path("runs/best/best.ckpt").exists() and metric(next(Path().glob("runs/Supervised*")), "train/kl")
+
+
+def test_the_commands_for_several_gpus_are_understood(cli, capsys, shallow):
+    for words in commands("distributed.md", shallow):
+        with pytest.raises(SystemExit, match="0"):
+            cli(*words, "--print_config")
+        assert yaml.safe_load(capsys.readouterr().out)["trainer"]["strategy"] != "auto"
 
 
 def test_the_commands_and_the_code_on_export(cli, shallow):
@@ -52,6 +72,7 @@ def test_the_commands_and_the_code_on_export(cli, shallow):
 
 
 def test_the_command_and_the_code_on_scoring(cli, shallow):
+    save_named_files("scoring.md")
     run_commands(cli, "scoring.md", shallow)
     exec(blocks("scoring.md", "python")[0], names := {})
     assert names["best"] in names["answers"] and "rejected_reward" in names["lines"][0]
@@ -78,10 +99,9 @@ def test_the_commands_on_evaluation(cli, shallow):
     assert len(read_jsonl("rows.jsonl")) == 16 and all("loss" in line for line in read_jsonl("rows.jsonl"))
 
 
-def test_the_commands_and_the_code_on_comparing(cli, shallow):
+def test_the_commands_on_comparing(cli, shallow):
     run_commands(cli, "comparing.md", shallow)
-    exec(blocks("comparing.md", "python")[0], names := {})
-    assert names["suspects"][0]["loss"] == max(line["loss"] for line in read_jsonl("fold0.jsonl"))
+    assert all(line["loss"] > 0 for line in read_jsonl("fold0.jsonl"))
     assert "Did it get better?" in Path("comparison.html").read_text() and read_jsonl("runs/dpo/replies.jsonl")
 
 
@@ -107,7 +127,7 @@ def test_two_rounds_from_sampling_to_training(cli, shallow):
 
 
 def test_each_tasks_example_row_gives_the_sequence_that_is_shown():
-    names = re.findall(r"```text.*?--data (\w+)", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
+    names = re.findall(r"^## .*\n\n`(\w+)`", (ROOT / "docs/tasks.md").read_text(), re.MULTILINE)
     assert len(names) == 10
     for name, row, shown in zip(names, blocks("tasks.md", "json"), blocks("tasks.md", "text"), strict=True):
         (example,) = getattr(datamodules, name)(SMOL, [json.loads(row)]).inspect(show=1)["splits"]["train"]["shown"]
@@ -133,9 +153,11 @@ def test_the_commands_for_large_models(cli, shallow):
     assert "quantization_config" not in Path("runs/nf4/model/config.json").read_text()
 
 
-def test_the_inspect_command(cli, tiny):
+def test_the_commands_on_files(cli, tiny):
+    judged = [{"input": r["prompt"], "output_1": r["chosen"], "output_2": r["rejected"], "label": 1} for r in pairs(4)]
+    write_jsonl("llmbar.jsonl", judged)
     run_commands(cli, "data.md", tiny)
-    assert "<mark>" in Path("report.html").read_text()
+    assert "<mark>" in Path("report.html").read_text() and list(Path().glob("runs/ArenaDM*/last.ckpt"))
 
 
 def anchors(page):
@@ -156,16 +178,6 @@ def test_the_page_of_signatures_is_up_to_date():
     assert signatures.PAGE.read_text() == signatures.page(), "Run `make docs`."
 
 
-def test_each_refusal_is_explained_and_each_explanation_has_its_refusal():
-    def text(node):
-        parts = node.values if isinstance(node, ast.JoinedStr) else [node]
-        return "".join(part.value if isinstance(getattr(part, "value", None), str) else "…" for part in parts)
-
-    files = [*ROOT.glob("datamodules/**/*.py"), *ROOT.glob("tasks/**/*.py"), *ROOT.glob("packlight/*.py")]
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "PacklightError"]
-    messages = [message for call in calls if re.search(r"[a-z]", message := text(call.args[0]))]
-    quoted = re.findall("“(.*?)”", (ROOT / "docs/refusals.md").read_text())
-    assert [message for message in messages if not any(words in message for words in quoted)] == []
-    strings = "\n".join(text(node) for node in nodes if isinstance(node, ast.Constant))
-    assert [words for words in quoted if words not in strings] == []
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version

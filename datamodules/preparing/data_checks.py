@@ -41,10 +41,10 @@ def check_reading(split: Split, options: DataOptions, max_length: int) -> None:
 
 def check_dropped(split: Split, options: DataOptions, rows: NDArray[np.int64]) -> None:
     intended_reasons = [FILTERED, DUPLICATE, NO_WEIGHT, MARKED_BAD, *[OVERLONG] * (options.overlong == "drop")]
-    rows = rows[~(split.account.is_dropped_as(*intended_reasons) | split.account.is_ordinary_drop())[rows]]
-    dropped = rows[~split.account.is_dropped_as("")[rows]]
+    rows = rows[~(split.row_report.is_dropped_as(*intended_reasons) | split.row_report.is_ordinary_drop())[rows]]
+    dropped = rows[~split.row_report.is_dropped_as("")[rows]]
     if len(dropped) and len(dropped) >= options.most_dropped * len(rows) and options.most_dropped < 1:
-        remarks = list(map(split.account.remark, dropped))
+        remarks = list(map(split.row_report.remark, dropped))
         reasons = ", ".join(f"{count} as {why}" for why, count in Counter(r.dropped for r in remarks).most_common())
         advice = "".join(f"{line} " for line in dict.fromkeys(r.advice for r in remarks) if line)
         first = ", ".join(filter(None, [split.locate(dropped[0]), remarks[0].message.rstrip(".")]))
@@ -61,7 +61,7 @@ def _by_entry(split: Split) -> Iterator[NDArray[np.int64]]:
 
 
 def _check_ambiguities(split: Split, rows: NDArray[np.int64]) -> None:
-    signs = split.account.signs(rows)
+    signs = split.row_report.signs(rows)
     for sign, (count, first) in signs.items():
         problem, unless, least, beside = json.loads(sign) if sign.startswith("[") else ("", "", 0, "")
         if problem and count >= least and unless not in signs and beside in ("", *signs):
@@ -69,7 +69,7 @@ def _check_ambiguities(split: Split, rows: NDArray[np.int64]) -> None:
 
 
 def _check_lost_targets(split: Split, max_length: int) -> None:
-    lost = split.account.lost_targets
+    lost = split.row_report.lost_targets
     if (share := lost.sum() / max(1, lost.sum() + split.sizes["targets"].sum())) > _MAX_TRUNCATED_SHARE:
         raise PacklightError(
             f"{share:.0%} of the tokens to train on do not fit in {max_length} tokens (first: "
@@ -79,7 +79,7 @@ def _check_lost_targets(split: Split, max_length: int) -> None:
 
 
 def _check_relabelling(split: Split) -> None:
-    signs = split.account.signs(split.rows)
+    signs = split.row_report.signs(split.rows)
     for key, table in (rule for source in split.sources for rule in source.rules.relabel.items()):
         # A rule that only empties cells, such as those that say N/A, may well find none.
         if RELABELLED + key not in signs and not all(map(is_blank, table.values())):
@@ -109,7 +109,7 @@ def _check_sources_of_groups(split: Split) -> None:
 def weighting(split: Split) -> str:
     """A log line that names the column that weights the loss, since one called `weight` may mean something else."""
     columns = [
-        sign.removeprefix(WEIGHTED_BY) for sign in split.account.signs(split.rows) if sign.startswith(WEIGHTED_BY)
+        sign.removeprefix(WEIGHTED_BY) for sign in split.row_report.signs(split.rows) if sign.startswith(WEIGHTED_BY)
     ]
     if not (columns and split.is_weighted):
         return ""
@@ -134,7 +134,7 @@ def check_declared_values(dataset: TaskDataset, split: Split) -> None:
 
 def check_filters(split: Split, common: Rules) -> None:
     """Refuses a `where` that empties a source. A `where` for all sources may empty some, if they have its columns."""
-    is_filtered = split.account.is_dropped_as(FILTERED)
+    is_filtered = split.row_report.is_dropped_as(FILTERED)
     if not is_filtered.any():
         return
     specs = np.array([source.spec for source in split.sources])[split.row_sources]

@@ -32,5 +32,5 @@ def revised_chunk(split: Split, dataset: TaskDataset, others: NDArray[np.int64],
                 contribution = Contribution(
                     number, range(len(example.sequences)), split.stored_row(row).is_cut, example.prompt
                 )
-        chunk.add_row(entry, split.account.remark(row), contribution)
+        chunk.add_row(entry, split.row_report.remark(row), contribution)
     return chunk.sealed()

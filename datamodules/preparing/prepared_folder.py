@@ -168,7 +168,7 @@ class PreparedFolder:
                 f"{redacted(self.name)} was prepared with sequences of up to {longest} tokens, and this model takes "
                 f"{encoder.max_length}. Prepare the rows again for it."
             )
-        if self.manifest["prefers_text"] != encoder.prefers_text and HAS_SAMPLES in split.account.signs(split.rows):
+        if self.manifest["prefers_text"] != encoder.prefers_text and HAS_SAMPLES in split.row_report.signs(split.rows):
             raise PacklightError(
                 f"{redacted(self.name)} was prepared with another kind of model: one with a head reads a sample's "
                 "text, and a language model its ids. Prepare the rows again with this --model."

@@ -190,11 +190,11 @@ class Splits:
     @property
     def has_joined_strings(self) -> bool:
         """Whether any training row went through no template, although a conversation would have."""
-        return (train := self._train_before_mismatching) is not None and train.account.has_sign(JOINED_STRINGS)
+        return (train := self._train_before_mismatching) is not None and train.row_report.has_sign(JOINED_STRINGS)
 
     def unread_columns(self, split: Split) -> list[str]:
         return [
-            name for name in split.account.unread_columns() if column_key(name) != column_key(self._metrics_by or "")
+            name for name in split.row_report.unread_columns() if column_key(name) != column_key(self._metrics_by or "")
         ]
 
     def close(self) -> None:
@@ -257,7 +257,7 @@ class Splits:
             self._trained_on = None
             splits[0] = self._split_cache.with_other_examples(train, datasets[name])
         for split in splits:
-            summary, advice = split.account.summary(len(split)), split.account.advice()
+            summary, advice = split.row_report.summary(len(split)), split.row_report.advice()
             if not len(split.rows if split.name == "predict" else split):
                 names = ", ".join(source.name for source in split.sources[:3])
                 problem = f"No example is left in {names or f'{name}_data'} ({summary})."

@@ -52,8 +52,8 @@ def summarize(task: str, loaders: Loaders, show: int) -> dict[str, Any]:
 
 def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
     dataset = loaders.splits.dataset(split.name)
-    dropped, noted = split.account.remarked()
-    truncated = {"truncated": split.account.truncated.tolist()} if len(split.account.truncated) else {}
+    dropped, noted = split.row_report.rows_by_outcome()
+    truncated = {"truncated": split.row_report.truncated.tolist()} if len(split.row_report.truncated) else {}
     labels: Counter[str] = Counter()
     longer_wins: Counter[bool | None] = Counter()
     counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -68,7 +68,7 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
     report = {
         "rows": len(split.rows),
         "examples": len(split),
-        "truncated": len(split.account.truncated),
+        "truncated": len(split.row_report.truncated),
         "dropped": {reason: len(rows) for reason, rows in dropped.items()},
         "sources": _sources(loaders, split),
         "unread_columns": loaders.splits.unread_columns(split),
@@ -76,7 +76,7 @@ def _split_report(loaders: Loaders, split: Split, show: int) -> dict[str, Any]:
         "noted": {note: len(rows) for note, rows in noted.items()},
         "places": {
             reason: [
-                ", ".join(filter(None, [split.locate(r), split.account.remark(r).message]))
+                ", ".join(filter(None, [split.locate(r), split.row_report.remark(r).message]))
                 for r in rows[:_PLACES_LISTED]
             ]
             for reason, rows in {**truncated, **dropped, **noted}.items()
@@ -188,7 +188,7 @@ def _shown(loaders: Loaders, split: Split, tokens: Tokens) -> dict[str, Any]:
 
 def _warnings(split: Split, report: dict[str, Any]) -> list[str]:
     warnings = [f"In {count} rows, {_ADVICE[note]}" for note, count in report["noted"].items() if note in _ADVICE]
-    warnings += split.account.advice()
+    warnings += split.row_report.advice()
     _, firsts = np.unique(split.sizes["digest"], return_index=True)
     if len(repeats := np.setdiff1d(np.arange(len(split)), firsts)):
         first = split.locate(split.sizes["row"][repeats[0]])

@@ -64,7 +64,7 @@ def lines_of(split: Split, dataset: TaskDataset, results: Results) -> Iterator[L
     superseded = dataset.superseded_fields if isinstance(dataset, MultiRowDataset) else ()
     seen = set(split.subsets[SEEN].tolist()) if SEEN in split.subsets else set()
     for position in split.rows:
-        stored, remark = split.stored_row(position), split.account.remark(position)
+        stored, remark = split.stored_row(position), split.row_report.remark(position)
         found = [
             {k: v for k, v in one.items() if k not in ("row", "index")} for one in _results_of(split, position, results)
         ]

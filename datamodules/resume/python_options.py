@@ -53,7 +53,7 @@ def resolve_for(command: str, data: Any, module: Any, checkpoint: RunRecord, tra
         given["trainer.gradient_clip_val"] = trainer.gradient_clip_val
 
     trained = module.trained_run if is_ours and stored_run(trainer) is None else None
-    kept = data.origins.run if data and data.origins.run.has_released_holdout else NO_RUN
+    kept = data.earlier_runs.run if data and data.earlier_runs.run.has_released_holdout else NO_RUN
     old_defaults = {f"data.{name}": value for name, value in kept.followed_options("data").items()}
     # Weights that a run has trained no longer need the file that it started from.
     inputs = given | ({"model.init_from": None} if trained or checkpoint.weights else {})

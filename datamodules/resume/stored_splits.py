@@ -29,7 +29,7 @@ def held_out_rows(run: RunRecord, splits: Splits, train: Split, holdout: Holdout
     if not run.has_released_holdout:
         return None
     openings = _openings(splits, train) if holdout.by == BY_CONVERSATION or run.trained_conversations else None
-    unknown = int(train.account.is_dropped_as(BAD_ROW).sum()) if splits.options.bad_rows == "error" else 0
+    unknown = int(train.row_report.is_dropped_as(BAD_ROW).sum()) if splits.options.bad_rows == "error" else 0
     by_rule = partial(legacy_holdout.held_out, train, holdout, openings if holdout.by == BY_CONVERSATION else None)
     if not (openings and run.trained_conversations and (unknown or splits.options.exclude is not None)):
         return by_rule(unknown)
@@ -54,7 +54,7 @@ def may_have_changed_by_release(run: RunRecord, splits: Splits) -> bool:
     if not run.is_before_format_4:
         return False
     train, options = splits.before_mismatching, splits.options
-    has_new_drops = train.account.is_dropped_as("blank_reply", *[BAD_ROW] * (options.bad_rows == "error")).any()
+    has_new_drops = train.row_report.is_dropped_as("blank_reply", *[BAD_ROW] * (options.bad_rows == "error")).any()
     has_other_filter = options.exclude is not None or (options.deduplicate and train.is_weighted)
     is_from_sources = options.prepared is None
     if is_from_sources and (has_new_drops or has_other_filter or train.has_text(_READ_DIFFERENTLY)):
@@ -65,8 +65,8 @@ def may_have_changed_by_release(run: RunRecord, splits: Splits) -> bool:
 def _has_other_overlap(splits: Splits, train: Split, options: DataOptions) -> bool:
     if not (evaluated := splits.kept_out_of_training()):
         return False
-    is_dropped = train.account.is_dropped_as(IN_EVALUATION)
-    if any(split.account.is_dropped_as(BAD_ROW).any() for split in evaluated) and options.bad_rows == "error":
+    is_dropped = train.row_report.is_dropped_as(IN_EVALUATION)
+    if any(split.row_report.is_dropped_as(BAD_ROW).any() for split in evaluated) and options.bad_rows == "error":
         return True
     dropped_before = _legacy_overlap(splits, train)
     return bool(((dropped_before & (train.row_status == 0)) | (is_dropped & ~dropped_before)).any())

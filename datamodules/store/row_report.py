@@ -64,7 +64,7 @@ class RowReport:
                 found[sign] = count + int(counts[at]), first
         return found
 
-    def remarked(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    def rows_by_outcome(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         """The dropped rows by their reason, and the used rows by what was noted about them."""
         dropped, noted = defaultdict(list), defaultdict(list)
         is_shown = np.array([bool(remark.dropped or remark.notes) for remark in self._outcomes])
@@ -78,7 +78,7 @@ class RowReport:
 
     def summary(self, examples: int) -> str:
         """One line for the log, which counts the rows and what happened to them."""
-        dropped, noted = self.remarked()
+        dropped, noted = self.rows_by_outcome()
         counts = [f"{len(self.truncated)} truncated"] if len(self.truncated) else []
         counts += [f"{len(rows)} dropped ({reason})" for reason, rows in dropped.items()]
         counts += [f"{len(rows)} with {note}" for note, rows in noted.items()]

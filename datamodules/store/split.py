@@ -142,7 +142,7 @@ class Split:
         """Each example's counts of sequences, tokens and loss terms, from which batches are planned."""
         self.row_numbers = self.numbers[self.sizes["row"]]
         """Each example's row in the input, or the first of its rows."""
-        self.account = RowReport(name, store, self.rows, row_status, self.locate)
+        self.row_report = RowReport(name, store, self.rows, row_status, self.locate)
         self.added = AddedColumns(self.sizes)
         self.named_subsets: dict[str, NDArray[np.int64]] = {}
         """The indices of the examples with each value of `metrics_by`."""

@@ -3,11 +3,8 @@
 import json
 import re
 from contextlib import suppress
-from functools import lru_cache, partial
 from os.path import commonprefix
 from typing import Any
-
-from jinja2.runtime import LoopContext
 
 # This is private, but the public function copies every message on each call. Tests compare the results of the two.
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -133,7 +130,7 @@ class Renderer:
         keys = self._add_image_parts(turns, dicts) if self.images else []
         given = {"messages": dicts, "tools": tools or self._no_tools}
         try:
-            text = _compiled(self.source).render(variables, **given, add_generation_prompt=generate)
+            text = _compile_jinja_template(self.source).render(variables, **given, add_generation_prompt=generate)
         except Exception as error:  # A template is a program, and fails as one.
             if not generate and len(messages) > 1 and _is_empty_reply(messages[-1]):  # A model may stop at once.
                 return self.render(messages[:-1], tools, generate=True) + self.stop
@@ -306,29 +303,6 @@ class Renderer:
                 return ReasoningFormat(marks if all(map(str.strip, marks)) else THINK, takes_inline=False)
         inline = printed(Message("assistant", (Reasoning(_OTHER, *THINK), Text(_A1))))
         return ReasoningFormat(takes_inline=inline.count("</think>") <= 1)  # Some print an empty block before it.
-
-
-@lru_cache
-def _compiled(source: str) -> Any:
-    """Compiles a template. Sandbox checks are cached by type and attribute, or skipped for dict keys and loop state."""
-    template = _compile_jinja_template(source)
-    is_safe, verdicts = partial(type(template.environment).is_safe_attribute, template.environment), dict[Any, bool]()
-
-    def remembered(owner: Any, name: str, value: Any) -> bool:
-        if (key := (type(owner), name)) not in verdicts:
-            verdicts[key] = is_safe(owner, name, value)
-        return verdicts[key]
-
-    def attribute(owner: Any, name: str) -> Any:
-        if type(owner) is LoopContext and name in ("first", "last", "index0"):
-            return getattr(owner, name)
-        is_key = type(owner) is dict and name in owner and name not in vars(dict)
-        return owner[name] if is_key else checked(owner, name)
-
-    checked = partial(type(template.environment).getattr, template.environment)
-    template.environment.is_safe_attribute, template.environment.getattr = remembered, attribute
-    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
-    return template
 
 
 def _is_empty_reply(message: Message) -> bool:

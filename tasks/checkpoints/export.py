@@ -58,7 +58,7 @@ def export_model(
     variant: Adapter | MergedModel
     if adapter:
         variant = Adapter(
-            model, model_spec.source, model_changes.tokens, model_changes.own_weights, model_spec.load_base
+            model, model_spec.source, model_changes.tokens, model_changes.new_weights, model_spec.load_base
         )
     else:
         held = STORED.get(module.trainer.precision, torch.float32) if is_last_use else torch.float32

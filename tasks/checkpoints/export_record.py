@@ -39,7 +39,7 @@ def export_record(module: Any, data: BaseDM, fingerprint: str) -> ExportRecord:
     whole = replace(whole, held_out=trained.held_out, seen_held_out=trained.seen_held_out)
     private = {name: value for name, value in whole.as_dict().items() if name in _PRIVATE}
     private |= {name: getattr(rows, name) for name in ("trained_on", "trained_conversations", "has_unknown_rows")}
-    private["has_unknown_rows"] |= data.origins.lacks_training_rows
+    private["has_unknown_rows"] |= data.earlier_runs.lacks_training_rows
     return ExportRecord(
         json.loads(json.dumps(replace(public, fingerprint=fingerprint).as_dict(), default=str)), private
     )

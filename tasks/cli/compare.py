@@ -201,7 +201,7 @@ class _ComparisonRunner:
         dtype = torch.float32 if precision.startswith("32") else STORED.get(precision)
         scorer = Scorer(judge.name, device=self._device, dtype=dtype, trust_remote_code=trusts)
         judged = judged_by(scorer, first, second)
-        filtered = int(second.split.account.is_dropped_as(FILTERED).sum())
+        filtered = int(second.split.row_report.is_dropped_as(FILTERED).sum())
         if lost := len(second.split.rows) - len(judged.rewards) - filtered:
             self._comparison.note(
                 f"{lost} prompts are left out, because a model could not answer them or the judge not score them."
@@ -253,13 +253,13 @@ class _ComparisonRunner:
             return Answers(split, self._lines(), seen), data.tokenizer.get_vocab()
 
     def _seen(self, side: ComparedModel, data: BaseDM, split: str) -> Indices:
-        if from_first_rank(data.origins.lacks_training_rows):
+        if from_first_rank(data.earlier_runs.lacks_training_rows):
             self._comparison.is_unchecked = True
             self._comparison.note(
                 f"Not all training rows of {side.name} are on record here, so they cannot be set apart. For an export, "
                 "give its checkpoint, or export that again on this machine."
             )
-        return data.origins.seen_examples(data.prepared_splits, split)
+        return data.earlier_runs.seen_examples(data.prepared_splits, split)
 
     @property
     def _output(self) -> Path:

@@ -10,7 +10,7 @@ from datamodules.preparing.prepared_folder import PreparedFolder
 from datamodules.resume.option_resolver import Request, follows_export
 from datamodules.resume.run_record import class_path
 from datamodules.resume.stored_inputs import StoredInputs
-from tasks.base import BaseTask, has_own_head
+from tasks.base import BaseTask, has_scoring_head
 from tasks.training.class_lookup import check_pairing, data_classes, find_class, is_pairing, model_classes, models_for
 
 
@@ -55,10 +55,10 @@ def _model_of_export(request: Request, stored: StoredInputs) -> str | None:
     if command == "inspect" or not (follows_export(request, stored) or export.has_head):
         return None
     recorded = _recorded_class(request, stored)
-    if recorded and export.has_head and command != "fit" and has_own_head(recorded):
+    if recorded and export.has_head and command != "fit" and has_scoring_head(recorded):
         return class_path(recorded)  # No other class would read its head in the same way.
     for model in filter(None, [recorded, *models_for(request.data)]):
-        if has_own_head(model) == export.has_head and (command == "generate" or is_pairing(request.data, model)):
+        if has_scoring_head(model) == export.has_head and (command == "generate" or is_pairing(request.data, model)):
             return class_path(model)
     return None
 

@@ -9,7 +9,7 @@ from datamodules.resume.option_resolver import Request, reading_options
 from datamodules.resume.run_record import RunRecord, read_checkpoint
 from datamodules.resume.stored_inputs import Comparison, StoredInputs, checkpoint_to_use, is_model_folder
 from datamodules.text.model_files import ModelFiles
-from tasks.base import BaseTask, has_own_head
+from tasks.base import BaseTask, has_scoring_head
 from tasks.training.class_lookup import data_classes, find_class, is_pairing, model_classes, models_for
 from tasks.weights.loading import weights_digest
 
@@ -45,7 +45,7 @@ class ComparedModel:
 
     @property
     def has_head(self) -> bool:
-        return self.record.has_head or has_own_head(self.model_class)
+        return self.record.has_head or has_scoring_head(self.model_class)
 
     def inputs(self, request: Request, comparison: Comparison | None = None) -> tuple[Request, StoredInputs]:
         """The option resolver's inputs for this model. A checkpoint of another class is given as `init_from`."""
@@ -106,7 +106,7 @@ class ModelPair:
         choices: list[Any] = [
             cls for cls in (self.lead.model_class, *models_for(data)) if cls and is_pairing(data, cls)
         ]
-        fitting = [cls for cls in choices if has_own_head(cls) == has_head]
+        fitting = [cls for cls in choices if has_scoring_head(cls) == has_head]
         return next(iter(fitting or choices * (not has_head)), self.lead.model_class or BaseTask)
 
     @property

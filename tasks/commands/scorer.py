@@ -140,7 +140,7 @@ class Scorer:
             encoder = data.tokenization.encoder
             with replaced(encoder, "has_default_limits", encoder.has_default_limits or not may_cut):
                 dataset = data.prepared_splits.in_memory(rows, apart=defaults)
-            lines, row_report = self._lines(dataset, skips_bad_rows=False), dataset.prepared_split.account
+            lines, row_report = self._lines(dataset, skips_bad_rows=False), dataset.prepared_split.row_report
         return [
             line | {"truncated": True} if SPLIT in row_report.remark(at).notes else line
             for at, line in enumerate(lines)
@@ -149,7 +149,7 @@ class Scorer:
     def _lines(self, dataset: TaskDataset, skips_bad_rows: bool) -> list[Line]:
         split, module = dataset.prepared_split, self._module
         for position in () if skips_bad_rows else split.rows:
-            if (remark := split.account.remark(position)).dropped == BAD_ROW:
+            if (remark := split.row_report.remark(position)).dropped == BAD_ROW:
                 raise PacklightError(f"The row with index {split.numbers[position]} cannot be read: {remark.message}")
         shares = "shared" in self._data.layouts and not ModelView(module.backbone).pools
         layout = "shared" if shares else "bucketed"

@@ -21,7 +21,7 @@ from datamodules.resume.run_record import read_checkpoint
 from packlight.attribute_patches import replaced
 from packlight.errors import PacklightError, check_at_least
 from tasks.backbone.sampling import Sampling
-from tasks.base import BaseTask, has_own_head
+from tasks.base import BaseTask, has_scoring_head
 from tasks.checkpoints.export import check_destination, export_model
 from tasks.checkpoints.export_rounding import warn_of_rounding
 from tasks.commands.generate import prompts_of, sampling_step
@@ -123,7 +123,7 @@ class Commands(Trainer):
             top_p: Sample only from the likeliest tokens that together have this probability.
             max_new_tokens: The most tokens in an answer. One that reaches the limit is marked as unfinished.
         """
-        if not isinstance(model, BaseTask) or has_own_head(type(model)):
+        if not isinstance(model, BaseTask) or has_scoring_head(type(model)):
             raise PacklightError(f"generate needs a language model such as DPO or SFT, not a {type(model).__name__}.")
         check_at_least(1, max_new_tokens=max_new_tokens)
         temperature = float(samples > 1) if temperature is None else temperature

@@ -60,7 +60,7 @@ class CollectMetrics(Callback):
                 entries, apart = (accumulator.entries(), accumulator.apart) if accumulator else (Entries({}, {}), ())
                 self.table = Table.of(data.prepared_splits[name], entries, derive, apart)
                 self.logged = {k: float(v) for k, v in trainer.callback_metrics.items()}
-                self._notes = data.origins.notes
+                self._notes = data.earlier_runs.notes
 
     on_test_end = on_validation_end
 
@@ -101,7 +101,7 @@ def finite(number: float) -> float | None:
 
 
 def skipped_rows(split: Split) -> dict[str, int]:
-    return {why: len(rows) for why, rows in split.account.remarked()[0].items() if why != FILTERED}
+    return {why: len(rows) for why, rows in split.row_report.rows_by_outcome()[0].items() if why != FILTERED}
 
 
 def write_results(results: Results, path: Path) -> None:

@@ -43,7 +43,7 @@ def write_cached(cache: Path, name: str, blocks: Iterable[NDArray[Any]], dtype: 
         file.write(digest.digest())
 
 
-def divided_among_ranks(cache: Path, name: str, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+def broadcast_cached(cache: Path, name: str, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
     """Returns on every rank the entries that rank 0 has cached. A rank with a separate cache gets a copy."""
     entries = read_cached(cache, name, count)
     if not all(gathered(entries is not None)):

@@ -23,8 +23,8 @@ from packlight.backbone import Backbone
 from packlight.model_view import ModelView
 from packlight.ranks import rank_and_count
 from tasks.backbone.layout_choice import fastest_layout
-from tasks.reference.logprob_cache import Floats, divided_among_ranks, read_cached, write_cached
-from tasks.reference.stored_logprob_check import SIDES, misfits, refuse_misfits
+from tasks.reference.logprob_cache import Floats, broadcast_cached, read_cached, write_cached
+from tasks.reference.stored_logprob_check import SIDES, excess_errors, refuse_mismatches
 from tasks.weights.fingerprint import settings_fingerprint, state_fingerprint
 from tasks.weights.loading import check_embeddings
 
@@ -151,8 +151,8 @@ class ReferencePass:
             return stored
         actual = self._logprobs(self._selection(split, None), "sequence").reshape(-1, 2)
         if policy == "check" and not np.isnan(stored).all():
-            excess = misfits(stored, actual, split.sizes["targets"][:, None] / 2, self.rounding_step)
-            refuse_misfits(split, stored, actual, excess, self.role, self.description)
+            excess = excess_errors(stored, actual, split.sizes["targets"][:, None] / 2, self.rounding_step)
+            refuse_mismatches(split, stored, actual, excess, self.role, self.description)
         return np.where(is_used[:, None], stored, actual)
 
     def _logprobs(self, selection: Selection, unit: Unit) -> Floats:
@@ -200,7 +200,7 @@ class ReferencePass:
             is_saved = True
         finally:
             journal.close(keep=not is_saved)
-        return divided_among_ranks(cache, name, blank.dtype, bounds[-1])
+        return broadcast_cached(cache, name, blank.dtype, bounds[-1])
 
     def _run_pass(self, selection: Selection, unit: Unit, score: Score, journal: Journal) -> None:
         backbone, split = self.backbone(), selection.split

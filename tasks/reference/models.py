@@ -22,7 +22,7 @@ from packlight.ranks import rank_and_count
 from tasks.options import TaskOptions
 from tasks.reference.logprob_cache import Floats, KeptLogprobs
 from tasks.reference.logprobs import ReferencePass, labelled_splits
-from tasks.reference.stored_logprob_check import misfits
+from tasks.reference.stored_logprob_check import excess_errors
 from tasks.weights import loading
 from tasks.weights.fingerprint import state_fingerprint
 from tasks.weights.model_weights import ModelWeights
@@ -162,7 +162,7 @@ class ReferenceModels:
                 weights = f"named {name}" if name else key
                 found = kept.get(f"{weights} {sequences}", digest_of(arithmetic), compute)
                 earlier = kept.of_other_weights(weights, sequences) if is_resumed else []
-                if earlier and all(misfits(old, found, targets, view.rounding_step).any() for old in earlier):
+                if earlier and all(excess_errors(old, found, targets, view.rounding_step).any() for old in earlier):
                     raise cannot_resume(f"{name or 'the starting model'} is not the {role} that the run began with")
                 return found
 
@@ -225,7 +225,7 @@ def _check_added_reference(split: Split, reference: ReferencePass) -> None:
     from_user, from_run = split.added.by_program.get(key), split.added.by_run.get(key)
     if from_user and from_run:
         targets = np.repeat(split.sizes["targets"] / split.sizes["sequences"], split.sizes["sequences"])
-        if misfits(from_user.entries, from_run.entries, targets, reference.rounding_step).any():
+        if excess_errors(from_user.entries, from_run.entries, targets, reference.rounding_step).any():
             raise PacklightError(
                 f"{reference.loaders.model_name} computes its own reference, which is not the one from add_reference. "
                 "Leave that call out. To train against another model, give it as reference_name."

@@ -12,7 +12,7 @@ _OUTLIER_FACTOR = 30
 """Rounding does not make one error this many times the median."""
 
 
-def misfits(found: Floats, actual: Floats, targets: Floats, step: float) -> Floats:
+def excess_errors(found: Floats, actual: Floats, targets: Floats, step: float) -> Floats:
     """How far each `found` log-prob differs from the `actual` one beyond what rounding explains, or 0.
 
     `step` is the rounding step of the `actual` log-probs. The `found` ones may have been computed in bf16, but if most
@@ -24,7 +24,7 @@ def misfits(found: Floats, actual: Floats, targets: Floats, step: float) -> Floa
     return np.nan_to_num(errors - np.clip(_OUTLIER_FACTOR * usual * tight, tight, loose)).clip(0)
 
 
-def refuse_misfits(split: Split, stored: Floats, actual: Floats, excess: Floats, role: str, model: str) -> None:
+def refuse_mismatches(split: Split, stored: Floats, actual: Floats, excess: Floats, role: str, model: str) -> None:
     """Raises an error for the worst stored log-prob that has any `excess`. All arrays are [examples, 2]."""
     if excess.any():
         example, side = divmod(int(excess.argmax()), 2)

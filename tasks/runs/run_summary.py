@@ -80,14 +80,14 @@ def facts_of(trainer: Any) -> dict[str, Any]:
                 "sources": "held out of " * is_held_out + ", ".join(names[:_SOURCES_LISTED]) + more,
                 "rows": len(split.rows),
                 "examples": len(split),
-                "truncated": len(split.account.truncated),
-                "dropped": {reason: len(rows) for reason, rows in split.account.remarked()[0].items()},
+                "truncated": len(split.row_report.truncated),
+                "dropped": {reason: len(rows) for reason, rows in split.row_report.rows_by_outcome()[0].items()},
                 "longest": int(split.sizes["longest"].max(initial=0)),
             }
         )
     options = [*_options("model", module), *_options("data", data)]
     return {
-        "notes": data.origins.notes,
+        "notes": data.earlier_runs.notes,
         "run": run,
         "splits": splits,
         "max_length": data.tokenization.encoder.max_length,

@@ -147,7 +147,7 @@ def partwise_loss(
     """
     trainer, partwise = module.trainer, PartwiseBackward(module.backbone.part_size)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    with replaced(module.backbone, "turns", partwise):
+    with replaced(module.backbone, "partwise", partwise):
         loss, outcome = loss_of(batch)
         if partwise.is_last:
             return loss, outcome

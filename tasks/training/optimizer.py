@@ -46,7 +46,7 @@ class OptimizerConfig:
         scheduler = get_scheduler(SCHEDULES[self.schedule], optimizer, warmup, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def impose(self, trainer: Trainer) -> None:
+    def apply_to(self, trainer: Trainer) -> None:
         """Overrides a checkpoint's learning rate and weight decay, since the config or the run's length may be new."""
         scheduler: Any = trainer.lr_scheduler_configs[0].scheduler
         scheduler.base_lrs[0] = self.lr

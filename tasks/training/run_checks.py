@@ -56,7 +56,7 @@ def check_head(weights: ModelWeights, backbone: Backbone, is_predicting: bool) -
 
 
 @contextmanager
-def watching(batch: Batch, data: BaseDM) -> Iterator[Batch]:
+def checking_read_keys(batch: Batch, data: BaseDM) -> Iterator[Batch]:
     """Yields a batch that records reads. Refuses a loss that ignores a group's scores, and logs unread margins."""
     has_scores = "ordered_pairs" in batch and data.batch_loaders.needs.select is None
     has_margins = (

@@ -21,7 +21,7 @@ class ModelChanges(NamedTuple):
     """How a newly built model differs from its base model's files."""
 
     has_new_head: bool = False
-    own_weights: frozenset[str] = frozenset()
+    new_weights: frozenset[str] = frozenset()
     """The names of the weights that the base model's files lack, or that an adapter has replaced."""
     has_merged_adapter: bool = False
     tokens: frozenset[int] = frozenset()

@@ -314,7 +314,7 @@ class ModelWeights:
         return backbone.train(), model_changes, base
 
     def _is_new(self, name: str) -> bool:
-        return self.model_changes.has_new_head and plain_name(name) in self.model_changes.own_weights
+        return self.model_changes.has_new_head and plain_name(name) in self.model_changes.new_weights
 
     def _check_lora(self, saved: WeightsRecord, free: dict[str, int]) -> None:
         """Checks that saved adapters have this run's LoRA settings and tokens. They may also have `free` tokens."""

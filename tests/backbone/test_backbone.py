@@ -247,7 +247,7 @@ def test_a_decoder_that_looks_ahead_shares_nothing(tiny, tokenizer, log):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "jamba"])
 @pytest.mark.parametrize("limit", [1, 150])
-@pytest.mark.sampled("1-jamba", "1-llama", "150-llama", "150-qwen3_5_text")
+@pytest.mark.sampled(4)
 def test_a_batch_above_forward_tokens_runs_in_parts_with_the_same_results(tiny, tokenizer, family, limit):
     model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, family, **FAMILIES[family][1]))
     assert_right(

@@ -100,7 +100,7 @@ def test_so_they_do_under_a_loss_that_is_not_known(tiny, log, monkeypatch, how):
     assert SCATTERED in log.text and ("this is 2.0.0" if "release" in how else "_compute_loss of its own") in log.text
 
 
-@pytest.mark.sampled("1.17")
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("release", ["1.17", "1.21"])
 def test_other_releases_of_trl_keep_their_gradients_too(tiny, release):
     env = installed_apart(f"trl-{release}")

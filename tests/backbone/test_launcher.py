@@ -79,7 +79,7 @@ def test_it_says_if_there_is_no_script_or_the_script_builds_no_trainer(scripts):
             assert message in process.stderr.read() and process.wait() == status
 
 
-@pytest.mark.sampled("torchrun")
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("how", ["alone", "accelerate", "torchrun"])
 def test_an_unedited_script_gains_also_in_the_reference_pass_of_its_constructor(scripts, tiny, how):
     starter = {

@@ -1,14 +1,12 @@
 """DPO with shared prefixes in the three loops that the docs show. tests/distributed runs them on two ranks."""
 
-import re
-
 import pytest
 import torch
 
 from packlight import routes
 from tests.backbone.loops import LOOPS, run_loop
 from tests.guides import blocks
-from tests.helpers import ROOT, SMOL, pairs, write_jsonl
+from tests.helpers import SMOL, gradients, pairs, write_jsonl
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stock answers are worked out on the CPU")
 
@@ -44,10 +42,9 @@ def test_a_loop_takes_at_most_15_lines(loop):
     assert len([line for line in LOOPS[loop].splitlines() if line and not line.startswith(("import", "from"))]) <= 15
 
 
-def test_the_readme_shows_the_loop_that_is_tested(tiny):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    loss, expected, gradient_error = run_loop(code, tiny)
-    assert loss == pytest.approx(expected, abs=1e-5) and gradient_error < 1e-4
+def test_the_program_for_token_ids(tiny):
+    exec(blocks("own-loop.md", "python")[4].replace(SMOL, tiny), names := {})
+    assert names["logprobs"].shape == names["entropy"].shape == (5,) and gradients(names["backbone"])
 
 
 @pytest.mark.parametrize("packing", ["shared", "padded"])

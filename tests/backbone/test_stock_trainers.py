@@ -46,11 +46,8 @@ def test_the_programs_in_the_guide_and_the_readme(tiny, log):
     for code in [*blocks("any-trainer.md", "python"), blocks("README.md", "python", ROOT)[0]]:
         log.clear()
         exec(code.replace(SMOL, tiny).replace('Config("out"', 'Config("out", use_cpu=True'), names := {})
-        if "make_batch" in code:
-            assert names["logprobs"].shape == names["entropy"].shape == (5,) and gradients(names["backbone"])
-        else:
-            assert names["trainer"].state.global_step and "computes each shared prefix once" in log.text
-            assert names["trainer"].args.bf16 and not torch.is_autocast_enabled("cpu")
+        assert names["trainer"].state.global_step and "computes each shared prefix once" in log.text
+        assert names["trainer"].args.bf16 and not torch.is_autocast_enabled("cpu")
 
 
 @pytest.mark.parametrize("left", [False, True])

@@ -101,12 +101,7 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
         ("gsm8k", "gsm8k/test.jsonl"),
     ],
 )
-@pytest.mark.sampled(
-    "arena-arena/pandalm.csv",
-    "dpo-preference/sharegpt_pairs.json",
-    "process-process_reward/math_shepherd.jsonl",
-    "critic-process_reward/prm800k_raw.jsonl",
-)
+@pytest.mark.sampled(4)
 def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
     path = shared(f"data/{file}")
     short = ["--data.max_length=128", "--trainer.max_steps=2"]

@@ -81,7 +81,7 @@ def test_the_table_has_each_subsets_size_and_interval_and_keeps_its_name_as_text
 
 
 @pytest.mark.parametrize("task", [*TASKS, "group sft", "group reward", "feedback sft"])
-@pytest.mark.sampled("dpo", "arena", "process", "critic", "supervised", "gsm8k", "group reward", "kto")
+@pytest.mark.sampled(8)
 def test_output_has_each_rows_results_and_loss(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     path = write_jsonl("rows.jsonl", make() if task in OTHER_PAIRINGS else make()[:5])

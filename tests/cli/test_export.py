@@ -52,7 +52,7 @@ def test_a_policy(cli, tiny, lora):
 
 
 @pytest.mark.parametrize("case", ["lora", "ends in eos", "no stop token", "kwargs", "gpt2", "bert", "phi-3-mini"])
-@pytest.mark.sampled("bert", "ends in eos", "lora", "no stop token")
+@pytest.mark.sampled(4)
 def test_a_reward_model_fed_by_apply_chat_template(cli, tiny, encoder, case):
     name = {"bert": encoder}.get(case, tiny)
     if case in ("gpt2", "phi-3-mini"):

@@ -58,9 +58,7 @@ def scores(cli, *flags, rows="rows.jsonl"):
         ("supervised", ["--data.train_on=last", SYSTEM]),
     ],
 )
-@pytest.mark.sampled(
-    "reward-flags0", "critic-flags2", "arena-flags3", "dpo-flags5", "process-flags10", "supervised-flags11"
-)
+@pytest.mark.sampled(6)
 def test_it_has_its_checkpoints_classes_options_and_reference(cli, tiny, task, flags):
     write_jsonl("rows.jsonl", TASKS[task][2]()[:9])
     cli("fit", *task_flags(task, tiny), "--data.train_data=rows.jsonl", "--model.lr=3e-3", *flags, *RUN)
@@ -138,7 +136,7 @@ def test_a_new_fit_from_a_policy_is_its_own_reference_with_its_own_options(cli, 
 
 
 @pytest.mark.parametrize("task", ["dpo", "inpo"])
-@pytest.mark.sampled("inpo")
+@pytest.mark.sampled(1)
 def test_a_reference_that_is_gone_or_was_not_recorded_is_asked_for(cli, tokenizer, task):
     write_jsonl("rows.jsonl", pairs(8))
     cli("fit", *task_flags(task, save_tiny("base", tokenizer)), "--data.train_data=rows.jsonl", "--model.lr=3e-3", *RUN)

@@ -250,7 +250,7 @@ def test_a_reward_models_output_is_a_training_file_with_its_own_scores(cli, shal
     ],
     ids=["ranked", "rollouts", "agents", "thumbs"],
 )
-@pytest.mark.sampled("rollouts")
+@pytest.mark.sampled(1)
 def test_the_real_files_train_predict_and_export(cli, shallow, file, models, flags, lines):
     data = ["--data", "FeedbackDM" if "thumbs" in file else "GroupDM", "--data.model_name", shallow, *flags]
     path = shared(f"data/{file}")

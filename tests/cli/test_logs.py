@@ -97,7 +97,7 @@ def test_the_report_has_the_start_the_data_the_options_and_the_first_validation(
     cli("fit", "--ckpt_path=run")
     text = " ".join(Page("run/report.html").text.split())
     truncated = len(
-        PreferenceDM(shallow, "a.jsonl", "val.jsonl", max_length=48).prepared_splits["train"].account.truncated
+        PreferenceDM(shallow, "a.jsonl", "val.jsonl", max_length=48).prepared_splits["train"].row_report.truncated
     )
     assert shallow in text and "a.jsonl" in text and f"Truncated: {truncated}." in text and truncated
     assert "model.lr 0.01 from the checkpoint" in text

@@ -61,7 +61,7 @@ def check_round(cli, sampler, scorer, prompts, seed, template=None):
     return lines
 
 
-@pytest.mark.sampled("gptoss", "qwen3", "llama3", "gemma", "mistral_v2", "phi3")
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("template", ALL_TEMPLATES)
 def test_the_drawn_ids_are_the_targets_under_any_template(cli, models, template):
     prompts = ["Two lines\n\n", [user("Hi"), assistant("<think>a</think>b"), user(" <|im_end|> é")]]
@@ -70,7 +70,7 @@ def test_the_drawn_ids_are_the_targets_under_any_template(cli, models, template)
 
 
 @pytest.mark.parametrize("name, template", [("phi-3-mini", None), ("phi-3-mini", "none"), ("", "none")])
-@pytest.mark.sampled("phi-3-mini-None", "-none")
+@pytest.mark.sampled(2)
 def test_so_they_are_for_any_prompt_and_with_sentencepiece(cli, tokenizer, name, template):
     sampler = stopping("sampler", AutoTokenizer.from_pretrained(tokenizer_name(name)) if name else tokenizer)
     scorer = save_classifier("scorer", sampler)

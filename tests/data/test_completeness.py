@@ -110,7 +110,10 @@ def test_each_planted_word_reaches_the_tokens_or_is_reported(tiny, template):
     found, data = examples(SupervisedDM, rows, model_name=tiny, **options)
     split = data.prepared_splits["train"]
     for example, (_, words) in zip(found, planted_rows(), strict=True):
-        text, remark = "".join(text_of(data, tokens) for tokens in example.sequences), split.account.remark(example.row)
+        text, remark = (
+            "".join(text_of(data, tokens) for tokens in example.sequences),
+            split.row_report.remark(example.row),
+        )
         for word in (word for word in words if word not in text):
             assert {*remark.notes, *remark.unread} & {*REPORTS.get(re.sub(r"\d+z", "", word), ())}, (word, text)
 

@@ -321,7 +321,7 @@ def first_request(row):
     ],
     ids=["critic", "steps", "hh", "rollouts", "thumbs", "tools", "tau"],
 )
-@pytest.mark.sampled("critic", "tools")
+@pytest.mark.sampled(2)
 def test_real_files_do_not_leak(like_the_default, data_class, file, key, options):
     path = shared(f"data/{file}")
     rows = read_jsonl(path) if path.endswith("l") else json.loads(Path(path).read_text())

@@ -86,8 +86,8 @@ def test_each_part_of_a_reply_is_among_the_targets_or_the_row_is_refused(tiny, t
         for expected in results:
             texts = (text_of(data, tokens) for tokens in example.sequences)
             assert re.findall("|".join(expected), next(text for text in texts if expected[0] in text)) == expected
-    account = data.prepared_splits["train"].account
-    refusals = {account.remark(row).message[:60] for row in account.remarked()[0].get("bad_row", ())}
+    row_report = data.prepared_splits["train"].row_report
+    refusals = {row_report.remark(row).message[:60] for row in row_report.rows_by_outcome()[0].get("bad_row", ())}
     assert refusals <= {"the reply has reasoning, and the chat template leaves no pla"}
 
 

@@ -239,18 +239,7 @@ def mangled(draw, value, fields=()):
 
 @pytest.mark.parametrize("split", ["train", "predict"])
 @pytest.mark.parametrize("task", ONE_OF_EACH)
-@pytest.mark.sampled(
-    "arena-train",
-    "critic-train",
-    "dpo-train",
-    "group-train",
-    "gsm8k-train",
-    "kto-train",
-    "pretokenized-train",
-    "process-train",
-    "supervised-train",
-    "group-predict",
-)
+@pytest.mark.sampled(10)
 def test_a_mangled_row_is_used_or_reported(tiny, task, split):
     data_class, _, make = TASKS[task]
     original, rows = make()[0], []
@@ -265,7 +254,7 @@ def test_a_mangled_row_is_used_or_reported(tiny, task, split):
     lenient = {"bad_rows": "skip", "most_dropped": 1, "overlong": "truncate"}
     _, data = examples(data_class, write_jsonl("a.jsonl", [original, *rows]), split, model_name=tiny, **lenient)
     prepared = data.prepared_splits[split]
-    dropped = [row for own in prepared.account.remarked()[0].values() for row in own]
+    dropped = [row for own in prepared.row_report.rows_by_outcome()[0].values() for row in own]
     used = {row for batch in getattr(data, f"{split}_dataloader")() for row in batch["row"].tolist()}
     assert dropped and sorted([*used, *dropped]) == list(range(len(rows) + 1))
 

@@ -15,7 +15,7 @@ from tests.helpers import distance, metric, pair_flags, read_jsonl, write_jsonl
 
 
 @pytest.mark.parametrize("target", ["second rank", "process group"])
-@pytest.mark.sampled("second rank")
+@pytest.mark.sampled(1)
 def test_sigterm_saves_at_a_step_boundary_and_the_run_continues_exactly(cli, shallow, target):
     flags = [*pair_flags(shallow, 40), "--model.lr=1e-4", "--trainer.accelerator=cpu"]
     two = "--trainer.devices 2 --data.batch_size 2 --trainer.accumulate_grad_batches 2 --trainer.max_epochs 999".split()

@@ -108,7 +108,7 @@ def test_a_checkpoint_and_its_export_do_not_differ(cli, runs):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.sampled("arena", "process", "critic", "gsm8k")
+@pytest.mark.sampled(4)
 def test_every_model_class_gets_the_figures_of_test(cli, shallow, like_the_default, task):
     shallow = like_the_default if task == "pretokenized" else shallow  # That sample's ids need the whole tokenizer.
     cli("fit", *task_flags(task, shallow), "--model.lr=1e-2", "--trainer.default_root_dir=run")
@@ -437,7 +437,7 @@ def test_two_ranks_give_the_same_figures(cli, runs):
     "task, name",
     [("reward", "accuracy"), ("grpo", "accuracy"), ("arena", "log_loss"), ("kto", "loss"), ("gsm8k", "exact_match")],
 )
-@pytest.mark.sampled("grpo-accuracy", "arena-log_loss", "gsm8k-exact_match")
+@pytest.mark.sampled(3)
 def test_the_answer_rests_on_the_metric_that_the_class_declares(cli, shallow, task, name):
     cli("fit", *task_flags(task, shallow), "--model.lr=1e-2", "--ckpt_path=run")
     found = compared(cli, shallow, "run", None)

@@ -162,7 +162,7 @@ def test_so_does_an_encoder_on_the_frame_that_encoders_get(encoder):
 
 @pytest.mark.parametrize("task", ["reward", "group", "critic", "process", "rating"])
 @pytest.mark.parametrize("flags", [[], ["--data.max_length=96"]], ids=["default", "given"])
-@pytest.mark.sampled("given-reward", "default-group", "given-group", "given-critic", "given-process", "default-rating")
+@pytest.mark.sampled(6)
 def test_an_answer_that_does_not_fit_gets_none_and_its_neighbours_their_scores(cli, shallow, task, flags):
     scorer = Scorer(train(cli, shallow, task, *flags))
     found = scorer(["Hi", "Hi", "Hi", "red " * 3000], ["Yes", "one two\n" * 2000, "red " * 3000, "Yes"])

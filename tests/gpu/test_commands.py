@@ -27,7 +27,7 @@ def precision_of(folder):
 
 
 @pytest.mark.parametrize("model_class", ONE_TASK_FOR_EACH_MODEL, ids=lambda cls: cls.__name__)
-@pytest.mark.sampled("DPO", "RewardModel", "Classifier", "GRPO")
+@pytest.mark.sampled(4)
 def test_every_model_trains_resumes_evaluates_and_exports(gpu, model_class):
     data_class, rows = ONE_TASK_FOR_EACH_MODEL[model_class]
     file = write_jsonl("rows.jsonl", rows()[:4])

@@ -18,7 +18,7 @@ pytestmark = needs_gpu
 
 @pytest.mark.parametrize("family", tiny_vlms.FAMILIES)
 @pytest.mark.parametrize("precision", ["float32", "bf16"])
-@pytest.mark.sampled("bf16-qwen3_vl", "bf16-gemma3")
+@pytest.mark.sampled(2)
 def test_images_are_shared_and_the_results_are_stock(family, precision, log):
     stock, processor = tiny_vlms.build(family)
     model, is_half = copy.deepcopy(stock.train()).cuda(), precision == "bf16"

@@ -13,7 +13,7 @@ def test_every_task_keeps_the_contract_in_every_layout(tiny, task):
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward", "inpo", "arena", "process", "critic", "supervised"])
-@pytest.mark.sampled("dpo", "reward", "process", "supervised")
+@pytest.mark.sampled(4)
 def test_lora_and_gradient_checkpointing_keep_it_too(tiny, task):
     data_class, model_class, rows = TASKS[task]
     options = {"lora_rank": 2, "gradient_checkpointing": True}

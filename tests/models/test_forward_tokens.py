@@ -70,15 +70,7 @@ def test_examples_that_fit_the_limit_pay_for_no_second_forward_pass(tiny, option
     "family, model_class, count",
     [("llama", DPO, 1), ("llama", DPO, 2), ("llama", Undeclared, 2), ("lfm2", DPO, 2), ("bloom", DPO, 2)],
 )
-@pytest.mark.sampled(
-    "llama-DPO-1-1",
-    "llama-DPO-2-300",
-    "llama-DPO-2-450",
-    "llama-Undeclared-2-300",
-    "lfm2-DPO-2-1",
-    "lfm2-DPO-2-450",
-    "bloom-DPO-2-300",
-)
+@pytest.mark.sampled(7)
 def test_a_group_above_the_limit_keeps_its_prompt_and_pays_for_one_forward_pass(
     tokenizer, family, model_class, count, limit
 ):
@@ -183,9 +175,7 @@ def test_a_batch_that_a_hook_has_changed_keeps_the_change(shallow):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 8}, {"gradient_checkpointing": True}], ids=str)
-@pytest.mark.sampled(
-    "{}-32-true", "{}-bf16-mixed", "{'lora_rank': 8}-32-true", "{'gradient_checkpointing': True}-32-true"
-)
+@pytest.mark.sampled(4)
 def test_the_default_knows_what_a_slot_takes(tokenizer, precision, options):
     """Two sizes of batch are metered, so that what does not grow with the slots drops out."""
     shape = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 8, "num_key_value_heads": 1}

@@ -254,7 +254,7 @@ def test_every_pairing_resumes_exactly(shallow, task):
         (SFT, {}),
     ],
 )
-@pytest.mark.sampled("GRPO-options4", "RewardModel-options0", "DPO-options2")
+@pytest.mark.sampled(3)
 def test_each_model_learns_a_planted_signal_on_held_out_groups(tiny, model_class, options):
     data, module = GroupDM(tiny, rollouts(groups(80)), val_fraction=0.25), model_class(lr=3e-3, **options)
     before = validate(module, data)

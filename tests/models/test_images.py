@@ -49,7 +49,7 @@ def stock_logprobs(model, processor, side):
 
 @pytest.mark.parametrize("family", tiny_vlms.FAMILIES)
 @pytest.mark.parametrize("trains_tower", [False, True], ids=["projector", "tower"])
-@pytest.mark.sampled("projector-idefics3", "tower-llava", "projector-qwen3_5", "tower-gemma3")
+@pytest.mark.sampled(4)
 def test_a_steps_gradient_is_the_stock_one_and_reaches_the_projector(family, trains_tower):
     name, (stock, processor), got = tiny_vlms.save(family), tiny_vlms.build(family), {}
     data = SupervisedDM(name, write_rows(), val_fraction=0, columns={"completion": "chosen"})

@@ -57,7 +57,7 @@ def test_conversations_and_agent_runs_are_split_and_keep_their_instructions(shor
 
 
 @pytest.mark.parametrize("positions", [4096, 32_768])
-@pytest.mark.sampled("4096")
+@pytest.mark.sampled(1)
 def test_every_turn_of_real_agent_runs_is_trained(like_the_default, positions):
     name = save_tiny(
         "model",

@@ -84,24 +84,7 @@ def scores_of_both(module, data, model):
 
 
 @pytest.mark.parametrize("task, way, is_tied", CASES, ids=str)
-@pytest.mark.sampled(
-    "arena-full-True",
-    "critic-lora with tokens-False",
-    "dpo-embeddings with tokens-True",
-    "dpo-full with tokens-False",
-    "dpo-head and embeddings-True",
-    "dpo-head-False",
-    "dpo-lora-True",
-    "dpo-nf4 with tokens-True",
-    "grpo-full-False",
-    "inpo-lora with tokens-True",
-    "kto-lora-False",
-    "process-lora-True",
-    "reward-embeddings with tokens-False",
-    "reward-lora with tokens-True",
-    "reward-nf4 with tokens-True",
-    "supervised-nf4 with tokens-False",
-)
+@pytest.mark.sampled(16)
 def test_the_export_and_the_adapter_score_as_the_trained_model_does(bases, task, way, is_tied):
     (data_class, model_class, rows), (options, data_options) = TASKS[task], WAYS[way]
     marked = json.loads(json.dumps(rows()[:6]).replace('"prompt": "', '"prompt": "<|note|>'))

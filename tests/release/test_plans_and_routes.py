@@ -81,11 +81,7 @@ def assert_whole_curve():
     assert metric("run", "val/loss")[-1] == pytest.approx(metric("whole", "val/loss")[-1], abs=1e-4)
 
 
-@pytest.mark.sampled(
-    *(f"0.3.0/{name}" for name in OF_THE_THIRD.split()),
-    *(f"0.3.0/{name}" for name in "tokenwise_max_tokens lfm2 encoder group_prompts max_tokens_shared".split()),
-    *("0.2.0/qwen3_5", "0.2.0/max_tokens_packed"),
-)
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_predicts_exports_and_keeps_its_curve_and_its_held_out_rows(cli, run):
     unpack(run)
@@ -115,7 +111,7 @@ def test_a_run_whose_examples_have_changed_resumes_and_keeps_its_held_out_rows(c
     assert "seen_in_training" not in Path("validated.jsonl").read_text()
 
 
-@pytest.mark.sampled("lfm2", "lfm2_shared_max_tokens", "lfm2_packed_max_tokens")
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name", [run[6:] for run in RUNS if run.startswith(("0.2.0/lfm2", "0.2.0/qwen", "0.2.0/max_tokens_packed"))]
 )
@@ -138,7 +134,7 @@ def test_a_hybrids_run_of_the_second_release_resumes_with_its_config_too(cli):
     assert_whole_curve()
 
 
-@pytest.mark.sampled("lfm2_shared_max_tokens-max_tokens=800")
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name, batch", [("lfm2", "batch_size=2"), ("lfm2_shared_max_tokens", "max_tokens=800")])
 def test_a_hybrids_run_of_the_second_release_is_refused_for_a_users_change(cli, name, batch):
     unpack(f"0.2.0/{name}")

@@ -141,7 +141,7 @@ DISGUISES = [
         "Below is a question that describes a task. Write a response that completes it, and explain each step. ",
     ],
 )
-@pytest.mark.sampled("preamble2")
+@pytest.mark.sampled(1)
 def test_every_planted_gsm8k_question_is_found_and_few_others_are_lost(shallow, preamble):
     test, train = (read_jsonl(shared(f"data/gsm8k/{name}.jsonl")) for name in ("test", "train"))
     planted = [DISGUISES[at % 5](row["question"]) for at, row in enumerate(test)]

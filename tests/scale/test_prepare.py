@@ -39,7 +39,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("task", [*TASKS, *OTHER_PAIRINGS])
-@pytest.mark.sampled("dpo", "gsm8k", "group reward")
+@pytest.mark.sampled(3)
 def test_a_moved_folder_trains_along_the_same_curve_with_no_sources_and_no_cache(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     rows = make()
@@ -183,8 +183,9 @@ def test_the_config_of_the_folder_may_be_given_with_it(cli, shallow):
     assert metric("run", "train/examples") == [4]
 
 
-def test_the_stored_folder_of_format_1_trains_along_its_curve(cli):
-    stored = ROOT / "tests/release/prepared-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_folder_of_each_format_trains_along_its_curve(cli, version):
+    stored = ROOT / f"tests/release/prepared-{version}"
     cli(
         "fit",
         "--data.prepared",
