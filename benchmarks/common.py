@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import GSM8KDM, PreferenceDM, read_pair
-from datamodules.formats.typed_messages import as_dicts, as_turns, as_typed
+from datamodules.formats.message_types import as_dicts, as_turns, as_typed
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS_PER_STEP = 8

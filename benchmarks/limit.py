@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks import common
 from benchmarks.sharing import load_backbone, made_up_group, step_seconds
 from packlight.model_view import ModelView
-from tasks.training.forward_tokens import slots_that_fit
+from tasks.training.activation_limit import slots_that_fit
 from tasks.weights.dtypes import cast_weights, dtypes_for
 from tasks.weights.lora import add_lora
 

@@ -10,7 +10,6 @@ from datamodules.critic import CriticDM
 from datamodules.feedback import FeedbackDM
 from datamodules.formats.battles import read_battle
 from datamodules.formats.column_names import Spellings
-from datamodules.formats.dialogues import drop_if_marked_bad, read_dialogue
 from datamodules.formats.images import with_other_images
 from datamodules.formats.message_reader import read_messages
 from datamodules.formats.pairs import read_pair
@@ -18,6 +17,7 @@ from datamodules.formats.prm800k import read_prm800k
 from datamodules.formats.prompts import Prompt, as_plain_texts, context_as_text, with_context
 from datamodules.formats.rollout_fields import with_own_end
 from datamodules.formats.scored_answers import read_answers, read_feedback, read_prompt
+from datamodules.formats.supervised_rows import drop_if_marked_bad, read_dialogue
 from datamodules.group import GroupDM
 from datamodules.gsm8k import GSM8KDM
 from datamodules.nash import NashPreferenceDM

@@ -20,21 +20,21 @@ from datamodules.options import SOURCE_OPTIONS, VERBATIM, DataOptions
 from datamodules.preparing.splits import STAGE_SPLITS, Splits, rules_for, sample_specs
 from datamodules.report.inspect_summary import summarize
 from datamodules.resume import lightning_internals
-from datamodules.resume.earlier_runs import EarlierRuns
+from datamodules.resume.checkpoint_reading import NO_RUN
 from datamodules.resume.init_args import GIVEN, Arguments, RecordsArguments
 from datamodules.resume.migrations import OF_DATA
-from datamodules.resume.python_options import resolve_for
+from datamodules.resume.python_api_options import resolve_for
 from datamodules.resume.resumption import Resumption, check_trainer, identity_of
 from datamodules.resume.run_record import RunRecord
-from datamodules.resume.stored_inputs import NO_RUN
 from datamodules.resume.stored_splits import may_have_changed_by_release
+from datamodules.resume.training_history import EarlierRuns
 from datamodules.sources.source import portable
 from datamodules.store.task_dataset import TaskDataset
 from datamodules.text.model_files import ModelFiles
 from datamodules.text.tokenizer_setup import Tokenization
 from packlight.batches import Batch
 from packlight.errors import PacklightError, check_at_least
-from packlight.ranks import Log
+from packlight.rank_logging import Log
 
 
 class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDataModule):
@@ -159,7 +159,7 @@ class BaseDM(RecordsArguments, lightning_internals.LoadsWithRecord, LightningDat
         splits.unchecked = self.earlier_runs.unchecked_splits(self.hparams, self._is_for_training)
         splits.checks_exclude = self._arguments.sources["exclude"] == GIVEN
         if self._earlier_splits:
-            splits.succeed(self._earlier_splits)
+            splits.take_over_from(self._earlier_splits)
         return splits
 
     @property

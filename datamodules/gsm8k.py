@@ -11,10 +11,10 @@ from datamodules.batching.collator import TokenCollator
 from datamodules.core.errors import BadRow
 from datamodules.core.example import Example
 from datamodules.formats.column_names import Spellings
-from datamodules.formats.dialogues import drop_if_marked_bad
 from datamodules.formats.message_reader import read_messages
 from datamodules.formats.prompts import Prompt, with_context
 from datamodules.formats.rollout_fields import with_own_end
+from datamodules.formats.supervised_rows import drop_if_marked_bad
 from datamodules.sources.row import Row
 from datamodules.supervised import TokenDataset
 from packlight.batches import Batch

@@ -11,7 +11,7 @@ from datamodules.base import BaseDM
 from datamodules.core.errors import DropRow
 from datamodules.core.example import Column, Example
 from datamodules.formats.column_names import Spellings
-from datamodules.formats.dialogues import read_dialogue
+from datamodules.formats.supervised_rows import read_dialogue
 from datamodules.sources.row import Row
 from datamodules.store.task_dataset import TaskDataset
 from packlight.errors import PacklightError

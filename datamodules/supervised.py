@@ -8,8 +8,8 @@ from datamodules.batching.collator import Collator, TokenCollator
 from datamodules.core.errors import DropRow
 from datamodules.core.example import Example
 from datamodules.formats.column_names import Spellings
-from datamodules.formats.dialogues import read_dialogue
 from datamodules.formats.prompts import Prompt
+from datamodules.formats.supervised_rows import read_dialogue
 from datamodules.sources.row import Row
 from datamodules.store.task_dataset import TaskDataset
 from packlight.errors import check_choice

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from packlight.backbone import Backbone
+    from packlight.batch_helpers import sequence_sums, target_counts
     from packlight.batches import make_batch
     from packlight.errors import PacklightError
-    from packlight.sequences import sequence_sums, target_counts
     from packlight.sharing import share_prefixes
     from packlight.token_counts import Savings, savings
 
@@ -21,9 +21,9 @@ _MODULES = {
     "Savings": "token_counts",
     "make_batch": "batches",
     "savings": "token_counts",
-    "sequence_sums": "sequences",
+    "sequence_sums": "batch_helpers",
     "share_prefixes": "sharing",
-    "target_counts": "sequences",
+    "target_counts": "batch_helpers",
 }
 __all__ = [
     "Backbone",

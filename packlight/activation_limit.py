@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from packlight.attribute_patches import replaced
+from packlight.batch_helpers import computed_slots
 from packlight.batch_splitting import BatchSplitter, Part
 from packlight.batches import Batch
 from packlight.errors import PacklightError
@@ -25,7 +26,6 @@ from packlight.forward_patches import OUR_CHECKPOINT, checkpoint_function
 from packlight.head_outputs import Read
 from packlight.model_view import ModelView
 from packlight.module_index import changeable, module_index_of
-from packlight.sequences import computed_slots
 
 Route = Callable[[Batch, Read], Tensor]
 

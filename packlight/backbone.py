@@ -11,13 +11,13 @@ from torch import Tensor
 
 from packlight import image_batches, routes
 from packlight.activation_limit import Route, in_parts
+from packlight.batch_helpers import move_batch, on_host, repadded, sequence_sums, to_device, token_ids
 from packlight.batches import Batch
 from packlight.errors import PacklightError, check_at_least
 from packlight.exactness_proof import Proof
 from packlight.head_outputs import Read
 from packlight.model_lock import running
 from packlight.model_view import BackboneBase, ModelView
-from packlight.sequences import move_batch, on_host, repadded, sequence_sums, to_device, token_ids
 
 
 class Backbone(BackboneBase):

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packlight.batch_helpers import on_host, repadded, to_device
 from packlight.batches import Batch
 from packlight.head_outputs import Read
 from packlight.layouts import Sequences, SlotCount, arrange, fitting_parts
-from packlight.sequences import on_host, repadded, to_device
 
 _SECOND_PASS = 1 / 3
 """What a second forward pass adds to the work of a forward and a backward pass."""

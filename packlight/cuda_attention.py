@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packlight.batch_helpers import to_device
 from packlight.cpu_attention import Node, first_order_only, parents_of
-from packlight.sequences import to_device
 
 KEYS_PER_SLOT = 2
 """Prefixes are cut off, those that save the most first, until the kernel gets at most so many keys for each slot."""

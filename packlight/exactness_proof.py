@@ -15,20 +15,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packlight import body_only_routes, kernel_checks, routes
+from packlight import in_forward_routes, kernel_checks, routes
 from packlight.attention import Paths
+from packlight.batch_helpers import to_device
 from packlight.batches import Batch
-from packlight.body_only_routes import BodyView
 from packlight.errors import PacklightError, first_line
 from packlight.forward_patches import changed, with_isolated_gradients
 from packlight.head_outputs import Read
 from packlight.images import Image, Images, stock_inputs
+from packlight.in_forward_routes import BodyView
 from packlight.kernel_checks import in_place_fault, kernel_fault
 from packlight.layouts import FLAT_LAYOUTS, arrange
 from packlight.model_view import ModelView, is_encoder, is_out_of_memory
 from packlight.module_index import module_index_of
-from packlight.ranks import Log
-from packlight.sequences import to_device
+from packlight.rank_logging import Log
 
 FORMS = (*FLAT_LAYOUTS, "tokenwise", "right", "left")
 """The forms in which a batch can reach a model: a flat layout on the tree route, either of those on the token-wise
@@ -237,7 +237,7 @@ class _Probe:
 
     def __init__(self, view: ModelView, log: Log) -> None:
         self._view, self._log = view, log
-        self._routes: Any = body_only_routes if isinstance(view, BodyView) else routes
+        self._routes: Any = in_forward_routes if isinstance(view, BodyView) else routes
         is_exact = view.rounding_step <= torch.finfo(torch.float32).eps
         is_tf32 = view.precision == torch.float32 and view.rounding_step == torch.finfo(torch.float16).eps
         self._precision = "full" if is_exact else "tf32" if is_tf32 else "half"

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from packlight.attribute_patches import replaced
-from packlight.ranks import Log
-from packlight.trainer_losses import loss_module, why_rows_must_stay
+from packlight.rank_logging import Log
+from packlight.trainer_loss_checks import loss_module, why_rows_must_stay
 
 
 def keeping_groups(trainer: Any, log: Log) -> AbstractContextManager[None]:

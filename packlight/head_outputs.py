@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from packlight.batch_helpers import to_device
 from packlight.cpu_attention import first_order_only
 from packlight.model_view import ModelView, matrix_of
-from packlight.sequences import to_device
 
 _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from packlight.attention import Paths
+from packlight.batch_helpers import to_device
 from packlight.cpu_attention import Node, parents_of
-from packlight.sequences import to_device
 
 _HYBRIDS = ("lfm2", "lfm2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 _CHUNK = 64

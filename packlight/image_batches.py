@@ -8,6 +8,7 @@ from torch import Tensor
 
 from packlight import routes
 from packlight.activation_limit import in_parts
+from packlight.batch_helpers import on_host, repadded, to_device, token_ids
 from packlight.batches import Batch
 from packlight.errors import PacklightError
 from packlight.exactness_proof import Proof
@@ -15,7 +16,6 @@ from packlight.head_outputs import Read
 from packlight.images import PIXEL_INPUTS, Images, has_tower, stock_inputs
 from packlight.layouts import Sequences, arrange
 from packlight.model_view import ModelView
-from packlight.sequences import on_host, repadded, to_device, token_ids
 
 _PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 _LAYOUT_KEYS = ("shared_ids", "input_ids", "attention_mask", "position_ids", "last_index", "paths")

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from packlight import routes
 from packlight.attention import Block, Paths
+from packlight.batch_helpers import on_host, padded_slots, to_device, token_ids
 from packlight.batches import Batch
-from packlight.body_only_routes import BodyView
 from packlight.errors import PacklightError
 from packlight.forward_patches import changed
+from packlight.in_forward_routes import BodyView
 from packlight.model_view import ModelView
-from packlight.sequences import on_host, padded_slots, to_device, token_ids
 
 PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 """The outputs of a processor that Packlight can divide into single images."""

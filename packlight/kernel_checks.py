@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packlight.attention import Paths, tree_attention
 from packlight.attribute_patches import replaced
+from packlight.batch_helpers import to_device
 from packlight.errors import first_line
 from packlight.forward_patches import with_isolated_gradients
 from packlight.layouts import arrange
 from packlight.model_view import is_out_of_memory
 from packlight.module_index import module_index_of
-from packlight.sequences import to_device
 
 _TOLERANCE = 0.05
 """The greatest relative error of a gradient. It allows for half precision."""

@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from packlight.attribute_patches import replaced
 from packlight.errors import PacklightError
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 IS_STOCK = "is_stock"
 """The attribute by which a class of ours declares that it is a stock body with a plain head."""

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from packlight.errors import PacklightError
 from packlight.forward_patches import Change
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 
 def configured_weight(model: Any) -> float:

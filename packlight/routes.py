@@ -10,6 +10,7 @@ from torch import Tensor
 from packlight import head_outputs
 from packlight.attention import Paths, follow_recomputation, using_tree_attention
 from packlight.attribute_patches import replaced
+from packlight.batch_helpers import on_host, padded_slots, to_device, token_ids
 from packlight.batches import Batch
 from packlight.compiling import compiled_layers, compiled_mlps
 from packlight.forward_patches import Change, changed, stock_attention_without_cudnn
@@ -17,7 +18,6 @@ from packlight.head_outputs import Read
 from packlight.hybrid_layers import follow_paths
 from packlight.model_view import ModelView
 from packlight.module_index import module_index_of
-from packlight.sequences import on_host, padded_slots, to_device, token_ids
 from packlight.tokenwise import DistinctTokens
 
 

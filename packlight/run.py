@@ -39,7 +39,7 @@ class _TrainerFinder(MetaPathFinder):
         @wraps(construct)
         def construct_and_share(trainer: Any, *args: Any, **kwargs: Any) -> None:
             from packlight import PacklightError, share_prefixes
-            from packlight.ranks import Log
+            from packlight.rank_logging import Log
 
             construct(trainer, *args, **kwargs)
             self.has_seen_trainer = True

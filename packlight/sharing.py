@@ -16,17 +16,17 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 import packlight
-from packlight import call_checks, routes, trainers
+from packlight import routes, shareable_calls, trainers
 from packlight.attention import RecomputationHook
-from packlight.body_only_routes import BodyView
-from packlight.call_checks import MOST_COMPUTED, OUTPUT_OPTIONS, NotExact, PaddedRows
+from packlight.batch_helpers import to_device
 from packlight.errors import PacklightError
 from packlight.exactness_proof import SHIFTED, STOCK_FORMS, Proof
 from packlight.forward_patches import changed, is_in_pass
+from packlight.in_forward_routes import BodyView
 from packlight.layouts import arrange
 from packlight.model_lock import running
 from packlight.model_view import ModelView, body_of, is_encoder, transformers_model_in
-from packlight.sequences import to_device
+from packlight.shareable_calls import MOST_COMPUTED, OUTPUT_OPTIONS, NotExact, PaddedRows
 from packlight.token_counts import SHARES, count_call
 
 Given = TypeVar("Given")
@@ -137,7 +137,7 @@ class WholeForward(_Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._stock(*args, **kwargs)
-        with running(self._model), call_checks.scoring(self._named(args, kwargs)):
+        with running(self._model), shareable_calls.scoring(self._named(args, kwargs)):
             return self._stock(*args, **kwargs)
 
 
@@ -153,8 +153,8 @@ class BodyForward(_Forward):
             if is_in_pass(body := body_of(self._model)) or is_in_pass(self._model):
                 return self._stock(*args, **kwargs)
             arguments = self._named(args, kwargs)
-            if not call_checks.is_generating(arguments):
-                view, tokens = BodyView(self._model), call_checks.token_count(arguments)
+            if not shareable_calls.is_generating(arguments):
+                view, tokens = BodyView(self._model), shareable_calls.token_count(arguments)
                 try:
                     return _shared(view, self._stock, arguments)
                 except NotExact as error:
@@ -174,21 +174,21 @@ def blank_part(part: str) -> Any:
 
 def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
     """Returns what the stock body would for these arguments, with each prefix computed once, or raises `NotExact`."""
-    call_checks.check_parallelism(view)
+    shareable_calls.check_parallelism(view)
     proof = Proof(view)
     if view.gathers_weights and proof.is_new:  # Another rank may share its call, and cannot run a probe alone.
-        with call_checks.without_users_hooks(view):
+        with shareable_calls.without_users_hooks(view):
             proof.prove(*STOCK_FORMS, "shared", "tokenwise")
-    images, arguments = call_checks.images_of(view, arguments)
+    images, arguments = shareable_calls.images_of(view, arguments)
     if view.gathers_weights and images:  # The stock model too needs images on all ranks, or on none.
-        with call_checks.without_users_hooks(view):
+        with shareable_calls.without_users_hooks(view):
             proof.image_fault(images)
-    rows = call_checks.rows_of(view, arguments)
+    rows = shareable_calls.rows_of(view, arguments)
     arranged = arrange(rows.sequences, "shared")
     if arranged.shape[1] > MOST_COMPUTED * rows.ids.size and not (images and images.has_repeats):
         raise NotExact(_LITTLE_IN_COMMON)
-    call_checks.check_model(view, arguments)
-    call_checks.check_reads(view, rows)
+    shareable_calls.check_model(view, arguments)
+    shareable_calls.check_reads(view, rows)
     if routes.has_stretched_rope(view):
         raise NotExact("an earlier call was longer than the model's limit, and has stretched its rotary embedding")
     proof.prove(rows.form, "shared")
@@ -210,7 +210,7 @@ def _shared(view: BodyView, stock: Any, arguments: dict[str, Any]) -> Any:
     else:
         if fault := proof.verdict_of_probe("tokenwise", rows.longest).fault:
             raise NotExact(fault)
-        call_checks.check_tokenwise(view, arguments, rows, verdict.fault)
+        shareable_calls.check_tokenwise(view, arguments, rows, verdict.fault)
         output = routes.tokenwise_pass(view, body, batch)
         places = np.nonzero(rows.mask)[0] * output.last_hidden_state.shape[1] + (rows.mask.cumsum(1) - 1)[rows.mask]
     proof.log.once("This model computes each shared prefix once, and skips padding.")
@@ -236,7 +236,7 @@ class _Spread:
 
     def __init__(self, rows: PaddedRows, places: Any, view: ModelView) -> None:
         self._has_padding = not rows.mask.all()
-        self._is_training = torch.is_grad_enabled() and not call_checks.is_frozen(view.base)
+        self._is_training = torch.is_grad_enabled() and not shareable_calls.is_frozen(view.base)
         index = np.zeros(rows.ids.shape, np.int64)
         index[rows.mask] = places + 1
         self._index = to_device(torch.from_numpy(index), view.device)

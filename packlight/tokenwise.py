@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from packlight.batch_helpers import to_device
 from packlight.module_index import changeable
-from packlight.sequences import to_device
 
 
 def is_tokenwise(module: nn.Module) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from packlight.call_checks import MOST_COMPUTED
-from packlight.ranks import Log, rank_and_count
+from packlight.rank_logging import Log, rank_and_count
+from packlight.shareable_calls import MOST_COMPUTED
 from packlight.token_counts import Savings, counts_of
 
 TOKEN_RATIO = "packlight/token_ratio"

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from packlight import call_checks
+from packlight import shareable_calls
 from packlight.attribute_patches import WrappedMethod, replaced
 from packlight.errors import PacklightError
 from packlight.grpo_regrouping import keeping_groups
 from packlight.model_view import transformers_model_in
-from packlight.ranks import Log
+from packlight.rank_logging import Log
 from packlight.token_counts import count_for, counts_of
 from packlight.trainer_logs import TOKEN_RATIO, TokenRatio
-from packlight.trainer_losses import is_librarys, why_dropout_must_be_per_row, why_trl_is_unknown
+from packlight.trainer_loss_checks import is_librarys, why_dropout_must_be_per_row, why_trl_is_unknown
 
 _COVER = "_packlight_cover"
 
@@ -74,14 +74,14 @@ class _TrainerPatches:
         """
         policy = transformers_model_in(self._trainer.model)
         is_trusted = is_librarys(self._trainer, "compute_loss") or bool(policy and counts_of(policy).shared_calls)
-        with self.running_models(), call_checks.scoring(inputs), call_checks.trusting_masks(is_trusted):
+        with self.running_models(), shareable_calls.scoring(inputs), shareable_calls.trusting_masks(is_trusted):
             yield
 
     @contextmanager
     def running_models(self, *_: Any, **__: Any) -> Iterator[None]:
         self.share_all()
         with (
-            call_checks.requiring_dropout_per_row(why_dropout_must_be_per_row(self._trainer)),
+            shareable_calls.requiring_dropout_per_row(why_dropout_must_be_per_row(self._trainer)),
             _head_at_labels_only(self._trainer, self._log),
         ):
             yield

@@ -1,4 +1,4 @@
-"""The reference models, and all that trains and evaluates them. Only what `__all__` lists is public.
+"""The built-in models, and all that trains and evaluates them. Only what `__all__` lists is public.
 
 A name is imported when it is first used, so that the command line can print its help without loading torch.
 """
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from packlight.backbone import Backbone
-    from packlight.sequences import sequence_sums, target_counts
+    from packlight.batch_helpers import sequence_sums, target_counts
     from packlight.sharing import share_prefixes
     from tasks.base import BaseTask
     from tasks.checkpoints.files import SaveBest

@@ -1,4 +1,4 @@
-"""The LightningModule that every reference model extends. A model adds only its loss and its predictions."""
+"""The LightningModule that every model extends. A model adds only its loss and its predictions."""
 
 import os
 from collections.abc import Mapping
@@ -15,18 +15,18 @@ from torch.distributed.fsdp import FSDPModule
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from datamodules.core.option_fields import takes
 from datamodules.resume import lightning_internals
+from datamodules.resume.checkpoint_reading import NO_RUN
 from datamodules.resume.init_args import Arguments, RecordsArguments
 from datamodules.resume.migrations import KEY
 from datamodules.resume.option_resolver import GRADIENT_CLIP, OF_WEIGHTS, part_of
-from datamodules.resume.python_options import resolve_for
+from datamodules.resume.python_api_options import resolve_for
 from datamodules.resume.resumption import cannot_resume
 from datamodules.resume.run_record import RunRecord, with_training_rows
-from datamodules.resume.stored_inputs import NO_RUN
-from datamodules.splitting.subsets import SEEN
+from datamodules.splitting.metric_subsets import SEEN
 from packlight.attribute_patches import replaced
 from packlight.backbone import Backbone
+from packlight.batch_helpers import before_padding_token, to_device
 from packlight.model_view import ModelView
-from packlight.sequences import before_padding_token, to_device
 from tasks.backbone.layout_choice import layout_for_run
 from tasks.backbone.sampling import Sampling, replies_to
 from tasks.checkpoints.export import export_model
@@ -36,9 +36,9 @@ from tasks.metrics import LossUnits, MetricAccumulator, Outcome, log_options
 from tasks.options import TaskOptions
 from tasks.reference.models import KEPT_KEY, ReferenceModels
 from tasks.reference.rollout_ratio_check import RatioCheck
+from tasks.training.activation_limit import is_declared_a_sum, partwise_loss, run_largest_example_first, set_limits
 from tasks.training.class_lookup import check_pairing
 from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
-from tasks.training.forward_tokens import is_declared_a_sum, partwise_loss, run_largest_example_first, set_limits
 from tasks.training.moe_balancing import BalanceExperts, balancing_weight
 from tasks.training.optimizer import OptimizerConfig
 from tasks.training.run_checks import check_head, check_term_count, checking_read_keys, report_frozen_parts

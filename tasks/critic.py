@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.functional import spearman_corrcoef
 
 from datamodules import BaseDM, Batch, Needs, PacklightError, check_choice
-from packlight.sequences import sequence_sums, target_counts
+from packlight.batch_helpers import sequence_sums, target_counts
 from tasks.base import BaseTask
 from tasks.metrics import Outcome
 

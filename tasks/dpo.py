@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from datamodules import Batch, Needs, PacklightError, check_at_least, check_choice
-from packlight.sequences import target_counts
+from packlight.batch_helpers import target_counts
 from tasks import losses
 from tasks.base import BaseTask
 from tasks.groups import Groups
@@ -87,8 +87,8 @@ class DPO(BaseTask):
             loss = groups.listwise_loss(options.beta * groups.gaps(rewards))
         else:
             values = rewards / lengths if options.loss in ("ipo", "sigmoid_norm") else rewards
-            loss = groups.mean(pair_loss(*groups.sides(values), options))
-        nll = groups.mean(-groups.sides(logprobs / lengths)[0])
+            loss = groups.mean(pair_loss(*groups.chosen_and_rejected(values), options))
+        nll = groups.mean(-groups.chosen_and_rejected(logprobs / lengths)[0])
         return Outcome(
             loss + options.nll_weight * nll, policy_metrics(groups, options.beta * rewards, logprobs), unit="example"
         )

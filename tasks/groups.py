@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch
-from packlight.sequences import target_counts
+from packlight.batch_helpers import target_counts
 from tasks.losses import calibration_error
 
 
@@ -40,7 +40,7 @@ class Groups:
             return torch.cat([self._batch[f"{role}_chosen"], self._batch[f"{role}_rejected"]])
         return self.sums(self._batch[f"{role}_logprobs"])
 
-    def sides(self, values: Tensor) -> tuple[Tensor, Tensor]:
+    def chosen_and_rejected(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """[A] to two of [P]: the values of each ordered pair's better answer, and of its worse one."""
         return values[self._better], values[self._worse]
 
@@ -90,7 +90,7 @@ class Groups:
         """[A] to two of [E]: `chosen_NAME` and `rejected_NAME`, the means over the better and the worse answers."""
         return {
             f"{side}_{name}": self.mean(side_values)
-            for side, side_values in zip(("chosen", "rejected"), self.sides(values.detach()), strict=True)
+            for side, side_values in zip(("chosen", "rejected"), self.chosen_and_rejected(values.detach()), strict=True)
         }
 
     def length_check(self, values: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
@@ -108,7 +108,7 @@ class Groups:
     def predictions(self, name: str, values: Tensor) -> dict[str, Any]:
         """For pairs, `chosen_NAME` and `rejected_NAME`. For groups, the list `NAMEs` and the index of the `best`."""
         if self._are_pairs:
-            return dict(zip((f"chosen_{name}", f"rejected_{name}"), self.sides(values), strict=True))
+            return dict(zip((f"chosen_{name}", f"rejected_{name}"), self.chosen_and_rejected(values), strict=True))
         by_group = values.cpu().split(self._groups.bincount().tolist())
         return {f"{name}s": [group.tolist() for group in by_group], "best": [int(group.argmax()) for group in by_group]}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch, Needs, check_at_least
-from packlight.sequences import sequence_sums
+from packlight.batch_helpers import sequence_sums
 from tasks.base import BaseTask
 from tasks.dpo import policy_metrics
 from tasks.groups import Groups

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from datamodules import Batch, PacklightError, check_choice
 from datamodules.core.ranks import gathered
-from packlight.sequences import on_host
+from packlight.batch_helpers import on_host
 
 Unit = Literal["example", "sequence", "target", "answer", "pair"]
 _DECLARE_UNIT = "Say what the losses are for, as in Outcome(losses, unit='pair')"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from datamodules import PacklightError
 from datamodules.core.option_fields import Options, option, plain
-from datamodules.resume.stored_inputs import checkpoint_file
+from datamodules.resume.checkpoint_reading import checkpoint_file
 
 
 def _checkpoint_path(given: Any) -> str | None:

@@ -37,7 +37,7 @@ class RewardModel(BaseTask):
     def outcome(self, batch: Batch) -> Outcome:
         scores, groups = self.scores(batch)[:, 0], Groups(batch)
         rewards = groups.last(scores)
-        chosen, rejected = groups.sides(rewards)
+        chosen, rejected = groups.chosen_and_rejected(rewards)
         margin = chosen - rejected - (groups.for_pairs(batch["margin"]) if "margin" in batch else 0)
         loss = groups.listwise_loss(margin) if self.hparams.ranking == "listwise" else groups.mean(sigmoid_loss(margin))
         loss = loss + self.hparams.center_weight * groups.mean((chosen + rejected) ** 2)

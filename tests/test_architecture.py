@@ -164,8 +164,8 @@ def test_nothing_is_decided_by_stack_frames_bytecode_or_the_module_of_a_class():
     """
     signs = {"currentframe", "_getframe", "f_locals", "f_back", "__code__", "__module__"}
     assert {module: found for module in MODULES if (found := names_in(module) & signs)} == {
-        "packlight.trainer_losses": {"__module__"},
-        "packlight.call_checks": {"__module__"},
+        "packlight.trainer_loss_checks": {"__module__"},
+        "packlight.shareable_calls": {"__module__"},
         "datamodules.resume.run_record": {"__module__"},
         "tasks.weights.loading": {"__module__"},
     }

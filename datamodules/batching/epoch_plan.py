@@ -88,7 +88,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Epoch:
-    """The examples in `order`, cut at `bounds` into runs. Step `i` is made of the runs that `steps[i]` names."""
+    """The examples in `order`, cut at `bounds` into slices, called runs. `steps[i]` lists the runs of step `i`."""
 
     order: Ints
     bounds: Ints

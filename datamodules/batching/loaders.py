@@ -17,7 +17,7 @@ from datamodules.preparing.splits import Splits
 from packlight.batches import Padding
 from packlight.errors import PacklightError, check_at_least
 from packlight.layouts import FLAT_LAYOUTS, common_prefix, fitting_bounds, round_up
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 _SORT_WINDOW = {True: 100_000, False: 8192}
 """Examples are sorted by their tokens this many at a time, in training and in evaluation, which bounds the memory."""

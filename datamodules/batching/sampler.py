@@ -19,7 +19,7 @@ from datamodules.batching.epoch_plan import Plan
 from datamodules.store.split import Split
 from packlight.batches import Batch
 from packlight.errors import PacklightError
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 _FLOAT_BITS = "_float32_bits"
 

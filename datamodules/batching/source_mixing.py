@@ -32,10 +32,10 @@ def mix_entries(selection: Selection) -> list[MixEntry]:
     split, by_entry = selection.split, dict[int, list[Source]]()
     for source in split.sources:
         by_entry.setdefault(source.spec, []).append(source)
-    earlier_runs = np.array([source.spec for source in split.sources])[split.row_sources[selection.sizes["row"]]]
+    origins = np.array([source.spec for source in split.sources])[split.row_sources[selection.sizes["row"]]]
     entries = []
     for spec, sources in by_entry.items():
-        examples = np.flatnonzero(earlier_runs == spec)
+        examples = np.flatnonzero(origins == spec)
         targets = int(selection.sizes["targets"][examples].sum())
         entries.append(MixEntry(sources, examples, targets, sources[0].repeats if split.name == "train" else 1))
     shares = [entry.sources[0].token_share for entry in entries]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from datamodules.core.errors import UnreadableRow
 from packlight.errors import PacklightError
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 1

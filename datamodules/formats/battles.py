@@ -10,8 +10,8 @@ from datamodules.formats.battle_winners import read_winner, with_numbered_respon
 from datamodules.formats.column_names import Shape, read_first_fit
 from datamodules.formats.images import with_images
 from datamodules.formats.message_reader import conversation_in, read_text_or_messages
+from datamodules.formats.message_types import Message, PromptText, as_turns, turns_of
 from datamodules.formats.prompts import context_as_text, is_conversation, prompt_as_text
-from datamodules.formats.typed_messages import Message, PromptText, as_turns, turns_of
 from datamodules.sources.cell_values import comparable, parse
 from datamodules.sources.row import Row
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from datamodules.core import image_files
 from datamodules.core.errors import BadRow
 from datamodules.core.image_files import MARK, MARKER
-from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed
+from datamodules.formats.message_types import Message, MessageDict, as_dicts, as_turns, as_typed
 from datamodules.sources.cell_values import brief, column_key, holds_value
 from datamodules.sources.row import Row
 from packlight.errors import first_line

@@ -7,7 +7,7 @@ from typing import Any
 from datamodules.core.errors import BadRow
 from datamodules.formats import column_names
 from datamodules.formats.images import TEXT_ONLY, read_image
-from datamodules.formats.typed_messages import UNPARSED, Message, ToolCall
+from datamodules.formats.message_types import UNPARSED, Message, ToolCall
 from datamodules.sources.arrow import without_added_keys
 from datamodules.sources.cell_values import brief, column_key, holds_value
 from datamodules.sources.row import Row

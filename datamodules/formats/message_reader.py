@@ -19,8 +19,8 @@ from datamodules.formats.message_parts import (
     read_result,
     result_text,
 )
+from datamodules.formats.message_types import Message, MessageDict, Reasoning, Text, as_dicts
 from datamodules.formats.tool_results import in_call_order
-from datamodules.formats.typed_messages import Message, MessageDict, Reasoning, Text, as_dicts
 from datamodules.sources.cell_values import as_boolean, brief, column_key, comparable, holds_value
 from datamodules.sources.row import Row
 

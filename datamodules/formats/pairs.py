@@ -10,10 +10,10 @@ from datamodules.formats import message_reader
 from datamodules.formats.battle_winners import has_winner, read_winner, with_numbered_responses
 from datamodules.formats.battles import has_prompt_as_messages, judged_turns, read_turns
 from datamodules.formats.column_names import Shape, Spellings, read_first_fit
-from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
+from datamodules.formats.message_types import Message, MessageDict, as_dicts, as_turns, plain_text
 from datamodules.formats.prompts import asked_text, continued, in_context, read_prompt_field
-from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, plain_text
+from datamodules.formats.supervised_rows import read_conversation
 from datamodules.sources.row import Row
 
 Reply = str | Message | list[Message]

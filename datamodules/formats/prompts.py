@@ -11,7 +11,7 @@ from datamodules.formats import message_reader
 from datamodules.formats.column_names import Spellings, names_media
 from datamodules.formats.images import conversation_with_images
 from datamodules.formats.message_parts import TEXT_ONLY, Keys, Tools, as_tools, read_content
-from datamodules.formats.typed_messages import (
+from datamodules.formats.message_types import (
     Message,
     MessageDict,
     PromptText,

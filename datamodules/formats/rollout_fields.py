@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from datamodules.core.errors import BadRow
 from datamodules.formats.column_names import Spellings
 from datamodules.formats.finish_reasons import Stop, is_cut_off, is_listed, read_stops, unfinished_field
+from datamodules.formats.message_types import Message, as_dicts, as_turns, as_typed
 from datamodules.formats.padded_rollouts import remove_padding
 from datamodules.formats.prompts import has_prompt
 from datamodules.formats.serving_engines import open_response
-from datamodules.formats.typed_messages import Message, as_dicts, as_turns, as_typed
 from datamodules.sources.cell_values import brief
 from datamodules.sources.row import Row
 

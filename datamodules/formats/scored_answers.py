@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from datamodules.core.errors import BadRow
 from datamodules.formats import message_reader
 from datamodules.formats.column_names import CALL_KEYS, Shape, Spellings, read_first_fit
-from datamodules.formats.dialogues import read_conversation
 from datamodules.formats.message_parts import Tools
+from datamodules.formats.message_types import Message, MessageDict, PromptText, as_dicts, as_turns, plain_text
 from datamodules.formats.pairs import (
     PromptAndReplies,
     Reply,
@@ -22,7 +22,7 @@ from datamodules.formats.pairs import (
 from datamodules.formats.prompts import FILL_IN_PROMPTS, Prompt, continued, in_context, is_blank_prompt
 from datamodules.formats.rollout_fields import assume_text, is_from_generate, marked, unfinished_flags, with_end
 from datamodules.formats.serving_engines import open_response
-from datamodules.formats.typed_messages import Message, MessageDict, PromptText, as_dicts, as_turns, plain_text
+from datamodules.formats.supervised_rows import read_conversation
 from datamodules.sources.cell_values import as_boolean, brief, written
 from datamodules.sources.row import Row
 

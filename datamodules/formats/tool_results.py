@@ -4,7 +4,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.typed_messages import Message, ToolCall
+from datamodules.formats.message_types import Message, ToolCall
 
 
 def in_call_order(messages: list[Message], field: str = "messages") -> list[Message]:

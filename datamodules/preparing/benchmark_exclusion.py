@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow
 from datamodules.formats.column_names import Spellings
+from datamodules.formats.message_types import as_turns, as_typed
 from datamodules.formats.prompts import has_prompt
 from datamodules.formats.scored_answers import read_prompt
-from datamodules.formats.typed_messages import as_turns, as_typed
 from datamodules.sources.cell_values import TOO_LARGE
 from datamodules.sources.column_options import Rules
 from datamodules.sources.row import Row

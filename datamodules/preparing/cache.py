@@ -22,9 +22,9 @@ from datamodules.core.example import Example
 from datamodules.options import DataOptions
 from datamodules.preparing.benchmark_exclusion import Exclusion
 from datamodules.preparing.cache_parts import Part, joined
-from datamodules.preparing.mismatched_pairs import next_with_other_prompt, revised_chunk
+from datamodules.preparing.example_builder import ExampleBuilder
+from datamodules.preparing.kto_kl_pairs import next_with_other_prompt, revised_chunk
 from datamodules.preparing.row_groups import grouped, key_of, spans_of
-from datamodules.preparing.task_runner import TaskRunner
 from datamodules.preparing.worker_pool import available_cores, mapped
 from datamodules.sources.source import Source
 from datamodules.store.memory_mapped import Bundle, Entry, bounds_of, store_in_memory
@@ -87,7 +87,9 @@ class SplitCache:
 
     def in_memory(self, dataset: TaskDataset, sources: list[Source], groups_rows: bool) -> Split:
         """The split of rows that are in memory, made in this process and without the cache."""
-        runner = TaskRunner(dataset, sources, self.tokenization, self.options, False, None, None, lambda example: [])
+        runner = ExampleBuilder(
+            dataset, sources, self.tokenization, self.options, False, None, None, lambda example: []
+        )
         records = ((at, record) for at, source in enumerate(sources) for record in source.records(dataset.fields, None))
         entries = [Entry(number, source, record) for number, (source, record) in enumerate(records)]
         bundles = [[entry] for entry in entries]
@@ -147,7 +149,7 @@ class SplitCache:
     def other_keys(self, split: Split, dataset: TaskDataset, keys_of: Callable[[Example], list[int]]) -> RowKeys:
         """Runs the task on a split's rows again, for keys that its store does not have."""
         options = replace(self.options, bad_rows="skip", overlong=self.options.overlong and "truncate")
-        runner = TaskRunner(dataset, split.sources, self.tokenization, options, False, None, self.cache, keys_of)
+        runner = ExampleBuilder(dataset, split.sources, self.tokenization, options, False, None, self.cache, keys_of)
         order = np.argsort(split.numbers)
         folder = self.cache / digest_of([self._key(runner), split.key, keys_of.__name__])
         part = self._part(runner, folder, lambda: map(split.entry, order.tolist()), 0, 0)
@@ -156,14 +158,14 @@ class SplitCache:
         starts, counts = bounds_of(counts)[places], counts[places]
         return keys[np.repeat(starts - bounds_of(counts)[:-1], counts) + np.arange(len(keys))], counts
 
-    def _runner(self, dataset: TaskDataset, sources: list[Source]) -> TaskRunner:
+    def _runner(self, dataset: TaskDataset, sources: list[Source]) -> ExampleBuilder:
         excludes = dataset.split == "train" and self.options.exclude is not None
         exclusion = Exclusion(self.options.exclude, self.cache) if excludes else None
         # Among several sources, `columns` may name a column that is meant for another.
         checks_columns = len(sources) == 1 and dataset.split != "predict" and bool(sources[0].rules.mapped)
-        return TaskRunner(dataset, sources, self.tokenization, self.options, checks_columns, exclusion, self.cache)
+        return ExampleBuilder(dataset, sources, self.tokenization, self.options, checks_columns, exclusion, self.cache)
 
-    def _key(self, runner: TaskRunner) -> str:
+    def _key(self, runner: ExampleBuilder) -> str:
         """A digest of everything that decides what a row becomes, except the row's source."""
         dataset = runner.dataset
         options = [sorted(group.items()) for group in (self.options.cache_key, vars(dataset.options))]
@@ -175,7 +177,7 @@ class SplitCache:
         return digest_of([self.tokenization.digest, *task, *reading])
 
     def _part(
-        self, runner: TaskRunner, folder: Path, entries: Callable[[], Iterable[Entry]], size: int, first_source: int
+        self, runner: ExampleBuilder, folder: Path, entries: Callable[[], Iterable[Entry]], size: int, first_source: int
     ) -> Part:
         def bundles() -> Iterable[Bundle]:
             if isinstance(runner.dataset, MultiRowDataset):
@@ -192,7 +194,7 @@ class SplitCache:
         for source, before in zip(sources, digests, strict=True):
             source.check_unchanged(before)
 
-    def _group_keys(self, runner: TaskRunner, digest: str, key: str) -> NDArray[np.uint64]:
+    def _group_keys(self, runner: ExampleBuilder, digest: str, key: str) -> NDArray[np.uint64]:
         """The distinct group keys of one source. Their cache file begins with a checksum of the keys."""
         path = self.cache / "groups" / digest_of([key, digest])
         with suppress(OSError):

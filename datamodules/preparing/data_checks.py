@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.errors import BadRow
-from datamodules.formats.dialogues import MARKED_BAD
 from datamodules.formats.row_weights import NO_WEIGHT, WEIGHTED_BY
+from datamodules.formats.supervised_rows import MARKED_BAD
 from datamodules.options import DataOptions
 from datamodules.sources.cell_values import brief, is_blank
 from datamodules.sources.column_options import Rules

@@ -10,8 +10,8 @@ from datamodules.core.errors import DropRow
 from datamodules.core.example import Example, Tokens
 from datamodules.formats.column_names import Spellings
 from datamodules.formats.images import as_written
+from datamodules.formats.message_types import PromptText, as_dicts, as_turns, as_typed, plain_text
 from datamodules.formats.prompts import Prompt
-from datamodules.formats.typed_messages import PromptText, as_dicts, as_turns, as_typed, plain_text
 from datamodules.preparing.prompt_finder import PromptFinder
 from datamodules.sources.row import Row
 from datamodules.store.task_dataset import MultiRowDataset, TaskDataset

@@ -22,7 +22,7 @@ from datamodules.sources.source import Source
 from datamodules.store.memory_mapped import is_current
 from datamodules.store.task_dataset import TaskDataset
 from packlight.errors import PacklightError
-from packlight.ranks import Log, rank_and_count
+from packlight.rank_logging import Log, rank_and_count
 
 _BLOCK_BYTES = 1 << 26
 

@@ -30,15 +30,15 @@ from datamodules.sources.column_options import Rules
 from datamodules.sources.source import Source, resolve, source_of_rows
 from datamodules.splitting.duplicates import without_duplicates
 from datamodules.splitting.holdout import Holdout, Ints, Mask, check_holdout_column
+from datamodules.splitting.metric_subsets import subsets_of
 from datamodules.splitting.overlap import remembered, seen_rows, without_overlap
 from datamodules.splitting.row_hashes import keys_of
-from datamodules.splitting.subsets import subsets_of
 from datamodules.store.split import HeldOut, RowKeys, Split
 from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
 from datamodules.text.text_encoder import JOINED_STRINGS
 from datamodules.text.tokenizer_setup import Tokenization
 from packlight.errors import PacklightError, check_choice
-from packlight.ranks import Log
+from packlight.rank_logging import Log
 
 _NAMES_LISTED = 40
 STAGE_SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
@@ -132,7 +132,8 @@ class Splits:
     def in_memory(self, rows: Any, apart: dict[str, Any] | None = None) -> TaskDataset:
         """Makes these rows the `predict` split, and writes nothing. A bad row is skipped, and noted in the report.
 
-        With `apart`, which has task options to replace, no rows make a group, and of the rules only `defaults` holds.
+        `Scorer` passes `apart` to score each row by itself: rows are then not grouped, `columns`, `where` and `relabel`
+        do not apply, and the entries of `apart` replace the task's options.
         """
         options, rules = replace(self.options, bad_rows="skip"), self._rules
         if apart is not None:
@@ -204,7 +205,7 @@ class Splits:
         if self._folder:
             self._folder.close()
 
-    def succeed(self, earlier: "Splits") -> None:
+    def take_over_from(self, earlier: "Splits") -> None:
         """Takes the place of splits that were made with other options, and keeps what a program has added to them."""
         earlier.close()
         self._closed = earlier._closed

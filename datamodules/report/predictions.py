@@ -14,7 +14,7 @@ from datamodules.report.jsonl_and_parquet import Line, write_lines
 from datamodules.sources.cell_values import column_key
 from datamodules.sources.row import Row
 from datamodules.sources.text_files import data_suffix
-from datamodules.splitting.subsets import SEEN
+from datamodules.splitting.metric_subsets import SEEN
 from datamodules.store.split import Split
 from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
 from packlight.errors import PacklightError

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from datamodules.core.example import Example
-from datamodules.formats.typed_messages import turns_of
+from datamodules.formats.message_types import turns_of
 from datamodules.options import BY_CONVERSATION, BY_PROMPT
 from datamodules.splitting.holdout import Holdout, Ints, Mask, merged
 from datamodules.splitting.row_hashes import Keys, with_transcript_parsed

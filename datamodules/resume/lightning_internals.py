@@ -29,11 +29,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
 from datamodules.options import DataOptions
+from datamodules.resume.checkpoint_reading import LAST, LAST_FILE, checkpoint_file, checkpoint_to_use
 from datamodules.resume.init_args import arguments_of, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS
 from datamodules.resume.option_resolver import CHECKPOINT
 from datamodules.resume.run_record import Position, RunRecord
-from datamodules.resume.stored_inputs import LAST, LAST_FILE, checkpoint_file, checkpoint_to_use
 from packlight.attribute_patches import replaced
 from packlight.errors import PacklightError
 

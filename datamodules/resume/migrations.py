@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from datamodules.core.release_conventions import Conventions
+from datamodules.core.legacy_behaviour import Conventions
 from datamodules.options import DATA_OPTIONS
 from packlight.errors import PacklightError
 from packlight.layouts import FLAT_LAYOUTS

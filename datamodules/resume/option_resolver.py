@@ -1,7 +1,7 @@
 """Decides a command's options, and says where each came from. Python programs and all commands call `resolve`.
 
 Options are named as flags are, such as `data.max_length`, `model.lr` and `trainer.max_epochs`. Nothing here reads a
-file or builds an object: `stored_inputs.py` has read the inputs.
+file or builds an object: `checkpoint_reading.py` has read the inputs.
 """
 
 import re
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from datamodules.options import DATA_OPTIONS, DataOptions
 from datamodules.preparing.prepared_folder import Manifest
+from datamodules.resume.checkpoint_reading import Comparison, StoredInputs
 from datamodules.resume.init_args import DEFAULT, GIVEN, Setting, base_parameters_of, parameters_of
 from datamodules.resume.migrations import OLD_DEFAULTS
 from datamodules.resume.run_record import RunRecord, class_path
-from datamodules.resume.stored_inputs import Comparison, StoredInputs
 
 CHECKPOINT, INIT_FROM, EXPORT, PREPARED = "checkpoint", "init_from", "export", "prepared folder"
 OLD_RELEASE, OTHER_MODEL = "earlier release", "compared model"

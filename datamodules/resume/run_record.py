@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from datamodules.core.release_conventions import Conventions
+from datamodules.core.legacy_behaviour import Conventions
 from datamodules.options import DataOptions
 from datamodules.resume import private_export_records
 from datamodules.resume.init_args import InitArgs, RecordsArguments, arguments_of, parameters_of, stored_arguments

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from datamodules.core.example import Example
 from datamodules.core.image_files import MARK, MARKER, keys_in_ids, keys_in_text
 from datamodules.formats.message_reader import decoded_turns, is_decoded_chat, parse_transcript
-from datamodules.formats.typed_messages import Message, turns_of
+from datamodules.formats.message_types import Message, turns_of
 
 Keys = NDArray[np.uint64]
 

@@ -11,9 +11,9 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from datamodules.core.errors import BadRow
 from datamodules.core.image_files import MARK, MARKER
-from datamodules.core.release_conventions import Conventions
+from datamodules.core.legacy_behaviour import Conventions
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.typed_messages import (
+from datamodules.formats.message_types import (
     Image,
     Message,
     MessageDict,

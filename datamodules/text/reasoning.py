@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from datamodules.formats.typed_messages import Message, Reasoning
+from datamodules.formats.message_types import Message, Reasoning
 
 
 class Marks(NamedTuple):

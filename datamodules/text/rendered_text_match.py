@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from datamodules.core.image_files import MARK, MARKER
-from datamodules.formats.typed_messages import UNPARSED, Message
+from datamodules.formats.message_types import UNPARSED, Message
 
 _WORD = re.compile(r"(?<![/<|\w])\w+")
 """Words in tags, and switches such as `/no_think`, do not count, because a template may act on them and drop them."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.typed_messages import Message, Reasoning, ToolCall
+from datamodules.formats.message_types import Message, Reasoning, ToolCall
 from datamodules.text.chat_template import DIALOGUE, OPEN_MARKER, Renderer, turn
 from datamodules.text.reasoning import THINK, is_begun_by_prompt
 from datamodules.text.rendered_text_match import lacks, statements

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from datamodules.core.errors import BadRow
 from datamodules.core.example import Tokens
 from datamodules.formats.finish_reasons import unknown_reason
+from datamodules.formats.message_types import Message, as_turns, as_typed
 from datamodules.formats.prompts import Prompt
 from datamodules.formats.rollout_fields import Ids, Sample, is_from_generate, read_prompt_ids, read_samples
-from datamodules.formats.typed_messages import Message, as_turns, as_typed
 from datamodules.sources.row import Row
 from datamodules.text.rendered_text_match import lacks, statements
 from datamodules.text.span_tokenizer import SpanTokenizer

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from datamodules.core.errors import BadRow
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.typed_messages import Message
+from datamodules.formats.message_types import Message
 from datamodules.text.chat_template import turn
 from datamodules.text.rendered_text_match import lacks, leaves, statements
 from datamodules.text.reply_masks import Template

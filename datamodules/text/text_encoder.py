@@ -11,9 +11,9 @@ from datamodules.core.errors import BadRow, DropRow
 from datamodules.core.example import Tokens
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.message_reader import is_decoded_chat, parse_decoded_chat
+from datamodules.formats.message_types import Message, MessageDict, as_dicts, as_turns, as_typed, plain_text
 from datamodules.formats.prompts import Prompt
 from datamodules.formats.tool_results import in_call_order
-from datamodules.formats.typed_messages import Message, MessageDict, as_dicts, as_turns, as_typed, plain_text
 from datamodules.sources.row import Row
 from datamodules.text import sampled_ids
 from datamodules.text.chat_template import turn

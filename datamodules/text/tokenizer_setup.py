@@ -9,7 +9,7 @@ import transformers
 
 from datamodules.core.digests import digest_of
 from datamodules.core.errors import BadRow
-from datamodules.core.release_conventions import Conventions
+from datamodules.core.legacy_behaviour import Conventions
 from datamodules.formats.column_names import ROLES
 from datamodules.formats.message_parts import as_tools
 from datamodules.options import CHATML, VERBATIM, DataOptions

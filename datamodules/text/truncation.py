@@ -11,7 +11,7 @@ import numpy as np
 from datamodules.core.errors import TooLong
 from datamodules.core.example import Tokens
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.typed_messages import Message
+from datamodules.formats.message_types import Message
 from datamodules.text.chat_template import turn
 from datamodules.text.reply_masks import Rendered, Template
 from datamodules.text.span_tokenizer import SpanTokenizer

@@ -1,1 +1,1 @@
-"""How the reference models use the engine: the layout of a run, and the sampling of replies."""
+"""How the built-in models use the engine: the layout of a run, and the sampling of replies."""

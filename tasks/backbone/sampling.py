@@ -13,11 +13,11 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessor, Logits
 
 from datamodules import BaseDM, Batch, PacklightError, check_at_least
 from packlight.backbone import Backbone
+from packlight.batch_helpers import move_batch, repadded
 from packlight.exactness_proof import Proof
 from packlight.forward_patches import without_cudnn
 from packlight.images import stock_inputs
 from packlight.model_view import ModelView
-from packlight.sequences import move_batch, repadded
 
 _PER_SEQUENCE_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

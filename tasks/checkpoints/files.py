@@ -16,11 +16,11 @@ from datamodules import BaseDM, PacklightError
 from datamodules.core.atomic_writes import replacing
 from datamodules.core.option_fields import plain
 from datamodules.core.ranks import global_seed
+from datamodules.resume.checkpoint_reading import LAST_FILE
 from datamodules.resume.lightning_internals import is_missing_metric
 from datamodules.resume.migrations import KEY
 from datamodules.resume.option_resolver import BATCH_SETTINGS
 from datamodules.resume.run_record import ClassConfig, RunRecord
-from datamodules.resume.stored_inputs import LAST_FILE
 
 _TRAINER_SETTINGS = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "check_val_every_n_epoch", "limit_val_batches"),

@@ -27,19 +27,19 @@ from datamodules.core.atomic_writes import check_writable
 from datamodules.core.urls import redacted
 from datamodules.options import SOURCE_OPTIONS
 from datamodules.resume import lightning_internals
+from datamodules.resume.checkpoint_reading import run_folder_of
 from datamodules.resume.option_resolver import GRADIENT_CLIP
-from datamodules.resume.stored_inputs import run_folder_of
 from datamodules.sources.source import without_credentials
 from packlight.errors import printable
 from packlight.model_view import is_out_of_memory
 from tasks.base import BaseTask
 from tasks.checkpoints.files import AtomicCheckpointIO, SaveLast, last_checkpoint
-from tasks.cli import flags, help_text
+from tasks.cli import argv_merging, help_text
 from tasks.cli.compare import compare
 from tasks.cli.loggers import finish_wandb, place_loggers
 from tasks.cli.parsing import as_list, note_sources, plain_errors, trainer_defaults
 from tasks.cli.top_level_help import CLASSES, COMMANDS
-from tasks.commands.trainer import Commands
+from tasks.commands.subcommands import Commands
 from tasks.runs.folder import MetricsFile, PrintRunEnd, SaveConfig
 from tasks.runs.folder_lock import (
     RemoveEarlierRun,
@@ -82,7 +82,7 @@ class _Parser(LightningArgumentParser):
 
 
 class _CLI(lightning_internals.FlagsBeatCheckpoint, LightningCLI):
-    def __init__(self, command: str, completed: flags.CompletedFlags) -> None:
+    def __init__(self, command: str, completed: argv_merging.CompletedFlags) -> None:
         self._command, self._completed = command, completed
         with ExitStack() as self._cleanup, advising_on_memory(self):
             super().__init__(
@@ -222,7 +222,7 @@ def run(words: list[str]) -> None:
     try:
         if command not in COMMANDS:
             raise PacklightError(f"There is no command '{command}'. Begin with one of: {', '.join(COMMANDS)}.")
-        compare(rest) if command == "compare" else _CLI(command, flags.complete(command, rest))
+        compare(rest) if command == "compare" else _CLI(command, argv_merging.complete(command, rest))
     except (PacklightError, MisconfigurationException) as error:
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"Error: {printable(redacted(str(error)))}", file=sys.stderr, flush=True)

@@ -20,19 +20,19 @@ from datamodules.core.errors import UnreadableRow
 from datamodules.core.ranks import from_first_rank
 from datamodules.core.urls import redacted
 from datamodules.report.jsonl_and_parquet import Line
+from datamodules.resume.checkpoint_reading import StoredInputs
 from datamodules.resume.init_args import parameters_of
 from datamodules.resume.option_resolver import Request, resolve
-from datamodules.resume.stored_inputs import StoredInputs
-from datamodules.splitting.subsets import subsets_of
+from datamodules.splitting.metric_subsets import subsets_of
 from datamodules.store.row_report import FILTERED
-from packlight.ranks import rank_and_count
-from tasks.cli.flags import Pairs, for_parser, given_by, pairs_of
+from packlight.rank_logging import rank_and_count
+from tasks.cli.argv_merging import Pairs, for_parser, given_by, pairs_of
 from tasks.cli.parsing import Evaluations
 from tasks.commands.compared_models import ComparedModel, ModelPair
 from tasks.commands.judges import judged_by
 from tasks.commands.output_paths import output_file
 from tasks.commands.scorer import Scorer
-from tasks.commands.trainer import Commands
+from tasks.commands.subcommands import Commands
 from tasks.evaluation.comparison import Comparison
 from tasks.evaluation.example_metrics import Indices
 from tasks.evaluation.html_pages import write_comparison_page

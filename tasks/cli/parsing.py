@@ -19,7 +19,7 @@ from datamodules.resume.init_args import RecordsArguments, Setting, arguments_of
 from datamodules.resume.option_resolver import part_of
 from datamodules.resume.run_record import RunRecord
 from tasks.cli.help_text import plain_error
-from tasks.commands.trainer import Commands
+from tasks.commands.subcommands import Commands
 
 
 @contextmanager

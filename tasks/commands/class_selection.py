@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule
 
 from datamodules import BaseDM, PacklightError
 from datamodules.preparing.prepared_folder import PreparedFolder
+from datamodules.resume.checkpoint_reading import StoredInputs
 from datamodules.resume.option_resolver import Request, follows_export
 from datamodules.resume.run_record import class_path
-from datamodules.resume.stored_inputs import StoredInputs
 from tasks.base import BaseTask, has_scoring_head
 from tasks.training.class_lookup import check_pairing, data_classes, find_class, is_pairing, model_classes, models_for
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import BaseDM, PacklightError
+from datamodules.resume.checkpoint_reading import Comparison, StoredInputs, checkpoint_to_use, is_model_folder
 from datamodules.resume.option_resolver import Request, reading_options
 from datamodules.resume.run_record import RunRecord, read_checkpoint
-from datamodules.resume.stored_inputs import Comparison, StoredInputs, checkpoint_to_use, is_model_folder
 from datamodules.text.model_files import ModelFiles
 from tasks.base import BaseTask, has_scoring_head
 from tasks.training.class_lookup import data_classes, find_class, is_pairing, model_classes, models_for

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.core.ranks import gathered, together
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 from tasks.commands.scorer import Score, Scorer
 from tasks.evaluation.win_rates import Answers, JudgeScores
 

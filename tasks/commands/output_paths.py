@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules import PacklightError
 from datamodules.core.atomic_writes import check_writable
-from datamodules.core.upload import files_at, uploading
+from datamodules.core.url_upload import files_at, uploading
 from datamodules.core.urls import is_url, redacted
 from datamodules.preparing.cache import cache_folder
 from datamodules.sources.source import named_files, named_urls

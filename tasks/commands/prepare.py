@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from datamodules import BaseDM, PacklightError
 from datamodules.core.atomic_writes import check_writable, partial_folder
 from datamodules.core.ranks import together
-from datamodules.core.upload import check_reachable, files_at, send
+from datamodules.core.url_upload import check_reachable, files_at, send
 from datamodules.core.urls import is_url, reaching, redacted
 from datamodules.preparing.benchmark_exclusion import Exclusion
 from datamodules.preparing.cache import cache_folder
@@ -30,7 +30,7 @@ from datamodules.preparing.prepared_folder import (
 from datamodules.resume.run_record import class_path
 from datamodules.sources.source import PREPARED_MARK
 from packlight.errors import first_line
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 _JOIN_TIMEOUT, _WORK_TIMEOUT = timedelta(minutes=15), timedelta(days=30)
 _FIRST_PORT = 15_000

@@ -19,10 +19,10 @@ from datamodules.core.ranks import on_first_rank, together
 from datamodules.core.urls import redacted
 from datamodules.preparing.cache import source_digest
 from datamodules.report.predictions import write_predictions
-from datamodules.store.progress_journal import Journal, Result
+from datamodules.store.result_journal import Journal, Result
+from packlight.batch_helpers import to_device
 from packlight.errors import PacklightError
 from packlight.model_view import ModelView
-from packlight.sequences import to_device
 from tasks.base import BaseTask
 from tasks.evaluation.results import CollectMetrics, print_results, write_results
 from tasks.metrics import Outcome

@@ -16,10 +16,10 @@ from datamodules import BaseDM, PacklightError, TaskDataset
 from datamodules.options import SOURCE_OPTIONS
 from datamodules.report.jsonl_and_parquet import Line
 from datamodules.report.predictions import lines_of
+from datamodules.resume.checkpoint_reading import NO_RUN, StoredInputs
 from datamodules.resume.init_args import DEFAULT, arguments_of, parameters_of
 from datamodules.resume.option_resolver import part_of, resolve
 from datamodules.resume.run_record import read_checkpoint
-from datamodules.resume.stored_inputs import NO_RUN, StoredInputs
 from datamodules.sources.source import IN_MEMORY
 from datamodules.store.row_report import BAD_ROW
 from datamodules.text.model_files import ModelFiles

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from datamodules import PacklightError
-from datamodules.splitting.subsets import SEEN, UNSEEN
+from datamodules.splitting.metric_subsets import SEEN, UNSEEN
 from datamodules.store.split import Split
 from tasks.evaluation.confidence_intervals import RISK, Estimate, interval_of_difference
 from tasks.evaluation.example_metrics import OVER_SUBSETS, Figures, Indices, Table, with_means_over_subsets

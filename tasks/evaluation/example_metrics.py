@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.splitting.holdout import units_of_examples
-from datamodules.splitting.subsets import SEEN
+from datamodules.splitting.metric_subsets import SEEN
 from datamodules.store.split import Split
 from tasks.evaluation.confidence_intervals import Estimate, Floats, average, jackknife, mean_of
 from tasks.metrics import Entries

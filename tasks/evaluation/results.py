@@ -13,7 +13,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from datamodules.core.atomic_writes import replacing
-from datamodules.splitting.subsets import SEEN, UNSEEN
+from datamodules.splitting.metric_subsets import SEEN, UNSEEN
 from datamodules.store.row_report import FILTERED
 from datamodules.store.split import Split
 from packlight.errors import printable

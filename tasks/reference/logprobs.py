@@ -16,12 +16,12 @@ from datamodules.batching.sampler import LoopSettings
 from datamodules.core.digests import digest_of
 from datamodules.core.example import Column, Unit
 from datamodules.core.ranks import gathered, on_first_rank, together
-from datamodules.store.progress_journal import Journal
+from datamodules.store.result_journal import Journal
 from datamodules.store.split import AddedColumn, Split
 from datamodules.store.task_dataset import columns_of
 from packlight.backbone import Backbone
 from packlight.model_view import ModelView
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 from tasks.backbone.layout_choice import fastest_layout
 from tasks.reference.logprob_cache import Floats, broadcast_cached, read_cached, write_cached
 from tasks.reference.stored_logprob_check import SIDES, excess_errors, refuse_mismatches

@@ -18,7 +18,7 @@ from datamodules.resume.run_record import LOCAL, Origin, RunRecord
 from datamodules.store.split import Split
 from packlight.backbone import Backbone
 from packlight.model_view import ModelView
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 from tasks.options import TaskOptions
 from tasks.reference.logprob_cache import Floats, KeptLogprobs
 from tasks.reference.logprobs import ReferencePass, labelled_splits

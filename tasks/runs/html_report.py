@@ -13,8 +13,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from datamodules import BaseDM
 from datamodules.core.ranks import from_first_rank
 from datamodules.resume import lightning_internals
+from datamodules.resume.checkpoint_reading import LAST_FILE
 from datamodules.resume.run_record import RunRecord, read_checkpoint
-from datamodules.resume.stored_inputs import LAST_FILE
 from packlight.errors import first_line
 from tasks.evaluation.html_pages import REPORT_FILE, Validation, read_curves, write_run_page
 from tasks.evaluation.results import CollectMetrics, Results

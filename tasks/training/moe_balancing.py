@@ -9,7 +9,7 @@ from torch import Tensor
 from datamodules import Batch
 from packlight.backbone import Backbone
 from packlight.moe_balancing import Balancing, configured_weight
-from packlight.ranks import Log
+from packlight.rank_logging import Log
 
 
 def balancing_weight(backbone: Backbone, given: float | None) -> float:

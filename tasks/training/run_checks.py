@@ -9,8 +9,8 @@ from torch import Tensor
 
 from datamodules import BaseDM, Batch, Needs, PacklightError
 from packlight.backbone import Backbone
+from packlight.batch_helpers import on_host
 from packlight.model_view import ModelView
-from packlight.sequences import on_host
 from tasks.weights.lora import has_frozen_experts
 from tasks.weights.model_spec import ModelChanges
 from tasks.weights.model_weights import ModelWeights

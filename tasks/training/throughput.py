@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from datamodules import Batch
-from packlight.sequences import on_host, to_device, token_ids
+from packlight.batch_helpers import on_host, to_device, token_ids
 from tasks.metrics import MetricAccumulator
 
 

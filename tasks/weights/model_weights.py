@@ -18,7 +18,7 @@ from datamodules.resume.run_record import Origin, RunRecord, WeightsRecord, read
 from datamodules.text.model_files import ModelFiles
 from packlight.backbone import Backbone
 from packlight.model_view import ModelView
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 from tasks.options import TaskOptions
 from tasks.weights import loading
 from tasks.weights.dtypes import (

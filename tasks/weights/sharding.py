@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from datamodules.core.ranks import gathered, together
 from datamodules.resume import lightning_internals
 from packlight.errors import PacklightError
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 
 def on_first_rank_only(load: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:

@@ -25,9 +25,9 @@ from transformers import (
 
 from datamodules import Collator, CriticDM, Example, Needs, PacklightError, PreferenceDM, TaskDataset, Tokens
 from packlight import compiling, exactness_proof, routes
+from packlight.batch_helpers import move_batch, repadded
 from packlight.batches import Padding
 from packlight.model_view import ModelView
-from packlight.sequences import move_batch, repadded
 from tasks import Backbone
 from tasks.weights.loading import remove_dropout
 from tests.families import FAMILIES

@@ -92,7 +92,7 @@ def test_a_sound_kernel_is_kept(tiny, hub):
 
 
 def test_the_proof_asks_the_hub_for_nothing_and_restores_modes_through_train(tiny, hub):
-    class Watchful(torch.nn.StepOrder):
+    class Watchful(torch.nn.Identity):
         def train(self, mode=True):
             self.told = mode
             return super().train(mode)

@@ -16,7 +16,7 @@ from datamodules.resume.init_args import arguments_of
 from tasks import DPO, RewardModel
 from tasks.cli import main
 from tasks.cli.top_level_help import COMMANDS
-from tasks.commands.trainer import Commands
+from tasks.commands.subcommands import Commands
 from tasks.training.class_lookup import data_classes, model_classes
 from tests.helpers import (
     ROOT,

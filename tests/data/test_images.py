@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from datamodules import ArenaDM, CriticDM, FeedbackDM, GroupDM, PacklightError, PreferenceDM, RatingDM, SupervisedDM
-from packlight.sequences import repadded
+from packlight.batch_helpers import repadded
 from tests import tiny_vlms
 from tests.helpers import assistant, user, write_jsonl
 from tests.tiny_vlms import picture

@@ -15,7 +15,7 @@ from datamodules import GroupDM, PreferenceDM, SupervisedDM
 from datamodules.core.ranks import gathered
 from packlight.model_view import ModelView
 from tasks import DPO, SFT, Backbone, Distill, RewardModel, ShardedStrategy
-from tasks.commands.trainer import Commands
+from tasks.commands.subcommands import Commands
 from tasks.weights.sharding import shard
 from tests.helpers import LAYOUTS, fit, pairs, perturb, read_jsonl, sample, trainer, wide_group
 from tests.meters import cost

@@ -9,8 +9,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
 from datamodules import PreferenceDM
-from packlight.body_only_routes import BodyView
 from packlight.exactness_proof import Proof
+from packlight.in_forward_routes import BodyView
 from packlight.kernel_checks import kernel_fault
 from packlight.model_view import ModelView
 from packlight.routes import tree
@@ -168,7 +168,7 @@ def test_the_default_limit_follows_the_devices_memory_and_lora_and_checkpointing
         model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4),
         torch.cuda.get_device_properties(0),
     )
-    monkeypatch.setattr("tasks.training.forward_tokens.most_logits", lambda device: 0)
+    monkeypatch.setattr("tasks.training.activation_limit.most_logits", lambda device: 0)
 
     def limit(megabytes, **options):
         properties = SimpleNamespace(major=real.major, minor=real.minor, total_memory=megabytes << 20)

@@ -6,8 +6,8 @@ from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from datamodules import CriticDM, PreferenceDM
+from packlight.batch_helpers import move_batch
 from packlight.model_view import ModelView
-from packlight.sequences import move_batch
 from tasks import DPO, Backbone, Critic
 from tasks.backbone.sampling import Sampling, generate
 from tasks.training.adamw_bf16 import AdamWForBf16

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from packlight import Backbone, cuda_attention, make_batch, share_prefixes
 from packlight.attention import Paths, tree_attention
+from packlight.batch_helpers import to_device
 from packlight.layouts import arrange
-from packlight.sequences import to_device
 from tests.gpu.devices import IS_REAL, model, needs_gpu
 from tests.helpers import distance, gradients
 from tests.meters import Calls, Waits

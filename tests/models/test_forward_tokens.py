@@ -9,7 +9,7 @@ from datamodules import GroupDM, PacklightError, PreferenceDM
 from packlight import routes
 from packlight.model_view import ModelView
 from tasks import DPO, Outcome, RewardModel
-from tasks.training import forward_tokens as memory_budget
+from tasks.training import activation_limit as memory_budget
 from tests.families import FAMILIES
 from tests.helpers import LAYOUTS, distance, fit, pair_flags, pairs, save_tiny, trainer, wide_group
 from tests.meters import cost

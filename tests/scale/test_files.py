@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from datamodules import FeedbackDM, GroupDM, PacklightError, PreferenceDM
 from datamodules.preparing import cache_parts
-from datamodules.preparing.task_runner import TaskRunner
+from datamodules.preparing.example_builder import ExampleBuilder
 from datamodules.report.jsonl_and_parquet import write_lines
 from datamodules.sources import arrow
 from tests.cli.test_generate import sampled
@@ -51,9 +51,9 @@ def test_any_division_into_files_gives_the_splits_of_one_file(shallow, data_clas
     "data_class, make", [(PreferenceDM, pairs), (GroupDM, lambda count, seed: rollouts(groups(count, seed)))]
 )
 def test_only_new_and_changed_files_are_prepared(shallow, monkeypatch, data_class, make):
-    read, row = set(), TaskRunner.row
+    read, row = set(), ExampleBuilder.row
     monkeypatch.setattr(
-        TaskRunner, "row", lambda self, entry: read.add(self.sources[entry.source].name) or row(self, entry)
+        ExampleBuilder, "row", lambda self, entry: read.add(self.sources[entry.source].name) or row(self, entry)
     )
 
     def prepared():

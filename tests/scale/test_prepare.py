@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from datamodules import PacklightError, PreferenceDM, SupervisedDM
 from datamodules.preparing.prepared_folder import PreparedFolder, _checksum
 from datamodules.preparing.splits import Splits
-from packlight.ranks import Log
+from packlight.rank_logging import Log
 from tasks import DPO
 from tests.cli.flags import LAST, RUN, task_flags
 from tests.distributed.processes import TRAIN, Process, free_port, run, two_ranks

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.core.option_fields import plain
+from datamodules.resume.checkpoint_reading import NO_RUN, StoredInputs
 from datamodules.resume.init_args import DEFAULT, GIVEN, RecordsArguments, Setting, arguments_of
 from datamodules.resume.lightning_internals import stored_run
 from datamodules.resume.option_resolver import Request, part_of, resolve
 from datamodules.resume.run_record import RunRecord, class_path
-from datamodules.resume.stored_inputs import NO_RUN, StoredInputs
 from datamodules.text.model_files import ModelFiles
 
 

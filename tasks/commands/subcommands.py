@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import BaseDM
-from datamodules.core.upload import files_at
+from datamodules.core.url_upload import files_at
 from datamodules.core.urls import is_url, redacted
 from datamodules.options import SOURCE_OPTIONS
 from datamodules.report.inspect_display import print_report, write_page
@@ -197,7 +197,7 @@ class Commands(Trainer):
             dtype: Round the weights to this type; by default they are float32.
         """
         if not isinstance(model, BaseTask):
-            raise PacklightError("Only the reference models, and subclasses of tasks.BaseTask, can be exported.")
+            raise PacklightError("Only the built-in models, and subclasses of tasks.BaseTask, can be exported.")
         if is_url(output) and files_at(output):
             raise PacklightError(f"{redacted(output)} is not empty. Export to a new folder, or remove that one first.")
         with anywhere(output, datamodule.base_options.cache_dir) as local:

@@ -1,4 +1,4 @@
-"""Runs a task on its rows, checks the examples that it makes, and records what happened to each row."""
+"""Builds examples by running a task on its rows, checks them, and records what happened to each row."""
 
 import math
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from datamodules.core.example import IMAGES_ARE_NOT_CUT, Column, Example, count_
 from datamodules.core.image_files import MARK
 from datamodules.formats.battle_winners import UnknownWinner
 from datamodules.formats.column_names import Spellings
+from datamodules.formats.message_types import turns_of
 from datamodules.formats.row_weights import read_weight
-from datamodules.formats.typed_messages import turns_of
 from datamodules.options import BY_CONVERSATION, BY_PROMPT, DataOptions
 from datamodules.preparing.benchmark_exclusion import Exclusion
 from datamodules.sources.cell_values import as_name, is_blank
@@ -51,7 +51,7 @@ class _RowInfo(NamedTuple):
 
 
 @dataclass
-class TaskRunner:
+class ExampleBuilder:
     """Turns rows into chunks of checked examples, by calling a task's dataset class."""
 
     dataset: TaskDataset
@@ -99,7 +99,7 @@ class TaskRunner:
     def _add_row(self, chunk: Chunk, entry: Entry) -> None:
         def examples_of(row: Row) -> tuple[list[Example], _RowInfo]:
             self._check_columns(row)
-            examples = self._fitted(partial(self.dataset.examples, row))
+            examples = self._whole_answers(partial(self.dataset.examples, row))
             self._check_not_excluded(row, [example.prompt for example in examples], examples[0])
             return examples, self._row_info(row)
 
@@ -130,7 +130,7 @@ class TaskRunner:
             try:
                 if len({info.weight for _, info in members.values()}) > 1:
                     raise BadRow("weight", "the rows have different weights, and a group has one. Make them the same.")
-                (example,) = self._fitted(examples)
+                (example,) = self._whole_answers(examples)
                 prompts = [dataset.member_prompt(member) or example.prompt for member, _ in members.values()]
                 self._check_not_excluded(first, prompts, example)
                 return example
@@ -207,7 +207,7 @@ class TaskRunner:
         name = as_name(value)
         return xxhash.xxh3_64_intdigest(f"{name if isinstance(name, str) else name.as_integer_ratio()}".encode())
 
-    def _fitted(self, make: Callable[[], list[Example]]) -> list[Example]:
+    def _whole_answers(self, make: Callable[[], list[Example]]) -> list[Example]:
         """The task's examples. Unless the user has chosen a limit, no score may rest on a part of an answer."""
         if not self.dataset.text.has_default_limits:
             return self._checked(make())

@@ -15,9 +15,9 @@ from datamodules.text.tokenizer_setup import USUAL_LENGTH
 from packlight.activation_limit import PartwiseBackward
 from packlight.attribute_patches import replaced
 from packlight.backbone import Backbone
+from packlight.batch_helpers import to_device
 from packlight.head_outputs import most_logits
 from packlight.model_view import ModelView
-from packlight.sequences import to_device
 from tasks.metrics import Outcome
 
 _USABLE_MEMORY = {"cuda": 0.85, "host": 0.4}

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.core.legacy_behaviour import Conventions
 from datamodules.core.ranks import from_first_rank
-from datamodules.core.release_conventions import Conventions
 from datamodules.options import SPLITS
 from datamodules.preparing.splits import STAGE_SPLITS, Splits
+from datamodules.resume.checkpoint_reading import NO_RUN, StoredInputs
 from datamodules.resume.migrations import conventions_of
 from datamodules.resume.option_resolver import follows_export, trains
-from datamodules.resume.python_options import ResolvedOptions
+from datamodules.resume.python_api_options import ResolvedOptions
 from datamodules.resume.run_record import RunRecord
-from datamodules.resume.stored_inputs import NO_RUN, StoredInputs
 from datamodules.resume.stored_splits import held_out_rows, seen_examples
 from datamodules.splitting.holdout import Ints
-from datamodules.splitting.subsets import SEEN, set_apart
+from datamodules.splitting.metric_subsets import SEEN, set_apart
 from packlight.errors import PacklightError
 
 _UNKNOWN_ROWS = (

@@ -7,9 +7,7 @@ from datamodules.formats import message_reader
 from datamodules.formats.column_names import ROLES, Shape, Spellings, read_first_fit
 from datamodules.formats.images import refuse_images
 from datamodules.formats.message_parts import Tools
-from datamodules.formats.prompts import continued, has_prompt, in_context, read_prompt_field
-from datamodules.formats.rollout_fields import with_end
-from datamodules.formats.typed_messages import (
+from datamodules.formats.message_types import (
     UNPARSED,
     Message,
     MessageDict,
@@ -18,6 +16,8 @@ from datamodules.formats.typed_messages import (
     as_turns,
     plain_text,
 )
+from datamodules.formats.prompts import continued, has_prompt, in_context, read_prompt_field
+from datamodules.formats.rollout_fields import with_end
 from datamodules.sources.cell_values import BOOLEANS, TRUTH, as_boolean, column_key, comparable
 from datamodules.sources.row import Row
 

@@ -16,12 +16,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from packlight.attention import RecomputationHook
+from packlight.batch_helpers import on_host
 from packlight.batches import IGNORED_LABEL
-from packlight.body_only_routes import BodyView
 from packlight.errors import PacklightError
 from packlight.exactness_proof import MARKED_ROWS, PACKED_ROWS, SHIFTED
 from packlight.images import PIXEL_INPUTS, TOKEN_TYPES, Images, has_tower
-from packlight.sequences import on_host
+from packlight.in_forward_routes import BodyView
 from packlight.tokenwise import is_tokenwise
 
 MOST_COMPUTED = 0.9

@@ -12,7 +12,7 @@ import numpy as np
 
 from datamodules.core.atomic_writes import claiming, explained
 from datamodules.core.ranks import from_first_rank, gathered, together
-from packlight.ranks import rank_and_count
+from packlight.rank_logging import rank_and_count
 
 Result = dict[str, Any]
 """Plain data about one example, with its `index` in the split."""

@@ -12,11 +12,11 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import BaseDM
 from datamodules.options import DATA_OPTIONS, JINJA, VERBATIM
+from datamodules.resume.checkpoint_reading import LAST, NO_RUN, StoredInputs, checkpoint_to_use, run_folder_of
 from datamodules.resume.init_args import DEFAULT, GIVEN, Setting, parameters_of
 from datamodules.resume.migrations import REMOVED_OPTIONS, SAVED_CONFIG, missing_in_config
 from datamodules.resume.option_resolver import OLD_RELEASE, Request, part_of, resolve
 from datamodules.resume.run_record import RunRecord, class_path, read_checkpoint
-from datamodules.resume.stored_inputs import LAST, NO_RUN, StoredInputs, checkpoint_to_use, run_folder_of
 from datamodules.sources.column_options import RULE_OPTIONS
 from datamodules.text.model_files import ModelFiles
 from packlight.errors import PacklightError
