@@ -1,10 +1,11 @@
 """Runs a Backbone's batch that has images. Its layout was made from ids alone, so it is laid out again as a tree."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packlight import routes
 from packlight.activation_limit import in_parts
@@ -19,6 +20,14 @@ from packlight.model_view import ModelView
 
 _PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 _LAYOUT_KEYS = ("shared_ids", "input_ids", "attention_mask", "position_ids", "last_index", "paths")
+_COMPUTED: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+"""The tokens that each model computed for its latest batch with images."""
+
+
+def computed_tokens(view: ModelView, batch: Batch) -> int:
+    """The tokens that were computed for a batch which has just run. Its ids alone cannot tell two images apart."""
+    in_layout = token_ids(batch).numel()
+    return _COMPUTED.get(view.base, in_layout) if any(batch.get("images", ())) else in_layout
 
 
 def check_placeholders(view: ModelView, batch: Batch) -> None:
@@ -54,6 +63,7 @@ def outputs(view: ModelView, batch: Batch, read: Read) -> Tensor:
         fault = verdict.fault or proof.image_fault(images)
     arranged = arrange(sequences, "padded", view.pad_id) if fault else arrange(with_stand_ins, "shared")
     bounds = np.cumsum([0, *map(len, sequences)])
+    _COMPUTED[view.base] = int(bounds[-1]) if fault else arranged.shape[1]
     index, last = arranged.slots[bounds[on_host(read.sequence).numpy()] + positions], arranged.slots[bounds[1:] - 1]
     kept = {name: batch[name] for name in ("sequence_example",) if name in batch}
     batch = kept | to_device(arranged.inputs | {"last_index": torch.from_numpy(last)}, view.device)

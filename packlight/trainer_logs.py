@@ -34,9 +34,12 @@ class TokenRatio:
         computed = now.computed_tokens - before.computed_tokens
         return (now.padded_tokens - before.padded_tokens) / computed if computed else now.token_ratio
 
-    def explain_if_low(self, trainer: Any, log: Log) -> None:
+    def report(self, trainer: Any, log: Log) -> None:
+        """Logs the last line of a run: what was saved or, if that was little, why."""
         ratio, counts = self._total.token_ratio, counts_of(trainer)
         if ratio * MOST_COMPUTED >= 1 or (counts.shared_calls and not counts.reasons):
+            tokens = f"{self._total.computed_tokens:,} tokens in place of {self._total.padded_tokens:,}"
+            log.once(f"With prefix sharing, this run computed {tokens}, a ratio of {ratio:.2f}.")
             return
         cause = _NEVER_CALLED
         for reason, calls in counts.reasons.most_common(1):

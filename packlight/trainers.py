@@ -60,7 +60,7 @@ class _TrainerPatches:
     @contextmanager
     def training(self, *_: Any, **__: Any) -> Iterator[None]:
         yield
-        self._ratio.explain_if_low(self._trainer, self._log)
+        self._ratio.report(self._trainer, self._log)
 
     def preparing_inputs(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
         self.share_all()

@@ -37,7 +37,7 @@ from tasks.options import TaskOptions
 from tasks.reference.models import KEPT_KEY, ReferenceModels
 from tasks.reference.rollout_ratio_check import RatioCheck
 from tasks.training.activation_limit import is_declared_a_sum, partwise_loss, run_largest_example_first, set_limits
-from tasks.training.class_lookup import check_pairing
+from tasks.training.data_and_model_classes import check_pairing
 from tasks.training.failures import ExplainFailures, check_loss_is_finite, diverged, reconcile_tf32
 from tasks.training.moe_balancing import BalanceExperts, balancing_weight
 from tasks.training.optimizer import OptimizerConfig
@@ -367,7 +367,7 @@ class BaseTask(RecordsArguments, lightning_internals.LoadsWithRecord, LightningM
         if self.global_step == 0 and ratio is not None and self.attached_data().base_options.stored_logprobs == "check":
             self._ratio_check.add(batch, ratio)
         self._accumulate("train", batch, replace(outcome, ranked={}, ratios={}))
-        self._throughput.add(self._accumulators["train"], batch)
+        self._throughput.add(self._accumulators["train"], batch, ModelView(self.backbone))
         return loss
 
     def configure_gradient_clipping(

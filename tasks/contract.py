@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules import BaseDM
 from packlight.layouts import LAYOUTS
-from tasks.training.class_lookup import models_for
+from tasks.training.data_and_model_classes import models_for
 from tasks.training.run_checks import WrongTermCount
 
 _TOLERANCE = 1e-4

@@ -12,7 +12,7 @@ from datamodules.formats.column_names import Spellings
 from datamodules.formats.images import as_written
 from datamodules.formats.message_types import PromptText, as_dicts, as_turns, as_typed, plain_text
 from datamodules.formats.prompts import Prompt
-from datamodules.preparing.prompt_finder import PromptFinder
+from datamodules.preparing.prompt_for_generation import PromptFinder
 from datamodules.sources.row import Row
 from datamodules.store.task_dataset import MultiRowDataset, TaskDataset
 from datamodules.text.text_encoder import TextEncoder

@@ -69,7 +69,7 @@ class WeightsRecord:
     lacks_changes: bool = False
     """Whether frozen weights may have been changed in memory, and were not stored."""
     vision: Any = ""
-    """Which of the model's vision parts are trained, as `tasks.weights.vision` names them."""
+    """Which of the model's vision parts are trained, as `tasks.weights.vision_freezing` names them."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from datamodules.core.urls import redacted
-from datamodules.sources.arrow_batches import BATCH_ROWS, file_batches, spans
+from datamodules.sources.arrow_byte_limits import BATCH_ROWS, file_batches, spans
 from datamodules.sources.cell_values import TOO_DEEP, TOO_LARGE, column_key
 from datamodules.sources.retyped_tool_arguments import may_hold_retyped, retyped_argument
 from packlight.errors import PacklightError, first_line

@@ -24,8 +24,8 @@ from datamodules.sources.cell_values import (
     as_json,
     column_key,
 )
+from datamodules.sources.csv_and_excel import excel_table, text_table
 from datamodules.sources.decompression_limits import BlankLineCounter
-from datamodules.sources.tables import excel_table, text_table
 from packlight.errors import PacklightError
 
 EXCEL_SUFFIX = ".xlsx"
@@ -80,7 +80,7 @@ def _checked(text: str, line: int) -> str:
     if (not text.isascii() or "\x00" in text) and (match := _UNDECODABLE.search(text)):
         line += text.count("\n", 0, match.start())
         cause = "the text is not UTF-8" + ", or holds a stray NUL character" * (match[0] == "\x00")
-        raise Unreadable(line, f"{cause}. Save the file as plain text with the UTF-8 encoding.")
+        raise Unreadable(line, f"{cause}. Save the file as plain text with the UTF-8 encoding (in Excel: CSV UTF-8).")
     return text
 
 

@@ -62,8 +62,8 @@ class ImageProcessor:
         return config
 
     def _limit(self, size: Any) -> None:
-        """A processor that has only a longest edge would scale images up to it again."""
-        if self._max_pixels and size.get("longest_edge") and not size.get("shortest_edge"):
+        """Hands `max_pixels` to a processor that scales images to a longest edge, so that an export keeps it."""
+        if self._max_pixels and _has_edge_limit(size):
             size["longest_edge"] = min(size["longest_edge"], isqrt(self._max_pixels))
 
     @property
@@ -121,7 +121,10 @@ class ImageProcessor:
         return self._sizes[key]
 
     def _scaled(self, image: Image.Image) -> Image.Image:
-        if self._max_pixels and (factor := sqrt(self._max_pixels / image.width / image.height)) < 1:
+        """The image within `max_pixels`, unless the processor applies that limit itself."""
+        if not self._max_pixels or _has_edge_limit(self._processor.image_processor.size):
+            return image
+        if (factor := sqrt(self._max_pixels / image.width / image.height)) < 1:
             image.thumbnail((max(1, int(image.width * factor)), max(1, int(image.height * factor))))
         return image
 
@@ -151,3 +154,7 @@ class ImageProcessor:
             ) from None
         self._limit(processor.image_processor.size)
         return processor
+
+
+def _has_edge_limit(size: Any) -> bool:
+    return bool(size.get("longest_edge") and not size.get("shortest_edge"))

@@ -14,7 +14,7 @@ from datamodules.formats.message_parts import Tools
 from datamodules.formats.message_types import Message, Reasoning, ToolCall
 from datamodules.text.chat_template import DIALOGUE, OPEN_MARKER, Renderer, turn
 from datamodules.text.reasoning import THINK, is_begun_by_prompt
-from datamodules.text.rendered_text_match import lacks, statements
+from datamodules.text.rendered_content_check import lacks, statements
 from datamodules.text.span_tokenizer import Span, SpanTokenizer
 
 _FRAME_CHARS, _END_CHARS = 200, 20

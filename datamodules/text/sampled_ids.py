@@ -15,7 +15,7 @@ from datamodules.formats.message_types import Message, as_turns, as_typed
 from datamodules.formats.prompts import Prompt
 from datamodules.formats.rollout_fields import Ids, Sample, is_from_generate, read_prompt_ids, read_samples
 from datamodules.sources.row import Row
-from datamodules.text.rendered_text_match import lacks, statements
+from datamodules.text.rendered_content_check import lacks, statements
 from datamodules.text.span_tokenizer import SpanTokenizer
 from datamodules.text.truncation import fit_replies
 

@@ -10,7 +10,7 @@ from datamodules.core.errors import BadRow
 from datamodules.formats.message_parts import Tools
 from datamodules.formats.message_types import Message
 from datamodules.text.chat_template import turn
-from datamodules.text.rendered_text_match import lacks, leaves, statements
+from datamodules.text.rendered_content_check import lacks, leaves, statements
 from datamodules.text.reply_masks import Template
 
 

@@ -152,8 +152,8 @@ class _Export:
             raise mismatch("its tokenizer gives other ids than the one that it was trained with")
         rounding = f", rounded to {str(self._dtype).removeprefix('torch.')}," * is_rounded
         rank_zero_info(
-            f"Checked: on a probe, the export{rounding} has an error of at most {errors.max():.2g}, and "
-            f"{errors.mean():.2g} on average, in its {'log-probs' if errors.ndim == 3 else 'scores'}."
+            f"Checked: the export{rounding} gives the trained model's {'log-probs' if errors.ndim == 3 else 'scores'}. "
+            f"The largest difference on a short probe is {errors.max():.2g}, and the mean one is {errors.mean():.2g}."
         )
 
 

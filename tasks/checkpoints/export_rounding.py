@@ -40,7 +40,7 @@ def round_trained(updates: Mapping[nn.Parameter, Callable[[], Tensor]], dtype: t
 def warn_of_rounding(kept: float | None, remedy: str) -> None:
     """Warns if loading a float32 export in bf16 loses much of the training update. `kept` is the share that stays."""
     if advice := rounding_advice(kept):
-        rank_zero_info(f"{advice} To serve it in bf16, export it so:\n  {remedy}")
+        rank_zero_info(f"{advice} To serve it in bf16, export it with stochastic rounding:\n  {remedy}")
 
 
 def rounding_advice(kept: float | None) -> str:

@@ -25,7 +25,7 @@ from tasks.cli.literal_values import as_typed
 from tasks.cli.loggers import with_logger_classes
 from tasks.commands.class_selection import request_for
 from tasks.runs.folder_lock import checkpoint_of_run
-from tasks.training.class_lookup import data_classes
+from tasks.training.data_and_model_classes import data_classes
 
 ANY_CLASSES: dict[str, Any] = {"datamodule_class": BaseDM, "subclass_mode_data": True}
 _HELP = {"-h": SHORT, "--help": SHORT, "--help-all": "--help"}

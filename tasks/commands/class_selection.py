@@ -11,7 +11,14 @@ from datamodules.resume.checkpoint_reading import StoredInputs
 from datamodules.resume.option_resolver import Request, follows_export
 from datamodules.resume.run_record import class_path
 from tasks.base import BaseTask, has_scoring_head
-from tasks.training.class_lookup import check_pairing, data_classes, find_class, is_pairing, model_classes, models_for
+from tasks.training.data_and_model_classes import (
+    check_pairing,
+    data_classes,
+    find_class,
+    is_pairing,
+    model_classes,
+    models_for,
+)
 
 
 def request_for(command: str, given: Mapping[str, Any], stored: StoredInputs) -> Request | None:

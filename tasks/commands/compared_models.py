@@ -10,7 +10,7 @@ from datamodules.resume.option_resolver import Request, reading_options
 from datamodules.resume.run_record import RunRecord, read_checkpoint
 from datamodules.text.model_files import ModelFiles
 from tasks.base import BaseTask, has_scoring_head
-from tasks.training.class_lookup import data_classes, find_class, is_pairing, model_classes, models_for
+from tasks.training.data_and_model_classes import data_classes, find_class, is_pairing, model_classes, models_for
 from tasks.weights.loading import weights_digest
 
 

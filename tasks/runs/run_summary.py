@@ -20,7 +20,10 @@ _SOURCES_LISTED = 5
 
 class PrintRunStart(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rank_zero_info(printable("\n".join(f"{name + ':':10} {text}" for name, text in schedule(trainer).items())))
+        facts = schedule(trainer)
+        if trainer.ckpt_path:
+            facts["resuming"] = f"{trainer.ckpt_path}, after step {trainer.global_step:,}"
+        rank_zero_info(printable("\n".join(f"{name + ':':10} {text}" for name, text in facts.items())))
 
 
 def heading(module: LightningModule, data: BaseDM) -> str:

@@ -46,13 +46,10 @@ def report_frozen_parts(model: Any, data: BaseDM, needs: Needs, model_changes: M
 def check_head(weights: ModelWeights, backbone: Backbone, is_predicting: bool) -> None:
     """Refuses to predict with an untrained head. Evaluating one gives a baseline, so that only gets a warning."""
     if weights.has_random_head(backbone):
-        problem = (
-            f"{weights.name} has no trained head of size {weights.model_spec.outputs}, so the scores are random. "
-            "Give --ckpt_path, or an exported model."
-        )
+        problem = f"{weights.name} has no trained head of size {weights.model_spec.outputs}, so its scores are random."
         if is_predicting:
-            raise PacklightError(problem)
-        rank_zero_warn(problem)
+            raise PacklightError(f"{problem} Give --ckpt_path, or an exported model.")
+        rank_zero_warn(f"{problem} They can serve only as a baseline.")
 
 
 @contextmanager

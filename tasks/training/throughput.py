@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from datamodules import Batch
-from packlight.batch_helpers import on_host, to_device, token_ids
+from packlight.batch_helpers import on_host, to_device
+from packlight.image_batches import computed_tokens
+from packlight.model_view import ModelView
 from tasks.metrics import MetricAccumulator
 
 
@@ -37,9 +39,9 @@ class Throughput:
         """Stops the clock until the next batch, so that validation and checkpointing do not count."""
         self._since = None
 
-    def add(self, accumulator: MetricAccumulator, batch: Batch) -> None:
+    def add(self, accumulator: MetricAccumulator, batch: Batch, view: ModelView) -> None:
         lengths = on_host(batch["position_ids"]).flatten()[on_host(batch["last_index"])] + 1
-        padded, computed = len(lengths) * int(lengths.max()), token_ids(batch).numel()
+        padded, computed = len(lengths) * int(lengths.max()), computed_tokens(view, batch)
         counts = torch.tensor([[padded, computed], [int(lengths.sum()), len(batch["row"])]], device="cpu")
         ratio, tokens = to_device(counts * (not batch["filler"]), accumulator.totals.device)
         accumulator.add("", "token_ratio", ratio)

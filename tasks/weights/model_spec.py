@@ -14,7 +14,7 @@ from tasks.weights.lora import add_lora
 from tasks.weights.quantization import load_quantized
 from tasks.weights.stored_adapter import StoredAdapter
 from tasks.weights.token_embeddings import StopToken, add_rows, row_count, token_layers
-from tasks.weights.vision import Vision, trained_parts
+from tasks.weights.vision_freezing import Vision, trained_parts
 
 
 class ModelChanges(NamedTuple):

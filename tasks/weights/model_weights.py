@@ -36,7 +36,7 @@ from tasks.weights.model_spec import ModelChanges, ModelSpec
 from tasks.weights.quantization import is_stored_quantized
 from tasks.weights.sharding import on_first_rank_only
 from tasks.weights.token_embeddings import StopToken
-from tasks.weights.vision import Vision, is_for_whole_model, trained_parts
+from tasks.weights.vision_freezing import Vision, is_for_whole_model, trained_parts
 
 _PREFIX = "backbone."
 

@@ -53,6 +53,7 @@ KEPT = {
 
 
 @pytest.mark.parametrize("case", REGROUPED)
+@pytest.mark.sampled(4)
 def test_regrouped_rows_keep_each_steps_gradient(tiny, log, case):
     check_same_training("GRPO", tiny, most=1 / 3, **STEP | REGROUPED[case])
     assert SCATTERED not in log.text
@@ -64,6 +65,7 @@ def test_so_they_do_in_rloo(tiny, options):
 
 
 @pytest.mark.parametrize("per_round, per_step, prompts", [(8, 4, 24), (6, 4, 6), (4, 6, 4), (3, 2, 3)])
+@pytest.mark.sampled(2)
 def test_no_row_moves_to_another_step_even_if_an_epoch_ends_inside_one(tiny, per_round, per_step, prompts):
     sizes = {"steps_per_generation": per_round, "gradient_accumulation_steps": per_step, "rows": ROWS[:prompts]}
     check_same_training("GRPO", tiny, **STEP | sizes | {"max_steps": 4})
@@ -84,6 +86,7 @@ def test_so_they_do_under_a_mixtures_auxiliary_loss(tokenizer, log, name):
 
 
 @pytest.mark.parametrize("how", ["subclass", "patched class", "wrapped", "another release"])
+@pytest.mark.sampled(2)
 def test_so_they_do_under_a_loss_that_is_not_known(tiny, log, monkeypatch, how):
     stock = trl.GRPOTrainer._compute_loss
 

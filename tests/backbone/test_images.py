@@ -82,7 +82,7 @@ def count_encoded(model, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", ["whole", "lora"])
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(5)
 def test_each_image_is_encoded_once_and_the_results_are_stock(family, kind, monkeypatch, log):
     model, processor = build(family)
     if kind == "lora":

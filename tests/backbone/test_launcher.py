@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,9 @@ with open(f"{sys.argv[2]}{trainer.args.process_index}", "w") as file:
 def python(*words):
     env = os.environ | {"PYTHONPATH": str(ROOT), "HF_DATASETS_CACHE": "cache", "HF_HUB_OFFLINE": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, words)], env=env, **pipes)
+    # A shell starts a background job with Ctrl-C ignored, and its children would inherit that.
+    with_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen([sys.executable, *map(str, words)], env=env, preexec_fn=with_ctrl_c, **pipes)
 
 
 @pytest.fixture
@@ -67,6 +70,7 @@ def test_a_script_has_its_arguments_its_main_its_exit_code_and_ctrl_c(scripts, s
                 process.send_signal(signal.SIGINT)
             found.append((facts, process.stderr.read().splitlines()[-1:], process.wait()))
     assert found[0] == found[1] and found[0][0][-2:] == [True, []]
+    assert (found[1][1] == ["KeyboardInterrupt"]) == ("wait" in words)
 
 
 def test_it_says_if_there_is_no_script_or_the_script_builds_no_trainer(scripts):

@@ -17,7 +17,7 @@ LITTLE = "Prefix sharing saved only"
 @pytest.mark.parametrize("name", TRAINERS)
 def test_the_logged_ratio_is_that_of_an_independent_count(tiny, log, name):
     check_logged_ratio(name, tiny)
-    assert LITTLE not in log.text
+    assert LITTLE not in log.text and "With prefix sharing, this run computed" in log.text
 
 
 def test_the_ratio_reaches_a_logger_and_an_evaluation_and_a_second_call_changes_nothing(tiny):

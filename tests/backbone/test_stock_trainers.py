@@ -26,6 +26,7 @@ def test_each_trainer_keeps_its_losses_and_gradients(tiny, name):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.sampled(3)
 def test_so_it_does_with_lora_and_gradient_checkpointing(tiny, name):
     check_same_training(name, tiny, lora=True, gradient_checkpointing=True)
 

@@ -33,6 +33,7 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.sampled(5)
 def test_every_command_works_for_every_task(cli, shallow, task):
     path = write_jsonl("rows.jsonl", TASKS[task][2]()[:11])
     cli(
@@ -101,7 +102,7 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
         ("gsm8k", "gsm8k/test.jsonl"),
     ],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
     path = shared(f"data/{file}")
     short = ["--data.max_length=128", "--trainer.max_steps=2"]

@@ -85,7 +85,7 @@ def test_the_table_has_each_subsets_size_and_interval_and_keeps_its_name_as_text
 def test_output_has_each_rows_results_and_loss(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     path = write_jsonl("rows.jsonl", make() if task in OTHER_PAIRINGS else make()[:5])
-    if outputs := {"reward": 1, "group reward": 1, "critic": 1, "arena": 3}.get(task):
+    if outputs := {"reward": 1, "group reward": 1, "critic": 1, "arena": 3, "rating": 2}.get(task):
         shallow = save_classifier("scorer", shallow, outputs)
     flags = ["--data", data_class.__name__, "--model", model_class.__name__, "--data.model_name", shallow]
     cli("validate", *flags, "--data.val_data", path, "--data.batch_size=3", "--output=val.jsonl")

@@ -17,7 +17,7 @@ from tasks import DPO, RewardModel
 from tasks.cli import main
 from tasks.cli.top_level_help import COMMANDS
 from tasks.commands.subcommands import Commands
-from tasks.training.class_lookup import data_classes, model_classes
+from tasks.training.data_and_model_classes import data_classes, model_classes
 from tests.helpers import (
     ROOT,
     SMOL,

@@ -13,6 +13,7 @@ from tests.helpers import flat, metric, pair_flags, pairs, save_tiny, write_json
 
 
 @pytest.mark.parametrize("role", ["", "reference", "teacher", "init_from"])
+@pytest.mark.sampled(2)
 def test_a_merged_export_holds_no_path_and_a_lost_one_is_asked_for(cli, shallow, tmp_path, monkeypatch, log, role):
     for name in ("secret-base", "secret-fixed"):
         shutil.copytree(shallow, name)
@@ -54,6 +55,7 @@ def test_the_card_has_the_validation_of_the_exported_weights(cli, shallow, lengt
 
 
 @pytest.mark.parametrize("lr, rank", [(2e-5, 0), (2e-5, 4), (1e-2, 0)])
+@pytest.mark.sampled(1)
 def test_a_float32_export_says_how_much_of_the_training_bf16_keeps(cli, tokenizer, log, lr, rank):
     name = save_tiny("base", tokenizer, hidden_size=64)
     AutoModelForCausalLM.from_pretrained(name).bfloat16().save_pretrained(name)

@@ -15,7 +15,7 @@ from pyarrow import feather
 
 from datamodules import PacklightError, SupervisedDM
 from datamodules.formats import column_names
-from datamodules.sources import arrow_batches, decompression_limits, tables
+from datamodules.sources import arrow_byte_limits, csv_and_excel, decompression_limits
 from datamodules.sources.cell_values import MAX_ROW_CHARS, TOO_LARGE
 from datamodules.sources.column_options import Rules
 from datamodules.sources.source import resolve
@@ -98,15 +98,15 @@ def test_a_row_that_is_too_large_is_bad_and_its_neighbours_are_read(form):
 @pytest.mark.parametrize("kind", ["string", "large", "view", "dictionary", "json", "nested", "delta"])
 @pytest.mark.parametrize("decoded_bytes", [2_000, 20_000], ids=["row by row", "measured"])
 def test_batches_are_limited_by_bytes_and_lose_no_row(monkeypatch, kind, decoded_bytes):
-    monkeypatch.setattr(arrow_batches, "_DECODED_BYTES", decoded_bytes)
-    monkeypatch.setattr(arrow_batches, "MAX_ROW_CHARS", 5_000)
+    monkeypatch.setattr(arrow_byte_limits, "_DECODED_BYTES", decoded_bytes)
+    monkeypatch.setattr(arrow_byte_limits, "MAX_ROW_CHARS", 5_000)
     values = [None, "1"] * 100 + [json.dumps("x" * 1000)] * 100
     types = {"large": pa.large_string(), "view": pa.string_view(), "dictionary": pa.dictionary(pa.int8(), pa.string())}
     column = pa.array([[{"a": v}] for v in values]) if kind == "nested" else pa.array(values, types.get(kind))
     options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"} if kind == "delta" else {}
     pq.write_table(pa.table({"a": column.cast(pa.json_()) if kind == "json" else column}), "a.parquet", **options)
-    batches = list(arrow_batches.file_batches(pa.memory_map("a.parquet"), is_parquet=True))
-    pieces = [batch[a:b] for batch in batches for a, b, _ in arrow_batches.spans(pa.Table.from_batches([batch]))]
+    batches = list(arrow_byte_limits.file_batches(pa.memory_map("a.parquet"), is_parquet=True))
+    pieces = [batch[a:b] for batch in batches for a, b, _ in arrow_byte_limits.spans(pa.Table.from_batches([batch]))]
     assert max(batch.nbytes for batch in batches) < 25_000
     assert max(str(piece.to_pylist()).count("x") for piece in pieces) <= 5_000
     assert [value for piece in pieces for value in piece["a"].to_pylist()] == column.to_pylist()
@@ -131,7 +131,7 @@ def test_a_record_batch_that_unpacks_past_the_limit_is_refused(monkeypatch, form
     column = pa.array(["x" * 2_200_000])
     name = stored(pa.table({"a": column.dictionary_encode() if is_dictionary else column}), form)
     assert len(records(name)) == 1
-    monkeypatch.setattr(arrow_batches, "MAX_UNPACKED_ARROW", 1 << 20)
+    monkeypatch.setattr(arrow_byte_limits, "MAX_UNPACKED_ARROW", 1 << 20)
     with pytest.raises(PacklightError, match="a record batch unpacks to 2 MiB"):
         records(name)
 
@@ -189,6 +189,6 @@ def test_a_workbook_costs_only_the_cells_that_it_stores(monkeypatch):
     with pytest.raises(PacklightError, match="limit of 2,000,000 merged cells"):
         records(workbook(b"C3:D4", b"C3:Z1000000"))
     assert records(workbook(b"TEXT", b"x" * (MAX_ROW_CHARS + 1)))[0].problem == TOO_LARGE
-    monkeypatch.setattr(tables, "MAX_UNPACKED_EXCEL", 1 << 20)
+    monkeypatch.setattr(csv_and_excel, "MAX_UNPACKED_EXCEL", 1 << 20)
     with pytest.raises(PacklightError, match="unpacks to 7 MiB"):
         records("a.xlsx")

@@ -66,6 +66,7 @@ def test_a_run_that_stops_early_ends_alike_after_any_interruption(cli, shallow, 
     output = on_ranks(ranks, "fit", *flags, status=STATUS[name], STOP_AT=f"{POINTS[point]} {name}")
     assert "Traceback" not in output and ("Continue with --ckpt_path run/last.ckpt" in output) == (name != "SIGKILL")
     output = on_ranks(ranks, "fit", "--ckpt_path=run/last.ckpt", "--trainer.accelerator=cpu")
+    assert "resuming:  run/last.ckpt, after step " in output
     assert "The best checkpoint is run/best.ckpt" in output and "export --ckpt_path run/best.ckpt" in output
     assert_same_end("run", "whole")
     cli("fit", "--ckpt_path=run/last.ckpt", "--data.batch_size=4")

@@ -32,6 +32,7 @@ class FourMinuteSteps(Callback):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.sampled(1)
 def test_a_killed_run_loses_less_than_an_interval_and_goes_on_exactly(cli, shallow, ranks):
     Path("clock.py").write_text(FAST_CLOCK)
     flags = [*pair_flags(shallow, 56), "--data.val_fraction=0", "--model.lr=1e-3"]

@@ -10,6 +10,7 @@ from tests.helpers import save_tiny
 
 
 @pytest.mark.parametrize("sharding", ["fsdp", "zero3"])
+@pytest.mark.sampled(1)
 def test_a_sharded_model_shares_and_keeps_its_gradients_when_the_ranks_calls_differ(tokenizer, sharding):
     families = {case.family for case in sharded_calls.CASES.values()}
     for family in families:

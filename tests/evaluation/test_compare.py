@@ -129,6 +129,12 @@ def test_every_model_class_gets_the_figures_of_test(cli, shallow, like_the_defau
     )
 
 
+def test_a_reward_model_beside_its_start_is_said_to_meet_a_random_head(cli, shallow):
+    cli("fit", *task_flags("reward", shallow), "--trainer.max_steps=1", "--trainer.default_root_dir=reward")
+    notes = compared(cli, shallow, "reward", held_out(6))["notes"]
+    assert [note.split()[0] for note in notes if "no trained head" in note] == [shallow]
+
+
 def test_a_policy_beside_its_start_its_next_round_and_another_class(cli, runs):
     found = compared(cli, runs["base"], runs["dpo"], held_out(6))
     base = gaps(cli, "logprob", "--data=PreferenceDM", "--data.model_name", runs["base"])

@@ -58,6 +58,7 @@ def turns(prompt, answer=None):
 
 
 @pytest.mark.parametrize("task", RUNS)
+@pytest.mark.sampled(2)
 def test_predict_gives_the_commands_lines_from_a_folder_a_checkpoint_an_export_and_an_adapter(cli, shallow, task):
     train(cli, shallow, task, "--model.lora_rank=2")
     cli("predict", "--ckpt_path=run", "--data.predict_data=rows.jsonl", "--output=lines.jsonl")

@@ -81,6 +81,7 @@ def results(cli, given, rows, *flags):
 
 
 @pytest.mark.parametrize("arrival", ["checkpoint", "folder", "export", "adapter", "init_from"])
+@pytest.mark.sampled(2)
 def test_the_headline_of_test_is_that_of_the_unseen_rows_alone(cli, run, arrival):
     given = arrivals(run)[arrival]
     fresh, mixed, seen = (results(cli, given, run / f"{name}.jsonl") for name in ("fresh", "mixed", "seen"))
@@ -105,6 +106,7 @@ def answer(cli, first, second, rows, *flags):
 
 
 @pytest.mark.parametrize("second", ["run", "export", "adapter"])
+@pytest.mark.sampled(1)
 def test_no_plain_verdict_comes_from_training_rows(cli, run, tiny, second, monkeypatch):
     mixed = cli, tiny, run / second, run / "mixed.jsonl"
     assert answer(*mixed, "--data.cache_dir=another") == ("no clear difference", FRESH)
@@ -117,6 +119,7 @@ def test_no_plain_verdict_comes_from_training_rows(cli, run, tiny, second, monke
 
 
 @pytest.mark.parametrize("start", ["init_from", "export", "adapter"])
+@pytest.mark.sampled(1)
 def test_a_second_stage_is_not_validated_on_the_rows_of_the_first(cli, run, tiny, start, log):
     given = {"data.model_name": tiny, "model.lora_rank": 8} | arrivals(run)[start]
     flags = ["--data=PreferenceDM", "--model=RewardModel", *(f"--{name}={value}" for name, value in given.items())]

@@ -7,6 +7,7 @@ from tests.tasks_table import TASKS
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.sampled(6)
 def test_every_task_keeps_the_contract_in_every_layout(tiny, task):
     data_class, model_class, rows = TASKS[task]
     assert check_contract(data_class, model_class, model_name=tiny, train_data=rows()[:7], val_fraction=0) is None

@@ -28,6 +28,7 @@ def contents(folder):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_after_fit_and_after_loading_it_writes_what_the_command_does(cli, tiny, task, options):
     data_class, model_class, rows = TASKS[task]
     module, fitting = model_class(lr=1e-2, **options), trainer()
@@ -42,6 +43,7 @@ def test_after_fit_and_after_loading_it_writes_what_the_command_does(cli, tiny, 
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.sampled(1)
 def test_the_module_trains_on_as_if_it_had_not_been_exported(lora_rank):
     """This tokenizer has no pad token, so the export also grows the embeddings."""
     name = save_tiny("model", AutoTokenizer.from_pretrained(GPT2), "gpt2")

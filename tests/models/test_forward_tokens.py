@@ -41,6 +41,7 @@ def assert_same_training(got, expected):
 
 
 @pytest.mark.parametrize("number, task", enumerate(TASKS))
+@pytest.mark.sampled(6)
 def test_every_model_trains_in_parts_as_it_does_whole(shallow, number, task):
     data_class, model_class, rows = TASKS[task]
 

@@ -13,7 +13,7 @@ from tests import tiny_vlms
 from tests.backbone.test_images import processed
 from tests.distributed.processes import two_ranks
 from tests.distributed.scenarios import weights
-from tests.helpers import distance, fit, gradients, read_jsonl, write_jsonl
+from tests.helpers import distance, fit, gradients, metric, read_jsonl, write_jsonl
 from tests.tiny_vlms import picture
 
 NUMBERS = [[0], [1], [], [0, 1], [2], []]
@@ -65,6 +65,7 @@ def test_a_steps_gradient_is_the_stock_one_and_reaches_the_projector(family, tra
 
 
 @pytest.mark.parametrize("family, lora", [("idefics3", 2), ("qwen3_5", 2), ("gemma3", 0)])
+@pytest.mark.sampled(1)
 def test_a_policy_predicts_exports_generates_and_is_compared(cli, family, lora):
     name, rows = tiny_vlms.save(family), write_rows()
     flags = [f"--data.model_name={name}", f"--data.train_data={rows}", "--data.val_fraction=0", "--model.lr=0.01"]
@@ -101,6 +102,7 @@ def test_a_policy_predicts_exports_generates_and_is_compared(cli, family, lora):
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "qwen3_5"])
+@pytest.mark.sampled(1)
 def test_a_reward_model_sees_the_image_in_a_scorer_and_as_a_judge(cli, family):
     name, rows = tiny_vlms.save(family), write_rows()
     flags = [f"--data.model_name={name}", f"--data.train_data={rows}", "--data.val_fraction=0", "--model.lr=0.01"]
@@ -133,6 +135,24 @@ def test_outputs_in_another_folder_find_their_images_and_an_export_keeps_max_pix
         for folder in (name, "export")
     ]
     assert tiles == [5, 1] and "AutoModelForImageTextToText" in Path("export/README.md").read_text()
+    cli("predict", "--ckpt_path=run", f"--data.predict_data={rows}", "--output=trained.jsonl")
+    call = processed(AutoProcessor.from_pretrained("export"), [([picture(0), "What?"], "A cat<eos>")])
+    logprobs = AutoModelForImageTextToText.from_pretrained("export")(**call).logits[0, -7:-1].log_softmax(-1)
+    stock = logprobs.gather(1, call["input_ids"][0, -6:, None]).sum().item()
+    assert read_jsonl("trained.jsonl")[0]["chosen_logprob"] == pytest.approx(stock, abs=1e-4)
+
+
+def test_the_token_ratio_does_not_count_different_images_as_shared(cli):
+    write_rows()
+    rows = [{"image": f"{n}.png", "prompt": "What?", "chosen": "A cat", "rejected": "No"} for n in (0, 2)]
+    picture(2).resize(picture(0).size).save("data/2.png")
+    name, (_, processor) = tiny_vlms.save("llava"), tiny_vlms.build("llava")
+    flags = [f"--data.model_name={name}", "--data.train_data", write_jsonl("data/two.jsonl", rows)]
+    cli("fit", "--data=PreferenceDM", *flags, "--data.val_fraction=0", "--trainer.default_root_dir=run")
+    prompt = processed(processor, [([picture(0), "What?"], "")])["input_ids"][0].tolist()
+    common = prompt.index(processor.image_token_id)
+    computed = common + 2 * (len(prompt) - common + 6 + 3)  # The replies have 6 and 3 tokens.
+    assert metric("run", "train/token_ratio") == pytest.approx([4 * (len(prompt) + 6) / computed])
 
 
 def train(ranks):

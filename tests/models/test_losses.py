@@ -178,6 +178,9 @@ def planted(task):
         return [
             {"prompt": row["prompt"], "continuation": row[k], "rating": ratings[k]} for row in rows for k in ratings
         ]
+    if task == "rating":
+        ratings = {"chosen": {"helpfulness": 1, "correctness": 0}, "rejected": {"helpfulness": -1, "correctness": 2}}
+        return [{"prompt": row["prompt"], "response": row[k], **ratings[k]} for row in rows for k in ratings]
     return TASKS[task][2]()
 
 
@@ -193,4 +196,4 @@ def test_each_model_learns_a_planted_signal_on_held_out_rows(tiny, task):
     # SFT's 24 rows leave five to validate on, whose loss falls to between 0.6 and 0.75 of its start, by which they are.
     assert after["loss"] < (0.8 if model_class is t.SFT else 0.7) * before["loss"]
     if model_class is not t.SFT:
-        assert after["spearman" if task == "critic" else "accuracy"] >= 0.8
+        assert after[{"critic": "spearman", "rating": "correctness_pearson"}.get(task, "accuracy")] >= 0.8

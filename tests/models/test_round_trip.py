@@ -120,7 +120,8 @@ def test_a_rounded_export_reports_its_error(cli, tiny, log, dtype, flags):
     cli("export", "--ckpt_path=a.ckpt", "--output=out", f"--dtype={dtype}", *flags)
     (file,) = Path("out").glob("*.safetensors")
     assert {weight.dtype for weight in load_file(file).values()} == {getattr(torch, dtype)}
-    assert 0 < float(log.text.partition(f"rounded to {dtype}, has an error of at most ")[2].split(",")[0]) < 0.1
+    report = log.text.partition(f"rounded to {dtype}, gives")[2]
+    assert 0 < float(report.partition("a short probe is ")[2].split(",")[0]) < 0.1
     model = stock_load("out", base=tiny if flags else None, dtype=torch.float32)
     torch.testing.assert_close(*scores_of_both(module, data, model), atol=0.05, rtol=0)
 

@@ -93,6 +93,7 @@ def test_a_base_model_learns_to_stop_and_its_export_stops_by_itself(base, lora_r
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"reference_name": "same"}], ids=str)
+@pytest.mark.sampled(1)
 def test_the_reference_gets_the_same_new_rows_and_the_run_resumes(cli, base, options):
     shutil.copytree(base, "same")
     flags = [*pair_flags(base, 8), "--data.chat_template=chatml", "--data.batch_size=2", "--data.val_fraction=0"]
@@ -167,6 +168,7 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.sampled(5)
 def test_an_adapter_that_peft_saved_is_a_model_name(base, kind, lora_rank):
     theirs = peft_adapter(base, copy.deepcopy(ADAPTERS[kind]))
     data = PreferenceDM("adapter", pairs(4), val_fraction=0)

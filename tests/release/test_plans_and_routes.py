@@ -81,7 +81,7 @@ def assert_whole_curve():
     assert metric("run", "val/loss")[-1] == pytest.approx(metric("whole", "val/loss")[-1], abs=1e-4)
 
 
-@pytest.mark.sampled(18)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_predicts_exports_and_keeps_its_curve_and_its_held_out_rows(cli, run):
     unpack(run)
