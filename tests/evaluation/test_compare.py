@@ -194,7 +194,7 @@ def test_rows_that_either_model_was_trained_on_stand_apart(cli, runs):
     assert found["metrics"]["loss"] == pytest.approx(clean["metrics"]["loss"], abs=1e-5) and found["examples"] == 8
     assert (
         found["subsets"].keys() == {"seen_in_training", "not_seen_in_training"}
-        and "3 of the examples" in found["notes"][0]
+        and "3 of the examples" in " ".join(found["notes"])
     )
     seen = compared(cli, runs["weak"], runs["strong"], pairs(8))
     assert "every one of these rows" in seen["notes"][0] and seen["metrics"]["loss"]["high"] < 0
