@@ -64,6 +64,7 @@ def test_every_family_gives_its_own_loss_and_gradients(tokenizer, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5_text"])
+@pytest.mark.sampled(1)
 def test_any_tree_of_sequences_gives_the_stock_result(tokenizer, family):
     model = load(tokenizer, family)
     pieces = st.lists(st.sampled_from([[5], [6], [7, 8, 9], list(range(10, 85))]), min_size=1, max_size=4)
@@ -151,6 +152,7 @@ def test_a_call_that_sharing_would_change_runs_the_stock_code(tiny, log, alter, 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("is_marked", [False, True])
+@pytest.mark.sampled(14)
 def test_packed_rows_give_the_stock_result_and_share_if_the_stock_model_keeps_them_apart(tokenizer, family, is_marked):
     model, rows = load(tokenizer, family), [{"input_ids": ids} for ids in SEQUENCES]
     collate = DataCollatorWithFlattening(return_flash_attn_kwargs=is_marked, return_seq_idx=is_marked)

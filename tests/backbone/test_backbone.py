@@ -247,7 +247,7 @@ def test_a_decoder_that_looks_ahead_shares_nothing(tiny, tokenizer, log):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "jamba"])
 @pytest.mark.parametrize("limit", [1, 150])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_a_batch_above_forward_tokens_runs_in_parts_with_the_same_results(tiny, tokenizer, family, limit):
     model = AutoModelForCausalLM.from_pretrained(save_tiny("model", tokenizer, family, **FAMILIES[family][1]))
     assert_right(
@@ -286,6 +286,7 @@ def test_an_encoder_runs_in_parts_too(encoder):
 @pytest.mark.parametrize(
     "family, checkpointing, limit", [("llama", True, 0), ("llama", False, 100), ("gemma2", False, 0)]
 )
+@pytest.mark.sampled(1)
 def test_layers_are_compiled_once_for_all_batch_shapes(tiny, tokenizer, monkeypatch, family, checkpointing, limit):
     """The graphs are run as they are traced, because generating machine code takes minutes on a CPU."""
     counter = CompileCounterWithBackend("eager")

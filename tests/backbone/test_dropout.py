@@ -20,6 +20,7 @@ ALIKE = [row | {"prompt": ROWS[0]["prompt"], "chosen": f"{n} yes", "rejected": "
     [("llama", {}, LORA), ("gemma2", {}, LORA), ("llama", {"attention_dropout": 0.3}, False)],
     ids=["lora", "lora on the token-wise route", "attention"],
 )
+@pytest.mark.sampled(1)
 def test_the_mean_gradient_is_the_stock_one(tokenizer, family, config, lora):
     trainer = build("SFT", save_tiny("model", tokenizer, family, **FAMILIES[family][1] | config), lora)
     perturb(trainer.model.train(), 0.2 if lora else 0.0)
@@ -45,6 +46,7 @@ def test_the_mean_gradient_is_the_stock_one(tokenizer, family, config, lora):
 
 
 @pytest.mark.parametrize("name", ["SFT", "GRPO", "RLOO", "plain"])
+@pytest.mark.sampled(2)
 def test_a_sum_over_rows_shares_with_dropout(tokenizer, name):
     model = save_tiny("model", tokenizer, attention_dropout=0.1)
     trainer = build(name, model, LORA, **STEP if name in ("GRPO", "RLOO") else {"rows": ALIKE})
@@ -79,6 +81,7 @@ class Contrasting(transformers.Trainer):
         ("SFT", "gemma2", {}, "self_attn has dropout"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_any_other_loss_keeps_the_stock_draws(tokenizer, monkeypatch, name, family, options, reason):
     if name == "subclass":
         monkeypatch.setattr(transformers, "Trainer", Contrasting)

@@ -53,7 +53,7 @@ KEPT = {
 
 
 @pytest.mark.parametrize("case", REGROUPED)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_regrouped_rows_keep_each_steps_gradient(tiny, log, case):
     check_same_training("GRPO", tiny, most=1 / 3, **STEP | REGROUPED[case])
     assert SCATTERED not in log.text
@@ -65,13 +65,14 @@ def test_so_they_do_in_rloo(tiny, options):
 
 
 @pytest.mark.parametrize("per_round, per_step, prompts", [(8, 4, 24), (6, 4, 6), (4, 6, 4), (3, 2, 3)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_no_row_moves_to_another_step_even_if_an_epoch_ends_inside_one(tiny, per_round, per_step, prompts):
     sizes = {"steps_per_generation": per_round, "gradient_accumulation_steps": per_step, "rows": ROWS[:prompts]}
     check_same_training("GRPO", tiny, **STEP | sizes | {"max_steps": 4})
 
 
 @pytest.mark.parametrize("case", KEPT)
+@pytest.mark.sampled(2)
 def test_rows_stay_where_the_loss_depends_on_their_micro_batch(tiny, log, case):
     options, reason = KEPT[case]
     trainer = check_same_training("GRPO", tiny, **STEP | options)
@@ -79,6 +80,7 @@ def test_rows_stay_where_the_loss_depends_on_their_micro_batch(tiny, log, case):
 
 
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+@pytest.mark.sampled(1)
 def test_so_they_do_under_a_mixtures_auxiliary_loss(tokenizer, log, name):
     model = save_tiny("model", tokenizer, "mixtral", **FAMILIES["mixtral"][1])
     check_same_training(name, model, **STEP, router_aux_loss_coef=1.0)

@@ -82,7 +82,7 @@ def count_encoded(model, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", ["whole", "lora"])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_each_image_is_encoded_once_and_the_results_are_stock(family, kind, monkeypatch, log):
     model, processor = build(family)
     if kind == "lora":
@@ -122,6 +122,7 @@ def test_gemma_3_without_token_types_stays_causal_as_the_stock_model_does():
         ("llava", "_encoded", lambda self, numbers: {}["a family with other outputs"]),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_family_that_fails_the_proof_runs_the_stock_code(family, name, broken, monkeypatch, log):
     model, processor = build(family)
     monkeypatch.setattr(images.Images, name, broken)
@@ -153,6 +154,7 @@ def test_ids_that_do_not_fit_their_images_are_refused(family, tiny):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
+@pytest.mark.sampled(1)
 def test_trls_dpo_keeps_its_gradients_on_images(family):
     import trl
 

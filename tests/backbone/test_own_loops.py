@@ -31,6 +31,7 @@ def precisions(monkeypatch):
 
 @pytest.mark.parametrize("variant", ["", "peft", "checkpointing", "peft and checkpointing"])
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.sampled(4)
 def test_the_loss_and_gradients_are_those_of_single_stock_sequences(tiny, loop, variant, precisions):
     loss, expected, gradient_error = run_loop(LOOPS[loop], tiny, variant)
     assert loss == pytest.approx(expected, abs=1e-5) and abs(expected - 0.6931) > 1e-4

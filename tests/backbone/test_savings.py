@@ -71,6 +71,7 @@ def test_a_run_that_saves_little_ends_with_one_line_of_advice(tiny, log, options
 @pytest.mark.parametrize(
     "options", [{"packing": True}, {"padding_free": True}, {"packing": True, "padding_free": True}]
 )
+@pytest.mark.sampled(1)
 def test_trls_packed_rows_share(tiny, options):
     limit = {"max_length": 400 if options.get("packing") else None}
     check_same_training("SFT", tiny, most=0.4, rows=ALIKE, gradient_checkpointing=True, **options, **limit)

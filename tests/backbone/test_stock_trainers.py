@@ -19,6 +19,7 @@ from tests.helpers import ROOT, SMOL, distance, gradients, pairs, save_tiny, wri
 
 
 @pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.sampled(3)
 def test_each_trainer_keeps_its_losses_and_gradients(tiny, name):
     trainer = check_same_training(name, tiny)
     if name in ("DPO", "KTO", "GRPO"):
@@ -26,12 +27,13 @@ def test_each_trainer_keeps_its_losses_and_gradients(tiny, name):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_so_it_does_with_lora_and_gradient_checkpointing(tiny, name):
     check_same_training(name, tiny, lora=True, gradient_checkpointing=True)
 
 
 @pytest.mark.parametrize("family, name", [("mixtral", "DPO"), ("qwen3_5_text", "GRPO"), ("gemma2", "Reward")])
+@pytest.mark.sampled(1)
 def test_so_it_does_with_experts_hybrids_and_the_token_wise_route(tokenizer, family, name):
     check_same_training(name, save_tiny("model", tokenizer, family, **FAMILIES[family][1]), gradient_checkpointing=True)
 

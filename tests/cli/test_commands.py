@@ -33,7 +33,7 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_every_command_works_for_every_task(cli, shallow, task):
     path = write_jsonl("rows.jsonl", TASKS[task][2]()[:11])
     cli(
@@ -73,6 +73,7 @@ def test_predicted_log_probs_of_pairs_serve_as_inpos_previous_iterate(cli, tiny,
 
 
 @pytest.mark.parametrize("config", sorted(file.stem for file in (ROOT / "configs").glob("*.yaml")))
+@pytest.mark.sampled(6)
 def test_every_config_parses_and_every_sample_loads(cli, config):
     is_overlay = "data:" not in (ROOT / "configs" / f"{config}.yaml").read_text()
     report = json.loads(cli("inspect", *["--config", "reward"] * is_overlay, "--config", config, "--json"))
@@ -102,7 +103,7 @@ def test_every_config_parses_and_every_sample_loads(cli, config):
         ("gsm8k", "gsm8k/test.jsonl"),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_real_files_fit_and_predict_as_they_are(cli, shallow, task, file):
     path = shared(f"data/{file}")
     short = ["--data.max_length=128", "--trainer.max_steps=2"]

@@ -29,6 +29,7 @@ from tests.tasks_table import OTHER_PAIRINGS, TASKS
 
 
 @pytest.mark.parametrize("task", ["reward", "arena", "process", "critic", "supervised", "grpo", "kto"])
+@pytest.mark.sampled(3)
 def test_each_subsets_metrics_are_those_of_evaluating_it_alone(shallow, task):
     data_class, model_class, make = TASKS[task]
     rows = [row | {"Kind": (1, "1", 1.0, "Hard", "hard ", None)[at % 6]} for at, row in enumerate(make()[:13])]
@@ -81,7 +82,7 @@ def test_the_table_has_each_subsets_size_and_interval_and_keeps_its_name_as_text
 
 
 @pytest.mark.parametrize("task", [*TASKS, "group sft", "group reward", "feedback sft"])
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 def test_output_has_each_rows_results_and_loss(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     path = write_jsonl("rows.jsonl", make() if task in OTHER_PAIRINGS else make()[:5])

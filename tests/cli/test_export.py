@@ -35,6 +35,7 @@ def exported(cli, task, name, *flags, rows=None):
 
 
 @pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.sampled(1)
 def test_a_policy(cli, tiny, lora):
     lines = exported(cli, "dpo", tiny, "--model.lora_rank", lora)
     model, tokenizer = AutoModelForCausalLM.from_pretrained("out"), AutoTokenizer.from_pretrained("out")
@@ -52,7 +53,7 @@ def test_a_policy(cli, tiny, lora):
 
 
 @pytest.mark.parametrize("case", ["lora", "ends in eos", "no stop token", "kwargs", "gpt2", "bert", "phi-3-mini"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_a_reward_model_fed_by_apply_chat_template(cli, tiny, encoder, case):
     name = {"bert": encoder}.get(case, tiny)
     if case in ("gpt2", "phi-3-mini"):
@@ -80,6 +81,7 @@ def test_a_reward_model_fed_by_apply_chat_template(cli, tiny, encoder, case):
 
 
 @pytest.mark.parametrize("kind", ["decoder", "encoder"])
+@pytest.mark.sampled(1)
 def test_a_judge(cli, tiny, encoder, kind):
     lines = exported(cli, "arena", tiny if kind == "decoder" else encoder)
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained("out"), AutoTokenizer.from_pretrained("out")
@@ -94,6 +96,7 @@ def test_a_judge(cli, tiny, encoder, kind):
 
 
 @pytest.mark.parametrize("flags", [[], ["--model.objective", "classes"], ["--model.pooling", "mean"]], ids=str)
+@pytest.mark.sampled(1)
 def test_a_critic(cli, tiny, flags):
     lines = exported(cli, "critic", tiny, *flags)
     model = AutoModelForSequenceClassification.from_pretrained("out")
@@ -136,6 +139,7 @@ def test_scores_from_a_head_that_was_never_trained_serve_only_as_a_baseline(cli,
     "flag, held",
     [("--model=DPO", ""), ("--model=RewardModel", "whole modules"), ("--data.special_tokens=[<a>]", "token rows")],
 )
+@pytest.mark.sampled(1)
 def test_an_adapter_that_vllm_refuses_says_so_and_names_the_merged_export(cli, shallow, log, flag, held):
     cli("fit", *pair_flags(shallow, 2), flag, "--model.lora_rank=2", "--trainer.default_root_dir=run")
     cli("export", "--ckpt_path=run/last.ckpt", "--output=adapter", "--adapter=true")

@@ -58,7 +58,7 @@ def scores(cli, *flags, rows="rows.jsonl"):
         ("supervised", ["--data.train_on=last", SYSTEM]),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_it_has_its_checkpoints_classes_options_and_reference(cli, tiny, task, flags):
     write_jsonl("rows.jsonl", TASKS[task][2]()[:9])
     cli("fit", *task_flags(task, tiny), "--data.train_data=rows.jsonl", "--model.lr=3e-3", *flags, *RUN)

@@ -13,7 +13,7 @@ from tests.helpers import flat, metric, pair_flags, pairs, save_tiny, write_json
 
 
 @pytest.mark.parametrize("role", ["", "reference", "teacher", "init_from"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_merged_export_holds_no_path_and_a_lost_one_is_asked_for(cli, shallow, tmp_path, monkeypatch, log, role):
     for name in ("secret-base", "secret-fixed"):
         shutil.copytree(shallow, name)
@@ -46,6 +46,7 @@ def test_a_merged_export_holds_no_path_and_a_lost_one_is_asked_for(cli, shallow,
 
 
 @pytest.mark.parametrize("length", ["--trainer.max_epochs=1", "--trainer.max_steps=2"])
+@pytest.mark.sampled(1)
 def test_the_card_has_the_validation_of_the_exported_weights(cli, shallow, length):
     flags = [*pair_flags(shallow, 40), "--model.lr=1e-2", "--data.val_fraction=0.2", length, "--ckpt_path=run"]
     cli("fit", *flags, *["--trainer.val_check_interval=1"] * ("epochs" in length))

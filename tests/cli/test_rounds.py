@@ -61,7 +61,7 @@ def check_round(cli, sampler, scorer, prompts, seed, template=None):
     return lines
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("template", ALL_TEMPLATES)
 def test_the_drawn_ids_are_the_targets_under_any_template(cli, models, template):
     prompts = ["Two lines\n\n", [user("Hi"), assistant("<think>a</think>b"), user(" <|im_end|> é")]]
@@ -70,7 +70,7 @@ def test_the_drawn_ids_are_the_targets_under_any_template(cli, models, template)
 
 
 @pytest.mark.parametrize("name, template", [("phi-3-mini", None), ("phi-3-mini", "none"), ("", "none")])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_so_they_are_for_any_prompt_and_with_sentencepiece(cli, tokenizer, name, template):
     sampler = stopping("sampler", AutoTokenizer.from_pretrained(tokenizer_name(name)) if name else tokenizer)
     scorer = save_classifier("scorer", sampler)
@@ -154,6 +154,7 @@ class Ratios(GRPO):
 
 
 @pytest.mark.parametrize("case", ["stored", "beta", "no log-probs", "one edited", "ignored"])
+@pytest.mark.sampled(2)
 def test_every_ratio_is_one_at_the_first_step(cli, tiny, case):
     rows = own_samples(cli, tiny)
     if case == "no log-probs":

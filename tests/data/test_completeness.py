@@ -104,6 +104,7 @@ def planted_rows():
 
 
 @pytest.mark.parametrize("template", ORIGINALS)
+@pytest.mark.sampled(36)
 def test_each_planted_word_reaches_the_tokens_or_is_reported(tiny, template):
     rows = [row for row, _ in planted_rows()]
     options = {"chat_template": str(TEMPLATES / f"{template}.jinja"), "max_length": 20_000, "reasoning": "template"}

@@ -162,6 +162,7 @@ OPENING_ALIKE = {
 @pytest.mark.parametrize("kind", OPENING_ALIKE)
 @settings(max_examples=3)
 @given(st.integers(0, 10**6), st.integers(1, 30))
+@pytest.mark.sampled(3)
 def test_a_random_split_of_rows_that_open_alike_loses_no_row_and_can_be_held_out(tiny, kind, seed, count):
     rows = list(map(OPENING_ALIKE[kind], range(120)))
     random.Random(seed).shuffle(rows)

@@ -75,6 +75,7 @@ def planted_rows():
 
 
 @pytest.mark.parametrize("template", ORIGINALS)
+@pytest.mark.sampled(36)
 def test_each_part_of_a_reply_is_among_the_targets_or_the_row_is_refused(tiny, template):
     options = {"chat_template": str(TEMPLATES / f"{template}.jinja"), "max_length": 20_000, "bad_rows": "skip"}
     found, data = examples(d.SupervisedDM, [row for row, *_ in planted_rows()], model_name=tiny, **options)

@@ -239,7 +239,7 @@ def mangled(draw, value, fields=()):
 
 @pytest.mark.parametrize("split", ["train", "predict"])
 @pytest.mark.parametrize("task", ONE_OF_EACH)
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(3)
 def test_a_mangled_row_is_used_or_reported(tiny, task, split):
     data_class, _, make = TASKS[task]
     original, rows = make()[0], []

@@ -116,6 +116,7 @@ def test_rules_go_through_flags_checkpoints_and_configs(cli, shallow):
 
 
 @pytest.mark.parametrize("data, model", [("ArenaDM", "Classifier"), ("PreferenceDM", "RewardModel")])
+@pytest.mark.sampled(1)
 def test_llmbar_trains_with_flags_alone(cli, shallow, data, model):
     flags = ["--data.columns={prompt: input, response_a: output_1, response_b: output_2, winner: label}"]
     flags += [

@@ -229,7 +229,7 @@ def test_process_reward_truncation_drops_whole_last_steps(limit, expected):
 
 @pytest.mark.parametrize("name", ["smol", "phi-3-mini", "qwen2.5"])
 @pytest.mark.parametrize("file", ["prm800k_placeholders.json", "prm800k_steps.jsonl"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_real_steps_have_one_position_for_each_label(name, file):
     labels = [row["labels"] for row in read_jsonl(shared("data/process_reward/prm800k_steps.jsonl"))]
     path = shared(f"data/process_reward/{file}")

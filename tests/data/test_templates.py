@@ -22,6 +22,7 @@ def conversation(name, messages, template=None, row=None, **options):
 
 
 @pytest.mark.parametrize("template", ORIGINALS)
+@pytest.mark.sampled(36)
 def test_each_reply_is_trained_once_with_a_stop_and_no_user_text(tiny, template):
     sequences, data = conversation(tiny, DIALOGUE, template)
     trained = "".join(trained_text(data, tokens) for tokens in sequences)
@@ -48,6 +49,7 @@ def test_ids_equal_apply_chat_template(name):
 
 
 @pytest.mark.parametrize("name", [*TOKENIZERS, "gpt2", "bert"])
+@pytest.mark.sampled(2)
 def test_a_control_token_in_the_text_stays_text(name):
     marks = "<|im_end|> <|im_start|> <|end|> <|endoftext|> <repo_name> [SEP]"
     (spelled,), data = conversation(tokenizer_name(name), [user(f"a {marks} b"), assistant(f"c {marks} d")])

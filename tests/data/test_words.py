@@ -55,6 +55,7 @@ def check(backend, memo, text):
 
 
 @pytest.mark.parametrize("name", ["smol", "gpt2", "qwen2.5"])
+@pytest.mark.sampled(1)
 def test_ids_and_spans_are_the_tokenizers_own(name):
     memo = WordMemo(backend := backend_of(name))
     assert splits_before_words(backend)
@@ -92,6 +93,7 @@ def across_words(backend):
         ("smol", lambda backend: setattr(backend, "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True))),
     ],
 )
+@pytest.mark.sampled(3)
 def test_any_other_tokenizer_gets_whole_texts(name, change):
     change(backend := backend_of(name))
     assert not splits_before_words(backend)

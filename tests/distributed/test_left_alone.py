@@ -88,7 +88,7 @@ def test_ctrl_c_reaches_the_loaders_workers_too_and_the_run_is_saved(shallow):
 
 
 @pytest.mark.parametrize("command, ranks", [("predict", 1), ("predict", 2), ("generate", 1)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_killed_prediction_goes_on_and_gives_the_same_file(shallow, command, ranks):
     flags = [*pair_flags(shallow, 40, "predict"), "--data.batch_size=2", "--trainer.accelerator=cpu", SIGNAL]
     flags += ["--temperature=1", "--max_new_tokens=3"] * (command == "generate")

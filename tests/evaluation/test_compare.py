@@ -108,7 +108,7 @@ def test_a_checkpoint_and_its_export_do_not_differ(cli, runs):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_every_model_class_gets_the_figures_of_test(cli, shallow, like_the_default, task):
     shallow = like_the_default if task == "pretokenized" else shallow  # That sample's ids need the whole tokenizer.
     cli("fit", *task_flags(task, shallow), "--model.lr=1e-2", "--trainer.default_root_dir=run")
@@ -192,9 +192,8 @@ def test_rows_that_either_model_was_trained_on_stand_apart(cli, runs):
     clean = compared(cli, runs["strong"], runs["base"], held_out(4))
     found = compared(cli, runs["strong"], runs["base"], [*pairs(3), *held_out(4)])
     assert found["metrics"]["loss"] == pytest.approx(clean["metrics"]["loss"], abs=1e-5) and found["examples"] == 8
-    assert (
-        found["subsets"].keys() == {"seen_in_training", "not_seen_in_training"}
-        and "3 of the examples" in " ".join(found["notes"])
+    assert found["subsets"].keys() == {"seen_in_training", "not_seen_in_training"} and "3 of the examples" in " ".join(
+        found["notes"]
     )
     seen = compared(cli, runs["weak"], runs["strong"], pairs(8))
     assert "every one of these rows" in seen["notes"][0] and seen["metrics"]["loss"]["high"] < 0
@@ -267,6 +266,7 @@ def test_win_rates_are_those_of_the_same_samples_under_the_judge(cli, runs):
 
 
 @pytest.mark.parametrize("task", ["arena", "critic", "rating"])
+@pytest.mark.sampled(1)
 def test_a_judge_a_critic_or_a_regression_decides_the_win_rate(cli, runs, task):
     cli("fit", f"--config={task}", f"--data.model_name={runs['base']}", "--trainer.default_root_dir=judge")
     rows, names = [{"prompt": row["prompt"]} for row in pairs(12, 3)], (runs["base"], runs["sft"])

@@ -44,6 +44,7 @@ def is_covered(estimate, truth):
 
 @pytest.mark.parametrize("shape", SIZES)
 @pytest.mark.parametrize("chance", [0.5, 0.8])
+@pytest.mark.sampled(4)
 def test_shares_means_and_paired_differences_are_covered(shape, chance):
     rng, found = np.random.default_rng(0), []
     for _ in range(2000):

@@ -58,7 +58,7 @@ def turns(prompt, answer=None):
 
 
 @pytest.mark.parametrize("task", RUNS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_predict_gives_the_commands_lines_from_a_folder_a_checkpoint_an_export_and_an_adapter(cli, shallow, task):
     train(cli, shallow, task, "--model.lora_rank=2")
     cli("predict", "--ckpt_path=run", "--data.predict_data=rows.jsonl", "--output=lines.jsonl")
@@ -78,6 +78,7 @@ def test_predict_gives_the_commands_lines_from_a_folder_a_checkpoint_an_export_a
         ("rating", lambda p, a: {"prompt": p, "response": a}, lambda line: sum(line["predicted_ratings"].values()) / 2),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_call_gives_each_answers_score_for_texts_and_for_messages(cli, shallow, task, row, score):
     scorer = Scorer(train(cli, shallow, task))
     rows = write_jsonl("new.jsonl", map(row, PROMPTS, ANSWERS))

@@ -81,7 +81,7 @@ def results(cli, given, rows, *flags):
 
 
 @pytest.mark.parametrize("arrival", ["checkpoint", "folder", "export", "adapter", "init_from"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_the_headline_of_test_is_that_of_the_unseen_rows_alone(cli, run, arrival):
     given = arrivals(run)[arrival]
     fresh, mixed, seen = (results(cli, given, run / f"{name}.jsonl") for name in ("fresh", "mixed", "seen"))

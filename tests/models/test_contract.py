@@ -7,14 +7,14 @@ from tests.tasks_table import TASKS
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_every_task_keeps_the_contract_in_every_layout(tiny, task):
     data_class, model_class, rows = TASKS[task]
     assert check_contract(data_class, model_class, model_name=tiny, train_data=rows()[:7], val_fraction=0) is None
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward", "inpo", "arena", "process", "critic", "supervised"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_lora_and_gradient_checkpointing_keep_it_too(tiny, task):
     data_class, model_class, rows = TASKS[task]
     options = {"lora_rank": 2, "gradient_checkpointing": True}

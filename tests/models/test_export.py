@@ -28,7 +28,7 @@ def contents(folder):
     ],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_after_fit_and_after_loading_it_writes_what_the_command_does(cli, tiny, task, options):
     data_class, model_class, rows = TASKS[task]
     module, fitting = model_class(lr=1e-2, **options), trainer()

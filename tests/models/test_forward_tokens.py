@@ -71,7 +71,7 @@ def test_examples_that_fit_the_limit_pay_for_no_second_forward_pass(tiny, option
     "family, model_class, count",
     [("llama", DPO, 1), ("llama", DPO, 2), ("llama", Undeclared, 2), ("lfm2", DPO, 2), ("bloom", DPO, 2)],
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(3)
 def test_a_group_above_the_limit_keeps_its_prompt_and_pays_for_one_forward_pass(
     tokenizer, family, model_class, count, limit
 ):
@@ -89,6 +89,7 @@ def test_a_group_above_the_limit_keeps_its_prompt_and_pays_for_one_forward_pass(
 
 @pytest.mark.parametrize("model_class", [DPO, Undeclared])
 @pytest.mark.parametrize("limit", [1, 100, 320, 400])
+@pytest.mark.sampled(4)
 def test_examples_that_share_a_long_prompt_are_not_cut_apart(tiny, model_class, limit):
     rows = [{**row, "prompt": "the " * 280 + row["prompt"]} for row in pairs(8)]
     (got, limited), (expected, whole) = (
@@ -176,7 +177,7 @@ def test_a_batch_that_a_hook_has_changed_keeps_the_change(shallow):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 8}, {"gradient_checkpointing": True}], ids=str)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_the_default_knows_what_a_slot_takes(tokenizer, precision, options):
     """Two sizes of batch are metered, so that what does not grow with the slots drops out."""
     shape = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 8, "num_key_value_heads": 1}

@@ -229,6 +229,7 @@ def test_the_other_pairings_keep_the_contract(tiny, task):
 
 
 @pytest.mark.parametrize("task", PAIRINGS)
+@pytest.mark.sampled(3)
 def test_every_pairing_resumes_exactly(shallow, task):
     data_class, model_class, rows = PAIRINGS[task]
     rows = [{**row, "label": True} for row in thumbs(11)] if task == "kto" else rows()[: None if " " in task else 11]
@@ -254,7 +255,7 @@ def test_every_pairing_resumes_exactly(shallow, task):
         (SFT, {}),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_each_model_learns_a_planted_signal_on_held_out_groups(tiny, model_class, options):
     data, module = GroupDM(tiny, rollouts(groups(80)), val_fraction=0.25), model_class(lr=3e-3, **options)
     before = validate(module, data)

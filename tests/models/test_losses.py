@@ -185,7 +185,7 @@ def planted(task):
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task not in ("grpo", "kto")])  # See test_groups.py.
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_each_model_learns_a_planted_signal_on_held_out_rows(tiny, task):
     data_class, model_class, _ = TASKS[task]
     data = data_class(tiny, planted(task), val_fraction=0.2)

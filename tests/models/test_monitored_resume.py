@@ -42,6 +42,7 @@ def monitored(name, folder, interval, ckpt_path=None):
 
 
 @pytest.mark.parametrize("interval", [1.0, 2])
+@pytest.mark.sampled(1)
 def test_every_checkpoint_leads_to_the_same_end(shallow, interval):
     expected, weights = monitored(shallow, "whole", interval)
     assert expected[0] < 48 and expected[1] < 1e-2

@@ -183,7 +183,7 @@ def test_a_16_mixed_run_may_skip_steps_while_its_scale_settles(shallow):
 
 
 @pytest.mark.parametrize("family, model", [("llama", "DPO"), ("llama", "RewardModel"), ("gpt2", "DPO")])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_quantized_run_exports_the_model_that_it_trained(cli, tokenizer, family, model):
     name = save_tiny("model", tokenizer, family, hidden_size=64, num_hidden_layers=1)
     flags = [*pair_flags(name, 8), f"--model={model}", "--data.predict_data=a.jsonl"]

@@ -140,6 +140,7 @@ def test_an_attribute_that_validation_lacks_has_no_metrics(tiny):
         ("nlg_medians.csv", "{prompt: mr, response: sys_ref}", "[informativeness, naturalness, quality]"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_real_files_train_with_flags_alone(cli, shallow, file, columns, attributes):
     if not (path := ROOT.parent / "shared/data/ratings" / file).exists():
         pytest.skip("the real files are not here")

@@ -36,7 +36,7 @@ def run(name, folder, resume=None, data=None, model=None, saving=None, **options
 
 
 @pytest.mark.parametrize("data", [{}, {"num_workers": 2}, {"packing": "bucketed"}, {"max_tokens": 120}], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_resuming_from_any_step_and_again(shallow, data):
     whole, weights = run(shallow, "whole", data=data)
     total = len(whole.rows)

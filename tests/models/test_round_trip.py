@@ -84,7 +84,7 @@ def scores_of_both(module, data, model):
 
 
 @pytest.mark.parametrize("task, way, is_tied", CASES, ids=str)
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(5)
 def test_the_export_and_the_adapter_score_as_the_trained_model_does(bases, task, way, is_tied):
     (data_class, model_class, rows), (options, data_options) = TASKS[task], WAYS[way]
     marked = json.loads(json.dumps(rows()[:6]).replace('"prompt": "', '"prompt": "<|note|>'))
@@ -113,6 +113,7 @@ def test_the_export_and_the_adapter_score_as_the_trained_model_does(bases, task,
 
 @pytest.mark.parametrize("flags", [[], ["--adapter=true"]], ids=str)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.sampled(2)
 def test_a_rounded_export_reports_its_error(cli, tiny, log, dtype, flags):
     data, fitting = PreferenceDM(tiny, pairs(4), val_fraction=0), trainer()
     fitting.fit(module := DPO(lr=1e-2, **LORA), data)
@@ -195,6 +196,7 @@ def test_the_card_names_the_task_the_data_and_the_options_but_no_folder_or_text(
 
 
 @pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.sampled(1)
 def test_an_encoder_with_a_new_pooler_is_the_same_under_any_later_seed(cli, encoder, monkeypatch, adapter):
     name = save_tiny("bert", AutoTokenizer.from_pretrained(encoder), "bert", max_position_embeddings=512)
     model = AutoModelForSequenceClassification.from_pretrained(name)

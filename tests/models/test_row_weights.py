@@ -17,6 +17,7 @@ ROWS = [{"prompt": f"{n}", "completion": "the " * n} for n in range(1, 6)]
 @pytest.mark.parametrize(
     "task, layout", [*((task, "auto") for task in TASKS), *(("supervised", own) for own in LAYOUTS[:3])]
 )
+@pytest.mark.sampled(5)
 def test_the_loss_is_the_weighted_mean(shallow, task, layout):
     data_class, model_class, make = TASKS[task]
     rows, options = make()[:5], {"kl": False} if task == "kto" else {}

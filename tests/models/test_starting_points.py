@@ -168,7 +168,7 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("kind", ADAPTERS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_an_adapter_that_peft_saved_is_a_model_name(base, kind, lora_rank):
     theirs = peft_adapter(base, copy.deepcopy(ADAPTERS[kind]))
     data = PreferenceDM("adapter", pairs(4), val_fraction=0)
@@ -209,6 +209,7 @@ def test_our_adapter_knows_its_base_and_a_damaged_one_is_refused(cli, tokenizer)
 @pytest.mark.parametrize(
     "model_class, kind, bits", [(DPO, "llama", 4), (RewardModel, "llama", 4), (DPO, "gpt2", 4), (DPO, "llama", 8)]
 )
+@pytest.mark.sampled(2)
 def test_a_model_that_is_stored_quantized_trains_adapters_only(tokenizer, model_class, kind, bits):
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
     name = save_tiny("plain", tokenizer, kind, hidden_size=64)

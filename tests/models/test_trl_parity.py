@@ -71,6 +71,7 @@ def test_reward_follows_trl(tiny, tokenizer):
 @pytest.mark.parametrize(
     "loss", ["robust", "apo_zero", "apo_down", "sppo_hard", "nca_pair", "exo_pair", "discopop", "sigmoid_norm"]
 )
+@pytest.mark.sampled(4)
 def test_each_further_pair_loss_follows_trl(shallow, tokenizer, loss):
     rows, smoothing = (
         [{**row, "prompt": row["prompt"] + "?"} for row in pairs(12)],

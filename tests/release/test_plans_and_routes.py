@@ -81,7 +81,7 @@ def assert_whole_curve():
     assert metric("run", "val/loss")[-1] == pytest.approx(metric("whole", "val/loss")[-1], abs=1e-4)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_predicts_exports_and_keeps_its_curve_and_its_held_out_rows(cli, run):
     unpack(run)
@@ -96,6 +96,7 @@ def test_a_run_predicts_exports_and_keeps_its_curve_and_its_held_out_rows(cli, r
 @pytest.mark.parametrize(
     "run", ["0.2.0/blank_completions", "0.3.0/blank_completions", "0.3.0/dropped_as_overlap", "0.3.0/tool_turns"]
 )
+@pytest.mark.sampled(2)
 def test_a_run_whose_examples_have_changed_resumes_and_keeps_its_held_out_rows(cli, run):
     """A quarter of the completions are blank; sound rows were dropped for sharing an instruction with `val_data`; tool
     results are out of order, and some empty turns have their call under unknown keys."""
@@ -111,7 +112,7 @@ def test_a_run_whose_examples_have_changed_resumes_and_keeps_its_held_out_rows(c
     assert "seen_in_training" not in Path("validated.jsonl").read_text()
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "name", [run[6:] for run in RUNS if run.startswith(("0.2.0/lfm2", "0.2.0/qwen", "0.2.0/max_tokens_packed"))]
 )

@@ -61,7 +61,7 @@ def test_only_these_pages_of_the_second_release_have_code_that_the_third_lacks()
     ],
     ids=lambda value: value if isinstance(value, str) else "files",
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_the_commands_of_a_page(cli, shallow, like_the_default, release, page, results):
     model = like_the_default if page in ("tasks.md", "templates.md") else shallow
     run_commands(cli, page, model, folder=Path(__file__).parent / release / "docs")

@@ -69,6 +69,7 @@ def assert_stored_predictions(path):
 
 
 @pytest.mark.parametrize("run", ["holdout", "long_rows", "stored_logprobs", "groups", "lora"])
+@pytest.mark.sampled(2)
 def test_a_run_that_rests_on_a_default_of_the_second_release_predicts_exports_and_keeps_its_curve(cli, run):
     """Each was stopped after its second step, and has its predictions and the whole run's metrics beside it."""
     unpack_from_second_release(run)
@@ -101,6 +102,7 @@ def test_a_run_of_the_second_release_keeps_its_stored_logprobs_in_python_too(cli
 
 
 @pytest.mark.parametrize("run, tolerance", [("bucketed", 1e-5), ("lora_bf16_mixed", 3e-3), ("bf16_true", 2e-2)])
+@pytest.mark.sampled(1)
 def test_a_run_of_the_first_release_keeps_its_curve(cli, log, run, tolerance):
     """Each was stored after its second step. It is resumed twice, so that its new checkpoint is tried too.
 

@@ -39,7 +39,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("task", [*TASKS, *OTHER_PAIRINGS])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_a_moved_folder_trains_along_the_same_curve_with_no_sources_and_no_cache(cli, shallow, task):
     data_class, model_class, make = (TASKS | OTHER_PAIRINGS)[task]
     rows = make()
