@@ -59,6 +59,10 @@ def opened(data: bytes) -> Image.Image:
     return image
 
 
+def marker(key: int) -> str:
+    return f"{MARK}{key:x}{MARK}"
+
+
 def marker_for(key: int, location: str) -> str:
     """Returns the text marker of an image, and records its location for `location_of`."""
     _RECENT.pop(key, None)
@@ -69,7 +73,7 @@ def marker_for(key: int, location: str) -> str:
         embedded = [old for old, place in list(_RECENT.items()) if place.startswith("data:")]
         for old in embedded[:-_MOST_EMBEDDED]:
             _RECENT.pop(old, None)
-    return f"{MARK}{key:x}{MARK}"
+    return marker(key)
 
 
 def location_of(key: int) -> str | None:

@@ -32,7 +32,7 @@ def read_image(row: Row, field: str, value: Any) -> str:
     if not isinstance(value, str):
         raise BadRow(field, f"expected an image's path, found {brief(value)}.")
     if row.rules.images == "skip":
-        return f"{MARK}0{MARK}"
+        return image_files.marker(0)
     location = name = unquote(value.removeprefix("file://")) if value.startswith("file://") else value
     if "://" in name[:20] or not (name.startswith("data:") or row.folder or Path(name).is_absolute()):
         raise BadRow(field, f"{brief(name)} is a web address, which is never fetched. Download it, and give its path.")
@@ -54,6 +54,12 @@ def unreadable(field: str, location: str, error: Exception) -> BadRow:
     return BadRow(field, f"{name} cannot be read as an image: {first_line(error).partition(' <')[0][:200]}.")
 
 
+def _wrong_count(field: str, images: int, where: str, places: int) -> BadRow:
+    return BadRow(
+        field, f"it has {images} images, and the {where} has {places} places for them. Give one `<image>` per image."
+    )
+
+
 def with_images(row: Row, texts: list[str], first_request: int) -> list[str]:
     """Returns the texts with the row's images in place of each placeholder: `<image>`, or an empty image part.
 
@@ -71,10 +77,7 @@ def with_images(row: Row, texts: list[str], first_request: int) -> list[str]:
     if not places and not inline_markers:
         return [("".join(markers) if at == first_request else "") + text for at, text in enumerate(texts)]
     if places != len(markers):
-        raise BadRow(
-            field,
-            f"it has {len(markers)} images, and the text has {places} places for them. Give one `<image>` per image.",
-        )
+        raise _wrong_count(field, len(markers), "text", places)
     remaining = iter(markers)
     return [_PLACEHOLDER.sub(lambda _: next(remaining), text) for text in texts]
 
@@ -142,10 +145,7 @@ def with_other_images(row: Row, field: str, prompt: str | list[MessageDict]) -> 
         raise BadRow(field, f"{TEXT_ONLY} To train without it, give --data.columns '{{{field}: null}}'.")
     markers, turns = _column_markers(row, field)[1], as_turns(as_typed(prompt), "user")
     if (count := sum(len(MARKER.findall(turn.text)) for turn in turns)) != len(markers):
-        raise BadRow(
-            field,
-            f"it has {len(markers)} images, and the prompt has {count} places for them. Give one `<image>` per image.",
-        )
+        raise _wrong_count(field, len(markers), "prompt", count)
     turns = [turn.with_text(MARKER.sub(lambda _: markers.pop(0), turn.text)) for turn in turns]
     return turns[0].text if isinstance(prompt, str) else as_dicts(turns)
 

@@ -13,7 +13,6 @@ from PIL import Image
 
 from datamodules.core import image_files
 from datamodules.core.errors import BadRow
-from datamodules.core.image_files import MARK
 from datamodules.formats.images import unreadable
 from datamodules.text.model_files import ModelFiles
 from packlight.batches import pixel_inputs
@@ -92,7 +91,7 @@ class ImageProcessor:
             self._tokens[size] = tuple(
                 tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in (ids[:at], ids[at:])
             )
-        return f"{MARK}{key:x}{MARK}".join(self._tokens[size])
+        return image_files.marker(key).join(self._tokens[size])
 
     def pixels(self, files: dict[int, str], keys: Sequence[int]) -> dict[str, Any]:
         """What the model takes beside the ids of a sequence that has these images."""

@@ -231,8 +231,7 @@ class _ComparisonRunner:
                     "compare needs the losses that BaseTask.test_step records for each example, and there are none. "
                     "If your class overrides test_step, call super().test_step in it."
                 )
-            weights = run.model.model_weights
-            if weights.is_untrained and weights.has_random_head(run.model.backbone):
+            if run.model.model_weights.has_random_head(run.model.backbone):
                 self._comparison.note(f"{side.name} has no trained head, so its figures are those of a random one.")
             is_plain = not (side.is_checkpoint or side.record.model)
             seen = self._seen(side, run.data, "test")
